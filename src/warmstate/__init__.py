@@ -1,0 +1,1 @@
+"""warmstate: serving hybrid language models with an exact prefix cache."""

@@ -1,0 +1,136 @@
+"""Makes room, least worth first, without scanning the tree.
+
+Worth changes with age and with a node's neighbours. So the heaps hold estimates: the lowest is checked
+again before it is evicted, and a few of the stalest are refreshed with every request.
+"""
+
+import heapq
+import math
+from collections import Counter, OrderedDict
+from itertools import count, islice
+
+from warmstate.cache.checkpoints import CheckpointTable
+from warmstate.cache.hints import Hints
+from warmstate.cache.pools import Memory
+from warmstate.cache.tree import Node, RadixTree
+from warmstate.cache.value import Policy
+
+REFRESHED_PER_REQUEST = 24
+REFRESHED_ANCESTORS = 8
+
+Entry = tuple[float, int, Node]
+
+
+class Evictor:
+    def __init__(
+        self, memory: Memory, tree: RadixTree, table: CheckpointTable, policy: Policy, counts: Counter[str]
+    ) -> None:
+        self.policy = policy
+        self.hints = Hints(memory.spec, on_lapse=self.consider)
+        self._memory, self._tree, self._table, self._counts = memory, tree, table, counts
+        self._speculative: list[Entry] = []  # and KV that no checkpoint can use
+        self._proven: list[Entry] = []
+        self._current: OrderedDict[Node, int] = OrderedDict()  # each candidate's latest entry, stalest first
+        self._serial = count()
+
+    def consider(self, node: Node) -> None:
+        """Call after anything that may have made `node` evictable, or worth less."""
+        self._current.pop(node, None)
+        worth = self._worth(node)
+        if worth is None:
+            return
+        proven = node.checkpoint and node.mark and not node.mark.speculative
+        self._current[node] = serial = next(self._serial)
+        heap = self._proven if proven else self._speculative
+        heapq.heappush(heap, (worth, serial, node))
+        if len(heap) > 2 * len(self._current) + 64:
+            heap[:] = [entry for entry in heap if self._current.get(entry[2]) == entry[1]]
+            heapq.heapify(heap)
+
+    def consider_path(self, node: Node) -> None:
+        self.consider(node)
+        holders = (above for above in node.ancestry() if above.checkpoint and above is not node)
+        for above in islice(holders, REFRESHED_ANCESTORS):
+            self.consider(above)
+
+    def refresh_stalest(self) -> None:
+        for node in list(islice(self._current, REFRESHED_PER_REQUEST)):
+            self.consider(node)
+
+    def make_room(
+        self,
+        pages: int,
+        slots: int,
+        worth: float = math.inf,
+        speculative: bool = False,
+        override_hints: bool = False,
+    ) -> bool:
+        """Evict entries worth at most `worth` until the pages and slots fit. Says whether they do."""
+        if self._memory.fits(pages, slots):
+            return True
+        if not self._could_fit(pages, slots):
+            return False
+        while not self._memory.fits(pages, slots):
+            if victim := self._cheapest(worth, speculative):
+                self.evict(victim)
+            elif override_hints and self.hints.expiry:
+                self.hints.drop_oldest()
+            else:
+                return False
+        return True
+
+    def evict(self, node: Node) -> None:
+        """Drop a node's checkpoint, then the KV that only it could use."""
+        self._current.pop(node, None)
+        if node.checkpoint:
+            self._table.remove(node.checkpoint)
+            self._counts["evicted_checkpoints"] += bool(self._memory.spec.state_bytes)
+        while node.parent is not None and not (node.live_children or node.lock_ref or node.checkpoint):
+            self._current.pop(node, None)
+            self._counts["evicted_tokens"] += node.length
+            self._counts["prewarm_wasted_tokens"] += node.length * node.prewarmed
+            self._memory.free_pages(self._tree.take_pages(node))
+            node = node.parent
+        self.consider(node)
+        self._tree.trim_traces()
+
+    def evict_all(self) -> None:
+        while self.hints.expiry:
+            self.hints.drop_oldest()
+        while victim := self._cheapest(math.inf, speculative=False):
+            self.evict(victim)
+        self._tree.trim_traces(forget_all=True)
+
+    def _could_fit(self, pages: int, slots: int) -> bool:
+        """Asked first, so that nothing is evicted for a request that locks and pins rule out anyway."""
+        spec, memory = self._memory.spec, self._memory
+        tokens = (memory.used_pages + pages) * spec.page_size - self._tree.evictable_size
+        slots += memory.slots.used - self._table.unpinned
+        needed = tokens * spec.kv_bytes_per_token + slots * spec.state_bytes
+        return tokens <= spec.max_tokens and needed <= spec.budget_bytes
+
+    def _worth(self, node: Node) -> float | None:
+        """None if evicting the node is not allowed, or would free nothing."""
+        if node.pages is None or node.parent is None or node in self.hints.expiry:
+            return None
+        is_leaf = not node.live_children and not node.lock_ref
+        if node.checkpoint is None:
+            return -1.0 if is_leaf else None
+        if node.checkpoint.pins or not (is_leaf or self._memory.spec.state_bytes):
+            return None
+        return self.policy.worth(node)
+
+    def _cheapest(self, limit: float, speculative: bool) -> Node | None:
+        heaps = [self._speculative] if speculative else [self._speculative, self._proven]
+        checked: set[Node] = set()
+        while any(heaps):
+            heap = min(filter(None, heaps), key=lambda heap: heap[0][:2])
+            worth, serial, node = heap[0]
+            if self._current.get(node) != serial:
+                heapq.heappop(heap)
+            elif node in checked:
+                return node if worth <= limit else None
+            else:
+                checked.add(node)
+                self.consider(node)
+        return None

@@ -1,0 +1,57 @@
+"""Prefixes that clients asked to keep, each for a time, all within a share of the budget."""
+
+from collections.abc import Callable
+
+from warmstate.cache.pools import CacheSpec
+from warmstate.cache.tree import Node
+
+KEPT_SHARE = 0.5
+MAX_HINTS = 1024
+
+
+class Hints:
+    def __init__(self, spec: CacheSpec, on_lapse: Callable[[Node], None]) -> None:
+        self._spec = spec
+        self._on_lapse = on_lapse
+        self._now = 0.0
+        self._next_expiry = float("inf")
+        self.expiry: dict[Node, float] = {}  # oldest hint first
+        self.kept_tokens = 0
+
+    @property
+    def kept_bytes(self) -> int:
+        return self.kept_tokens * self._spec.kv_bytes_per_token + len(self.expiry) * self._spec.state_bytes
+
+    def keep(self, node: Node, seconds: float) -> None:
+        """Keep the checkpoint on `node`, and the KV above it. Older hints make way."""
+        limit = KEPT_SHARE * self._spec.budget_bytes
+        if node.end * self._spec.kv_bytes_per_token + self._spec.state_bytes > limit:
+            return
+        if node not in self.expiry:
+            self._count(node, +1)
+        self.expiry[node] = max(self.expiry.pop(node, 0.0), self._now + seconds)
+        self._next_expiry = min(self._next_expiry, self.expiry[node])
+        while self.kept_bytes > limit or len(self.expiry) > MAX_HINTS:
+            self.drop_oldest()
+
+    def drop(self, node: Node) -> None:
+        if self.expiry.pop(node, None) is not None:
+            self._count(node, -1)
+            self._on_lapse(node)
+
+    def drop_oldest(self) -> None:
+        self.drop(next(iter(self.expiry)))
+
+    def set_time(self, now: float) -> None:
+        self._now = now
+        if now >= self._next_expiry:
+            for node in [node for node, expiry in self.expiry.items() if expiry <= now]:
+                self.drop(node)
+            self._next_expiry = min(self.expiry.values(), default=float("inf"))
+
+    def _count(self, node: Node, change: int) -> None:
+        for ancestor in node.ancestry():
+            ancestor.keep_ref += change
+            if ancestor.keep_ref != (change > 0):
+                return
+            self.kept_tokens += change * ancestor.length

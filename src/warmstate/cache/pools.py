@@ -1,0 +1,171 @@
+"""KV pages and state slots, drawn from one byte budget."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from warmstate.cache.tokens import Ids
+from warmstate.plan import NO_SLOT
+
+MIN_EXTENT_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """What a model's cache entries weigh, and how much room there is. `state_bytes` is 0 without state."""
+
+    kv_bytes_per_token: int
+    state_bytes: int
+    budget_bytes: int
+    page_size: int = 1
+
+    def __post_init__(self) -> None:
+        if self.page_size < 1 or self.kv_bytes_per_token < 1 or self.state_bytes < 0:
+            raise ValueError("page_size and kv_bytes_per_token must be positive, and state_bytes at least 0")
+        if self.max_tokens < 1:
+            raise ValueError(
+                f"a cache budget of {self.budget_bytes:,} bytes cannot hold one request: "
+                f"this model needs at least {2 * self.state_bytes + self.extent_bytes:,}"
+            )
+
+    @property
+    def extent_tokens(self) -> int:
+        """KV is charged and released in extents, since one token's row is less than a system page."""
+        return math.ceil(MIN_EXTENT_TOKENS / self.page_size) * self.page_size
+
+    @property
+    def extent_bytes(self) -> int:
+        return self.extent_tokens * self.kv_bytes_per_token
+
+    @property
+    def max_extents(self) -> int:
+        # KV never takes the room of two slots, so a lone request can run however its pages are scattered.
+        return (self.budget_bytes - 2 * self.state_bytes) // self.extent_bytes
+
+    @property
+    def max_tokens(self) -> int:
+        """The longest sequence that can run. Token indices stay below this too."""
+        return self.max_extents * self.extent_tokens
+
+    @property
+    def max_slots(self) -> int:
+        return self.budget_bytes // self.state_bytes if self.state_bytes else 0
+
+
+class UnitPool:
+    """Ids of equal pieces of memory. A free one stays resident, for cheap reuse, until it is released."""
+
+    def __init__(self, unit_bytes: int) -> None:
+        self.unit_bytes = unit_bytes
+        self.used = 0
+        self.idle: list[int] = []
+        self._released: list[int] = []
+        self._never_used = 0
+
+    @property
+    def resident_bytes(self) -> int:
+        return (self.used + len(self.idle)) * self.unit_bytes
+
+    def take(self, count: int) -> list[int]:
+        taken = _pop(self.idle, count)
+        taken += _pop(self._released, count - len(taken))
+        fresh = range(self._never_used, self._never_used + count - len(taken))
+        self._never_used = fresh.stop
+        self.used += count
+        return [*taken, *fresh]
+
+    def give(self, units: list[int]) -> None:
+        self.idle += units
+        self.used -= len(units)
+
+    def release(self, excess_bytes: int) -> list[int]:
+        if excess_bytes <= 0 or not self.unit_bytes:
+            return []
+        units = _pop(self.idle, -(-excess_bytes // self.unit_bytes))
+        self._released += units
+        return units
+
+
+def _pop(stack: list[int], count: int) -> list[int]:
+    start = max(0, len(stack) - count)
+    popped = stack[start:]
+    del stack[start:]
+    return popped
+
+
+class Memory:
+    """The allocator. It never evicts: callers make room first, until `fits` says yes."""
+
+    def __init__(self, spec: CacheSpec) -> None:
+        self.spec = spec
+        self.extents = UnitPool(spec.extent_bytes)
+        self.slots = UnitPool(spec.state_bytes)
+        self.used_pages = 0
+        self._extent_pages = spec.extent_tokens // spec.page_size
+        self._max_extents = spec.max_extents
+        self.taken = np.zeros((spec.max_extents, self._extent_pages), dtype=bool)
+        self._partial: dict[int, None] = {}  # extents with both taken and free pages
+
+    @property
+    def used_bytes(self) -> int:
+        return self.extents.used * self.extents.unit_bytes + self.slots.used * self.slots.unit_bytes
+
+    def fits(self, pages: int, slots: int) -> bool:
+        holes = self.extents.used * self._extent_pages - self.used_pages
+        extents = max(0, -((holes - pages) // self._extent_pages))
+        needed = extents * self.extents.unit_bytes + slots * self.slots.unit_bytes
+        return (
+            self.extents.used + extents <= self._max_extents
+            and self.used_bytes + needed <= self.spec.budget_bytes
+        )
+
+    def take_pages(self, count: int) -> Ids:
+        self.used_pages += count
+        parts, size = [np.empty(0, np.int64)], self._extent_pages
+        while count and self._partial:
+            extent = next(reversed(self._partial))
+            holes = np.flatnonzero(~self.taken[extent])
+            if len(holes) <= count:
+                del self._partial[extent]
+            parts.append(extent * size + holes[:count])
+            count -= len(parts[-1])
+        if count:
+            extents = self.extents.take(-(-count // size))
+            parts.append((np.array(extents)[:, None] * size + np.arange(size)).ravel()[:count])
+            if count % size:
+                self._partial[extents[-1]] = None
+        pages = np.concatenate(parts).astype(np.int32)
+        self.taken.ravel()[pages] = True
+        return pages
+
+    def free_pages(self, pages: Ids) -> None:
+        if not len(pages):
+            return
+        taken = self.taken.ravel()
+        assert taken[pages].all(), "a page was freed twice"
+        taken[pages] = False
+        self.used_pages -= len(pages)
+        extents = pages // self._extent_pages
+        extents = np.unique(np.append(extents[:-1][extents[:-1] != extents[1:]], extents[-1]))
+        in_use = self.taken[extents].any(axis=1)
+        emptied = extents[~in_use].tolist()
+        for extent in self._partial.keys() & emptied:
+            del self._partial[extent]
+        self._partial.update(dict.fromkeys(extents[in_use].tolist()))
+        self.extents.give(emptied)
+
+    def take_slot(self) -> int:
+        return self.slots.take(1)[0] if self.spec.state_bytes else NO_SLOT
+
+    def free_slot(self, slot: int) -> None:
+        if slot != NO_SLOT:
+            self.slots.give([slot])
+
+    def trim(self, limit_bytes: int) -> tuple[list[int], list[int]]:
+        """Free extents and slots to hand back to the system, so that at most the limit stays resident."""
+
+        def excess() -> int:
+            return self.extents.resident_bytes + self.slots.resident_bytes - limit_bytes
+
+        return self.extents.release(excess()), self.slots.release(excess())

@@ -1,0 +1,275 @@
+"""The prefix cache: a sequence's life from admission to release.
+
+The KV ownership protocol and its names come from SGLang's radix cache.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from warmstate.cache.checkpoints import CheckpointTable
+from warmstate.cache.eviction import Evictor
+from warmstate.cache.lease import Lease, Match
+from warmstate.cache.matching import MatchResult, match_prefix, survey
+from warmstate.cache.placement import DefaultPlacement, Kind, Placement, PromptLayout
+from warmstate.cache.pools import CacheSpec, Memory
+from warmstate.cache.promotion import Promoter
+from warmstate.cache.reuse import Lineage, ReuseModel, cohort_of
+from warmstate.cache.tokens import Ids, PrefixHasher, TokenList, as_ids
+from warmstate.cache.tree import Checkpoint, RadixTree
+from warmstate.cache.value import POLICIES
+from warmstate.plan import NO_SLOT, Span
+
+TRACE_SHARE = 0.01  # of the budget, on top of it, for the tokens of evicted entries
+TRACE_BYTES_RANGE = (256 << 10, 256 << 20)
+
+
+class PrefixCache:
+    """Decides who owns which KV page and state slot. It holds no tensors, and is not thread-safe."""
+
+    def __init__(
+        self,
+        spec: CacheSpec,
+        *,
+        policy: str = "value",
+        placement: Placement | None = None,
+        enabled: bool = True,
+    ) -> None:
+        if policy not in POLICIES:
+            raise ValueError(f"unknown policy {policy!r}: choose from {', '.join(POLICIES)}")
+        self.spec = spec
+        self.enabled = enabled
+        self.counts: Counter[str] = Counter()
+        self.leases: dict[Lease, None] = {}
+        self.memory = Memory(spec)
+        self.table = CheckpointTable(self.memory)
+        self._stateful = spec.state_bytes > 0
+        self._reuse = ReuseModel()
+        self._placement = placement or DefaultPlacement()
+        trace_bytes = int(np.clip(TRACE_SHARE * spec.budget_bytes, *TRACE_BYTES_RANGE))
+        self.tree = RadixTree(spec.page_size, trace_bytes, on_forget=self._reuse.retire)
+        self.evictor = Evictor(
+            self.memory, self.tree, self.table, POLICIES[policy](spec, self._reuse), self.counts
+        )
+        self.promoter = Promoter(
+            self.memory, self.tree, self.table, self.evictor, self._reuse, self._placement, self.counts
+        )
+
+    def peek(self, tokens: Sequence[int] | Ids, salt: str = "") -> Match:
+        """What `acquire` would find. Holds nothing and changes nothing."""
+        return survey(self.tree, as_ids(tokens), salt, self._stateful)[0]
+
+    def acquire(
+        self,
+        tokens: Sequence[int] | Ids | TokenList,
+        salt: str = "",
+        layout: PromptLayout | None = None,
+        *,
+        headroom: int = 0,
+        resumed_prompt_length: int | None = None,
+        prewarm: bool = False,
+    ) -> Lease | None:
+        """Lock the usable prefix, and take a slot and pages for the rest. None if there is no room now."""
+        tokens = tokens if isinstance(tokens, TokenList) else TokenList(tokens)
+        if not 0 < len(tokens) <= self.spec.max_tokens:
+            raise ValueError(f"a prompt must have 1 to {self.spec.max_tokens} tokens, not {len(tokens)}")
+        found = match_prefix(self.tree, tokens.ids, salt, self._stateful)
+        lease = Lease(
+            tokens=tokens,
+            prompt_length=resumed_prompt_length or len(tokens),
+            layout=layout or PromptLayout(),
+            match=found.match,
+            pages=found.indices,
+            computed=found.cache_protected_len,
+            last_node=found.last_node,
+            slot=NO_SLOT,
+            hasher=PrefixHasher(salt),
+            lineage=_lineage(found, len(tokens)),
+            prewarm=prewarm,
+        )
+        self.tree.inc_lock_ref(lease.last_node)
+        if self._stateful and lease.last_node.checkpoint:
+            self.promoter.pin(lease, lease.last_node.checkpoint)
+        self.leases[lease] = None
+        # Only now is capacity checked: the lock and the pin have shrunk what can be evicted.
+        if not self._grow(lease, len(tokens) + headroom, slots=1):
+            self._let_go(lease)
+            return None
+        lease.slot = self.memory.take_slot()
+        if self.enabled:
+            self._plan_saves(lease)
+            if resumed_prompt_length is None and not prewarm:
+                self._learn_from(lease, found)
+        return lease
+
+    def reserve(self, lease: Lease, length: int) -> bool:
+        """Make sure that the lease has pages for `length` tokens. False if there is no room now."""
+        if length <= len(lease.pages) * self.spec.page_size:
+            return True
+        # A whole extent at a time, so that sequences which decode together do not interleave their pages.
+        return length <= self.spec.max_tokens and self._grow(lease, length + self.spec.extent_tokens - 1, 0)
+
+    def propose(self, lease: Lease, position: int, kind: Kind) -> None:
+        """Ask for a checkpoint at a position, or the page boundary before it, if that is still ahead."""
+        position -= position % self.spec.page_size
+        if self.enabled and lease.computed < position <= len(lease.tokens):
+            lease.proposals[position] = min(kind, lease.proposals.get(position, kind))
+
+    def prepare(self, lease: Lease, stop: int | None = None) -> list[Span]:
+        """Build and resolve: the rows that take the sequence to `stop`. Run them in order, then `commit`."""
+        stop = len(lease.tokens) if stop is None else stop
+        capacity = min(len(lease.tokens), len(lease.pages) * self.spec.page_size)
+        if lease.step_stop is not None or not lease.computed < stop <= capacity:
+            raise ValueError(f"cannot run to {stop}: commit the last step, then extend and reserve first")
+        lease.step_stop = stop
+        lease.step_saves = self.promoter.build(lease, stop) if self.enabled else []
+        return self.promoter.resolve(lease, lease.step_saves, stop)
+
+    def commit(self, lease: Lease) -> None:
+        """The prepared rows ran. This may rewrite `lease.pages`, and give the lease another slot."""
+        if lease.step_stop is None:
+            raise ValueError("nothing was prepared")
+        start, saves = lease.computed, lease.step_saves
+        lease.computed, lease.step_stop, lease.step_saves = lease.step_stop, None, []
+        if self.enabled and (saves or start < lease.prompt_length):
+            self.cache_unfinished_req(lease)
+        self.promoter.commit(lease, saves)
+        if lease.proposals:
+            lease.proposals = {p: kind for p, kind in lease.proposals.items() if p > lease.computed}
+        self._honour_hints(lease)
+
+    def fail(self, lease: Lease, invalidate: bool = True) -> None:
+        """A prepared row could not be restored. Ends the lease, and caches nothing of that step."""
+        self.promoter.cancel(lease.step_saves)
+        self.counts["failed_restores"] += 1
+        if invalidate and lease.pinned and lease.pinned.valid:
+            self.table.remove(lease.pinned)
+            self.evictor.hints.drop(lease.pinned.node)
+        self._let_go(lease)
+
+    def adopt(self, lease: Lease, length: int) -> None:
+        """The lease's pages and live slot were filled up to `length` from outside, such as from disk."""
+        lease.computed = length - 1
+        lease.proposals = {p: kind for p, kind in lease.proposals.items() if p >= length}
+        lease.proposals.setdefault(length, Kind.BRANCH)
+        self.prepare(lease, length)
+        self.commit(lease)
+
+    def release(self, lease: Lease, finished: bool = True) -> None:
+        """End a lease, and keep its work. `finished` is False for an abort or a preemption."""
+        if lease.step_stop is not None:
+            raise ValueError("commit or fail the prepared step first")
+        self.cache_finished_req(
+            lease, Kind.PREWARM if lease.prewarm else Kind.REPLY if finished else Kind.RESUME
+        )
+
+    def clear(self) -> None:
+        """Drop everything that no running sequence needs, hints and traces included."""
+        self.evictor.evict_all()
+
+    def set_time(self, seconds: float) -> None:
+        """Advance the clock by which hints expire. Nothing else depends on real time."""
+        self.evictor.hints.set_time(seconds)
+
+    def hold(self, checkpoint: Checkpoint) -> None:
+        """Keep a checkpoint and its KV in place while they are read, until `unhold`."""
+        self.tree.inc_lock_ref(checkpoint.node)
+        self.table.pin(checkpoint)
+
+    def unhold(self, checkpoint: Checkpoint) -> None:
+        self.table.unpin(checkpoint)
+        self.tree.dec_lock_ref(checkpoint.node)
+        self.evictor.consider_path(checkpoint.node)
+
+    def cache_unfinished_req(self, lease: Lease) -> None:
+        """Hand the computed whole pages to the tree, and move the lock to their end."""
+        page_size, old = self.spec.page_size, lease.last_node
+        length = lease.computed - lease.computed % page_size
+        if length <= lease.cache_protected_len:
+            return
+        tokens = lease.tokens.ids[:length]
+        lease.last_node, duplicates = self.tree.insert(old, tokens, lease.pages, lease.prewarm)
+        if duplicates:
+            # Match again, on KV alone: stopping at a checkpoint would leave freed pages in the table.
+            lease.pages = lease.pages.copy()
+            for node, end in self.tree.walk(old, tokens):
+                lease.pages[(end - node.length) // page_size : end // page_size] = node.pages
+            self.memory.free_pages(np.concatenate(duplicates))
+        self.tree.inc_lock_ref(lease.last_node)
+        self.tree.dec_lock_ref(old)
+
+    def cache_finished_req(self, lease: Lease, kind: Kind) -> None:
+        """Insert what was forwarded, make the last save, free the rest and unlock."""
+        if self.enabled:
+            self.cache_unfinished_req(lease)
+            node = lease.last_node
+            holds_state = lease.linear_state_initialized and node.end == lease.computed
+            if node.end > lease.match.restored and (holds_state or not self._stateful):
+                self.promoter.mark(node, kind, lease)
+                self.promoter.promote(lease.hasher.key(lease.tokens.ids, node.end), lease.slot, node)
+                lease.slot = NO_SLOT
+            elif node.checkpoint and node.end > lease.match.restored:
+                self.promoter.mark(node, kind, lease)
+                self.promoter.on_save(node.checkpoint)
+        self._let_go(lease)
+
+    def _let_go(self, lease: Lease) -> None:
+        del self.leases[lease]
+        self.promoter.unpin(lease)
+        self.memory.free_slot(lease.slot)
+        self.memory.free_pages(lease.pages[lease.cache_protected_len // self.spec.page_size :])
+        self.tree.dec_lock_ref(lease.last_node)
+        self.evictor.consider_path(lease.last_node)
+
+    def _grow(self, lease: Lease, length: int, slots: int) -> bool:
+        pages = -(-min(length, self.spec.max_tokens) // self.spec.page_size) - len(lease.pages)
+        worth = math.inf
+        if lease.prewarm:
+            cohort = cohort_of(Kind.PREWARM, lease.lineage)
+            worth = self.evictor.policy.worth_of_save(cohort, length, lease.last_node)
+        alone = len(self.leases) == 1 and not lease.prewarm
+        if not self.evictor.make_room(pages, slots, worth, override_hints=alone):
+            return False
+        lease.pages = np.concatenate([lease.pages, self.memory.take_pages(pages)])
+        return True
+
+    def _plan_saves(self, lease: Lease) -> None:
+        for position, kind in self._placement.in_prompt(lease.prompt_length, lease.layout):
+            # A prewarm is no prompt: nobody will repeat it, and it ends where the next turn goes on.
+            unwanted = lease.prewarm and kind in (Kind.TURN, Kind.PROMPT)
+            if not unwanted and (self._stateful or kind != Kind.LADDER):
+                self.propose(lease, position, kind)
+        if not lease.prewarm:
+            self.propose(lease, lease.match.seen, Kind.BRANCH)
+        lease.keep = [
+            keep._replace(length=min(keep.length, lease.prompt_length - 1)) for keep in lease.layout.keep
+        ]
+        for keep in lease.keep:
+            self.propose(lease, keep.length, Kind.BRANCH)
+        self._honour_hints(lease)
+
+    def _honour_hints(self, lease: Lease) -> None:
+        for keep in [keep for keep in lease.keep if keep.length <= lease.computed]:
+            lease.keep.remove(keep)
+            within = (node for node in lease.last_node.ancestry() if node.end <= keep.length)
+            if node := next((node for node in within if node.checkpoint), None):
+                self.evictor.hints.keep(node, keep.seconds)
+
+    def _learn_from(self, lease: Lease, found: MatchResult) -> None:
+        self._reuse.tick()
+        if found.deepest_mark:
+            self._reuse.record_reuse(found.deepest_mark)
+        self.evictor.refresh_stalest()
+        for node in lease.last_node.ancestry():
+            if node.prewarmed:
+                node.prewarmed = False
+                self.counts["prewarm_used_tokens"] += node.length
+
+
+def _lineage(found: MatchResult, length: int) -> Lineage:
+    """A prompt that is the first to reuse a mark continues that conversation. Later ones only share it."""
+    mark = found.deepest_mark
+    continues = mark is not None and mark.kind not in (Kind.SYSTEM, Kind.BRANCH) and mark.reuses < 2
+    return Lineage(mark.lineage.turn + 1 if mark and continues else 0, length - found.match.seen)

@@ -1,0 +1,220 @@
+"""The radix tree of token prefixes: who shares which KV pages, and which of them are locked.
+
+Live nodes own pages and hang together from the root. Below them hang *traces*: nodes whose KV was
+evicted, which keep only their tokens so that branch points and reuse are still seen.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from warmstate.cache.reuse import Mark
+from warmstate.cache.tokens import TOKEN_BYTES, Ids, PrefixKey, common_length
+
+TRACE_NODE_BYTES = 800  # what a node weighs in the interpreter, apart from its tokens
+
+
+@dataclass(slots=True, eq=False)
+class Checkpoint:
+    """A frozen slot. A model without state has these too, with no slot, to carry a prefix's value."""
+
+    key: PrefixKey
+    slot: int
+    node: "Node"
+    pins: int = 0
+
+    @property
+    def valid(self) -> bool:
+        return self.node.checkpoint is self
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """Covers the tokens [start, end). Its mark and its checkpoint stand at `end`."""
+
+    parent: "Node | None"
+    tokens: bytes
+    end: int
+    pages: Ids | None
+    salt: str
+    children: dict[bytes, "Node"] = field(default_factory=dict)
+    live_children: int = 0
+    lock_ref: int = 0  # holders of this node, plus its locked children
+    keep_ref: int = 0  # the same count for client hints
+    checkpoint: Checkpoint | None = None
+    mark: Mark | None = None
+    prewarmed: bool = False  # computed ahead of time, and not used yet
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) // TOKEN_BYTES
+
+    def ancestry(self) -> Iterator["Node"]:
+        """This node and those above it, without the root."""
+        node = self
+        while node.parent is not None:
+            yield node
+            node = node.parent
+
+    def descendants(self) -> Iterator["Node"]:
+        pending = list(self.children.values())
+        while pending:
+            node = pending.pop()
+            pending += node.children.values()
+            yield node
+
+    def path_pages(self) -> Ids:
+        parts = [node.pages for node in self.ancestry() if node.pages is not None]
+        return np.concatenate([np.empty(0, np.int32), *reversed(parts)])
+
+    def path_tokens(self) -> Ids:
+        return np.frombuffer(b"".join(reversed([node.tokens for node in self.ancestry()])), np.int32)
+
+
+class RadixTree:
+    def __init__(self, page_size: int, max_trace_bytes: int, on_forget: Callable[[Mark], None]) -> None:
+        self.page_size = page_size
+        self.roots: dict[str, Node] = {}
+        self.evictable_size = 0  # tokens
+        self.protected_size = 0
+        self.trace_bytes = 0
+        self._max_trace_bytes = max_trace_bytes
+        self._traces: OrderedDict[Node, None] = OrderedDict()
+        self._on_forget = on_forget
+        self._page_bytes = page_size * TOKEN_BYTES
+
+    def root(self, salt: str) -> Node:
+        if salt not in self.roots:
+            self.roots[salt] = Node(None, b"", 0, np.empty(0, np.int32), salt)
+        return self.roots[salt]
+
+    def walk(self, node: Node, tokens: Ids) -> Iterator[tuple[Node, int]]:
+        """The nodes below `node` that `tokens` runs through, each with the position matched in it."""
+        base = node.end
+        data = tokens[base:].tobytes()
+        while True:
+            offset = (node.end - base) * TOKEN_BYTES
+            child = node.children.get(data[offset : offset + self._page_bytes])
+            if child is None:
+                return
+            if not data.startswith(child.tokens, offset):
+                shared = common_length(np.frombuffer(child.tokens, np.int32), tokens[node.end :])
+                yield child, node.end + shared - shared % self.page_size
+                return
+            yield child, child.end
+            node = child
+
+    def split(self, node: Node, position: int) -> Node:
+        """The node that ends at `position`, at or above `node`. Whoever holds `node` still holds its end."""
+        while node.parent is not None and node.parent.end >= position:
+            node = node.parent
+        parent = node.parent
+        if node.end == position or parent is None:
+            return node
+        length = position - parent.end
+        upper = Node(parent, node.tokens[: length * TOKEN_BYTES], position, None, node.salt)
+        upper.lock_ref, upper.keep_ref = min(node.lock_ref, 1), min(node.keep_ref, 1)
+        upper.prewarmed = node.prewarmed
+        node.parent, node.tokens = upper, node.tokens[length * TOKEN_BYTES :]
+        parent.children[upper.tokens[: self._page_bytes]] = upper
+        upper.children[node.tokens[: self._page_bytes]] = node
+        if node.pages is None:
+            self._traces[upper] = None
+            self.trace_bytes += TRACE_NODE_BYTES
+        else:
+            cut = length // self.page_size
+            upper.pages, node.pages = node.pages[:cut].copy(), node.pages[cut:].copy()
+            upper.live_children = 1
+        return upper
+
+    def merge_into_child(self, node: Node) -> None:
+        """Undo a split that no longer marks anything."""
+        if len(node.children) != 1 or node.mark or node.checkpoint or node.parent is None:
+            return
+        (child,) = node.children.values()
+        held = (node.lock_ref, node.keep_ref) != (min(child.lock_ref, 1), min(child.keep_ref, 1))
+        if held or node.pages is None or child.pages is None or node.prewarmed != child.prewarmed:
+            return
+        child.parent, child.tokens = node.parent, node.tokens + child.tokens
+        child.pages = np.concatenate([node.pages, child.pages])
+        node.parent.children[node.tokens[: self._page_bytes]] = child
+        node.pages = None
+
+    def insert(self, node: Node, tokens: Ids, pages: Ids, prewarmed: bool) -> tuple[Node, list[Ids]]:
+        """Extend the path below `node` to cover `tokens`, taking over pages from the table `pages`.
+
+        Returns the last node, and the pages that the tree did not take because it had their KV already.
+        """
+        duplicates = []
+        for child, matched in list(self.walk(node, tokens)):
+            child = self.split(child, matched)
+            own = pages[node.end // self.page_size : matched // self.page_size]
+            if child.pages is None:
+                self._leave_traces(child)
+                self._give_pages(node, child, own, prewarmed)
+            else:
+                duplicates.append(own.copy())
+            node = child
+        if node.end < len(tokens):
+            leaf = Node(node, tokens[node.end :].tobytes(), len(tokens), None, node.salt)
+            node.children[leaf.tokens[: self._page_bytes]] = leaf
+            own = pages[node.end // self.page_size : leaf.end // self.page_size]
+            self._give_pages(node, leaf, own, prewarmed)
+            node = leaf
+        return node, duplicates
+
+    def inc_lock_ref(self, node: Node) -> None:
+        """Move the path to `node` from `evictable_size` to `protected_size`."""
+        node.lock_ref += 1
+        while node.lock_ref == 1 and node.parent is not None:
+            self.evictable_size -= node.length
+            self.protected_size += node.length
+            node = node.parent
+            node.lock_ref += 1
+
+    def dec_lock_ref(self, node: Node) -> None:
+        assert node.lock_ref > 0, "a node was unlocked twice"
+        node.lock_ref -= 1
+        while node.lock_ref == 0 and node.parent is not None:
+            self.evictable_size += node.length
+            self.protected_size -= node.length
+            node = node.parent
+            node.lock_ref -= 1
+        self._drop_if_bare(node)
+
+    def take_pages(self, leaf: Node) -> Ids:
+        """Turn an unlocked live leaf into a trace."""
+        pages, leaf.pages, leaf.prewarmed = leaf.pages, None, False
+        assert pages is not None and leaf.parent is not None and not (leaf.lock_ref or leaf.live_children)
+        leaf.parent.live_children -= 1
+        self.evictable_size -= leaf.length
+        self._traces[leaf] = None
+        self.trace_bytes += len(leaf.tokens) + TRACE_NODE_BYTES
+        return pages
+
+    def trim_traces(self, forget_all: bool = False) -> None:
+        while self.trace_bytes > (0 if forget_all else self._max_trace_bytes):
+            oldest = next(iter(self._traces))
+            assert oldest.parent is not None
+            del oldest.parent.children[oldest.tokens[: self._page_bytes]]
+            for node in [oldest, *oldest.descendants()]:
+                self._leave_traces(node)
+                if node.mark:
+                    self._on_forget(node.mark)
+                node.children.clear()  # no cycle is left for the garbage collector to find
+            self._drop_if_bare(oldest.parent)
+
+    def _give_pages(self, parent: Node, node: Node, pages: Ids, prewarmed: bool) -> None:
+        node.pages, node.prewarmed = pages.copy(), prewarmed
+        parent.live_children += 1
+        self.evictable_size += node.length
+
+    def _leave_traces(self, node: Node) -> None:
+        del self._traces[node]
+        self.trace_bytes -= len(node.tokens) + TRACE_NODE_BYTES
+
+    def _drop_if_bare(self, node: Node) -> None:
+        if node.parent is None and not node.children and not node.lock_ref:
+            del self.roots[node.salt]

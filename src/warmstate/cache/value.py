@@ -1,0 +1,78 @@
+"""Eviction policies: what an entry is worth. The entry worth least goes first."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from warmstate.cache.placement import Kind
+from warmstate.cache.pools import CacheSpec
+from warmstate.cache.reuse import Cohort, ReuseModel
+from warmstate.cache.tree import Node
+
+MAX_ANCESTORS = 256  # bounds the cost of one valuation
+CHAIN_ENDS = (Kind.TURN, Kind.REPLY, Kind.PREWARM)
+
+
+class Policy(Protocol):
+    def worth(self, node: Node) -> float:
+        """Of the checkpoint on `node`, with the KV that would go with it."""
+
+    def worth_of_save(self, cohort: Cohort, position: int, above: Node) -> float:
+        """Of a checkpoint that does not exist yet, somewhere below the node `above`."""
+
+
+class ValuePolicy:
+    """Tokens saved by a reuse, times the learned rate of reuse, over the bytes held."""
+
+    def __init__(self, spec: CacheSpec, reuse: ReuseModel) -> None:
+        self._kv_bytes, self._state_bytes, self._reuse = spec.kv_bytes_per_token, spec.state_bytes, reuse
+
+    def worth(self, node: Node) -> float:
+        assert node.parent is not None
+        rate = self._rate(node)
+        fallback, fork = self._look_up(node.parent, rate)
+        is_leaf = not node.live_children and not node.lock_ref
+        freed = self._state_bytes + (self._kv_bytes * (node.end - fork) if is_leaf else 0)
+        return rate * (node.end - (fallback if self._state_bytes else fork)) / freed
+
+    def worth_of_save(self, cohort: Cohort, position: int, above: Node) -> float:
+        rate = self._reuse.rate(cohort, 0)
+        saved = position - self._look_up(above, rate)[0]
+        kv_bytes = self._kv_bytes * saved if cohort[0] in CHAIN_ENDS else 0
+        return rate * saved / max(1, self._state_bytes + kv_bytes)
+
+    def _rate(self, node: Node) -> float:
+        assert node.mark is not None
+        return self._reuse.rate(node.mark.cohort, self._reuse.now - node.mark.born)
+
+    def _look_up(self, node: Node, rate: float) -> tuple[int, int]:
+        """Where a reuse would restart without the entry below `node`, and where that entry's own KV begins.
+
+        Checkpoints that are wanted less often do not count: they would be evicted next.
+        """
+        fork = 0
+        for _ in range(MAX_ANCESTORS):
+            if node.parent is None:
+                break
+            if not fork and (node.live_children > 1 or node.lock_ref):
+                fork = node.end
+            if node.checkpoint and self._rate(node) >= rate:
+                return node.end, fork or node.end
+            node = node.parent
+        return 0, fork
+
+
+class LruPolicy:
+    """The entry that was saved or reused longest ago goes first."""
+
+    def __init__(self, spec: CacheSpec, reuse: ReuseModel) -> None:
+        self._reuse = reuse
+
+    def worth(self, node: Node) -> float:
+        assert node.mark is not None
+        return node.mark.born + 1.0
+
+    def worth_of_save(self, cohort: Cohort, position: int, above: Node) -> float:
+        return self._reuse.now + 1.0
+
+
+POLICIES: dict[str, Callable[[CacheSpec, ReuseModel], Policy]] = {"value": ValuePolicy, "lru": LruPolicy}

@@ -1,0 +1,37 @@
+"""Errors whose message is meant for the user: one line that names the cause."""
+
+
+class WarmstateError(Exception):
+    """Base of every error that warmstate raises on purpose."""
+
+
+class ModelError(WarmstateError):
+    """The model cannot be found, read or run."""
+
+
+class StorageError(WarmstateError):
+    """The cache folder cannot be used."""
+
+
+class RequestError(WarmstateError, ValueError):
+    """The request is at fault. `param` names the field, where one is to blame."""
+
+    code: str | None = None
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ContextLengthError(RequestError):
+    """The prompt does not fit the context."""
+
+    code = "context_length_exceeded"
+
+
+class OverloadedError(WarmstateError):
+    """The queue is full."""
+
+
+class EngineError(WarmstateError):
+    """The engine could not finish a valid request."""

@@ -1,0 +1,1 @@
+"""Requests, admission, chunking and preemption: makes a step plan and commits its result."""

@@ -1,0 +1,44 @@
+"""A request as the scheduler sees it: tokens that the computed count has to catch up with."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmstate.cache import Lease, Match, PromptLayout
+from warmstate.cache.tokens import TokenList
+from warmstate.sampling import Sampling
+
+
+@dataclass(eq=False)
+class Request:
+    tokens: TokenList
+    max_tokens: int  # with 0 the prompt is only computed
+    salt: str = ""
+    layout: PromptLayout = field(default_factory=PromptLayout)
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_tokens: frozenset[int] = frozenset()
+    allowed: NDArray[np.int32] | None = None  # the next token's grammar mask
+    prewarm: bool = False
+
+    prompt_length: int = field(init=False)
+    arrival: int = 0  # in tokens that the scheduler had computed by then
+    lease: Lease | None = None
+    leader: "tuple[Request, int] | None" = None  # who computes a shared prefix for it, and up to where
+    loading: bool = False
+    match: Match | None = None  # what the prompt got from the cache
+    from_disk: bool = False
+    computed_tokens: int = 0
+    finish_reason: str | None = None  # stop, length, abort or error
+    error: str | None = None
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def remaining(self) -> int:
+        return len(self.tokens) - (self.lease.computed if self.lease else 0)

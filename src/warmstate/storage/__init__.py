@@ -1,0 +1,1 @@
+"""The disk tier. docs/disk.md describes the format."""

@@ -1,0 +1,154 @@
+"""Drives the real scheduler and cache with the fake worker, faults and tiny budgets, auditing every step.
+
+python -m tests.simulation --steps 1000000 [--seed N]
+"""
+
+import argparse
+import logging
+import random
+from collections import Counter
+
+from tests.fake_worker import VOCABULARY, FakeWorker, true_continuation
+from warmstate.cache import CacheSpec, Keep, PrefixCache, PromptLayout, accounts
+from warmstate.cache.accounts import audit
+from warmstate.cache.tokens import TokenList
+from warmstate.scheduler.disk import DiskTier
+from warmstate.scheduler.request import Request
+from warmstate.scheduler.scheduler import Scheduler
+from warmstate.storage.index import DiskIndex
+from warmstate.storage.names import HEADER_BYTES, charged_bytes, parse_name
+
+STEPS_PER_SEED = 400
+
+
+class Simulation:
+    def __init__(self, seed):
+        self.random = pick = random.Random(seed)
+        state = pick.choice([0, 300, 300, 2000])
+        page_size = pick.choice([1, 1, 1, 2, 7, 16])
+        budget = 2 * state + pick.choice([640, 1500, 5000, 20_000, 200_000])
+        self.spec = CacheSpec(8, state, budget, page_size)
+        self.disk_limit = pick.choice([0, 40_000, 1_000_000])
+        self.files, self.history, self.active = {}, [], {}
+        self.counts, self.now = Counter(), 0.0
+        self.start()
+
+    def start(self):
+        """Also a restart: memory is lost, the disk stays, and requests resume from their tokens."""
+        pick = self.random
+        self.cache = PrefixCache(self.spec, policy=pick.choice(["value", "value", "lru"]))
+        self.disk = None
+        if self.disk_limit:
+            index = DiskIndex("0" * 32, self.disk_limit, self.listing())
+            for name in index.sweep() + index.shrink():
+                del self.files[name.path]
+            self.disk = DiskTier(self.cache, index)
+        self.scheduler = Scheduler(self.cache, pick.choice([3, 16, 64, 512]), pick.choice([2, 8]), self.disk)
+        self.worker = FakeWorker(self.spec, pick.random(), pick.choice([0, 0.03]), self.files, 0.05)
+        for request in self.active:
+            request.lease, request.loading = None, False
+            self.scheduler.add(request)
+
+    def listing(self):
+        sizes = []
+        for path, (kv, _) in self.files.items():
+            name = parse_name(path)
+            sizes.append((name, HEADER_BYTES + 8 * len(kv) + self.spec.state_bytes * name.is_end))
+        return sizes
+
+    def prompt(self):
+        pick = self.random
+        tokens = list(pick.choice(self.history[-12:])) if self.history and pick.random() < 0.85 else []
+        if pick.random() < 0.4:
+            tokens = tokens[: pick.randint(0, len(tokens))]
+        tokens += pick.choices(range(VOCABULARY), k=pick.choice([0, 1, 5, 40, 40, 280]))
+        return tokens[: min(600, self.spec.max_tokens - 1)] or [0]
+
+    def submit(self):
+        pick, tokens = self.random, self.prompt()
+        spots = [pick.randint(0, len(tokens)) for _ in range(4)]
+        keep = (Keep(spots[3], pick.choice([1, 1000])),) if pick.random() < 0.15 else ()
+        layout = PromptLayout(tuple(spots[: pick.randint(0, 3)]), spots[0], spots[1], (1, 2), keep)
+        salt = pick.choice(["", "", "", "other"])
+        self.history.append(tokens)
+        if pick.random() < 0.15:
+            self.scheduler.prewarms.add(Request(TokenList(tokens), 0, salt, layout, prewarm=True), spots[2])
+            return
+        reply = min(pick.choice([0, 1, 3, 12, 130]), self.spec.max_tokens - len(tokens))
+        for _ in range(pick.choice([1, 1, 1, 3])):
+            request = Request(TokenList(tokens), reply, salt, layout)
+            self.active[request] = tokens + true_continuation(tokens, reply)
+            self.scheduler.add(request)
+
+    def maybe_abort(self):
+        if self.active and self.random.random() < 0.015:
+            self.scheduler.finish(self.random.choice(list(self.active)), "abort")
+
+    def audit(self):
+        storing = self.disk and self.disk.storing
+        audit(self.cache, [storing.checkpoint.node] if storing else [])
+        if self.disk and self.disk.writable:
+            assert sum(charged_bytes(size) for _, size in self.listing()) <= self.disk_limit
+
+    def step(self):
+        self.now += 0.1
+        self.maybe_abort()
+        plan = self.scheduler.schedule(self.now)
+        memory = self.cache.memory
+        assert memory.extents.resident_bytes + memory.slots.resident_bytes <= self.spec.budget_bytes
+        self.maybe_abort()
+        self.scheduler.commit(self.worker.run(plan), self.now)
+        self.audit()
+        self.collect()
+
+    def collect(self):
+        for request in [request for request in self.active if request.finish_reason]:
+            expected, got = self.active.pop(request), request.tokens.ids.tolist()
+            assert got == (expected[: len(got)] if request.finish_reason == "abort" else expected)
+            self.history.append(got)
+            self.counts[request.finish_reason] += 1
+            self.counts["hits"] += bool(request.match and request.match.restored)
+            self.counts["disk_hits"] += request.from_disk
+
+    def run(self, steps):
+        for _ in range(steps):
+            chance = self.random.random()
+            if chance < (0.25 if len(self.active) < 5 else 0.01):
+                self.submit()
+            elif chance > 0.997:
+                self.counts += self.cache.counts
+                self.start()
+            elif chance > 0.994:
+                self.scheduler.clear()
+            self.step()
+        for _ in range(50_000):
+            if not self.scheduler.has_work:
+                break
+            self.step()
+        assert not self.active and not self.scheduler.has_work, "the scheduler hangs"
+        self.scheduler.clear()
+        left = {
+            name: value for name, value in accounts(self.cache).items() if value and name != "budget_bytes"
+        }
+        assert not left and not self.cache.tree.roots, f"leaked: {left}"
+        return self.counts + self.cache.counts
+
+
+def simulate(first_seed, steps):
+    total = Counter()
+    for seed in range(first_seed, first_seed + steps // STEPS_PER_SEED):
+        try:
+            total += Simulation(seed).run(STEPS_PER_SEED)
+        except Exception as error:
+            error.add_note(f"replay with: python -m tests.simulation --seed {seed} --steps {STEPS_PER_SEED}")
+            raise
+    return total
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=20_000)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    logging.disable(logging.WARNING)
+    print(dict(simulate(arguments.seed, arguments.steps)))
