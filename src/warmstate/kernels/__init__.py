@@ -1,0 +1,1 @@
+"""The Ops protocol that models are written against, and its backends."""

@@ -1,0 +1,33 @@
+"""IR that float and quantised tiles share."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from warmstate.kernels.cpu.host import HOST
+from warmstate.kernels.cpu.simd import F32, I8, I16, I32, Builder, Value, at, constant, emit_prefetch
+
+PREFETCH_BYTES = 1024
+
+Sums = list[list[Value]]  # [row][vector of columns]: stack cells, which LLVM turns into registers
+
+
+def new_sums(b: Builder, kind: Any, rows: int, columns: int) -> Sums:
+    return [[cgutils.alloca_once_value(b, constant(kind, 0)) for _ in range(columns)] for _ in range(rows)]
+
+
+def prefetch_weights(b: Builder, panels: list[Value], consumed_bytes: int) -> None:
+    for panel in panels:
+        for line in range(0, consumed_bytes, 64):
+            emit_prefetch(b, at(b, panel, PREFETCH_BYTES + line, I8))
+
+
+def load_halves(b: Builder, pointer: Value, offset: int, lanes: int) -> Value:
+    reals, words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
+    halves = b.load(at(b, pointer, offset, ir.VectorType(I16, lanes)), align=2)
+    if HOST.converts_halves:
+        return b.fpext(b.bitcast(halves, ir.VectorType(ir.HalfType(), lanes)), reals)
+    # Sign extension fills the three exponent bits that float16 lacks; clear them, then fix the bias.
+    bits = b.and_(b.shl(b.sext(halves, words), constant(words, 13)), constant(words, -0x70000001))
+    return b.fmul(b.bitcast(bits, reals), constant(reals, 2.0**112))

@@ -1,0 +1,187 @@
+"""What a model may ask of a backend.
+
+Activations are [tokens, width] in float32, over all the tokens of a step. A backend alone knows which
+sequence, position, pages and slot each token has.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmstate.kernels.matrix import Floats, Matrix
+from warmstate.plan import Chunk
+
+Tensor: TypeAlias = Any  # activations
+Weight: TypeAlias = Any  # a matrix, or a stack of them
+Vector: TypeAlias = Any  # small float32 parameters
+Role = Literal["body", "head", "exact"]  # `--quantize` is gentler on the head, and leaves "exact" alone
+
+CONV_TAPS = 4
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rope_frequencies: tuple[float, ...] = ()  # one for each rotated pair (i, i + len)
+
+
+@dataclass(frozen=True)
+class MemoryShape:
+    """What a model keeps between steps. Layers of each kind are numbered from 0."""
+
+    attention: AttentionShape
+    attention_layers: int
+    state_layers: int = 0
+    conv_channels: int = 0
+    ssm_floats: int = 0
+
+    @property
+    def layer_state_floats(self) -> int:
+        return (CONV_TAPS - 1) * self.conv_channels + self.ssm_floats
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.state_layers * self.layer_state_floats
+
+    def kv_bytes_per_token(self, kv_dtype: str) -> int:
+        values = 2 * self.attention_layers * self.attention.kv_heads * self.attention.head_dim
+        return values * (4 if kv_dtype == "float32" else 2)
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """A gated delta rule's parameters. Its input is the queries, keys and values side by side."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    tiled: bool  # value head v reads key head v % key_heads, as in GGUF files, rather than v // group
+    conv: Vector  # [CONV_TAPS, channels], oldest tap first
+    decay: Vector  # -exp(A_log), [value_heads]
+    dt_bias: Vector
+    norm: Vector  # [value_dim]
+    eps: float
+
+
+@dataclass(frozen=True)
+class Mamba2:
+    """A Mamba2 scan's parameters. Its input is x, B and C side by side."""
+
+    heads: int
+    head_dim: int
+    groups: int
+    state_dim: int
+    conv: Vector
+    conv_bias: Vector
+    decay: Vector
+    dt_bias: Vector
+    skip: Vector
+    dt_limits: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """down(silu(gate(x)) * up(x)). With stacked weights, one for each expert."""
+
+    gate: Weight
+    up: Weight
+    down: Weight
+
+
+class Ops(Protocol):
+    def matrix(self, source: Matrix, role: Role = "body", experts: int = 1) -> Weight:
+        """At load. With `experts`, the source is that many matrices, one below the other."""
+
+    def table(self, source: Matrix) -> Weight:
+        """At load: an embedding."""
+
+    def vector(self, values: Floats) -> Vector:
+        """At load."""
+
+    def scope(self) -> AbstractContextManager[None]:
+        """Tensors made inside are not used after it."""
+
+    def embed(self, table: Weight, scale: float) -> Tensor: ...
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor: ...
+
+    def sampled_rows(self, x: Tensor) -> Tensor:
+        """The last token of each chunk that draws one."""
+
+    def rms_norm(self, x: Tensor, weight: Vector, eps: float, group: int = 0) -> Tensor:
+        """Over each `group` columns, or all of them. A weight as long as one group is repeated."""
+
+    def project(self, x: Tensor, *weights: Weight) -> Sequence[Tensor]: ...
+
+    def add_projection(self, total: Tensor, x: Tensor, weight: Weight, scale: float = 1.0) -> None:
+        """total += scale * weight(x)"""
+
+    def add_mlp(self, total: Tensor, x: Tensor, mlp: Mlp, scale: float = 1.0, gate: Tensor = None) -> None:
+        """total += scale * sigmoid(gate) * mlp(x), where a gate has one column."""
+
+    def add_experts(
+        self, total: Tensor, x: Tensor, scores: Tensor, mlp: Mlp, top_k: int, normalise: bool, scale: float
+    ) -> None:
+        """total += scale * the top experts' outputs, weighted by the softmax of their scores."""
+
+    def gate(self, x: Tensor, gate: Tensor, activation: Literal["sigmoid", "silu"]) -> Tensor:
+        """x * activation(gate)"""
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
+        """Rotates q and k, stores k and v, and attends causally."""
+
+    def delta_rule(
+        self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: int
+    ) -> Tensor:
+        """Convolution, recurrence and the norm gated by z. Restores and updates each row's state."""
+
+    def mamba2(self, xbc: Tensor, dt: Tensor, scan: Mamba2, layer: int) -> Tensor:
+        """Convolution and recurrence. Restores and updates each row's state."""
+
+
+class Backend(Ops, Protocol):
+    """Ops, and what the worker needs around them."""
+
+    def finish_loading(self, source_identity: str) -> str:
+        """Make the weights ready. Returns a text that differs wherever the results could."""
+
+    def free_device_bytes(self) -> int | None:
+        """None if the pools live in main memory."""
+
+    def slot_bytes(self, shape: MemoryShape) -> int:
+        """What one state costs here, padding included."""
+
+    def allocate(
+        self, shape: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
+    ) -> None:
+        """Reserve the KV pool and the state slots."""
+
+    def run(self, forward: Callable[[], Tensor], chunks: Sequence[Chunk]) -> Floats:
+        """The logits of the chunks that draw a token. They are valid until the next call."""
+
+    def release(self, extents: Sequence[int], slots: Sequence[int]) -> None: ...
+
+    def read_kv(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
+        """[len(indices), kv_bytes_per_token]. This and the next three may be called beside `run`."""
+
+    def write_kv(self, indices: NDArray[np.int64], data: NDArray[np.uint8]) -> None: ...
+
+    def read_state(self, slot: int) -> NDArray[np.uint8]: ...
+
+    def write_state(self, slot: int, data: NDArray[np.uint8]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def token_indices(pages: NDArray[np.int32], page_size: int, start: int, stop: int) -> NDArray[np.int64]:
+    """Where in the KV pool the tokens [start, stop) of a sequence are."""
+    positions = np.arange(start, stop)
+    return pages[positions // page_size].astype(np.int64) * page_size + positions % page_size

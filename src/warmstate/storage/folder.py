@@ -1,0 +1,79 @@
+"""A cache folder: its format version, its lock and its listing."""
+
+import contextlib
+import fcntl
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from warmstate.errors import StorageError
+from warmstate.storage.files import FORMAT_VERSION, PARTIAL_SUFFIX
+from warmstate.storage.index import DiskIndex
+from warmstate.storage.names import FileName, parse_name
+
+
+class CacheFolder:
+    """One process at a time may change a folder. Its lock goes with the process, however that ends."""
+
+    def __init__(self, root: Path, create: bool = True, lock: bool = True) -> None:
+        self.files = root / f"format-{FORMAT_VERSION}"
+        try:
+            if create:
+                root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            versions = [
+                int(found[1]) for name in os.listdir(root) if (found := re.fullmatch(r"format-(\d+)", name))
+            ]
+            self._handle: int | None = os.open(root, os.O_RDONLY)
+        except OSError as error:
+            raise StorageError(f"cannot use {root} as a cache folder: {error.strerror}") from error
+        try:
+            if max(versions, default=0) > FORMAT_VERSION:
+                raise StorageError(
+                    f"{root} holds cache format {max(versions)}, which is newer than this warmstate's "
+                    f"format {FORMAT_VERSION}: upgrade, or choose another folder"
+                )
+            if lock:
+                _lock(self._handle, root)
+        except StorageError:
+            self.close()
+            raise
+        if create:
+            with contextlib.suppress(OSError):  # the first write will say why, and turn writing off
+                self.files.mkdir(mode=0o700, exist_ok=True)
+
+    def listing(self) -> list[tuple[FileName, int]]:
+        """Names and sizes, least recently used first."""
+        found = []
+        for path in self.files.glob("*/*.safetensors"):
+            if name := parse_name(f"{path.parent.name}/{path.name}"):
+                with contextlib.suppress(OSError):
+                    status = path.stat()
+                    found.append((status.st_mtime_ns, name, status.st_size))
+        return [(name, size) for _, name, size in sorted(found, key=lambda entry: entry[0])]
+
+    def tidy(self, fingerprint: str, limit_bytes: int) -> DiskIndex:
+        """Delete what is useless or over the limit, and index the rest."""
+        index = DiskIndex(fingerprint, limit_bytes, self.listing())
+        partial = (str(path.relative_to(self.files)) for path in self.files.glob(f"*/*{PARTIAL_SUFFIX}"))
+        delete_files(self.files, [*partial, *(name.path for name in index.sweep() + index.shrink())])
+        return index
+
+    def close(self) -> None:
+        if self._handle is not None:
+            os.close(self._handle)
+            self._handle = None
+
+
+def delete_files(folder: Path, paths: Iterable[str]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            (folder / path).unlink()
+            (folder / path).parent.rmdir()  # if that was a model's last file
+
+
+def _lock(handle: int, root: Path) -> None:
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise StorageError(f"the cache folder {root} is in use by another warmstate process") from None

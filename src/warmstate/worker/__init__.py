@@ -1,0 +1,1 @@
+"""Runs step plans: restore, forward, sample. Only this side touches tensors."""

@@ -1,0 +1,54 @@
+"""What the engine says to a worker, in process or not."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from warmstate.plan import StepPlan, StepResult
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    folder: Path
+    threads: int
+    kv_dtype: str = "bfloat16"
+    quantize: str | None = None
+    backend: str = "cpu"
+    device: str | None = None
+    progress: bool = False
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    kv_bytes_per_token: int
+    state_bytes: int
+    vocab_size: int
+    context_length: int
+    weight_bytes: int
+    fingerprint: str  # equal only where the cached bits would be
+    free_device_bytes: int | None = None  # None if the cache lives in main memory
+
+
+@dataclass(frozen=True)
+class PoolSetup:
+    page_size: int
+    extent_tokens: int
+    extents: int
+    slots: int
+    known_tokens: int  # the tokenizer's; later rows of the embedding are padding, and never drawn
+    cache_files: Path | None = None
+
+
+class WorkerDiedError(Exception):
+    pass
+
+
+class Worker(Protocol):
+    def load(self) -> ModelInfo: ...
+
+    def allocate(self, setup: PoolSetup) -> None:
+        """After this, no step compiles anything."""
+
+    def run(self, plan: StepPlan) -> StepResult: ...
+
+    def close(self) -> None: ...

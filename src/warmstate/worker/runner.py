@@ -1,0 +1,111 @@
+"""The worker itself."""
+
+import hashlib
+import json
+import time
+
+import numpy as np
+
+from warmstate.errors import ModelError
+from warmstate.kernels.matrix import Floats
+from warmstate.kernels.ops import Backend
+from warmstate.models.decoder import Decoder
+from warmstate.models.families import family_of
+from warmstate.models.source import Source
+from warmstate.plan import NO_SLOT, Chunk, Draw, LinearStateCacheOp, Span, StepPlan, StepResult
+from warmstate.sampling import Sampling
+from warmstate.worker.protocol import ModelInfo, PoolSetup, WorkerSetup
+from warmstate.worker.sampler import SamplingError, sample
+from warmstate.worker.transfers import Transfers
+
+
+def make_backend(setup: WorkerSetup) -> Backend:
+    if setup.backend == "cpu":
+        from warmstate.kernels.cpu.backend import CpuBackend
+
+        return CpuBackend(setup.threads, setup.kv_dtype, setup.quantize, setup.progress)
+    try:
+        from warmstate.kernels.torch.backend import TorchBackend
+    except ImportError as error:
+        raise ModelError(f"the torch backend needs the extra `torch` ({error})") from error
+    return TorchBackend(setup.threads, setup.kv_dtype, setup.device)
+
+
+class Runner:
+    def __init__(self, setup: WorkerSetup) -> None:
+        self._setup = setup
+        self._source = Source(setup.folder)
+        self._family = family_of(self._source.config)
+        self._source.open()
+        self._transfers: Transfers | None = None
+        self._known_tokens = 0
+        self.backend = make_backend(setup)
+        self.model: Decoder
+
+    def load(self) -> ModelInfo:
+        config = self._source.config
+        self.model = self._family(self._source, self.backend)
+        arithmetic = self.backend.finish_loading(self._source.identity)
+        settings = {
+            name: value
+            for name, value in config.items()
+            if name not in ("transformers_version", "_name_or_path")
+        }
+        described = json.dumps(
+            [arithmetic, settings, self._setup.quantize, self._setup.kv_dtype], sort_keys=True
+        )
+        return ModelInfo(
+            kv_bytes_per_token=self.model.memory.kv_bytes_per_token(self._setup.kv_dtype),
+            state_bytes=self.backend.slot_bytes(self.model.memory),
+            vocab_size=self.model.vocab_size,
+            context_length=config.get("max_position_embeddings", 2048),
+            weight_bytes=self._source.file_bytes,
+            fingerprint=hashlib.sha256(described.encode()).hexdigest()[:32],
+            free_device_bytes=self.backend.free_device_bytes(),
+        )
+
+    def allocate(self, setup: PoolSetup) -> None:
+        self.backend.allocate(
+            self.model.memory, setup.page_size, setup.extent_tokens, setup.extents, setup.slots
+        )
+        self._known_tokens = setup.known_tokens
+        if setup.cache_files:
+            self._transfers = Transfers(self.backend, setup.cache_files, setup.page_size)
+        # One token through every kernel compiles them all.
+        zero, slots = np.zeros(1, np.int32), [0] if setup.slots else []
+        span = Span(0, 1, LinearStateCacheOp(0 if slots else NO_SLOT), linear_state_initialized=False)
+        self.forward([Chunk(zero, zero, [span], Draw(Sampling(), 1))])
+        self.backend.release([0], slots)
+
+    def forward(self, chunks: list[Chunk]) -> Floats:
+        return self.backend.run(self.model.forward, chunks)
+
+    def run(self, plan: StepPlan) -> StepResult:
+        started, result = time.perf_counter(), StepResult()
+        self.backend.release(plan.release_extents, plan.release_slots)
+        if self._transfers:
+            self._transfers.start(plan)
+        for number, chunk in enumerate(plan.chunks):
+            for row, span in enumerate(chunk.spans):
+                if span.op.restore_prefix_hash and span.op.restore_src_slot_id == NO_SLOT:
+                    result.failed.setdefault(number, row)
+        runnable = {number: chunk for number, chunk in enumerate(plan.chunks) if number not in result.failed}
+        logits = iter(self.forward(list(runnable.values())) if runnable else ())
+        for number, chunk in runnable.items():
+            result.state_copies += sum(span.op.restore_src_slot_id != NO_SLOT for span in chunk.spans)
+            if chunk.draw:
+                try:
+                    result.samples[number] = sample(
+                        next(logits), chunk.draw, chunk.spans[-1].stop, self._known_tokens
+                    )
+                except SamplingError as error:
+                    result.errors[number] = str(error)
+        result.transfers = self._transfers.collect() if self._transfers else []
+        result.seconds = time.perf_counter() - started
+        return result
+
+    def close(self) -> None:
+        if self._transfers:
+            self._transfers.close()
+        self.backend.close()
+        self._source.close()

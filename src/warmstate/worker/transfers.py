@@ -1,0 +1,67 @@
+"""Moves KV and states between memory and the cache folder, on threads beside the steps."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from warmstate.kernels.ops import Backend, token_indices
+from warmstate.plan import NO_SLOT, Piece, StepPlan, Transfer, TransferResult
+from warmstate.storage.files import DamagedFileError, read_file, write_file
+from warmstate.storage.folder import delete_files
+
+
+class Transfers:
+    def __init__(self, backend: Backend, folder: Path, page_size: int) -> None:
+        self._backend, self._folder, self._page_size = backend, folder, page_size
+        self._reader, self._writer = (
+            ThreadPoolExecutor(1, f"warmstate-{name}") for name in ("load", "store")
+        )
+        self._running: list[Future[TransferResult]] = []
+
+    def start(self, plan: StepPlan) -> None:
+        self._running += [self._reader.submit(self._each_piece, load, self._load) for load in plan.loads]
+        self._running += [self._writer.submit(self._each_piece, store, self._store) for store in plan.stores]
+
+    def collect(self) -> list[TransferResult]:
+        done = [future for future in self._running if future.done()]
+        self._running = [future for future in self._running if future not in done]
+        return [future.result() for future in done]
+
+    def close(self) -> None:
+        self._reader.shutdown()
+        self._writer.shutdown()
+
+    def _each_piece(self, transfer: Transfer, move: Callable[[Transfer, Piece], None]) -> TransferResult:
+        started = time.perf_counter()
+        delete_files(self._folder, transfer.delete)
+        for piece in transfer.pieces:
+            try:
+                move(transfer, piece)
+            except (OSError, DamagedFileError) as error:
+                return TransferResult(
+                    transfer.id, error=getattr(error, "strerror", None) or str(error), path=piece.path
+                )
+        return TransferResult(transfer.id, time.perf_counter() - started)
+
+    def _load(self, transfer: Transfer, piece: Piece) -> None:
+        kv, state = read_file(self._folder / piece.path)
+        start = max(piece.start, transfer.skip)
+        self._backend.write_kv(
+            token_indices(transfer.pages, self._page_size, start, piece.stop), kv[start - piece.start :]
+        )
+        if piece.with_state:
+            if transfer.slot != NO_SLOT:
+                self._backend.write_state(transfer.slot, state)
+            with contextlib.suppress(OSError):
+                os.utime(self._folder / piece.path)  # so that the order of use outlives a restart
+
+    def _store(self, transfer: Transfer, piece: Piece) -> None:
+        kv = self._backend.read_kv(token_indices(transfer.pages, self._page_size, piece.start, piece.stop))
+        has_state = piece.with_state and transfer.slot != NO_SLOT
+        state = self._backend.read_state(transfer.slot) if has_state else np.empty(0, np.uint8)
+        write_file(self._folder / piece.path, kv, state)
