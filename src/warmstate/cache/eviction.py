@@ -94,12 +94,17 @@ class Evictor:
         self.consider(node)
         self._tree.trim_traces()
 
-    def evict_all(self) -> None:
-        while self.hints.expiry:
-            self.hints.drop_oldest()
-        while victim := self._cheapest(math.inf, speculative=False):
-            self.evict(victim)
-        self._tree.trim_traces(forget_all=True)
+    def evict_below(self, root: Node) -> None:
+        nodes = list(root.descendants())
+        for node in nodes:
+            self.hints.drop(node)
+        for node in reversed(nodes):
+            if self._worth(node) is not None:
+                self.evict(node)
+        for node in [root, *root.descendants()]:
+            for child in list(node.children.values()):
+                if child.pages is None:
+                    self._tree.forget(child)
 
     def _could_fit(self, pages: int, slots: int) -> bool:
         """Asked first, so that nothing is evicted for a request that locks and pins rule out anyway."""

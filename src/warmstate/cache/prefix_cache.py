@@ -6,6 +6,7 @@ The KV ownership protocol and its names come from SGLang's radix cache.
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -17,11 +18,13 @@ from warmstate.cache.placement import DefaultPlacement, Kind, Placement, PromptL
 from warmstate.cache.pools import CacheSpec, Memory
 from warmstate.cache.promotion import Promoter
 from warmstate.cache.reuse import Lineage, ReuseModel, cohort_of
-from warmstate.cache.tokens import Ids, PrefixHasher, TokenList, as_ids
+from warmstate.cache.tokens import Ids, PrefixHasher, PrefixKey, TokenList, as_ids
 from warmstate.cache.tree import Checkpoint, RadixTree
 from warmstate.cache.value import POLICIES
 from warmstate.plan import NO_SLOT, Span
 
+MIN_BRANCH_TOKENS = 8  # a branch point nearer than this to a checkpoint gets none of its own
+SUMMARY_KEYS = 2048
 TRACE_SHARE = 0.01  # of the budget, on top of it, for the tokens of evicted entries
 TRACE_BYTES_RANGE = (256 << 10, 256 << 20)
 
@@ -75,6 +78,7 @@ class PrefixCache:
         tokens = tokens if isinstance(tokens, TokenList) else TokenList(tokens)
         if not 0 < len(tokens) <= self.spec.max_tokens:
             raise ValueError(f"a prompt must have 1 to {self.spec.max_tokens} tokens, not {len(tokens)}")
+        is_turn = resumed_prompt_length is None and not prewarm
         found = match_prefix(self.tree, tokens.ids, salt, self._stateful)
         lease = Lease(
             tokens=tokens,
@@ -86,7 +90,7 @@ class PrefixCache:
             last_node=found.last_node,
             slot=NO_SLOT,
             hasher=PrefixHasher(salt),
-            lineage=_lineage(found, len(tokens)),
+            lineage=_lineage(found, len(tokens), is_turn),
             prewarm=prewarm,
         )
         self.tree.inc_lock_ref(lease.last_node)
@@ -100,7 +104,7 @@ class PrefixCache:
         lease.slot = self.memory.take_slot()
         if self.enabled:
             self._plan_saves(lease)
-            if resumed_prompt_length is None and not prewarm:
+            if is_turn:
                 self._learn_from(lease, found)
         return lease
 
@@ -165,9 +169,17 @@ class PrefixCache:
             lease, Kind.PREWARM if lease.prewarm else Kind.REPLY if finished else Kind.RESUME
         )
 
-    def clear(self) -> None:
-        """Drop everything that no running sequence needs, hints and traces included."""
-        self.evictor.evict_all()
+    def clear(self, salt_prefix: str = "") -> None:
+        """Drop all that no running sequence needs, hints and traces too, under the salts with this prefix."""
+        for salt, root in list(self.tree.roots.items()):
+            if salt.startswith(salt_prefix):
+                self.evictor.evict_below(root)
+
+    def summary(self) -> list[PrefixKey]:
+        """The latest checkpoints that are no mere guess, for a router."""
+        checkpoints = reversed(self.table.by_digest.values())
+        proven = (each.key for each in checkpoints if each.node.mark and not each.node.mark.speculative)
+        return list(islice(proven, SUMMARY_KEYS))
 
     def set_time(self, seconds: float) -> None:
         """Advance the clock by which hints expire. Nothing else depends on real time."""
@@ -241,7 +253,7 @@ class PrefixCache:
             unwanted = lease.prewarm and kind in (Kind.TURN, Kind.PROMPT)
             if not unwanted and (self._stateful or kind != Kind.LADDER):
                 self.propose(lease, position, kind)
-        if not lease.prewarm:
+        if not lease.prewarm and lease.match.seen - lease.computed >= MIN_BRANCH_TOKENS:
             self.propose(lease, lease.match.seen, Kind.BRANCH)
         lease.keep = [
             keep._replace(length=min(keep.length, lease.prompt_length - 1)) for keep in lease.layout.keep
@@ -268,8 +280,10 @@ class PrefixCache:
                 self.counts["prewarm_used_tokens"] += node.length
 
 
-def _lineage(found: MatchResult, length: int) -> Lineage:
+def _lineage(found: MatchResult, length: int, is_turn: bool) -> Lineage:
     """A prompt that is the first to reuse a mark continues that conversation. Later ones only share it."""
     mark = found.deepest_mark
+    if mark and not is_turn:
+        return mark.lineage
     continues = mark is not None and mark.kind not in (Kind.SYSTEM, Kind.BRANCH) and mark.reuses < 2
     return Lineage(mark.lineage.turn + 1 if mark and continues else 0, length - found.match.seen)

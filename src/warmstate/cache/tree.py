@@ -194,17 +194,20 @@ class RadixTree:
         self.trace_bytes += len(leaf.tokens) + TRACE_NODE_BYTES
         return pages
 
-    def trim_traces(self, forget_all: bool = False) -> None:
-        while self.trace_bytes > (0 if forget_all else self._max_trace_bytes):
-            oldest = next(iter(self._traces))
-            assert oldest.parent is not None
-            del oldest.parent.children[oldest.tokens[: self._page_bytes]]
-            for node in [oldest, *oldest.descendants()]:
-                self._leave_traces(node)
-                if node.mark:
-                    self._on_forget(node.mark)
-                node.children.clear()  # no cycle is left for the garbage collector to find
-            self._drop_if_bare(oldest.parent)
+    def trim_traces(self) -> None:
+        while self.trace_bytes > self._max_trace_bytes:
+            self.forget(next(iter(self._traces)))
+
+    def forget(self, trace: Node) -> None:
+        """Remove a trace, and those below it."""
+        assert trace.parent is not None
+        del trace.parent.children[trace.tokens[: self._page_bytes]]
+        for node in [trace, *trace.descendants()]:
+            self._leave_traces(node)
+            if node.mark:
+                self._on_forget(node.mark)
+            node.children.clear()  # no cycle is left for the garbage collector to find
+        self._drop_if_bare(trace.parent)
 
     def _give_pages(self, parent: Node, node: Node, pages: Ids, prewarmed: bool) -> None:
         node.pages, node.prewarmed = pages.copy(), prewarmed

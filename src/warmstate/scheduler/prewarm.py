@@ -7,6 +7,7 @@ import numpy as np
 from warmstate.scheduler.request import Request
 
 MAX_QUEUED = 16
+MIN_TOKENS = 6  # fewer are not worth a checkpoint
 IDLE_SECONDS = 0.05  # a client that answers at once gains nothing from a step that is already under way
 STEP_TOKENS = 32  # the longest that a real request can be kept waiting
 
@@ -35,5 +36,5 @@ class PrewarmQueue:
             ):
                 self.discard(job)
 
-    def clear(self) -> None:
-        self._jobs.clear()
+    def clear(self, salt_prefix: str) -> None:
+        self._jobs = deque((job for job in self._jobs if not job[0].salt.startswith(salt_prefix)), MAX_QUEUED)

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from warmstate.cache import PrefixCache
 from warmstate.plan import Chunk, Draw, Sample, StepPlan, StepResult
 from warmstate.scheduler import prewarm
@@ -94,10 +96,17 @@ class Scheduler:
                     self._retire_if_finished(loaded)
         return updates
 
-    def clear(self) -> None:
+    def clear(self, salt_prefix: str = "") -> None:
         self._pause_prewarm()
-        self.prewarms.clear()
-        self.cache.clear()
+        self.prewarms.clear(salt_prefix)
+        self.cache.clear(salt_prefix)
+
+    def wind_down(self) -> None:
+        """No more idle work, and no more delay before writes."""
+        self._pause_prewarm()
+        self.prewarms.clear("")
+        if self.disk:
+            self.disk.flushing = True
 
     def _make_room_to_decode(self) -> None:
         for request in list(self.running):
@@ -230,7 +239,9 @@ class Scheduler:
     def _prewarm(self, plan: StepPlan) -> None:
         while self._prewarming is None and self.prewarms:
             job = self.prewarms.newest()
-            job.lease = self.cache.acquire(job.tokens, job.salt, job.layout, prewarm=True)
+            restored = self.cache.peek(np.append(job.tokens.ids, 0), job.salt).restored
+            if len(job.tokens) - restored >= prewarm.MIN_TOKENS + self.cache.spec.page_size - 1:
+                job.lease = self.cache.acquire(job.tokens, job.salt, job.layout, prewarm=True)
             if job.lease:
                 self._prewarming = job
             else:

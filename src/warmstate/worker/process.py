@@ -39,8 +39,10 @@ class WorkerProcess:
         return result
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.communicate()
+        if self._process.returncode is None:
+            self._process.kill()
+            self._process.communicate()
+        self._connection.close()
 
     def _ask(self, message: PoolSetup | StepPlan | None) -> Any:
         try:

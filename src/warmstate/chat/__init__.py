@@ -1,0 +1,1 @@
+"""Text on both sides of the model: templates, message boundaries, grammars and reply parsing."""

@@ -1,0 +1,142 @@
+"""Turns a conversation into tokens, and finds where its messages begin. It costs three renderings."""
+
+import re
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from os.path import commonprefix
+from typing import Any
+
+from warmstate.cache import Keep, PromptLayout
+from warmstate.cache.tokens import Ids, as_ids
+from warmstate.chat.messages import Conversation, Json, Message
+from warmstate.chat.template import ChatTemplate
+from warmstate.chat.tokenizer import CALL_OPEN, THINK_OPEN, Tokenizer
+from warmstate.errors import RequestError
+
+# Unicode keeps these two for internal use. A text that holds them only loses its message positions.
+MARK_OPEN, MARK_CLOSE = "\ufdd0", "\ufdd1"
+MARK = re.compile(f"{MARK_OPEN}([0-9]+){MARK_CLOSE}")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: Ids
+    layout: PromptLayout
+    messages: tuple[tuple[int, str, int | None], ...] = ()  # first token, role, number in the client's list
+    boilerplate: int = 0  # tokens before the first of the client's own
+    in_reasoning: bool = False  # the prompt ends inside a thought
+
+    def message_at(self, position: int) -> tuple[str, int | None]:
+        index = bisect_right(self.messages, position, key=lambda message: message[0]) - 1
+        return self.messages[index][1:] if index >= 0 else ("", None)
+
+
+class PromptBuilder:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, max_tokens: int) -> None:
+        self.template = template
+        self._tokenizer, self._max_tokens = tokenizer, max_tokens
+
+    def build(self, conversation: Conversation, limited: bool = True) -> Prompt:
+        if not conversation.messages:
+            raise RequestError("messages must not be empty", "messages")
+        messages, tools = self.template.arrange(conversation.messages, conversation.tools)
+        options = conversation.template_options
+        text = self.template.render(messages, tools, options) + conversation.reply_start
+        encoding = self._tokenizer.encode(text, limit=self._max_tokens if limited else None)
+        contents = self._content_starts(messages, tools, options, text)
+        starts = self._message_starts(len(messages), contents, text)
+
+        def position(offset: int) -> int:
+            return _tokens_before(encoding, offset, len(text))
+
+        positions = [position(start) for start in starts]
+        keeps = []
+        for number, message in enumerate(messages):
+            for offset, seconds in message.keeps:
+                length = positions[number + 1]
+                if number in contents and message.content[offset:].strip():
+                    length = position(contents[number] + len(message.content[:offset].strip())) - 1
+                keeps.append(Keep(length, seconds))
+        first_turn = int(messages[0].role == "system")
+        layout = PromptLayout(
+            message_starts=tuple(positions[1:]),
+            system_end=positions[first_turn] if first_turn or tools else None,
+            next_turn=position(self._shared_with_next_turn(messages, tools, options, text)),
+            call_opener=tuple(self._tokenizer.encode(CALL_OPEN).ids) if conversation.tools else (),
+            keep=tuple(keeps),
+        )
+        named = tuple(
+            (start, m.role, m.number) for start, m in zip([0, *positions[1:]], messages, strict=False)
+        )
+        boilerplate = 0 if tools else position(contents.get(0, 0))
+        return Prompt(as_ids(encoding.ids), layout, named, boilerplate, text.rstrip().endswith(THINK_OPEN))
+
+    def next_turn(self, conversation: Conversation, reply: Message) -> Prompt:
+        """What the next request will begin with: the history and this reply, as the template will render them."""
+        replies = [message for message in conversation.messages if message.role == "assistant"]
+        if replies and not any(message.reasoning for message in replies):
+            reply = replace(reply, reasoning=None)  # this client does not send reasoning back
+        follower = Message("tool" if reply.calls else "user", "?")
+        prompt = self.build(
+            replace(conversation, messages=[*conversation.messages, reply, follower], reply_start="")
+        )
+        starts = prompt.layout.message_starts[:-1]
+        return Prompt(prompt.tokens[: starts[-1]], replace(prompt.layout, message_starts=starts, keep=()))
+
+    def _content_starts(
+        self, messages: list[Message], tools: list[Json], options: Json, text: str
+    ) -> dict[int, int]:
+        """Where in the text each message's content begins, found by rendering it with a mark there."""
+        marked = []
+        for number, message in enumerate(messages):
+            # Templates test for blank content and for tags at its start, so those are left as they are.
+            body = message.content.lstrip()
+            if body and not body.startswith("<tool_response>") and "</think>" not in body:
+                indent = message.content[: -len(body)]
+                message = replace(message, content=f"{indent}{MARK_OPEN}{number}{MARK_CLOSE}{body}")
+            marked.append(message)
+        try:
+            pieces = MARK.split(self.template.render(marked, tools, options))
+        except RequestError:
+            return {}
+        if not text.startswith("".join(pieces[::2])):
+            return {}
+        starts, offset = {}, 0
+        for before, number_text in zip(pieces[::2], pieces[1::2], strict=False):
+            offset += len(before)
+            starts[int(number_text)] = offset
+        return starts
+
+    def _message_starts(self, count: int, contents: dict[int, int], text: str) -> list[int]:
+        """For each message, and for the reply: the last point that any other message there would share."""
+        seam, starts, cursor = self.template.seam, [], 0
+        for number in range(count + 1):
+            if number == count:
+                found, fallback = text.rfind(seam, cursor), len(text)
+            elif number in contents:
+                # With no seam before it, as between two tool results, it starts just before its content.
+                found, fallback = (
+                    text.rfind(seam, cursor, contents[number]),
+                    max(cursor, contents[number] - 2),
+                )
+            else:
+                found, fallback = text.find(seam, cursor) if number else -1, cursor
+            starts.append(found + len(seam) if found >= 0 and seam else fallback)
+            cursor = max(starts[-1], contents.get(number, 0))
+        return starts
+
+    def _shared_with_next_turn(
+        self, messages: list[Message], tools: list[Json], options: Json, text: str
+    ) -> int:
+        later = [*messages, Message("assistant", MARK_OPEN), Message("user", MARK_OPEN)]
+        try:
+            return len(commonprefix([text, self.template.render(later, tools, options)]))
+        except RequestError:
+            return len(text)
+
+
+def _tokens_before(encoding: Any, offset: int, text_length: int) -> int:
+    """How many tokens end at or before a character offset."""
+    if offset >= text_length:
+        return len(encoding)
+    return bisect_right(range(len(encoding)), offset, key=lambda token: encoding.token_to_chars(token)[1])

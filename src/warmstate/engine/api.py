@@ -1,0 +1,98 @@
+"""The Python API. docs/python.md describes it."""
+
+import queue
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from warmstate.chat.openai_format import read_conversation
+from warmstate.engine.assets import find_model
+from warmstate.engine.frontend import Ask, Frontend, Reply, Settings
+from warmstate.engine.jobs import Update
+from warmstate.engine.loop import StepLoop
+from warmstate.engine.options import EngineOptions
+from warmstate.engine.results import Completion, Delta
+
+CHAT_OPTIONS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "response_format",
+    "reasoning_effort",
+    "chat_template_kwargs",
+)
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Engine:
+    """A model with its prefix cache, in this process. Calls from several threads are batched together."""
+
+    def __init__(self, model: str | Path, **options: Any) -> None:
+        """`model` is a hub id, a folder or a GGUF file. The options are those of `warmstate serve`."""
+        settings = EngineOptions(**options)
+        self._loop = StepLoop(find_model(model), settings)
+        self._finaliser = weakref.finalize(self, self._loop.close)
+        try:
+            self._frontend = Frontend(self._loop, self._loop.assets, settings)
+        except BaseException:
+            self.close()
+            raise
+
+    def generate(self, prompt: str | Sequence[int], **options: Any) -> Completion:
+        """Continue a text, or a list of token ids."""
+        return _last(self._run(self._frontend.prepare(Ask(prompt, Settings(**options)))))
+
+    def chat(self, messages: Messages, **options: Any) -> Completion:
+        """Answer messages in Chat Completions form."""
+        return _last(self._run(self._frontend.prepare(chat_ask(messages, options))))
+
+    def stream(self, prompt: str | Sequence[int] | Messages, **options: Any) -> Iterator[Delta]:
+        """`generate` or `chat`, piece by piece. Leaving the loop early stops the work."""
+        is_chat = len(prompt) > 0 and isinstance(prompt[0], Mapping)
+        given: Any = prompt
+        return self._run(
+            self._frontend.prepare(chat_ask(given, options) if is_chat else Ask(given, Settings(**options)))
+        )
+
+    def cache_info(self) -> dict[str, Any]:
+        return self._loop.status()
+
+    def clear_cache(self) -> None:
+        """Drop from memory what no running request needs."""
+        self._loop.clear()
+
+    def close(self) -> None:
+        self._finaliser()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(self, reply: Reply) -> Iterator[Delta]:
+        updates: queue.SimpleQueue[Update] = queue.SimpleQueue()
+        cancel = self._loop.submit([(reply.job, updates.put)])
+        try:
+            while (delta := reply.read(updates.get())).completion is None:
+                yield delta
+            self._frontend.prewarm(reply, delta.completion)
+            yield delta
+        finally:
+            cancel()
+
+
+def chat_ask(messages: Messages, options: Mapping[str, Any]) -> Ask:
+    conversation = read_conversation({"messages": messages, **options})
+    return Ask(
+        conversation, Settings(**{name: value for name, value in options.items() if name not in CHAT_OPTIONS})
+    )
+
+
+def _last(deltas: Iterator[Delta]) -> Completion:
+    completion = deque(deltas, maxlen=1)[0].completion
+    assert completion is not None
+    return completion

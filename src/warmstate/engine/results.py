@@ -1,0 +1,88 @@
+"""What a request returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from warmstate.cache import Match
+from warmstate.chat.messages import ToolCall
+from warmstate.chat.prompts import Prompt
+
+Reason = Literal["never_seen", "diverged", "history_rerendered", "checkpoint_evicted", "kv_evicted"]
+
+
+@dataclass(frozen=True)
+class CacheReport:
+    """How much of a prompt was reused, and why not more."""
+
+    prompt_tokens: int
+    matched_tokens: int  # whose KV was cached
+    restored_tokens: int  # that were not computed: those up to the deepest checkpoint
+    tier: Literal["memory", "disk"] | None
+    reason: Reason | None  # None if nothing more could have been reused
+    message: int | None  # where the prompt left the one it matched, counted from 0
+    explanation: str
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # the likeliest tokens, best first
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]
+    tokens: tuple[int, ...]
+    logprobs: tuple[TokenLogprob, ...]  # empty unless asked for
+    finish_reason: str  # stop, length or tool_calls
+    stop_string: str | None
+    reasoning_tokens: int
+    cache: CacheReport
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.cache.prompt_tokens
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.cache.restored_tokens
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What one step added to a reply. The last one carries the whole completion."""
+
+    text: str
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]
+    logprob: TokenLogprob | None
+    cache: CacheReport
+    completion: Completion | None
+
+
+def explain(prompt: Prompt, match: Match, from_disk: bool) -> CacheReport:
+    role, number = prompt.message_at(match.seen)
+    reason: Reason | None = "never_seen"
+    explanation = "the rest was never seen" if match.restored else "never seen"
+    if match.restored == len(prompt.tokens) - 1 > 0:
+        reason, explanation = None, "everything was reused"
+    elif match.seen <= prompt.boilerplate or (from_disk and match.seen == match.restored):
+        pass
+    elif match.seen > match.matched:
+        reason, explanation = "kv_evicted", f"KV evicted: {match.seen} tokens had been seen"
+    elif match.checkpoint_evicted:
+        reason, explanation = "checkpoint_evicted", "checkpoint evicted"
+    elif match.at_turn and role == "assistant":
+        reason, explanation = (
+            "history_rerendered",
+            f"history re-rendered by the template, from message {number}",
+        )
+    elif match.diverged:
+        reason = "diverged"
+        explanation = f"diverged at token {match.seen}" if number is None else f"diverged in message {number}"
+    tier: Literal["memory", "disk"] | None = "disk" if from_disk else "memory" if match.restored else None
+    message = number if reason in ("diverged", "history_rerendered") else None
+    return CacheReport(len(prompt.tokens), match.matched, match.restored, tier, reason, message, explanation)

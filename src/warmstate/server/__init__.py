@@ -1,0 +1,1 @@
+"""HTTP: a small adapter for each protocol, over one internal request."""

@@ -1,0 +1,189 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import TypeVar
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from warmstate.chat.messages import Conversation, Json
+from warmstate.engine.frontend import Frontend, Reply
+from warmstate.engine.jobs import Job
+from warmstate.engine.results import Completion
+from warmstate.errors import RequestError, WarmstateError
+from warmstate.server.adapter import Adapter, Context
+from warmstate.server.anthropic import Messages
+from warmstate.server.completions import ChatCompletions, TextCompletions
+from warmstate.server.exchange import Exchange, error_response, json_response
+from warmstate.server.guards import Keys, parse_body, read_body
+from warmstate.server.observer import Observer
+from warmstate.server.responses import Responses
+
+ADAPTERS: dict[str, type[Adapter]] = {
+    "/v1/chat/completions": ChatCompletions,
+    "/v1/completions": TextCompletions,
+    "/v1/messages": Messages,
+    "/v1/responses": Responses,
+}
+LARGE_BODY_BYTES = 256 << 10
+PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+
+T = TypeVar("T")
+
+
+class InvalidKeyError(RequestError):
+    code = "invalid_api_key"
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    model_name: str
+    api_keys: Sequence[str] = ()
+    image_placeholders: bool = False
+    record: Callable[[Job, int], None] | None = None  # gets each finished job and its reply's length
+
+
+def _dialect(path: str) -> type[Adapter]:
+    return Messages if path.startswith("/v1/messages") else ChatCompletions
+
+
+class KeyCheck:
+    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+        self._app, self._keys = app, keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and scope["path"] != "/health":
+            scope["namespace"] = self._keys.namespace(Headers(scope=scope))
+            if scope["namespace"] is None:
+                response = error_response(
+                    _dialect(scope["path"]), InvalidKeyError("the API key is missing or wrong"), 401
+                )
+                response.headers["www-authenticate"] = (
+                    'Basic realm="warmstate"' if scope["path"] == "/" else "Bearer"
+                )
+                return await response(scope, receive, send)
+        return await self._app(scope, receive, send)
+
+
+class Routes:
+    def __init__(self, frontend: Frontend, options: ServerOptions) -> None:
+        self._frontend, self._service, self._options = frontend, frontend.service, options
+        self._observer, self._started = Observer(), int(time.time())
+        # Large prompts are tokenised apart, so that no small one waits behind them.
+        self._small, self._large, self._afterwards = (
+            ThreadPoolExecutor(n, "warmstate-text") for n in (2, 1, 1)
+        )
+
+    def generate(self, kind: type[Adapter]) -> Callable[[Request], Awaitable[Response]]:
+        def prepare(adapter: Adapter) -> tuple[Adapter, list[Reply]]:
+            prepared = [self._frontend.prepare(ask) for ask in adapter.asks]
+            return adapter, [reply.again(number) for reply in prepared for number in range(adapter.choices)]
+
+        async def route(request: Request) -> Response:
+            arrived = time.monotonic()
+            adapter, replies = await self._read(request, kind, prepare)
+
+            def on_finish(reply: Reply, completion: Completion, wait: float) -> None:
+                self._observer.record(adapter.id, reply.ask.namespace, adapter.shared.user, completion, wait)
+                if adapter.choices == 1:
+                    self._afterwards.submit(self._frontend.prewarm, reply, completion)
+                if self._options.record:
+                    self._afterwards.submit(self._options.record, reply.job, len(completion.tokens))
+
+            return Exchange(adapter, replies, self._service, arrived, on_finish)
+
+        return route
+
+    async def count_tokens(self, request: Request) -> Response:
+        def count(adapter: Adapter) -> int:
+            conversation = adapter.asks[0].input
+            assert isinstance(conversation, Conversation)
+            return len(self._frontend.builder.build(conversation, limited=False).tokens)
+
+        return json_response({"input_tokens": await self._read(request, Messages, count)})
+
+    async def models(self) -> Response:
+        return json_response({"object": "list", "data": [self._model()], "has_more": False})
+
+    async def model(self, name: str) -> Response:
+        return json_response(self._model())
+
+    async def health(self) -> Response:
+        ready = self._service.ready
+        return json_response({"status": "ok" if ready else "unavailable"}, 200 if ready else 503)
+
+    def cache(self, request: Request) -> Response:
+        namespace = request.scope["namespace"]
+        status = self._service.status(f"{namespace}/") | self._observer.summary(namespace)
+        return json_response({"model": self._options.model_name} | status)
+
+    def clear_cache(self, request: Request) -> Response:
+        self._afterwards.submit(lambda: None).result()  # or a prewarm that is on its way would refill it
+        self._service.clear(f"{request.scope['namespace']}/")
+        return self.cache(request)
+
+    def metrics(self) -> Response:
+        return Response(self._observer.metrics(self._service.status()), media_type=CONTENT_TYPE_LATEST)
+
+    def page(self) -> Response:
+        html = files("warmstate.server").joinpath("static/index.html").read_bytes()
+        return Response(html, media_type="text/html", headers={"content-security-policy": PAGE_POLICY})
+
+    async def _read(self, request: Request, kind: type[Adapter], then: Callable[[Adapter], T]) -> T:
+        body, options = await read_body(request), self._options
+        context = Context(
+            options.model_name,
+            self._frontend.assets.tokenizer,
+            request.scope["namespace"],
+            options.image_placeholders,
+        )
+        executor = self._large if len(body) > LARGE_BODY_BYTES else self._small
+        return await asyncio.get_running_loop().run_in_executor(
+            executor, lambda: then(kind(parse_body(body), context))
+        )
+
+    def _model(self) -> Json:
+        name, length = self._options.model_name, self._frontend.limits.max_model_len
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "warmstate",
+            "max_model_len": length,
+        }
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    dialect = _dialect(request.url.path)
+    if isinstance(error, HTTPException):
+        return error_response(
+            dialect, RequestError(f"{error.detail}: {request.method} {request.url.path}"), error.status_code
+        )
+    return error_response(dialect, error)
+
+
+def make_app(frontend: Frontend, options: ServerOptions) -> FastAPI:
+    app, routes = FastAPI(openapi_url=None), Routes(frontend, options)
+    app.add_middleware(KeyCheck, keys=Keys(options.api_keys))
+    for error in (WarmstateError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(error, _on_error)
+    for path, adapter in ADAPTERS.items():
+        app.post(path)(routes.generate(adapter))
+    app.post("/v1/messages/count_tokens")(routes.count_tokens)
+    app.get("/v1/models")(routes.models)
+    app.get("/v1/models/{name:path}")(routes.model)
+    app.get("/health")(routes.health)
+    app.get("/v1/cache")(routes.cache)
+    app.delete("/v1/cache")(routes.clear_cache)
+    app.get("/metrics")(routes.metrics)
+    app.api_route("/", methods=["GET", "HEAD"])(routes.page)
+    return app

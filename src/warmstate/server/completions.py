@@ -1,0 +1,236 @@
+"""OpenAI's Completions and Chat Completions."""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from warmstate.chat.messages import Json, ToolCall
+from warmstate.chat.openai_format import read_conversation
+from warmstate.engine.frontend import Ask
+from warmstate.engine.results import Completion, Delta, TokenLogprob
+from warmstate.errors import RequestError
+from warmstate.server.adapter import Adapter, arguments_text, extension, frame, refuse, validate
+from warmstate.server.guards import MAX_CHOICES
+
+DEFAULT_TEXT_TOKENS = 16
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(strict=True, extra="ignore")
+
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
+    stop: str | list[str] | None = None
+    logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,9}$")], float] | None = None
+    stream_options: Json | None = None
+
+
+class TextFields(Fields):
+    prompt: str | list[Any]
+    logprobs: int | None = None
+
+
+class ChatFields(Fields):
+    messages: list[Any]
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    parallel_tool_calls: bool | None = None
+
+
+class OpenAIAdapter(Adapter):
+    objects: ClassVar[tuple[str, str]]  # whole, and streamed
+
+    @abstractmethod
+    def choice(self, index: int, completion: Completion) -> Json: ...
+
+    def settings(self, fields: Fields) -> Json:
+        self.choices = fields.n or 1
+        self._streams_usage = bool((fields.stream_options or {}).get("include_usage"))
+        return {
+            "stop": fields.stop,
+            "logit_bias": {int(token): bias for token, bias in (fields.logit_bias or {}).items()},
+        }
+
+    def whole(self, completions: list[Completion]) -> Json:
+        choices = [self.choice(index, completion) for index, completion in enumerate(completions)]
+        return self._envelope(self.objects[0], choices) | self._totals(completions)
+
+    def chunk(self, index: int, content: Json, completion: Completion | None = None) -> str:
+        choice = {
+            "index": index,
+            "logprobs": None,
+            **content,
+            "finish_reason": completion and completion.finish_reason,
+        }
+        return frame(
+            self._envelope(self.objects[1], [choice]) | (extension(completion) if completion else {})
+        )
+
+    def closing(self, completions: list[Completion]) -> Iterator[str]:
+        if self._streams_usage:
+            yield frame(self._envelope(self.objects[1], []) | self._totals(completions))
+        yield "data: [DONE]\n\n"
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        return {
+            "id": self.id,
+            "object": kind,
+            "created": self.created,
+            "model": self.context.model_name,
+            "choices": choices,
+        }
+
+    def _totals(self, completions: list[Completion]) -> Json:
+        # A prompt counts once, as the choice that had to compute it saw it.
+        groups = [
+            completions[start : start + self.choices] for start in range(0, len(completions), self.choices)
+        ]
+        leaders = [min(group, key=lambda completion: completion.cached_tokens) for group in groups]
+        prompt, generated = (
+            sum(each.prompt_tokens for each in leaders),
+            sum(len(each.tokens) for each in completions),
+        )
+        usage = {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in leaders)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(each.reasoning_tokens for each in completions)
+            },
+        }
+        return {"usage": usage} | extension(leaders[0])
+
+
+class TextCompletions(OpenAIAdapter):
+    id_prefix, objects = "cmpl-", ("text_completion", "text_completion")
+
+    def read(self, body: Json) -> list[Ask]:
+        fields = validate(TextFields, body)
+        refuse(body, echo=(False,), suffix=("",), best_of=(1, fields.n), response_format=({"type": "text"},))
+        prompt = fields.prompt
+        several = isinstance(prompt, list) and prompt and all(isinstance(each, str | list) for each in prompt)
+        prompts: list[Any] = list(prompt) if several else [prompt]
+        settings = self.settings(fields) | {"max_tokens": fields.max_tokens or DEFAULT_TEXT_TOKENS}
+        if len(prompts) * self.choices > MAX_CHOICES:
+            raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", "prompt")
+        self._offsets: Counter[int] = Counter()
+        return [self.ask(each, logprobs=fields.logprobs, **settings) for each in prompts]
+
+    def choice(self, index: int, completion: Completion) -> Json:
+        logprobs = self._logprobs(index, completion.logprobs)
+        return {
+            "index": index,
+            "text": completion.text,
+            "logprobs": logprobs,
+            "finish_reason": completion.finish_reason,
+        }
+
+    def frames(self, index: int, delta: Delta) -> Iterator[str]:
+        if delta.text or delta.logprob or delta.completion:
+            logprobs = self._logprobs(index, [delta.logprob] if delta.logprob else [])
+            yield self.chunk(index, {"text": delta.text, "logprobs": logprobs}, delta.completion)
+
+    def _logprobs(self, index: int, entries: Sequence[TokenLogprob]) -> Json | None:
+        offsets = []
+        for entry in entries:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(self.context.tokenizer.decode([entry.token]))
+        return {
+            "tokens": [self._name(entry.token) for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [{self._name(token): value for token, value in entry.top} for entry in entries],
+            "text_offset": offsets,
+        } if entries else None  # fmt: skip
+
+    def _name(self, token: int) -> str:
+        data = self.context.tokenizer.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+class ChatCompletions(OpenAIAdapter):
+    id_prefix, objects = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
+
+    def read(self, body: Json) -> list[Ask]:
+        fields = validate(ChatFields, body)
+        refuse(
+            body,
+            audio=(),
+            modalities=(["text"],),
+            functions=([],),
+            function_call=("none",),
+            web_search_options=(),
+        )
+        if fields.top_logprobs and not fields.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        self._calls: Counter[int] = Counter()
+        conversation = read_conversation(body, self.context.image_placeholders)
+        max_tokens, logprobs = (
+            fields.max_completion_tokens or fields.max_tokens,
+            (fields.top_logprobs or 0) if fields.logprobs else None,
+        )
+        return [self.ask(conversation, max_tokens=max_tokens, logprobs=logprobs, **self.settings(fields))]
+
+    def choice(self, index: int, completion: Completion) -> Json:
+        message: Json = {
+            "role": "assistant",
+            "content": completion.text or (None if completion.tool_calls else ""),
+        }
+        if completion.reasoning:
+            message["reasoning_content"] = completion.reasoning
+        if completion.tool_calls:
+            message["tool_calls"] = [_call(call) for call in completion.tool_calls]
+        logprobs = self._logprobs(completion.logprobs)
+        return {
+            "index": index,
+            "message": message,
+            "logprobs": logprobs,
+            "finish_reason": completion.finish_reason,
+        }
+
+    def opening(self) -> Iterator[str]:
+        for index in range(self.choices):
+            yield self.chunk(index, {"delta": {"role": "assistant", "content": ""}})
+
+    def frames(self, index: int, delta: Delta) -> Iterator[str]:
+        content = {
+            name: text
+            for name, text in (("reasoning_content", delta.reasoning), ("content", delta.text))
+            if text
+        }
+        if content or delta.logprob:
+            yield self.chunk(
+                index,
+                {"delta": content, "logprobs": self._logprobs([delta.logprob] if delta.logprob else [])},
+            )
+        for call in delta.tool_calls:
+            yield self.chunk(index, {"delta": {"tool_calls": [{"index": self._calls[index], **_call(call)}]}})
+            self._calls[index] += 1
+        if delta.completion:
+            yield self.chunk(index, {"delta": {}}, delta.completion)
+
+    def _logprobs(self, entries: Sequence[TokenLogprob]) -> Json | None:
+        return {"content": [token_logprob(self, entry) for entry in entries]} if entries else None
+
+
+def token_logprob(adapter: Adapter, entry: TokenLogprob) -> Json:
+    def describe(token: int, logprob: float) -> Json:
+        data = adapter.context.tokenizer.token_bytes(token)
+        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+
+    return describe(entry.token, entry.logprob) | {"top_logprobs": [describe(*each) for each in entry.top]}
+
+
+def _call(call: ToolCall) -> Json:
+    return {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": arguments_text(call.arguments)},
+    }

@@ -1,0 +1,126 @@
+"""One generating request from submission to its last byte, or to the client's going away."""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from warmstate.chat.messages import Json
+from warmstate.engine.frontend import Reply
+from warmstate.engine.jobs import Service, Update
+from warmstate.engine.results import Completion, Delta
+from warmstate.errors import WarmstateError
+from warmstate.server.adapter import Adapter, status_of
+
+KEEP_ALIVE_SECONDS = 2.0
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+OnFinish = Callable[[Reply, Completion, float], None]  # also gets the seconds until the first token
+
+
+def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(json.dumps(body, separators=(",", ":")), status, headers, media_type="application/json")
+
+
+def error_response(adapter: type[Adapter], error: Exception, status: int | None = None) -> Response:
+    status = status or status_of(error)
+    return json_response(
+        adapter.error_body(status, error), status, {"retry-after": "1"} if status == 429 else None
+    )
+
+
+class Exchange(Response):
+    def __init__(
+        self, adapter: Adapter, replies: list[Reply], service: Service, arrived: float, on_finish: OnFinish
+    ) -> None:
+        super().__init__()
+        self._adapter, self._replies, self._service = adapter, replies, service
+        self._arrived, self._on_finish = arrived, on_finish
+        self._updates: asyncio.Queue[tuple[int, Update]] = asyncio.Queue()
+        self._completions: dict[int, Completion] = {}
+        self._first_token_seconds: dict[int, float] = {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        loop = asyncio.get_running_loop()
+
+        def listen(index: int, update: Update) -> None:
+            with contextlib.suppress(RuntimeError):  # the server has already stopped
+                loop.call_soon_threadsafe(self._updates.put_nowait, (index, update))
+
+        jobs = [(reply.job, partial(listen, index)) for index, reply in enumerate(self._replies)]
+        try:
+            # A grammar's first mask can take a while.
+            submit = partial(self._service.submit, list(jobs))
+            cancel = await asyncio.to_thread(submit) if self._replies[0].job.grammar else submit()
+        except WarmstateError as error:
+            return await error_response(type(self._adapter), error)(scope, receive, send)
+        answering = self._stream(send) if self._adapter.shared.stream else self._answer(scope, receive, send)
+        tasks = [asyncio.ensure_future(answering), asyncio.ensure_future(_disconnection(receive))]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            cancel()
+            for task in tasks:
+                task.cancel()
+
+    async def _deltas(self) -> AsyncIterator[tuple[int, Delta | None]]:
+        """None stands for a while of silence."""
+        while len(self._completions) < len(self._replies):
+            try:
+                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                    index, update = await self._updates.get()
+            except TimeoutError:
+                yield 0, None
+                continue
+            delta = self._replies[index].read(update)
+            self._first_token_seconds.setdefault(index, time.monotonic() - self._arrived)
+            if delta.completion:
+                self._completions[index] = delta.completion
+                self._on_finish(self._replies[index], delta.completion, self._first_token_seconds[index])
+            yield index, delta
+
+    def _in_order(self) -> list[Completion]:
+        return [self._completions[index] for index in range(len(self._replies))]
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async for _ in self._deltas():
+                pass
+            response = json_response(self._adapter.whole(self._in_order()))
+        except WarmstateError as error:
+            response = error_response(type(self._adapter), error)
+        await response(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        async def write(text: str, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+        adapter, written = self._adapter, time.monotonic()
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        await write("".join(adapter.opening()))
+        try:
+            async for index, delta in self._deltas():
+                text = "".join(adapter.frames(index, delta)) if delta else ""
+                # Also while tokens come but nothing can be sent yet, as inside a tool call.
+                if text or not delta or time.monotonic() - written > KEEP_ALIVE_SECONDS:
+                    await write(text or adapter.keep_alive)
+                    written = time.monotonic()
+            await write("".join(adapter.closing(self._in_order())), more=False)
+        except WarmstateError as error:
+            await write(adapter.failure(error), more=False)
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

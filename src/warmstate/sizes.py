@@ -1,0 +1,65 @@
+"""Byte sizes as people write them, and what this machine has to give."""
+
+import os
+import re
+from pathlib import Path
+
+import psutil
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def parse_size(size: int | str) -> int:
+    """`24MiB` counts in powers of 1024, and `4GB` in powers of 1000."""
+    found = _SIZE.fullmatch(str(size).strip())
+    if found is None:
+        raise ValueError(f"{size!r} is not a size like 24MiB or 4GB")
+    power = "kmgt".index(found[2].lower()) + 1 if found[2] else 0
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TiB"
+
+
+def available_memory(cgroup: Path = CGROUP) -> int:
+    """Container limits respected."""
+    limits = [psutil.virtual_memory().available]
+    for folder in _own_cgroups(cgroup):
+        for limit_file, used_name in (("memory.max", "anon"), ("memory/memory.limit_in_bytes", "total_rss")):
+            if (limit := _words(folder / limit_file)) and limit[0].isdigit():
+                statistics = _words((folder / limit_file).with_name("memory.stat"))
+                used = dict(zip(statistics[::2], statistics[1::2], strict=False)).get(used_name, 0)
+                limits.append(int(limit[0]) - int(used))
+    return min(limits)
+
+
+def available_cores(cgroup: Path = CGROUP) -> int:
+    """Physical ones, since two threads on one core share its vector units."""
+    counts = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        counts.append(len(os.sched_getaffinity(0)))
+    for folder in _own_cgroups(cgroup):
+        quota = _words(folder / "cpu.max") or _words(folder / "cpu/cpu.cfs_quota_us") + _words(
+            folder / "cpu/cpu.cfs_period_us"
+        )
+        if len(quota) == 2 and quota[0].isdigit():
+            counts.append(max(1, int(quota[0]) // int(quota[1])))
+    return min(counts)
+
+
+def _own_cgroups(root: Path) -> list[Path]:
+    own = [Path(line[3:].lstrip("/")) for line in _words(Path("/proc/self/cgroup")) if line.startswith("0::")]
+    return [root, *(root / folder for path in own for folder in (path, *path.parents))]
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
