@@ -192,7 +192,9 @@ class Frontend:
             return  # there can be no next turn
         if 0 < len(upcoming.tokens) < self.limits.max_model_len:
             shared = min(reply.prompt.layout.next_turn or 0, *reply.prompt.layout.message_starts[-1:])
-            self.service.prewarm(Job(upcoming.tokens, reply.job.salt, upcoming.layout), shared)
+            self.service.prewarm(
+                Job(upcoming.tokens, reply.job.salt, upcoming.layout, id=reply.job.id), shared
+            )
 
     def _raw_prompt(self, given: Any) -> Prompt:
         if isinstance(given, str):

@@ -1,5 +1,6 @@
 """What goes into the step loop and what comes out. It is plain data, so the loop may be on another machine."""
 
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -21,6 +22,7 @@ class Job:
     last_text: str | None = None
     ignore_eos: bool = False
     grammar: str | None = None
+    id: str = field(default_factory=lambda: secrets.token_hex(8))  # a prewarm has that of the job it follows
 
 
 @dataclass(frozen=True)

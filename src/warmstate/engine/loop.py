@@ -72,6 +72,10 @@ class StepLoop:
     def limits(self) -> Limits:
         return self._runtime.limits
 
+    @property
+    def stopped(self) -> bool:
+        return not self._thread.is_alive()
+
     def submit(self, jobs: list[tuple[Job, Listener]]) -> Cancel:
         outputs = dict(self._prepare(job, listener) for job, listener in jobs)
         with self._lock:
@@ -94,6 +98,12 @@ class StepLoop:
 
     def clear(self, salt_prefix: str = "") -> None:
         self._call(lambda: self._runtime.scheduler.clear(salt_prefix))
+
+    def flush(self) -> None:
+        """Waits until all that is meant for the disk is there. From then on, writes are not delayed."""
+        self._call(lambda: self._runtime.scheduler.wind_down())
+        while self.status().get("disk_pending"):
+            time.sleep(POLL_SECONDS)
 
     def summary(self) -> list[PrefixKey]:
         return self._call(lambda: self._runtime.scheduler.cache.summary())

@@ -15,9 +15,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from warmstate.cache import PromptLayout
+from warmstate.cache.tokens import Ids
 from warmstate.chat.messages import Conversation, Json
 from warmstate.engine.frontend import Frontend, Reply
-from warmstate.engine.jobs import Job
 from warmstate.engine.results import Completion
 from warmstate.errors import RequestError, WarmstateError
 from warmstate.server.adapter import Adapter, Context
@@ -49,7 +50,9 @@ class ServerOptions:
     model_name: str
     api_keys: Sequence[str] = ()
     image_placeholders: bool = False
-    record: Callable[[Job, int], None] | None = None  # gets each finished job and its reply's length
+    record: Callable[[str, Ids, PromptLayout, Sequence[int]], None] | None = (
+        None  # salt, prompt, its layout, reply
+    )
 
 
 def _dialect(path: str) -> type[Adapter]:
@@ -97,7 +100,10 @@ class Routes:
                 if adapter.choices == 1:
                     self._afterwards.submit(self._frontend.prewarm, reply, completion)
                 if self._options.record:
-                    self._afterwards.submit(self._options.record, reply.job, len(completion.tokens))
+                    job = reply.job
+                    self._afterwards.submit(
+                        self._options.record, job.salt, job.tokens, job.layout, completion.tokens
+                    )
 
             return Exchange(adapter, replies, self._service, arrived, on_finish)
 
@@ -117,7 +123,7 @@ class Routes:
     async def model(self, name: str) -> Response:
         return json_response(self._model())
 
-    async def health(self) -> Response:
+    def health(self) -> Response:
         ready = self._service.ready
         return json_response({"status": "ok" if ready else "unavailable"}, 200 if ready else 503)
 

@@ -1,0 +1,5 @@
+import sys
+
+from warmstate.cli import main
+
+sys.exit(main())

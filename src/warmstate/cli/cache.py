@@ -1,0 +1,77 @@
+"""Inspect, check or shrink a cache folder."""
+
+import argparse
+import contextlib
+from pathlib import Path
+
+from tqdm import tqdm
+
+from warmstate.cli.flags import size
+from warmstate.errors import StorageError
+from warmstate.sizes import format_size
+from warmstate.storage.files import FORMAT_VERSION, DamagedFileError, read_file
+from warmstate.storage.folder import CacheFolder, delete_files
+from warmstate.storage.index import DiskIndex
+
+UNLIMITED = 1 << 62
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "action",
+        choices=("info", "verify", "prune"),
+        help="verify changes nothing; prune deletes what is damaged, incomplete or over --cache-disk",
+    )
+    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("--cache-disk", type=size, metavar="SIZE", help="for prune: the size to shrink to")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with contextlib.closing(
+        CacheFolder(arguments.folder, create=False, lock=arguments.action == "prune")
+    ) as folder:
+        if not folder.files.is_dir() and any(arguments.folder.iterdir()):
+            raise StorageError(f"{arguments.folder} is not a cache folder: it has no {folder.files.name}")
+        if arguments.action == "verify":
+            return _verify(folder)
+        if arguments.action == "prune":
+            before = sum(size for _, size in folder.listing())
+            delete_files(folder.files, _damaged(folder))
+            folder.tidy("", UNLIMITED if arguments.cache_disk is None else arguments.cache_disk)
+            print(f"freed {format_size(before - sum(size for _, size in folder.listing()))}")
+        _info(folder)
+    return 0
+
+
+def _info(folder: CacheFolder) -> None:
+    listing = folder.listing()
+    print(f"format {FORMAT_VERSION}: {len(listing)} files, {format_size(sum(size for _, size in listing))}")
+    for fingerprint in sorted({name.fingerprint for name, _ in listing}):
+        own = [(name, size) for name, size in listing if name.fingerprint == fingerprint]
+        lengths = [name.length for name, _ in own if name.is_end]
+        print(
+            f"model {fingerprint}: {len(lengths)} prefixes, the longest of {max(lengths, default=0)} tokens, "
+            f"{format_size(sum(size for _, size in own))}"
+        )
+
+
+def _damaged(folder: CacheFolder) -> list[str]:
+    damaged = []
+    for name, _ in tqdm(folder.listing(), desc="checking", unit=" files", delay=1.0):
+        try:
+            read_file(folder.files / name.path)
+        except FileNotFoundError:
+            pass  # a running server has just evicted it
+        except (OSError, DamagedFileError) as error:
+            print(f"damaged: {name.path}: {error}")
+            damaged.append(name.path)
+    return damaged
+
+
+def _verify(folder: CacheFolder) -> int:
+    damaged, index = _damaged(folder), DiskIndex("", UNLIMITED, folder.listing())
+    incomplete = [end for end in index.ends if index.chain(end) is None]
+    for end in incomplete:
+        print(f"incomplete: {end.path}: a segment before it is missing")
+    print(f"{len(index.ends)} prefixes, {len(damaged)} damaged files, {len(incomplete)} incomplete prefixes")
+    return int(bool(damaged or incomplete))

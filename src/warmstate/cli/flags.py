@@ -1,0 +1,65 @@
+"""Flags that several commands share."""
+
+import argparse
+from dataclasses import fields
+from typing import Any
+
+from warmstate.engine.options import CHOICES, EngineOptions
+from warmstate.errors import WarmstateError
+from warmstate.sizes import parse_size
+
+
+def size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a hub id, a folder, a GGUF file, or REPOSITORY:QUANTISATION"
+    )
+    add = parser.add_argument_group("engine").add_argument
+    number: dict[str, Any] = {"type": positive, "metavar": "N"}
+    add("--threads", **number, help="default: the physical cores available")
+    add("--max-model-len", **number, help="default: the model's context, or what the cache budget holds")
+    add("--quantize", choices=CHOICES["quantize"][1:], help="round the weights at load")
+    add("--kv-dtype", choices=CHOICES["kv_dtype"], help="default: bfloat16")
+    add("--backend", choices=CHOICES["backend"], help="default: cpu")
+    add("--device", help="for the torch backend; default: cuda if there is one")
+    add("--step-tokens", **number, help="prompt tokens in one step; default: 512")
+    add("--max-running", **number, help="requests in one step; default: 32")
+    add("--max-queue", **number, help="requests that may wait beyond those; default: 256")
+    add("--chat-template", metavar="FILE", help="a Jinja template to use in place of the model's")
+    add("--preserve-thinking", action="store_true", help="keep earlier reasoning in the prompt")
+    add = parser.add_argument_group("cache").add_argument
+    add(
+        "--cache-memory",
+        type=size,
+        metavar="SIZE",
+        help="such as 24MiB or 4GB; default: a third of available memory",
+    )
+    add("--page-size", **number, help="tokens in a KV page; default: 1")
+    add("--no-prefix-cache", dest="prefix_cache", action="store_false", help="compute every prompt in full")
+    add("--no-prewarm", dest="prewarm", action="store_false", help="do no work while idle")
+    add("--cache-dir", metavar="DIR", help="keep the cache on disk too")
+    add("--cache-disk", type=size, metavar="SIZE", help="the folder's limit; default: 20GiB")
+
+
+def engine_options(arguments: argparse.Namespace) -> EngineOptions:
+    if arguments.cache_disk is not None and arguments.cache_dir is None:
+        raise WarmstateError("--cache-disk needs --cache-dir")
+    given = {field.name: getattr(arguments, field.name, None) for field in fields(EngineOptions)}
+    try:
+        return EngineOptions(
+            **{name: value for name, value in given.items() if value is not None} | {"progress": True}
+        )
+    except ValueError as error:
+        raise WarmstateError(str(error)) from error

@@ -1,0 +1,151 @@
+"""Run a trace through the real scheduler and cache, with no weights, and report hit rates."""
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tqdm import tqdm
+
+from warmstate.cache import CacheSpec, PromptLayout
+from warmstate.cache.tokens import Ids
+from warmstate.cache.value import POLICIES
+from warmstate.chat.messages import Conversation
+from warmstate.cli.flags import positive, size
+from warmstate.cluster.routing import ROUTERS
+from warmstate.errors import WarmstateError
+from warmstate.replay.run import LOSSES, Outcome, replay
+from warmstate.replay.traces import MAX_TOKENS, Render, TraceReader
+from warmstate.sizes import format_size
+
+if TYPE_CHECKING:
+    from warmstate.chat.prompts import PromptBuilder
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "trace",
+        type=Path,
+        metavar="TRACE",
+        help="Mooncake, coding-agent, chat requests, or what `serve --record` wrote",
+    )
+    add(
+        "--model",
+        required=True,
+        metavar="CONFIG_OR_MODEL",
+        help="a config.json, a folder, a GGUF file or a hub id",
+    )
+    add(
+        "--cache-memory",
+        required=True,
+        type=_sizes,
+        metavar="SIZE,...",
+        help="budgets to try, for each replica",
+    )
+    add("--kv-dtype", choices=("bfloat16", "float32"), default="bfloat16")
+    add("--page-size", type=positive, default=1, metavar="N")
+    add("--limit", type=positive, metavar="N", help="only the first N requests")
+    add("--policy", choices=POLICIES, default="value", help="default: %(default)s, which `serve` uses")
+    add("--replicas", type=positive, default=1, metavar="N")
+    add("--router", choices=ROUTERS, default="checkpoint", help="default: %(default)s, which `serve` uses")
+    add("--cut-partial-block", action="store_true", help="cut each prompt's partial last block to one token")
+    add("--json", action="store_true", help="one line for each budget")
+    add("--plot", type=Path, metavar="FILE", help="needs the extra `plot`")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from warmstate.models.config import read_config
+    from warmstate.models.gguf import model_folder
+    from warmstate.models.locate import locate
+    from warmstate.models.memory import memory_shape
+
+    if arguments.plot and not find_spec("matplotlib"):
+        raise WarmstateError("--plot needs matplotlib: install the extra `plot`")
+    path = (
+        Path(arguments.model) if arguments.model.endswith(".json") else locate(arguments.model, weights=False)
+    )
+    config = path if path.suffix == ".json" and not path.is_dir() else model_folder(path) / "config.json"
+    shape = memory_shape(read_config(config), with_rope=False)
+    sizes = shape.kv_bytes_per_token(arguments.kv_dtype), shape.state_bytes
+    try:
+        specs = [CacheSpec(*sizes, budget, arguments.page_size) for budget in arguments.cache_memory]
+    except ValueError as error:
+        raise WarmstateError(str(error)) from error
+    has_tokenizer = config.name == "config.json" and config.with_name("tokenizer_config.json").exists()
+    reader = TraceReader(_renderer(config.parent) if has_tokenizer else None, arguments.cut_partial_block)
+    trace = reader.read(arguments.trace, arguments.limit)
+    if reader.approximated:
+        print("note: --model has no tokenizer, so chat requests were split into words", file=sys.stderr)
+
+    outcomes = []
+    for spec in specs:
+        with tqdm(
+            total=len(trace),
+            desc=format_size(spec.budget_bytes),
+            unit=" requests",
+            leave=False,
+            mininterval=0.5,
+        ) as bar:
+            outcomes.append(
+                replay(trace, spec, arguments.policy, arguments.replicas, arguments.router, bar.update)
+            )
+        if arguments.json:
+            print(json.dumps(asdict(outcomes[-1])), flush=True)
+    if not arguments.json:
+        print(
+            f"{len(trace):,} requests, {outcomes[0].prompt_tokens:,} prompt tokens; {sizes[0]:,} B a token, {sizes[1]:,} B a checkpoint"
+        )
+        _print_table(outcomes)
+    if arguments.plot:
+        from warmstate.replay.plot import plot
+
+        try:
+            plot(outcomes, arguments.trace.name, arguments.plot)
+        except (OSError, ValueError) as error:
+            raise WarmstateError(f"cannot write {arguments.plot}: {error}") from error
+
+
+def _sizes(text: str) -> list[int]:
+    return [size(part) for part in text.split(",")]
+
+
+def _renderer(folder: Path) -> Render:
+    @cache
+    def builder() -> "PromptBuilder":
+        from warmstate.chat.prompts import PromptBuilder
+        from warmstate.chat.template import ChatTemplate
+        from warmstate.chat.tokenizer import Tokenizer
+
+        tokenizer = Tokenizer(folder)
+        if not tokenizer.hf.chat_template:
+            raise WarmstateError(f"{folder} has no chat template")
+        return PromptBuilder(tokenizer, ChatTemplate(tokenizer), MAX_TOKENS)
+
+    def render(conversation: Conversation) -> tuple[Ids, PromptLayout]:
+        prompt = builder().build(conversation)
+        return prompt.tokens, prompt.layout
+
+    return render
+
+
+def _print_table(outcomes: list[Outcome]) -> None:
+    several = outcomes[0].replicas > 1
+    losses = [
+        "lost: KV evicted" + " or elsewhere" * several,
+        "checkpoint evicted",
+        "no checkpoint",
+        "too long",
+    ]
+    rows = [["memory", "hit rate", "ceiling", *losses, *["busiest / mean load"] * several]]
+    for each in outcomes:
+        rates = [f"{100 * rate:.2f}%" for rate in (each.hit_rate, each.ceiling)]
+        lost = [f"{each.lost_tokens[reason]:,}" for reason in LOSSES]
+        rows.append([format_size(each.cache_bytes), *rates, *lost, *[f"{each.load_spread:.2f}"] * several])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)))

@@ -1,0 +1,76 @@
+"""Serve a model over HTTP."""
+
+import argparse
+import contextlib
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from warmstate.cli.flags import add_engine_flags, engine_options, positive
+from warmstate.engine.options import EngineOptions
+from warmstate.errors import WarmstateError
+
+if TYPE_CHECKING:
+    from warmstate.engine.jobs import Service
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_engine_flags(parser)
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--port", type=int, default=8000, help="default: %(default)s; 0 takes a free one")
+    add(
+        "--api-key",
+        action="append",
+        metavar="KEY",
+        help="repeatable; or WARMSTATE_API_KEY, separated by commas",
+    )
+    add("--images", choices=("reject", "placeholder"), default="reject", help="default: %(default)s")
+    add("--record", type=Path, metavar="FILE", help="append a trace for `warmstate replay`: hashes, no text")
+    add("--replicas", type=positive, metavar="N", help="run on Ray Serve (needs the extra `ray`)")
+    add("--ray-address", metavar="ADDRESS", help="default: start a local Ray")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from warmstate.engine.assets import Assets, find_model
+    from warmstate.engine.frontend import Frontend, read_template
+    from warmstate.engine.loop import StepLoop
+    from warmstate.replay.recorder import Recorder
+    from warmstate.server.app import ServerOptions
+    from warmstate.server.run import bind, serve
+
+    options = engine_options(arguments)
+    keys = arguments.api_key or [
+        key.strip() for key in os.environ.get("WARMSTATE_API_KEY", "").split(",") if key.strip()
+    ]
+    if not all(keys):
+        raise WarmstateError("--api-key must not be empty")
+    if arguments.ray_address and not arguments.replicas:
+        raise WarmstateError("--ray-address needs --replicas")
+    if not 0 <= arguments.port < 65536:
+        raise WarmstateError(f"the port must be from 0 to 65535, not {arguments.port}")
+    read_template(options)
+    with bind(arguments.host, arguments.port) as listener:
+        recorder = Recorder(arguments.record) if arguments.record else None
+        folder = find_model(arguments.model)
+        service: Service
+        if arguments.replicas:
+            assets, service = Assets(folder), _start_cluster(arguments, options)
+        else:
+            service = loop = StepLoop(folder, options, isolated=True)
+            assets = loop.assets
+        with contextlib.closing(service):
+            server = ServerOptions(arguments.model, keys, arguments.images == "placeholder", recorder)
+            serve(listener, Frontend(service, assets, options), server)
+
+
+def _start_cluster(arguments: argparse.Namespace, options: EngineOptions) -> "Service":
+    from warmstate.cluster.environment import prepare_environment
+
+    prepare_environment(local=not arguments.ray_address)
+    try:
+        from warmstate.cluster.service import Cluster
+    except ImportError as error:
+        raise WarmstateError(f"--replicas needs the extra `ray` ({error})") from error
+    model = str(Path(arguments.model).absolute()) if Path(arguments.model).exists() else arguments.model
+    return Cluster(model, options, arguments.replicas, arguments.ray_address)

@@ -1,0 +1,111 @@
+"""Check, on this model and machine, that the cache changes no answer."""
+
+import argparse
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from warmstate.cli.flags import add_engine_flags, engine_options
+
+if TYPE_CHECKING:
+    from warmstate.engine.results import Completion
+
+REQUEST = {"max_tokens": 6, "temperature": 0, "logprobs": 20, "ignore_eos": True}
+TRANSFORMERS_TOLERANCE = 1e-3
+TORCH_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_engine_flags(parser)
+    parser.add_argument(
+        "--no-transformers",
+        action="store_true",
+        help="skip the comparison that needs float32 weights in memory",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from warmstate.engine.api import Engine
+    from warmstate.engine.assets import find_model
+    from warmstate.models.config import read_config
+
+    options, folder = asdict(engine_options(arguments)) | {"cache_dir": None}, find_model(arguments.model)
+    tolerance = 0.0 if options["backend"] == "cpu" else TORCH_TOLERANCE[options["kv_dtype"]]
+    base = (
+        np.random.default_rng(0)
+        .integers(100, min(read_config(folder / "config.json")["vocab_size"], 20000), 400)
+        .tolist()
+    )
+    prompts = [
+        base[:300],
+        base[:300],
+        base[:340],
+        base[:280] + base[380:],
+    ]  # a repeat, an extension and a fork
+
+    def answers(batched: bool = False, **changes: Any) -> list["Completion"]:
+        with (
+            Engine(folder, **options | changes) as engine,
+            ThreadPoolExecutor(len(prompts) if batched else 1) as pool,
+        ):
+            return list(pool.map(lambda prompt: engine.generate(prompt, **REQUEST), prompts))
+
+    cold, passed = answers(prefix_cache=False), []
+
+    def compare(name: str, runs: list["Completion"], exercised: bool) -> None:
+        gap = max(map(_difference, cold, runs))
+        passed.append(gap <= tolerance and exercised)
+        result = f"largest difference {gap:.2g}" if gap else "identical to cold, bit for bit"
+        reuse = f"{sum(each.cached_tokens for each in runs)} tokens reused" + " (too few to tell)" * (
+            not exercised
+        )
+        print(f"{'ok  ' if passed[-1] else 'FAIL'} {name}: {result}; {reuse}", flush=True)
+
+    with tempfile.TemporaryDirectory(prefix="warmstate-verify-", dir=arguments.cache_dir) as disk:
+        cached = answers(prefix_cache=True, cache_dir=disk)
+        compare("cached", cached, any(each.cached_tokens for each in cached))
+        compare("batched", answers(batched=True, prefix_cache=True, step_tokens=37), True)
+        restored = answers(prefix_cache=True, cache_dir=disk)
+        compare("from disk", restored, restored[0].cache.tier == "disk")
+
+    if arguments.no_transformers or not find_spec("torch") or not list(folder.glob("*.safetensors")):
+        print(
+            "skip transformers: it needs torch and safetensors weights"
+            + ", and was turned off" * arguments.no_transformers
+        )
+    else:
+        ours = answers(prefix_cache=True, kv_dtype="float32", quantize=None)[-1]
+        gap = _gap_to_transformers(folder, prompts[-1], ours)
+        passed.append(gap <= TRANSFORMERS_TOLERANCE)
+        print(
+            f"{'ok  ' if passed[-1] else 'FAIL'} transformers: log-probabilities within {gap:.2g} (float32, unquantised)"
+        )
+    return int(not all(passed))
+
+
+def _difference(first: "Completion", second: "Completion") -> float:
+    """Over the steps up to the first at which they choose differently."""
+    gap = 0.0
+    for one, other in zip(first.logprobs, second.logprobs, strict=True):
+        gap = max(gap, *(abs(a[1] - b[1]) for a, b in zip(one.top, other.top, strict=True)))
+        if one.token != other.token:
+            return max(gap, 1e-30)
+    return gap
+
+
+def _gap_to_transformers(folder: Path, prompt: list[int], ours: "Completion") -> float:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        logits = model(
+            torch.tensor([prompt + list(ours.tokens[:-1])]), logits_to_keep=len(ours.tokens)
+        ).logits[0]
+    rows = zip(logits.log_softmax(dim=-1), ours.logprobs, strict=True)
+    return max(abs(float(row[token]) - value) for row, entry in rows for token, value in entry.top)

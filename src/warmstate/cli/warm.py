@@ -1,0 +1,107 @@
+"""Compute a file of prompts or messages into a cache folder."""
+
+import argparse
+import contextlib
+import queue
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tqdm import tqdm
+
+from warmstate.cli.flags import add_engine_flags, engine_options
+from warmstate.errors import RequestError, StorageError, WarmstateError
+from warmstate.records import read_lines, read_records
+
+if TYPE_CHECKING:
+    from warmstate.engine.frontend import Ask, Reply
+    from warmstate.engine.loop import StepLoop
+
+PROGRESS_SECONDS = 0.5
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_engine_flags(parser)
+    parser.add_argument(
+        "file",
+        type=Path,
+        metavar="FILE",
+        help="JSON Lines of requests, or a .txt file with a prompt on each line",
+    )
+    parser.add_argument("--api-key", metavar="KEY", help="the key under which the server will be asked")
+    parser.add_argument("--cache-salt", metavar="SALT", help="for requests that name none")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from warmstate.engine.assets import find_model
+    from warmstate.engine.frontend import Frontend
+    from warmstate.engine.loop import StepLoop
+
+    if not arguments.cache_dir:
+        raise WarmstateError("warm needs --cache-dir: that is where its work is kept")
+    options, records = engine_options(arguments), list(_records(arguments.file))
+    if not records:
+        raise WarmstateError(f"{arguments.file} holds no prompts")
+    with contextlib.closing(StepLoop(find_model(arguments.model), options)) as loop:
+        frontend, replies = Frontend(loop, loop.assets, options), []
+        for where, record in records:  # all are checked before any is computed
+            try:
+                replies.append(frontend.prepare(_ask(record, arguments)))
+            except RequestError as error:
+                raise WarmstateError(f"{where}: {error}") from error
+        total = sum(len(reply.job.tokens) for reply in replies)
+        with tqdm(total=total, desc="warming", unit=" tokens") as bar:
+            cached = sum(_compute(loop, reply, bar) for reply in replies)
+        status = loop.status()
+        if not status["disk_writable"]:
+            raise StorageError(f"could not write to {arguments.cache_dir}")
+        print(
+            f"{len(replies)} prompts, {total} tokens, {cached} of them already cached; {status['disk_entries']} prefixes on disk"
+        )
+
+
+def _records(path: Path) -> Iterator[tuple[str, Any]]:
+    if path.suffix.lower() == ".txt":
+        return ((f"{path}, line {number}", line) for number, line in read_lines(path))
+    records = list(read_records(path))
+    if records and all(isinstance(record, dict) and "role" in record for _, record in records):
+        return iter([(str(path), [record for _, record in records])])  # the file is one conversation
+    return iter(records)
+
+
+def _ask(record: Any, arguments: argparse.Namespace) -> "Ask":
+    from warmstate.chat.messages import Message
+    from warmstate.chat.openai_format import read_conversation
+    from warmstate.engine.frontend import Ask, Settings
+    from warmstate.server.guards import key_namespace
+
+    if not isinstance(record, dict):
+        is_chat = isinstance(record, list) and record and isinstance(record[0], dict)
+        record = {"messages" if is_chat else "prompt": record}
+    given = record.get("prompt")
+    if "messages" in record:
+        given = read_conversation(record)
+        if given.messages and all(message.role == "system" for message in given.messages):
+            given.messages.append(Message("user", "?"))  # most templates want a question
+    elif not isinstance(given, str | list):
+        raise RequestError("expected a string, or an object with prompt or messages")
+    settings = Settings(max_tokens=0, cache_salt=record.get("cache_salt") or arguments.cache_salt)
+    return Ask(given, settings, key_namespace(arguments.api_key) if arguments.api_key else "")
+
+
+def _compute(loop: "StepLoop", reply: "Reply", bar: "tqdm[Any]") -> int:
+    def computed() -> int:
+        return int(loop.status()["counts"].get("computed_tokens", 0))
+
+    updates: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    start, before, update = bar.n, computed(), None
+    loop.submit([(reply.job, updates.put)])
+    while update is None:
+        try:
+            update = updates.get(timeout=PROGRESS_SECONDS)
+        except queue.Empty:
+            bar.update(start + computed() - before - bar.n)
+    cached = reply.read(update).cache.restored_tokens
+    loop.flush()
+    bar.update(start + len(reply.job.tokens) - bar.n)
+    return cached

@@ -1,0 +1,1 @@
+"""Several replicas behind one API. Only `routing` loads without Ray."""

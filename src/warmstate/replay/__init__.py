@@ -1,0 +1,1 @@
+"""Traces through the real scheduler and cache, with no model."""

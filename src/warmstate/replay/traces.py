@@ -1,0 +1,175 @@
+"""Reads the trace formats into one form: runs of equal stand-in tokens, which match where the real ones did."""
+
+import json
+import re
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from warmstate.cache import PromptLayout
+from warmstate.cache.tokens import Ids, as_ids
+from warmstate.chat.messages import Conversation, Json
+from warmstate.chat.openai_format import read_conversation
+from warmstate.errors import RequestError, WarmstateError
+from warmstate.records import read_records
+
+MOONCAKE_BLOCK_TOKENS = 512
+DEFAULT_REPLY_TOKENS = 256
+MAX_TOKENS = 1 << 26
+
+Render = Callable[[Conversation], tuple[Ids, PromptLayout]]
+
+
+@dataclass(frozen=True)
+class TraceRequest:
+    ids: Ids  # one for each run, of prompt and reply
+    lengths: Ids
+    input_length: int
+    layout: PromptLayout
+    salt: str = ""
+
+    def tokens(self) -> Ids:
+        return np.repeat(self.ids, self.lengths)
+
+
+class TraceReader:
+    def __init__(self, render: Render | None = None, cut_partial_block: bool = False) -> None:
+        """Without `render`, chat requests are split into words, which only approximates a tokenizer."""
+        self.approximated = False
+        self._render, self._cut = render or self._words, cut_partial_block
+        self._numbers: dict[Hashable, int] = {}
+        self._unique = count(-1, -1)
+
+    def read(self, path: Path, limit: int | None = None) -> list[TraceRequest]:
+        requests = []
+        for where, record in islice(read_records(path), limit):
+            try:
+                requests.append(self._request(record))
+            except RequestError as error:
+                raise WarmstateError(f"{where}: {error}") from error
+        if not requests:
+            raise WarmstateError(f"{path} holds no requests")
+        return requests
+
+    def _request(self, record: Any) -> TraceRequest:
+        if isinstance(record, dict):
+            record = (
+                record["body"] if isinstance(record.get("body"), dict) else record
+            )  # OpenAI's batch files
+            readers = {"hash_ids": self._mooncake, "hash_runs": self._runs, "warmstate_trace": self._recorded}
+            for field, reader in (readers | {"messages": self._chat}).items():
+                if field in record:
+                    return reader(record)
+        raise RequestError(
+            "not a request: expected an object with hash_ids, hash_runs, warmstate_trace or messages"
+        )
+
+    def _mooncake(self, record: Json) -> TraceRequest:
+        length, size = (
+            _whole(record, "input_length", 1),
+            _whole(record, "block_size", 1, MOONCAKE_BLOCK_TOKENS),
+        )
+        ids = self._number(_listed(record, "hash_ids", int | str))
+        if not length // size <= len(ids) <= -(-length // size):
+            raise RequestError(
+                f"{len(ids)} hash_ids do not fit an input_length of {length} in blocks of {size}"
+            )
+        return self._from_blocks(ids, size, length, _whole(record, "output_length", 0))
+
+    def _runs(self, record: Json) -> TraceRequest:
+        length, size, runs = (
+            _whole(record, "input_length", 1),
+            _whole(record, "block_size", 1),
+            _listed(record, "hash_runs", list),
+        )
+        if not all(len(run) == 2 and all(type(part) is int and part >= 0 for part in run) for run in runs):
+            raise RequestError("hash_runs must be a list of [first id, count]")
+        if (blocks := sum(run[1] for run in runs)) > -(-length // size):
+            raise RequestError(f"{blocks} blocks of {size} do not fit an input_length of {length}")
+        ids = self._number(block for first, blocks in runs for block in range(first, first + blocks))
+        return self._from_blocks(ids, size, length, _whole(record, "output_length", 0))
+
+    def _from_blocks(self, ids: list[int], size: int, length: int, reply: int) -> TraceRequest:
+        whole = min(len(ids), length // size)
+        tail = min(length - whole * size, 1) if self._cut else length - whole * size
+        # Nothing finer is known, so the last block ends stand in for message boundaries.
+        end = whole * size
+        layout = PromptLayout(tuple(start for start in (end - size, end) if start > 0), next_turn=end)
+        if not tail:  # a prompt's last token is always computed, yet the next turn shares it
+            layout = PromptLayout(layout.message_starts)
+        ids = [*ids[:whole], ids[whole] if len(ids) > whole else next(self._unique), next(self._unique)]
+        return _without_empty_runs(ids, [*[size] * whole, tail, max(1, reply)], end + tail, layout)
+
+    def _recorded(self, record: Json) -> TraceRequest:
+        if record["warmstate_trace"] != 1:
+            raise RequestError(f"trace format {record['warmstate_trace']!r} is newer than this warmstate")
+        length, size = _whole(record, "input_length", 1), _whole(record, "block_size", 1)
+        ids = self._number(_listed(record, "hashes", str))
+        rest = length + max(1, _whole(record, "output_length", 0)) - size * len(ids)
+        if rest < 0:
+            raise RequestError("there are more hashes than blocks")
+        starts = tuple(start // size * size for start in _listed(record, "message_starts", int))
+        system_end = _whole(record, "system_end", 0, 0) // size * size
+        next_turn = min(_whole(record, "next_turn", 0, length), length - 1) // size * size
+        layout = PromptLayout(starts, system_end, next_turn)
+        return _without_empty_runs([*ids, next(self._unique)], [*[size] * len(ids), rest], length, layout)
+
+    def _chat(self, record: Json) -> TraceRequest:
+        conversation = read_conversation(record, placeholders=True)
+        if not conversation.messages:
+            raise RequestError("messages must not be empty")
+        tokens, layout = self._render(conversation)
+        limit = _whole(
+            record, "max_completion_tokens", 0, _whole(record, "max_tokens", 0, DEFAULT_REPLY_TOKENS)
+        )
+        reply = max(1, _whole(record, "output_length", 0, min(limit, DEFAULT_REPLY_TOKENS)))
+        ids, lengths = (
+            as_ids(np.append(tokens, next(self._unique))),
+            as_ids(np.append(np.ones(len(tokens)), reply)),
+        )
+        return TraceRequest(ids, lengths, len(tokens), layout, str(record.get("cache_salt") or ""))
+
+    def _words(self, conversation: Conversation) -> tuple[Ids, PromptLayout]:
+        self.approximated = True
+        pieces, starts = _split(json.dumps(conversation.tools) if conversation.tools else ""), []
+        for message in conversation.messages:
+            starts.append(len(pieces))
+            calls = "".join(json.dumps([call.name, call.arguments]) for call in message.calls)
+            pieces += [f"<{message.role}>", *_split(message.content + calls), "<end>"]
+        starts.append(len(pieces))
+        system_end = starts[conversation.messages[0].role == "system"]
+        return as_ids(self._number([*pieces, "<assistant>"])), PromptLayout(tuple(starts), system_end)
+
+    def _number(self, keys: Iterable[Hashable]) -> list[int]:
+        numbers = self._numbers
+        return [numbers.setdefault(key, len(numbers)) for key in keys]
+
+
+def _split(text: str) -> list[str]:
+    return re.findall(r" ?[A-Za-z]{1,8}|\s+|.", text)
+
+
+def _without_empty_runs(
+    ids: list[int], lengths: list[int], input_length: int, layout: PromptLayout
+) -> TraceRequest:
+    present = as_ids(lengths) > 0
+    return TraceRequest(as_ids(ids)[present], as_ids(lengths)[present], input_length, layout)
+
+
+def _whole(record: Json, name: str, least: int, default: int | None = None) -> int:
+    value = default if record.get(name) is None else record[name]
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    if type(value) is not int or not least <= value <= MAX_TOKENS:
+        raise RequestError(f"{name} must be a whole number from {least} to {MAX_TOKENS}, not {value!r}")
+    return value
+
+
+def _listed(record: Json, name: str, kind: Any) -> list[Any]:
+    items = record.get(name)
+    if not isinstance(items, list) or not all(isinstance(item, kind) for item in items):
+        raise RequestError(f"{name} must be a list of {getattr(kind, '__name__', kind)}")
+    return items
