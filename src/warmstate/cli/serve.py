@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _start_cluster(arguments: argparse.Namespace, options: EngineOptions) -> "Service":
-    from warmstate.cluster.environment import prepare_environment
+    from warmstate.cluster.local_ray import prepare_environment
 
     prepare_environment(local=not arguments.ray_address)
     try:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ray import serve
 
+from warmstate.cluster.local_ray import confine_replica
 from warmstate.engine.assets import find_model
 from warmstate.engine.jobs import Job, Limits, Update
 from warmstate.engine.loop import StepLoop
@@ -20,7 +21,9 @@ REMEMBERED_ORIGINS = 256
 
 
 class Replica:
-    def __init__(self, model: str, options: EngineOptions) -> None:
+    def __init__(self, model: str, options: EngineOptions, local: bool) -> None:
+        if local:
+            confine_replica()
         self._serial = count()
         self._origins: deque[str] = deque(maxlen=REMEMBERED_ORIGINS)
         if options.cache_dir:

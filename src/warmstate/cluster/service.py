@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from warmstate.cluster.local_ray import start_local_ray
 from warmstate.cluster.ray_router import router_config
 from warmstate.cluster.replica import Replica
 from warmstate.engine.jobs import Cancel, Job, Limits, Listener, Update
@@ -23,7 +24,6 @@ APPLICATION = "warmstate"
 ATTEMPTS = 3
 NO_REPLICA_SECONDS = 120.0
 CONTROL_SECONDS = 30.0
-OBJECT_STORE_BYTES = 256 << 20
 
 
 class Cluster:
@@ -46,12 +46,7 @@ class Cluster:
                     threads=options.threads or max(1, available_cores() // replicas),
                     cache_memory=memory,
                 )
-                ray.init(
-                    "local",
-                    include_dashboard=False,
-                    logging_level=logging.ERROR,
-                    object_store_memory=OBJECT_STORE_BYTES,
-                )
+                start_local_ray()
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise EngineError(f"cannot start or reach Ray: {_last_line(error)}") from error
         quiet = {"log_level": "ERROR", "enable_access_log": False}
@@ -70,7 +65,10 @@ class Cluster:
         try:
             serve.start(proxy_location="Disabled", logging_config=quiet)
             self._handle = serve.run(
-                deployment.bind(model, options), name=APPLICATION, route_prefix=None, logging_config=quiet
+                deployment.bind(model, options, not address),
+                name=APPLICATION,
+                route_prefix=None,
+                logging_config=quiet,
             )
         except RuntimeError as error:
             serve.delete(APPLICATION)
@@ -107,7 +105,7 @@ class Cluster:
         return cancel
 
     def prewarm(self, job: Job, conversation_length: int) -> None:
-        self._handle.broadcast("prewarm", job, conversation_length)
+        self._ask_all("prewarm", job, conversation_length)
 
     def status(self, salt_prefix: str | None = None) -> dict[str, Any]:
         parts = self._ask_all("status", salt_prefix)

@@ -50,7 +50,7 @@ class Pools:
         self.value_bytes = 4 if kv_dtype == "float32" else 2
         self.kv = Region(extents, extent_tokens * shape.kv_bytes_per_token(kv_dtype), huge_pages=False)
         self.states = Region(slots, slot_bytes(shape), huge_pages=slot_bytes(shape) % HUGE_PAGE_BYTES == 0)
-        self._kv_rows = self.kv.units.reshape(
+        self.kv_rows = self.kv.units.reshape(
             extents, -1, extent_tokens, shape.attention.head_dim * self.value_bytes
         )
 
@@ -61,12 +61,12 @@ class Pools:
         return self.states.address + 4 * layer * self.shape.layer_state_floats
 
     def read_kv(self, indices: NDArray[np.int64]) -> Bytes:
-        rows = self._kv_rows[indices // self.extent_tokens, :, indices % self.extent_tokens]
+        rows = self.kv_rows[indices // self.extent_tokens, :, indices % self.extent_tokens]
         return rows.reshape(len(indices), self.kv.unit_bytes // self.extent_tokens)
 
     def write_kv(self, indices: NDArray[np.int64], data: Bytes) -> None:
-        rows = data.reshape(len(indices), self._kv_rows.shape[1], self._kv_rows.shape[3])
-        self._kv_rows[indices // self.extent_tokens, :, indices % self.extent_tokens] = rows
+        rows = data.reshape(len(indices), self.kv_rows.shape[1], self.kv_rows.shape[3])
+        self.kv_rows[indices // self.extent_tokens, :, indices % self.extent_tokens] = rows
 
     def state(self, slot: int) -> Bytes:
         state: Bytes = self.states.units[slot, : self.shape.state_bytes]

@@ -1,0 +1,54 @@
+import logging
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from tests.servers import Server
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def derived_files(tmp_path_factory):
+    """Compiled kernels and packed weights start empty, unless WARMSTATE_HOME is set to keep them."""
+    os.environ.setdefault("WARMSTATE_HOME", str(tmp_path_factory.mktemp("home")))
+    os.environ.pop("WARMSTATE_API_KEY", None)
+    logging.getLogger("httpx").setLevel(logging.WARNING)
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """model(name): the folder of one of tests/models.py, of `published`, or of the real `smollm2`."""
+    from huggingface_hub import snapshot_download
+
+    from tests.models import SMOLLM2, make_model, publish
+
+    root = tmp_path_factory.mktemp("models")
+
+    @cache
+    def folder(name):
+        if name == "smollm2":
+            return Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+        if name == "published":
+            publish(folder("tiny"), root / name)
+        else:
+            make_model(name, root / name)
+        return root / name
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the public data in ../shared, which is not part of this repository")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def server(model):
+    """One server on `tiny`. Tests keep out of each other's way with fresh text or salts."""
+    with Server(model("tiny"), "--cache-memory", "256MiB", "--max-model-len", "20000") as running:
+        yield running

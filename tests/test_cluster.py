@@ -1,0 +1,83 @@
+import ipaddress
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.servers import NO_THINKING, Server, cached, wait_until, words
+
+pytest.importorskip("ray.serve")
+KEY = "cluster-key"
+
+
+@pytest.fixture(scope="module")
+def cluster(model):
+    with Server(
+        model("tiny"), "--replicas", 2, "--cache-memory", "128MiB", "--api-key", KEY, "--no-prewarm", key=KEY
+    ) as running:
+        yield running
+        children = running.children
+    wait_until(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
+
+
+def converse(server):
+    system = {"role": "system", "content": words(300, seed=0)}
+    histories, reused = [[system] for _ in range(8)], 0
+    for turn in range(4):
+        for number, history in enumerate(histories):
+            history.append({"role": "user", "content": words(120, seed=100 * turn + number + 1)})
+            response = server.chat(history)
+            history.append(response["choices"][0]["message"])
+            reused += cached(response)
+    return reused, histories
+
+
+def test_replicas_reuse_what_one_server_would_and_share_the_work(cluster, model):
+    with Server(model("tiny"), "--cache-memory", "256MiB", "--no-prewarm") as single:
+        expected, answers = converse(single)
+    reused, histories = converse(cluster)
+    assert histories == answers
+    assert reused >= 0.95 * expected
+    work = [replica["counts"].get("computed_tokens", 0) for replica in cluster.cache()["replicas"]]
+    assert len(work) == 2 and min(work) > 0.2 * sum(work)
+
+
+def test_keys_streams_and_accounts_are_those_of_one_server(cluster):
+    assert cluster.http.get("/v1/models", headers={"x-api-key": "wrong"}).status_code == 401
+    with cluster.anthropic.messages.stream(
+        model="m", max_tokens=5, messages=[{"role": "user", "content": "hi"}]
+    ) as stream:
+        assert stream.get_final_message().usage.output_tokens == 5
+    assert "warmstate_cache_bytes" in cluster.http.get("/metrics").text
+    assert cluster.http.delete("/v1/cache").json()["used_bytes"] == 0
+
+
+def test_a_local_ray_listens_only_on_loopback(cluster):
+    for process in cluster.children:
+        for connection in process.net_connections("tcp"):
+            address = ipaddress.ip_address(connection.laddr.ip)
+            assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, process.cmdline()
+
+
+def test_killing_a_replica_under_load_loses_no_request(cluster):
+    def ask(seed):
+        messages = [{"role": "user", "content": words(40, seed)}]
+        stream = cluster.openai.chat.completions.create(
+            model="m",
+            messages=messages,
+            max_tokens=1500,
+            temperature=0,
+            stream=True,
+            extra_body=NO_THINKING,
+            timeout=200,
+        )
+        return "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+
+    with ThreadPoolExecutor(6) as pool:
+        answers = [pool.submit(ask, seed) for seed in range(6)]
+        wait_until(lambda: all(replica["running"] for replica in cluster.cache()["replicas"]))
+        worker = next(child for child in cluster.children if "warmstate.worker.process" in child.cmdline())
+        psutil.Process(worker.ppid()).kill()
+        assert cluster.chat([{"role": "user", "content": "still there?"}])["usage"]["completion_tokens"] == 8
+        assert [len(answer.result().split()) for answer in answers] == [1500] * 6
+    wait_until(lambda: len(cluster.cache()["replicas"]) == 2, 120)

@@ -1,0 +1,119 @@
+"""Every family against transformers in float32, on every backend."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from warmstate import Engine
+from warmstate.worker.runner import Runner
+
+HYBRIDS = ["tiny", "moe", "next", "granite", "granite-dense"]
+FAMILIES = [*HYBRIDS, "qwen3", "llama3"]
+NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+BACKENDS = [
+    pytest.param({}, id="cpu"),
+    pytest.param({"backend": "torch", "device": "cpu"}, id="torch"),
+    pytest.param({"backend": "torch", "device": "cuda"}, id="cuda", marks=NEEDS_CUDA),
+]
+BASE = np.random.default_rng(0).integers(100, 40000, 330).tolist()
+PROMPTS = [BASE[:200], BASE[:200], BASE[:180] + BASE[300:], BASE[:290], BASE[:1]]
+GREEDY = {"max_tokens": 4, "temperature": 0, "logprobs": 10, "ignore_eos": True}
+OPTIONS = {"kv_dtype": "float32", "cache_memory": "128MiB"}
+
+
+def gap(judge, prompt, completion):
+    with torch.no_grad():
+        tokens = torch.tensor([prompt + list(completion.tokens[:-1])])
+        rows = judge(tokens, logits_to_keep=len(completion.tokens)).logits[0].log_softmax(-1)
+    return max(
+        abs(float(row[token]) - value)
+        for row, entry in zip(rows, completion.logprobs, strict=True)
+        for token, value in entry.top
+    )
+
+
+def judge_of(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_log_probabilities_match_transformers_cold_and_from_hits(model, name, backend):
+    judge = judge_of(model(name))
+    with Engine(model(name), **OPTIONS, **backend, step_tokens=150) as engine:
+        completions = [engine.generate(prompt, **GREEDY) for prompt in PROMPTS]
+    assert [completion.cached_tokens >= 168 for completion in completions] == [False, True, True, True, False]
+    for prompt, completion in zip(PROMPTS, completions, strict=True):
+        assert gap(judge, prompt, completion) < 1e-3
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize("name", ["tiny", "granite"])
+def test_the_torch_backend_batches_rows_and_restores_from_disk(model, name, backend, tmp_path):
+    judge, prompts = (
+        judge_of(model(name)),
+        [BASE[start : start + 70 + 3 * start] for start in range(0, 30, 5)],
+    )
+    for tier in (None, "disk"):
+        with (
+            Engine(model(name), **OPTIONS, **backend, cache_dir=tmp_path) as engine,
+            ThreadPoolExecutor(6) as pool,
+        ):
+            completions = list(pool.map(lambda prompt: engine.generate(prompt, **GREEDY), prompts))
+        assert completions[0].cache.tier == tier
+        assert max(gap(judge, *each) for each in zip(prompts, completions, strict=True)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "source"), [("small", "small"), ("published", "tiny"), ("smollm2", "smollm2")]
+)
+def test_larger_published_and_trained_models_match_transformers(model, name, source):
+    with Engine(model(name), **OPTIONS) as engine:
+        assert gap(judge_of(model(source)), BASE, engine.generate(BASE, **GREEDY)) < 1e-3
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_hits_are_bit_identical(model, name, quantize):
+    answers = []
+    for options in ({"prefix_cache": False, "threads": 1}, {"step_tokens": 23}):
+        with Engine(model(name), cache_memory="64MiB", quantize=quantize, **options) as engine:
+            answers.append([engine.generate(prompt, **GREEDY) for prompt in PROMPTS])
+    assert [each.logprobs for each in answers[0]] == [each.logprobs for each in answers[1]]
+    assert [sum(each.cached_tokens for each in run) > 0 for run in answers] == [False, True]
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_wrong_state_would_be_detected_64_tokens_later(model, name, monkeypatch):
+    with Engine(model(name), **OPTIONS) as engine:
+        engine.generate(BASE[:200], **GREEDY)
+        forward = Runner.forward
+
+        def from_a_zeroed_state(self, chunks):
+            if (source := chunks[0].spans[0].op.restore_src_slot_id) >= 0 and chunks[0].spans[0].start == 199:
+                self.backend.read_state(source)[:] = 0
+            return forward(self, chunks)
+
+        monkeypatch.setattr(Runner, "forward", from_a_zeroed_state)
+        assert gap(judge_of(model(name)), BASE[:263], engine.generate(BASE[:263], **GREEDY)) > 1e-2
+
+
+@NEEDS_CUDA
+def test_a_restore_on_cuda_does_not_make_the_host_wait(model, monkeypatch):
+    from warmstate.kernels.torch.backend import TorchBackend
+
+    restore = TorchBackend.restore
+
+    def strictly(self, chunks):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            restore(self, chunks)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(TorchBackend, "restore", strictly)
+    with Engine(model("tiny"), backend="torch", device="cuda", cache_memory="128MiB") as engine:
+        assert [engine.generate(BASE, **GREEDY).cached_tokens for _ in range(2)] == [0, len(BASE) - 1]

@@ -1,0 +1,109 @@
+import hashlib
+import os
+import platform
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from warmstate.kernels.cpu.backend import CpuBackend
+from warmstate.kernels.matrix import FLOAT_TYPES, QUANTISED_TYPES, Matrix, row_bytes
+from warmstate.kernels.ops import AttentionShape, MemoryShape
+from warmstate.plan import Chunk, LinearStateCacheOp, Span
+
+SCALE_OFFSETS = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
+
+
+def in_memory(data, dtype, columns):
+    return Matrix(dtype, dtype, len(data), columns, lambda rows: data[rows])
+
+
+def random_matrix(dtype, rows, columns):
+    """Quantised blocks are random bytes, so that every bit of the layout matters."""
+    pick = np.random.default_rng(0)
+    if dtype in FLOAT_TYPES:
+        values = pick.standard_normal((rows, columns), np.float32)
+        stored = {
+            "F32": values,
+            "F16": values.astype(np.float16),
+            "BF16": (values.view(np.uint32) >> 16).astype(np.uint16),
+        }
+        return in_memory(stored[dtype].view(np.uint8), dtype, columns)
+    data = pick.integers(0, 256, (rows, row_bytes(dtype, columns)), np.uint8)
+    blocks = data.reshape(-1, GGML_QUANT_SIZES[GGMLQuantizationType[dtype]][1])
+    for offset in SCALE_OFFSETS.get(dtype, (0,)):
+        blocks[:, offset : offset + 2] = (
+            pick.uniform(-0.01, 0.01, (len(blocks), 1)).astype(np.float16).view(np.uint8)
+        )
+    return in_memory(data, dtype, columns)
+
+
+def products(matrix, x, counts, quantize=None):
+    """matrix(x[:count]) for each count."""
+    ops = CpuBackend(2, "float32", quantize, False)
+    table, weight = ops.table(in_memory(x.view(np.uint8), "F32", x.shape[1])), ops.matrix(matrix)
+    ops.finish_loading(hashlib.sha256(matrix.floats().tobytes() + x.tobytes()).hexdigest())
+    ops.allocate(MemoryShape(AttentionShape(1, 1, 16, 1.0), 1), 1, 16, 8, 0)
+    for count in counts:
+        tokens = np.arange(count, dtype=np.int32)
+        chunk = Chunk(tokens, tokens, [Span(0, count, LinearStateCacheOp(), False)])
+        yield ops.run(lambda: ops.project(ops.embed(table, 1.0), weight)[0], [chunk]).copy()
+    ops.close()
+
+
+def exact_in_int8(rows, columns):
+    x = np.random.default_rng(1).integers(-127, 128, (rows, columns)).astype(np.float32)
+    x[:, ::32] = 127
+    return x / 64
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES + QUANTISED_TYPES)
+def test_every_format_keeps_its_values_in_every_tile_shape(dtype):
+    matrix, x = random_matrix(dtype, 83, 512), exact_in_int8(29, 512)
+    whole, *parts = products(matrix, x, [29, *range(1, 14)])
+    expected = x.astype(np.float64) @ matrix.floats().T.astype(np.float64)
+    assert np.abs(whole - expected).max() < 5e-6 * np.abs(expected).max()
+    for part in parts:
+        assert np.array_equal(part, whole[: len(part)])
+
+
+@pytest.mark.parametrize(("quantize", "peer"), [("int8", "Q8_0"), ("int4", "Q4_0")])
+def test_rounding_at_load_loses_less_than_the_plain_format_of_that_width(quantize, peer):
+    from gguf.quants import dequantize
+    from gguf.quants import quantize as round_plainly
+
+    values = random_matrix("F32", 128, 576).floats()
+    values[:4], values[4:8, :64] = 0, 0.5
+    x = exact_in_int8(100, 576)
+    (ours,) = products(in_memory(values.view(np.uint8), "F32", 576), x, [100], quantize)
+    plain = dequantize(round_plainly(values, GGMLQuantizationType[peer]), GGMLQuantizationType[peer])
+    assert np.square(ours - x @ values.T).mean() < 0.9 * np.square(x @ (plain - values).T).mean()
+
+
+def fingerprint_of_results(folder):
+    from warmstate import Engine
+
+    results = [
+        next(products(random_matrix(dtype, 70, 256), exact_in_int8(9, 256), [9])).tobytes()
+        for dtype in ("F16", "Q8_0", "Q6_K")
+    ]
+    with Engine(folder, cache_memory="16MiB", quantize="int4") as engine:
+        results.append(
+            repr(
+                engine.generate(list(range(100, 200)), max_tokens=3, temperature=0, logprobs=5).logprobs
+            ).encode()
+        )
+    return hashlib.sha256(b"".join(results)).hexdigest()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for other x86 processors")
+@pytest.mark.parametrize(
+    ("processor", "features"), [("haswell", "+avx2,+fma,+f16c"), ("x86-64", "+avx,+fma")]
+)
+def test_narrower_vectors_give_the_same_bits(model, processor, features):
+    code = f"from tests.test_kernels import *; print(fingerprint_of_results({str(model('tiny'))!r}))"
+    environment = {**os.environ, "NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
+    result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert result.stdout.strip() == fingerprint_of_results(model("tiny")), result.stderr

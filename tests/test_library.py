@@ -1,0 +1,49 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from examples.transformers_prefix_cache import CachedModel
+from warmstate.cache import CacheSpec, PrefixCache
+
+
+def test_the_cache_imports_nothing_heavy():
+    code = (
+        "import sys, warmstate.cache; print(*sorted({'numba', 'torch', 'transformers'} & set(sys.modules)))"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+        == "\n"
+    )
+
+
+def test_the_example_reuses_prefixes_and_generates_what_transformers_does(model):
+    cached = CachedModel(model("tiny"), 8 << 20)
+    base = np.random.default_rng(0).integers(100, 40000, 300).tolist()
+    reused = []
+    for prompt in (base[:200], base[:200], base[:190] + base[280:], base):
+        reply, count = cached.generate(prompt, 5)
+        assert (
+            reply
+            == cached.model.generate(torch.tensor([prompt]), max_new_tokens=5, do_sample=False)[
+                0, -5:
+            ].tolist()
+        )
+        reused.append(count)
+    assert reused == [0, 199, 168, 199]
+
+
+def test_misuse_is_named():
+    with pytest.raises(ValueError, match="needs at least 2,128"):
+        CacheSpec(8, 1000, 2000)
+    cache = PrefixCache(CacheSpec(8, 100, 10_000))
+    with pytest.raises(ValueError, match="must have 1 to"):
+        cache.acquire([])
+    lease = cache.acquire([1, 2, 3])
+    with pytest.raises(ValueError, match="nothing was prepared"):
+        cache.commit(lease)
+    cache.prepare(lease)
+    with pytest.raises(ValueError, match="commit or fail"):
+        cache.release(lease)

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from warmstate.plan import Draw
+from warmstate.sampling import Sampling
+from warmstate.worker.sampler import SamplingError, sample
+
+LOGITS = np.random.default_rng(0).standard_normal(3000).astype(np.float32) * 4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 0.6},
+        {"top_k": 4},
+        {"top_k": 40},
+        {"top_p": 0.7},
+        {"min_p": 0.05},
+        {"top_k": 20, "top_p": 0.8, "temperature": 2},
+    ],
+)
+def test_draws_follow_the_distribution_that_transformers_gives(options):
+    scores = torch.tensor(LOGITS[None]) / options.get("temperature", 1)
+    for name, warper in (("top_k", "TopK"), ("top_p", "TopP"), ("min_p", "MinP")):
+        if name in options:
+            scores = getattr(transformers, f"{warper}LogitsWarper")(options[name])(None, scores)
+    expected = scores.softmax(-1)[0].numpy()
+    draw = Draw(Sampling(seed=7, **options), 0)
+    counts = np.bincount(
+        [sample(LOGITS, draw, position, 3000).token for position in range(3000)], minlength=3000
+    )
+    assert not counts[expected == 0].any()
+    assert counts[expected > 0.005].all()
+    assert np.abs(counts / 3000 - expected).max() < 0.035
+
+
+def test_penalties_and_bias():
+    logits, history = np.array([3.0, 2.9, 2.5, 1.0, -1.0], np.float32), np.array([0, 1, 1], np.int32)
+
+    def best(prompt_length=0, **options):
+        return sample(logits, Draw(Sampling(temperature=0, **options), prompt_length, history), 3, 5).token
+
+    assert best() == 0
+    assert best(repetition_penalty=1.3) == best(prompt_length=3, repetition_penalty=1.3) == 2
+    assert (best(presence_penalty=0.6), best(prompt_length=3, presence_penalty=0.6)) == (2, 0)
+    assert (best(frequency_penalty=-0.2), best(presence_penalty=-0.2)) == (1, 0)
+    assert best(logit_bias={4: 5.0}) == 4
+
+
+def test_padding_rows_are_never_drawn_and_nan_is_an_error():
+    assert sample(np.array([0, 1, 9], np.float32), Draw(Sampling(temperature=0), 0), 0, 2).token == 1
+    with pytest.raises(SamplingError):
+        sample(np.array([0, np.nan], np.float32), Draw(Sampling(), 0), 0, 2)
