@@ -237,6 +237,7 @@ def attend(key_format: str) -> Callable[[Pointer, int, int], None]:
                 packed = scratch + QUERIES + 4 * query * head_dim
                 multiply_block(
                     key_format,
+                    False,
                     scratch + KEY_PANELS,
                     key_panel_bytes,
                     packed,
@@ -258,6 +259,7 @@ def attend(key_format: str) -> Callable[[Pointer, int, int], None]:
                     )
                     multiply_block(
                         "F32",
+                        False,
                         values,
                         PANEL_BYTES,
                         scratch + WEIGHTS,

@@ -1,6 +1,7 @@
 """How packed weights lie in memory. The layout is the same on every processor.
 
 A *panel* is 16 outputs, one in each vector lane, for the whole depth. A *block* is four panels.
+Two panels take turns in memory, by four inputs, group or header, since one stream is read faster than two.
 
 Floats: for each input, 16 values. In BF16 a lane's 32 bits hold two consecutive inputs.
 
@@ -14,6 +15,8 @@ from dataclasses import dataclass
 
 PANEL = 16
 BLOCK = 4 * PANEL
+WEAVE = 2
+TURN_INPUTS = 4
 GROUP = 32
 GROUPS_PER_HEADER = 8
 HEADER_BYTES = 64

@@ -26,7 +26,7 @@ def describe(triple: str, feature_list: str) -> Host:
         sdot = "dotprod" in features or "apple" in triple
         return Host(
             4,
-            ((1, 4), (2, 2), (4, 1), (6, 1)),
+            ((1, 2), (2, 2), (4, 1), (6, 1)),
             "sdot" if sdot else "portable",
             4,
             ((1, 2), (2, 1), (4, 1)),
@@ -34,12 +34,12 @@ def describe(triple: str, feature_list: str) -> Host:
             False,
         )
     if "avx512f" in features:
-        tiles = ((1, 4), (2, 4), (4, 4), (8, 2), (12, 2))
+        tiles = ((1, 2), (2, 2), (4, 2), (8, 2), (12, 2))
         if "avx512vnni" in features:
-            return Host(16, tiles, "vnni", 16, ((1, 4), (2, 4), (4, 2), (8, 2)), True, True)
+            return Host(16, tiles, "vnni", 16, ((1, 2), (2, 2), (4, 2), (8, 2)), True, True)
         return Host(16, tiles, "maddubs", 8, narrow_bytes, True, True)
     if "avx2" in features:
-        tiles = ((1, 4), (2, 2), (3, 1), (4, 1), (5, 1))
+        tiles = ((1, 2), (2, 2), (3, 1), (4, 1), (5, 1))
         return Host(
             8,
             tiles,

@@ -104,7 +104,7 @@ def matmul(format_name: str) -> Callable[[Pointer, int, int], None]:
                 target = out + 4 * ((first_row + row) * stride + block * BLOCK)
                 height = min(tile_rows, rows - row)
                 multiply_block(
-                    format_name, block_weights, panel_bytes, tile, depth, target, stride, height, keep
+                    format_name, True, block_weights, panel_bytes, tile, depth, target, stride, height, keep
                 )
 
     return kernel

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from warmstate.kernels.cpu.formats import FORMATS, GROUP, GROUPS_PER_HEADER, PANEL
+from warmstate.kernels.cpu.formats import FORMATS, GROUP, GROUPS_PER_HEADER, PANEL, TURN_INPUTS, WEAVE
 from warmstate.kernels.matrix import Bytes
 
 
@@ -18,10 +18,11 @@ class Codes:
 
 
 def pack_floats(data: Bytes, format_name: str, depth: int) -> Bytes:
-    """`data` is [a multiple of 16 rows, row bytes]."""
+    """`data` is [whole blocks of rows, row bytes]."""
     data = np.pad(data, ((0, 0), (0, depth * FORMATS[format_name].bits // 8 - data.shape[1])))
     units = data.view(np.uint16 if format_name == "F16" else np.uint32)
-    return np.ascontiguousarray(units.reshape(-1, PANEL, units.shape[1]).transpose(0, 2, 1)).view(np.uint8)
+    turns = units.reshape(len(units) // (WEAVE * PANEL), WEAVE, PANEL, depth // TURN_INPUTS, -1)
+    return np.ascontiguousarray(turns.transpose(0, 3, 1, 4, 2)).view(np.uint8)
 
 
 def pack_codes(parts: Codes, format_name: str) -> Bytes:
@@ -41,11 +42,18 @@ def pack_codes(parts: Codes, format_name: str) -> Bytes:
     records = np.concatenate(
         [scales.reshape(panels, groups, -1), vectors.view(np.uint8).reshape(panels, groups, -1)], axis=2
     )
+    records = _weave(records)
     if parts.factors is None:
         return records
-    headers = parts.factors.reshape(panels, PANEL, -1, 2, 2).transpose(0, 2, 3, 1, 4)
+    headers = _weave(parts.factors.reshape(panels, PANEL, -1, 2, 2).transpose(0, 2, 3, 1, 4))
     pieces = []
     for header in range(headers.shape[1]):
         following = records[:, header * GROUPS_PER_HEADER : (header + 1) * GROUPS_PER_HEADER]
-        pieces += [headers[:, header].reshape(panels, -1), following.reshape(panels, -1)]
+        pieces += [headers[:, header], following.reshape(len(records), -1)]
     return np.concatenate(pieces, axis=1)
+
+
+def _weave(turns: Bytes) -> Bytes:
+    """[panels, turns, ...] to [panels / WEAVE, turns, bytes]."""
+    count = len(turns) // WEAVE, turns.shape[1]
+    return turns.reshape(count[0], WEAVE, count[1], -1).transpose(0, 2, 1, 3).reshape(*count, -1)

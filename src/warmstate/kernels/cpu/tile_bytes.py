@@ -32,7 +32,7 @@ from warmstate.kernels.cpu.simd import (
     constant,
     emit_fma,
 )
-from warmstate.kernels.cpu.tile_parts import Sums, load_halves, new_sums, prefetch_weights
+from warmstate.kernels.cpu.tile_parts import Panel, Sums, load_halves, new_sums, prefetch_weights, turn
 
 LANES = HOST.byte_lanes
 REALS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
@@ -125,7 +125,9 @@ class _Dot:
             self._sum, self._pairs, self._pending = self._b.add(self._sum, widened), None, 0
 
 
-def emit_byte_sums(b: Builder, name: str, panels: list[Value], x: Value, depth: Value, rows: int) -> Sums:
+def emit_byte_sums(
+    b: Builder, name: str, panels: list[Panel], weave: int, x: Value, depth: Value, rows: int
+) -> Sums:
     layout, tile_rows = FORMATS[name], HOST.byte_tiles[-1][0]
     sums = new_sums(b, REALS, rows, len(panels) * PANEL // LANES)
     with cgutils.for_range(b, b.udiv(depth, I64(GROUP))) as loop:
@@ -134,10 +136,10 @@ def emit_byte_sums(b: Builder, name: str, panels: list[Value], x: Value, depth: 
             headers = b.udiv(loop.index, I64(GROUPS_PER_HEADER))
             header_offset = b.mul(headers, I64(HEADER_BYTES + GROUPS_PER_HEADER * layout.group_bytes))
             offset = b.add(offset, b.mul(b.add(headers, I64(1)), I64(HEADER_BYTES)))
-        groups = [b.gep(panel, [offset]) for panel in panels]
+        groups = [turn(b, panel, b.mul(offset, I64(weave)), layout.group_bytes) for panel in panels]
         prefetch_weights(b, groups, layout.group_bytes)
         columns = [
-            (group, b.gep(panel, [header_offset]), lane)
+            (group, turn(b, panel, b.mul(header_offset, I64(weave)), HEADER_BYTES), lane)
             for group, panel in zip(groups, panels, strict=True)
             for lane in range(0, PANEL, LANES)
         ]

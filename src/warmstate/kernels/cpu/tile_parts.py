@@ -6,15 +6,21 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from warmstate.kernels.cpu.host import HOST
-from warmstate.kernels.cpu.simd import F32, I8, I16, I32, Builder, Value, at, constant, emit_prefetch
+from warmstate.kernels.cpu.simd import F32, I8, I16, I32, I64, Builder, Value, at, constant, emit_prefetch
 
-PREFETCH_BYTES = 1024
+PREFETCH_BYTES = 4096
 
+Panel = tuple[Value, Value]  # where its weave begins, and its place in that
 Sums = list[list[Value]]  # [row][vector of columns]: stack cells, which LLVM turns into registers
 
 
 def new_sums(b: Builder, kind: Any, rows: int, columns: int) -> Sums:
     return [[cgutils.alloca_once_value(b, constant(kind, 0)) for _ in range(columns)] for _ in range(rows)]
+
+
+def turn(b: Builder, panel: Panel, offset: Value, turn_bytes: int) -> Value:
+    """A panel's share of the turn at `offset`."""
+    return b.gep(panel[0], [b.add(offset, b.mul(panel[1], I64(turn_bytes)))])
 
 
 def prefetch_weights(b: Builder, panels: list[Value], consumed_bytes: int) -> None:

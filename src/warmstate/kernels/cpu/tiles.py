@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from warmstate.kernels.cpu.formats import BLOCK, FORMATS, PANEL
+from warmstate.kernels.cpu.formats import BLOCK, FORMATS, PANEL, TURN_INPUTS, WEAVE
 from warmstate.kernels.cpu.host import HOST, Shapes
 from warmstate.kernels.cpu.simd import (
     F32,
@@ -27,16 +27,16 @@ from warmstate.kernels.cpu.simd import (
     emit_fma,
 )
 from warmstate.kernels.cpu.tile_bytes import emit_byte_sums
-from warmstate.kernels.cpu.tile_parts import Sums, load_halves, new_sums, prefetch_weights
-
-INPUTS_PER_PASS = 4
+from warmstate.kernels.cpu.tile_parts import Panel, Sums, load_halves, new_sums, prefetch_weights, turn
 
 
 def tile_shapes(format_name: str) -> Shapes:
     return HOST.byte_tiles if FORMATS[format_name].quantised else HOST.float_tiles
 
 
-def _emit_float_sums(b: Builder, name: str, panels: list[Value], x: Value, depth: Value, rows: int) -> Sums:
+def _emit_float_sums(
+    b: Builder, name: str, panels: list[Panel], weave: int, x: Value, depth: Value, rows: int
+) -> Sums:
     lanes, tile_rows = HOST.lanes, HOST.float_tiles[-1][0]
     reals, words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
     sums = new_sums(b, reals, rows, len(panels) * PANEL // lanes)
@@ -54,12 +54,14 @@ def _emit_float_sums(b: Builder, name: str, panels: list[Value], x: Value, depth
 
     with cgutils.for_range(b, b.udiv(depth, I64(16))) as piece:
         piece_x = b.gep(x, [b.mul(piece.index, I64(64 * tile_rows))])
-        piece_panels = [b.gep(panel, [b.mul(piece.index, I64(16 * input_bytes))]) for panel in panels]
-        with cgutils.for_range(b, I64(16 // INPUTS_PER_PASS)) as part:
-            inputs = b.gep(piece_x, [b.mul(part.index, I64(4 * INPUTS_PER_PASS))])
-            here = [b.gep(p, [b.mul(part.index, I64(INPUTS_PER_PASS * input_bytes))]) for p in piece_panels]
-            prefetch_weights(b, here, INPUTS_PER_PASS * input_bytes)
-            for k in range(INPUTS_PER_PASS):
+        piece_offset = b.mul(piece.index, I64(16 * input_bytes * weave))
+        with cgutils.for_range(b, I64(16 // TURN_INPUTS)) as part:
+            inputs = b.gep(piece_x, [b.mul(part.index, I64(4 * TURN_INPUTS))])
+            offset = b.add(piece_offset, b.mul(part.index, I64(TURN_INPUTS * input_bytes * weave)))
+            here = [turn(b, panel, offset, TURN_INPUTS * input_bytes) for panel in panels]
+            if weave > 1:  # panels that are not woven are in scratch memory, and so in the cache
+                prefetch_weights(b, here, TURN_INPUTS * input_bytes)
+            for k in range(TURN_INPUTS):
                 columns = [weights(panel, k, lane) for panel in here for lane in range(0, PANEL, lanes)]
                 for row, row_sums in enumerate(sums):
                     value = broadcast(b, b.load(at(b, inputs, 64 * row + 4 * k, F32)), lanes)
@@ -86,19 +88,19 @@ def _emit_stores(b: Builder, sums: Sums, out: Value, stride: Value, rows: Value,
                         b.store(emit_fma(b, factor, b.load(target, align=4), value), target, align=4)
 
 
-def _multiply_block(_: Any, name: Any, *arguments: Any) -> Any:
-    """multiply_block(format, weights, panel_bytes, x, depth, out, out_stride, rows, keep)
+def _multiply_block(_: Any, name: Any, woven: Any, *arguments: Any) -> Any:
+    """multiply_block(format, woven, weights, panel_bytes, x, depth, out, out_stride, rows, keep)
 
     For one block of weights and one tile of packed rows: out[r] = keep[r] * out[r] + weights(x[r]).
     Pointers are addresses. With `keep` 0, `out` is overwritten.
     """
-    if not isinstance(name, types.StringLiteral):
+    if not isinstance(name, types.StringLiteral) or not isinstance(woven, types.BooleanLiteral):
         return None
-    format_name = name.literal_value
+    format_name, weave = name.literal_value, WEAVE if woven.literal_value else 1
     emit_sums = emit_byte_sums if FORMATS[format_name].quantised else _emit_float_sums
 
     def generate(context: Any, b: Builder, signature: Any, values: Any) -> Value:
-        given = zip(cgutils.unpack_tuple(b, values[1]), arguments, strict=True)
+        given = zip(cgutils.unpack_tuple(b, values[2]), arguments, strict=True)
         weights, panel_bytes, x, depth, out, stride, rows, keep = (
             context.cast(b, *each, INT) for each in given
         )
@@ -108,13 +110,25 @@ def _multiply_block(_: Any, name: Any, *arguments: Any) -> Any:
             suits = b.and_(b.icmp_signed(">", rows, I64(smaller)), b.icmp_signed("<=", rows, I64(height)))
             with b.if_then(suits), cgutils.for_range(b, I64(BLOCK // PANEL // width)) as part:
                 first = b.mul(part.index, I64(width))
-                panels = [b.gep(weights, [b.mul(b.add(first, I64(p)), panel_bytes)]) for p in range(width)]
-                sums = emit_sums(b, format_name, panels, x, depth, height)
+                panels = []
+                for number in range(width):
+                    place = (
+                        I64(number % weave)
+                        if width >= weave
+                        else b.urem(b.add(first, I64(number)), I64(weave))
+                    )
+                    leader = (
+                        b.add(first, I64(number - number % weave))
+                        if width >= weave
+                        else b.sub(b.add(first, I64(number)), place)
+                    )
+                    panels.append((b.gep(weights, [b.mul(leader, panel_bytes)]), place))
+                sums = emit_sums(b, format_name, panels, weave, x, depth, height)
                 _emit_stores(b, sums, b.gep(out, [b.mul(first, I64(4 * PANEL))]), stride, rows, keep)
             smaller = height
         return context.get_dummy_value()
 
-    return types.void(name, types.StarArgTuple.from_types(arguments)), generate
+    return types.void(name, woven, types.StarArgTuple.from_types(arguments)), generate
 
 
 multiply_block: Any = intrinsic(prefer_literal=True)(_multiply_block)

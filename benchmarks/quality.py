@@ -1,0 +1,89 @@
+"""KL divergence of quantised weights from the unquantised model, beside llama.cpp's, on the same tokens.
+
+    python -m benchmarks.quality MODEL TEXT --llama-perplexity PATH --base F16.gguf OTHER.gguf...
+
+As llama-perplexity does, it scores the second half of each 512 tokens. Each engine is compared with its own
+unquantised run. Ours has float32 KV there, and the default bfloat16 KV in the quantised runs.
+"""
+
+import argparse
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from warmstate.engine.assets import find_model
+from warmstate.plan import NO_SLOT, Chunk, Draw, LinearStateCacheOp, Span
+from warmstate.sampling import Sampling
+from warmstate.worker.protocol import PoolSetup, WorkerSetup
+from warmstate.worker.runner import Runner
+
+WINDOW = 512
+
+
+def log_probabilities(model, windows, **options):
+    runner = Runner(WorkerSetup(find_model(model), threads=2, **options))
+    info = runner.load()
+    runner.allocate(
+        PoolSetup(1, WINDOW, len(windows), len(windows) * bool(info.state_bytes), info.vocab_size)
+    )
+
+    def run(start, stop):
+        chunks = []
+        for number, tokens in enumerate(windows):
+            span = Span(start, stop, LinearStateCacheOp(number if info.state_bytes else NO_SLOT), start > 0)
+            pages = np.arange(number * WINDOW, (number + 1) * WINDOW, dtype=np.int32)
+            chunks.append(Chunk(tokens[start:stop], pages, [span], Draw(Sampling(), 0)))
+        return runner.forward(chunks)
+
+    run(0, WINDOW // 2)
+    for position in range(WINDOW // 2, WINDOW - 1):
+        logits = run(position, position + 1)
+        logits = logits - logits.max(axis=1, keepdims=True)
+        yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True, dtype=np.float64)).astype(np.float32)
+    runner.close()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("text")
+    parser.add_argument("files", nargs="+")
+    parser.add_argument("--llama-perplexity", required=True)
+    parser.add_argument("--base", required=True)
+    parser.add_argument("--windows", type=int, default=12)
+    arguments = parser.parse_intermixed_args()
+
+    with tempfile.NamedTemporaryFile() as saved:
+        command = [arguments.llama_perplexity, "-c", str(WINDOW), "--kl-divergence-base", saved.name]
+        subprocess.run(
+            [*command, "-m", arguments.base, "-f", arguments.text, "--chunks", str(arguments.windows)],
+            check=True,
+            capture_output=True,
+        )
+        count = int(np.fromfile(saved.name, np.int32, 3, offset=8)[2])
+        windows = np.fromfile(saved.name, np.int32, count * WINDOW, offset=20).reshape(count, WINDOW)
+        base = list(log_probabilities(arguments.model, windows, kv_dtype="float32"))
+
+        def ours(model, **options):
+            pairs = zip(base, log_probabilities(model, windows, **options), strict=True)
+            return np.mean([(np.exp(p) * (p - q)).sum(axis=1, dtype=np.float64) for p, q in pairs])
+
+        print(f"{count * (WINDOW // 2 - 1)} tokens{'warmstate':>28}{'llama.cpp':>12}")
+        for quantize in (None, "int8", "int4"):
+            print(
+                f"{'--quantize ' + quantize if quantize else 'unquantised':<28}{ours(arguments.model, quantize=quantize):>12.5f}",
+                flush=True,
+            )
+        for file in arguments.files:
+            output = subprocess.run(
+                [*command, "-m", file, "--kl-divergence"], check=True, capture_output=True, text=True
+            )
+            theirs = float(re.search(r"Mean\s+KLD:\s+(\S+)", output.stdout + output.stderr)[1])
+            print(f"{Path(file).name:<28}{ours(file):>12.5f}{theirs:>12.5f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
