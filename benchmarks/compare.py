@@ -119,7 +119,8 @@ def main():
     with start_peer(arguments, "-np", slots, "-c", context) as peer, start_ours(arguments) as ours:
         print(f"ready after: warmstate {ours.start_seconds:.1f} s, llama.cpp {peer.start_seconds:.1f} s")
         print(
-            f"resident then: warmstate {ours.resident_bytes() / 1e6:.0f} MB, llama.cpp {peer.resident_bytes() / 1e6:.0f} MB"
+            f"resident then: warmstate {ours.resident_bytes() / 1e6:.0f} MB, llama.cpp "
+            f"{peer.resident_bytes() / 1e6:.0f} MB"
         )
         runners = {
             "warmstate": lambda case: over_http(ours, case),

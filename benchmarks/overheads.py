@@ -50,7 +50,8 @@ def products(arguments):
         prefill = statistics.median(over_http(server, Case(512, 1))["prefill"] for _ in range(3))
         decode = statistics.median(over_http(server, Case(16, 32))["decode"] for _ in range(3))
     print(
-        f"of what the bare product allows: prefill {prefill * PREFILL_GFLOP / bare[512]:.0%}, decode {decode * DECODE_GB / bare[1]:.0%}"
+        f"of what the bare product allows: prefill {prefill * PREFILL_GFLOP / bare[512]:.0%}, decode "
+        f"{decode * DECODE_GB / bare[1]:.0%}"
     )
 
 
@@ -81,7 +82,8 @@ def prewarm(arguments):
 
     with Server(arguments.model) as warming, Server(arguments.model, "--no-prewarm") as plain:
         print(
-            f"a chat with no pauses with prewarm, over one without: {in_turns([lambda: run(warming), lambda: run(plain)], arguments.rounds):.3f}"
+            "a chat with no pauses with prewarm, over one without: "
+            f"{in_turns([lambda: run(warming), lambda: run(plain)], arguments.rounds):.3f}"
         )
 
 
@@ -111,7 +113,8 @@ def scheduler(arguments):
         match = statistics.median(timed(loop.cache.peek, tokens) for _ in range(200))
         held = accounts(loop.cache)["checkpoints"]
         print(
-            f"{prefixes} prefixes ({held} checkpoints): scheduler and cache take {share:.2%} of a decode step; a match {match * 1e6:.0f} us"
+            f"{prefixes} prefixes ({held} checkpoints): scheduler and cache take {share:.2%} of a "
+            f"decode step; a match {match * 1e6:.0f} us"
         )
 
 
@@ -126,7 +129,8 @@ def restart(arguments):
                     os.fsync(file.fileno())
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     print(
-        f"first token of 8,000: cold {seconds[0]:.1f} s, after a restart {seconds[1]:.2f} s: {seconds[0] / seconds[1]:.0f} times sooner"
+        f"first token of 8,000: cold {seconds[0]:.1f} s, after a restart {seconds[1]:.2f} s: "
+        f"{seconds[0] / seconds[1]:.0f} times sooner"
     )
 
 
@@ -157,7 +161,8 @@ def loading(arguments):
         path.stat().st_size for path in ([model] if model.is_file() else model.glob("*.safetensors"))
     )
     print(
-        f"first start {server.start_seconds:.0f} s; peak {peak / 1e6:.0f} MB, of which cache {held / 1e6:.0f} MB, for {weights / 1e6:.0f} MB of weights"
+        f"first start {server.start_seconds:.0f} s; peak {peak / 1e6:.0f} MB, of which cache "
+        f"{held / 1e6:.0f} MB, for {weights / 1e6:.0f} MB of weights"
     )
 
 

@@ -74,7 +74,8 @@ def main():
         print(f"{count * (WINDOW // 2 - 1)} tokens{'warmstate':>28}{'llama.cpp':>12}")
         for quantize in (None, "int8", "int4"):
             print(
-                f"{'--quantize ' + quantize if quantize else 'unquantised':<28}{ours(arguments.model, quantize=quantize):>12.5f}",
+                f"{'--quantize ' + quantize if quantize else 'unquantised':<28}"
+                f"{ours(arguments.model, quantize=quantize):>12.5f}",
                 flush=True,
             )
         for file in arguments.files:

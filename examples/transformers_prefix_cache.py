@@ -1,4 +1,6 @@
-"""Gives a plain transformers Qwen3.5 loop a prefix cache. `warmstate.cache` decides; this file owns the tensors.
+"""Gives a plain transformers Qwen3.5 loop a prefix cache.
+
+`warmstate.cache` decides who owns what, and this file owns the tensors.
 
 python examples/transformers_prefix_cache.py MODEL
 """

@@ -1,4 +1,6 @@
-"""Templates, boundaries and prewarm, on our test template and on the published ones where they are at hand."""
+"""Templates, boundaries and prewarm, on our test template and on the published ones where they are
+at hand.
+"""
 
 import json
 import time

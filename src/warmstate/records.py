@@ -1,4 +1,6 @@
-"""Reads files of JSON records as people have them: lines or one array, gzipped or not, in any Unicode encoding."""
+"""Reads files of JSON records as people have them: lines or one array, gzipped or not, in any
+Unicode encoding.
+"""
 
 import codecs
 import gzip

@@ -43,6 +43,6 @@ class Sampling:
 
 def check_number(name: str, value: object, low: float, high: float, whole: bool = False) -> None:
     kinds = int if whole else int | float
-    if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:  # type: ignore[operator]
+    if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:
         limits = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise RequestError(f"{name} must be a {'whole ' * whole}number {limits}, not {value!r}", name)

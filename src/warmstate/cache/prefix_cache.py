@@ -207,6 +207,7 @@ class PrefixCache:
             # Match again, on KV alone: stopping at a checkpoint would leave freed pages in the table.
             lease.pages = lease.pages.copy()
             for node, end in self.tree.walk(old, tokens):
+                assert node.pages is not None
                 lease.pages[(end - node.length) // page_size : end // page_size] = node.pages
             self.memory.free_pages(np.concatenate(duplicates))
         self.tree.inc_lock_ref(lease.last_node)

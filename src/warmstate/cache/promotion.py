@@ -80,7 +80,9 @@ class Promoter:
         return spans
 
     def commit(self, lease: Lease, saves: list[Save]) -> None:
-        """After the forward pass, and after the tree took the step's KV: slots change hands, none is copied."""
+        """After the forward pass, and after the tree took the step's KV: slots change hands, none
+        is copied.
+        """
         self.unpin(lease)
         lease.linear_state_initialized = self._stateful
         for save in saves:

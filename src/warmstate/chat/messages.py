@@ -97,7 +97,7 @@ def objects(items: Any, where: str) -> Iterable[tuple[Mapping[str, Any], str]]:
 
 def required(holder: Mapping[str, Any], name: str, kind: type, where: str) -> Any:
     if not isinstance(holder.get(name), kind):
-        expected = {str: "a string", dict: "an object", list: "a list"}[kind]
+        expected = {"str": "a string", "dict": "an object", "list": "a list"}[kind.__name__]
         raise RequestError(f"{where}.{name} must be {expected}", f"{where}.{name}")
     return holder[name]
 

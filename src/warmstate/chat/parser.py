@@ -80,7 +80,9 @@ class ReplyParser:
         return final
 
     def _take_until(self, tag: str | None, final: bool) -> tuple[str, bool]:
-        """The text that surely comes before the tag and the whitespace in front of it, and whether it is there."""
+        """The text that surely comes before the tag and the whitespace in front of it, and whether
+        it is there.
+        """
         if self._after_tag:
             self._buffer = self._buffer.lstrip("\n")
             self._after_tag = not self._buffer

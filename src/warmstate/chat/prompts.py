@@ -72,7 +72,9 @@ class PromptBuilder:
         return Prompt(as_ids(encoding.ids), layout, named, boilerplate, text.rstrip().endswith(THINK_OPEN))
 
     def next_turn(self, conversation: Conversation, reply: Message) -> Prompt:
-        """What the next request will begin with: the history and this reply, as the template will render them."""
+        """What the next request will begin with: the history and this reply, as the template will
+        render them.
+        """
         replies = [message for message in conversation.messages if message.role == "assistant"]
         if replies and not any(message.reasoning for message in replies):
             reply = replace(reply, reasoning=None)  # this client does not send reasoning back

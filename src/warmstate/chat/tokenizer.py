@@ -39,11 +39,9 @@ class Tokenizer:
 
     def encode(self, text: str, special_tokens: bool = False, limit: int | None = None) -> Any:
         """A `tokenizers.Encoding`. A text far over the limit is refused without tokenising all of it."""
-        if limit and len(text) > (enough := GENEROUS_CHARS_PER_TOKEN * limit + 1024):
-            if len(self.encode(text[:enough])) > limit + 64:
-                raise ContextLengthError(
-                    f"the prompt is too long: the context holds {limit} tokens", "prompt"
-                )
+        enough = GENEROUS_CHARS_PER_TOKEN * (limit or 0) + 1024
+        if limit and len(text) > enough and len(self.encode(text[:enough])) > limit + 64:
+            raise ContextLengthError(f"the prompt is too long: the context holds {limit} tokens", "prompt")
         try:
             return self.backend.encode_batch([text], add_special_tokens=special_tokens)[0]  # frees the GIL
         except (TypeError, UnicodeError) as error:

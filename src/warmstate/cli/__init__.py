@@ -29,7 +29,7 @@ def main() -> int:
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO if arguments.command == "serve" else logging.WARNING)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if arguments.command != "verify" and getattr(arguments, "backend", "cpu") == "cpu":
+    if arguments.command != "verify" and getattr(arguments, "backend", None) != "torch":
         # transformers imports torch if it finds it, which costs seconds and 200 MB for nothing.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:

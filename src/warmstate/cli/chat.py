@@ -74,5 +74,6 @@ def _show(chunk: dict[str, Any], reply: dict[str, str]) -> None:
             reply[field] += text
     if report := chunk.get("warmstate"):
         print(
-            f"\n[reused {report['restored_tokens']} of {report['prompt_tokens']} prompt tokens: {report['explanation']}]"
+            f"\n[reused {report['restored_tokens']} of {report['prompt_tokens']} prompt tokens: "
+            f"{report['explanation']}]"
         )

@@ -56,10 +56,12 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 def engine_options(arguments: argparse.Namespace) -> EngineOptions:
     if arguments.cache_disk is not None and arguments.cache_dir is None:
         raise WarmstateError("--cache-disk needs --cache-dir")
-    given = {field.name: getattr(arguments, field.name, None) for field in fields(EngineOptions)}
+    given: dict[str, Any] = {
+        field.name: getattr(arguments, field.name, None) for field in fields(EngineOptions)
+    }
     try:
         return EngineOptions(
-            **{name: value for name, value in given.items() if value is not None} | {"progress": True}
+            **{name: value for name, value in given.items() if value is not None}, progress=True
         )
     except ValueError as error:
         raise WarmstateError(str(error)) from error

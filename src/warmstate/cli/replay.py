@@ -98,7 +98,8 @@ def run(arguments: argparse.Namespace) -> None:
             print(json.dumps(asdict(outcomes[-1])), flush=True)
     if not arguments.json:
         print(
-            f"{len(trace):,} requests, {outcomes[0].prompt_tokens:,} prompt tokens; {sizes[0]:,} B a token, {sizes[1]:,} B a checkpoint"
+            f"{len(trace):,} requests, {outcomes[0].prompt_tokens:,} prompt tokens; {sizes[0]:,} B a "
+            f"token, {sizes[1]:,} B a checkpoint"
         )
         _print_table(outcomes)
     if arguments.plot:

@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     from warmstate.models.config import read_config
 
     options, folder = asdict(engine_options(arguments)) | {"cache_dir": None}, find_model(arguments.model)
-    tolerance = 0.0 if options["backend"] == "cpu" else TORCH_TOLERANCE[options["kv_dtype"]]
+    tolerance = 0.0 if options["backend"] == "cpu" else TORCH_TOLERANCE[str(options["kv_dtype"])]
     base = (
         np.random.default_rng(0)
         .integers(100, min(read_config(folder / "config.json")["vocab_size"], 20000), 400)
@@ -83,7 +83,8 @@ def run(arguments: argparse.Namespace) -> int:
         gap = _gap_to_transformers(folder, prompts[-1], ours)
         passed.append(gap <= TRANSFORMERS_TOLERANCE)
         print(
-            f"{'ok  ' if passed[-1] else 'FAIL'} transformers: log-probabilities within {gap:.2g} (float32, unquantised)"
+            f"{'ok  ' if passed[-1] else 'FAIL'} transformers: log-probabilities within {gap:.2g} "
+            "(float32, unquantised)"
         )
     return int(not all(passed))
 

@@ -56,7 +56,8 @@ def run(arguments: argparse.Namespace) -> None:
         if not status["disk_writable"]:
             raise StorageError(f"could not write to {arguments.cache_dir}")
         print(
-            f"{len(replies)} prompts, {total} tokens, {cached} of them already cached; {status['disk_entries']} prefixes on disk"
+            f"{len(replies)} prompts, {total} tokens, {cached} of them already cached; "
+            f"{status['disk_entries']} prefixes on disk"
         )
 
 

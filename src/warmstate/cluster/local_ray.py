@@ -1,4 +1,7 @@
-"""Keeps a Ray that we started on loopback. Ray has no settings for two of these steps, so they reach into it."""
+"""Keeps a Ray that we started on loopback.
+
+Ray has no settings for two of these steps, so they reach into it.
+"""
 
 import logging
 import os

@@ -144,7 +144,10 @@ class Cluster:
         raise EngineError("no replica answers")
 
     async def _relay(self, job: Job, listener: Listener) -> None:
-        """If a replica dies, another starts the job again. It gives the same tokens, so those sent are skipped."""
+        """If a replica dies, another starts the job again.
+
+        It gives the same tokens, so those sent are skipped.
+        """
         task, sent, problem = asyncio.current_task(), list[Update](), "no replica is running"
         assert task is not None
         self._relays.add(task)

@@ -155,7 +155,8 @@ class Frontend:
         room = self.limits.max_model_len - len(prompt.tokens)
         if room < 1:
             raise ContextLengthError(
-                f"the prompt is too long: {len(prompt.tokens)} tokens > {self.limits.max_model_len - 1} maximum "
+                f"the prompt is too long: {len(prompt.tokens)} tokens > "
+                f"{self.limits.max_model_len - 1} maximum "
                 f"(the context length is {self.limits.max_model_len}, and the reply needs room)",
                 "messages" if chat else "prompt",
             )

@@ -1,4 +1,7 @@
-"""What goes into the step loop and what comes out. It is plain data, so the loop may be on another machine."""
+"""What goes into the step loop and what comes out.
+
+It is plain data, so the loop may be on another machine.
+"""
 
 import secrets
 from collections.abc import Callable

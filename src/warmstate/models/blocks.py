@@ -16,7 +16,10 @@ def attention(
     gated: bool = False,
     interleaved: bool = False,
 ) -> Block:
-    """`gated`: each head's query rows are followed by a gate's. `interleaved`: rotated pairs are neighbours."""
+    """`gated`: each head's query rows are followed by a gate's.
+
+    `interleaved`: rotated pairs are neighbours.
+    """
     ops, config, name = loader.ops, loader.config, f"{name}.self_attn"
     heads, kv_heads, width = config["num_attention_heads"], config.kv_heads, config.head_dim
     order = np.arange(width).reshape(-1, 2).T.ravel() if interleaved else np.arange(width)

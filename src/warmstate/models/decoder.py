@@ -55,7 +55,8 @@ class Loader:
         return lambda total, x: self.ops.add_mlp(total, x, mlp, self.residual_scale)
 
 
-# make(loader, "layers.N", number): a mixer's number counts the layers of its kind, for its share of the cache.
+# make(loader, "layers.N", number): a mixer's number counts the layers of its kind, for its share of the
+# cache.
 BlockMaker = Callable[[Loader, str, int], Block]
 
 

@@ -14,7 +14,9 @@ SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 
 
 def locate(model: str, weights: bool = True) -> Path:
-    """`model` is a folder, a GGUF file, a hub id, or a hub id and a quantisation such as `owner/name:Q4_K_M`."""
+    """`model` is a folder, a GGUF file, a hub id, or a hub id and a quantisation such as
+    `owner/name:Q4_K_M`.
+    """
     path = Path(model).expanduser()
     if path.exists():
         return path.absolute()

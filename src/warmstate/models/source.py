@@ -4,6 +4,7 @@ import json
 import math
 import os
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -72,7 +73,7 @@ class Source:
         def read(numbers: Rows) -> Bytes:
             data = np.empty((len(numbers), size), np.uint8)
             starts = [0, *(np.flatnonzero(np.diff(numbers) != 1) + 1).tolist(), len(numbers)]
-            for start, stop in zip(starts, starts[1:], strict=False):
+            for start, stop in pairwise(starts):
                 run = data[start:stop]
                 if os.preadv(file, [run.data], place.offset + int(numbers[start]) * size) != run.nbytes:
                     raise ModelError(f"{place.path} is truncated")

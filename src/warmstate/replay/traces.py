@@ -1,4 +1,6 @@
-"""Reads the trace formats into one form: runs of equal stand-in tokens, which match where the real ones did."""
+"""Reads the trace formats into one form: runs of equal stand-in tokens, which match where the real
+ones did.
+"""
 
 import json
 import re

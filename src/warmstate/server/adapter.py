@@ -6,9 +6,9 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from warmstate.chat.messages import Conversation, Json, keep_seconds
 from warmstate.chat.tokenizer import Tokenizer
@@ -42,6 +42,7 @@ class SharedFields(BaseModel):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
+    logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,9}$")], float] | None = None
     ignore_eos: bool | None = None
     cache_salt: str | None = None
     cache_control: Json | None = None
@@ -101,6 +102,7 @@ class Adapter(ABC):
         shared = self.shared.model_dump(
             exclude={"model", "stream", "user", "cache_control"}, exclude_none=True
         )
+        shared["logit_bias"] = {int(token): bias for token, bias in shared.get("logit_bias", {}).items()}
         if (control := self.shared.cache_control) is not None:
             shared |= {
                 "keep_seconds": keep_seconds(control, "cache_control"),
@@ -118,7 +120,9 @@ def validate(model: type[Model], body: Json) -> Model:
 
 
 def refuse(body: Json, **harmless: tuple[Any, ...]) -> None:
-    """For known fields that cannot be honoured, unless they are null or have a value that asks for nothing."""
+    """For known fields that cannot be honoured, unless they are null or have a value that asks for
+    nothing.
+    """
     for name, values in harmless.items():
         if body.get(name) is not None and body[name] not in values:
             raise RequestError(f"{name} is not supported", name)

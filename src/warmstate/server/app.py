@@ -36,7 +36,10 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "/v1/responses": Responses,
 }
 LARGE_BODY_BYTES = 256 << 10
-PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
+    "connect-src 'self'; img-src data:"
+)
 
 T = TypeVar("T")
 

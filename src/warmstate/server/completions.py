@@ -24,7 +24,6 @@ class Fields(BaseModel):
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     stop: str | list[str] | None = None
-    logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,9}$")], float] | None = None
     stream_options: Json | None = None
 
 
@@ -50,10 +49,7 @@ class OpenAIAdapter(Adapter):
     def settings(self, fields: Fields) -> Json:
         self.choices = fields.n or 1
         self._streams_usage = bool((fields.stream_options or {}).get("include_usage"))
-        return {
-            "stop": fields.stop,
-            "logit_bias": {int(token): bias for token, bias in (fields.logit_bias or {}).items()},
-        }
+        return {"stop": fields.stop}
 
     def whole(self, completions: list[Completion]) -> Json:
         choices = [self.choice(index, completion) for index, completion in enumerate(completions)]

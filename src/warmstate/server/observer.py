@@ -99,8 +99,8 @@ class Observer:
         report = completion.cache
         log.info(
             "%s: prompt %d, matched %d, restored %d from %s (%s); generated %d, first token after %.2f s",
-            request_id, report.prompt_tokens, report.matched_tokens, report.restored_tokens, report.tier or "nowhere",
-            report.explanation, len(completion.tokens), first_token_seconds,
+            request_id, report.prompt_tokens, report.matched_tokens, report.restored_tokens,
+            report.tier or "nowhere", report.explanation, len(completion.tokens), first_token_seconds,
         )  # fmt: skip
         self._first_token.observe(first_token_seconds)
         self._prompt_tokens.labels(report.tier or "memory").inc(report.restored_tokens)

@@ -83,7 +83,7 @@ class Responses(Adapter):
     def _grow(self, kind: str, text: str) -> Iterator[str]:
         if self._open is None or self._open["type"] != kind:
             yield from self._finish_open()
-            details = {"summary": []} if kind == "reasoning" else {"role": "assistant"}
+            details: Json = {"summary": []} if kind == "reasoning" else {"role": "assistant"}
             item_id = ("rs_" if kind == "reasoning" else "msg_") + secrets.token_hex(12)
             self._open, self._text = (
                 {"id": item_id, "type": kind, "status": "in_progress", "content": [], **details},

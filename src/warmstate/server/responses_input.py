@@ -24,7 +24,10 @@ SEALED_PREFIX = "warmstate:"
 
 
 def seal(reasoning: str) -> str:
-    """For `encrypted_content`, the only part of a reasoning item that some clients send back. It is no secret."""
+    """For `encrypted_content`, the only part of a reasoning item that some clients send back.
+
+    It is no secret.
+    """
     return SEALED_PREFIX + base64.b64encode(reasoning.encode()).decode()
 
 

@@ -19,7 +19,10 @@ DRAIN_SECONDS = 10
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Done before the model loads, so that a busy port fails at once. Connections are refused until it serves."""
+    """Done before the model loads, so that a busy port fails at once.
+
+    Connections are refused until it serves.
+    """
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)

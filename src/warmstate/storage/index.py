@@ -93,7 +93,9 @@ class DiskIndex:
         return removed
 
     def sweep(self) -> list[FileName]:
-        """Forget what a crash or damage left useless: ends with a missing segment, and segments with no end."""
+        """Forget what a crash or damage left useless: ends with a missing segment, and segments
+        with no end.
+        """
         removed: list[FileName] = []
         for end in [end for end in self.ends if self.chain(end) is None]:
             removed += self._remove_with_unused_parents(end)

@@ -13,7 +13,7 @@ _NAME = re.compile(r"([0-9a-f]{32})/(kv|end)-(\d+)-([0-9a-f]{32})-([0-9a-f]{32})
 
 @dataclass(frozen=True, slots=True)
 class FileName:
-    """A *segment* holds the KV between two anchors. An *end* holds the KV after the last anchor, and the state.
+    """A *segment* holds the KV between two anchors. An *end* holds the rest, and the state.
 
     Either way `parent` is the digest of the prefix before the file's first token.
     """

@@ -1,6 +1,9 @@
 """Takes the quantised blocks of GGUF files apart. The block layouts are those of ggml."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from warmstate.kernels.cpu.packing import Codes
 from warmstate.kernels.matrix import Bytes
@@ -11,6 +14,7 @@ BLOCK_BYTES = {"Q8_0": 34, "Q4_0": 18, "Q5_0": 22, "Q4_K": 144, "Q5_K": 176, "Q6
 def split_blocks(data: Bytes, dtype: str) -> Codes:
     rows, blocks = len(data), data.reshape(-1, BLOCK_BYTES[dtype])
     factors = None
+    codes: NDArray[Any]
     if dtype == "Q8_0":
         codes, scales = blocks[:, 2:], blocks[:, :2]
     elif dtype in ("Q4_0", "Q5_0"):

@@ -45,7 +45,10 @@ def _input(x: int, up: int, column: int, width: int, scale: Vec) -> Vec:
 
 
 def pack_floats(job: Pointer, tile: int, scratch: int) -> None:
-    """Rows of x, or of silu(x) * up. `sources` gives each tile row's row of x, or -1; without it, in order."""
+    """Rows of x, or of silu(x) * up.
+
+    `sources` gives each tile row's row of x, or -1; without it, in order.
+    """
     x, up, stride, rows, width, depth, sources, scale, out = unpack(job, 9)
     out += 4 * tile * FLOAT_ROWS * depth
     factor, used = splat(as_float(scale)), 0

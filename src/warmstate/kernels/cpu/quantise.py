@@ -46,7 +46,9 @@ def search_symmetric(job: Pointer, task: int, scratch: int) -> None:
 
 
 def search_affine(job: Pointer, task: int, scratch: int) -> None:
-    """Tries several grids, fits scale and minimum to each one's codes by least squares, and keeps the best."""
+    """Tries several grids, fits scale and minimum to each one's codes by least squares, and keeps
+    the best.
+    """
     values, scales, minimums, levels = unpack(job, 4)
     x, top = floats(values + 64 * GROUP * task), splat(levels)
     low, high, sum_x, sum_xx = splat(0.0), splat(0.0), splat(0.0), splat(0.0)
@@ -91,8 +93,8 @@ def quantise(values: Floats, format_name: str, compiler: Compiler, threads: Thre
     threads.run(jobs)
     if bits == 8:
         halves = scales.astype(np.float16)[..., None]
-        codes = _round(groups * _inverse(halves.astype(np.float32)), -128, 127).astype(np.int8)
-        return Codes(codes.view(np.uint8).reshape(rows, -1), halves.view(np.uint8))
+        signed = _round(groups * _inverse(halves.astype(np.float32)), -128, 127).astype(np.int8)
+        return Codes(signed.view(np.uint8).reshape(rows, -1), halves.view(np.uint8))
 
     pairs = np.stack([scales, minimums], axis=2)
     peaks = np.maximum.reduceat(pairs, np.arange(0, pairs.shape[1], GROUPS_PER_HEADER), axis=1)

@@ -181,9 +181,9 @@ def _softplus(x: np.float32) -> np.float32:
 
 def delta_rule(job: Pointer, task: int, scratch: int) -> None:
     """A task is one key head of one sequence, with the value heads that read it."""
-    (states, slot_bytes, first_rows, rows, key_heads, value_heads, key_dim, value_dim, tiled, conv_weights, decays,
-     dt_bias, norm, eps, qkv, qkv_stride, z, z_stride, beta, beta_stride, dt, dt_stride, out, out_stride,
-    ) = unpack(job, 24)  # fmt: skip
+    (states, slot_bytes, first_rows, rows, key_heads, value_heads, key_dim, value_dim, tiled,
+     conv_weights, decays, dt_bias, norm, eps, qkv, qkv_stride, z, z_stride, beta, beta_stride, dt, dt_stride,
+     out, out_stride) = unpack(job, 24)  # fmt: skip
     sequence, key_head, group = task // key_heads, task % key_heads, value_heads // key_heads
     channels, head_floats = 2 * key_heads * key_dim + value_heads * value_dim, key_dim * value_dim
     conv = (qkv, qkv_stride, channels, conv_weights, 0)
@@ -248,8 +248,8 @@ def convolve(job: Pointer, task: int, scratch: int) -> None:
 
 def mamba2(job: Pointer, task: int, scratch: int) -> None:
     """A task is one head of one sequence. The convolution has run, since heads share B and C."""
-    (states, slot_bytes, first_rows, rows, heads, head_dim, groups, state_dim, decays, dt_bias, skip, dt_low, dt_high,
-     xbc, stride, dt, dt_stride, out, out_stride) = unpack(job, 19)  # fmt: skip
+    (states, slot_bytes, first_rows, rows, heads, head_dim, groups, state_dim, decays, dt_bias, skip,
+     dt_low, dt_high, xbc, stride, dt, dt_stride, out, out_stride) = unpack(job, 19)  # fmt: skip
     sequence, head = task // heads, task % heads
     x = xbc + 4 * head * head_dim
     b = xbc + 4 * (heads * head_dim + head // (heads // groups) * state_dim)

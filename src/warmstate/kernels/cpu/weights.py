@@ -133,7 +133,12 @@ class WeightStore:
     def _pieces(self) -> Iterator[Bytes]:
         digest = xxhash.xxh3_128()
         with tqdm(
-            total=self._size, desc="packing weights", unit="B", unit_scale=True, disable=not self._progress
+            total=self._size,
+            desc="packing weights",
+            unit="B",
+            unit_scale=True,
+            disable=not self._progress,
+            delay=0.5,
         ) as bar:
             for matrix in self._matrices:
                 batch = max(1, BATCH_VALUES // matrix.depth // BLOCK) * BLOCK

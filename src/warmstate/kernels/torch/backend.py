@@ -59,7 +59,8 @@ class TorchBackend:
         return torch.from_numpy(values).to(self._device)
 
     def finish_loading(self, source_identity: str) -> str:
-        return f"torch {self._device.type} {self._dtype} arithmetic={ARITHMETIC_VERSION} {self._digest.hexdigest()}"
+        weights = self._digest.hexdigest()
+        return f"torch {self._device.type} {self._dtype} arithmetic={ARITHMETIC_VERSION} {weights}"
 
     def free_device_bytes(self) -> int | None:
         return torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else None
@@ -243,7 +244,9 @@ class TorchBackend:
     def _convolved(
         self, x: Tensor, taps: Tensor, bias: Tensor | float, layer: int
     ) -> Iterator[tuple[StateRows, Tensor, Tensor]]:
-        """For each wave of rows: silu(convolution) as [rows, tokens, channels], and the flat recurrent state."""
+        """For each wave of rows: silu(convolution) as [rows, tokens, channels], and the flat
+        recurrent state.
+        """
         history = HISTORY * x.shape[1]
         for rows in self._batch.waves:
             state, tokens = self.states[rows.read, layer], rows.runs.tokens.shape[1]

@@ -1,8 +1,8 @@
 """The gated delta rule and the Mamba2 scan in chunks, batched over rows.
 
 With g the running sum of log decays in a chunk, and S the state before it, token t writes k_t u_t' into the
-state and reads o_t = exp(g_t) S'q_t + sum over s <= t of exp(g_t - g_s) (q_t . k_s) u_s. In Mamba2 u is given.
-In the delta rule u_t = beta_t (v_t - what k_t recalls), a triangular system (Yang et al., Gated DeltaNet).
+state and reads o_t = exp(g_t) S'q_t + sum over s <= t of exp(g_t - g_s) (q_t . k_s) u_s.
+In Mamba2 u is given. In the delta rule u_t = beta_t (v_t - what k_t recalls): a triangular system.
 """
 
 import torch

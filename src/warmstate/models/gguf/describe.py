@@ -1,4 +1,6 @@
-"""python -m warmstate.models.gguf.describe FOLDER PART...: writes a GGUF file's config, tokenizer and index."""
+"""python -m warmstate.models.gguf.describe FOLDER PART...: writes a GGUF file's config, tokenizer
+and index.
+"""
 
 import json
 import sys
