@@ -109,6 +109,7 @@ def test_a_late_system_message_stays_in_place_and_changes_nothing_before_it(toke
         text = render([*before, note, *after])
         earlier = render(before).removesuffix("<|im_end|>\n").removesuffix("\n</tool_response>")
         assert text.startswith(earlier) and "Be brief." in text[len(earlier) :]
+    assert render([*loop[:2], note, say("user", 3)]).startswith(render([*loop[:2], note]))
 
 
 @pytest.mark.parametrize("preserve", [False, True])

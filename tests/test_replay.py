@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 
 import pytest
 
@@ -78,7 +79,7 @@ def test_a_recording_holds_no_text_and_replays_to_the_servers_hit_rate(model, tm
             responses.append(server.chat(history))
             history.append(responses[-1]["choices"][0]["message"])
     served = sum(map(cached, responses)) / sum(each["usage"]["prompt_tokens"] for each in responses)
-    assert not any(word in recording.read_text() for word in history[0]["content"].split())
+    assert set(re.findall(r"[a-z_]+", recording.read_text())).isdisjoint(history[0]["content"].split())
     bare_config = tmp_path / "tiny.json"
     bare_config.write_bytes((model("tiny") / "config.json").read_bytes())
     for trace, sizes, slack in (

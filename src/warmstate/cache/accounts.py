@@ -1,13 +1,31 @@
 """What the cache holds, for people and for tests. Only `accounts` is cheap enough for every step."""
 
 from collections import Counter
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from warmstate.cache.prefix_cache import PrefixCache
+from warmstate.cache.tokens import PrefixKey
 from warmstate.cache.tree import Node
 from warmstate.plan import NO_SLOT
+
+SUMMARY_KEYS = 2048
+
+
+class Summary(NamedTuple):
+    """What a router needs to know of a cache."""
+
+    keys: list[PrefixKey]  # of the latest checkpoints that are no mere guess
+    price: float  # of a token's room: the tokens a request that recent victims were expected to save
+
+
+def summary(cache: PrefixCache) -> Summary:
+    checkpoints = reversed(cache.table.by_digest.values())
+    proven = (each.key for each in checkpoints if each.node.mark and not each.node.mark.speculative)
+    price = cache.evictor.recent_worth * cache.spec.kv_bytes_per_token
+    return Summary(list(islice(proven, SUMMARY_KEYS)), price)
 
 
 def accounts(cache: PrefixCache) -> dict[str, int]:

@@ -17,6 +17,7 @@ from warmstate.cache.value import Policy
 
 REFRESHED_PER_REQUEST = 24
 REFRESHED_ANCESTORS = 8
+RECENT_SHARE = 0.1  # of the budget
 
 Entry = tuple[float, int, Node]
 
@@ -32,6 +33,7 @@ class Evictor:
         self._proven: list[Entry] = []
         self._current: OrderedDict[Node, int] = OrderedDict()  # each candidate's latest entry, stalest first
         self._serial = count()
+        self.recent_worth = 0.0  # of the bytes evicted lately
 
     def consider(self, node: Node) -> None:
         """Call after anything that may have made `node` evictable, or worth less."""
@@ -72,7 +74,12 @@ class Evictor:
             return False
         while not self._memory.fits(pages, slots):
             if victim := self._cheapest(worth, speculative):
+                used, lost = self._memory.used_bytes, max(0.0, self._worth(victim) or 0.0)
                 self.evict(victim)
+                share = min(
+                    1.0, (used - self._memory.used_bytes) / (RECENT_SHARE * self._memory.spec.budget_bytes)
+                )
+                self.recent_worth += share * (lost - self.recent_worth)
             elif override_hints and self.hints.expiry:
                 self.hints.drop_oldest()
             else:

@@ -6,7 +6,6 @@ The KV ownership protocol and its names come from SGLang's radix cache.
 import math
 from collections import Counter
 from collections.abc import Sequence
-from itertools import islice
 
 import numpy as np
 
@@ -18,13 +17,12 @@ from warmstate.cache.placement import DefaultPlacement, Kind, Placement, PromptL
 from warmstate.cache.pools import CacheSpec, Memory
 from warmstate.cache.promotion import Promoter
 from warmstate.cache.reuse import Lineage, ReuseModel, cohort_of
-from warmstate.cache.tokens import Ids, PrefixHasher, PrefixKey, TokenList, as_ids
+from warmstate.cache.tokens import Ids, PrefixHasher, TokenList, as_ids
 from warmstate.cache.tree import Checkpoint, RadixTree
 from warmstate.cache.value import POLICIES
 from warmstate.plan import NO_SLOT, Span
 
 MIN_BRANCH_TOKENS = 8  # a branch point nearer than this to a checkpoint gets none of its own
-SUMMARY_KEYS = 2048
 TRACE_SHARE = 0.01  # of the budget, on top of it, for the tokens of evicted entries
 TRACE_BYTES_RANGE = (256 << 10, 256 << 20)
 
@@ -174,12 +172,6 @@ class PrefixCache:
         for salt, root in list(self.tree.roots.items()):
             if salt.startswith(salt_prefix):
                 self.evictor.evict_below(root)
-
-    def summary(self) -> list[PrefixKey]:
-        """The latest checkpoints that are no mere guess, for a router."""
-        checkpoints = reversed(self.table.by_digest.values())
-        proven = (each.key for each in checkpoints if each.node.mark and not each.node.mark.speculative)
-        return list(islice(proven, SUMMARY_KEYS))
 
     def set_time(self, seconds: float) -> None:
         """Advance the clock by which hints expire. Nothing else depends on real time."""

@@ -88,6 +88,8 @@ class ChatTemplate:
                 arranged[0] = _join(arranged[0], message, like=arranged[0])
             elif message.role == "system" and arranged and not self._allows_late_system:
                 notes.append(_wrap(message, "<system-note>\n", "\n</system-note>"))
+                if arranged[-1].role != "assistant":  # there it stays, whatever comes later
+                    _attach_to_last(arranged, notes)
             elif message.role == "assistant":
                 _attach_to_last(arranged, notes)
                 arranged.append(message)

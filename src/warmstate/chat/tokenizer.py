@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from warmstate.errors import ContextLengthError, ModelError, RequestError
+from warmstate.models.source import GGUF_INDEX
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
@@ -14,10 +15,12 @@ GENEROUS_CHARS_PER_TOKEN = 8
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+        # AutoTokenizer would put the architecture's usual word split in place of a GGUF file's own.
+        loader = PreTrainedTokenizerFast if (folder / GGUF_INDEX).exists() else AutoTokenizer
         try:
-            self.hf = AutoTokenizer.from_pretrained(folder)
+            self.hf = loader.from_pretrained(folder)
             self.backend = self.hf.backend_tokenizer
         except Exception as error:  # transformers has no one class for a bad tokenizer
             raise ModelError(

@@ -30,7 +30,7 @@ class RayRouter(RequestRouter):  # type: ignore[misc]
         for name, replica in replicas.items():
             report = replica.routing_stats
             if report and report["serial"] != self._serials.get(name):
-                self._router.report(name, report["keys"])
+                self._router.report(name, report["summary"])
         self._serials = {name: replica.routing_stats.get("serial") for name, replica in replicas.items()}
         self._offered.add(request)
         pending_request.future.add_done_callback(lambda future: self._routed(request, future.cancelled()))

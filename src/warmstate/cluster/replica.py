@@ -67,7 +67,7 @@ class Replica:
         await asyncio.to_thread(self._loop.clear, salt_prefix)
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        return {"serial": next(self._serial), "keys": await asyncio.to_thread(self._loop.summary)}
+        return {"serial": next(self._serial), "summary": await asyncio.to_thread(self._loop.summary)}
 
     async def check_health(self) -> None:
         if self._loop.stopped:

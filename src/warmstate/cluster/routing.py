@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from itertools import count
 
 from warmstate.cache import PromptLayout
+from warmstate.cache.accounts import Summary
 from warmstate.cache.tokens import Ids, KeyIndex, PrefixHasher, PrefixKey, anchors
 
 REQUEST_TOKENS = 64  # what any request weighs, for its reply
 HALF_LIFE_REQUESTS = 16  # of each replica: how long finished work still counts as load
-FREE_LOAD = 1.2  # times the mean; only load above this weighs against a hit
-LOAD_WEIGHT = 0.5  # tokens of hit given up for each token of excess load
+FREE_LOAD = 1.25  # times the mean; only load above this weighs against a hit
+LOAD_WEIGHT = 0.2  # tokens of hit given up for each token of excess load
 REPORTS_REMEMBERED = 3  # a choice is trusted for so many of the replica's reports after its request ended
-MAX_TEXT_ANCHORS = 1 << 20
+TEXT_GAIN = 0.5  # of tokens that a replica was sent, against tokens that it reports a checkpoint for
+EVICTION_REQUESTS = 8  # for so many requests, what a prompt would evict counts as missed
+MAX_TEXT_ANCHORS = 1 << 18
 
 
 class Router:
@@ -32,8 +35,8 @@ class Router:
     def finished(self, request: str) -> None:
         self._in_flight.pop(request, None)
 
-    def report(self, replica: str, keys: Iterable[PrefixKey]) -> None:
-        """The checkpoints that a replica holds."""
+    def report(self, replica: str, summary: Summary) -> None:
+        """What a replica holds."""
 
     def _balance(self, request: str, length: int, hits: dict[str, int], gains: dict[str, float]) -> str:
         """The replica with the most gain, less its excess load. Among equals, the least loaded."""
@@ -53,26 +56,39 @@ class Router:
         return chosen
 
 
+class SentText:
+    """Which replica was last sent each prefix, whether or not it can restore it."""
+
+    def __init__(self) -> None:
+        self._last: OrderedDict[bytes, str] = OrderedDict()
+
+    def lengths(self, keys: list[PrefixKey]) -> dict[str, int]:
+        return {self._last[key.digest]: key.length for key in keys if key.digest in self._last}
+
+    def add(self, keys: list[PrefixKey], replica: str) -> None:
+        for key in keys:
+            self._last[key.digest] = replica
+            self._last.move_to_end(key.digest)
+        while len(self._last) > MAX_TEXT_ANCHORS:
+            self._last.popitem(last=False)
+
+
 class TextRouter(Router):
-    """For comparison: to whoever was sent the longest prefix before, whether or not it can be restored."""
+    """For comparison: to whoever was sent the longest prefix."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._sent: OrderedDict[bytes, set[str]] = OrderedDict()
+        self._sent = SentText()
 
     def choose(
         self, request: str, tokens: Ids, salt: str, layout: PromptLayout, replicas: Sequence[str]
     ) -> str:
         keys = [key for key, _ in anchors(salt, tokens)]
-        hits = {replica: key.length for key in keys for replica in self._sent.get(key.digest, ())}
+        hits = self._sent.lengths(keys)
         chosen = self._balance(
             request, len(tokens), hits, {replica: hits.get(replica, 0) for replica in replicas}
         )
-        for key in keys:
-            self._sent.setdefault(key.digest, set()).add(chosen)
-            self._sent.move_to_end(key.digest)
-        while len(self._sent) > MAX_TEXT_ANCHORS:
-            self._sent.popitem(last=False)
+        self._sent.add(keys, chosen)
         return chosen
 
 
@@ -93,6 +109,8 @@ class CheckpointRouter(Router):
         self._reported: dict[str, set[PrefixKey]] = {}
         self._choices: dict[str, _Choice] = {}
         self._uses: Counter[PrefixKey] = Counter()
+        self._prices: dict[str, float] = {}
+        self._sent = SentText()
 
     def choose(
         self, request: str, tokens: Ids, salt: str, layout: PromptLayout, replicas: Sequence[str]
@@ -107,7 +125,17 @@ class CheckpointRouter(Router):
             gain, reached = gain + (key.length - reached) / max(1, self._uses[key]), key.length
             for replica in self._holders[key]:
                 hits[replica], gains[replica] = key.length, gain
+        text = [key for key, _ in anchors(salt, tokens)]
+        sent = self._sent.lengths(text)
+        for replica in replicas:
+            # Beyond all checkpoints, text still counts: its replica may have a speculative one, and only
+            # there can the cache see a branch point, or learn that an evicted conversation came back.
+            gains[replica] += TEXT_GAIN * max(0, sent.get(replica, 0) - reached)
+            gains[replica] -= (
+                EVICTION_REQUESTS * self._prices.get(replica, 0.0) * (len(tokens) - hits.get(replica, 0))
+            )
         chosen = self._balance(request, len(tokens), hits, gains)
+        self._sent.add(text, chosen)
 
         hasher, last = PrefixHasher(salt), len(tokens) - 1
         expected = {layout.system_end, last if layout.next_turn is None else min(layout.next_turn, last)}
@@ -118,8 +146,9 @@ class CheckpointRouter(Router):
         self._count(chosen, choice.keys, +1)
         return chosen
 
-    def report(self, replica: str, keys: Iterable[PrefixKey]) -> None:
-        old, new = self._reported.get(replica, set()), set(keys)
+    def report(self, replica: str, summary: Summary) -> None:
+        old, new = self._reported.get(replica, set()), set(summary.keys)
+        self._prices[replica] = summary.price
         self._reported[replica] = new
         self._count(replica, new - old, +1)
         self._count(replica, old - new, -1)
@@ -133,6 +162,7 @@ class CheckpointRouter(Router):
         alive = set(replicas)
         for replica in self._reported.keys() - alive:
             self._count(replica, self._reported.pop(replica), -1)
+            del self._prices[replica]
         for request in [request for request, choice in self._choices.items() if choice.replica not in alive]:
             self._drop_choice(request)
             self.finished(request)

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from warmstate.cache import Match, accounts
-from warmstate.cache.accounts import outline
-from warmstate.cache.tokens import PrefixKey, TokenList
+from warmstate.cache.accounts import Summary, outline, summary
+from warmstate.cache.tokens import TokenList
 from warmstate.chat.grammar import Constraint
 from warmstate.chat.tokenizer import TextStream
 from warmstate.engine.assets import Assets
@@ -105,8 +105,8 @@ class StepLoop:
         while self.status().get("disk_pending"):
             time.sleep(POLL_SECONDS)
 
-    def summary(self) -> list[PrefixKey]:
-        return self._call(lambda: self._runtime.scheduler.cache.summary())
+    def summary(self) -> Summary:
+        return self._call(lambda: summary(self._runtime.scheduler.cache))
 
     def close(self) -> None:
         """Ends what still runs, and writes what is queued for the disk, within a bound."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from warmstate.cache import CacheSpec, Match, PrefixCache
+from warmstate.cache.accounts import summary
 from warmstate.cache.tokens import Ids, TokenList
 from warmstate.cache.tree import RadixTree
 from warmstate.cluster.routing import ROUTERS
@@ -79,7 +80,7 @@ def replay(
         if replicas > 1:
             router.finished(str(number))
             reporter = names[number % replicas]  # in turn, so that reports lag as real ones do
-            router.report(reporter, schedulers[reporter].cache.summary())
+            router.report(reporter, summary(schedulers[reporter].cache))
         on_request()
     total = sum(request.input_length for request in trace)
     spreads = [max(counts.values()) * replicas / counts.total() for counts in (computed, served)]
