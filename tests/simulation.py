@@ -86,7 +86,7 @@ class Simulation:
 
     def audit(self):
         storing = self.disk and self.disk.storing
-        audit(self.cache, [storing.checkpoint.node] if storing else [])
+        audit(self.cache, [storing.checkpoint] if storing else [])
         if self.disk and self.disk.writable:
             assert sum(charged_bytes(size) for _, size in self.listing()) <= self.disk_limit
 

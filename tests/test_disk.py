@@ -7,6 +7,8 @@ import random
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +18,7 @@ import psutil
 import pytest
 from safetensors import safe_open
 
+from tests.kills import kill_while_writing
 from tests.servers import Server, cached, run_cli, wait_until, words
 from warmstate import Engine
 from warmstate.cache.tokens import PrefixHasher, as_ids
@@ -223,3 +226,15 @@ def test_warm_then_info_verify_and_prune(model, tmp_path):
     assert "0 files" in run_cli("cache", "prune", disk, "--cache-disk", "0").stdout
     file.write_text('"fine"\n{"prompt": [-1]}\n')
     assert "line 2: prompt" in run_cli("warm", model("tiny"), file, "--cache-dir", disk).stderr
+
+
+def test_an_engine_that_is_never_closed_still_flushes(model, tmp_path):
+    engine = f"warmstate.Engine({str(model('tiny'))!r}, cache_dir={str(tmp_path)!r})"
+    code = f"import warmstate; engine = {engine}; engine.generate({PROMPT}, max_tokens=1)"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0 and "Traceback" not in result.stderr
+    assert ask(model("tiny"), tmp_path).cached_tokens == 699
+
+
+def test_a_server_that_is_killed_while_writing_starts_and_answers_rightly(model):
+    assert kill_while_writing(model("tiny"), kills=4)["disk"] > 0

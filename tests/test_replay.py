@@ -140,7 +140,7 @@ def test_hit_rates_on_the_public_traces(shared, trace, gibibytes, least, ceiling
 
 
 def test_routing_by_checkpoint_comes_near_one_large_cache(shared):
-    trace = TraceReader().read(shared / "data/traces/mooncake_conversation_trace.jsonl", 1500)
+    trace = TraceReader().read(shared / "data/traces/mooncake_conversation_trace.jsonl", 4000)
     routed, blind = (
         replay(trace, of_27b(shared, 64), replicas=8, router_name=name)
         for name in ("checkpoint", "round-robin")

@@ -1,6 +1,7 @@
 """What the cache holds, for people and for tests. Only `accounts` is cheap enough for every step."""
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from warmstate.cache.prefix_cache import PrefixCache
 from warmstate.cache.tokens import PrefixKey
-from warmstate.cache.tree import Node
+from warmstate.cache.tree import Checkpoint, Node
 from warmstate.plan import NO_SLOT
 
 SUMMARY_KEYS = 2048
@@ -72,11 +73,11 @@ def outline(cache: PrefixCache, salt_prefix: str, max_branches: int = 200) -> li
     return branches
 
 
-def audit(cache: PrefixCache, held: list[Node] | None = None) -> None:
-    """Recount everything, and raise AssertionError if an account is off. `held` are nodes under `hold`."""
+def audit(cache: PrefixCache, held: Sequence[Checkpoint] = ()) -> None:
+    """Recount everything, and raise AssertionError if an account is off. `held` are under `hold`."""
     spec, memory, tree = cache.spec, cache.memory, cache.tree
     live = [node for root in tree.roots.values() for node in root.descendants() if node.pages is not None]
-    holders = Counter([*(lease.last_node for lease in cache.leases), *(held or [])])
+    holders = Counter([*(lease.last_node for lease in cache.leases), *(each.node for each in held)])
     for node in live:
         assert node.parent is not None and node.parent.pages is not None, "KV below a trace"
         assert node.pages is not None and len(node.pages) * spec.page_size == node.length
@@ -99,9 +100,9 @@ def audit(cache: PrefixCache, held: list[Node] | None = None) -> None:
     checkpoints = {node.checkpoint for node in live if node.checkpoint}
     assert checkpoints == set(cache.table.by_digest.values()), "a checkpoint has no KV"
     assert cache.table.unpinned == sum(not checkpoint.pins for checkpoint in checkpoints)
-    pins = Counter(lease.pinned for lease in cache.leases if lease.pinned)
+    pins = Counter([*(lease.pinned for lease in cache.leases if lease.pinned), *held])
     for checkpoint in checkpoints:
-        assert checkpoint.pins == pins[checkpoint] + (held or []).count(checkpoint.node), "pin count"
+        assert checkpoint.pins == pins[checkpoint], "pin count"
     slots = [checkpoint.slot for checkpoint in checkpoints | set(pins)]
     for lease in cache.leases:
         slots += [lease.slot, *(save.replacement for save in lease.step_saves)]

@@ -9,6 +9,7 @@ from warmstate.cache.tokens import Ids
 from warmstate.plan import NO_SLOT
 
 MIN_EXTENT_TOKENS = 16
+MAX_TOKENS = 2**31 - 1  # indices are int32
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class CacheSpec:
     @property
     def max_extents(self) -> int:
         # KV never takes the room of two slots, so a lone request can run however its pages are scattered.
-        return (self.budget_bytes - 2 * self.state_bytes) // self.extent_bytes
+        return min((self.budget_bytes - 2 * self.state_bytes) // self.extent_bytes, MAX_TOKENS // self.extent_tokens)
 
     @property
     def max_tokens(self) -> int:

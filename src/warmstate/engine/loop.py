@@ -17,6 +17,7 @@ from warmstate.cache.accounts import Summary, outline, summary
 from warmstate.cache.tokens import TokenList
 from warmstate.chat.grammar import Constraint
 from warmstate.chat.tokenizer import TextStream
+from warmstate.daemons import resolve
 from warmstate.engine.assets import Assets
 from warmstate.engine.jobs import Cancel, Job, Limits, Listener, Update
 from warmstate.engine.options import EngineOptions
@@ -118,17 +119,10 @@ class StepLoop:
 
     def _call(self, function: Callable[[], T]) -> T:
         answer: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                answer.set_result(function())
-            except Exception as error:
-                answer.set_exception(error)
-
         with self._lock:
             if self._refusal:
                 raise EngineError(self._refusal)
-            self._commands.put(run)
+            self._commands.put(lambda: resolve(answer, function))
         return answer.result()
 
     def _prepare(self, job: Job, listener: Listener) -> tuple[Request, _Output]:

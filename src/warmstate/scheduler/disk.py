@@ -17,6 +17,7 @@ log = logging.getLogger("warmstate")
 STORED_KINDS = (Kind.TURN, Kind.PREWARM, Kind.SYSTEM, Kind.BRANCH, Kind.REPLY, Kind.RESUME)
 SHARED_KINDS = (Kind.SYSTEM, Kind.BRANCH)
 SETTLE_SECONDS = 0.5  # lets a quick next turn supersede an entry before it is written
+CROWDED_SHARE = 0.25  # of the budget; above it, entries are written without that delay
 MIN_GAIN_TOKENS = 16  # over the deepest stored prefix
 MIN_SUPERSEDED_GAIN_TOKENS = 1024
 MAX_QUEUED = 256
@@ -72,7 +73,7 @@ class DiskTier:
         assert lease is not None
         chain = self.index.deepest(request.salt, lease.tokens.ids[:-1], self._cache.spec.page_size)
         gain = chain[-1].length - lease.computed if chain else 0
-        if gain < MIN_GAIN_TOKENS or (self.storing and chain[-1] in self.storing.files):
+        if gain < MIN_GAIN_TOKENS or (self.storing and not set(chain).isdisjoint(self.storing.files)):
             return
         files = [name for name in chain if name.length > lease.computed]
         read_seconds = sum(map(self._file_bytes, files)) * self._read_seconds / self._read_bytes
@@ -89,7 +90,8 @@ class DiskTier:
     def start_store(self, plan: StepPlan) -> None:
         while self._queued and not self.storing:
             checkpoint, due = next(iter(self._queued.items()))
-            if not self.flushing and (due > self._now or self._credit_bytes < 0):
+            may_be_evicted = self._cache.memory.used_bytes > CROWDED_SHARE * self._cache.spec.budget_bytes
+            if not self.flushing and ((due > self._now and not may_be_evicted) or self._credit_bytes < 0):
                 return
             del self._queued[checkpoint]
             if checkpoint.valid:

@@ -92,6 +92,7 @@ class Scheduler:
         if self.disk:
             self.disk.record_step(self._work_done - work_before, result.seconds)
             for transfer in result.transfers:
+                self._short_of_memory = False
                 if loaded := self.disk.finish(transfer):
                     self._retire_if_finished(loaded)
         return updates

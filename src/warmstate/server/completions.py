@@ -139,7 +139,7 @@ class TextCompletions(OpenAIAdapter):
         return {
             "tokens": [self._name(entry.token) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [{self._name(token): value for token, value in entry.top} for entry in entries],
+            "top_logprobs": [{self._name(token): value for token, value in (*entry.top, (entry.token, entry.logprob))} for entry in entries],
             "text_offset": offsets,
         } if entries else None  # fmt: skip
 

@@ -4,11 +4,12 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
 
+from warmstate.daemons import DaemonPool
 from warmstate.kernels.ops import Backend, token_indices
 from warmstate.plan import NO_SLOT, Piece, StepPlan, Transfer, TransferResult
 from warmstate.storage.files import DamagedFileError, read_file, write_file
@@ -19,7 +20,7 @@ class Transfers:
     def __init__(self, backend: Backend, folder: Path, page_size: int) -> None:
         self._backend, self._folder, self._page_size = backend, folder, page_size
         self._reader, self._writer = (
-            ThreadPoolExecutor(1, f"warmstate-{name}") for name in ("load", "store")
+            DaemonPool(1, f"warmstate-{name}") for name in ("load", "store")
         )
         self._running: list[Future[TransferResult]] = []
 

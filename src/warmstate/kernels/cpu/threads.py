@@ -6,13 +6,13 @@ unless it was added as independent of the job before it. Between runs the helper
 
 import ctypes
 import struct
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
+from warmstate.daemons import DaemonPool
 from warmstate.kernels.cpu.compiler import Compiler
 from warmstate.kernels.cpu.host import HOST
 from warmstate.kernels.cpu.simd import I32, I64, INT, Builder, Value, call, longs, primitive, unpack
@@ -98,7 +98,7 @@ class Threads:
         self._work = compiler.compile(_work, types.void(*[INT] * 6))
         self._scratch = np.zeros(count * SCRATCH_BYTES + 64, np.uint8)
         self._sched_yield = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
-        self._helpers = ThreadPoolExecutor(max(1, count - 1), thread_name_prefix="warmstate-kernel")
+        self._helpers = DaemonPool(count - 1, "warmstate-kernel")
 
     def run(self, jobs: Jobs) -> None:
         # Fresh counters each time: a helper that wakes late finds its own run over, and leaves.

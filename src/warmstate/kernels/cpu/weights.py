@@ -85,6 +85,8 @@ class WeightStore:
 
     def open(self, source_identity: str) -> str:
         """Returns a digest of the content."""
+        if self._quantize and any(matrix.source.dtype not in FLOAT_TYPES for matrix in self._matrices):
+            log.warning("--quantize leaves weights that are already quantised as they are")
         layout = [
             (m.source.name, m.source.rows, m.source.columns, m.format, m.experts) for m in self._matrices
         ]
