@@ -71,9 +71,9 @@ def checkpoints(arguments):
 def prewarm(arguments):
     def conversation(server):
         history = [{"role": "system", "content": words(60)}]
-        for _ in range(4):
+        for _ in range(3):
             history.append({"role": "user", "content": words(24)})
-            history.append(server.chat(history, max_tokens=24)["choices"][0]["message"])
+            history.append(server.chat(history, max_tokens=16)["choices"][0]["message"])
 
     def run(server):
         seconds = timed(conversation, server)
@@ -172,7 +172,7 @@ def main():
     parser.add_argument("model")
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--gemm", help=products.__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=14)
     arguments = parser.parse_args()
     for name in arguments.parts:
         parts[name](arguments)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
+from warmstate.kernels.cpu import compact
 from warmstate.kernels.cpu.backend import CpuBackend
 from warmstate.kernels.matrix import FLOAT_TYPES, QUANTISED_TYPES, Matrix, row_bytes
 from warmstate.kernels.ops import AttentionShape, MemoryShape
@@ -67,6 +68,20 @@ def test_every_format_keeps_its_values_in_every_tile_shape(dtype):
     assert np.abs(whole - expected).max() < 5e-6 * np.abs(expected).max()
     for part in parts:
         assert np.array_equal(part, whole[: len(part)])
+
+
+@pytest.mark.parametrize("wild_rows", [range(70), range(150)])
+def test_bf16_weights_of_any_range_keep_their_values(wild_rows):
+    """One-hot inputs read each weight back. The middle rows decide whether 12 bits are used."""
+    pick = np.random.default_rng(0)
+    floors = np.full((150, 1), 125 << 7)
+    floors[wild_rows] = pick.integers(20 << 7, 125 << 7, (len(wild_rows), 1))
+    halves = pick.integers(floors, 140 << 7, (150, 112)) | pick.integers(0, 2, (150, 112)) << 15
+    halves[:3], halves[3:6, ::2] = 0, 0
+    matrix = in_memory(halves.astype(np.uint16).view(np.uint8), "BF16", 112)
+    assert compact.suits(matrix) == (len(wild_rows) < 75)
+    for read in products(matrix, np.eye(112, dtype=np.float32), [112, 1, 3, 8]):
+        assert np.array_equal(read, matrix.floats().T[: len(read)])
 
 
 @pytest.mark.parametrize(("quantize", "peer"), [("int8", "Q8_0"), ("int4", "Q4_0")])

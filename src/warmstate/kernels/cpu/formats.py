@@ -1,9 +1,10 @@
 """How packed weights lie in memory. The layout is the same on every processor.
 
 A *panel* is 16 outputs, one in each vector lane, for the whole depth. A *block* is four panels.
-Two panels take turns in memory, by four inputs, group or header, since one stream is read faster than two.
+Two panels take turns in memory, by a few inputs, a group or a header, since one stream is read faster than two.
 
-Floats: for each input, 16 values. In BF16 a lane's 32 bits hold two consecutive inputs.
+Floats: for each input, 16 values. In BF16 a lane's 32 bits hold two consecutive inputs. BF12 is described in
+compact.py; its panel begins with a float32 scale for each output.
 
 Quantised: for each *group* of 32 inputs, 32 bytes of scales and then `bits` vectors of 64 bytes, in which
 a lane's four bytes belong to four consecutive inputs: one *step*. Up to 6 bits, vector j < 4 holds the low
@@ -16,7 +17,6 @@ from dataclasses import dataclass
 PANEL = 16
 BLOCK = 4 * PANEL
 WEAVE = 2
-TURN_INPUTS = 4
 GROUP = 32
 GROUPS_PER_HEADER = 8
 HEADER_BYTES = 64
@@ -35,6 +35,8 @@ class Format:
     two_level: bool = False
     has_minimum: bool = False
     scales_per_group: int = 1
+    turn_inputs: int = 4
+    lead_bytes: int = 0
 
     @property
     def group_bytes(self) -> int:
@@ -42,11 +44,13 @@ class Format:
 
     def panel_bytes(self, depth: int) -> int:
         groups = -(-depth // GROUP)
-        return groups * self.group_bytes + self.two_level * HEADER_BYTES * -(-groups // GROUPS_PER_HEADER)
+        headers = self.two_level * -(-groups // GROUPS_PER_HEADER)
+        return self.lead_bytes + groups * self.group_bytes + headers * HEADER_BYTES
 
 
 FORMATS = {
     "BF16": Format(16),
+    "BF12": Format(12, turn_inputs=8, lead_bytes=4 * PANEL),
     "F16": Format(16),
     "F32": Format(32),
     "Q8_0": Format(8, True),

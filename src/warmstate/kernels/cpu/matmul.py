@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from warmstate.kernels.cpu.compact import INPUT_SCALE
 from warmstate.kernels.cpu.formats import BLOCK, GROUP, PANEL, RECORD_BYTES
 from warmstate.kernels.cpu.host import HOST
 from warmstate.kernels.cpu.simd import (
@@ -90,11 +91,21 @@ def pack_bytes(job: Pointer, tile: int, scratch: int) -> None:
             ints(record)[11] = -code_offset * np.int32(upper)
 
 
+@inlined
+def _add_strays(strays: int, bounds: int, tile: int, out: int, stride: int, rows: int) -> None:
+    for i in range(3 * longs(bounds)[0], 3 * longs(bounds)[1], 3):
+        output, k, weight = ints(strays)[i], ints(strays)[i + 1], floats(strays)[i + 2]
+        inputs = floats(tile + 4 * (k // 16 * 16 * FLOAT_ROWS + k % 16))
+        for r in range(rows):
+            floats(out)[r * stride + output] += weight * (inputs[16 * r] * np.float32(1 / INPUT_SCALE))
+
+
 def matmul(format_name: str) -> Callable[[Pointer, int, int], None]:
-    tile_rows = tile_shapes(format_name)[-1][0]
+    tile_rows, has_strays = tile_shapes(format_name)[-1][0], format_name == "BF12"
 
     def kernel(job: Pointer, task: int, scratch: int) -> None:
         weights, panel_bytes, blocks, depth, x, tile_bytes, out, stride, keep, groups, span = unpack(job, 11)
+        strays, stray_starts = job[11], job[12]
         tasks_per_group = (blocks + span - 1) // span
         expert, first_tile, first_row, rows = unpack(
             longs(groups + 8 * GROUP_WORDS * (task // tasks_per_group)), 4
@@ -109,5 +120,7 @@ def matmul(format_name: str) -> Callable[[Pointer, int, int], None]:
                 multiply_block(
                     format_name, True, block_weights, panel_bytes, tile, depth, target, stride, height, keep
                 )
+                if has_strays:
+                    _add_strays(strays, stray_starts + 8 * (expert * blocks + block), tile, target, stride, height)
 
     return kernel

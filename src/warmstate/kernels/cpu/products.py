@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from warmstate.kernels.cpu import experts, matmul
+from warmstate.kernels.cpu.compact import INPUT_SCALE
 from warmstate.kernels.cpu.compiler import Compiler
 from warmstate.kernels.cpu.formats import FORMATS, GROUP, RECORD_BYTES
 from warmstate.kernels.cpu.program import Buffer, Program
@@ -29,6 +30,14 @@ class Tiling:
     sources: int = 0  # each tile row's row of the input, if they are not in order
 
 
+@dataclass(frozen=True)
+class Packing:
+    """How a weight wants its input. Weights that agree share one packed copy."""
+
+    scale: float = 1.0
+    rounding: tuple[int, ...] = ()  # the last arguments of pack_bytes
+
+
 def row_tasks(rows: int) -> int:
     return -(-rows // ROWS_PER_TASK)
 
@@ -37,14 +46,15 @@ def _tile_rows(weight: Packed) -> int:
     return tile_shapes(weight.format)[-1][0]
 
 
-def _packing(weight: Packed) -> tuple[int, ...]:
-    """Weights with the same answer can share their packed input."""
+def _packing(weight: Packed) -> Packing:
     layout = FORMATS[weight.format]
-    return (code_offset(layout), layout.scales_per_group) if layout.quantised else ()
+    if layout.quantised:
+        return Packing(rounding=(code_offset(layout), layout.scales_per_group))
+    return Packing(INPUT_SCALE if weight.format == "BF12" else 1.0)
 
 
 def _tile_bytes(weight: Packed) -> int:
-    row_bytes = weight.depth // GROUP * RECORD_BYTES if _packing(weight) else 4 * weight.depth
+    row_bytes = weight.depth // GROUP * RECORD_BYTES if _packing(weight).rounding else 4 * weight.depth
     return _tile_rows(weight) * row_bytes
 
 
@@ -57,7 +67,7 @@ class Products:
         self, program: Program, x: Buffer, weights: list[Packed], tilings: list[Tiling] | None = None
     ) -> list[Buffer]:
         tilings = tilings or [self._in_order(program, x.rows, weight) for weight in weights]
-        packed: dict[tuple[int, ...], int] = {}
+        packed: dict[Packing, int] = {}
         for weight, tiling in zip(weights, tilings, strict=True):
             if _packing(weight) not in packed:
                 packed[_packing(weight)] = self._pack(program, x, None, 1.0, weight, tiling)
@@ -133,10 +143,10 @@ class Products:
     def _pack(
         self, program: Program, x: Buffer, up: Buffer | None, scale: float, weight: Packed, tiling: Tiling
     ) -> int:
-        packed = program.reserve(tiling.tiles * _tile_bytes(weight))
-        kernel = self._compiler.address(matmul.pack_bytes if _packing(weight) else matmul.pack_floats)
+        packed, packing = program.reserve(tiling.tiles * _tile_bytes(weight)), _packing(weight)
+        kernel = self._compiler.address(matmul.pack_bytes if packing.rounding else matmul.pack_floats)
         source = x.address, up.address if up else 0, x.stride, x.rows, x.width, weight.depth, tiling.sources
-        program.jobs.add(kernel, tiling.tiles, *source, float(scale), packed, *_packing(weight))
+        program.jobs.add(kernel, tiling.tiles, *source, scale * packing.scale, packed, *packing.rounding)
         return packed
 
     def _multiply(
@@ -158,5 +168,6 @@ class Products:
             *(self._store.address + weight.offset, weight.panel_bytes, weight.blocks, weight.depth),
             *(packed, _tile_bytes(weight), out.address, out.stride),
             *(self._ones.ctypes.data if add else 0, tiling.groups, span),
+            *self._store.stray_addresses(weight),
             independent=independent,
         )

@@ -11,7 +11,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from warmstate.kernels.cpu.formats import BLOCK, FORMATS, PANEL, TURN_INPUTS, WEAVE
+from warmstate.kernels.cpu.compact import emit_pair
+from warmstate.kernels.cpu.formats import BLOCK, FORMATS, PANEL, WEAVE
 from warmstate.kernels.cpu.host import HOST, Shapes
 from warmstate.kernels.cpu.simd import (
     F32,
@@ -40,33 +41,43 @@ def _emit_float_sums(
     lanes, tile_rows = HOST.lanes, HOST.float_tiles[-1][0]
     reals, words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
     sums = new_sums(b, reals, rows, len(panels) * PANEL // lanes)
-    input_bytes = PANEL * FORMATS[name].bits // 8
+    input_bytes, turn_inputs = PANEL * FORMATS[name].bits // 8, FORMATS[name].turn_inputs
+    lead_bytes = FORMATS[name].lead_bytes
 
     def weights(panel: Value, k: int, lane: int) -> Value:
         if name == "F32":
             return b.load(at(b, panel, k * input_bytes + 4 * lane, reals), align=4)
         if name == "F16":
             return load_halves(b, panel, k * input_bytes + 2 * lane, lanes)
-        pair = b.load(at(b, panel, k // 2 * 2 * input_bytes + 4 * lane, words), align=4)
+        if name == "BF12":
+            pair = emit_pair(b, panel, k // 2, lane, words)
+        else:
+            pair = b.load(at(b, panel, k // 2 * 2 * input_bytes + 4 * lane, words), align=4)
         return b.bitcast(
             b.and_(pair, constant(words, -65536)) if k % 2 else b.shl(pair, constant(words, 16)), reals
         )
 
     with cgutils.for_range(b, b.udiv(depth, I64(16))) as piece:
         piece_x = b.gep(x, [b.mul(piece.index, I64(64 * tile_rows))])
-        piece_offset = b.mul(piece.index, I64(16 * input_bytes * weave))
-        with cgutils.for_range(b, I64(16 // TURN_INPUTS)) as part:
-            inputs = b.gep(piece_x, [b.mul(part.index, I64(4 * TURN_INPUTS))])
-            offset = b.add(piece_offset, b.mul(part.index, I64(TURN_INPUTS * input_bytes * weave)))
-            here = [turn(b, panel, offset, TURN_INPUTS * input_bytes) for panel in panels]
+        piece_offset = b.add(I64(lead_bytes * weave), b.mul(piece.index, I64(16 * input_bytes * weave)))
+        with cgutils.for_range(b, I64(16 // turn_inputs)) as part:
+            inputs = b.gep(piece_x, [b.mul(part.index, I64(4 * turn_inputs))])
+            offset = b.add(piece_offset, b.mul(part.index, I64(turn_inputs * input_bytes * weave)))
+            here = [turn(b, panel, offset, turn_inputs * input_bytes) for panel in panels]
             if weave > 1:  # panels that are not woven are in scratch memory, and so in the cache
-                prefetch_weights(b, here, TURN_INPUTS * input_bytes)
-            for k in range(TURN_INPUTS):
+                prefetch_weights(b, here, turn_inputs * input_bytes)
+            for k in range(turn_inputs):
                 columns = [weights(panel, k, lane) for panel in here for lane in range(0, PANEL, lanes)]
                 for row, row_sums in enumerate(sums):
                     value = broadcast(b, b.load(at(b, inputs, 64 * row + 4 * k, F32)), lanes)
                     for column, running in zip(columns, row_sums, strict=True):
                         b.store(emit_fma(b, value, column, b.load(running)), running)
+    if lead_bytes:
+        leads = [turn(b, panel, I64(0), lead_bytes) for panel in panels]
+        scales = [b.load(at(b, lead, 4 * lane, reals), align=4) for lead in leads for lane in range(0, PANEL, lanes)]
+        for row_sums in sums:
+            for scale, running in zip(scales, row_sums, strict=True):
+                b.store(b.fmul(b.load(running), scale), running)
     return sums
 
 

@@ -1,0 +1,88 @@
+"""BF12: bf16 weights in 12 bits each, with every value kept. Decode waits for memory, so fewer bytes are faster.
+
+Nearly all of a row's weights lie within 15 binades of its largest, so four exponent bits and a power of two for
+the row hold them exactly. The few smaller ones, the *strays*, are stored as zero, listed apart, and added after
+the product.
+
+A stored weight is a bf16 whose bits 11 to 14 are clear. Three vectors hold six inputs so, and two more in those
+bits.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from llvmlite import ir
+from numpy.typing import NDArray
+
+from warmstate.kernels.cpu.formats import BLOCK, PANEL, WEAVE
+from warmstate.kernels.cpu.packing import pack_floats
+from warmstate.kernels.cpu.simd import Builder, Value, at, constant
+from warmstate.kernels.matrix import Bytes, Matrix, to_floats
+
+INPUT_SCALE = 2.0**80  # stored weights are near 2^-120, so inputs are scaled up to keep the products normal
+OWN_BITS = 0x87FF
+# Where the fourth pair's bits travel: the vector, their mask, and how far left they are moved.
+LODGERS = ((0, 0x000F, 11), (1, 0x00F0, 7), (2, 0x0700, 3), (2, 0x8000, -1))
+MAX_STRAY_SHARE = 0.002  # normally distributed weights have a tenth of it
+SAMPLE_ROWS = 16
+
+Halves = NDArray[np.uint16]
+
+
+@dataclass(frozen=True)
+class Compacted:
+    panels: Bytes
+    strays: NDArray[np.int32]  # [count, 3]: output within its block, input, and the bits of a float32
+    strays_per_block: NDArray[np.int64]
+
+
+def _sort_out(halves: Halves) -> tuple[Halves, NDArray[np.bool_], NDArray[np.bool_]]:
+    """How far each row's exponents are lowered, which weights then fit, and which are strays."""
+    magnitudes = halves & 0x7FFF
+    lowered = np.maximum(magnitudes.max(axis=1, keepdims=True) >> 7, 15) - 15
+    fits = magnitudes >= (lowered + 1) << 7
+    return lowered, fits, ~fits & (magnitudes != 0)
+
+
+def suits(source: Matrix) -> bool:
+    """Strays are slow. Dead inputs make many, and show in any few rows."""
+    rows = np.arange(source.rows // 2, source.rows)[:SAMPLE_ROWS]
+    return source.dtype == "BF16" and _sort_out(source.read(rows).view(np.uint16))[2].mean() <= MAX_STRAY_SHARE
+
+
+def compact(data: Bytes, depth: int) -> Compacted:
+    """`data` is [whole blocks of rows, row bytes]."""
+    halves = np.pad(data.view(np.uint16), ((0, 0), (0, depth - data.shape[1] // 2)))
+    lowered, fits, is_stray = _sort_out(halves)
+    pairs = ((halves - (lowered << 7)) * fits).view(np.uint32).reshape(len(data), -1, 4)
+    for vector, mask, shift in LODGERS:
+        bits = pairs[..., 3] & np.uint32(mask * 0x10001)
+        pairs[..., vector] |= bits << shift if shift > 0 else bits >> -shift
+    words = np.ascontiguousarray(pairs[..., :3]).reshape(len(data), -1).view(np.uint8)
+    with np.errstate(over="ignore"):  # an infinite weight makes its output infinite or NaN, as it should
+        scales = (np.exp2(lowered.astype(np.float64)) / INPUT_SCALE).astype(np.float32)
+    parts = scales.view(np.uint8), pack_floats(words, "BF12", depth)
+    panels = np.concatenate([part.reshape(len(data) // (WEAVE * PANEL), -1) for part in parts], axis=1)
+
+    rows, inputs = np.divmod(np.flatnonzero(is_stray), depth)
+    values = to_floats(halves[rows, inputs].view(np.uint8), "BF16").view(np.int32)
+    strays = np.stack([rows % BLOCK, inputs, values], axis=1).astype(np.int32)
+    return Compacted(panels, strays, np.bincount(rows // BLOCK, minlength=len(data) // BLOCK))
+
+
+def emit_pair(b: Builder, turn: Value, pair: int, lane: int, words: ir.VectorType) -> Value:
+    """Two inputs' weights, as BF16 has them."""
+
+    def both(mask: int) -> Value:
+        return constant(words, mask * 0x10001)
+
+    def vector(number: int) -> Value:
+        return b.load(at(b, turn, 64 * number + 4 * lane, words), align=4)
+
+    if pair < 3:
+        return b.and_(vector(pair), both(OWN_BITS))
+    gathered = constant(words, 0)
+    for number, mask, shift in LODGERS:
+        moved = (b.lshr if shift > 0 else b.shl)(vector(number), constant(words, abs(shift)))
+        gathered = b.or_(gathered, b.and_(moved, both(mask)))
+    return gathered
