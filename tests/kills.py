@@ -1,6 +1,6 @@
 """Kills a real server while it writes its cache folder, and checks every answer after each new start.
 
-    python -m tests.kills MODEL --kills 100
+python -m tests.kills MODEL --kills 100
 """
 
 import argparse
@@ -24,13 +24,20 @@ def kill_while_writing(model, kills, seed=0):
     with tempfile.TemporaryDirectory() as disk:
         for _ in range(kills):
             # So little memory that every entry is written at once.
-            with Server(model, "--cache-dir", disk, "--cache-disk", LIMIT_BYTES, "--cache-memory", "1MiB") as server:
+            with Server(
+                model, "--cache-dir", disk, "--cache-disk", LIMIT_BYTES, "--cache-memory", "1MiB"
+            ) as server:
                 processes = [server.process, *server.children]
                 for number in pick.choices(range(len(prompts)), k=4):
                     response = server.complete(prompts[number])
                     assert response["choices"] == expected[number]
                     counts[response["warmstate"]["tier"]] += 1
-                server.http.send(server.http.build_request("POST", "/v1/completions", json={"prompt": pick.choice(prompts), "stream": True}), stream=True)
+                server.http.send(
+                    server.http.build_request(
+                        "POST", "/v1/completions", json={"prompt": pick.choice(prompts), "stream": True}
+                    ),
+                    stream=True,
+                )
                 deadline = time.monotonic() + pick.uniform(0, 0.2)
                 while time.monotonic() < deadline and not any(Path(disk).glob("*/*/*.partial")):
                     pass

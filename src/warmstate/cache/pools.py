@@ -42,7 +42,9 @@ class CacheSpec:
     @property
     def max_extents(self) -> int:
         # KV never takes the room of two slots, so a lone request can run however its pages are scattered.
-        return min((self.budget_bytes - 2 * self.state_bytes) // self.extent_bytes, MAX_TOKENS // self.extent_tokens)
+        return min(
+            (self.budget_bytes - 2 * self.state_bytes) // self.extent_bytes, MAX_TOKENS // self.extent_tokens
+        )
 
     @property
     def max_tokens(self) -> int:

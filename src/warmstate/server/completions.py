@@ -132,16 +132,20 @@ class TextCompletions(OpenAIAdapter):
             yield self.chunk(index, {"text": delta.text, "logprobs": logprobs}, delta.completion)
 
     def _logprobs(self, index: int, entries: Sequence[TokenLogprob]) -> Json | None:
-        offsets = []
+        if not entries:
+            return None
+        offsets, tops = [], []
         for entry in entries:
+            tops.append({self._name(token): value for token, value in entry.top})
+            tops[-1][self._name(entry.token)] = entry.logprob
             offsets.append(self._offsets[index])
             self._offsets[index] += len(self.context.tokenizer.decode([entry.token]))
         return {
             "tokens": [self._name(entry.token) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [{self._name(token): value for token, value in (*entry.top, (entry.token, entry.logprob))} for entry in entries],
+            "top_logprobs": tops,
             "text_offset": offsets,
-        } if entries else None  # fmt: skip
+        }
 
     def _name(self, token: int) -> str:
         data = self.context.tokenizer.token_bytes(token)

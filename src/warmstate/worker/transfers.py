@@ -19,9 +19,7 @@ from warmstate.storage.folder import delete_files
 class Transfers:
     def __init__(self, backend: Backend, folder: Path, page_size: int) -> None:
         self._backend, self._folder, self._page_size = backend, folder, page_size
-        self._reader, self._writer = (
-            DaemonPool(1, f"warmstate-{name}") for name in ("load", "store")
-        )
+        self._reader, self._writer = (DaemonPool(1, f"warmstate-{name}") for name in ("load", "store"))
         self._running: list[Future[TransferResult]] = []
 
     def start(self, plan: StepPlan) -> None:

@@ -1,11 +1,11 @@
-"""BF12: bf16 weights in 12 bits each, with every value kept. Decode waits for memory, so fewer bytes are faster.
+"""BF12: bf16 weights in 12 bits each, with every value kept.
 
-Nearly all of a row's weights lie within 15 binades of its largest, so four exponent bits and a power of two for
-the row hold them exactly. The few smaller ones, the *strays*, are stored as zero, listed apart, and added after
-the product.
+Decode waits for memory, so fewer bytes are faster. Nearly all of a row's weights lie within 15 binades of its
+largest, so four exponent bits and a power of two for the row hold them exactly. The few smaller ones, the
+*strays*, are stored as zero, listed apart, and added after the product.
 
-A stored weight is a bf16 whose bits 11 to 14 are clear. Three vectors hold six inputs so, and two more in those
-bits.
+A stored weight is a bf16 whose bits 11 to 14 are clear. Three vectors hold six inputs so, and two more in
+those bits.
 """
 
 from dataclasses import dataclass
@@ -47,7 +47,9 @@ def _sort_out(halves: Halves) -> tuple[Halves, NDArray[np.bool_], NDArray[np.boo
 def suits(source: Matrix) -> bool:
     """Strays are slow. Dead inputs make many, and show in any few rows."""
     rows = np.arange(source.rows // 2, source.rows)[:SAMPLE_ROWS]
-    return source.dtype == "BF16" and _sort_out(source.read(rows).view(np.uint16))[2].mean() <= MAX_STRAY_SHARE
+    return (
+        source.dtype == "BF16" and _sort_out(source.read(rows).view(np.uint16))[2].mean() <= MAX_STRAY_SHARE
+    )
 
 
 def compact(data: Bytes, depth: int) -> Compacted:

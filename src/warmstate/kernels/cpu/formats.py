@@ -1,7 +1,7 @@
 """How packed weights lie in memory. The layout is the same on every processor.
 
 A *panel* is 16 outputs, one in each vector lane, for the whole depth. A *block* is four panels.
-Two panels take turns in memory, by a few inputs, a group or a header, since one stream is read faster than two.
+Two panels take turns in memory, by a few inputs, a group or a header: one stream is read faster than two.
 
 Floats: for each input, 16 values. In BF16 a lane's 32 bits hold two consecutive inputs. BF12 is described in
 compact.py; its panel begins with a float32 scale for each output.

@@ -1,9 +1,6 @@
 """Takes the quantised blocks of GGUF files apart. The block layouts are those of ggml."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from warmstate.kernels.cpu.packing import Codes
 from warmstate.kernels.matrix import Bytes
@@ -14,7 +11,6 @@ BLOCK_BYTES = {"Q8_0": 34, "Q4_0": 18, "Q5_0": 22, "Q4_K": 144, "Q5_K": 176, "Q6
 def split_blocks(data: Bytes, dtype: str) -> Codes:
     rows, blocks = len(data), data.reshape(-1, BLOCK_BYTES[dtype])
     factors = None
-    codes: NDArray[Any]
     if dtype == "Q8_0":
         codes, scales = blocks[:, 2:], blocks[:, :2]
     elif dtype in ("Q4_0", "Q5_0"):
@@ -22,7 +18,8 @@ def split_blocks(data: Bytes, dtype: str) -> Codes:
         if dtype == "Q5_0":
             codes |= np.unpackbits(blocks[:, 2:6], axis=1, bitorder="little") << 4
     elif dtype == "Q6_K":
-        codes = _fields(blocks[:, :128], 64, 4) | _fields(blocks[:, 128:192], 32, 2) << 4
+        codes = _fields(blocks[:, :128], 64, 4)
+        codes |= _fields(blocks[:, 128:192], 32, 2) << 4
         scales, factors = blocks[:, 192:208], np.tile(blocks[:, 208:], 2)
     else:
         codes, scales, factors = (

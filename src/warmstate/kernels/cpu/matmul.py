@@ -121,6 +121,8 @@ def matmul(format_name: str) -> Callable[[Pointer, int, int], None]:
                     format_name, True, block_weights, panel_bytes, tile, depth, target, stride, height, keep
                 )
                 if has_strays:
-                    _add_strays(strays, stray_starts + 8 * (expert * blocks + block), tile, target, stride, height)
+                    _add_strays(
+                        strays, stray_starts + 8 * (expert * blocks + block), tile, target, stride, height
+                    )
 
     return kernel

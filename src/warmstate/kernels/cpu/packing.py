@@ -21,7 +21,9 @@ def pack_floats(data: Bytes, format_name: str, depth: int) -> Bytes:
     """`data` is [whole blocks of rows, row bytes]."""
     data = np.pad(data, ((0, 0), (0, depth * FORMATS[format_name].bits // 8 - data.shape[1])))
     units = data.view(np.uint16 if format_name == "F16" else np.uint32)
-    turns = units.reshape(len(units) // (WEAVE * PANEL), WEAVE, PANEL, depth // FORMATS[format_name].turn_inputs, -1)
+    turns = units.reshape(
+        len(units) // (WEAVE * PANEL), WEAVE, PANEL, depth // FORMATS[format_name].turn_inputs, -1
+    )
     return np.ascontiguousarray(turns.transpose(0, 3, 1, 4, 2)).view(np.uint8)
 
 

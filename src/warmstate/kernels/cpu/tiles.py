@@ -74,7 +74,9 @@ def _emit_float_sums(
                         b.store(emit_fma(b, value, column, b.load(running)), running)
     if lead_bytes:
         leads = [turn(b, panel, I64(0), lead_bytes) for panel in panels]
-        scales = [b.load(at(b, lead, 4 * lane, reals), align=4) for lead in leads for lane in range(0, PANEL, lanes)]
+        scales = [
+            b.load(at(b, lead, 4 * lane, reals), align=4) for lead in leads for lane in range(0, PANEL, lanes)
+        ]
         for row_sums in sums:
             for scale, running in zip(scales, row_sums, strict=True):
                 b.store(b.fmul(b.load(running), scale), running)
