@@ -9,7 +9,7 @@ run: .venv/base
 	$(BIN)/warmstate serve $(MODEL) $(ARGS)
 
 test: .venv/dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -58,7 +58,7 @@ class CachedModel:
                 past.update(keys[None], values[None], layer)
 
         tokens = torch.from_numpy(lease.tokens.ids[span.start : span.stop]).long()
-        logits = self.model(tokens[None], past_key_values=past, logits_to_keep=1).logits[0, -1]
+        logits = self.model(tokens[None], cache=past, logits_to_keep=1).logits[0, -1]
 
         # Only the live slot and the row's own pages are ever written.
         for number, layer in enumerate(self.linear):

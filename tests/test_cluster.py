@@ -52,6 +52,13 @@ def test_keys_streams_and_accounts_are_those_of_one_server(cluster):
     assert cluster.http.delete("/v1/cache").json()["used_bytes"] == 0
 
 
+def test_a_disconnect_stops_the_replica(cluster):
+    body = {"prompt": words(20), "max_tokens": 100_000, "ignore_eos": True, "logprobs": 20, "stream": True}
+    with cluster.http.stream("POST", "/v1/completions", json=body) as response:
+        next(line for line in response.iter_lines() if line.startswith("data: {"))
+    assert cluster.settle()["evictable_tokens"] < 50_000
+
+
 def test_a_local_ray_listens_only_on_loopback(cluster):
     for process in cluster.children:
         for connection in process.net_connections("tcp"):

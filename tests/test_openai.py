@@ -75,9 +75,8 @@ def test_completions_take_text_or_ids_and_give_log_probabilities(server):
 
 def test_n_choices_differ_and_compute_the_prompt_once(server):
     before = server.settle()["counts"].get("computed_tokens", 0)
-    response = server.chat(
-        [user(700)], n=4, temperature=1, seed=3, max_tokens=5, logprobs=True, top_logprobs=2, ignore_eos=True
-    )
+    sampling = {"temperature": 1, "seed": 3, "max_tokens": 5, "ignore_eos": True}
+    response = server.chat([user(700)], n=4, logprobs=True, top_logprobs=2, cache_salt="choices", **sampling)
     assert len({choice["message"]["content"] for choice in response["choices"]}) == 4
     assert [len(entry["top_logprobs"]) for entry in response["choices"][3]["logprobs"]["content"]] == [2] * 5
     assert (cached(response), response["usage"]["completion_tokens"]) == (0, 20)

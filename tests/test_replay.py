@@ -5,7 +5,8 @@ import re
 import pytest
 
 from tests.servers import Server, cached, run_cli, words
-from warmstate.cache import CacheSpec
+from warmstate.cache import CacheSpec, Kind
+from warmstate.cache.reuse import Lineage, ReuseModel, cohort_of, pool_evidence
 from warmstate.errors import WarmstateError
 from warmstate.models.config import read_config
 from warmstate.models.memory import memory_shape
@@ -147,3 +148,17 @@ def test_routing_by_checkpoint_comes_near_one_large_cache(shared):
     )
     assert routed.hit_rate >= 0.9 * replay(trace, of_27b(shared, 512)).hit_rate > blind.hit_rate
     assert max(routed.load_spread, routed.request_spread) <= 1.5
+
+
+def test_a_replica_learns_from_the_traffic_of_another():
+    busy, idle = ReuseModel(), ReuseModel()
+    cohort = cohort_of(Kind.STRIDE, Lineage())
+    prior = ReuseModel().rate(cohort, 0)
+    for _ in range(64):
+        mark = busy.new_mark(Kind.STRIDE, Lineage())
+        busy.tick()
+        busy.record_reuse(mark)
+    pooled = pool_evidence([busy.exchange(None), idle.exchange(None)])
+    busy.exchange(pooled), idle.exchange(pooled)
+    assert idle.now == 32
+    assert idle.rate(cohort, 0) == busy.rate(cohort, 0) > 100 * prior

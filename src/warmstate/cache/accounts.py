@@ -13,20 +13,28 @@ from warmstate.cache.tree import Checkpoint, Node
 from warmstate.plan import NO_SLOT
 
 SUMMARY_KEYS = 2048
+SUMMARY_VICTIMS = 256
 
 
 class Summary(NamedTuple):
     """What a router needs to know of a cache."""
 
     keys: list[PrefixKey]  # of the latest checkpoints that are no mere guess
-    price: float  # of a token's room: the tokens a request that recent victims were expected to save
+    room: list[float]  # rising numbers of new tokens
+    losses: list[float]  # for each, what would be evicted for it, in tokens saved a request
+
+    def loss(self, new_tokens: int) -> float:
+        return float(np.interp(new_tokens, self.room, self.losses))
 
 
 def summary(cache: PrefixCache) -> Summary:
     checkpoints = reversed(cache.table.by_digest.values())
     proven = (each.key for each in checkpoints if each.node.mark and not each.node.mark.speculative)
-    price = cache.evictor.recent_worth * cache.spec.kv_bytes_per_token
-    return Summary(list(islice(proven, SUMMARY_KEYS)), price)
+    spec = cache.spec
+    free = spec.budget_bytes - cache.memory.used_bytes - 2 * spec.state_bytes
+    worths, sizes = np.array([(0.0, free), *cache.evictor.next_victims(SUMMARY_VICTIMS)]).T
+    room, losses = sizes.cumsum() / spec.kv_bytes_per_token, (worths * sizes).cumsum()
+    return Summary(list(islice(proven, SUMMARY_KEYS)), room.tolist(), losses.tolist())
 
 
 def accounts(cache: PrefixCache) -> dict[str, int]:

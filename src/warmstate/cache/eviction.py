@@ -7,7 +7,7 @@ again before it is evicted, and a few of the stalest are refreshed with every re
 import heapq
 import math
 from collections import Counter, OrderedDict
-from itertools import count, islice
+from itertools import chain, count, islice
 
 from warmstate.cache.checkpoints import CheckpointTable
 from warmstate.cache.hints import Hints
@@ -17,7 +17,6 @@ from warmstate.cache.value import Policy
 
 REFRESHED_PER_REQUEST = 24
 REFRESHED_ANCESTORS = 8
-RECENT_SHARE = 0.1  # of the budget
 
 Entry = tuple[float, int, Node]
 
@@ -33,7 +32,6 @@ class Evictor:
         self._proven: list[Entry] = []
         self._current: OrderedDict[Node, int] = OrderedDict()  # each candidate's latest entry, stalest first
         self._serial = count()
-        self.recent_worth = 0.0  # of the bytes evicted lately
 
     def consider(self, node: Node) -> None:
         """Call after anything that may have made `node` evictable, or worth less."""
@@ -59,6 +57,25 @@ class Evictor:
         for node in list(islice(self._current, REFRESHED_PER_REQUEST)):
             self.consider(node)
 
+    def next_victims(self, limit: int) -> list[tuple[float, int]]:
+        """The cheapest leaves, each with its unbranched chain: their worth, and the bytes that they hold."""
+        spec, entries = self._memory.spec, chain(self._speculative, self._proven)
+        worths = {
+            node: max(0.0, worth) for worth, serial, node in entries if self._current.get(node) == serial
+        }
+        victims = []
+        for leaf in heapq.nsmallest(
+            limit, (n for n in worths if not n.live_children), key=worths.__getitem__
+        ):
+            node, loss, size, worth = leaf, 0.0, 0, worths[leaf]
+            while node.parent is not None and node.live_children <= 1 and not node.lock_ref:
+                if node.checkpoint and node is not leaf:  # its own worth stands for the KV above it too
+                    loss, worth = loss + worths.get(node, 0.0) * spec.state_bytes, 0.0
+                held = spec.kv_bytes_per_token * node.length + spec.state_bytes * bool(node.checkpoint)
+                node, loss, size = node.parent, loss + worth * held, size + held
+            victims.append((loss / max(1, size), size))
+        return sorted(victims)
+
     def make_room(
         self,
         pages: int,
@@ -74,12 +91,7 @@ class Evictor:
             return False
         while not self._memory.fits(pages, slots):
             if victim := self._cheapest(worth, speculative):
-                used, lost = self._memory.used_bytes, max(0.0, self._worth(victim) or 0.0)
                 self.evict(victim)
-                share = min(
-                    1.0, (used - self._memory.used_bytes) / (RECENT_SHARE * self._memory.spec.budget_bytes)
-                )
-                self.recent_worth += share * (lost - self.recent_worth)
             elif override_hints and self.hints.expiry:
                 self.hints.drop_oldest()
             else:

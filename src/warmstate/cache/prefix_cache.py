@@ -47,15 +47,15 @@ class PrefixCache:
         self.memory = Memory(spec)
         self.table = CheckpointTable(self.memory)
         self._stateful = spec.state_bytes > 0
-        self._reuse = ReuseModel()
+        self.reuse = ReuseModel()
         self._placement = placement or DefaultPlacement()
         trace_bytes = int(np.clip(TRACE_SHARE * spec.budget_bytes, *TRACE_BYTES_RANGE))
-        self.tree = RadixTree(spec.page_size, trace_bytes, on_forget=self._reuse.retire)
+        self.tree = RadixTree(spec.page_size, trace_bytes, on_forget=self.reuse.retire)
         self.evictor = Evictor(
-            self.memory, self.tree, self.table, POLICIES[policy](spec, self._reuse), self.counts
+            self.memory, self.tree, self.table, POLICIES[policy](spec, self.reuse), self.counts
         )
         self.promoter = Promoter(
-            self.memory, self.tree, self.table, self.evictor, self._reuse, self._placement, self.counts
+            self.memory, self.tree, self.table, self.evictor, self.reuse, self._placement, self.counts
         )
 
     def peek(self, tokens: Sequence[int] | Ids, salt: str = "") -> Match:
@@ -263,9 +263,9 @@ class PrefixCache:
                 self.evictor.hints.keep(node, keep.seconds)
 
     def _learn_from(self, lease: Lease, found: MatchResult) -> None:
-        self._reuse.tick()
+        self.reuse.tick()
         if found.deepest_mark:
-            self._reuse.record_reuse(found.deepest_mark)
+            self.reuse.record_reuse(found.deepest_mark)
         self.evictor.refresh_stalest()
         for node in lease.last_node.ancestry():
             if node.prewarmed:

@@ -7,6 +7,7 @@ conversation's turn and the request's size.
 """
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -48,6 +49,18 @@ PRIOR_REUSES = 4.0
 Cohort = tuple[int, int, int, int]
 
 
+class Evidence(NamedTuple):
+    """What replicas tell each other, so that each learns from the traffic of all."""
+
+    counts: NDArray[np.float32]  # marks reused, and marks that lasted unused: [2, age bucket, *SHAPE]
+    requests: float  # since the last exchange
+
+
+def pool_evidence(parts: Sequence[Evidence]) -> Evidence:
+    counts, requests = zip(*parts, strict=True)
+    return Evidence(np.sum(counts, axis=0), sum(requests) / len(requests))
+
+
 class Lineage(NamedTuple):
     """The request that made a mark: how many turns came before it, and how many tokens it added."""
 
@@ -83,19 +96,42 @@ class ReuseModel:
         self.now = 0
         self._edges = np.array(AGES)
         self._waiting = np.zeros((HORIZON, *SHAPE), np.int16)  # marks not reused yet, by birth
-        self._reused = np.zeros((len(AGES) - 1, *SHAPE), np.float32)  # by the age bucket of the reuse
-        self._outlived = np.zeros_like(self._reused)  # marks that passed through a bucket unused
+        self._counts = np.zeros((2, len(AGES) - 1, *SHAPE), np.float32)
+        self._reused, self._outlived = self._counts
+        self._borrowed = np.zeros_like(self._counts)  # from other replicas
+        self._lent = Evidence(np.zeros_like(self._counts), 0)
+        self._requests = 0
+        self._lag = 0.0  # ticks behind the replicas' mean
         self._rates: dict[Cohort, list[float]] = {}
         self._hazards: dict[tuple[int, int], NDArray[np.float64]] = {}
 
     def tick(self) -> None:
+        self._requests += 1
+        if self._lag <= -1:
+            self._lag += 1
+        else:
+            self._advance()
+
+    def exchange(self, pooled: Evidence | None) -> Evidence:
+        """`pooled` is made of what all replicas returned last time.
+
+        Their clocks keep pace too, or one whose entries look valuable would get no requests, and never age.
+        """
+        if pooled is not None:
+            self._borrowed = np.maximum(pooled.counts - self._lent.counts, 0)
+            self._lag += pooled.requests - self._lent.requests
+            while self._lag >= 1:
+                self._lag -= 1
+                self._advance()
+        self._lent, self._requests = Evidence(self._counts.copy(), self._requests), 0
+        return self._lent
+
+    def _advance(self) -> None:
         self.now += 1
         self._outlived += self._waiting[(self.now - self._edges[1:]) % HORIZON]
         self._waiting[self.now % HORIZON] = 0
         if self.now % REFRESH_REQUESTS == 0:
-            fade = 0.5 ** (REFRESH_REQUESTS / HALF_LIFE_REQUESTS)
-            self._reused *= fade
-            self._outlived *= fade
+            self._counts *= 0.5 ** (REFRESH_REQUESTS / HALF_LIFE_REQUESTS)
             self._rates.clear()
             self._hazards.clear()
 
@@ -131,7 +167,7 @@ class ReuseModel:
 
     def _estimate(self, cohort: Cohort) -> list[float]:
         base = self._base_hazard(cohort[0], cohort[1])
-        reused, outlived = self._reused[:, *cohort], self._outlived[:, *cohort]
+        reused, outlived = self._counts[:, :, *cohort] + self._borrowed[:, :, *cohort]
         prior = PRIOR_TURN_FACTOR[cohort[2]] if cohort[1] == 0 else 1.0
         factor = (reused.sum() + PRIOR_REUSES * prior) / ((reused + outlived) @ base + PRIOR_REUSES)
         hazard = np.minimum(1 - (1 - base) ** factor, 0.95)
@@ -150,8 +186,8 @@ class ReuseModel:
                 chance = max(chance, PRIOR_CHANCE[Kind.PROMPT])
             unused = 1 - chance * self._edges / (self._edges + PRIOR_MEDIAN_AGE)
             prior = 1 - unused[1:] / unused[:-1]
-            reused = self._reused[:, kind, reuse_step].sum(axis=(1, 2))
-            outlived = self._outlived[:, kind, reuse_step].sum(axis=(1, 2))
+            seen = self._counts[:, :, kind, reuse_step] + self._borrowed[:, :, kind, reuse_step]
+            reused, outlived = seen.sum(axis=(2, 3))
             self._hazards[kind, reuse_step] = (reused + PRIOR_MARKS * prior) / (
                 reused + outlived + PRIOR_MARKS
             )

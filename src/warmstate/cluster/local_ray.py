@@ -12,6 +12,8 @@ OBJECT_STORE_BYTES = 256 << 20
 def prepare_environment(local: bool) -> None:
     """Before Ray is imported."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Otherwise replies over 100 kB go through Ray's object store, where a race in Ray can abort this process.
+    os.environ["RAY_SERVE_USE_GRPC_BY_DEFAULT"] = "1"
     if local:
         # Despite its name, this is how Ray is told to stay on loopback on any system.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"

@@ -11,6 +11,7 @@ from typing import Any
 
 from ray import serve
 
+from warmstate.cache.reuse import Evidence
 from warmstate.cluster.local_ray import confine_replica
 from warmstate.engine.assets import find_model
 from warmstate.engine.jobs import Job, Limits, Update
@@ -65,6 +66,9 @@ class Replica:
 
     async def clear(self, salt_prefix: str) -> None:
         await asyncio.to_thread(self._loop.clear, salt_prefix)
+
+    async def exchange_evidence(self, pooled: Evidence | None) -> Evidence:
+        return await asyncio.to_thread(self._loop.exchange_evidence, pooled)
 
     async def record_routing_stats(self) -> dict[str, Any]:
         return {"serial": next(self._serial), "summary": await asyncio.to_thread(self._loop.summary)}

@@ -15,7 +15,7 @@ FREE_LOAD = 1.25  # times the mean; only load above this weighs against a hit
 LOAD_WEIGHT = 0.2  # tokens of hit given up for each token of excess load
 REPORTS_REMEMBERED = 3  # a choice is trusted for so many of the replica's reports after its request ended
 TEXT_GAIN = 0.5  # of tokens that a replica was sent, against tokens that it reports a checkpoint for
-EVICTION_REQUESTS = 8  # for so many requests, what a prompt would evict counts as missed
+EVICTION_REQUESTS = 32  # for so many requests, what a prompt would evict counts as missed
 MAX_TEXT_ANCHORS = 1 << 18
 
 
@@ -106,10 +106,9 @@ class CheckpointRouter(Router):
         super().__init__()
         self._index = KeyIndex()
         self._holders: dict[PrefixKey, Counter[str]] = {}
-        self._reported: dict[str, set[PrefixKey]] = {}
+        self._reported: dict[str, Summary] = {}
         self._choices: dict[str, _Choice] = {}
         self._uses: Counter[PrefixKey] = Counter()
-        self._prices: dict[str, float] = {}
         self._sent = SentText()
 
     def choose(
@@ -131,9 +130,8 @@ class CheckpointRouter(Router):
             # Beyond all checkpoints, text still counts: its replica may have a speculative one, and only
             # there can the cache see a branch point, or learn that an evicted conversation came back.
             gains[replica] += TEXT_GAIN * max(0, sent.get(replica, 0) - reached)
-            gains[replica] -= (
-                EVICTION_REQUESTS * self._prices.get(replica, 0.0) * (len(tokens) - hits.get(replica, 0))
-            )
+            if summary := self._reported.get(replica):
+                gains[replica] -= EVICTION_REQUESTS * summary.loss(len(tokens) - hits.get(replica, 0))
         chosen = self._balance(request, len(tokens), hits, gains)
         self._sent.add(text, chosen)
 
@@ -147,9 +145,8 @@ class CheckpointRouter(Router):
         return chosen
 
     def report(self, replica: str, summary: Summary) -> None:
-        old, new = self._reported.get(replica, set()), set(summary.keys)
-        self._prices[replica] = summary.price
-        self._reported[replica] = new
+        old, new = set(self._reported[replica].keys if replica in self._reported else ()), set(summary.keys)
+        self._reported[replica] = summary
         self._count(replica, new - old, +1)
         self._count(replica, old - new, -1)
         for request, choice in list(self._choices.items()):
@@ -161,8 +158,7 @@ class CheckpointRouter(Router):
     def _forget_all_but(self, replicas: Sequence[str]) -> None:
         alive = set(replicas)
         for replica in self._reported.keys() - alive:
-            self._count(replica, self._reported.pop(replica), -1)
-            del self._prices[replica]
+            self._count(replica, self._reported.pop(replica).keys, -1)
         for request in [request for request, choice in self._choices.items() if choice.replica not in alive]:
             self._drop_choice(request)
             self.finished(request)

@@ -1,6 +1,7 @@
 """Replicas on Ray Serve, behind the interface of one step loop. Ray does membership, health and restarts."""
 
 import asyncio
+import contextlib
 import logging
 import threading
 from collections import Counter
@@ -10,6 +11,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from warmstate.cache.reuse import pool_evidence
 from warmstate.cluster.local_ray import start_local_ray
 from warmstate.cluster.ray_router import router_config
 from warmstate.cluster.replica import Replica
@@ -24,12 +26,13 @@ APPLICATION = "warmstate"
 ATTEMPTS = 3
 NO_REPLICA_SECONDS = 120.0
 CONTROL_SECONDS = 30.0
+EXCHANGE_SECONDS = 2.0
 
 
 class Cluster:
     def __init__(self, model: str, options: EngineOptions, replicas: int, address: str | None) -> None:
         self._capacity, self._unfinished = replicas * (options.max_running + options.max_queue), 0
-        self._lock, self._closed = threading.Lock(), False
+        self._lock, self._closed = threading.Lock(), threading.Event()
         self._relays: set[asyncio.Task[Any]] = set()
         options = replace(options, progress=False, cache_disk=parse_size(options.cache_disk) // replicas)
         try:
@@ -78,10 +81,11 @@ class Cluster:
         self.limits: Limits = min(self._ask_all("limits"), key=lambda limits: limits.max_model_len)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="warmstate-relay", daemon=True).start()
+        threading.Thread(target=self._pool_evidence, name="warmstate-evidence", daemon=True).start()
 
     @property
     def ready(self) -> bool:
-        application = None if self._closed else serve.status().applications.get(APPLICATION)
+        application = None if self._closed.is_set() else serve.status().applications.get(APPLICATION)
         return bool(
             application
             and any(each.replica_states.get("RUNNING") for each in application.deployments.values())
@@ -89,7 +93,7 @@ class Cluster:
 
     def submit(self, jobs: list[tuple[Job, Listener]]) -> Cancel:
         with self._lock:
-            if self._closed:
+            if self._closed.is_set():
                 raise EngineError("the engine is closed")
             if self._unfinished + len(jobs) > self._capacity:
                 raise OverloadedError("the queue is full: try again shortly")
@@ -122,11 +126,18 @@ class Cluster:
 
     def close(self) -> None:
         with self._lock:
-            was_closed, self._closed = self._closed, True
+            was_closed = self._closed.is_set()
+            self._closed.set()
         if not was_closed:
             self._loop.call_soon_threadsafe(lambda: [relay.cancel() for relay in self._relays])
             serve.delete(APPLICATION)
             ray.shutdown()
+
+    def _pool_evidence(self) -> None:
+        pooled = None
+        while not self._closed.wait(EXCHANGE_SECONDS):
+            with contextlib.suppress(EngineError):
+                pooled = pool_evidence(self._ask_all("exchange_evidence", pooled))
 
     def _count_out(self, _: object) -> None:
         with self._lock:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from warmstate.cache import Match, accounts
 from warmstate.cache.accounts import Summary, outline, summary
+from warmstate.cache.reuse import Evidence
 from warmstate.cache.tokens import TokenList
 from warmstate.chat.grammar import Constraint
 from warmstate.chat.tokenizer import TextStream
@@ -108,6 +109,9 @@ class StepLoop:
 
     def summary(self) -> Summary:
         return self._call(lambda: summary(self._runtime.scheduler.cache))
+
+    def exchange_evidence(self, pooled: Evidence | None) -> Evidence:
+        return self._call(lambda: self._runtime.scheduler.cache.reuse.exchange(pooled))
 
     def close(self) -> None:
         """Ends what still runs, and writes what is queued for the disk, within a bound."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from warmstate.cache import CacheSpec, Match, PrefixCache
 from warmstate.cache.accounts import summary
+from warmstate.cache.reuse import pool_evidence
 from warmstate.cache.tokens import Ids, TokenList
 from warmstate.cache.tree import RadixTree
 from warmstate.cluster.routing import ROUTERS
@@ -15,6 +16,7 @@ from warmstate.scheduler.request import Request
 from warmstate.scheduler.scheduler import Scheduler
 
 LOSSES = ("kv_evicted", "checkpoint_evicted", "no_checkpoint", "too_long")
+EXCHANGE_REQUESTS = 4  # for each replica: how often they pool their reuse statistics
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ def replay(
     lost, reused = dict.fromkeys(LOSSES, 0), 0
     computed: Counter[str] = Counter()
     served: Counter[str] = Counter()
+    pooled = None
     for number, (traced, ceiling) in enumerate(zip(trace, possible, strict=True)):
         tokens, name = traced.tokens(), names[0]
         if replicas > 1:
@@ -81,6 +84,8 @@ def replay(
             router.finished(str(number))
             reporter = names[number % replicas]  # in turn, so that reports lag as real ones do
             router.report(reporter, summary(schedulers[reporter].cache))
+            if number % (EXCHANGE_REQUESTS * replicas) == 0:
+                pooled = pool_evidence([each.cache.reuse.exchange(pooled) for each in schedulers.values()])
         on_request()
     total = sum(request.input_length for request in trace)
     spreads = [max(counts.values()) * replicas / counts.total() for counts in (computed, served)]
