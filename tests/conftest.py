@@ -1,5 +1,6 @@
 import logging
 import os
+import random
 from functools import cache
 from pathlib import Path
 
@@ -16,6 +17,12 @@ def derived_files(tmp_path_factory):
     os.environ.setdefault("WARMSTATE_HOME", str(tmp_path_factory.mktemp("home")))
     os.environ.pop("WARMSTATE_API_KEY", None)
     logging.getLogger("httpx").setLevel(logging.WARNING)
+
+
+@pytest.fixture(autouse=True)
+def seeded(request):
+    """Each test draws text of its own, and the same on every run."""
+    random.seed(request.node.nodeid)
 
 
 @pytest.fixture(scope="session")

@@ -15,29 +15,12 @@ import psutil
 
 WARMSTATE = [sys.executable, "-m", "warmstate"]
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
-WORDS = [
-    "time",
-    "year",
-    "people",
-    "way",
-    "day",
-    "man",
-    "thing",
-    "woman",
-    "life",
-    "child",
-    "world",
-    "school",
-    "state",
-    "family",
-    "student",
-    "group",
-]
+WORDS = "time year people way day man thing woman life child world school state family student group"
 
 
 def words(count, seed=None):
     """Text of exactly so many tokens."""
-    return " ".join(random.Random(seed).choices(WORDS, k=count))
+    return " ".join((random if seed is None else random.Random(seed)).choices(WORDS.split(), k=count))
 
 
 def free_port():

@@ -146,7 +146,7 @@ def test_structured_output(server):
     jsonschema.validate(
         content({"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}}), SCHEMA
     )
-    assert content({"type": "json_object"}, logit_bias={"109": 100}) == {}  # 109 is "}"
+    assert content({"type": "json_object"}, logit_bias={"107": 100, "109": 100}) == {}  # the two braces
     with pytest.raises(openai.BadRequestError, match="cannot be enforced"):
         content({"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "nonsense"}}})
 
