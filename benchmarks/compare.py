@@ -79,7 +79,7 @@ def in_transformers(model, case):
         output = model(torch.tensor([fresh_prompt(case.prompt)] * case.at_once), logits_to_keep=1)
         prefilled, steps = time.perf_counter(), min(case.reply, 12)
         for _ in range(steps):
-            output = model(output.logits.argmax(-1), cache=output.past_key_values)
+            output = model(output.logits.argmax(-1), cache=output.cache)
     return {
         "prefill": case.prompt / (prefilled - started),
         "decode": steps * case.at_once / (time.perf_counter() - prefilled),

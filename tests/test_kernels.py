@@ -62,8 +62,8 @@ def exact_in_int8(rows, columns):
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES + QUANTISED_TYPES)
 def test_every_format_keeps_its_values_in_every_tile_shape(dtype):
-    matrix, x = random_matrix(dtype, 83, 512), exact_in_int8(29, 512)
-    whole, *parts = products(matrix, x, [29, *range(1, 14)])
+    matrix, x = random_matrix(dtype, 83, 512), exact_in_int8(89, 512)
+    whole, *parts = products(matrix, x, [89, 29, *range(1, 14)])
     expected = x.astype(np.float64) @ matrix.floats().T.astype(np.float64)
     assert np.abs(whole - expected).max() < 5e-6 * np.abs(expected).max()
     for part in parts:

@@ -12,11 +12,26 @@ from dataclasses import dataclass
 
 import numpy as np
 from llvmlite import ir
+from numba import types
 from numpy.typing import NDArray
 
 from warmstate.kernels.cpu.formats import BLOCK, PANEL, WEAVE
 from warmstate.kernels.cpu.packing import pack_floats
-from warmstate.kernels.cpu.simd import Builder, Value, at, constant
+from warmstate.kernels.cpu.simd import (
+    I8,
+    I32,
+    INT,
+    Builder,
+    Value,
+    at,
+    constant,
+    floats,
+    helper,
+    load,
+    primitive,
+    store,
+)
+from warmstate.kernels.cpu.tile_parts import prefetch_weights
 from warmstate.kernels.matrix import Bytes, Matrix, to_floats
 
 INPUT_SCALE = 2.0**80  # stored weights are near 2^-120, so inputs are scaled up to keep the products normal
@@ -88,3 +103,24 @@ def emit_pair(b: Builder, turn: Value, pair: int, lane: int, words: ir.VectorTyp
         moved = (b.lshr if shift > 0 else b.shl)(vector(number), constant(words, abs(shift)))
         gathered = b.or_(gathered, b.and_(moved, both(mask)))
     return gathered
+
+
+@primitive(types.void, INT, INT)
+def _widen_turn(b: Builder, source: Value, target: Value) -> None:
+    words = ir.VectorType(I32, PANEL)
+    source, target = (b.inttoptr(address, I8.as_pointer()) for address in (source, target))
+    prefetch_weights(b, [source], 3 * 64)
+    for pair, value in enumerate([emit_pair(b, source, pair, 0, words) for pair in range(4)]):
+        b.store(value, at(b, target, 64 * pair, words), align=4)
+
+
+@helper
+def widen(source: int, target: int, depth: int) -> None:
+    """One block, as BF12_WIDE: where many rows meet it, taking the bits apart once is cheaper."""
+    for _ in range(BLOCK // PANEL // WEAVE):
+        for _ in range(WEAVE):
+            store(floats(target), 0, load(floats(source), 0))
+            source, target = source + 64, target + 64
+        for _ in range(WEAVE * depth // 8):
+            _widen_turn(source, target)
+            source, target = source + 3 * 64, target + 4 * 64

@@ -51,6 +51,7 @@ class Format:
 FORMATS = {
     "BF16": Format(16),
     "BF12": Format(12, turn_inputs=8, lead_bytes=4 * PANEL),
+    "BF12_WIDE": Format(16, turn_inputs=8, lead_bytes=4 * PANEL),  # only ever in scratch memory
     "F16": Format(16),
     "F32": Format(32),
     "Q8_0": Format(8, True),

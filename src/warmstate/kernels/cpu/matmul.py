@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from warmstate.kernels.cpu.compact import INPUT_SCALE
+from warmstate.kernels.cpu.compact import INPUT_SCALE, widen
 from warmstate.kernels.cpu.formats import BLOCK, GROUP, PANEL, RECORD_BYTES
 from warmstate.kernels.cpu.host import HOST
 from warmstate.kernels.cpu.simd import (
@@ -28,11 +28,13 @@ from warmstate.kernels.cpu.simd import (
     total,
     unpack,
 )
+from warmstate.kernels.cpu.threads import SCRATCH_BYTES
 from warmstate.kernels.cpu.tiles import multiply_block, tile_shapes
 
 FLOAT_ROWS, BYTE_ROWS = HOST.float_tiles[-1][0], HOST.byte_tiles[-1][0]
 # For each number of rows, how many the tile that takes them reads.
 FLOAT_ROWS_READ = tuple(min(h for h, _ in HOST.float_tiles if h >= rows) for rows in range(FLOAT_ROWS + 1))
+DIRECT_TILES = 6  # up to so many read 12-bit weights as they are
 GROUP_WORDS = 4  # a group of rows with the same weights: expert, first tile, first output row, rows
 
 
@@ -101,7 +103,8 @@ def _add_strays(strays: int, bounds: int, tile: int, out: int, stride: int, rows
 
 
 def matmul(format_name: str) -> Callable[[Pointer, int, int], None]:
-    tile_rows, has_strays = tile_shapes(format_name)[-1][0], format_name == "BF12"
+    tile_rows, is_compact = tile_shapes(format_name)[-1][0], format_name == "BF12"
+    wide_name = "BF12_WIDE" if is_compact else format_name
 
     def kernel(job: Pointer, task: int, scratch: int) -> None:
         weights, panel_bytes, blocks, depth, x, tile_bytes, out, stride, keep, groups, span = unpack(job, 11)
@@ -111,16 +114,34 @@ def matmul(format_name: str) -> Callable[[Pointer, int, int], None]:
             longs(groups + 8 * GROUP_WORDS * (task // tasks_per_group)), 4
         )
         first_block = task % tasks_per_group * span
+        wide_bytes = PANEL * (4 + 2 * depth)
+        widens = rows > DIRECT_TILES * tile_rows and BLOCK // PANEL * wide_bytes <= SCRATCH_BYTES
         for block in range(first_block, min(blocks, first_block + span)):
             block_weights = weights + (expert * blocks + block) * (BLOCK // PANEL) * panel_bytes
+            if is_compact and widens:
+                widen(block_weights, scratch, depth)
             for row in range(0, rows, tile_rows):
                 tile = x + (first_tile + row // tile_rows) * tile_bytes
                 target = out + 4 * ((first_row + row) * stride + block * BLOCK)
                 height = min(tile_rows, rows - row)
-                multiply_block(
-                    format_name, True, block_weights, panel_bytes, tile, depth, target, stride, height, keep
-                )
-                if has_strays:
+                if is_compact and widens:
+                    multiply_block(
+                        wide_name, True, scratch, wide_bytes, tile, depth, target, stride, height, keep
+                    )
+                else:
+                    multiply_block(
+                        format_name,
+                        True,
+                        block_weights,
+                        panel_bytes,
+                        tile,
+                        depth,
+                        target,
+                        stride,
+                        height,
+                        keep,
+                    )
+                if is_compact:
                     _add_strays(
                         strays, stray_starts + 8 * (expert * blocks + block), tile, target, stride, height
                     )

@@ -19,7 +19,7 @@ from warmstate.kernels.cpu.simd import I32, I64, INT, Builder, Value, call, long
 
 JOB_WORDS = 40
 HEADER_WORDS = 4  # kernel, first task, end task, tasks that must have ended
-SCRATCH_BYTES = 1 << 20
+SCRATCH_BYTES = 4 << 20
 SPINS_BEFORE_YIELD = 2000
 DONE_OFFSET = 128  # keeps the two counters on separate cache lines
 
