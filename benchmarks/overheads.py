@@ -58,6 +58,7 @@ def products(arguments):
 def checkpoints(arguments):
     def prefill(engine):
         messages = [{"role": "system", "content": words(1500)}, {"role": "user", "content": words(530)}]
+        time.sleep(arguments.pause)
         return timed(engine.chat, messages, max_tokens=1, cache_salt=words(9))
 
     with (
@@ -172,7 +173,8 @@ def main():
     parser.add_argument("model")
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--gemm", help=products.__doc__)
-    parser.add_argument("--rounds", type=int, default=14)
+    parser.add_argument("--pause", type=float, default=3, help="idle seconds before each of `checkpoints`")
+    parser.add_argument("--rounds", type=int, default=10)
     arguments = parser.parse_args()
     for name in arguments.parts:
         parts[name](arguments)

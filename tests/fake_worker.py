@@ -35,7 +35,7 @@ class FakeWorker:
         return int(pages[position // size]) * size + position % size
 
     def run(self, plan):
-        for slot in plan.release_slots:
+        for slot in plan.release_slots + plan.spare_slots:
             self.states.pop(slot, None)
         for extent in plan.release_extents:
             for offset in range(self.spec.extent_tokens):

@@ -106,7 +106,7 @@ MODELS = {
     ),
     "granite-1b": (
         "granitemoehybrid",
-        mamba(attention(30, 1536, 4096, 12, 4, 128), "MMMMMAMMMM" * 3, 48, 128),
+        mamba(attention(30, 1536, 4096, 12, 4, 128), "MMMMMAMMMM" * 3, 48, 128, num_experts_per_tok=0),
     ),
 }
 

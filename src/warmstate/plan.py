@@ -80,6 +80,7 @@ class StepPlan:
     stores: list[Transfer] = field(default_factory=list)
     release_extents: list[int] = field(default_factory=list)
     release_slots: list[int] = field(default_factory=list)
+    spare_slots: list[int] = field(default_factory=list)  # free ones, to be made resident
 
 
 @dataclass(slots=True)

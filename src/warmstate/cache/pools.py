@@ -10,6 +10,7 @@ from warmstate.plan import NO_SLOT
 
 MIN_EXTENT_TOKENS = 16
 MAX_TOKENS = 2**31 - 1  # indices are int32
+SPARE_SLOTS, SPARE_BYTES = 16, 512 << 20
 
 
 @dataclass(frozen=True)
@@ -164,6 +165,16 @@ class Memory:
     def free_slot(self, slot: int) -> None:
         if slot != NO_SLOT:
             self.slots.give([slot])
+
+    def add_spare_slot(self) -> list[int]:
+        """One more free slot to make resident, if few are: a first touch costs more than a restore."""
+        slots, size = self.slots, self.spec.state_bytes
+        room = self.spec.budget_bytes - self.extents.resident_bytes - slots.resident_bytes
+        if not 0 < size <= room or len(slots.idle) >= min(SPARE_SLOTS, SPARE_BYTES // size):
+            return []
+        taken = slots.take(len(slots.idle) + 1)
+        slots.give(taken)
+        return taken[-1:]
 
     def trim(self, limit_bytes: int) -> tuple[list[int], list[int]]:
         """Free extents and slots to hand back to the system, so that at most the limit stays resident."""

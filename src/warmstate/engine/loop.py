@@ -177,7 +177,7 @@ class StepLoop:
         result = self._runtime.worker.run(plan)
         for request, sample in scheduler.commit(result, time.monotonic()):
             self._deliver(request, sample)
-        if plan.chunks or result.transfers:
+        if plan.chunks or plan.spare_slots or result.transfers:
             return 0.0
         return POLL_SECONDS if scheduler.has_work else PING_SECONDS
 

@@ -169,6 +169,8 @@ class Backend(Ops, Protocol):
 
     def release(self, extents: Sequence[int], slots: Sequence[int]) -> None: ...
 
+    def make_resident(self, slots: Sequence[int]) -> None: ...
+
     def read_kv(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
         """[len(indices), kv_bytes_per_token]. This and the next three may be called beside `run`."""
 

@@ -65,6 +65,8 @@ class Scheduler:
             self._fill(plan)
         elif now - self._last_busy >= prewarm.IDLE_SECONDS:
             self._prewarm(plan)
+            if self.cache.enabled and not plan.chunks:
+                plan.spare_slots = self.cache.memory.add_spare_slot()
         # A request that waits for memory comes before writes that have not begun.
         if self.disk and (plan.chunks or not self.has_requests):
             self.disk.start_store(plan)

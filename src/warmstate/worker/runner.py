@@ -83,6 +83,7 @@ class Runner:
     def run(self, plan: StepPlan) -> StepResult:
         started, result = time.perf_counter(), StepResult()
         self.backend.release(plan.release_extents, plan.release_slots)
+        self.backend.make_resident(plan.spare_slots)
         if self._transfers:
             self._transfers.start(plan)
         for number, chunk in enumerate(plan.chunks):

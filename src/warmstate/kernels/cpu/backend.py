@@ -102,6 +102,10 @@ class CpuBackend:
         self.pools.kv.release(extents)
         self.pools.states.release(slots)
 
+    def make_resident(self, slots: Sequence[int]) -> None:
+        for slot in slots:
+            self.pools.state(slot).fill(0)
+
     def read_kv(self, indices: NDArray[np.int64]) -> Bytes:
         return self.pools.read_kv(indices)
 

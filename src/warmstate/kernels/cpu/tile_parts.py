@@ -9,6 +9,7 @@ from warmstate.kernels.cpu.host import HOST
 from warmstate.kernels.cpu.simd import F32, I8, I16, I32, I64, Builder, Value, at, constant, emit_prefetch
 
 PREFETCH_BYTES = 4096
+SECOND_LEVEL = 2  # that cache can wait for more lines at once than the first
 
 Panel = tuple[Value, Value]  # where its weave begins, and its place in that
 Sums = list[list[Value]]  # [row][vector of columns]: stack cells, which LLVM turns into registers
@@ -26,7 +27,7 @@ def turn(b: Builder, panel: Panel, offset: Value, turn_bytes: int) -> Value:
 def prefetch_weights(b: Builder, panels: list[Value], consumed_bytes: int) -> None:
     for panel in panels:
         for line in range(0, consumed_bytes, 64):
-            emit_prefetch(b, at(b, panel, PREFETCH_BYTES + line, I8))
+            emit_prefetch(b, at(b, panel, PREFETCH_BYTES + line, I8), SECOND_LEVEL)
 
 
 def load_halves(b: Builder, pointer: Value, offset: int, lanes: int) -> Value:

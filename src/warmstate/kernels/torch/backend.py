@@ -111,6 +111,9 @@ class TorchBackend:
     def release(self, extents: Sequence[int], slots: Sequence[int]) -> None:
         """Torch cannot hand back part of a tensor."""
 
+    def make_resident(self, slots: Sequence[int]) -> None:
+        """Device memory is resident from the start."""
+
     def read_kv(self, indices: NDArray[np.int64]) -> Bytes:
         return self.kv[torch.from_numpy(indices)].flatten(1).view(torch.uint8).cpu().numpy()
 
