@@ -15,6 +15,8 @@ from dataclasses import dataclass
 
 from tests.servers import Process, Server
 
+QUIET_SECONDS = 2.5
+
 
 @dataclass(frozen=True)
 class Case:
@@ -86,6 +88,12 @@ def in_transformers(model, case):
     }
 
 
+def when_quiet(function, *arguments):
+    """warmstate works for a moment after a request, which must not fall into the peer's turn."""
+    time.sleep(QUIET_SECONDS)
+    return function(*arguments)
+
+
 def add_server_flags(parser):
     parser.add_argument("model", help="for warmstate: a folder, or the GGUF file itself")
     parser.add_argument("--llama-server", required=True)
@@ -137,7 +145,10 @@ def main():
             runners["transformers"] = lambda case: in_transformers(model, case)
         print(f"{'tokens a second':<18}" + "".join(f"{name:>14}" for name in [*runners, "ratio"]))
         for name, case in cases.items():
-            rounds = [{runner: run(case) for runner, run in runners.items()} for _ in range(arguments.rounds)]
+            rounds = [
+                {runner: when_quiet(run, case) for runner, run in runners.items()}
+                for _ in range(arguments.rounds)
+            ]
             for kind in case.reports:
                 medians = [statistics.median(each[runner][kind] for each in rounds) for runner in runners]
                 label = name if len(case.reports) == 1 else f"{name} {kind}"

@@ -8,7 +8,7 @@ import json
 import subprocess
 import sys
 
-from benchmarks.compare import add_server_flags, start_ours, start_peer
+from benchmarks.compare import add_server_flags, start_ours, start_peer, when_quiet
 
 SCENARIOS = "chat,document,burst,shared_system,edit,pruned_tool_result,side_requests,airline"
 
@@ -35,11 +35,8 @@ def main():
             ]
             rows = []
             for server in (ours, peer):
-                rows.append(
-                    json.loads(
-                        subprocess.check_output([sys.executable, arguments.workload, server.url, *flags])
-                    )
-                )
+                command = [sys.executable, arguments.workload, server.url, *flags]
+                rows.append(json.loads(when_quiet(subprocess.check_output, command)))
                 ours.settle()
             own, theirs = rows
             waits = f"{own['wait']:>10.2f}{theirs['wait']:>8.2f}{theirs['wait'] / own['wait']:>8.1f}"
