@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.reciting import RecitingServer
 from tests.servers import Server
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -60,4 +61,11 @@ def shared():
 def server(model):
     """One server on `tiny`. Tests keep out of each other's way with fresh text or salts."""
     with Server(model("tiny"), "--cache-memory", "256MiB", "--max-model-len", "20000") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def reciter(model):
+    """`tiny` again, with a worker that recites scripts."""
+    with RecitingServer(model("tiny"), "--cache-memory", "256MiB", "--max-model-len", "40000") as running:
         yield running

@@ -89,8 +89,8 @@ class Process:
 
 
 class Server(Process):
-    def __init__(self, model, *flags, key=None, env=None):
-        super().__init__([*WARMSTATE, "serve", model, *flags], key, env)
+    def __init__(self, model, *flags, key=None, env=None, program=WARMSTATE):
+        super().__init__([*program, "serve", model, *flags], key, env)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=key or "none", max_retries=0)
 

@@ -29,7 +29,7 @@ BAD = [
     (TEXT, {"prompt": [1.5]}, "out of range"),
     (TEXT, {"prompt": "a", "echo": True}, "echo"),
     (TEXT, {"prompt": "a", "temperature": -1}, "temperature"),
-    (TEXT, {"prompt": "a", "max_tokens": 0}, "max_tokens"),
+    (TEXT, {"prompt": "a", "max_tokens": -2}, "max_tokens"),
     (TEXT, {"prompt": "a", "n": 17}, "n"),
     (TEXT, {"prompt": "a", "logit_bias": {"99999": 1}}, "logit_bias"),
     (TEXT, '{"prompt": "a", "top_p": NaN}', "top_p"),
@@ -39,7 +39,19 @@ BAD = [
     (TEXT, '{"x": ' + "[" * 100_000, "nested"),
     (CHAT, {"messages": []}, "empty"),
     (CHAT, {"messages": [{"role": "robot", "content": "a"}]}, "messages[0].role"),
-    (CHAT, {"messages": [{"role": "system", "content": "a"}]}, "There is no user message"),
+    (CHAT, {"messages": [{"role": "user", "contnet": "a"}]}, "content is missing"),
+    (CHAT, {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "input_audio"),
+    (CHAT, {"messages": HI, "continue_final_message": True}, "from the assistant"),
+    (CHAT, {"messages": HI, "add_generation_prompt": False}, "add_generation_prompt"),
+    (CHAT, {"messages": HI, "min_tokens": 9, "max_tokens": 8}, "min_tokens"),
+    (CHAT, {"messages": HI, "thinking_token_budget": -2}, "thinking_token_budget"),
+    (CHAT, {"messages": HI, "typical_p": 0.5}, "typical_p"),
+    (CHAT, {"messages": HI, "grammar": "root ::= missing"}, "not valid GBNF"),
+    (CHAT, {"messages": HI, "guided_regex": "(?=a)"}, "guided_regex"),
+    (CHAT, {"messages": HI, "guided_choice": ["a"], "json_schema": {}}, "together"),
+    (CHAT, {"messages": HI, "structured_outputs": {"structural_tag": "{}"}}, "structural_tag"),
+    ("/v1/responses", {"input": [{"type": "item_reference", "id": "msg_1"}]}, "send the item itself"),
+    ("/v1/messages", {"messages": HI, "tools": [{"type": "browser_toolset_20260801"}]}, "browser_toolset"),
     (CHAT, {"messages": IMAGE}, "image_url"),
     (CHAT, {"messages": HI, "tool_choice": "required"}, "no tools"),
     (CHAT, {"messages": HI, "tools": TOOLS, "tool_choice": {"function": {"name": "x"}}}, "not in tools"),
@@ -175,6 +187,14 @@ def test_every_route_but_health_needs_a_key_and_keys_share_nothing(guarded):
         assert cached(guarded.complete(prompt)) == 99
 
 
+def test_an_n_that_can_never_fit_is_a_400(model):
+    with Server(model("tiny"), "--max-running", 1, "--max-queue", 2, "--cache-memory", "16MiB") as server:
+        assert [server.http.post(TEXT, json={"prompt": "a", "n": n}).status_code for n in (3, 4)] == [
+            200,
+            400,
+        ]
+
+
 def test_an_image_can_be_a_placeholder(guarded):
     assert guarded.chat(IMAGE)["usage"]["prompt_tokens"] > guarded.chat(HI)["usage"]["prompt_tokens"]
 
@@ -245,6 +265,18 @@ def test_a_long_prefill_sends_keep_alives_and_a_disconnect_keeps_its_work(model)
         done = server.settle()["counts"]["computed_tokens"]
         assert 0 < done < len(prompt)
         assert cached(server.complete(prompt[: done + 1])) == done
+
+        def first_events(path, count, **body):
+            with server.http.stream("POST", path, json=body | {"stream": True}) as response:
+                lines = (line for line in response.iter_lines() if line.startswith("data: "))
+                return [json.loads(next(lines)[6:]) for _ in range(count)]
+
+        long = [{"role": "user", "content": words(60_000)}]
+        assert first_events(CHAT, 2, messages=long)[1]["choices"][0]["delta"] == {}
+        assert first_events("/v1/responses", 3, input=long)[2]["type"] == "response.in_progress"
+        early = {event["type"]: event for event in first_events("/v1/messages", 4, messages=long)}
+        assert set(early) == {"message_start", "ping"}
+        assert early["message_start"]["message"]["usage"]["cache_read_input_tokens"] > 0
 
 
 def test_resident_memory_stays_within_the_budget_over_200_turns(model):

@@ -113,8 +113,11 @@ def test_forced_calls_stream_with_stable_ids_and_indexes(server):
         **request, tools=TOOLS, tool_choice="required", logit_bias={"2": -100}, stream=True
     )
     calls = [each for chunk in stream for each in chunk.choices[0].delta.tool_calls or []]
-    assert [each.index for each in calls] == list(range(len({each.id for each in calls}))) and len(calls) > 1
-    assert calls[0].function.arguments == call.function.arguments
+    firsts = [each for each in calls if each.id]
+    assert [each.index for each in firsts] == list(range(len({each.id for each in firsts}))) and len(
+        firsts
+    ) > 1
+    assert "".join(each.function.arguments for each in calls if each.index == 0) == call.function.arguments
     single = server.chat(
         request["messages"],
         max_tokens=400,
@@ -128,9 +131,9 @@ def test_forced_calls_stream_with_stable_ids_and_indexes(server):
 
 def test_tool_choice_none_keeps_the_prompt_and_makes_no_call(server):
     messages, opener = [user()], {"49154": 50}
-    assert (
-        "<tool_call>"
-        in server.chat(messages, tools=TOOLS, logit_bias=opener)["choices"][0]["message"]["content"]
+    opened = server.chat(messages, tools=TOOLS, logit_bias=opener, logprobs=True)["choices"][0]
+    assert "".join(each["token"] for each in opened["logprobs"]["content"]).startswith(
+        "<tool_call>\n<function=open>"
     )
     response = server.chat(messages, tools=TOOLS, tool_choice="none", logit_bias=opener)
     assert "<tool_call>" not in response["choices"][0]["message"]["content"] and computed(response) == 1

@@ -1,10 +1,22 @@
-"""Recorded replies, cut at every possible point."""
+"""Untidy replies, cut at every possible point."""
+
+import json
+from pathlib import Path
 
 import pytest
 
+from tests.protocols import tool, xml_call
+from warmstate.chat.calls import CallOptions
+from warmstate.chat.dialects.json_tags import JsonTags
+from warmstate.chat.dialects.llama3 import Llama3
+from warmstate.chat.dialects.qwen_xml import QwenXml
 from warmstate.chat.parser import ReplyParser
-from warmstate.chat.tokenizer import TextStream, Tokenizer
+from warmstate.chat.text_stream import StopStrings, TextStream
+from warmstate.chat.tokenizer import Tokenizer
 
+SAMPLES = [
+    json.loads(line) for line in (Path(__file__).parent / "cases/replies.jsonl").read_text().splitlines()
+]
 PROPERTIES = {
     "path": {"type": "string"},
     "code": {"type": "string"},
@@ -12,74 +24,210 @@ PROPERTIES = {
     "force": {"type": "boolean"},
     "tags": {"type": "array"},
     "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "level": {"enum": ["1", 2]},
 }
-TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": "write", "parameters": {"type": "object", "properties": PROPERTIES}},
-    }
-]
+TOOLS = [tool("write", {"type": "object", "properties": PROPERTIES})]
 CODE = "    if a < b:\n\n        return '</tool_call> </parameter> x'\n"
 
 
 def xml(**values):
-    parameters = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in values.items())
-    return f"<tool_call>\n<function=write>\n{parameters}</function>\n</tool_call>"
+    return xml_call("write", **values)
 
 
-BROKEN = "<tool_call>\n<function=write>\n<parameter=path>\na\n</function>\n</tool_call>"
-CASES = [
-    (False, " plain <b>text</b> <tool \n", ("", " plain <b>text</b> <tool \n", [])),
-    (True, "Hm.\n\nYes.\n</think>\n\n  Hello", ("Hm.\n\nYes.", "  Hello", [])),
-    (False, "<think>\nHm.\n</think>\n\nHello", ("Hm.", "Hello", [])),
-    (True, "never ends </thi", ("never ends </thi", "", [])),
-    (False, "Writing.\n\n" + xml(path="42", code=CODE), ("", "Writing.", [{"path": "42", "code": CODE}])),
-    (
-        True,
-        "Two.\n</think>\n\n"
-        + xml(lines=3, force=True)
-        + "\n"
-        + xml(tags='["a", 1]', note="null", force="false")
-        + "\n",
-        ("Two.", "", [{"lines": 3, "force": True}, {"tags": ["a", 1], "note": None, "force": False}]),
-    ),
-    (False, xml(note="7", path="", lines="NaN"), ("", "", [{"note": "7", "path": "", "lines": "NaN"}])),
-    (
-        False,
-        '<tool_call>\n{"name": "write", "arguments": {"code": "</tool_call>"}}\n</tool_call>',
-        ("", "", [{"code": "</tool_call>"}]),
-    ),
-    (False, "See: " + BROKEN, ("", "See: " + BROKEN, [])),
-    (False, BROKEN + "\n" + xml(path="b"), ("", BROKEN, [{"path": "b"}])),
-    (False, '<tool_call>\n{"name": 1}\n</tool_call>', ("", '<tool_call>\n{"name": 1}\n</tool_call>', [])),
-    (False, "Cut\n" + xml(path="a")[:-20], ("", "Cut\n" + xml(path="a")[:-20], [])),
+def tagged(body):
+    return f"<tool_call>\n{body}\n</tool_call>"
+
+
+def read(pieces, in_reasoning=False, tools=TOOLS, cut=False, **options):
+    """Reasoning, text and calls. What was streamed of each call must be its arguments, or never close."""
+    parser = ReplyParser(in_reasoning, tools, CallOptions(**options))
+    parsed = [*map(parser.push, pieces), parser.push("", final=True, cut=cut)]
+    calls, streamed = [call for each in parsed for call in each.calls], {}
+    for piece in (piece for each in parsed for piece in each.call_deltas):
+        streamed[piece.id] = streamed.get(piece.id, "") + piece.arguments
+    for call in calls:
+        assert json.loads(streamed.pop(call.id)) == call.arguments
+    for unfinished in streamed.values():
+        with pytest.raises(json.JSONDecodeError):
+            json.loads(unfinished)
+    reasoning, text = ("".join(getattr(each, name) for each in parsed) for name in ("reasoning", "text"))
+    return reasoning, text, [call.arguments for call in calls]
+
+
+def read_every_way(reply, **options):
+    whole = read([reply], **options)
+    for pieces in [list(reply), *([reply[:cut], reply[cut:]] for cut in range(len(reply)))]:
+        assert read(pieces, **options) == whole, pieces
+    return whole
+
+
+@pytest.mark.parametrize("case", SAMPLES, ids=lambda case: case["name"])
+def test_the_reported_replies(case):
+    _, text, calls = read_every_way(case["text"], in_reasoning=case["in_reasoning"], tools=case["tools"])
+    assert calls == case["expected"]["calls"]
+    assert text == case["expected"]["content"] if "content" in case["expected"] else "<" not in text
+
+
+A, B = xml(path="a"), xml(path="b")
+UNCLOSED = A.replace("</parameter>\n", "")
+THOUGHTS = [
+    ("Hm.\n\nYes.\n</think>\n\n  Hello", ("Hm.\n\nYes.", "  Hello", [])),
+    ("never ends </thi", ("never ends </thi", "never ends </thi", [])),
+    (f"Try\n{A}\nNo.\n{B}\n", (f"Try\n{A}\nNo.", "", [{"path": "b"}])),
+    (f"Try\n{A}\nNo.", (f"Try\n{A}\nNo.", f"Try\n{A}\nNo.", [])),
+    (f"Half {A[:40]}\n</think>\n\nOK", (f"Half {A[:40]}", "OK", [])),
+    (f"Both.\n{A}\n{B}", ("Both.", "", [{"path": "a"}, {"path": "b"}])),
 ]
 
 
-@pytest.mark.parametrize(("in_reasoning", "reply", "expected"), CASES)
-def test_a_reply_parses_the_same_however_it_is_cut(in_reasoning, reply, expected):
-    for pieces in [list(reply), *([reply[:cut], reply[cut:]] for cut in range(len(reply) + 1))]:
-        parser = ReplyParser(in_reasoning, TOOLS)
-        parsed = [*map(parser.push, pieces), parser.push("", final=True)]
-        calls = [call.arguments for each in parsed for call in each.calls]
-        assert (
-            "".join(each.reasoning for each in parsed),
-            "".join(each.text for each in parsed),
-            calls,
-        ) == expected
+@pytest.mark.parametrize(("reply", "expected"), THOUGHTS)
+def test_thoughts(reply, expected):
+    assert read_every_way(reply, in_reasoning=True) == expected
+    assert read_every_way(f"<think>\n{reply}") == expected
 
 
-def test_without_tools_a_call_is_text():
-    assert ReplyParser(False, []).push(xml(path="a"), final=True).text == xml(path="a")
+CALLS = [
+    ("Writing.\n\n" + xml(path="42", code=CODE), "Writing.", [{"path": "42", "code": CODE}]),
+    (
+        xml(lines=3, force="True") + "\n" + xml(tags='["a", 1]', note="null", force="false") + "\n",
+        "",
+        [{"lines": 3, "force": True}, {"tags": ["a", 1], "note": None, "force": False}],
+    ),
+    (xml(note="7", path="", lines="NaN"), "", [{"note": "7", "path": "", "lines": "NaN"}]),
+    (xml(level="1") + xml(level="2", note="None"), "", [{"level": "1"}, {"level": 2, "note": None}]),
+    (xml(tags="('a', null, {'b': False},)"), "", [{"tags": ["a", None, {"b": False}]}]),
+    (xml(), "", [{}]),
+    (xml(unknown="1", path="a"), "", [{"unknown": 1, "path": "a"}]),
+    ("See: " + UNCLOSED, "See:", [{"path": "a"}]),
+    (f"{UNCLOSED}\n{B}", "", [{"path": "a"}, {"path": "b"}]),
+    (A.removesuffix("\n</function>\n</tool_call>") + "\n" + B, "", [{"path": "a"}, {"path": "b"}]),
+    (A.replace("</function>\n", ""), "", [{"path": "a"}]),
+    (f"<tool_call>\n{A}\n</tool_call>", "", [{"path": "a"}]),
+    (f"{A}\nThen:\n{B}\nDone.", "\nThen:\nDone.", [{"path": "a"}, {"path": "b"}]),
+    (f"{A}\nIt ends with </function>.", "\nIt ends with </function>.", [{"path": "a"}]),
+    (xml(path="a", lines=2).replace("\n", ""), "", [{"path": "a", "lines": 2}]),
+    (xml(path="a", lines=2).replace("\n<p", "\n\n  <p"), "", [{"path": "a", "lines": 2}]),
+    (xml(path="a", code="a").replace("=code", "=path"), "", [{"path": "a"}]),
+    (f"`<tool_call>` opens one:\n{A}", "`<tool_call>` opens one:", [{"path": "a"}]),
+    (f"```\n{A}\n```\nSo:\n{B}", f"```\n{A}\n```\nSo:", [{"path": "b"}]),
+    (tagged('{"name": "write", "arguments": {"code": "</tool_call>"}}'), "", [{"code": "</tool_call>"}]),
+]
 
 
-def test_streamed_text_holds_back_half_characters_and_stop_strings(model):
-    tokenizer, text = Tokenizer(model("tiny")), "naïve 日本語 🙂 stop sto STOP here"
-    tokens = tokenizer.encode(text).ids
+@pytest.mark.parametrize(("reply", "text", "calls"), CALLS)
+def test_xml_calls_are_read_tolerantly(reply, text, calls):
+    assert read_every_way(reply) == ("", text, calls)
+
+
+VALUES = [
+    f"{A}",
+    f"Two:\n{A}\n{B}\n",
+    xml(code=xml(path="deep")),
+    "<function=f>\n<parameter=p>\n",
+    "a\r\n</function>\r",
+    A[-40:] + "\nmore",
+    "<parameter=path>\n1\n</parameter>",
+    "Like\n<parameter=note>\n1\n</parameter>\nthat",
+    "<parameter=x>\n1\n</parameter>\n<parameter=y>\n2\n</parameter>\n",
+    "</parameter>",
+    "x\n</function>\n</tool_call>",
+    "\n\n</think>\n",
+]
+
+
+@pytest.mark.parametrize("value", VALUES)
+def test_a_value_that_quotes_markup_stays_a_value(value):
+    calls = [{"code": value, "path": "p"}, {"lines": 1, "code": value}]
+    for chosen in (calls[:1], calls[1:], calls):
+        assert read_every_way("\n".join(xml(**each) for each in chosen)) == ("", "", chosen)
+
+
+PROSE = [
+    " plain <b>text</b> <tool \n",
+    "The tag <tool_call> opens a call, and <function=write> names it.",
+    f"Write `{xml().replace(chr(10), '')}` to call it.",
+    f"For example:\n```xml\n{A}\n```",
+    "<function=write>\n</function>\nis the shortest.",
+    xml_call("other", code=A),
+    xml(path="a", code="b").replace("=code", "=path"),
+    tagged('{"name": 1}'),
+    tagged('{"name": "write", "args": {"path": "a"}}'),
+    tagged('{"name": "write", "arguments": {"path": "a", "path": "b"}}'),
+    "Stopped\n" + A[:-40],
+    xml(code=B).removesuffix("\n</parameter>\n</function>\n</tool_call>"),
+    '{"name": "write"}',
+    '{"name": "Alice", "arguments": {}}',
+]
+
+
+@pytest.mark.parametrize("dialect", [QwenXml(), JsonTags()])
+@pytest.mark.parametrize("reply", PROSE)
+def test_what_is_no_call_comes_back_as_it_was_written(reply, dialect):
+    assert read_every_way(reply, dialect=dialect) == ("", reply, [])
+
+
+JSON_BODIES = [
+    r'{"name": "write", "arguments": {"code": "é\u00e9\ud83d\ude42\n\"}", "lines": 2, "tags": [{}]}}',
+    r'{"arguments":{"code":"éé🙂\n\"}","lines":2,"tags":[{}]},"name":"write"}',
+    "{'name': 'write', 'parameters': {'code': 'éé🙂\\n\"}', 'lines': 2, 'tags': [{},],}}",
+    '{"name": "write", "arguments": {"code": "éé🙂\n\\"}", "lines": 2, "tags": [{}]}',
+    json.dumps({"name": "write", "arguments": json.dumps({"code": 'éé🙂\n"}', "lines": 2, "tags": [{}]})}),
+]
+
+
+@pytest.mark.parametrize("body", JSON_BODIES)
+def test_json_calls_are_read_tolerantly(body):
+    expected = ("", "", [{"code": 'éé🙂\n"}', "lines": 2, "tags": [{}]}])
+    for reply in (tagged(body), f"<tool_call>{body}", tagged(tagged(body))):
+        assert read_every_way(reply, dialect=JsonTags()) == expected
+    assert read_every_way(f"<|python_tag|>{body}", dialect=Llama3()) == expected
+
+
+def test_json_calls_without_an_opener():
+    call = Llama3().body("write", {"path": "a"})
+    assert read_every_way(f"{call}; {call}", dialect=Llama3()) == ("", "", [{"path": "a"}] * 2)
+    assert read_every_way(f"So:\n{call}\n</tool_call>", dialect=JsonTags()) == ("", "So:", [{"path": "a"}])
+    for prose in (f"Send {call}", f"Send\n{call}\nnext.", '{"name": "Alice", "age": 3}'):
+        assert read_every_way(prose, dialect=Llama3()) == ("", prose, [])
+
+
+@pytest.mark.parametrize("dialect", [QwenXml(), JsonTags(), Llama3()])
+def test_a_call_cut_by_the_limit_is_absent_and_leaves_no_markup(dialect):
+    calls = [{"path": "a", "lines": 12}, {"code": f"Like:\n{dialect.write('write', {'path': 'b'})}\nSo."}]
+    reply = "\n".join(dialect.write("write", each) for each in calls)
+    counts = []
+    for length in range(2, len(reply) + 1):
+        _, text, found = read(reply[:length], cut=True, dialect=dialect)
+        assert (text, found) == ("", calls[: len(found)]), reply[:length]
+        counts.append(len(found))
+    assert counts == sorted(counts) and counts[-1] == 2
+
+
+@pytest.mark.parametrize("dialect", [QwenXml(), JsonTags(), Llama3()])
+def test_a_string_streams_before_its_call_ends(dialect):
+    reply = dialect.write("write", {"lines": 1, "code": "one two three"}).partition(" three")[0]
+    parser = ReplyParser(False, TOOLS, CallOptions(dialect))
+    sent = "".join(piece.arguments for each in reply for piece in parser.push(each).call_deltas)
+    assert sent == '{"lines": 1, "code": "one two'
+
+
+def test_options():
+    assert read([A], tools=[]) == ("", A, [])
+    assert read([f"{A}\n{B}"], single=True) == ("", "", [{"path": "a"}])
+    formatted = json.dumps({"text": "a" + xml().replace("\n", "")})
+    assert read_every_way(formatted, first_only=True) == ("", formatted, [])
+
+
+@pytest.mark.parametrize("text", ["naïve 日本語 🙂", *("\ufffd" * count + "🙂\ufffd" for count in range(12))])
+def test_no_character_is_lost_or_split(model, text):
+    tokenizer = Tokenizer(model("tiny"))
+    tokens, stream = tokenizer.encode(text).ids, TextStream(tokenizer)
     assert b"".join(map(tokenizer.token_bytes, tokens)) == text.encode()
-    stream = TextStream(tokenizer, ())
     assert "".join(map(stream.push, tokens)) == text
-    stream, said = TextStream(tokenizer, ("to ST", "never")), ""
-    while stream.stopped_by is None:
-        said += stream.push(tokens.pop(0))
-    assert said == "naïve 日本語 🙂 stop s"
+
+
+def test_the_start_of_a_stop_string_is_held_back():
+    stops, pieces, said = StopStrings(("to ST", "never")), list("stop sto STOP here"), ""
+    while stops.stopped_by is None:
+        said += stops.push(pieces.pop(0))
+    assert said == "stop s"

@@ -3,93 +3,83 @@
 from collections.abc import Mapping
 from typing import Any
 
-from warmstate.chat.messages import (
-    Conversation,
-    Json,
-    Message,
-    ToolCall,
-    add_content,
-    add_keep,
-    check_role,
-    function_tool,
-    objects,
-    optional,
-    required,
-)
-from warmstate.chat.openai_format import read_format, set_tool_choice, template_options
+from warmstate.chat.anthropic_tools import client_tool
+from warmstate.chat.content import ContentReader
+from warmstate.chat.messages import Conversation, Json, Message, add_keep, check_role, objects, optional
+from warmstate.chat.openai_format import read_continuation, set_tool_choice
+from warmstate.chat.thinking import read_thinking
 from warmstate.errors import RequestError
 
 BILLING_BLOCK = "x-anthropic-billing-header:"  # Claude Code changes it on every request
+HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "mcp_toolset")
 
 
 def read_conversation(body: Json, placeholders: bool = False) -> Conversation:
-    thinking, choice, output = (
-        optional(body, name, dict, "request") or {} for name in ("thinking", "tool_choice", "output_config")
-    )
-    conversation = Conversation(_system(body.get("system"), placeholders))
-    for number, (item, where) in enumerate(objects(body.get("messages"), "messages")):
-        conversation.messages += _messages(item, where, number, placeholders)
+    reader = ContentReader(placeholders, "\n")
+    conversation = Conversation(_system(body.get("system"), reader))
+    items = list(objects(body.get("messages"), "messages"))
+    for number, (item, where) in enumerate(items):
+        conversation.messages += _messages(item, where, number, reader, number == len(items) - 1)
     if not conversation.messages:
         raise RequestError("messages must not be empty", "messages")
-    if conversation.messages[-1].role == "assistant" and not conversation.messages[-1].calls:
-        conversation.reply_start = conversation.messages.pop().content
-    _read_tools(conversation, body, choice)
-    output_format = output.get("format") or body.get("output_format")
-    conversation.json_schema = read_format(output_format, "output_config.format")
-    thinks = thinking.get("type", "disabled") != "disabled" and not conversation.reply_start
-    conversation.template_options = {"enable_thinking": thinks} | template_options(body, None, "")
+    read_continuation(conversation, body, by_default=True)
+    _read_tools(conversation, body)
+    read_thinking(conversation, body, default=False)
     return conversation
 
 
-def _system(system: Any, placeholders: bool) -> list[Message]:
+def _system(system: Any, reader: ContentReader) -> list[Message]:
     if isinstance(system, str):
         system = [
             {"text": system.partition("\n")[2].lstrip("\n") if system.startswith(BILLING_BLOCK) else system}
         ]
     blocks = [b for b, _ in objects(system, "system") if not str(b.get("text")).startswith(BILLING_BLOCK)]
-    message = add_content(Message("system"), blocks, "system", placeholders, "\n")
+    message = reader.add(Message("system"), blocks, "system")
     return [message] if message.content else []
 
 
-def _messages(item: Mapping[str, Any], where: str, number: int, placeholders: bool) -> list[Message]:
-    """Tool results become messages of their own, ahead of the text that came with them."""
-    message = Message(check_role(item.get("role"), ("user", "assistant", "system"), where), number=number)
-    if isinstance(item.get("content"), str):
-        return [add_content(message, item["content"], where, placeholders, "\n")]
-    results = []
-    for block, here in objects(required(item, "content", list, where), f"{where}.content"):
-        kind = block.get("type")
-        if kind == "tool_result":
-            result = Message(
-                "tool", extra={"tool_call_id": required(block, "tool_use_id", str, here)}, number=number
-            )
-            result.content = "Error:" if block.get("is_error") else ""
-            results.append(add_content(result, block.get("content"), f"{here}.content", placeholders, "\n"))
-            add_keep(result, block, here)
-        elif kind == "tool_use":
-            arguments = optional(block, "input", dict, here) or {}
-            message.calls.append(
-                ToolCall(str(block.get("id")), required(block, "name", str, here), arguments)
-            )
-            add_keep(message, block, here)
-        elif kind == "thinking":
-            message.reasoning = (message.reasoning or "") + required(block, "thinking", str, here)
-        elif kind != "redacted_thinking":
-            add_content(message, [block], here, placeholders, "\n")
-    return results + [message] * bool(message.content or not results)
+def _messages(
+    item: Mapping[str, Any], where: str, number: int, reader: ContentReader, is_last: bool
+) -> list[Message]:
+    """Tool results become messages of their own: ahead of a user's text, and in place within a reply."""
+    role = check_role(item.get("role"), ("user", "assistant", "system"), where)
+    message, content, is_new = Message(role, number=number), item.get("content"), is_last and role == "user"
+    if is_new and content is None:
+        raise RequestError(f"{where}.content is missing", f"{where}.content")
+    earlier: list[Message] = []
+    for index, block in enumerate(content if isinstance(content, list) else [content]):
+        here = f"{where}.content[{index}]"
+        if not (isinstance(block, Mapping) and str(block.get("type")).endswith("tool_result")):
+            reader.add(message, block, here, is_new)
+            continue
+        if role == "assistant":  # a tool that another server ran
+            earlier.append(message)
+            message = Message(role, number=number)
+        result = Message("tool", extra={"tool_call_id": str(block.get("tool_use_id"))}, number=number)
+        result.content = "Error:" if block.get("is_error") else ""
+        earlier.append(reader.add(result, block.get("content"), f"{here}.content"))
+        add_keep(result, block, here)
+    messages = [each for each in (*earlier, message) if each.role == "tool" or each.content or each.calls]
+    return messages or [message]
 
 
-def _read_tools(conversation: Conversation, body: Json, choice: Json) -> None:
+def _read_tools(conversation: Conversation, body: Json) -> None:
     hosted = None
     for tool, where in objects(body.get("tools"), "tools"):
-        if tool.get("type") in (None, "custom"):
-            conversation.tools.append(function_tool(tool, where, "input_schema"))
-            if conversation.messages and conversation.messages[0].role == "system":
-                add_keep(conversation.messages[0], tool, where)
-        else:
-            hosted = tool["type"]
+        kind = tool.get("type") or "custom"
+        if known := client_tool(str(kind)):
+            tool = {**tool, "description": known[0], "input_schema": known[1]}
+        elif str(kind).startswith(HOSTED_TOOLS):
+            hosted = kind
+            continue
+        elif kind != "custom":
+            raise RequestError(f"{where}: tools of type {kind!r} are not supported", where)
+        conversation.tools.append(conversation.define_tool(tool, where, "input_schema"))
+        if conversation.messages and conversation.messages[0].role == "system":
+            add_keep(conversation.messages[0], tool, where)
     if hosted and not conversation.tools:  # beside the client's own tools it is merely never called
         raise RequestError(f"tools of type {hosted!r} are not supported", "tools")
+    choice = optional(body, "tool_choice", dict, "request") or {}
     kind = choice.get("type")
-    set_tool_choice(conversation, choice if kind == "tool" else "required" if kind == "any" else kind)
     conversation.parallel_calls = not choice.get("disable_parallel_tool_use")
+    set_tool_choice(conversation, choice if kind == "tool" else "required" if kind == "any" else kind)

@@ -1,116 +1,275 @@
-"""Reads the text between a tool call's tags. None means that it is malformed."""
+"""Finds the tool calls in a reply's text. A call is right or absent."""
 
-import json
+import hashlib
 import re
-from typing import Any, NoReturn
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-from warmstate.chat.messages import Json
-from warmstate.chat.tokenizer import CALL_OPEN
+from warmstate.chat.dialects.base import CallReader, Dialect, Ending, Reading, Tool
+from warmstate.chat.dialects.json_tags import JsonTags
+from warmstate.chat.dialects.qwen_xml import QwenXml
+from warmstate.chat.literals import dump
+from warmstate.chat.messages import Json, ToolCall
+from warmstate.chat.schema import Schema
+from warmstate.chat.text_stream import partial_suffix
 
-_FUNCTION = re.compile(r"\s*<function=([^<>\s]+)>\s*(.*)</function>\s*", re.DOTALL)
-# One newline on each side belongs to the format. All other whitespace belongs to the value.
-_PARAMETER = re.compile(r"<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
-_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
-_JSON_TYPES = {
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
+FENCE = re.compile(r"\s*(?:```[^`]*|~~~.*)\Z")
+MENTIONED_AFTER = " \t`'\"([{*_:=>"  # a tag that follows one of these is probably being talked about
+
+Admits = Callable[[str], bool]  # whether the grammar allows a call's body
 
 
-def parse_call(text: str, tools: list[Json]) -> tuple[str, Json] | None:
-    if text.lstrip().startswith("{"):
-        return _parse_json(text)
-    function = _FUNCTION.fullmatch(text)
-    if (
-        function is None or f"{CALL_OPEN}\n<function=" in text
-    ):  # that would be a broken call, and the next one
-        return None
-    name, body = function.groups()
-    schema = parameters_of(next((tool for tool in tools if tool["function"]["name"] == name), {}))
-    arguments, position = {}, 0
-    while position < len(body):
-        parameter = _PARAMETER.match(body, position)
-        if parameter is None:
+@dataclass(frozen=True)
+class CallOptions:
+    dialect: Dialect = field(default_factory=QwenXml)
+    strict: frozenset[str] = frozenset()  # names of tools
+    single: bool = False  # the reply ends with its first call
+    first_only: bool = False  # calls can only begin the answer, since otherwise it has a format of its own
+
+
+@dataclass(frozen=True)
+class CallDelta:
+    """A piece of a call's arguments, as JSON text. Those of a call that is cut short never close."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+    first: bool
+    last: bool
+
+
+@dataclass
+class Parsed:
+    reasoning: str = ""
+    text: str = ""
+    calls: list[ToolCall] = field(default_factory=list)  # those that are now whole
+    call_deltas: list[CallDelta] = field(default_factory=list)
+
+
+def read_tools(tools: list[Json], strict: frozenset[str] = frozenset()) -> dict[str, Tool]:
+    functions = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+    return {name: Tool(name, Schema(schema), name in strict) for name, schema in functions.items()}
+
+
+@dataclass
+class _Candidate:
+    """What may be a call. Positions are in the scanner's buffer, which begins with the whitespace before."""
+
+    start: int  # of the body, once any of that is known
+    has_opener: bool
+    quoted: bool  # it is in code or in a thought
+    sure: bool  # otherwise it is a call only if nothing but calls follows
+    may_be_sure: bool  # once its name is known
+    dialect: Dialect | None = None
+    reader: CallReader | None = None
+    sent: str | None = None
+    index: int = -1
+
+
+class CallScanner:
+    """Text in; text and calls out, the same however the text is cut. Whitespace around calls is dropped."""
+
+    def __init__(
+        self,
+        tools: dict[str, Tool],
+        options: CallOptions,
+        in_thought: bool = False,
+        admits: Admits | None = None,
+        id_seed: str | None = None,
+    ) -> None:
+        self.opened = 0  # calls that were sure to be calls when they began
+        self.done = False
+        self._tools, self._options, self._in_thought, self._admits = tools, options, in_thought, admits
+        self._dialect = dialect = options.dialect
+        self._id_seed = id_seed or secrets.token_hex(8)
+        self._starts = (dialect.opener, *dialect.bare_starts) if tools else ()
+        self._leftovers = re.compile(rf"(?:\s*(?:{'|'.join(map(re.escape, dialect.leftovers))}))*")
+        self._openers = re.compile(rf"(?:\s*{re.escape(dialect.opener)})*\s*")
+        self._buffer = ""
+        self._candidate: _Candidate | None = None
+        self._drafts: list[tuple[_Candidate, Json]] = []
+        self._drafts_text = ""
+        self._line, self._fenced, self._has_text = "", False, False  # of the text that has gone out
+        self._after_call = False
+        self._after_broken_call = False  # what follows may be one of its values
+        self._count = 0
+
+    @property
+    def in_call(self) -> bool:
+        return self._candidate is not None
+
+    @property
+    def call_so_far(self) -> str | None:
+        """What a sure call has written since its opener, as the grammar would have it."""
+        if self._candidate is None or not self._candidate.sure:
             return None
-        arguments[parameter[1]] = _typed(
-            parameter[2], allowed_types(properties_of(schema).get(parameter[1]), schema)
+        written = self._buffer[self._candidate.start :]
+        return self._dialect.gap + written.lstrip() if written else ""
+
+    def push(self, text: str, ending: Ending = Ending.NOT_YET) -> Parsed:
+        self._buffer += text
+        parsed = Parsed()
+        while not self.done and (self._read_call if self._candidate else self._read_text)(parsed, ending):
+            pass
+        if ending is Ending.STOPPED:
+            for candidate, arguments in self._drafts:
+                self._give(parsed, candidate, arguments)
+        elif ending is Ending.CUT and any(candidate.quoted for candidate, _ in self._drafts):
+            parsed.text += self._drafts_text
+        return parsed
+
+    def abandon(self) -> str:
+        """All that is held back, as text."""
+        return self._drafts_text + self._buffer
+
+    def _read_text(self, parsed: Parsed, ending: Ending) -> bool:
+        if self._after_call and not self._skip_leftovers(ending):
+            return False
+        text = self._buffer
+        starts = () if self._options.first_only and self._has_text else self._starts
+        if found := [(text.index(start), start) for start in starts if start in text]:
+            position, start = min(found)
+            self._say(parsed, len(text[:position].rstrip()))
+            self._open(parsed, start)
+            return True
+        unsure = max((partial_suffix(text, start) for start in starts), default=0)
+        if ending is Ending.NOT_YET and starts:
+            self._say(parsed, len(text[: len(text) - unsure].rstrip()))
+        elif ending is Ending.CUT and unsure > (0 if self._after_call else 1) and not self._in_thought:
+            self._say(parsed, len(text[:-unsure].rstrip()))
+        else:
+            self._say(parsed, len(text))
+        return False
+
+    def _skip_leftovers(self, ending: Ending) -> bool:
+        """Returns whether anything else has come."""
+        leftovers = self._leftovers.match(self._buffer)
+        assert leftovers is not None
+        self._buffer = self._buffer[leftovers.end() :]
+        if self._drafts:
+            self._drafts_text += leftovers[0]
+        rest = self._buffer.lstrip()
+        may_be_more = ending is not Ending.STOPPED and any(
+            s.startswith(rest) for s in self._dialect.leftovers
         )
-        position = parameter.end()
-    return name, arguments
+        return bool(rest) and not may_be_more
 
+    def _open(self, parsed: Parsed, start: str) -> None:
+        position = self._buffer.index(start)
+        line, fenced = self._where(self._buffer[:position])
+        has_opener = start == self._dialect.opener
+        begins_line = not line or self._after_call or not self._has_text
+        if (not has_opener and not begins_line) or (self._options.first_only and self._has_text):
+            self._say(parsed, position + len(start))
+            return
+        quoted = self._in_thought or fenced or line.count("`") % 2 == 1
+        trusted = not (quoted or self._drafts or self._after_broken_call)
+        sure = trusted and has_opener and (begins_line or line[-1] not in MENTIONED_AFTER)
+        may_be_sure = trusted and (has_opener or not (self._dialect.needs_opener or self._has_text))
+        body = position + len(start) if has_opener else position
+        self._candidate = _Candidate(body, has_opener, quoted, sure, may_be_sure)
+        self.opened += sure
 
-def parameters_of(tool: Json) -> Json:
-    return dict(tool.get("function", {}).get("parameters") or {})
+    def _read_call(self, parsed: Parsed, ending: Ending) -> bool:
+        candidate = self._candidate
+        assert candidate is not None
+        reading = self._choose_reader(candidate) if candidate.reader is None else None
+        if reader := candidate.reader:
+            reading = reader.read(self._buffer, ending)
+            if reader.name is not None and reader.name not in self._tools:
+                reading = Reading(candidate.start + 1, None)
+            elif reader.name is not None and candidate.may_be_sure and not candidate.sure:
+                candidate.sure = True
+                self.opened += 1
+        if reading is None and ending is Ending.NOT_YET:
+            if candidate.sure and reader and reader.name:
+                self._send(parsed, candidate, reader.json, last=False)
+            return False
+        self._candidate = None
+        if reading is None and ending is Ending.CUT and not candidate.quoted:
+            self._buffer = ""
+        elif reading is None or reading.arguments is None:
+            self._after_broken_call |= candidate.sure or isinstance(candidate.dialect, QwenXml)
+            self._say(parsed, reading.end if reading else len(self._buffer))
+        else:
+            self._accept(parsed, candidate, reading.end, reading.arguments)
+        return True
 
-
-def properties_of(schema: Json) -> Json:
-    return dict(schema["properties"]) if isinstance(schema.get("properties"), dict) else {}
-
-
-def resolve(schema: Any, root: Json) -> Json:
-    """Follows a reference within the tool's own schema."""
-    if isinstance(schema, dict) and str(schema.get("$ref")).startswith("#/"):
-        steps, schema = schema["$ref"].split("/")[1:], root
-        for step in steps:
-            schema = schema.get(step) if isinstance(schema, dict) else None
-    return schema if isinstance(schema, dict) else {}
-
-
-def alternatives(schema: Any, root: Json, depth: int = 8) -> list[Json]:
-    """The schema as a union of schemas that each have one type, or none stated."""
-    schema = resolve(schema, root)
-    union = schema.get("anyOf") or schema.get("oneOf")
-    if isinstance(union, list) and depth:
-        return [each for member in union for each in alternatives(member, root, depth - 1)]
-    if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
-        return [{"type": _JSON_TYPES.get(type(value), "string"), "const": value} for value in values]
-    if isinstance(schema.get("type"), list):
-        return [{**schema, "type": kind} for kind in schema["type"]]
-    return [schema]
-
-
-def allowed_types(schema: Any, root: Json) -> set[str]:
-    return {str(each.get("type", "any")) for each in alternatives(schema, root)}
-
-
-def _typed(text: str, allowed: set[str]) -> Any:
-    """The format does not quote strings, so only the schema can tell 42 from "42"."""
-    try:
-        value = _load(_PYTHON_LITERALS.get(text.strip(), text))
-    except ValueError:
-        return text
-    kind = _JSON_TYPES.get(type(value))
-    fits = kind in allowed or (kind == "integer" and "number" in allowed) or "string" not in allowed
-    return value if kind and fits else text
-
-
-def _parse_json(text: str) -> tuple[str, Json] | None:
-    try:
-        call = _load(text)
-        arguments = call.get("arguments", call.get("parameters", {}))
-        arguments = _load(arguments) if isinstance(arguments, str) else arguments
-    except ValueError:
+    def _choose_reader(self, candidate: _Candidate) -> Reading | None:
+        """Models mix up the two forms that go in tags, so the body says which it is."""
+        lead = self._openers.match(self._buffer, candidate.start)
+        assert lead is not None
+        body = self._buffer[lead.end() :]
+        dialects = (self._dialect, QwenXml(), JsonTags())
+        candidate.dialect = next((each for each in dialects if body.startswith(each.body_start)), None)
+        if candidate.dialect is None:
+            unfinished = any(start.startswith(body) for start in (self._dialect.opener, QwenXml.body_start))
+            return None if unfinished else Reading(candidate.start, None)
+        if candidate.has_opener and "\n" not in lead[0]:
+            candidate.may_be_sure = False
+        candidate.start = lead.end()
+        is_doubtful = not (candidate.sure or candidate.may_be_sure)
+        candidate.reader = candidate.dialect.reader(self._tools, lead.end(), is_doubtful)
         return None
-    return (
-        (call["name"], arguments)
-        if isinstance(call.get("name"), str) and isinstance(arguments, dict)
-        else None
-    )
 
+    def _accept(self, parsed: Parsed, candidate: _Candidate, end: int, arguments: Json) -> None:
+        if not self._is_valid(candidate, end, arguments):
+            self._say(parsed, end)
+            return
+        if candidate.sure:
+            self._give(parsed, candidate, arguments)
+        else:
+            self._drafts.append((candidate, arguments))
+            self._drafts_text += self._buffer[:end]
+        self._buffer, self._after_call, self._line = self._buffer[end:], True, ""
 
-def _load(text: str) -> Any:
-    """JSON that can be sent on: no NaN, no infinity, no lone surrogate."""
+    def _is_valid(self, candidate: _Candidate, end: int, arguments: Json) -> bool:
+        reader, dialect = candidate.reader, self._dialect
+        assert reader is not None and reader.name is not None
+        if not dump(arguments).startswith(reader.json):  # a key came twice
+            return False
+        body = self._buffer[candidate.start : end]
+        if not candidate.has_opener and body.startswith("{") and body.count("{") == 1:
+            return False  # a name alone is ordinary JSON
+        if not (self._tools[reader.name].strict and self._admits):
+            return True
+        # Not every call was written under the grammar: one in a thought, say.
+        if not reader.repaired and self._admits(dialect.gap + body):
+            return True
+        return self._admits(dialect.write(reader.name, arguments).removeprefix(dialect.opener))
 
-    def refuse(name: str) -> NoReturn:
-        raise ValueError(name)
+    def _give(self, parsed: Parsed, candidate: _Candidate, arguments: Json) -> None:
+        if not self.done:
+            delta = self._send(parsed, candidate, dump(arguments), last=True)
+            parsed.calls.append(ToolCall(delta.id, delta.name, arguments))
+            self.done = self._options.single
 
-    try:
-        value = json.loads(text, parse_constant=refuse, strict=False)
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
-    except RecursionError as error:
-        raise ValueError("nested too deeply") from error
-    return value
+    def _send(self, parsed: Parsed, candidate: _Candidate, so_far: str, last: bool) -> CallDelta:
+        assert candidate.reader is not None and candidate.reader.name is not None
+        first = candidate.sent is None
+        if first:
+            candidate.index = self._count
+            self._count += 1
+        digest = hashlib.sha256(f"{self._id_seed} {candidate.index}".encode()).hexdigest()
+        new, candidate.sent = so_far[len(candidate.sent or "") :], so_far
+        delta = CallDelta(candidate.index, f"call_{digest[:24]}", candidate.reader.name, new, first, last)
+        if first or new:
+            parsed.call_deltas.append(delta)
+        return delta
+
+    def _say(self, parsed: Parsed, length: int) -> None:
+        """So much of the buffer is text. Then so are the doubtful calls before it."""
+        if length:
+            text = self._drafts_text + self._buffer[:length]
+            self._buffer, self._drafts, self._drafts_text = self._buffer[length:], [], ""
+            self._line, self._fenced = self._where(text)
+            self._has_text, self._after_call = True, False
+            parsed.text += text
+
+    def _where(self, text: str) -> tuple[str, bool]:
+        """The line so far, and whether it is in a fenced block, once this text has followed."""
+        *lines, line = (self._line + text).split("\n")
+        fences = sum(FENCE.match(each) is not None for each in lines)
+        return line, self._fenced != (fences % 2 == 1)

@@ -1,157 +1,128 @@
-"""Structured output with llguidance: JSON replies, and tool calls in the template's canonical form."""
+"""Writes a request's grammars, in llguidance's Lark dialect: for its answer, and for each call."""
 
-import json
-import threading
-from typing import Any
+import re
+from dataclasses import dataclass
 
-import numpy as np
-from llguidance import LLMatcher, LLTokenizer
-from numpy.typing import NDArray
+from llguidance import LLMatcher, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
 
-from warmstate.chat.calls import alternatives, parameters_of, properties_of
-from warmstate.chat.messages import Conversation, Json
-from warmstate.chat.template import ChatTemplate
-from warmstate.chat.tokenizer import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, Tokenizer
-from warmstate.errors import RequestError
+from warmstate.chat.calls import read_tools
+from warmstate.chat.dialects.base import Dialect, Tool
+from warmstate.chat.literals import dump
+from warmstate.chat.messages import Conversation
+from warmstate.chat.output_format import OutputFormat
+from warmstate.chat.patterns import ANY_TEXT
+from warmstate.chat.schema import Schema
+from warmstate.chat.schema_rules import DroppedKeyword, SchemaRules
+from warmstate.chat.tokenizer import THINK_CLOSE
+from warmstate.errors import RequestError, first_line
 
-# As the templates' `tojson` spaces it. Free whitespace would also let a model stall for ever.
-JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-VALUE_END = json.dumps("\n</parameter>\n")
+MAX_GRAMMAR_CHARS = 1 << 20
 
 
+@dataclass(frozen=True)
 class Grammars:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, stop_tokens: list[int]) -> None:
-        self._tokenizer, self._vocab_size, self._stop_tokens = tokenizer, vocab_size, stop_tokens
-        self._vocabulary: LLTokenizer | None = None
-        self._lock = threading.Lock()
-
-    @property
-    def vocabulary(self) -> LLTokenizer:
-        with self._lock:  # built on first use, since it takes a second for a large one
-            if self._vocabulary is None:
-                size, text = max(self._vocab_size, self._tokenizer.size), self._tokenizer.backend.to_str()
-                self._vocabulary = LLTokenizer(text, n_vocab=size, eos_token=self._stop_tokens)
-            return self._vocabulary
-
-    def for_conversation(
-        self, conversation: Conversation, template: ChatTemplate, in_reasoning: bool
-    ) -> str | None:
-        """In llguidance's Lark dialect. None if the reply is free."""
-        forced, named = conversation.tool_choice == "required", conversation.forced_tool
-        tools = [tool for tool in conversation.tools if named in (None, tool["function"]["name"])]
-        if forced and not tools:
-            problem = (
-                f"names {named!r}, which is not in tools" if named else "is required, but there are no tools"
-            )
-            raise RequestError(f"tool_choice {problem}", "tool_choice")
-        if not forced and conversation.json_schema is None:
-            return None
-        rules, answers = [], []
-        if not forced and conversation.json_schema is not None:
-            answers.append(_json(conversation.json_schema))
-        if tools and conversation.tool_choice != "none":
-            answers.append('call ("\\n" call)*' if conversation.parallel_calls and not named else "call")
-            bodies = " | ".join(f"tool{number}" for number in range(len(tools)))
-            rules.append(f'call: {self._tag(CALL_OPEN)} "\\n" ({bodies}) "\\n" {self._tag(CALL_CLOSE)}')
-            for number, tool in enumerate(tools):
-                xml = template.call_style == "xml"
-                rules += (
-                    _xml_call(f"tool{number}", tool, template.python_literals)
-                    if xml
-                    else [_json_call(f"tool{number}", tool)]
-                )
-        thought = ""
-        if in_reasoning:
-            closer = self._tag(THINK_CLOSE)
-            rules.append(
-                f"thought[lazy]: /(?s:.*)/ {closer}"
-                if closer.startswith('"')
-                else f"thought: /(?s:.*)/ {closer}"
-            )
-            thought = 'thought "\\n\\n" '
-        grammar = "\n".join([f"start: {thought}answer", f"answer: {' | '.join(answers)}", *rules])
-        if problem := LLMatcher.validate_grammar(grammar, self.vocabulary):
-            field = "tools" if forced else "response_format"
-            raise RequestError(
-                f"the schema in {field} cannot be enforced: {problem.strip().splitlines()[0]}", field
-            )
-        return grammar
-
-    def _tag(self, text: str) -> str:
-        token = self._tokenizer.single_token(text)
-        return (
-            f"<[{token}]>"
-            if token is not None and self.vocabulary.is_special_token(token)
-            else json.dumps(text)
-        )
+    reply: str | None = None  # for all of it
+    call: str | None = None  # for what follows a call's opener
+    dropped: tuple[DroppedKeyword, ...] = ()
 
 
-class Constraint:
-    """One reply's way through a grammar."""
-
-    def __init__(self, grammars: Grammars, grammar: str) -> None:
-        self._matcher = LLMatcher(grammars.vocabulary, grammar, log_level=0)
-
-    @property
-    def error(self) -> str:
-        return self._matcher.get_error()
-
-    def allowed_after(self, token: int | None) -> NDArray[np.int32]:
-        if token is not None:
-            self._matcher.consume_token(token)
-        return np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+def for_text(output_format: OutputFormat | None) -> Grammars:
+    if output_format is None:
+        return Grammars()
+    dropped: list[DroppedKeyword] = []
+    return Grammars(f"start: {_formatted(output_format, dropped)}", None, tuple(dropped))
 
 
-def _json(schema: Json, root: Json | None = None) -> str:
-    definitions = {name: root[name] for name in ("$defs", "definitions") if root and name in root}
-    return f"%json {json.dumps({**definitions, **schema, 'x-guidance': JSON_STYLE})}"
+def for_chat(
+    chat: Conversation, output_format: OutputFormat | None, dialect: Dialect, in_reasoning: bool
+) -> Grammars:
+    tools = read_tools(chat.callable_tools(), chat.strict_tools).values()
+    forced, rules, answers = chat.tool_choice == "required", [], []
+    dropped: list[DroppedKeyword] = []
+    if forced and not tools:
+        raise RequestError("tool_choice is required, but there are no tools", "tool_choice")
+    is_free = not forced and output_format is None
+    for number, tool in enumerate(tools):
+        if is_free and not tool.strict:
+            rules += dialect.loose_rules(f"tool{number}", tool)
+        else:
+            rules += _exact(f"tool{number}", tool, dialect, dropped)
+    call = None
+    if tools:
+        rules.append(f"call: {dump(dialect.gap)} ({' | '.join(f'tool{n}' for n in range(len(tools)))})")
+        # A call's last token may reach past its end.
+        call = "\n".join([f"start: call /{ANY_TEXT}/", *rules])
+        opened = f"{dump(dialect.opener)} call" if dialect.needs_opener else "call"
+        answers.append(f'{opened} ("\\n" {opened})*' if chat.parallel_calls else opened)
+    if is_free:
+        return Grammars(None, call, tuple(dropped))
+    if output_format and not forced:
+        rules.append(f"formatted: {_formatted(output_format, dropped)}")
+        answers.append("formatted")
+    thought = ""
+    if in_reasoning:
+        rules.append(f"thought[lazy]: /{ANY_TEXT}/ {dump(THINK_CLOSE)}")
+        thought = 'thought "\\n\\n" '
+    return Grammars("\n".join([f"start: {thought}({' | '.join(answers)})", *rules]), call, tuple(dropped))
 
 
-def _json_call(rule: str, tool: Json) -> str:
-    schema = {"type": "object", "additionalProperties": False, **parameters_of(tool)}
-    head = f'{{"name": {json.dumps(tool["function"]["name"], ensure_ascii=False)}, "arguments": '
-    return f'{rule}: {json.dumps(head)} {rule}_arguments "}}"\n{rule}_arguments: {_json(schema)}'
+def _exact(rule: str, tool: Tool, dialect: Dialect, dropped: list[DroppedKeyword]) -> list[str]:
+    schemas, body = SchemaRules(removes_repeats=tool.strict), f"{rule}_body"
+    rules = dialect.exact_rules(body, tool, schemas)
+    problem = _problem([f"start: {body}", *rules]) if tool.shapes else "its parameters are not an object"
+    if tool.strict:
+        _insist(schemas, problem, f"the strict tool {tool.name!r}", "tools")
+    if problem:
+        schemas.dropped = {DroppedKeyword("parameters", tool.name): True}
+        anything = Tool(tool.name, Schema({"additionalProperties": True}))
+        rules = dialect.exact_rules(body, anything, SchemaRules())
+    dropped += schemas.dropped
+    return [f"{rule}: {body} {dialect.closing_rule}", *rules]
 
 
-def _xml_call(rule: str, tool: Json, python_literals: bool) -> list[str]:
-    root, rules, parameters = parameters_of(tool), [], []
-    needed = root["required"] if isinstance(root.get("required"), list) else []
-    for number, (name, schema) in enumerate(properties_of(root).items()):
-        choices = []
-        for index, choice in enumerate(alternatives(schema, root)):
-            choices.append(f"{rule}_{number}_{index}")
-            rules += _xml_value(choices[-1], choice, root, python_literals)
-        opening = json.dumps(f"<parameter={name}>\n", ensure_ascii=False)
-        parameters.append(f"({opening} ({' | '.join(choices)})){'' if name in needed else '?'}")
-    head = json.dumps(f"<function={tool['function']['name']}>\n", ensure_ascii=False)
-    return [f'{rule}: {head} {" ".join(parameters)} "</function>"', *rules]
+def _formatted(wanted: OutputFormat, dropped: list[DroppedKeyword]) -> str:
+    """The right side of a rule."""
+    schemas = SchemaRules()
+    if wanted.kind == "json":
+        rule = schemas.json(schemas.choices(Schema(wanted.value), wanted.field), wanted.field)
+    elif wanted.kind == "choice":
+        rule = " | ".join(map(dump, wanted.value))
+    elif wanted.kind == "regex":
+        rule = f"/(?:{regex_to_lark(wanted.value)})/"
+    else:
+        rule = f"%lark {{\n{_as_lark(wanted)}\n}}"
+    dropped += schemas.dropped
+    if not wanted.strict:  # a type that does not exist is a mistake, though
+        schemas.dropped = {each: each.keyword == "type" for each in schemas.dropped}
+    _insist(schemas, _problem([f"start: {rule}"]), wanted.field, wanted.field)
+    return rule
 
 
-def _xml_value(rule: str, schema: Json, root: Json, python_literals: bool) -> list[str]:
-    """Strings stand bare, and other values as the template writes them."""
-    kind = schema.get("type")
-    fixed: list[Any] = (
-        [schema["const"]]
-        if "const" in schema
-        else [True, False]
-        if kind == "boolean"
-        else [None] * (kind == "null")
-    )
-    if fixed:
-        texts = [
-            str(value)
-            if isinstance(value, str) or (python_literals and kind in ("boolean", "null"))
-            else json.dumps(value, ensure_ascii=False)
-            for value in fixed
-        ]
-        return [
-            f"{rule}: "
-            + " | ".join(json.dumps(f"{text}\n</parameter>\n", ensure_ascii=False) for text in texts)
-        ]
-    if kind != "string":
-        return [f"{rule}: {rule}_json {VALUE_END}", f"{rule}_json: {_json(schema, root)}"]
-    text = f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
-    if pattern := str(schema.get("pattern", "")).replace("\\/", "/").replace("/", "\\/"):
-        before, after = "(?s:.*)" * (not pattern.startswith("^")), "(?s:.*)" * (not pattern.endswith("$"))
-        text = f"({text} & /{before}(?:{pattern.removeprefix('^').removesuffix('$')}){after}/)"
-    return [f"{rule}[lazy]: {text} {VALUE_END}"]
+def _as_lark(wanted: OutputFormat) -> str:
+    def spelled(escape: re.Match[str]) -> str:
+        code = int(escape[1] or escape[2] or "0", 16)
+        return escape[0] if escape[0] == "\\\\" else chr(code) if code > 127 else f"\\x{code:02x}"
+
+    if len(wanted.value) > MAX_GRAMMAR_CHARS:
+        raise RequestError(f"{wanted.field} must be at most {MAX_GRAMMAR_CHARS} characters", wanted.field)
+    try:
+        # The converter drops the leading zeros of Unicode escapes.
+        lark = any_to_lark(re.sub(r"\\\\|\\u([0-9a-fA-F]{4})|\\U([0-9a-fA-F]{8})", spelled, wanted.value))
+    except Exception as error:  # it has no one class for a bad grammar
+        raise RequestError(f"{wanted.field} is not valid GBNF: {first_line(error)}", wanted.field) from None
+    # Terminals are matched greedily, which GBNF's rules are not. As one terminal, nothing depends on that.
+    as_one = re.sub(r"(?m)^start:", "start: WHOLE_ANSWER\nWHOLE_ANSWER:", lark, count=1)
+    return lark if _problem([as_one]) else as_one
+
+
+def _problem(rules: list[str]) -> str:
+    return LLMatcher.validate_grammar("\n".join(rules)).strip().partition("\n")[0]
+
+
+def _insist(schemas: SchemaRules, problem: str, subject: str, field: str) -> None:
+    for each, matters in schemas.dropped.items():
+        if matters:
+            raise RequestError(f"{subject} cannot be enforced: {each.keyword!r} at {each.path}", field)
+    if problem:
+        raise RequestError(f"{subject} cannot be enforced: {problem}", field)

@@ -1,6 +1,5 @@
 """The one form of a conversation, whichever protocol it came by."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,9 +7,6 @@ from typing import Any, Literal
 
 from warmstate.errors import RequestError
 
-IMAGE_PLACEHOLDER = "[An image was here. This model reads only text.]"
-TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text")
-IMAGE_PARTS = ("image_url", "input_image", "image")
 DEFAULT_KEEP_SECONDS = 300.0
 MAX_KEEP_SECONDS = 86400.0
 
@@ -40,11 +36,32 @@ class Conversation:
     messages: list[Message]
     tools: list[Json] = field(default_factory=list)  # in Chat Completions form
     tool_choice: Literal["none", "auto", "required"] = "auto"
-    forced_tool: str | None = None
     parallel_calls: bool = True
-    json_schema: Json | None = None
+    allowed_tools: frozenset[str] | None = None  # if only some of them may be called
+    strict_tools: frozenset[str] = frozenset()
+    later_tools: list[Json] = field(default_factory=list)  # described in a message, not in the prompt's list
     template_options: Json = field(default_factory=dict)
+    thinking_budget: int | None = None  # in tokens
     reply_start: str = ""  # text that the reply goes on from
+    thought_start: str = ""  # and the reasoning before that text
+    thought_is_open: bool = False  # the reply goes on from the reasoning
+
+    def callable_tools(self) -> list[Json]:
+        tools = [] if self.tool_choice == "none" else [*self.tools, *self.later_tools]
+        allowed = self.allowed_tools
+        return [tool for tool in tools if allowed is None or tool["function"]["name"] in allowed]
+
+    def define_tool(
+        self, definition: Mapping[str, Any], where: str, schema_field: str = "parameters"
+    ) -> Json:
+        """Checks a tool and notes whether it is strict. Returns it in Chat Completions form."""
+        function = {"name": required(definition, "name", str, where)}
+        for ours, theirs, kind in (("description", "description", str), ("parameters", schema_field, dict)):
+            if (value := optional(definition, theirs, kind, where)) is not None:
+                function[ours] = value
+        if definition.get("strict") is True:
+            self.strict_tools |= {function["name"]}
+        return {"type": "function", "function": function}
 
 
 def keep_seconds(cache_control: Any, where: str) -> float:
@@ -57,25 +74,6 @@ def keep_seconds(cache_control: Any, where: str) -> float:
             f'{where} must be like {{"type": "ephemeral", "ttl": "5m"}}, for at most 24h', where
         )
     return seconds
-
-
-def add_content(
-    message: Message, content: Any, where: str, placeholders: bool, separator: str = ""
-) -> Message:
-    """Appends a string, or a list of parts in any of the three protocols' forms."""
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    for part, here in objects(parts, where):
-        kind = part.get("type", "text")
-        if kind in TEXT_PARTS:
-            text = required(part, "refusal" if kind == "refusal" else "text", str, here)
-        elif kind in IMAGE_PARTS and placeholders:
-            text = IMAGE_PLACEHOLDER
-        else:
-            advice = " (--images placeholder replaces images with a note)" * (kind in IMAGE_PARTS)
-            raise RequestError(f"{here}: {kind!r} content is not supported, only text{advice}", here)
-        message.content += separator * bool(message.content and text) + text
-        add_keep(message, part, here)
-    return message
 
 
 def add_keep(message: Message, holder: Mapping[str, Any], where: str) -> None:
@@ -97,7 +95,9 @@ def objects(items: Any, where: str) -> Iterable[tuple[Mapping[str, Any], str]]:
 
 def required(holder: Mapping[str, Any], name: str, kind: type, where: str) -> Any:
     if not isinstance(holder.get(name), kind):
-        expected = {"str": "a string", "dict": "an object", "list": "a list"}[kind.__name__]
+        expected = {"str": "a string", "dict": "an object", "list": "a list", "bool": "true or false"}[
+            kind.__name__
+        ]
         raise RequestError(f"{where}.{name} must be {expected}", f"{where}.{name}")
     return holder[name]
 
@@ -106,22 +106,8 @@ def optional(holder: Mapping[str, Any], name: str, kind: type, where: str) -> An
     return None if holder.get(name) is None else required(holder, name, kind, where)
 
 
-def parse_arguments(arguments: Any, where: str) -> Json:
-    try:
-        parsed = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments or {}
-    except (ValueError, RecursionError):
-        parsed = None
-    if not isinstance(parsed, dict):
-        raise RequestError(f"{where} must be a JSON object, or a string that holds one", where)
-    return parsed
-
-
-def function_tool(definition: Mapping[str, Any], where: str, schema_field: str = "parameters") -> Json:
-    function = {"name": required(definition, "name", str, where)}
-    for ours, theirs, kind in (("description", "description", str), ("parameters", schema_field, dict)):
-        if (value := optional(definition, theirs, kind, where)) is not None:
-            function[ours] = value
-    return {"type": "function", "function": function}
+def full_name(namespace: Any, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name
 
 
 def check_role(role: Any, allowed: tuple[str, ...], where: str) -> str:

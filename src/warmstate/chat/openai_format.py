@@ -3,89 +3,107 @@
 from collections.abc import Mapping
 from typing import Any
 
+from warmstate.chat.content import ContentReader, read_call
 from warmstate.chat.messages import (
     Conversation,
-    Json,
     Message,
-    ToolCall,
-    add_content,
     add_keep,
     check_role,
-    function_tool,
+    full_name,
     objects,
     optional,
-    parse_arguments,
     required,
 )
+from warmstate.chat.thinking import read_thinking
+from warmstate.chat.tokenizer import THINK_CLOSE, THINK_OPEN
 from warmstate.errors import RequestError
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 
 def read_conversation(body: Mapping[str, Any], placeholders: bool = False) -> Conversation:
-    items = objects(body.get("messages"), "messages")
+    items, reader = list(objects(body.get("messages"), "messages")), ContentReader(placeholders, "")
     conversation = Conversation(
-        [_message(item, where, n, placeholders) for n, (item, where) in enumerate(items)]
+        [_message(item, where, n, reader, n == len(items) - 1) for n, (item, where) in enumerate(items)]
     )
+    read_continuation(conversation, body)
     for tool, where in objects(body.get("tools"), "tools"):
         if tool.get("type", "function") != "function":
             raise RequestError(f"{where}: tools of type {tool['type']!r} are not supported", where)
-        function_tool(required(tool, "function", dict, where), f"{where}.function")
+        conversation.define_tool(required(tool, "function", dict, where), f"{where}.function")
         # As sent, so that the prompt is the one that transformers would render.
         conversation.tools.append({name: value for name, value in tool.items() if name != "cache_control"})
-    choice = body.get("tool_choice")
-    set_tool_choice(conversation, choice.get("function", choice) if isinstance(choice, dict) else choice)
     conversation.parallel_calls = body.get("parallel_tool_calls") is not False
-    conversation.json_schema = read_format(body.get("response_format"), "response_format")
-    conversation.template_options = template_options(body, body.get("reasoning_effort"), "reasoning_effort")
+    set_tool_choice(conversation, body.get("tool_choice"))
+    read_thinking(conversation, body)
     return conversation
 
 
+def read_continuation(conversation: Conversation, body: Mapping[str, Any], by_default: bool = False) -> None:
+    """Makes a last assistant message the start of the reply, if the request asks for that."""
+    asked = optional(body, "continue_final_message", bool, "request")
+    if optional(body, "add_generation_prompt", bool, "request") is False and not asked:
+        raise RequestError("add_generation_prompt can be false only with continue_final_message")
+    last = conversation.messages[-1] if conversation.messages else Message("")
+    if last.role != "assistant" or last.calls:
+        if asked:
+            problem = "continue_final_message needs a last message from the assistant, without tool calls"
+            raise RequestError(problem, "continue_final_message")
+    elif asked or (by_default and asked is None):
+        conversation.messages.pop()
+        conversation.reply_start, conversation.thought_start = last.content, last.reasoning or ""
+        if last.content.startswith(THINK_OPEN) and not last.reasoning:
+            thought, closed, answer = last.content.removeprefix(THINK_OPEN).partition(THINK_CLOSE)
+            conversation.reply_start = answer.lstrip("\n")
+            conversation.thought_start = thought.strip() if closed else thought.lstrip("\n")
+            conversation.thought_is_open = not closed
+        else:
+            conversation.thought_is_open = bool(last.reasoning and not last.content)
+
+
 def set_tool_choice(conversation: Conversation, choice: Any) -> None:
-    if isinstance(choice, dict) and isinstance(choice.get("name"), str):
-        conversation.tool_choice, conversation.forced_tool = "required", choice["name"]
-    elif choice in ("none", "auto", "required"):
-        conversation.tool_choice = choice
-    elif choice is not None:
+    """In any protocol's form. The prompt keeps every tool, so that the cache still hits."""
+    names = None
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        allowed = optional(choice, "allowed_tools", dict, "tool_choice") or choice
+        names = [_name(tool) for tool, _ in objects(allowed.get("tools"), "tool_choice.tools")]
+        choice = allowed.get("mode") or "auto"
+    elif isinstance(choice, dict) and _name(choice):
+        names, choice, conversation.parallel_calls = [_name(choice)], "required", False
+    if choice not in (None, "none", "auto", "required"):
         raise RequestError("tool_choice must be none, auto or required, or name a function", "tool_choice")
+    known = [tool["function"]["name"] for tool in conversation.callable_tools()]
+    conversation.tool_choice = choice or "auto"
+    if names is not None:
+        conversation.allowed_tools = frozenset(filter(None, names))  # hosted tools have no name
+        if unknown := sorted(conversation.allowed_tools.difference(known)):
+            raise RequestError(f"tool_choice names {unknown[0]!r}, which is not in tools", "tool_choice")
 
 
-def read_format(response_format: Any, where: str) -> Json | None:
-    kind = response_format.get("type") if isinstance(response_format, dict) else response_format and "?"
-    if kind in (None, "text"):
-        return None
-    if kind == "json_object":
-        return {"type": "object"}
-    if kind != "json_schema":
-        raise RequestError(f"{where}.type must be text, json_object or json_schema", where)
-    holder = optional(response_format, "json_schema", dict, where) or response_format
-    schema: Json = required(holder, "schema", dict, where)
-    return schema
+def _name(tool: Mapping[str, Any]) -> str | None:
+    named = tool["function"] if isinstance(tool.get("function"), Mapping) else tool
+    return full_name(named.get("namespace"), named["name"]) if isinstance(named.get("name"), str) else None
 
 
-def template_options(body: Mapping[str, Any], effort: Any, where: str) -> Json:
-    """Any effort but none or minimal turns thinking on. `chat_template_kwargs` has the last word."""
-    if effort is not None and effort not in EFFORTS:
-        raise RequestError(f"{where} must be one of {', '.join(EFFORTS)}", where)
-    options = {"enable_thinking": effort not in EFFORTS[:2], "reasoning_effort": effort} if effort else {}
-    return options | (optional(body, "chat_template_kwargs", dict, "request") or {})
-
-
-def _message(item: Mapping[str, Any], where: str, number: int, placeholders: bool) -> Message:
-    message = Message(check_role(item.get("role"), ROLES, where), number=number)
-    if item.get("content") is None and message.role not in ("assistant", "tool"):
+def _message(
+    item: Mapping[str, Any], where: str, number: int, reader: ContentReader, is_last: bool
+) -> Message:
+    role = check_role(item.get("role"), ROLES, where)
+    message = Message("tool" if role == "function" else role, number=number)
+    is_new = is_last and role in ("system", "user")
+    if is_new and item.get("content") is None:
         raise RequestError(f"{where}.content is missing", f"{where}.content")
-    add_content(message, item.get("content"), f"{where}.content", placeholders)
+    reader.add(message, item.get("content"), f"{where}.content", is_new)
+    message.content = message.content or reader.text_of(item.get("refusal"), where)
     add_keep(message, item, where)
-    message.reasoning = optional(item, "reasoning_content", str, where) or optional(
-        item, "reasoning", str, where
-    )
+    reasoning = reader.text_of(item.get("reasoning_content") or item.get("reasoning"), where)
+    if reasoning or item.get("reasoning") == "":
+        message.reasoning = reasoning
     message.extra = {name: item[name] for name in ("name", "tool_call_id") if isinstance(item.get(name), str)}
-    for call, here in objects(item.get("tool_calls"), f"{where}.tool_calls"):
-        function = required(call, "function", dict, here)
-        arguments = parse_arguments(function.get("arguments"), f"{here}.function.arguments")
-        message.calls.append(
-            ToolCall(str(call.get("id", "")), required(function, "name", str, here), arguments)
-        )
+    calls = item.get("tool_calls") or [{"function": item.get("function_call")}]
+    for call in calls if isinstance(calls, list | tuple) else [calls]:
+        function = call.get("function") or call.get("custom") if isinstance(call, Mapping) else None
+        if isinstance(function, Mapping):
+            arguments = {"input": function["input"]} if "input" in function else function.get("arguments")
+            message.calls.append(read_call(call.get("id"), function.get("name"), arguments))
     return message

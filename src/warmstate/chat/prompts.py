@@ -9,8 +9,9 @@ from typing import Any
 from warmstate.cache import Keep, PromptLayout
 from warmstate.cache.tokens import Ids, as_ids
 from warmstate.chat.messages import Conversation, Json, Message
+from warmstate.chat.plain_text import PlainText
 from warmstate.chat.template import ChatTemplate
-from warmstate.chat.tokenizer import CALL_OPEN, THINK_OPEN, Tokenizer
+from warmstate.chat.tokenizer import THINK_CLOSE, THINK_OPEN, Tokenizer
 from warmstate.errors import RequestError
 
 # Unicode keeps these two for internal use. A text that holds them only loses its message positions.
@@ -32,19 +33,29 @@ class Prompt:
 
 
 class PromptBuilder:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, max_tokens: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        max_tokens: int,
+        trust_special_tokens: bool = False,
+    ) -> None:
         self.template = template
         self._tokenizer, self._max_tokens = tokenizer, max_tokens
+        self._plain_text = PlainText(tokenizer, trust_special_tokens)
 
-    def build(self, conversation: Conversation, limited: bool = True) -> Prompt:
+    def build(self, conversation: Conversation, limited: bool = True, constrained: bool = False) -> Prompt:
+        """`constrained` says that a grammar holds the answer."""
         if not conversation.messages:
             raise RequestError("messages must not be empty", "messages")
+        conversation = self._plain_text.apply(conversation)
         messages, tools = self.template.arrange(conversation.messages, conversation.tools)
         options = conversation.template_options
-        text = self.template.render(messages, tools, options) + conversation.reply_start
-        encoding = self._tokenizer.encode(text, limit=self._max_tokens if limited else None)
+        text = self.template.render(messages, tools, options)
         contents = self._content_starts(messages, tools, options, text)
         starts = self._message_starts(len(messages), contents, text)
+        text, in_reasoning = self._begin_reply(text, conversation, constrained)
+        encoding = self._tokenizer.encode(text, limit=self._max_tokens if limited else None)
 
         def position(offset: int) -> int:
             return _tokens_before(encoding, offset, len(text))
@@ -62,14 +73,31 @@ class PromptBuilder:
             message_starts=tuple(positions[1:]),
             system_end=positions[first_turn] if first_turn or tools else None,
             next_turn=position(self._shared_with_next_turn(messages, tools, options, text)),
-            call_opener=tuple(self._tokenizer.encode(CALL_OPEN).ids) if conversation.tools else (),
+            call_opener=tuple(self._tokenizer.encode(self.template.dialect.opener).ids)
+            if conversation.tools
+            else (),
             keep=tuple(keeps),
         )
         named = tuple(
             (start, m.role, m.number) for start, m in zip([0, *positions[1:]], messages, strict=False)
         )
         boilerplate = 0 if tools else position(contents.get(0, 0))
-        return Prompt(as_ids(encoding.ids), layout, named, boilerplate, text.rstrip().endswith(THINK_OPEN))
+        return Prompt(as_ids(encoding.ids), layout, named, boilerplate, in_reasoning)
+
+    def _begin_reply(self, text: str, chat: Conversation, constrained: bool) -> tuple[str, bool]:
+        """Adds what the reply goes on from. Also returns whether that is a thought."""
+        if chat.thought_is_open:
+            return self.template.with_thought(text, is_open=True) + chat.thought_start, True
+        if chat.thought_start:
+            thought = f"{chat.thought_start.strip()}\n{THINK_CLOSE}\n\n"
+            return self.template.with_thought(text, is_open=True) + thought + chat.reply_start, False
+        if chat.reply_start:
+            return self.template.with_thought(text, is_open=False) + chat.reply_start, False
+        if constrained and self.template.can_think:
+            # A constrained answer comes at once, unless the client asked for thinking first.
+            thinks = chat.template_options.get("enable_thinking", bool(chat.thinking_budget))
+            text = self.template.with_thought(text, is_open=bool(thinks))
+        return text, text.rstrip().endswith(THINK_OPEN)
 
     def next_turn(self, conversation: Conversation, reply: Message) -> Prompt:
         """What the next request will begin with: the history and this reply, as the template will
@@ -79,8 +107,9 @@ class PromptBuilder:
         if replies and not any(message.reasoning for message in replies):
             reply = replace(reply, reasoning=None)  # this client does not send reasoning back
         follower = Message("tool" if reply.calls else "user", "?")
+        messages = [*conversation.messages, reply, follower]
         prompt = self.build(
-            replace(conversation, messages=[*conversation.messages, reply, follower], reply_start="")
+            Conversation(messages, conversation.tools, template_options=conversation.template_options)
         )
         starts = prompt.layout.message_starts[:-1]
         return Prompt(prompt.tokens[: starts[-1]], replace(prompt.layout, message_starts=starts, keep=()))

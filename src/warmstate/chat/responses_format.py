@@ -1,90 +1,89 @@
 """Reads a Responses request into a conversation."""
 
-import base64
 from collections.abc import Mapping
 from typing import Any
 
+from warmstate.chat.content import ContentReader, read_call
+from warmstate.chat.literals import dump
 from warmstate.chat.messages import (
     Conversation,
     Json,
     Message,
-    ToolCall,
-    add_content,
     check_role,
-    function_tool,
+    full_name,
     objects,
     optional,
-    parse_arguments,
     required,
 )
-from warmstate.chat.openai_format import read_format, set_tool_choice, template_options
+from warmstate.chat.openai_format import read_continuation, set_tool_choice
+from warmstate.chat.sealed import unseal
+from warmstate.chat.thinking import read_thinking
 from warmstate.errors import RequestError
 
-SEALED_PREFIX = "warmstate:"
-
-
-def seal(reasoning: str) -> str:
-    """For `encrypted_content`, the only part of a reasoning item that some clients send back.
-
-    It is no secret.
-    """
-    return SEALED_PREFIX + base64.b64encode(reasoning.encode()).decode()
+CALL_TYPES = {"function": "function_call", "custom": "custom_tool_call", "tool_search": "tool_search_call"}
+ARGUMENT_FIELDS = ("action", "actions", "operation", "queries", "code")  # of the vendor's own tools
+RESULT_FIELDS = ("output", "outputs", "results", "error")  # of a call that another server ran
 
 
 class InputReader:
     def __init__(self, body: Json, placeholders: bool) -> None:
-        self._placeholders = placeholders
+        self._content = ContentReader(placeholders, "\n")
         self.conversation = conversation = Conversation([])
-        self.tool_fields: dict[
-            str, Json
-        ] = {}  # by the name that the model sees: a call's type, name and namespace
+        # By the name that the model sees: a call's type, name and namespace.
+        self.tool_fields: dict[str, Json] = {}
+        self._hosted: Any = None  # the type of a tool that we cannot run
+        self._settings = dict(body)
+        conversation.tools = self._read_tools(body.get("tools"), "tools")
         if instructions := optional(body, "instructions", str, "request"):
             conversation.messages.append(Message("system", instructions))
-        items = (
-            [{"role": "user", "content": body["input"]}]
-            if isinstance(body.get("input"), str)
-            else body.get("input")
+        given = body.get("input")
+        items = list(
+            objects([{"role": "user", "content": given}] if isinstance(given, str) else given, "input")
         )
-        if not items:
+        if not items and not instructions:
             raise RequestError("input must not be empty", "input")
-        for number, (item, where) in enumerate(objects(items, "input")):
-            self._read_item(item, where, number)
-        hosted = self._read_tools(body.get("tools"), "tools", None)
-        if hosted and not conversation.tools:  # beside the client's own tools it is merely never called
-            raise RequestError(f"tools of type {hosted!r} are not supported", "tools")
-        set_tool_choice(conversation, body.get("tool_choice"))
+        for number, (item, where) in enumerate(items):
+            self._read_item(item, where, number, number == len(items) - 1)
+        if not conversation.tools:  # or the prompt would not say how to call one
+            conversation.tools, conversation.later_tools = conversation.later_tools, []
+        if self._hosted and not conversation.tools:  # beside the client's own tools it is merely never called
+            raise RequestError(f"tools of type {self._hosted!r} are not supported", "tools")
+        read_continuation(conversation, body)
         conversation.parallel_calls = body.get("parallel_tool_calls") is not False
-        conversation.json_schema = read_format(
-            (optional(body, "text", dict, "request") or {}).get("format"), "text.format"
-        )
-        effort = (optional(body, "reasoning", dict, "request") or {}).get("effort")
-        conversation.template_options = template_options(body, effort, "reasoning.effort")
+        set_tool_choice(conversation, body.get("tool_choice"))
+        read_thinking(conversation, self._settings)
 
-    def _read_item(self, item: Mapping[str, Any], where: str, number: int) -> None:
-        kind, messages = item.get("type", "message"), self.conversation.messages
+    def _read_item(self, item: Mapping[str, Any], where: str, number: int, is_last: bool) -> None:
+        kind, messages = str(item.get("type") or "message"), self.conversation.messages
         if kind == "message":
             role = check_role(item.get("role"), ("system", "developer", "user", "assistant"), where)
             if role != "assistant":
                 messages.append(Message(role, number=number))
-            self._add(
-                self._reply(number) if role == "assistant" else messages[-1],
-                item.get("content"),
-                f"{where}.content",
-            )
+            message = self._reply(number) if role == "assistant" else messages[-1]
+            self._content.add(message, item.get("content"), f"{where}.content", is_last and role == "user")
         elif kind == "reasoning":
-            self._reply(number).reasoning = self._reasoning(item, where)
-        elif kind in ("function_call", "custom_tool_call"):
-            if kind == "function_call":
-                arguments = parse_arguments(item.get("arguments"), f"{where}.arguments")
-            else:
-                arguments = {"input": required(item, "input", str, where)}
-            name = _full_name(item.get("namespace"), required(item, "name", str, where))
-            self._reply(number).calls.append(ToolCall(str(item.get("call_id")), name, arguments))
-        elif kind in ("function_call_output", "custom_tool_call_output"):
-            messages.append(Message("tool", extra={"tool_call_id": str(item.get("call_id"))}, number=number))
-            self._add(messages[-1], item.get("output"), f"{where}.output")
-        else:
-            raise RequestError(f"{where}: items of type {kind!r} are not supported", where)
+            written = self._content.text_of(item.get("content") or item.get("summary"), where)
+            self._reply(number).reasoning = unseal(item.get("encrypted_content")) or written
+        elif kind.endswith("_call"):
+            self._read_call(item, kind, where, number)
+        elif kind == "tool_search_output":
+            self._add_result(item, self._add_tools(item, where), where, number)
+        elif kind.endswith("_output"):
+            self._add_result(item, item.get("output", item.get("result")), where, number)
+        elif kind == "additional_tools" and all(message.role == "system" for message in messages):
+            self.conversation.tools += self._read_tools(item.get("tools"), f"{where}.tools")
+        elif kind == "additional_tools":
+            messages.append(Message("system", self._add_tools(item, where), number=number))
+        elif kind == "configuration_update":
+            if item.get("tools") or item.get("text"):
+                raise RequestError(f"{where}: a configuration_update can change only reasoning", where)
+            self._settings["reasoning"] = item.get("reasoning") or self._settings.get("reasoning")
+        elif kind == "item_reference":
+            raise RequestError(
+                f"{where}: nothing is stored here, so send the item itself (store: false)", where
+            )
+        elif text := self._content.text_of(item, where):
+            messages.append(Message("system", text, number=number))
 
     def _reply(self, number: int) -> Message:
         """One reply comes back as several items in a row."""
@@ -93,44 +92,48 @@ class InputReader:
             messages.append(Message("assistant", number=number))
         return messages[-1]
 
-    def _reasoning(self, item: Mapping[str, Any], where: str) -> str:
-        sealed = optional(item, "encrypted_content", str, where) or ""
-        if sealed.startswith(SEALED_PREFIX):
-            try:
-                return base64.b64decode(sealed.removeprefix(SEALED_PREFIX)).decode()
-            except ValueError:
-                raise RequestError(f"{where}.encrypted_content is damaged", where) from None
-        return self._add(Message("assistant"), item.get("content") or item.get("summary"), where).content
+    def _read_call(self, item: Mapping[str, Any], kind: str, where: str, number: int) -> None:
+        arguments = item.get("arguments") or {name: item[name] for name in ARGUMENT_FIELDS if item.get(name)}
+        if kind == "custom_tool_call":
+            arguments = {"input": item.get("input") or ""}
+        name = full_name(item.get("namespace"), str(item.get("name") or kind.removesuffix("_call")))
+        self._reply(number).calls.append(read_call(item.get("call_id") or item.get("id"), name, arguments))
+        if "call_id" not in item and kind not in CALL_TYPES.values():  # no output item will follow
+            found = self._content.text_of([item.get(name) for name in RESULT_FIELDS], where)
+            self._add_result(item, found or item.get("status"), where, number)
 
-    def _add(self, message: Message, content: Any, where: str) -> Message:
-        return add_content(message, content, where, self._placeholders, separator="\n")
+    def _add_result(self, item: Mapping[str, Any], output: Any, where: str, number: int) -> None:
+        result = Message(
+            "tool", extra={"tool_call_id": str(item.get("call_id") or item.get("id"))}, number=number
+        )
+        self.conversation.messages.append(self._content.add(result, output, f"{where}.output"))
 
-    def _read_tools(self, tools: Any, path: str, namespace: str | None) -> Any:
-        """Returns the type of a tool that we cannot run, if there is one."""
-        hosted = None
-        for tool, where in objects(tools, path):
-            kind = tool.get("type")
+    def _add_tools(self, item: Mapping[str, Any], where: str) -> str:
+        """Later tools are described in place: in the prompt's own list they would change the prefix."""
+        tools = self._read_tools(item.get("tools"), f"{where}.tools")
+        self.conversation.later_tools += tools
+        return "\n".join(["These functions can now be called:", *map(dump, tools)]) if tools else "None."
+
+    def _read_tools(self, given: Any, path: str, namespace: str | None = None) -> list[Json]:
+        tools = []
+        for tool, where in objects(given, path):
+            kind = str(tool.get("type"))
             if kind == "namespace":
-                hosted = (
-                    self._read_tools(tool.get("tools"), f"{where}.tools", required(tool, "name", str, where))
-                    or hosted
+                tools += self._read_tools(
+                    tool.get("tools"), f"{where}.tools", required(tool, "name", str, where)
                 )
-            elif kind in ("function", "custom"):
-                converted = function_tool(_as_function(tool, where) if kind == "custom" else tool, where)
-                name = converted["function"]["name"] = _full_name(namespace, tool["name"])
-                self.conversation.tools.append(converted)
-                self.tool_fields[name] = {
-                    "name": tool["name"],
-                    "type": "custom_tool_call" if kind == "custom" else "function_call",
-                }
+            elif kind in ("function", "custom") or (
+                kind == "tool_search" and tool.get("execution") == "client"
+            ):
+                own_name = kind if kind == "tool_search" else required(tool, "name", str, where)
+                name = full_name(namespace, own_name)
+                function = _as_function(tool, where) if kind == "custom" else tool
+                tools.append(self.conversation.define_tool({**function, "name": name}, where))
+                self.tool_fields[name] = {"name": own_name, "type": CALL_TYPES[kind]}
                 self.tool_fields[name] |= {"namespace": namespace} if namespace else {}
             else:
-                hosted = kind or "?"
-        return hosted
-
-
-def _full_name(namespace: Any, name: str) -> str:
-    return f"{namespace}.{name}" if namespace else name
+                self._hosted = kind
+        return tools
 
 
 def _as_function(tool: Mapping[str, Any], where: str) -> Json:

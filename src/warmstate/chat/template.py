@@ -1,14 +1,25 @@
 """Renders conversations with the model's own template, and learns the template's habits by probing it."""
 
-import json
+import contextlib
+import logging
 import re
-from dataclasses import replace
+from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
+from warmstate.chat.arrangement import Habits, arrange
+from warmstate.chat.calls import CallOptions
+from warmstate.chat.dialects.base import Dialect
+from warmstate.chat.dialects.json_tags import JsonTags
+from warmstate.chat.dialects.llama3 import Llama3
+from warmstate.chat.dialects.qwen_xml import QwenXml
 from warmstate.chat.messages import Json, Message, ToolCall
-from warmstate.chat.tokenizer import CALL_CLOSE, CALL_OPEN, Tokenizer
+from warmstate.chat.parser import ReplyParser
+from warmstate.chat.thinking import EFFORTS
+from warmstate.chat.tokenizer import THINK_CLOSE, THINK_OPEN, Tokenizer
 from warmstate.errors import ModelError, RequestError
+
+log = logging.getLogger("warmstate")
 
 # Names that `apply_chat_template` would take for its own arguments, so that a client could swap the template.
 RESERVED_OPTIONS = (
@@ -17,10 +28,9 @@ RESERVED_OPTIONS = (
     *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
 )
 DROPS_OLD_THINKING = re.compile(r"loop\.index0\s*>\s*\w+\.\w+")
-TOOLS_NOTE = (
-    "You can call these functions:\n{tools}\n\nTo call one, write:\n"
-    f'{CALL_OPEN}\n{{{{"name": "its name", "arguments": {{{{"parameter": "value"}}}}}}}}\n{CALL_CLOSE}'
-)
+STAND_IN = "\ufdd4"  # for a missing question; Unicode keeps the character for internal use
+PROBE_CALL = ToolCall("call_0001", "PROBE", {"yes": True, "no": False, "nothing": None, "text": "SOME TEXT"})
+PROBE_TOOL = {"type": "function", "function": {"name": "PROBE", "description": "", "parameters": {}}}
 
 
 class NoTemplateError(ModelError):
@@ -37,13 +47,14 @@ class ChatTemplate:
         self._source = source or self._hf.get_chat_template()
         if "messages" not in self._source:  # a template's name, say, or one in Ollama's language
             raise NoTemplateError("the chat template never reads the messages")
+        self._stand_in_turn = STAND_IN
         self._options: Json = {"preserve_thinking": True} if preserve_thinking else {}
         if preserve_thinking and "preserve_thinking" not in self._source:
             self._source = DROPS_OLD_THINKING.sub(r"(preserve_thinking or \g<0>)", self._source)
 
         question, answer = Message("user", "QUESTION"), Message("assistant", "ANSWER", reasoning="THOUGHT")
         try:
-            alone, asking = (self.render([question], generation_prompt=flag) for flag in (False, True))
+            alone, asking = (self._render([question], generation_prompt=flag) for flag in (False, True))
         except RequestError as error:
             raise ModelError(str(error)) from error
         if "QUESTION" not in asking:
@@ -58,16 +69,112 @@ class ChatTemplate:
                 "--preserve-thinking cannot change this template; pass one that keeps it with --chat-template"
             )
 
+        self._stand_in_turn = (
+            self._probe([question, Message("user", STAND_IN)]).removeprefix(alone) or STAND_IN
+        )
         noted = self._probe([question, answer, Message("system", "NOTE"), question])
-        self._allows_late_system = "NOTE" in noted.partition("ANSWER")[2]
-        call = ToolCall("call_0001", "PROBE", {"yes": True, "no": False, "nothing": None})
-        tool = {"type": "function", "function": {"name": "PROBE", "description": "", "parameters": {}}}
-        called = self._probe([question, Message("assistant", calls=[call])], [tool]).rpartition("QUESTION")[2]
-        self.call_style = "xml" if "<function=PROBE>" in called else "json"
-        self._knows_tools = CALL_OPEN in called and "PROBE" in called
-        self.python_literals = "\nTrue\n" in called
+        own_dialect = self._find_dialect(question, asking)
+        self.dialect = own_dialect or JsonTags()
+        unasked = self._probe([Message("assistant", calls=[PROBE_CALL])], [PROBE_TOOL])
+        self._habits = Habits(
+            late_system="NOTE" in noted.partition("ANSWER")[2],
+            tools=own_dialect is not None,
+            several_calls=bool(
+                self._probe([question, Message("assistant", calls=[PROBE_CALL] * 2)], [PROBE_TOOL])
+            ),
+            repeated_roles=self._stand_in_turn != STAND_IN,
+            reply_first=not unasked or PROBE_CALL.arguments["text"] in unasked,
+        )
 
     def render(
+        self,
+        messages: list[Message],
+        tools: list[Json] | None = None,
+        options: Json | None = None,
+        generation_prompt: bool = True,
+    ) -> str:
+        options = dict(options or {})
+        if (effort := options.get("reasoning_effort")) in EFFORTS:
+            options["reasoning_effort"] = self._nearest_effort(effort)
+        try:
+            return self._render(messages, tools, options, generation_prompt)
+        except RequestError:
+            # Templates refuse a conversation with no question. So they get one, whose turn is then cut out.
+            first = int(bool(messages) and messages[0].role == "system")
+            asked = [*messages[:first], Message("user", STAND_IN), *messages[first:]]
+            with contextlib.suppress(RequestError):
+                text = self._render(asked, tools, options, generation_prompt)
+                return text.replace(self._stand_in_turn, "", 1).replace(STAND_IN, "", 1)
+            raise
+
+    def arrange(self, messages: list[Message], tools: list[Json]) -> tuple[list[Message], list[Json]]:
+        return arrange(messages, tools, self._habits)
+
+    def with_thought(self, prompt: str, is_open: bool) -> str:
+        """The prompt with the reply's thought opened, or skipped.
+
+        `enable_thinking` is not used for this, since some templates then change their first lines too.
+        """
+        thinking, skipping = self._reply_headers
+        present = next(
+            (each for each in sorted(self._reply_headers, key=len)[::-1] if prompt.endswith(each)), None
+        )
+        if present is not None:
+            prompt = prompt.removesuffix(present) + (thinking if is_open else skipping)
+        if prompt.rstrip().endswith(THINK_OPEN) == is_open:
+            return prompt
+        return prompt + (f"{THINK_OPEN}\n" if is_open else f"\n{THINK_CLOSE}\n\n")
+
+    @property
+    def can_think(self) -> bool:
+        return any(THINK_OPEN in header for header in self._reply_headers)
+
+    @cached_property
+    def _reply_headers(self) -> tuple[str, str]:
+        """What follows a message's text, with thinking and without."""
+        thinking, skipping = (
+            self._render([Message("user", "QUESTION")], options={"enable_thinking": flag}).rpartition(
+                "QUESTION"
+            )[2]
+            for flag in (True, False)
+        )
+        return thinking, skipping
+
+    def _nearest_effort(self, effort: str) -> str:
+        """Of two that are as near, the higher."""
+        wanted = EFFORTS.index(effort)
+        known = self._known_efforts or [wanted]
+        return EFFORTS[min(known, key=lambda level: (abs(level - wanted), -level))]
+
+    @cached_property
+    def _known_efforts(self) -> list[int]:
+        question = [Message("user", "QUESTION")]
+        return [
+            level
+            for level, effort in enumerate(EFFORTS)
+            if self._probe(question, options={"enable_thinking": True, "reasoning_effort": effort})
+        ]
+
+    def _find_dialect(self, question: Message, asking: str) -> Dialect | None:
+        """The one that reads back a call as the template wrote it. None if it has no such way with tools."""
+        called = self._probe([question, Message("assistant", calls=[PROBE_CALL])], [PROBE_TOOL])
+        header, reply = asking.rpartition("QUESTION")[2], called.rpartition("QUESTION")[2]
+        if "PROBE" not in reply:
+            return None
+        reply = reply.rpartition(THINK_CLOSE)[2].removeprefix(header)
+        for dialect in (QwenXml(python_literals="\nTrue\n" in reply), JsonTags(), Llama3()):
+            opening = f"{dialect.opener}{dialect.body_start}" if dialect.needs_opener else dialect.body_start
+            if opening in "".join(reply.split()):
+                calls = ReplyParser(False, [PROBE_TOOL], CallOptions(dialect)).push(reply, final=True).calls
+                if [call.arguments for call in calls] == [PROBE_CALL.arguments]:
+                    return dialect
+        log.warning(
+            "the chat template writes tool calls in a form that cannot be read back, so tools are offered "
+            "as JSON in <tool_call> tags instead; the model may call them poorly"
+        )
+        return None
+
+    def _render(
         self,
         messages: list[Message],
         tools: list[Json] | None = None,
@@ -89,30 +196,11 @@ class ChatTemplate:
             raise RequestError(f"the chat template failed: {error}", "messages") from error
         return text
 
-    def arrange(self, messages: list[Message], tools: list[Json]) -> tuple[list[Message], list[Json]]:
-        """The same conversation in a shape that the template can render."""
-        arranged: list[Message] = []
-        notes: list[Message] = []
-        for message in messages:
-            if message.role == "system" and len(arranged) == 1 and arranged[0].role == "system":
-                arranged[0] = _join(arranged[0], message, like=arranged[0])
-            elif message.role == "system" and arranged and not self._allows_late_system:
-                notes.append(_wrap(message, "<system-note>\n", "\n</system-note>"))
-                if arranged[-1].role != "assistant":  # there it stays, whatever comes later
-                    _attach_to_last(arranged, notes)
-            elif message.role == "assistant":
-                _attach_to_last(arranged, notes)
-                arranged.append(message)
-            else:
-                while notes:
-                    message = _join(notes.pop(), message, like=message)
-                arranged.append(message)
-        _attach_to_last(arranged, notes)
-        return (arranged, tools) if self._knows_tools else (_spell_out_tools(arranged, tools), [])
-
-    def _probe(self, messages: list[Message], tools: list[Json] | None = None) -> str:
+    def _probe(
+        self, messages: list[Message], tools: list[Json] | None = None, options: Json | None = None
+    ) -> str:
         try:
-            return self.render(messages, tools, generation_prompt=False)
+            return self._render(messages, tools, options, generation_prompt=False)
         except RequestError:
             return ""
 
@@ -127,50 +215,3 @@ def _as_json(message: Message) -> Json:
             for call in message.calls
         ]
     return item
-
-
-def _wrap(message: Message, before: str, after: str) -> Message:
-    keeps = [(offset + len(before), seconds) for offset, seconds in message.keeps]
-    return replace(message, content=before + message.content + after, keeps=keeps)
-
-
-def _join(first: Message, second: Message, like: Message) -> Message:
-    joined = _wrap(second, f"{first.content}\n\n", "")
-    return replace(like, content=joined.content, keeps=first.keeps + joined.keeps)
-
-
-def _attach_to_last(arranged: list[Message], notes: list[Message]) -> None:
-    while notes:
-        note = notes.pop(0)
-        if arranged[-1].role == "assistant":
-            # Not a user turn: templates render earlier replies differently once a new question follows them.
-            arranged.append(replace(note, role="tool"))
-        else:
-            arranged[-1] = _join(arranged[-1], note, like=arranged[-1])
-
-
-def _spell_out_tools(messages: list[Message], tools: list[Json]) -> list[Message]:
-    """For a template with no tool format of its own: JSON calls, written into the messages' text."""
-    spelled = []
-    for message in messages:
-        calls = [
-            json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
-            for call in message.calls
-        ]
-        parts = [message.content, *(f"{CALL_OPEN}\n{call}\n{CALL_CLOSE}" for call in calls)]
-        message = replace(message, content="\n".join(filter(None, parts)), calls=[])
-        is_result = message.role == "tool"
-        spelled.append(
-            replace(_wrap(message, "<tool_response>\n", "\n</tool_response>"), role="user")
-            if is_result
-            else message
-        )
-    if not tools:
-        return spelled
-    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    note = Message("system", TOOLS_NOTE.format(tools=listing))
-    return (
-        [_join(note, spelled[0], like=spelled[0]), *spelled[1:]]
-        if spelled[0].role == "system"
-        else [note, *spelled]
-    )

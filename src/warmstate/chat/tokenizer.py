@@ -1,5 +1,6 @@
-"""The model's tokenizer, and the incremental decoding of a reply."""
+"""The model's tokenizer."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ from warmstate.models.gguf_tokenizer import GgufTokenizer
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 REPLACEMENT = "\ufffd"
-MAX_PENDING_TOKENS = 8  # no character takes more; past this the bytes are simply invalid
+PLAIN_MARK = (
+    "\ufdd2\ufdef\ufdd3\ufdee"  # of characters that Unicode keeps for internal use: see plain_text.py
+)
 GENEROUS_CHARS_PER_TOKEN = 8
 
 
@@ -52,6 +55,11 @@ class Tokenizer:
         self.hidden = frozenset(
             i for i, token in added.items() if token.special and token.content not in markers
         )
+        self.tags: dict[int, str] = {
+            i: token.content
+            for i, token in added.items()
+            if len(token.content) > 1 and (token.special or token.content[0] + token.content[-1] == "<>")
+        }
         printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
         others = [byte for byte in range(256) if byte not in printable]
         self._byte_of = {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
@@ -62,7 +70,8 @@ class Tokenizer:
         if limit and len(text) > enough and len(self.encode(text[:enough])) > limit + 64:
             raise ContextLengthError(f"the prompt is too long: the context holds {limit} tokens", "prompt")
         try:
-            return self.backend.encode_batch([text], add_special_tokens=special_tokens)[0]  # frees the GIL
+            backend = self._mark_dropper if PLAIN_MARK in text else self.backend
+            return backend.encode_batch([text], add_special_tokens=special_tokens)[0]  # frees the GIL
         except (TypeError, UnicodeError) as error:
             raise RequestError("the prompt is not valid Unicode text", "prompt") from error
 
@@ -73,44 +82,37 @@ class Tokenizer:
         token: int | None = self.backend.token_to_id(text)
         return token
 
-    def token_bytes(self, token: int) -> bytes:
-        text, piece = self.decode([token]), self.backend.id_to_token(token) or ""
+    def token_bytes(self, token: int, is_first: bool = True) -> bytes:
+        """SentencePiece drops the space that a text's first token begins with."""
+        context, before = ([], "") if is_first else self._context
+        text, piece = self.decode([*context, token])[len(before) :], self.backend.id_to_token(token) or ""
         if REPLACEMENT in text and set(piece) <= set(self._byte_of):  # part of a character, in byte-level BPE
             return bytes(
                 [int(piece[3:5], 16)] if piece.startswith("<0x") else map(self._byte_of.__getitem__, piece)
             )
         return text.encode()
 
+    @cached_property
+    def _context(self) -> tuple[list[int], str]:
+        tokens = self.encode("a").ids
+        return tokens, self.decode(tokens)
 
-class TextStream:
-    """Tokens in, text out. It holds back what may be half a character, or the start of a stop string."""
+    @cached_property
+    def _mark_dropper(self) -> Any:
+        """The same tokenizer, but it finds its tags first and then removes each PLAIN_MARK."""
+        from tokenizers import AddedToken, normalizers
+        from tokenizers import Tokenizer as Backend
 
-    def __init__(self, tokenizer: Tokenizer, stops: tuple[str, ...], last_text: str | None = None) -> None:
-        """`last_text` ends the reply as a stop string does, but is part of it."""
-        self.stopped_by: str | None = None
-        self._tokenizer, self._stops, self._last_text = tokenizer, stops, last_text
-        self._context: list[int] = []  # some decoders treat a first token differently
-        self._pending: list[int] = []
-        self._held = ""
-
-    def push(self, token: int | None, final: bool = False) -> str:
-        if token is not None and token not in self._tokenizer.hidden:
-            self._pending.append(token)
-        decode = self._tokenizer.decode
-        text = decode(self._context + self._pending)[len(decode(self._context)) :]
-        if text.endswith(REPLACEMENT) and not final and len(self._pending) < MAX_PENDING_TOKENS:
-            return ""
-        if self._pending:
-            self._context, self._pending = [] if text.endswith(REPLACEMENT) else self._pending, []
-        text, endings = self._held + text, (*self._stops, *filter(None, [self._last_text]))
-        if found := [(text.index(stop), stop) for stop in endings if stop in text]:
-            position, self.stopped_by = min(found)
-            return text[: position + len(self.stopped_by) * (self.stopped_by not in self._stops)]
-        kept = 0 if final else max((partial_suffix(text, stop) for stop in endings), default=0)
-        self._held = text[len(text) - kept :]
-        return text[: len(text) - kept]
-
-
-def partial_suffix(text: str, marker: str) -> int:
-    """How many of the text's last characters could be the start of the marker."""
-    return next((n for n in range(min(len(text), len(marker) - 1), 0, -1) if text.endswith(marker[:n])), 0)
+        backend = Backend(self.backend.model)  # shared, not copied
+        steps = [normalizers.Replace(PLAIN_MARK, ""), self.backend.normalizer]
+        backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        backend.pre_tokenizer = self.backend.pre_tokenizer
+        backend.post_processor = self.backend.post_processor
+        tokens = []
+        for number, token in sorted(self.backend.get_added_tokens_decoder().items()):
+            options = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
+            tokens.append(
+                AddedToken(token.content, normalized=token.normalized and number not in self.tags, **options)
+            )
+        backend.add_tokens(tokens)
+        return backend

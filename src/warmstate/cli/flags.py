@@ -42,6 +42,11 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--chat-template", metavar="FILE", help="a Jinja template to use in place of the model's")
     add("--preserve-thinking", action="store_true", help="keep earlier reasoning in the prompt")
     add(
+        "--trust-special-tokens",
+        action="store_true",
+        help="let text such as <|im_end|> in messages be that token",
+    )
+    add(
         "--no-memory-check",
         dest="memory_check",
         action="store_false",

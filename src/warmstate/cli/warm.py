@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from warmstate.chat.messages import Conversation, Message
+from warmstate.chat.output_format import read_output_format
 from warmstate.chat.saved_requests import read_request, read_saved
 from warmstate.cli.flags import add_engine_flags, engine_options
 from warmstate.errors import RequestError, StorageError, WarmstateError
@@ -72,7 +73,8 @@ def _ask(record: Any, arguments: argparse.Namespace) -> "Ask":
     if isinstance(given, Conversation) and {message.role for message in given.messages} == {"system"}:
         given.messages.append(Message("user", "?"))  # most templates want a question
     settings = Settings(max_tokens=0, cache_salt=request.body.get("cache_salt") or arguments.cache_salt)
-    return Ask(given, settings, key_namespace(arguments.api_key) if arguments.api_key else "")
+    namespace = key_namespace(arguments.api_key) if arguments.api_key else ""
+    return Ask(given, settings, namespace, read_output_format(request.body))
 
 
 def _compute(loop: "StepLoop", reply: "Reply", bar: "tqdm[Any]") -> int:
@@ -82,7 +84,7 @@ def _compute(loop: "StepLoop", reply: "Reply", bar: "tqdm[Any]") -> int:
     updates: queue.SimpleQueue[Any] = queue.SimpleQueue()
     start, before, update = bar.n, computed(), None
     loop.submit([(reply.job, updates.put)])
-    while update is None:
+    while update is None or update.is_early:
         try:
             update = updates.get(timeout=PROGRESS_SECONDS)
         except queue.Empty:

@@ -15,9 +15,9 @@ from warmstate.cache.reuse import pool_evidence
 from warmstate.cluster.local_ray import start_local_ray
 from warmstate.cluster.ray_router import router_config
 from warmstate.cluster.replica import Replica
-from warmstate.engine.jobs import Cancel, Job, Limits, Listener, Update
+from warmstate.engine.jobs import Cancel, Job, Limits, Listener, Update, check_room
 from warmstate.engine.options import EngineOptions
-from warmstate.errors import EngineError, ModelError, OverloadedError
+from warmstate.errors import EngineError, ModelError
 from warmstate.sizes import available_cores, available_memory, parse_size
 
 log = logging.getLogger("warmstate")
@@ -95,8 +95,7 @@ class Cluster:
         with self._lock:
             if self._closed.is_set():
                 raise EngineError("the engine is closed")
-            if self._unfinished + len(jobs) > self._capacity:
-                raise OverloadedError("the queue is full: try again shortly")
+            check_room(len(jobs), self._unfinished, self._capacity)
             self._unfinished += len(jobs)
         relays = [asyncio.run_coroutine_threadsafe(self._relay(*each), self._loop) for each in jobs]
         for relay in relays:
@@ -191,10 +190,13 @@ class Cluster:
             finally:
                 batch.cancel()
             for update in batch.result():
+                if update.is_early:  # whether one comes depends on the replica's cache
+                    listener(update)
+                    continue
                 if position == len(sent):
                     sent.append(update)
                     listener(update)
-                elif update.text != sent[position].text:
+                elif update.parsed != sent[position].parsed:
                     raise EngineError("the replica that took over answers differently")
                 position += 1
 

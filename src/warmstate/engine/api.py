@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from warmstate.chat.openai_format import read_conversation
+from warmstate.chat.output_format import read_output_format
 from warmstate.engine.assets import find_model
 from warmstate.engine.frontend import Ask, Frontend, Reply, Settings, read_template
 from warmstate.engine.jobs import Update
@@ -21,6 +22,9 @@ CHAT_OPTIONS = (
     "parallel_tool_calls",
     "response_format",
     "reasoning_effort",
+    "enable_thinking",
+    "thinking_token_budget",
+    "continue_final_message",
     "chat_template_kwargs",
 )
 
@@ -78,8 +82,9 @@ class Engine:
         updates: queue.SimpleQueue[Update] = queue.SimpleQueue()
         cancel = self._loop.submit([(reply.job, updates.put)])
         try:
-            while (delta := reply.read(updates.get())).completion is None:
-                yield delta
+            while (delta := reply.read(update := updates.get())).completion is None:
+                if not update.is_early:
+                    yield delta
             self._frontend.prewarm(reply, delta.completion)
             yield delta
         finally:
@@ -88,9 +93,8 @@ class Engine:
 
 def chat_ask(messages: Messages, options: Mapping[str, Any]) -> Ask:
     conversation = read_conversation({"messages": messages, **options})
-    return Ask(
-        conversation, Settings(**{name: value for name, value in options.items() if name not in CHAT_OPTIONS})
-    )
+    settings = Settings(**{name: value for name, value in options.items() if name not in CHAT_OPTIONS})
+    return Ask(conversation, settings, format=read_output_format(options))
 
 
 def _last(deltas: Iterator[Delta]) -> Completion:

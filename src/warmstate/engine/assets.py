@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from warmstate.chat.grammar import Grammars
+from warmstate.chat.constraint import Vocabulary
 from warmstate.chat.tokenizer import Tokenizer
 from warmstate.engine.footprint import approve_download
 from warmstate.engine.options import EngineOptions
@@ -25,4 +25,4 @@ class Assets:
         if model.gguf_tokenizer:
             ends += model.gguf_tokenizer.end_tokens(tokenizer.backend)
         self.stop_tokens = list(dict.fromkeys(t for t in ends if t is not None and 0 <= t < tokenizer.size))
-        self.grammars = Grammars(tokenizer, model.config.vocab_size, self.stop_tokens)
+        self.vocabulary = Vocabulary(tokenizer, model.config.vocab_size, self.stop_tokens)

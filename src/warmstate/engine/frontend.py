@@ -9,14 +9,16 @@ from typing import Any
 
 from warmstate.cache import Keep, PromptLayout
 from warmstate.cache.tokens import as_ids
+from warmstate.chat import grammar
+from warmstate.chat.calls import CallOptions, Parsed
 from warmstate.chat.messages import MAX_KEEP_SECONDS, Conversation, Message
-from warmstate.chat.parser import Parsed, ReplyParser
+from warmstate.chat.output_format import OutputFormat
 from warmstate.chat.prompts import Prompt, PromptBuilder
+from warmstate.chat.schema_rules import DroppedKeyword
 from warmstate.chat.template import ChatTemplate, NoTemplateError
 from warmstate.chat.template_file import read_template_file
-from warmstate.chat.tokenizer import CALL_CLOSE, CALL_OPEN
 from warmstate.engine.assets import Assets
-from warmstate.engine.jobs import Job, Service, Update
+from warmstate.engine.jobs import ChatReply, Job, Service, Update
 from warmstate.engine.options import EngineOptions
 from warmstate.engine.results import CacheReport, Completion, Delta, TokenLogprob, explain
 from warmstate.errors import ContextLengthError, EngineError, RequestError
@@ -37,6 +39,7 @@ class Settings:
     """A request's options. None takes the model's default."""
 
     max_tokens: int | None = None
+    min_tokens: int = 0
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -48,7 +51,11 @@ class Settings:
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
     stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] = ()
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    add_special_tokens: bool = True  # to a raw prompt; a template writes its own
     cache_salt: str | None = None
     keep_seconds: float | None = None  # keep the prompt cached for so long
     keep_tokens: int | None = None  # or only so much of it
@@ -61,6 +68,7 @@ class Ask:
     input: Conversation | str | Sequence[int]
     settings: Settings = field(default_factory=Settings)
     namespace: str = ""  # of the API key; a salt only subdivides it
+    format: OutputFormat | None = None
 
     @property
     def salt(self) -> str:
@@ -68,11 +76,8 @@ class Ask:
 
 
 class Reply:
-    def __init__(self, ask: Ask, prompt: Prompt, job: Job) -> None:
-        self.ask, self.prompt, self.job = ask, prompt, job
-        self._parser = None
-        if isinstance(chat := ask.input, Conversation):
-            self._parser = ReplyParser(prompt.in_reasoning, [] if chat.tool_choice == "none" else chat.tools)
+    def __init__(self, ask: Ask, prompt: Prompt, job: Job, dropped: tuple[DroppedKeyword, ...] = ()) -> None:
+        self.ask, self.prompt, self.job, self._dropped = ask, prompt, job, dropped
         self._whole = Parsed()
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprob] = []
@@ -82,14 +87,19 @@ class Reply:
     def again(self, number: int) -> "Reply":
         """Another choice for the same prompt."""
         sampling = replace(self.job.sampling, seed=(self.job.sampling.seed + number) % 2**64)
-        return Reply(self.ask, self.prompt, replace(self.job, sampling=sampling))
+        return Reply(
+            self.ask,
+            self.prompt,
+            replace(self.job, sampling=sampling, id=f"{self.job.id}-{number}"),
+            self._dropped,
+        )
 
     def read(self, update: Update) -> Delta:
         if update.error:
             raise EngineError(update.error)
-        self._report = self._report or explain(self.prompt, update.match, update.from_disk)
-        final, whole, logprob = update.finish_reason is not None, self._whole, None
-        parsed = self._parser.push(update.text, final) if self._parser else Parsed(text=update.text)
+        if self._report is None or not self._tokens:
+            self._report = explain(self.prompt, update.match, update.from_disk)
+        parsed, whole, logprob = update.parsed, self._whole, None
         whole.text += parsed.text
         whole.reasoning += parsed.reasoning
         whole.calls += parsed.calls
@@ -97,7 +107,9 @@ class Reply:
             self._tokens.append(sample.token)
             self._reasoning_tokens = len(self._tokens) if parsed.reasoning else self._reasoning_tokens
             if sample.logprob is not None:
-                logprob = TokenLogprob(sample.token, sample.logprob, tuple(sample.top_logprobs))
+                logprob = TokenLogprob(
+                    sample.token, sample.logprob, tuple(sample.top_logprobs), update.in_text
+                )
                 self._logprobs.append(logprob)
         completion = None
         if update.finish_reason:
@@ -110,11 +122,13 @@ class Reply:
                 finish_reason="tool_calls"
                 if whole.calls and update.finish_reason == "stop"
                 else update.finish_reason,
-                stop_string=update.stopped_by if update.stopped_by in self.job.stop else None,
+                stop_string=update.stopped_by,
                 reasoning_tokens=self._reasoning_tokens,
                 cache=self._report,
+                dropped_keywords=self._dropped,
             )
-        return Delta(parsed.text, parsed.reasoning, tuple(parsed.calls), logprob, self._report, completion)
+        calls, pieces = tuple(parsed.calls), tuple(parsed.call_deltas)
+        return Delta(parsed.text, parsed.reasoning, calls, logprob, self._report, completion, pieces)
 
 
 def read_template(options: EngineOptions) -> str | None:
@@ -128,7 +142,9 @@ class Frontend:
         self._builder = None
         try:
             template = ChatTemplate(assets.tokenizer, read_template(options), options.preserve_thinking)
-            self._builder = PromptBuilder(assets.tokenizer, template, self.limits.max_model_len)
+            self._builder = PromptBuilder(
+                assets.tokenizer, template, self.limits.max_model_len, options.trust_special_tokens
+            )
         except NoTemplateError:
             if options.chat_template:
                 raise
@@ -140,50 +156,76 @@ class Frontend:
             raise RequestError(NO_TEMPLATE, "messages")
         return self._builder
 
+    def prompt(self, ask: Ask, limited: bool = True) -> Prompt:
+        if not isinstance(chat := ask.input, Conversation):
+            return self._raw_prompt(chat, ask.settings.add_special_tokens)
+        return self.builder.build(
+            chat, limited, constrained=chat.tool_choice == "required" or ask.format is not None
+        )
+
     def prepare(self, ask: Ask) -> Reply:
-        settings, chat = ask.settings, ask.input if isinstance(ask.input, Conversation) else None
-        sampling, grammar, last_text = self._sampling(settings), None, None
+        settings = ask.settings
+        sampling = self._sampling(settings)
         if not isinstance(settings.cache_salt or "", str) or len(settings.cache_salt or "") > MAX_SALT_CHARS:
             raise RequestError(
                 f"cache_salt must be a string of at most {MAX_SALT_CHARS} characters", "cache_salt"
             )
-        if chat is None:
-            prompt = self._raw_prompt(ask.input)
-        else:
-            if chat.tool_choice == "required" or chat.json_schema is not None or chat.reply_start:
-                # A constrained answer comes at once, unless the client asked for thinking first.
-                chat = replace(chat, template_options={"enable_thinking": False} | chat.template_options)
-            prompt = self.builder.build(chat)
-            grammar = self.assets.grammars.for_conversation(chat, self.builder.template, prompt.in_reasoning)
-            opener = self.assets.tokenizer.single_token(CALL_OPEN)
-            if chat.tools and chat.tool_choice == "none" and opener is not None:
-                sampling = replace(sampling, logit_bias={**sampling.logit_bias, opener: -100})
-            elif chat.tools and not chat.parallel_calls and not grammar:
-                last_text = CALL_CLOSE
-        room = self.limits.max_model_len - len(prompt.tokens)
-        if room < 1:
-            raise ContextLengthError(
-                f"the prompt is too long: {len(prompt.tokens)} tokens > "
-                f"{self.limits.max_model_len - 1} maximum "
-                f"(the context length is {self.limits.max_model_len}, and the reply needs room)",
-                "messages" if chat else "prompt",
-            )
-        if settings.max_tokens is not None:
-            check_number("max_tokens", settings.max_tokens, 0, float("inf"), whole=True)
-            room = min(room, settings.max_tokens)
+        self._check_tokens(settings.stop_token_ids, "stop_token_ids")
+        prompt = self.prompt(ask)
         layout = replace(prompt.layout, keep=prompt.layout.keep + _keeps(settings, len(prompt.tokens)))
         job = Job(
             prompt.tokens,
             ask.salt,
             layout,
-            room,
+            self._room(ask, prompt),
             sampling,
-            _stops(settings.stop),
-            last_text,
-            settings.ignore_eos,
-            grammar,
+            min_tokens=settings.min_tokens,
+            stop=_stops(settings.stop),
+            keeps_stop=settings.include_stop_str_in_output,
+            stop_tokens=tuple(settings.stop_token_ids),
+            ignore_eos=settings.ignore_eos,
+            hides_special_tokens=settings.skip_special_tokens,
         )
-        return Reply(ask, prompt, job)
+        if isinstance(chat := ask.input, Conversation):
+            grammars = grammar.for_chat(chat, ask.format, self.builder.template.dialect, prompt.in_reasoning)
+            job = self._as_chat(job, chat, ask.format, prompt)
+        else:
+            grammars = grammar.for_text(ask.format)
+        if job.max_tokens:
+            job = replace(job, grammar=grammars.reply, call_grammar=grammars.call)
+        return Reply(ask, prompt, job, grammars.dropped)
+
+    def _as_chat(self, job: Job, chat: Conversation, wanted: OutputFormat | None, prompt: Prompt) -> Job:
+        dialect, tools = self.builder.template.dialect, chat.callable_tools()
+        opener = self.assets.tokenizer.single_token(dialect.opener)
+        if chat.tools and not tools and opener is not None:
+            job = replace(
+                job, sampling=replace(job.sampling, logit_bias={**job.sampling.logit_bias, opener: -100})
+            )
+        calls = CallOptions(
+            dialect, chat.strict_tools, single=not chat.parallel_calls, first_only=wanted is not None
+        )
+        return replace(
+            job,
+            chat=ChatReply(prompt.in_reasoning, chat.thinking_budget, tools, calls),
+            grammar_start="" if chat.tool_choice == "required" else chat.reply_start,
+        )
+
+    def _room(self, ask: Ask, prompt: Prompt) -> int:
+        """How many tokens the reply may have."""
+        length, settings = self.limits.max_model_len, ask.settings
+        room = length - len(prompt.tokens)
+        if room < 1:
+            raise ContextLengthError(
+                f"the prompt is too long: {len(prompt.tokens)} tokens > {length - 1} maximum "
+                f"(the context length is {length}, and the reply needs room)",
+                "messages" if isinstance(ask.input, Conversation) else "prompt",
+            )
+        if settings.max_tokens is not None:
+            check_number("max_tokens", settings.max_tokens, 0, float("inf"), whole=True)
+            room = min(room, settings.max_tokens)
+        check_number("min_tokens", settings.min_tokens, 0, room, whole=True)
+        return room
 
     def prewarm(self, reply: Reply, completion: Completion) -> None:
         chat = reply.ask.input
@@ -192,7 +234,7 @@ class Frontend:
         said = Message(
             "assistant",
             chat.reply_start + completion.text,
-            completion.reasoning or None,
+            chat.thought_start + completion.reasoning or None,
             list(completion.tool_calls),
         )
         try:
@@ -205,9 +247,13 @@ class Frontend:
                 Job(upcoming.tokens, reply.job.salt, upcoming.layout, id=reply.job.id), shared
             )
 
-    def _raw_prompt(self, given: Any) -> Prompt:
+    def _raw_prompt(self, given: Any, special_tokens: bool) -> Prompt:
         if isinstance(given, str):
-            tokens = self.assets.tokenizer.encode(given, True, self.limits.max_model_len).ids if given else []
+            tokens = (
+                self.assets.tokenizer.encode(given, special_tokens, self.limits.max_model_len).ids
+                if given
+                else []
+            )
         else:
             tokens = given.tolist() if hasattr(given, "tolist") else list(given)
             self._check_tokens(tokens, "prompt")

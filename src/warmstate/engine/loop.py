@@ -15,14 +15,13 @@ from warmstate.cache import Match, accounts
 from warmstate.cache.accounts import Summary, outline, summary
 from warmstate.cache.reuse import Evidence
 from warmstate.cache.tokens import TokenList
-from warmstate.chat.grammar import Constraint
-from warmstate.chat.tokenizer import TextStream
 from warmstate.daemons import resolve
 from warmstate.engine.assets import Assets
-from warmstate.engine.jobs import Cancel, Job, Limits, Listener, Update
+from warmstate.engine.jobs import Cancel, Job, Limits, Listener, Update, check_room
 from warmstate.engine.options import EngineOptions
+from warmstate.engine.output import Output
 from warmstate.engine.runtime import Runtime
-from warmstate.errors import EngineError, ModelError, OverloadedError
+from warmstate.errors import EngineError, ModelError, RequestError
 from warmstate.models.model import Model
 from warmstate.plan import Sample
 from warmstate.scheduler.request import Request
@@ -39,10 +38,10 @@ T = TypeVar("T")
 
 
 @dataclass
-class _Output:
+class _Client:
     listener: Listener
-    text: TextStream
-    constraint: Constraint | None
+    output: Output
+    knows_reuse: bool = False
     crashes: int = 0
 
 
@@ -73,7 +72,7 @@ class StepLoop:
         self.assets = assets()
         self.ready = True
         self._commands: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
-        self._outputs: dict[Request, _Output] = {}
+        self._clients: dict[Request, _Client] = {}
         self._earlier_counts: Counter[str] = Counter()
         self._lock = threading.Lock()  # for the two below, and for posting
         self._unfinished = 0
@@ -91,17 +90,14 @@ class StepLoop:
         return not self._thread.is_alive()
 
     def submit(self, jobs: list[tuple[Job, Listener]]) -> Cancel:
-        outputs = dict(self._prepare(job, listener) for job, listener in jobs)
+        clients = dict(self._prepare(job, listener) for job, listener in jobs)
         with self._lock:
             if self._refusal:
                 raise EngineError(self._refusal)
-            if self._unfinished + len(jobs) > self._options.max_running + self._options.max_queue:
-                raise OverloadedError(
-                    f"the queue is full ({self._options.max_queue} requests): try again shortly"
-                )
+            check_room(len(jobs), self._unfinished, self._options.max_running + self._options.max_queue)
             self._unfinished += len(jobs)
-            self._commands.put(lambda: self._add(outputs))
-        return lambda: self._commands.put(lambda: self._abort(list(outputs)))
+            self._commands.put(lambda: self._add(clients))
+        return lambda: self._commands.put(lambda: self._abort(list(clients)))
 
     def prewarm(self, job: Job, conversation_length: int) -> None:
         request = Request(TokenList(job.tokens), 0, job.salt, job.layout, prewarm=True)
@@ -141,16 +137,21 @@ class StepLoop:
             self._commands.put(lambda: resolve(answer, function))
         return answer.result()
 
-    def _prepare(self, job: Job, listener: Listener) -> tuple[Request, _Output]:
-        constraint = Constraint(self.assets.grammars, job.grammar) if job.grammar else None
-        stop_tokens = frozenset(() if job.ignore_eos and not constraint else self.assets.stop_tokens)
-        allowed = constraint.allowed_after(None) if constraint else None
+    def _prepare(self, job: Job, listener: Listener) -> tuple[Request, _Client]:
+        output = Output(job, self.assets)
+        allowed = output.allowed()
+        if output.error:
+            raise RequestError(f"the grammar cannot be enforced: {output.error}")
         request = Request(
-            TokenList(job.tokens), job.max_tokens, job.salt, job.layout, job.sampling, stop_tokens, allowed
+            TokenList(job.tokens),
+            job.max_tokens,
+            job.salt,
+            job.layout,
+            job.sampling,
+            output.stop_tokens,
+            allowed,
         )
-        return request, _Output(
-            listener, TextStream(self.assets.tokenizer, job.stop, job.last_text), constraint
-        )
+        return request, _Client(listener, output)
 
     def _run(self) -> None:
         wait = 0.0
@@ -166,7 +167,7 @@ class StepLoop:
                 self._refusal = self._refusal or "the engine has stopped"
             self.ready = False
             self._obey(0.0)
-            self._fail(list(self._outputs), self._refusal)
+            self._fail(list(self._clients), self._refusal)
             self._runtime.close()
 
     def _is_over(self) -> bool:
@@ -189,52 +190,59 @@ class StepLoop:
         result = self._runtime.worker.run(plan)
         for request, sample in scheduler.commit(result, time.monotonic()):
             self._deliver(request, sample)
+        self._tell_reuse()
         if plan.chunks or plan.spare_slots or result.transfers:
             return 0.0
         return POLL_SECONDS if scheduler.has_work else PING_SECONDS
 
     def _deliver(self, request: Request, sample: Sample | None) -> None:
-        output, scheduler = self._outputs[request], self._runtime.scheduler
-        visible = sample.token if sample and request.finish_reason != "stop" else None
-        text = output.text.push(visible, final=request.finish_reason is not None)
-        if output.text.stopped_by is not None:
+        client, scheduler = self._clients[request], self._runtime.scheduler
+        output = client.output
+        parsed = output.push(sample.token if sample else None, request.finish_reason)
+        if output.is_over:
             scheduler.finish(request, "stop")
             request.finish_reason = "stop"
-        elif output.constraint and sample and not request.finish_reason:
-            request.allowed = output.constraint.allowed_after(sample.token)
-            if problem := output.constraint.error:
-                request.error = f"the grammar failed: {problem.splitlines()[0]}"
+        elif not request.finish_reason:
+            request.allowed = output.allowed()
+            if output.error:
+                request.error = f"the grammar failed: {output.error}"
                 scheduler.finish(request, "error")
         if request.finish_reason:
             self._forget(request)
-        match, ending = (
-            request.match or Match(),
-            (request.finish_reason, output.text.stopped_by, request.error),
+        ending = (request.finish_reason, output.stopped_by, request.error)
+        client.listener(
+            Update(parsed, sample, request.match or Match(), request.from_disk, *ending, output.in_text)
         )
-        output.listener(Update(text, sample, match, request.from_disk, *ending))
 
-    def _add(self, outputs: dict[Request, _Output]) -> None:
-        self._outputs |= outputs
-        for request in outputs:
+    def _tell_reuse(self) -> None:
+        for request in self._runtime.scheduler.running:
+            client = self._clients.get(request)
+            if client and not client.knows_reuse and request.computed_tokens and not request.generated:
+                client.knows_reuse = True
+                client.listener(Update(match=request.match or Match(), from_disk=request.from_disk))
+
+    def _add(self, clients: dict[Request, _Client]) -> None:
+        self._clients |= clients
+        for request in clients:
             self._runtime.scheduler.add(request)
 
     def _abort(self, requests: list[Request]) -> None:
         for request in requests:
-            if request in self._outputs:
+            if request in self._clients:
                 self._forget(request)
                 self._runtime.scheduler.finish(request, "abort")
 
-    def _forget(self, request: Request) -> _Output:
+    def _forget(self, request: Request) -> _Client:
         with self._lock:
             self._unfinished -= 1
-        return self._outputs.pop(request)
+        return self._clients.pop(request)
 
     def _fail(self, requests: list[Request], message: str) -> None:
         for request in requests:
             self._forget(request).listener(Update(finish_reason="error", error=message))
 
     def _begin_closing(self) -> None:
-        scheduler, requests = self._runtime.scheduler, list(self._outputs)
+        scheduler, requests = self._runtime.scheduler, list(self._clients)
         self.ready, self._flush_deadline = False, time.monotonic() + FLUSH_SECONDS
         self._fail(requests, "the engine is shutting down")
         for request in requests:
@@ -251,24 +259,24 @@ class StepLoop:
             self._flush_deadline = 0.0
             return
         self._earlier_counts += self._runtime.scheduler.cache.counts + Counter(worker_restarts=1)
-        for request, output in self._outputs.items():
-            output.crashes += request.lease is not None
+        for request, client in self._clients.items():
+            client.crashes += request.lease is not None
         self._fail(
-            [r for r, o in self._outputs.items() if o.crashes > MAX_CRASHES or r.finish_reason],
+            [r for r, c in self._clients.items() if c.crashes > MAX_CRASHES or r.finish_reason],
             f"the worker failed: {error}",
         )
         try:
             self._runtime.start(lambda: self.assets.tokenizer.size)
         except WorkerDiedError as failure:
             # The old scheduler stays, so its next step fails and brings us here again.
-            self._fail(list(self._outputs), f"the worker cannot be restarted: {failure}")
+            self._fail(list(self._clients), f"the worker cannot be restarted: {failure}")
             time.sleep(PING_SECONDS)
             return
         except Exception as failure:
             log.error("the worker cannot be restarted: %s", failure)
             self._refusal, self._flush_deadline = f"the worker cannot be restarted: {failure}", 0.0
             return
-        for request in self._outputs:
+        for request in self._clients:
             request.lease, request.leader, request.loading = None, None, False
             request.match = request.match if request.generated else None
             self._runtime.scheduler.add(request)

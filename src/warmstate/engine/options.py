@@ -26,6 +26,7 @@ class EngineOptions:
     prefix_cache: bool = True
     prewarm: bool = True
     preserve_thinking: bool = False
+    trust_special_tokens: bool = False
     chat_template: str | Path | None = None  # a file
     cache_dir: str | Path | None = None
     cache_disk: int | str = "20GiB"

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from warmstate.cache import Match
+from warmstate.chat.calls import CallDelta
 from warmstate.chat.messages import ToolCall
 from warmstate.chat.prompts import Prompt
+from warmstate.chat.schema_rules import DroppedKeyword
 
 Reason = Literal["never_seen", "diverged", "history_rerendered", "checkpoint_evicted", "kv_evicted"]
 
@@ -28,6 +30,7 @@ class TokenLogprob:
     token: int
     logprob: float
     top: tuple[tuple[int, float], ...]  # the likeliest tokens, best first
+    in_text: bool = True  # not in the reasoning or a call
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Completion:
     stop_string: str | None
     reasoning_tokens: int
     cache: CacheReport
+    dropped_keywords: tuple[DroppedKeyword, ...] = ()  # of schemas, which were not enforced
 
     @property
     def prompt_tokens(self) -> int:
@@ -61,6 +65,7 @@ class Delta:
     logprob: TokenLogprob | None
     cache: CacheReport
     completion: Completion | None
+    call_deltas: tuple[CallDelta, ...] = ()
 
 
 def explain(prompt: Prompt, match: Match, from_disk: bool) -> CacheReport:

@@ -1,23 +1,23 @@
-"""What the protocols have in common: the fields that they share, and the shape of an adapter."""
+"""The shape of a protocol's adapter, and what the adapters share."""
 
 import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-
-from warmstate.chat.messages import Conversation, Json, keep_seconds
+from warmstate.chat.calls import CallDelta
+from warmstate.chat.messages import Conversation, Json
+from warmstate.chat.output_format import read_output_format
 from warmstate.chat.tokenizer import Tokenizer
 from warmstate.engine.frontend import Ask, Settings
-from warmstate.engine.results import Completion, Delta
+from warmstate.engine.results import Completion, Delta, TokenLogprob
 from warmstate.errors import OverloadedError, RequestError
+from warmstate.server.fields import UNSUPPORTED, SharedFields, refuse, validate
 from warmstate.server.guards import TooLargeError
 
-Model = TypeVar("Model", bound=BaseModel)
 OPENAI_ERROR_TYPES = {
     401: "authentication_error",
     429: "rate_limit_error",
@@ -26,46 +26,27 @@ OPENAI_ERROR_TYPES = {
 }
 
 
-class SharedFields(BaseModel):
-    """Sampling options are accepted on every protocol, whether or not it defines them."""
-
-    model_config = ConfigDict(strict=True, extra="ignore")
-
-    model: str | None = None
-    stream: bool | None = None
-    user: str | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,9}$")], float] | None = None
-    ignore_eos: bool | None = None
-    cache_salt: str | None = None
-    cache_control: Json | None = None
-
-
 @dataclass(frozen=True)
 class Context:
     model_name: str
     tokenizer: Tokenizer
     namespace: str
     image_placeholders: bool
+    max_model_len: int
+    sampling_defaults: Mapping[str, Any]
 
 
 class Adapter(ABC):
     """One request in one protocol. Making one reads the body; its methods write the response."""
 
     id_prefix: ClassVar[str]
-    keep_alive = ": keep-alive\n\n"
 
     def __init__(self, body: Json, context: Context) -> None:
         self.context = context
         self.id, self.created = f"{self.id_prefix}{secrets.token_hex(12)}", int(time.time())
         self.shared = validate(SharedFields, body)
+        refuse(body, **UNSUPPORTED)
+        self._format = read_output_format(body)
         self.choices = 1  # for each ask
         self.asks = self.read(body)
 
@@ -80,6 +61,10 @@ class Adapter(ABC):
 
     def opening(self) -> Iterator[str]:
         yield from ()
+
+    def keep_alive(self) -> str:
+        """For when there is nothing to send. Agents need an event: their timers ignore comments."""
+        return ": keep-alive\n\n"
 
     def closing(self, completions: list[Completion]) -> Iterator[str]:
         yield from ()
@@ -99,33 +84,22 @@ class Adapter(ABC):
         }
 
     def ask(self, given: Conversation | str | list[int], **settings: Any) -> Ask:
-        shared = self.shared.model_dump(
-            exclude={"model", "stream", "user", "cache_control"}, exclude_none=True
-        )
-        shared["logit_bias"] = {int(token): bias for token, bias in shared.get("logit_bias", {}).items()}
-        if (control := self.shared.cache_control) is not None:
-            shared |= {
-                "keep_seconds": keep_seconds(control, "cache_control"),
-                "keep_tokens": control.get("tokens"),
-            }
-        return Ask(given, Settings(**shared, **settings), self.context.namespace)
+        return Ask(given, Settings(**self.shared.settings() | settings), self.context.namespace, self._format)
+
+    def token_logprob(self, entry: TokenLogprob) -> Json:
+        def describe(token: int, logprob: float) -> Json:
+            data = self.context.tokenizer.token_bytes(token)
+            return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+
+        return describe(entry.token, entry.logprob) | {
+            "top_logprobs": [describe(*each) for each in entry.top]
+        }
 
 
-def validate(model: type[Model], body: Json) -> Model:
-    try:
-        return model.model_validate(body)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise RequestError(f"{problem['loc'][0]}: {problem['msg']}", str(problem["loc"][0])) from None
-
-
-def refuse(body: Json, **harmless: tuple[Any, ...]) -> None:
-    """For known fields that cannot be honoured, unless they are null or have a value that asks for
-    nothing.
-    """
-    for name, values in harmless.items():
-        if body.get(name) is not None and body[name] not in values:
-            raise RequestError(f"{name} is not supported", name)
+def split_calls(delta: Delta) -> tuple[list[CallDelta], list[CallDelta]]:
+    """What comes before the step's text, which is the end of a call already begun, and what comes after."""
+    pieces = delta.call_deltas
+    return [piece for piece in pieces if not piece.first], [piece for piece in pieces if piece.first]
 
 
 def status_of(error: Exception) -> int:
@@ -134,7 +108,10 @@ def status_of(error: Exception) -> int:
 
 
 def extension(completion: Completion) -> Json:
-    return {"warmstate": asdict(completion.cache)}
+    report = asdict(completion.cache)
+    if completion.dropped_keywords:
+        report["dropped_keywords"] = [asdict(each) for each in completion.dropped_keywords]
+    return {"warmstate": report}
 
 
 def frame(data: Json, named: bool = False) -> str:
@@ -142,7 +119,3 @@ def frame(data: Json, named: bool = False) -> str:
     return (
         f"event: {data['type']}\n" if named else ""
     ) + f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
-
-
-def arguments_text(arguments: Json) -> str:
-    return json.dumps(arguments, ensure_ascii=False)

@@ -2,16 +2,19 @@
 
 import hashlib
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
 from warmstate.chat.anthropic_format import read_conversation
-from warmstate.chat.messages import Json, ToolCall
+from warmstate.chat.calls import CallDelta
+from warmstate.chat.messages import Json
+from warmstate.chat.sealed import seal
 from warmstate.engine.frontend import Ask
 from warmstate.engine.results import CacheReport, Completion, Delta
 from warmstate.errors import RequestError
-from warmstate.server.adapter import Adapter, arguments_text, extension, frame, refuse, status_of, validate
+from warmstate.server.adapter import Adapter, extension, frame, split_calls, status_of
+from warmstate.server.fields import refuse, validate
 
 ERROR_TYPES = {
     401: "authentication_error",
@@ -27,8 +30,6 @@ class Fields(BaseModel):
 
     messages: list[Any]
     system: str | list[Any] | None = None
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
-    stop_sequences: list[str] | None = None
     thinking: Json | None = None
     tool_choice: Json | None = None
     output_config: Json | None = None
@@ -39,55 +40,55 @@ class Messages(Adapter):
 
     def read(self, body: Json) -> list[Ask]:
         fields = validate(Fields, body)
-        refuse(body, mcp_servers=([],), container=())
+        refuse(body, mcp_servers=([],), container=(), n=(1,), logprobs=(False,), top_logprobs=(0,))
         self._started, self._blocks, self._thought = False, 0, ""
         self._open: str | None = None
         if not fields.messages:
             raise RequestError("messages must not be empty", "messages")
-        conversation = read_conversation(body, self.context.image_placeholders)
-        return [self.ask(conversation, max_tokens=fields.max_tokens, stop=fields.stop_sequences)]
+        self._shows_thinking = (fields.thinking or {}).get("display") != "omitted"
+        return [self.ask(read_conversation(body, self.context.image_placeholders))]
 
     def whole(self, completions: list[Completion]) -> Json:
         (completion,) = completions
         content: list[Json] = []
         if completion.reasoning:
+            shown = completion.reasoning if self._shows_thinking else ""
             content.append(
-                {
-                    "type": "thinking",
-                    "thinking": completion.reasoning,
-                    "signature": _sign(completion.reasoning),
-                }
+                {"type": "thinking", "thinking": shown, "signature": self._sign(completion.reasoning)}
             )
         if completion.text:
             content.append({"type": "text", "text": completion.text})
-        content += [_tool_use(call) for call in completion.tool_calls]
+        content += [_tool_use(call.id, call.name, call.arguments) for call in completion.tool_calls]
         return (
             self._message(content, completion.cache, len(completion.tokens))
-            | _ending(completion)
+            | self._ending(completion)
             | extension(completion)
         )
 
+    def keep_alive(self) -> str:
+        return _event("ping")
+
     def frames(self, index: int, delta: Delta) -> Iterator[str]:
         if not self._started:  # not sooner, since it must say how much was read from the cache
-            self._started, self.keep_alive = True, _event("ping")
+            self._started = True
             yield _event("message_start", message=self._message([], delta.cache, 0))
+        before, after = split_calls(delta)
+        yield from self._calls(before)
         if delta.reasoning:
             yield from self._enter({"type": "thinking", "thinking": "", "signature": ""})
             self._thought += delta.reasoning
-            yield self._delta(type="thinking_delta", thinking=delta.reasoning)
+            if self._shows_thinking:
+                yield self._delta(type="thinking_delta", thinking=delta.reasoning)
         if delta.text:
             yield from self._enter({"type": "text", "text": ""})
             yield self._delta(type="text_delta", text=delta.text)
-        for call in delta.tool_calls:
-            yield from self._enter(_tool_use(call) | {"input": {}})
-            yield self._delta(type="input_json_delta", partial_json=arguments_text(call.arguments))
-            yield from self._leave()
+        yield from self._calls(after)
 
     def closing(self, completions: list[Completion]) -> Iterator[str]:
         (completion,) = completions
         yield from self._leave()
         usage = self._usage(completion.cache, len(completion.tokens))
-        yield _event("message_delta", delta=_ending(completion), usage=usage, **extension(completion))
+        yield _event("message_delta", delta=self._ending(completion), usage=usage, **extension(completion))
         yield _event("message_stop")
 
     def failure(self, error: Exception) -> str:
@@ -119,6 +120,29 @@ class Messages(Adapter):
             "output_tokens": output_tokens,
         }
 
+    def _ending(self, completion: Completion) -> Json:
+        reason, made = STOP_REASONS[completion.finish_reason], len(completion.tokens)
+        is_full = completion.prompt_tokens + made >= self.context.max_model_len
+        if completion.stop_string:
+            reason = "stop_sequence"
+        elif reason == "max_tokens" and is_full and made != self.shared.token_limit():
+            reason = "model_context_window_exceeded"
+        return {"stop_reason": reason, "stop_sequence": completion.stop_string}
+
+    def _sign(self, thought: str) -> str:
+        """Clients drop thinking that has no signature. Ours is never checked, and holds what is hidden."""
+        return hashlib.sha256(thought.encode()).hexdigest() if self._shows_thinking else seal(thought)
+
+    def _calls(self, pieces: list[CallDelta]) -> Iterator[str]:
+        for piece in pieces:
+            if piece.first:
+                yield from self._leave()
+                yield from self._enter(_tool_use(piece.id, piece.name, {}))
+            if piece.arguments:
+                yield self._delta(type="input_json_delta", partial_json=piece.arguments)
+            if piece.last:
+                yield from self._leave()
+
     def _enter(self, block: Json) -> Iterator[str]:
         if self._open != block["type"]:
             yield from self._leave()
@@ -130,7 +154,7 @@ class Messages(Adapter):
 
     def _leave(self) -> Iterator[str]:
         if self._open == "thinking":
-            yield self._delta(type="signature_delta", signature=_sign(self._thought))
+            yield self._delta(type="signature_delta", signature=self._sign(self._thought))
         if self._open:
             yield _event("content_block_stop", index=self._blocks)
             self._open, self._blocks = None, self._blocks + 1
@@ -140,20 +164,5 @@ def _event(kind: str, **fields: Any) -> str:
     return frame({"type": kind, **fields}, named=True)
 
 
-def _ending(completion: Completion) -> Json:
-    reason = "stop_sequence" if completion.stop_string else STOP_REASONS[completion.finish_reason]
-    return {"stop_reason": reason, "stop_sequence": completion.stop_string}
-
-
-def _tool_use(call: ToolCall) -> Json:
-    return {
-        "type": "tool_use",
-        "id": call.id.replace("call_", "toolu_"),
-        "name": call.name,
-        "input": call.arguments,
-    }
-
-
-def _sign(thought: str) -> str:
-    """Clients drop thinking that has no signature. Ours is never checked."""
-    return hashlib.sha256(thought.encode()).hexdigest()
+def _tool_use(call_id: str, name: str, arguments: Json) -> Json:
+    return {"type": "tool_use", "id": call_id.replace("call_", "toolu_"), "name": name, "input": arguments}

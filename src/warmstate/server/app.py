@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from importlib.resources import files
 from typing import TypeVar
 
@@ -17,7 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from warmstate.cache import PromptLayout
 from warmstate.cache.tokens import Ids
-from warmstate.chat.messages import Conversation, Json
+from warmstate.chat.messages import Json
 from warmstate.engine.frontend import Frontend, Reply
 from warmstate.engine.results import Completion
 from warmstate.errors import RequestError, WarmstateError
@@ -114,14 +115,13 @@ class Routes:
 
     async def count_tokens(self, request: Request) -> Response:
         def count(adapter: Adapter) -> int:
-            conversation = adapter.asks[0].input
-            assert isinstance(conversation, Conversation)
-            return len(self._frontend.builder.build(conversation, limited=False).tokens)
+            return len(self._frontend.prompt(adapter.asks[0], limited=False).tokens)
 
         return json_response({"input_tokens": await self._read(request, Messages, count)})
 
     async def models(self) -> Response:
-        return json_response({"object": "list", "data": [self._model()], "has_more": False})
+        ends = dict.fromkeys(("first_id", "last_id"), self._options.model_name)
+        return json_response({"object": "list", "data": [self._model()], "has_more": False, **ends})
 
     async def model(self, name: str) -> Response:
         return json_response(self._model())
@@ -154,6 +154,8 @@ class Routes:
             self._frontend.assets.tokenizer,
             request.scope["namespace"],
             options.image_placeholders,
+            self._frontend.limits.max_model_len,
+            self._frontend.assets.sampling_defaults,
         )
         executor = self._large if len(body) > LARGE_BODY_BYTES else self._small
         return await asyncio.get_running_loop().run_in_executor(
@@ -168,6 +170,14 @@ class Routes:
             "created": self._started,
             "owned_by": "warmstate",
             "max_model_len": length,
+            # The rest is Anthropic's ModelInfo.
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(self._started, UTC).isoformat().replace("+00:00", "Z"),
+            "lifecycle": "active",
+            "max_input_tokens": length - 1,
+            "max_tokens": length - 1,
+            **dict.fromkeys(("capabilities", "deprecated_at", "retires_at", "line")),
         }
 
 

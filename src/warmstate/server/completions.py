@@ -7,12 +7,15 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from warmstate.chat.calls import CallDelta
+from warmstate.chat.literals import dump
 from warmstate.chat.messages import Json, ToolCall
 from warmstate.chat.openai_format import read_conversation
 from warmstate.engine.frontend import Ask
 from warmstate.engine.results import Completion, Delta, TokenLogprob
 from warmstate.errors import RequestError
-from warmstate.server.adapter import Adapter, arguments_text, extension, frame, refuse, validate
+from warmstate.server.adapter import Adapter, extension, frame, split_calls
+from warmstate.server.fields import refuse, validate
 from warmstate.server.guards import MAX_CHOICES
 
 DEFAULT_TEXT_TOKENS = 16
@@ -21,9 +24,7 @@ DEFAULT_TEXT_TOKENS = 16
 class Fields(BaseModel):
     model_config = ConfigDict(strict=True, extra="ignore")
 
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
-    stop: str | list[str] | None = None
     stream_options: Json | None = None
 
 
@@ -34,7 +35,6 @@ class TextFields(Fields):
 
 class ChatFields(Fields):
     messages: list[Any]
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
     parallel_tool_calls: bool | None = None
@@ -46,10 +46,9 @@ class OpenAIAdapter(Adapter):
     @abstractmethod
     def choice(self, index: int, completion: Completion) -> Json: ...
 
-    def settings(self, fields: Fields) -> Json:
+    def read_choices(self, fields: Fields) -> None:
         self.choices = fields.n or 1
         self._streams_usage = bool((fields.stream_options or {}).get("include_usage"))
-        return {"stop": fields.stop}
 
     def whole(self, completions: list[Completion]) -> Json:
         choices = [self.choice(index, completion) for index, completion in enumerate(completions)]
@@ -107,15 +106,16 @@ class TextCompletions(OpenAIAdapter):
 
     def read(self, body: Json) -> list[Ask]:
         fields = validate(TextFields, body)
-        refuse(body, echo=(False,), suffix=("",), best_of=(1, fields.n), response_format=({"type": "text"},))
+        refuse(body, suffix=("",), best_of=(1, fields.n), tools=([],))
         prompt = fields.prompt
         several = isinstance(prompt, list) and prompt and all(isinstance(each, str | list) for each in prompt)
         prompts: list[Any] = list(prompt) if several else [prompt]
-        settings = self.settings(fields) | {"max_tokens": fields.max_tokens or DEFAULT_TEXT_TOKENS}
+        self.read_choices(fields)
         if len(prompts) * self.choices > MAX_CHOICES:
             raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", "prompt")
         self._offsets: Counter[int] = Counter()
-        return [self.ask(each, logprobs=fields.logprobs, **settings) for each in prompts]
+        max_tokens = self.shared.token_limit(max(DEFAULT_TEXT_TOKENS, self.shared.min_tokens or 0))
+        return [self.ask(each, logprobs=fields.logprobs, max_tokens=max_tokens) for each in prompts]
 
     def choice(self, index: int, completion: Completion) -> Json:
         logprobs = self._logprobs(index, completion.logprobs)
@@ -167,21 +167,19 @@ class ChatCompletions(OpenAIAdapter):
             functions=([],),
             function_call=("none",),
             web_search_options=(),
+            best_of=(1, fields.n),
         )
         if fields.top_logprobs and not fields.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        self._calls: Counter[int] = Counter()
+        self.read_choices(fields)
         conversation = read_conversation(body, self.context.image_placeholders)
-        max_tokens, logprobs = (
-            fields.max_completion_tokens or fields.max_tokens,
-            (fields.top_logprobs or 0) if fields.logprobs else None,
-        )
-        return [self.ask(conversation, max_tokens=max_tokens, logprobs=logprobs, **self.settings(fields))]
+        return [self.ask(conversation, logprobs=(fields.top_logprobs or 0) if fields.logprobs else None)]
 
     def choice(self, index: int, completion: Completion) -> Json:
         message: Json = {
             "role": "assistant",
             "content": completion.text or (None if completion.tool_calls else ""),
+            "refusal": None,
         }
         if completion.reasoning:
             message["reasoning_content"] = completion.reasoning
@@ -199,7 +197,12 @@ class ChatCompletions(OpenAIAdapter):
         for index in range(self.choices):
             yield self.chunk(index, {"delta": {"role": "assistant", "content": ""}})
 
+    def keep_alive(self) -> str:
+        return self.chunk(0, {"delta": {}})
+
     def frames(self, index: int, delta: Delta) -> Iterator[str]:
+        before, after = split_calls(delta)
+        yield from self._call_chunks(index, before)
         content = {
             name: text
             for name, text in (("reasoning_content", delta.reasoning), ("content", delta.text))
@@ -210,27 +213,29 @@ class ChatCompletions(OpenAIAdapter):
                 index,
                 {"delta": content, "logprobs": self._logprobs([delta.logprob] if delta.logprob else [])},
             )
-        for call in delta.tool_calls:
-            yield self.chunk(index, {"delta": {"tool_calls": [{"index": self._calls[index], **_call(call)}]}})
-            self._calls[index] += 1
+        yield from self._call_chunks(index, after)
         if delta.completion:
             yield self.chunk(index, {"delta": {}}, delta.completion)
 
+    def _call_chunks(self, index: int, pieces: list[CallDelta]) -> Iterator[str]:
+        for piece in pieces:
+            call: Json = {"index": piece.index, "function": {"arguments": piece.arguments}}
+            if piece.first:
+                call |= {"id": piece.id, "type": "function"}
+                call["function"]["name"] = piece.name
+            yield self.chunk(index, {"delta": {"tool_calls": [call]}})
+
     def _logprobs(self, entries: Sequence[TokenLogprob]) -> Json | None:
-        return {"content": [token_logprob(self, entry) for entry in entries]} if entries else None
-
-
-def token_logprob(adapter: Adapter, entry: TokenLogprob) -> Json:
-    def describe(token: int, logprob: float) -> Json:
-        data = adapter.context.tokenizer.token_bytes(token)
-        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
-
-    return describe(entry.token, entry.logprob) | {"top_logprobs": [describe(*each) for each in entry.top]}
+        return (
+            {"content": [self.token_logprob(entry) for entry in entries], "refusal": None}
+            if entries
+            else None
+        )
 
 
 def _call(call: ToolCall) -> Json:
     return {
         "id": call.id,
         "type": "function",
-        "function": {"name": call.name, "arguments": arguments_text(call.arguments)},
+        "function": {"name": call.name, "arguments": dump(call.arguments)},
     }

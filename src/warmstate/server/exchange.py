@@ -60,7 +60,8 @@ class Exchange(Response):
         try:
             # A grammar's first mask can take a while.
             submit = partial(self._service.submit, list(jobs))
-            cancel = await asyncio.to_thread(submit) if self._replies[0].job.grammar else submit()
+            job = self._replies[0].job
+            cancel = await asyncio.to_thread(submit) if job.grammar or job.call_grammar else submit()
         except WarmstateError as error:
             return await error_response(type(self._adapter), error)(scope, receive, send)
         answering = self._stream(send) if self._adapter.shared.stream else self._answer(scope, receive, send)
@@ -84,7 +85,8 @@ class Exchange(Response):
                 yield 0, None
                 continue
             delta = self._replies[index].read(update)
-            self._first_token_seconds.setdefault(index, time.monotonic() - self._arrived)
+            if not update.is_early:
+                self._first_token_seconds.setdefault(index, time.monotonic() - self._arrived)
             if delta.completion:
                 self._completions[index] = delta.completion
                 self._on_finish(self._replies[index], delta.completion, self._first_token_seconds[index])
@@ -114,7 +116,7 @@ class Exchange(Response):
                 text = "".join(adapter.frames(index, delta)) if delta else ""
                 # Also while tokens come but nothing can be sent yet, as inside a tool call.
                 if text or not delta or time.monotonic() - written > KEEP_ALIVE_SECONDS:
-                    await write(text or adapter.keep_alive)
+                    await write(text or adapter.keep_alive())
                     written = time.monotonic()
             await write("".join(adapter.closing(self._in_order())), more=False)
         except WarmstateError as error:

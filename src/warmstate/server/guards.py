@@ -11,11 +11,13 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
+from warmstate.chat.literals import map_strings, whole_characters
 from warmstate.errors import RequestError
 
 MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 64
 MAX_CHOICES = 16
+EXACT_FIELDS = ("prompt", "cache_salt")  # elsewhere, half a character is replaced and not refused
 
 
 class TooLargeError(RequestError):
@@ -73,19 +75,22 @@ def parse_body(body: bytes) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise RequestError("the request body must be a JSON object")
     pending: list[tuple[str, Any, int]] = [(name, value, 1) for name, value in parsed.items()]
-    pending.append(("a field's name", list(parsed), 1))  # taken first, since errors quote the names
+    has_halves = not all(map(_is_unicode, parsed))
     while pending:
         name, value, depth = pending.pop()
         if isinstance(value, float) and not math.isfinite(value):
             raise RequestError(f"{name} holds NaN or infinity", name)
         if isinstance(value, str) and not value.isascii() and not _is_unicode(value):
-            raise RequestError(f"{name} holds a lone surrogate, which is not valid Unicode", name)
+            has_halves = True
+            if name in EXACT_FIELDS:
+                raise RequestError(f"{name} holds a lone surrogate, which is not valid Unicode", name)
         if isinstance(value, dict | list):
             if depth >= MAX_NESTING:
                 raise too_deep
             members = [*value, *value.values()] if isinstance(value, dict) else value
             pending += [(name, member, depth + 1) for member in members if not isinstance(member, int)]
-    return parsed
+    mended: dict[str, Any] = map_strings(parsed, whole_characters) if has_halves else parsed
+    return mended
 
 
 def _is_unicode(text: str) -> bool:

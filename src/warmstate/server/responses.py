@@ -1,76 +1,75 @@
 """OpenAI's Responses, without stored state."""
 
+import json
 import secrets
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from itertools import count
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
-from warmstate.chat.messages import Json, ToolCall
-from warmstate.chat.responses_format import InputReader, seal
+from warmstate.chat.calls import CallDelta
+from warmstate.chat.literals import dump
+from warmstate.chat.messages import Json
+from warmstate.chat.responses_format import InputReader
+from warmstate.chat.sealed import seal
 from warmstate.engine.frontend import Ask
-from warmstate.engine.results import Completion, Delta
-from warmstate.server.adapter import Adapter, arguments_text, extension, frame, refuse, validate
+from warmstate.engine.results import Completion, Delta, TokenLogprob
+from warmstate.server.adapter import Adapter, extension, frame, split_calls
+from warmstate.server.fields import refuse, validate
+from warmstate.server.responses_echo import echo
 
-ECHOED = {
-    **dict.fromkeys(
-        ("instructions", "max_output_tokens", "temperature", "top_p", "reasoning", "text", "metadata")
-    ),
-    "tools": (),
-    "tool_choice": "auto",
-    "parallel_tool_calls": True,
-}
+LOGPROBS = "message.output_text.logprobs"
 
 
 class Fields(BaseModel):
     model_config = ConfigDict(strict=True, extra="ignore")
 
-    max_output_tokens: Annotated[int, Field(ge=1)] | None = None
+    include: list[str] | None = None
+    top_logprobs: int | None = None
 
 
 class Responses(Adapter):
     id_prefix = "resp_"
 
     def read(self, body: Json) -> list[Ask]:
-        refuse(
-            body, previous_response_id=(), conversation=(), prompt=(), background=(False,), top_logprobs=(0,)
-        )
+        fields = validate(Fields, body)
+        refuse(body, previous_response_id=(), conversation=(), prompt=(), background=(False,), n=(1,))
         reader = InputReader(body, self.context.image_placeholders)
+        wants_logprobs = fields.top_logprobs or LOGPROBS in (fields.include or ())
+        ask = self.ask(reader.conversation, logprobs=(fields.top_logprobs or 0) if wants_logprobs else None)
         self._tool_fields = reader.tool_fields
-        self._echo = {
-            name: default if body.get(name) is None else body[name] for name, default in ECHOED.items()
-        }
+        self._echo = echo(body, ask.settings, self.context.sampling_defaults)
         self._sequence = count()
         self._items: list[Json] = []
-        self._open: Json | None = None  # the reasoning or message item that is growing
-        self._text = ""
-        return [self.ask(reader.conversation, max_tokens=validate(Fields, body).max_output_tokens)]
+        self._open: Json | None = None  # the item that is growing
+        self._text = ""  # its text or arguments
+        self._logprobs: list[Json] = []
+        return [ask]
 
     def whole(self, completions: list[Completion]) -> Json:
         (completion,) = completions
+        calls = [
+            CallDelta(index, call.id, call.name, dump(call.arguments), first=True, last=True)
+            for index, call in enumerate(completion.tool_calls)
+        ]
         delta = Delta(
-            completion.text, completion.reasoning, completion.tool_calls, None, completion.cache, completion
+            completion.text, completion.reasoning, (), None, completion.cache, completion, tuple(calls)
         )
-        for _ in self.frames(0, delta):  # the items are built as they would be streamed
+        for _ in self._frames(delta, completion.logprobs):  # the items are built as they would be streamed
             pass
         return self._response(completion)
 
     def opening(self) -> Iterator[str]:
         yield self._event("created", response=self._response(None))
-        yield self._event("in_progress", response=self._response(None))
+        yield self.keep_alive()
+
+    def keep_alive(self) -> str:
+        return self._event("in_progress", response=self._response(None))
 
     def frames(self, index: int, delta: Delta) -> Iterator[str]:
-        for kind, text in (("reasoning", delta.reasoning), ("message", delta.text)):
-            if text:
-                yield from self._grow(kind, text)
-        for call in delta.tool_calls:
-            yield from self._finish_open()
-            yield from self._call(call)
-        if delta.completion:
-            yield from self._finish_open(
-                "incomplete" if delta.completion.finish_reason == "length" else "completed"
-            )
+        return self._frames(delta, [delta.logprob] if delta.logprob else [])
 
     def closing(self, completions: list[Completion]) -> Iterator[str]:
         response = self._response(completions[0])
@@ -80,48 +79,87 @@ class Responses(Adapter):
         failed = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
         return self._event("failed", response=self._response(None) | failed)
 
-    def _grow(self, kind: str, text: str) -> Iterator[str]:
+    def _frames(self, delta: Delta, entries: Sequence[TokenLogprob]) -> Iterator[str]:
+        before, after = split_calls(delta)
+        logprobs = [self.token_logprob(entry) for entry in entries if entry.in_text]
+        yield from self._calls(before)
+        if delta.reasoning:
+            yield from self._grow("reasoning", delta.reasoning, [])
+        if delta.text or (logprobs and self._open and self._open["type"] == "message"):
+            yield from self._grow("message", delta.text, logprobs)
+        yield from self._calls(after)
+        if delta.completion:
+            yield from self._finish_open(cut=delta.completion.finish_reason == "length")
+
+    def _grow(self, kind: str, text: str, logprobs: list[Json]) -> Iterator[str]:
         if self._open is None or self._open["type"] != kind:
             yield from self._finish_open()
             details: Json = {"summary": []} if kind == "reasoning" else {"role": "assistant"}
-            item_id = ("rs_" if kind == "reasoning" else "msg_") + secrets.token_hex(12)
-            self._open, self._text = (
-                {"id": item_id, "type": kind, "status": "in_progress", "content": [], **details},
-                "",
+            item = self._begin(
+                "rs_" if kind == "reasoning" else "msg_", {"type": kind, "content": [], **details}
             )
-            yield self._item_event("output_item.added", item=self._open)
+            yield self._item_event("output_item.added", item=item)
             yield self._part_event("content_part.added", part=self._part())
         self._text += text
-        yield self._part_event(f"{self._part()['type']}.delta", delta=text, logprobs=[])
+        self._logprobs += logprobs
+        yield self._part_event(f"{self._part()['type']}.delta", delta=text, logprobs=logprobs)
 
-    def _finish_open(self, status: str = "completed") -> Iterator[str]:
-        if self._open is None:
-            return
-        part = self._part()
-        yield self._part_event(f"{part['type']}.done", text=self._text, logprobs=[])
-        yield self._part_event("content_part.done", part=part)
-        sealed = {"encrypted_content": seal(self._text)} if self._open["type"] == "reasoning" else {}
-        yield self._done(self._open | {"status": status, "content": [part], **sealed})
+    def _begin(self, id_prefix: str, item: Json) -> Json:
+        self._open = {"id": id_prefix + secrets.token_hex(12), "status": "in_progress", **item}
+        self._text, self._logprobs = "", []
+        return self._open
+
+    def _finish_open(self, cut: bool = False) -> Iterator[str]:
+        item = self._open
+        if item and item["type"] in ("reasoning", "message"):
+            part = self._part()
+            yield self._part_event(f"{part['type']}.done", text=self._text, logprobs=self._logprobs)
+            yield self._part_event("content_part.done", part=part)
+            sealed = {"encrypted_content": seal(self._text)} if item["type"] == "reasoning" else {}
+            yield self._done(
+                item | {"status": "incomplete" if cut else "completed", "content": [part], **sealed}
+            )
+        elif item and item["type"] == "function_call":  # its last piece never came
+            yield self._done(item | {"status": "incomplete", "arguments": self._text})
         self._open = None
 
-    def _call(self, call: ToolCall) -> Iterator[str]:
-        item = {
-            "id": f"fc_{secrets.token_hex(12)}",
-            "call_id": call.id,
-            "type": "function_call",
-            "name": call.name,
-        }
-        item |= self._tool_fields.get(call.name, {})
-        field, text = "arguments", arguments_text(call.arguments)
-        if item["type"] == "custom_tool_call":
-            given = call.arguments.get("input")
-            field, text = "input", given if isinstance(given, str) else text
-        yield self._item_event("output_item.added", item=item | {field: "", "status": "in_progress"})
-        yield self._item_event(f"{item['type']}_{field}.delta", item_id=item["id"], delta=text)
-        yield self._item_event(
-            f"{item['type']}_{field}.done", item_id=item["id"], name=item["name"], **{field: text}
-        )
-        yield self._done(item | {field: text, "status": "completed"})
+    def _calls(self, pieces: list[CallDelta]) -> Iterator[str]:
+        """Only functions stream. Half of a custom tool's free text could pass for all of it."""
+        for piece in pieces:
+            if piece.first:
+                yield from self._finish_open()
+                self._begin("fc_", {"call_id": piece.id, **self._tool_fields[piece.name]})
+            item = self._open
+            assert item is not None
+            self._text += piece.arguments
+            if item["type"] == "function_call":
+                if piece.first:
+                    yield self._item_event("output_item.added", item=item | {"arguments": ""})
+                if piece.arguments:
+                    yield self._item_event(
+                        "function_call_arguments.delta", item_id=item["id"], delta=piece.arguments
+                    )
+            if piece.last:
+                yield from self._finish_call(item, json.loads(self._text))
+
+    def _finish_call(self, item: Json, arguments: Json) -> Iterator[str]:
+        if item["type"] == "function_call":
+            given: Json = {"arguments": self._text}
+            yield self._item_event(
+                "function_call_arguments.done", item_id=item["id"], name=item["name"], **given
+            )
+        elif item["type"] == "custom_tool_call":
+            given = {"input": arguments["input"] if isinstance(arguments.get("input"), str) else self._text}
+            yield self._item_event("output_item.added", item=item | {"input": ""})
+            yield self._item_event("custom_tool_call_input.delta", item_id=item["id"], delta=given["input"])
+            yield self._item_event(
+                "custom_tool_call_input.done", item_id=item["id"], name=item["name"], **given
+            )
+        else:
+            given = {"arguments": arguments, "execution": "client"}
+            yield self._item_event("output_item.added", item=item | given)
+        yield self._done(item | given | {"status": "completed"})
+        self._open = None
 
     def _done(self, item: Json) -> str:
         event = self._item_event("output_item.done", item=item)
@@ -131,7 +169,7 @@ class Responses(Adapter):
     def _part(self) -> Json:
         if self._open and self._open["type"] == "reasoning":
             return {"type": "reasoning_text", "text": self._text}
-        return {"type": "output_text", "text": self._text, "annotations": [], "logprobs": []}
+        return {"type": "output_text", "text": self._text, "annotations": [], "logprobs": self._logprobs}
 
     def _part_event(self, kind: str, **fields: Any) -> str:
         return self._item_event(kind, item_id=self._open and self._open["id"], content_index=0, **fields)
@@ -151,8 +189,8 @@ class Responses(Adapter):
             "created_at": self.created,
             "model": self.context.model_name,
         }
-        response |= self._echo | {"store": False, "status": "in_progress", "output": self._items}
-        response |= dict.fromkeys(("error", "incomplete_details", "usage"))
+        response |= self._echo | {"status": "in_progress", "output": self._items}
+        response |= dict.fromkeys(("error", "incomplete_details", "usage", "completed_at"))
         if completion is None:
             return response
         response["usage"] = {
@@ -162,9 +200,8 @@ class Responses(Adapter):
             "output_tokens_details": {"reasoning_tokens": completion.reasoning_tokens},
             "total_tokens": completion.prompt_tokens + len(completion.tokens),
         }
-        cut_short = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        return (
-            response
-            | (cut_short if completion.finish_reason == "length" else {"status": "completed"})
-            | extension(completion)
-        )
+        if completion.finish_reason == "length" and self.shared.token_limit() != 0:
+            response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        else:
+            response |= {"status": "completed", "completed_at": int(time.time())}
+        return response | extension(completion)

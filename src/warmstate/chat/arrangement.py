@@ -1,0 +1,117 @@
+"""Puts a conversation into a shape that a template can render, without changing its earlier turns."""
+
+from dataclasses import dataclass, replace
+
+from warmstate.chat.dialects.json_tags import JsonTags
+from warmstate.chat.literals import dump
+from warmstate.chat.messages import Json, Message
+from warmstate.chat.tokenizer import CALL_CLOSE, CALL_OPEN
+
+TOOLS_NOTE = (
+    "You can call these functions:\n{tools}\n\nTo call one, write:\n"
+    f'{CALL_OPEN}\n{{{{"name": "its name", "arguments": {{{{"parameter": "value"}}}}}}}}\n{CALL_CLOSE}'
+)
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What a template can render."""
+
+    late_system: bool
+    tools: bool
+    several_calls: bool  # in one message
+    repeated_roles: bool
+    reply_first: bool  # beside tools: some put them into the first message, taking it for the user's
+
+
+def arrange(messages: list[Message], tools: list[Json], habits: Habits) -> tuple[list[Message], list[Json]]:
+    messages = _place_system_messages(messages, habits.late_system)
+    if not habits.tools:
+        messages, tools = _spell_out_tools(messages, tools), []
+    elif not habits.several_calls:
+        messages = [part for message in messages for part in _one_call_each(message)]
+    first = int(messages[0].role == "system")
+    needs_question = not habits.repeated_roles or (tools and not habits.reply_first)
+    if needs_question and any(message.role != "user" for message in messages[first : first + 1]):
+        messages = [*messages[:first], Message("user"), *messages[first:]]
+    return messages if habits.repeated_roles else _alternate(messages), tools
+
+
+def _place_system_messages(messages: list[Message], late_system: bool) -> list[Message]:
+    arranged: list[Message] = []
+    notes: list[Message] = []
+    for message in messages:
+        if message.role == "system" and len(arranged) == 1 and arranged[0].role == "system":
+            arranged[0] = _join(arranged[0], message, like=arranged[0])
+        elif message.role == "system" and arranged and not late_system:
+            notes.append(_wrap(message, "<system-note>\n", "\n</system-note>"))
+            if arranged[-1].role != "assistant":  # there it stays, whatever comes later
+                _attach_to_last(arranged, notes)
+        elif message.role == "assistant":
+            _attach_to_last(arranged, notes)
+            arranged.append(message)
+        else:
+            while notes:
+                message = _join(notes.pop(), message, like=message)
+            arranged.append(message)
+    _attach_to_last(arranged, notes)
+    return arranged
+
+
+def _one_call_each(message: Message) -> list[Message]:
+    others = [Message("assistant", calls=[call], number=message.number) for call in message.calls[1:]]
+    return [replace(message, calls=message.calls[:1]), *others]
+
+
+def _alternate(messages: list[Message]) -> list[Message]:
+    turns: list[Message] = []
+    for message in messages:
+        previous = turns[-1] if turns else Message("system")
+        if message.role == previous.role and message.role in ("user", "assistant") and not previous.calls:
+            turns[-1] = _join(previous, message, like=message)
+        else:
+            turns.append(message)
+    return turns
+
+
+def _wrap(message: Message, before: str, after: str) -> Message:
+    keeps = [(offset + len(before), seconds) for offset, seconds in message.keeps]
+    return replace(message, content=before + message.content + after, keeps=keeps)
+
+
+def _join(first: Message, second: Message, like: Message) -> Message:
+    joined = _wrap(second, f"{first.content}\n\n", "")
+    return replace(like, content=joined.content, keeps=first.keeps + joined.keeps)
+
+
+def _attach_to_last(arranged: list[Message], notes: list[Message]) -> None:
+    while notes:
+        note = notes.pop(0)
+        if arranged[-1].role == "assistant":
+            # Not a user turn: templates render earlier replies differently once a new question follows them.
+            arranged.append(replace(note, role="tool"))
+        else:
+            arranged[-1] = _join(arranged[-1], note, like=arranged[-1])
+
+
+def _spell_out_tools(messages: list[Message], tools: list[Json]) -> list[Message]:
+    """For a template with no tool format of its own: JSON calls, written into the messages' text."""
+    spelled = []
+    for message in messages:
+        parts = [message.content, *(JsonTags().write(call.name, call.arguments) for call in message.calls)]
+        message = replace(message, content="\n".join(filter(None, parts)), calls=[])
+        is_result = message.role == "tool"
+        spelled.append(
+            replace(_wrap(message, "<tool_response>\n", "\n</tool_response>"), role="user")
+            if is_result
+            else message
+        )
+    if not tools:
+        return spelled
+    listing = "\n".join(dump(tool["function"]) for tool in tools)
+    note = Message("system", TOOLS_NOTE.format(tools=listing))
+    return (
+        [_join(note, spelled[0], like=spelled[0]), *spelled[1:]]
+        if spelled[0].role == "system"
+        else [note, *spelled]
+    )

@@ -1,0 +1,108 @@
+"""Reads a message's content in any of the protocols' forms.
+
+A client sends its history again with every turn, so one refused item would end the conversation. Whatever has
+text is rendered, and the same way each time.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from warmstate.chat.literals import dump, load_literal
+from warmstate.chat.messages import Json, Message, ToolCall, add_keep
+from warmstate.chat.sealed import unseal
+from warmstate.errors import RequestError
+
+IMAGE_PLACEHOLDER = "[An image was here. This model reads only text.]"
+FILE_PLACEHOLDER = "[A file was here. This model reads only text.]"
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text")
+IMAGE_PARTS = ("image_url", "input_image", "image", "computer_screenshot")
+FILE_PARTS = ("file", "input_file", "input_audio", "audio", "audio_url", "input_video", "video", "video_url")
+# Where the vendors' other blocks keep their text, in the order in which it is shown.
+TEXT_FIELDS = (
+    *("title", "url", "filename", "tool_name", "context", "source", "text", "content", "lines", "stdout"),
+    *("stderr", "logs", "output", "outputs", "results", "tool_references", "tool", "definition", "name"),
+    *("current_time", "error_code", "error_message", "error"),
+)
+
+
+@dataclass(frozen=True)
+class ContentReader:
+    placeholders: bool  # for images
+    separator: str  # between parts
+
+    def add(self, message: Message, content: Any, where: str, is_new: bool = False) -> Message:
+        """`is_new` marks the user's last message. What cannot be read there is refused, not passed over."""
+        if content is None:
+            return message
+        is_list = isinstance(content, list | tuple)
+        parts = content if is_list else [content]
+        if message.role == "tool" and not all(map(_is_part, parts)):
+            parts = [dump(content)]  # the result itself, where its JSON text was due
+        for number, part in enumerate(parts):
+            here = f"{where}[{number}]" if is_list else where
+            if is_new and not isinstance(part, str | Mapping):
+                raise RequestError(f"{here} must be a string or an object", here)
+            self._add_part(message, part if isinstance(part, Mapping) else {"text": part}, here, is_new)
+        return message
+
+    def _add_part(self, message: Message, part: Mapping[str, Any], where: str, is_new: bool) -> None:
+        kind = part.get("type") or "text"
+        if kind in ("thinking", "reasoning"):
+            written = self.text_of(part.get("thinking") or part.get("text"), where)
+            message.reasoning = (message.reasoning or "") + (written or unseal(part.get("signature")) or "")
+        elif kind in ("tool_use", "server_tool_use", "mcp_tool_use"):
+            message.calls.append(read_call(part.get("id"), part.get("name"), part.get("input")))
+        elif kind != "redacted_thinking":
+            text = self._part_text(part, where, is_new)
+            message.content += self.separator + text if message.content and text else text
+        add_keep(message, part, where)
+
+    def _part_text(self, part: Mapping[str, Any], where: str, is_new: bool = False) -> str:
+        kind, source = part.get("type") or "text", part.get("source")
+        if kind in IMAGE_PARTS:
+            if self.placeholders:
+                return IMAGE_PLACEHOLDER
+            advice = "--images placeholder replaces images with a note"
+            raise RequestError(f"{where}: {kind!r} content is not supported, only text ({advice})", where)
+        if part.get("type") in TEXT_PARTS or set(part) <= {"text", "cache_control"}:
+            text = part.get("refusal" if kind == "refusal" else "text", part.get("data"))
+            if is_new and not isinstance(text, str):
+                raise RequestError(f"{where}.text must be a string", f"{where}.text")
+            return text if isinstance(text, str) else "" if text is None else dump(text)
+        is_binary = isinstance(source, Mapping) and source.get("type") not in ("text", "content")
+        if kind in FILE_PARTS or (kind == "document" and is_binary):
+            text = "" if is_new and not self.placeholders else FILE_PLACEHOLDER
+        else:
+            text = self.text_of([part.get(name) for name in TEXT_FIELDS], where)
+        if is_new and not text:
+            raise RequestError(f"{where}: {kind!r} content is not supported, only text", where)
+        return text
+
+    def text_of(self, value: Any, where: str) -> str:
+        if isinstance(value, Mapping):
+            return self._part_text(value, where)
+        if isinstance(value, list):
+            return "\n".join(filter(None, (self.text_of(member, where) for member in value)))
+        return value if isinstance(value, str) else ""
+
+
+def read_call(call_id: Any, name: Any, arguments: Any) -> ToolCall:
+    return ToolCall(str(call_id or ""), str(name or ""), _arguments(arguments))
+
+
+def _arguments(given: Any) -> Json:
+    """Templates need an object. Anything else is shown as it came, so that the model sees its mistake."""
+    value = given
+    for _ in range(2):  # some clients encode twice
+        try:
+            value = load_literal(value.strip() or "{}") if isinstance(value, str) else value
+        except ValueError:
+            break
+    if isinstance(value, Mapping):
+        return dict(value)
+    return {} if value is None else {"arguments": given}
+
+
+def _is_part(item: Any) -> bool:
+    return isinstance(item, str) or (isinstance(item, Mapping) and ("type" in item or "text" in item))

@@ -1,0 +1,113 @@
+"""What every dialect provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, ClassVar
+
+from warmstate.chat.literals import dump
+from warmstate.chat.messages import Json
+from warmstate.chat.schema import Choice, Schema, without_repeats
+from warmstate.chat.schema_rules import SchemaRules
+
+
+class Ending(Enum):
+    NOT_YET = "not yet"
+    STOPPED = "stopped"  # by the model
+    CUT = "cut"  # by the token limit
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    schema: Schema
+    strict: bool = False
+
+    @property
+    def shapes(self) -> list[Choice]:
+        return [choice for choice in self.schema.choices if choice.type in ("object", None)]
+
+    @property
+    def takes_nothing(self) -> bool:
+        if self.schema.root == {}:
+            return True
+        return not any(
+            each.properties or each.other_properties or each.is_bare_object for each in self.shapes
+        )
+
+    def parameter(self, name: str) -> list[Schema]:
+        return [shape.member(name) for shape in self.shapes]
+
+    def settled(self, name: str, value: Any) -> Any:
+        return without_repeats(value, self.parameter(name)) if self.strict else value
+
+
+@dataclass(frozen=True)
+class Reading:
+    end: int  # in the text
+    arguments: Json | None  # None if that text is no call
+
+
+class CallReader(ABC):
+    """Reads one call, from just after its opening tag. It is given the same text each time, but longer."""
+
+    def __init__(self, tools: Mapping[str, Tool], start: int, closes_at_once: bool) -> None:
+        """With `closes_at_once`, a call's closing tags are believed before what follows them is known."""
+        self.name: str | None = None
+        self.json = ""  # how the arguments are sure to begin, if this turns out to be a call
+        self.repaired = False  # the text was not in the form that the grammar has
+        self._tools, self._cursor, self._closes_at_once = tools, start, closes_at_once
+
+    @abstractmethod
+    def read(self, text: str, ending: Ending) -> Reading | None:
+        """None while the call is unfinished."""
+
+    def _begin_member(self, key: str) -> None:
+        self.json += f"{', ' if self.json else '{'}{dump(key)}: "
+
+    @staticmethod
+    def _closed(text: str, end: int, closer: str, arguments: Json | None, ending: Ending) -> Reading | None:
+        """Waits for the closing tag, though a call is good without it."""
+        rest = text[end:].lstrip()
+        if closer and rest.startswith(closer):
+            return Reading(len(text) - len(rest) + len(closer), arguments)
+        if closer and closer.startswith(rest) and ending is Ending.NOT_YET:
+            return None
+        return Reading(end, arguments)
+
+
+@dataclass(frozen=True)
+class Dialect(ABC):
+    """A call is `opener`, `gap`, a body, `gap` and `closer`."""
+
+    opener: ClassVar[str]
+    closer: ClassVar[str]
+    gap: ClassVar[str]
+    body_start: ClassVar[str]
+    bare_starts: ClassVar[tuple[str, ...]]  # by which a call without its opener is known
+    needs_opener: ClassVar[bool] = True
+    leftovers: ClassVar[tuple[str, ...]]  # what may trail a call and mean nothing
+
+    @abstractmethod
+    def body(self, name: str, arguments: Json) -> str:
+        """As the template writes it."""
+
+    @abstractmethod
+    def reader(self, tools: Mapping[str, Tool], start: int, closes_at_once: bool) -> CallReader: ...
+
+    @abstractmethod
+    def exact_rules(self, rule: str, tool: Tool, schemas: SchemaRules) -> list[str]:
+        """Lark rules for a body whose arguments fit the tool's schema."""
+
+    @abstractmethod
+    def loose_rules(self, rule: str, tool: Tool) -> list[str]:
+        """Lark rules for a body with any arguments, and for as much of what follows as is enforced."""
+
+    def write(self, name: str, arguments: Json) -> str:
+        opener = self.opener if self.needs_opener else ""
+        return f"{opener}{self.gap}{self.body(name, arguments)}{self.gap}{self.closer}"
+
+    @property
+    def closing_rule(self) -> str:
+        return dump(self.gap + self.closer) if self.closer else ""

@@ -1,0 +1,57 @@
+"""Keeps a conversation's text from becoming control tokens, with which a fetched page could forge turns.
+
+A mark is put inside each control token's text. It passes through the template, keeps the tokenizer from
+seeing the token, and is then dropped by the tokenizer's normaliser.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from warmstate.chat.literals import map_strings, whole_characters
+from warmstate.chat.messages import Conversation, Message, ToolCall
+from warmstate.chat.tokenizer import PLAIN_MARK, Tokenizer
+
+
+class PlainText:
+    def __init__(self, tokenizer: Tokenizer, trust_special_tokens: bool = False) -> None:
+        tags = {} if trust_special_tokens else tokenizer.tags
+        self._escape = _escaper(tags.values())
+        # Tags such as <tool_call> stay tokens in the model's own replies: that is how it wrote them.
+        self._escape_reply = _escaper(text for token, text in tags.items() if token in tokenizer.hidden)
+
+    def apply(self, conversation: Conversation) -> Conversation:
+        return replace(
+            conversation,
+            messages=[self._message(message) for message in conversation.messages],
+            tools=map_strings(conversation.tools, self._escape),
+            template_options=map_strings(conversation.template_options, self._escape),
+            reply_start=self._escape_reply(conversation.reply_start),
+            thought_start=self._escape_reply(conversation.thought_start),
+        )
+
+    def _message(self, message: Message) -> Message:
+        escape = self._escape_reply if message.role == "assistant" else self._escape
+        calls = [
+            ToolCall(escape(call.id), escape(call.name), map_strings(call.arguments, escape))
+            for call in message.calls
+        ]
+        return replace(
+            message,
+            content=escape(message.content),
+            reasoning=map_strings(message.reasoning, escape),
+            calls=calls,
+            extra=map_strings(message.extra, escape),
+            keeps=[(len(escape(message.content[:offset])), seconds) for offset, seconds in message.keeps],
+        )
+
+
+def _escaper(tokens: Iterable[str]) -> Callable[[str], str]:
+    # Only the first character is matched, so that tokens that overlap are all found.
+    by_first: dict[str, list[str]] = {}
+    for token in tokens:
+        by_first.setdefault(re.escape(token[0]), []).append(re.escape(token[1:]))
+    if not by_first:
+        return whole_characters
+    starts = re.compile("|".join(f"{first}(?={'|'.join(rests)})" for first, rests in by_first.items()))
+    return lambda text: starts.sub(rf"\g<0>{PLAIN_MARK}", whole_characters(text))

@@ -1,0 +1,206 @@
+"""Reads a JSON Schema as a flat list of choices. Both the typing of arguments and the grammars use it."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote
+
+from warmstate.chat.messages import Json
+
+MAX_STEPS = 5000  # in flattening one schema: unions inside allOf multiply
+MAX_DEPTH = 64
+TYPE_NAMES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+# Hand-written schemas use Python's names too.
+SPELLINGS = {kind.__name__: name for kind, name in TYPE_NAMES.items()} | {n: n for n in TYPE_NAMES.values()}
+IMPLIED_TYPES = {
+    **dict.fromkeys(("properties", "required", "additionalProperties", "patternProperties"), "object"),
+    **dict.fromkeys(("items", "prefixItems", "minItems", "maxItems"), "array"),
+    **dict.fromkeys(("pattern", "minLength", "maxLength"), "string"),
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"), "number"),
+}
+
+Nodes = tuple[Json, ...]
+
+
+class Schema:
+    """What satisfies all of `nodes`, which are parts of `root`. Malformed parts ask for nothing."""
+
+    def __init__(self, root: Json, nodes: list[Any] | None = None) -> None:
+        self.root = root
+        self.nodes = list({id(node): node for node in ([root] if nodes is None else nodes)}.values())
+        self.unread: list[str] = []  # keywords that `choices` had to leave out
+        self.exclusive: list[list[list[Nodes]]] = []  # for each oneOf, what each of its members allows
+        self._steps = 0
+
+    @property
+    def key(self) -> frozenset[int]:
+        """The same each time that a cycle comes back to this schema."""
+        return frozenset(map(id, self.nodes))
+
+    @cached_property
+    def choices(self) -> list["Choice"]:
+        """Empty if nothing satisfies the schema."""
+        try:
+            flat = self._all_of([self._flatten(node, ()) for node in self.nodes])
+        except OverflowError:
+            self.unread, self.exclusive, flat = ["anyOf"], [], [()]
+        return [choice for nodes in flat for choice in self.by_type(nodes)]
+
+    def by_type(self, nodes: Nodes) -> list["Choice"]:
+        stated = [types for node in nodes if (types := self._types(node))]
+        listed = [[node["const"]] if "const" in node else node.get("enum") for node in nodes]
+        if enums := [values for values in listed if isinstance(values, list)]:
+            groups: dict[str, list[Any]] = {}
+            for value in enums[0]:
+                kind = TYPE_NAMES.get(type(value), "string")
+                if all(value in other for other in enums[1:]) and all(_has(types, kind) for types in stated):
+                    groups.setdefault(kind, []).append(value)
+            return [Choice(self.root, nodes, kind, values) for kind, values in groups.items()]
+        if not stated:
+            implied = (IMPLIED_TYPES[word] for node in nodes for word in node if word in IMPLIED_TYPES)
+            return [Choice(self.root, nodes, next(implied, None))]
+        named = dict.fromkeys(kind for types in stated for kind in types)
+        return [Choice(self.root, nodes, kind) for kind in named if all(_has(each, kind) for each in stated)]
+
+    def _types(self, node: Json) -> list[str]:
+        given = node.get("type", [])
+        names = [str(name).lower() for name in (given if isinstance(given, list) else [given])]
+        if not all(name in SPELLINGS for name in names):
+            self.unread.append("type")
+            return []
+        types = [SPELLINGS[name] for name in names]
+        return [*types, "null"] if types and node.get("nullable") is True else types
+
+    def _flatten(self, node: Any, path: tuple[int, ...]) -> list[Nodes]:
+        if node is False:
+            return []
+        if not isinstance(node, dict) or id(node) in path:  # a cycle adds nothing the second time round
+            return [()]
+        if len(path) > MAX_DEPTH:
+            raise OverflowError
+        path = (*path, id(node))
+        parts: list[list[Nodes]] = [[(node,)]]
+        if "$ref" in node:
+            parts.append(self._flatten(self._follow(node["$ref"]), path))
+        parts += [self._flatten(member, path) for member in _listed(node.get("allOf"))]
+        for keyword in ("anyOf", "oneOf"):
+            if members := [self._flatten(member, path) for member in _listed(node.get(keyword))]:
+                parts.append([nodes for member in members for nodes in member])
+                if keyword == "oneOf":
+                    self.exclusive.append([[(node, *nodes) for nodes in member] for member in members])
+        return self._all_of(parts)
+
+    def _all_of(self, parts: list[list[Nodes]]) -> list[Nodes]:
+        combined: list[Nodes] = [()]
+        for part in parts:
+            self._steps += len(combined) * len(part)
+            if self._steps > MAX_STEPS:
+                raise OverflowError
+            combined = [first + second for first in combined for second in part]
+        return combined
+
+    def _follow(self, reference: Any) -> Any:
+        """Only within the schema itself: nothing is fetched."""
+        start, *steps = unquote(str(reference)).split("/")
+        target: Any = self.root if start == "#" else None
+        for step in steps:
+            members = {str(n): each for n, each in enumerate(target)} if isinstance(target, list) else target
+            name = step.replace("~1", "/").replace("~0", "~")
+            target = members.get(name) if isinstance(members, dict) else None
+        if target is None:
+            self.unread.append("$ref")
+        return target
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One way to satisfy a schema: a value of one type that meets every node's own keywords."""
+
+    root: Json
+    nodes: Nodes
+    type: str | None  # None allows any
+    values: list[Any] | None = None  # the only ones allowed
+
+    def stated(self, keyword: str, kind: Any = object) -> list[Any]:
+        return [node[keyword] for node in self.nodes if keyword in node and isinstance(node[keyword], kind)]
+
+    @cached_property
+    def required(self) -> list[str]:
+        return list(dict.fromkeys(str(name) for names in self.stated("required", list) for name in names))
+
+    @cached_property
+    def properties(self) -> dict[str, Schema]:
+        names = [name for named in self.stated("properties", dict) for name in named]
+        return {name: self._property(name) for name in [*names, *self.required]}
+
+    @property
+    def other_properties(self) -> Schema | None:
+        """None unless the schema expressly allows keys that it does not name."""
+        stated = self.stated("additionalProperties", bool | dict)
+        return Schema(self.root, stated) if stated and False not in stated else None
+
+    @property
+    def is_bare_object(self) -> bool:
+        """It says nothing of its keys, so it stands for any object."""
+        return not (self.required or self.stated("properties") or self.stated("additionalProperties"))
+
+    def member(self, name: str) -> Schema:
+        return self.properties.get(name) or self.other_properties or Schema(self.root, [])
+
+    @property
+    def tuple_length(self) -> int:
+        return max((len(_tuple_items(node)) for node in self.nodes), default=0)
+
+    def item(self, position: int) -> Schema:
+        nodes = []
+        for node in self.nodes:
+            leading = _tuple_items(node)
+            rest = node.get("additionalItems" if isinstance(node.get("items"), list) else "items", True)
+            nodes.append(leading[position] if position < len(leading) else rest)
+        return Schema(self.root, nodes)
+
+    def _property(self, name: str) -> Schema:
+        nodes = []
+        for node in self.nodes:
+            if isinstance(node.get("properties"), dict) and name in node["properties"]:
+                nodes.append(node["properties"][name])
+            elif isinstance(node.get("additionalProperties"), dict):
+                nodes.append(node["additionalProperties"])
+        return Schema(self.root, nodes)
+
+
+def without_repeats(value: Any, schemas: list[Schema]) -> Any:
+    """Meets `uniqueItems`, which no grammar can: a set loses nothing when a repeated item goes."""
+    kind = TYPE_NAMES[type(value)]
+    choices = [choice for schema in schemas for choice in schema.choices if choice.type == kind]
+    if choices and isinstance(value, dict):
+        return {
+            name: without_repeats(member, [choice.member(name) for choice in choices])
+            for name, member in value.items()
+        }
+    if choices and isinstance(value, list):
+        value = [without_repeats(item, [each.item(n) for each in choices]) for n, item in enumerate(value)]
+        if all(True in choice.stated("uniqueItems") for choice in choices):
+            return list({json.dumps(item, sort_keys=True): item for item in value}.values())
+    return value
+
+
+def _has(types: list[str], kind: str) -> bool:
+    return kind in types or (kind == "integer" and "number" in types)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _tuple_items(node: Json) -> list[Any]:
+    return _listed(node.get("prefixItems")) or _listed(node.get("items"))

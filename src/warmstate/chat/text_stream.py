@@ -1,0 +1,47 @@
+"""A reply's text, a token at a time: whole characters only, and nothing past a stop string."""
+
+import codecs
+
+from warmstate.chat.tokenizer import Tokenizer
+
+
+class TextStream:
+    def __init__(self, tokenizer: Tokenizer, hidden: frozenset[int] | None = None) -> None:
+        self._tokenizer = tokenizer
+        self._hidden = tokenizer.hidden if hidden is None else hidden
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._is_first = True
+
+    @property
+    def in_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
+
+    def push(self, token: int | None, final: bool = False) -> str:
+        data = b""
+        if token is not None and token not in self._hidden:
+            data = self._tokenizer.token_bytes(token, self._is_first)
+            self._is_first = False
+        return self._decoder.decode(data, final)
+
+
+class StopStrings:
+    """Holds back what may be the start of one."""
+
+    def __init__(self, stops: tuple[str, ...], included: bool = False) -> None:
+        self.stopped_by: str | None = None
+        self._stops, self._included = stops, included
+        self._held = ""
+
+    def push(self, text: str, final: bool = False) -> str:
+        text, self._held = self._held + text, ""
+        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            position, self.stopped_by = min(found)
+            return text[: position + len(self.stopped_by)] if self._included else text[:position]
+        kept = 0 if final else max((partial_suffix(text, stop) for stop in self._stops), default=0)
+        self._held = text[len(text) - kept :]
+        return text[: len(text) - kept]
+
+
+def partial_suffix(text: str, marker: str) -> int:
+    """How many of the text's last characters could be the start of the marker."""
+    return next((n for n in range(min(len(text), len(marker) - 1), 0, -1) if text.endswith(marker[:n])), 0)

@@ -1,0 +1,121 @@
+"""One reply as it is made: from tokens to text and calls, and from those to the tokens that may come next."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmstate.chat.calls import Parsed
+from warmstate.chat.constraint import Constraint
+from warmstate.chat.parser import ReplyParser
+from warmstate.chat.text_stream import StopStrings, TextStream
+from warmstate.chat.tokenizer import THINK_CLOSE
+from warmstate.engine.assets import Assets
+from warmstate.engine.jobs import Job
+from warmstate.errors import RequestError
+
+Mask = NDArray[np.int32]  # one bit a token
+MAX_CHARACTER_TOKENS = 4
+
+
+class Output:
+    def __init__(self, job: Job, assets: Assets) -> None:
+        """Compiles the grammars, so call it off the loop's thread."""
+        self._job, self._tokenizer = job, assets.tokenizer
+        self._mask_words = -(-assets.vocabulary.size // 32)
+        model_stops = () if job.ignore_eos and not job.grammar else assets.stop_tokens
+        self.stop_tokens = frozenset((*model_stops, *job.stop_tokens))
+        self.is_over = False  # by a stop string, or after the only call that was allowed
+        self.in_text = False  # the last token belongs to the answer's text
+        self.error: str | None = None
+        self._stops = StopStrings(job.stop, job.keeps_stop)
+        self._count = 0
+        self._thought_tokens = 0
+        self._thought_ends_line = False
+        self._forced: list[int] = []
+
+        self._reply = Constraint(assets.vocabulary, job.grammar) if job.grammar else None
+        self._call = Constraint(assets.vocabulary, job.call_grammar) if job.call_grammar else None
+        self._calls_seen, self._in_constrained_call = 0, False
+        if self._reply and job.grammar_start:
+            self._reply.restart(job.grammar_start)
+            if self._reply.error:
+                raise RequestError("the last assistant message does not begin the format that was asked for")
+
+        hidden, self._parser = self._tokenizer.hidden if job.hides_special_tokens else frozenset(), None
+        if chat := job.chat:
+            admits = self._call.admits if self._call else None
+            self._parser = ReplyParser(chat.in_reasoning, chat.tools, chat.calls, admits, job.id)
+            if chat.tools:
+                hidden -= {self._tokenizer.single_token(chat.calls.dialect.opener)}
+        self._text = TextStream(self._tokenizer, hidden)
+
+    @property
+    def stopped_by(self) -> str | None:
+        return self._stops.stopped_by
+
+    def push(self, token: int | None, finish_reason: str | None) -> Parsed:
+        """`token` is None if the reply ends without one."""
+        final = finish_reason is not None
+        self._count += 1
+        text = self._text.push(None if finish_reason == "stop" else token, final)
+        was_thinking = self._parser is not None and self._parser.in_thought
+        if self._parser:
+            parsed = self._parser.push(text, final, cut=final and finish_reason != "stop")
+            is_elsewhere = was_thinking or self._parser.in_thought or self._parser.answer.in_call
+            self.in_text = not is_elsewhere and bool(parsed.text or self.in_text) and not parsed.call_deltas
+        else:
+            parsed, self.in_text = Parsed(text=text), True
+        self.in_text &= finish_reason != "stop"
+        if was_thinking:
+            self._thought_tokens += 1
+            self._thought_ends_line = text.endswith("\n")
+        if self._count > self._job.min_tokens:
+            parsed.text = self._stops.push(parsed.text, final or bool(parsed.call_deltas))
+        self.is_over = self.stopped_by is not None or bool(self._parser and self._parser.answer.done)
+        if token is not None and not (final or self.is_over):
+            self._advance(token)
+        return parsed
+
+    def allowed(self) -> Mask | None:
+        """For the next token. None allows any."""
+        if not self._forced and self._is_out_of_thought():
+            newline = "" if self._thought_ends_line else "\n"
+            self._forced = self._tokenizer.encode(f"{newline}{THINK_CLOSE}\n\n").ids
+        if self._forced:
+            return self._mask_of([self._forced[0]])
+        mask = None
+        if self._reply:
+            mask = self._reply.allowed()
+            self.error = self._reply.error.partition("\n")[0] or None
+        elif self._call and self._in_constrained_call:
+            mask = self._call.allowed()
+            # The reader does not rely on the grammar, so a call that outgrows it goes on without.
+            if self._call.error or self._call.is_met:
+                mask, self._in_constrained_call = None, False
+        if self._count < self._job.min_tokens:
+            going_on = ~self._mask_of(list(self.stop_tokens))
+            going_on = going_on if mask is None else going_on & mask
+            return going_on if going_on.any() else mask
+        return mask
+
+    def _advance(self, token: int) -> None:
+        self._forced = self._forced[1:]
+        if self._reply:
+            self._reply.advance(token)
+        elif self._call and self._parser:
+            answer = self._parser.answer
+            if answer.opened > self._calls_seen and answer.call_so_far is not None:
+                self._calls_seen, self._in_constrained_call = answer.opened, True
+                self._call.restart(answer.call_so_far)
+            elif self._in_constrained_call:
+                self._call.advance(token)
+
+    def _is_out_of_thought(self) -> bool:
+        budget = self._job.chat.thinking_budget if self._job.chat else None
+        if budget is None or not (self._parser and self._parser.in_thought):
+            return False
+        return self._thought_tokens >= budget + (MAX_CHARACTER_TOKENS if self._text.in_character else 0)
+
+    def _mask_of(self, tokens: list[int]) -> Mask:
+        bits = np.zeros(self._mask_words * 32, np.uint8)
+        bits[tokens] = 1
+        return np.packbits(bits, bitorder="little").view(np.int32)
