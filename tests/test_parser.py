@@ -1,6 +1,7 @@
 """Untidy replies, cut at every possible point."""
 
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -209,6 +210,47 @@ def test_a_string_streams_before_its_call_ends(dialect):
     parser = ReplyParser(False, TOOLS, CallOptions(dialect))
     sent = "".join(piece.arguments for each in reply for piece in parser.push(each).call_deltas)
     assert sent == '{"lines": 1, "code": "one two'
+
+
+@pytest.mark.parametrize("dialect", [QwenXml(), JsonTags(), Llama3()])
+def test_any_jumble_reads_the_same_however_it_is_cut(dialect):
+    call = dialect.write("write", {"path": "a", "lines": 1, "tags": ["é"]})
+    pieces = [
+        call,
+        *call.splitlines(keepends=True),
+        call[:30],
+        call[30:],
+        dialect.opener,
+        "<think>",
+        "</think>",
+    ]
+    pieces += [
+        "\n",
+        " ",
+        "x",
+        "`",
+        "\n```\n",
+        "\\",
+        '"',
+        "'",
+        "}",
+        ";",
+        "<",
+        "</function>",
+        "<parameter=code>\n",
+    ]
+    for _ in range(500):
+        reply = "".join(random.choices(pieces, k=random.randrange(9)))
+        options = {name: random.random() < 0.3 for name in ("in_reasoning", "cut", "single", "first_only")}
+        assert read(reply, dialect=dialect, **options) == read([reply], dialect=dialect, **options), (
+            reply,
+            options,
+        )
+
+
+def test_a_cut_json_answer_is_not_taken_for_a_call():
+    reply = '{"name": "Alice", "about": "She'
+    assert read_every_way(reply, cut=True, dialect=Llama3()) == ("", reply, [])
 
 
 def test_options():

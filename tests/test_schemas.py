@@ -191,6 +191,22 @@ def test_no_key_is_invented(vocabulary, dialect):
     assert admits({}) and not admits({}, c=1)
 
 
+@pytest.mark.parametrize("dialect", DIALECTS, ids=["xml", "json", "llama"])
+def test_a_reply_with_a_format_may_call_a_tool_instead(vocabulary, dialect):
+    chat = read_conversation({"tools": [tool("run", fields(a=FLAG)), tool("rest", {})]})
+    wanted = read_output_format({"json_schema": fields(note=FLAG)})
+    constraint = Constraint(vocabulary, grammar.for_chat(chat, wanted, dialect, in_reasoning=False).reply)
+    replies = ['{"note": true}', dialect.write("run", {"a": True}), dialect.write("rest", {}), "Hello"]
+    assert [constraint.admits(each) for each in replies] == [True, True, True, False]
+
+
+def test_a_huge_schema_is_refused():
+    union = {"allOf": [{"anyOf": [{"minimum": n} for n in range(9)]} for _ in range(3)]}
+    schema = fields(**{f"p{number}": {"$ref": "#/$defs/union"} for number in range(9999)})
+    with pytest.raises(RequestError, match="too large"):
+        grammars(schema | {"$defs": {"union": union}}, QwenXml())
+
+
 def test_xml_parameters_come_in_any_order_and_may_quote_calls(vocabulary):
     text = {"type": "string"}
     constraint = Constraint(vocabulary, grammars(fields(a=text, b=text), QwenXml(), strict=True).reply)

@@ -46,10 +46,12 @@ def _messages(
     message, content, is_new = Message(role, number=number), item.get("content"), is_last and role == "user"
     if is_new and content is None:
         raise RequestError(f"{where}.content is missing", f"{where}.content")
+    blocks: list[Any] = content if isinstance(content, list) else [content]
+    is_new &= not any(map(_is_result, blocks))  # what comes with a result is the agent's doing
     earlier: list[Message] = []
-    for index, block in enumerate(content if isinstance(content, list) else [content]):
+    for index, block in enumerate(blocks):
         here = f"{where}.content[{index}]"
-        if not (isinstance(block, Mapping) and str(block.get("type")).endswith("tool_result")):
+        if not _is_result(block):
             reader.add(message, block, here, is_new)
             continue
         if role == "assistant":  # a tool that another server ran
@@ -61,6 +63,10 @@ def _messages(
         add_keep(result, block, here)
     messages = [each for each in (*earlier, message) if each.role == "tool" or each.content or each.calls]
     return messages or [message]
+
+
+def _is_result(block: Any) -> bool:
+    return isinstance(block, Mapping) and str(block.get("type")).endswith("tool_result")
 
 
 def _read_tools(conversation: Conversation, body: Json) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from warmstate.chat.dialects.json_tags import JsonTags
 from warmstate.chat.literals import dump
 from warmstate.chat.messages import Json, Message
-from warmstate.chat.tokenizer import CALL_CLOSE, CALL_OPEN
+from warmstate.chat.tags import CALL_CLOSE, CALL_OPEN
 
 TOOLS_NOTE = (
     "You can call these functions:\n{tools}\n\nTo call one, write:\n"

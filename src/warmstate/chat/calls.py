@@ -184,7 +184,7 @@ class CallScanner:
                 candidate.sure = True
                 self.opened += 1
         if reading is None and ending is Ending.NOT_YET:
-            if candidate.sure and reader and reader.name:
+            if candidate.sure and reader and reader.json:  # clients take no arguments at all for {}
                 self._send(parsed, candidate, reader.json, last=False)
             return False
         self._candidate = None
@@ -255,7 +255,7 @@ class CallScanner:
         digest = hashlib.sha256(f"{self._id_seed} {candidate.index}".encode()).hexdigest()
         new, candidate.sent = so_far[len(candidate.sent or "") :], so_far
         delta = CallDelta(candidate.index, f"call_{digest[:24]}", candidate.reader.name, new, first, last)
-        if first or new:
+        if new:
             parsed.call_deltas.append(delta)
         return delta
 

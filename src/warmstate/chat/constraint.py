@@ -21,7 +21,9 @@ class _TagsAsText:
         self._own = LLTokenizer(tokenizer.backend.to_str(), n_vocab=size, eos_token=stop_tokens, slices=[])
         self.eos_token_id = self._own.eos_token
         self.tokens = [self._own.decode_bytes([token]) for token in range(size)]
-        self.special_token_ids = sorted({*tokenizer.hidden, *stop_tokens, *range(tokenizer.size, size)})
+        # Padding, and the byte 0xFF, have only their number for a text.
+        textless = [token for token, text in enumerate(self.tokens) if text == b"<[%d]>" % token]
+        self.special_token_ids = sorted({*tokenizer.hidden, *stop_tokens, *textless})
 
     def __call__(self, text: bytes) -> list[int]:
         return self._own.tokenize_bytes(text)

@@ -18,11 +18,12 @@ FILE_PLACEHOLDER = "[A file was here. This model reads only text.]"
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text")
 IMAGE_PARTS = ("image_url", "input_image", "image", "computer_screenshot")
 FILE_PARTS = ("file", "input_file", "input_audio", "audio", "audio_url", "input_video", "video", "video_url")
+OPAQUE_FIELDS = ("encrypted_", "cache_control")
 # Where the vendors' other blocks keep their text, in the order in which it is shown.
 TEXT_FIELDS = (
     *("title", "url", "filename", "tool_name", "context", "source", "text", "content", "lines", "stdout"),
     *("stderr", "logs", "output", "outputs", "results", "tool_references", "tool", "definition", "name"),
-    *("current_time", "error_code", "error_message", "error"),
+    *("resource", "current_time", "error_code", "error_message", "error"),
 )
 
 
@@ -55,6 +56,10 @@ class ContentReader:
             message.calls.append(read_call(part.get("id"), part.get("name"), part.get("input")))
         elif kind != "redacted_thinking":
             text = self._part_text(part, where, is_new)
+            if not text and message.role == "tool" and kind not in TEXT_PARTS:  # data that has a key `type`
+                text = dump(
+                    {key: value for key, value in part.items() if not str(key).startswith(OPAQUE_FIELDS)}
+                )
             message.content += self.separator + text if message.content and text else text
         add_keep(message, part, where)
 

@@ -14,7 +14,7 @@ from warmstate.chat.output_format import OutputFormat
 from warmstate.chat.patterns import ANY_TEXT
 from warmstate.chat.schema import Schema
 from warmstate.chat.schema_rules import DroppedKeyword, SchemaRules
-from warmstate.chat.tokenizer import THINK_CLOSE
+from warmstate.chat.tags import THINK_CLOSE
 from warmstate.errors import RequestError, first_line
 
 MAX_GRAMMAR_CHARS = 1 << 20

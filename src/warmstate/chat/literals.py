@@ -2,8 +2,8 @@
 
 import ast
 import json
-import math
-import warnings
+import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -22,11 +22,18 @@ def load_literal(text: str) -> Any:
         try:
             value = json.loads(text, strict=False)
         except json.JSONDecodeError:
-            with warnings.catch_warnings(action="ignore"):  # about escapes such as \d, which are kept
-                value = ast.literal_eval(_JsonNames().visit(ast.parse(text.strip(), mode="eval")))
+            source = re.sub(r"\\(.)", _python_escape, text.strip())
+            value = ast.literal_eval(_JsonNames().visit(ast.parse(source, mode="eval")))
     except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
         raise ValueError("not a literal") from error
     return _as_json(value, MAX_DEPTH)
+
+
+def _python_escape(escape: re.Match[str]) -> str:
+    """One that means nothing, as in a regular expression or a Windows path, keeps its backslash."""
+    if escape[1] == "/":
+        return "/"
+    return escape[0] if escape[1] in "\\'\"bfnrtux" else "\\" + escape[0]
 
 
 def _as_json(value: Any, depth: int) -> Any:
@@ -40,7 +47,7 @@ def _as_json(value: Any, depth: int) -> Any:
         return _as_json(sorted(value, key=repr), depth)
     if isinstance(value, str):
         return whole_characters(value)
-    if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+    if value is None or (isinstance(value, int | float) and abs(value) <= sys.float_info.max):
         return value
     raise ValueError("JSON has no such value")
 

@@ -14,8 +14,8 @@ from warmstate.chat.messages import (
     optional,
     required,
 )
+from warmstate.chat.tags import THINK_CLOSE, THINK_OPEN
 from warmstate.chat.thinking import read_thinking
-from warmstate.chat.tokenizer import THINK_CLOSE, THINK_OPEN
 from warmstate.errors import RequestError
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")

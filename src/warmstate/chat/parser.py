@@ -5,8 +5,8 @@ from functools import partial
 from warmstate.chat.calls import Admits, CallOptions, CallScanner, Parsed, read_tools
 from warmstate.chat.dialects.base import Ending
 from warmstate.chat.messages import Json
+from warmstate.chat.tags import THINK_CLOSE, THINK_OPEN
 from warmstate.chat.text_stream import partial_suffix
-from warmstate.chat.tokenizer import THINK_CLOSE, THINK_OPEN
 
 
 class ReplyParser:

@@ -5,7 +5,7 @@ seeing the token, and is then dropped by the tokenizer's normaliser.
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
 from warmstate.chat.literals import map_strings, whole_characters
@@ -16,9 +16,9 @@ from warmstate.chat.tokenizer import PLAIN_MARK, Tokenizer
 class PlainText:
     def __init__(self, tokenizer: Tokenizer, trust_special_tokens: bool = False) -> None:
         tags = {} if trust_special_tokens else tokenizer.tags
-        self._escape = _escaper(tags.values())
+        self._escape = _escaper(list(tags.values()))
         # Tags such as <tool_call> stay tokens in the model's own replies: that is how it wrote them.
-        self._escape_reply = _escaper(text for token, text in tags.items() if token in tokenizer.hidden)
+        self._escape_reply = _escaper([text for token, text in tags.items() if token in tokenizer.hidden])
 
     def apply(self, conversation: Conversation) -> Conversation:
         return replace(
@@ -46,12 +46,19 @@ class PlainText:
         )
 
 
-def _escaper(tokens: Iterable[str]) -> Callable[[str], str]:
+def _escaper(tokens: list[str]) -> Callable[[str], str]:
+    # Templates put names and keys in angle brackets, so a token may lack those and still be finished.
+    insides = {token[1:-1] for token in tokens if not token[1:-1].isidentifier()}
     # Only the first character is matched, so that tokens that overlap are all found.
     by_first: dict[str, list[str]] = {}
     for token in tokens:
-        by_first.setdefault(re.escape(token[0]), []).append(re.escape(token[1:]))
-    if not by_first:
-        return whole_characters
+        rest = rf"{re.escape(token[1:-1])}(?:{re.escape(token[-1])}|\Z)"
+        by_first.setdefault(re.escape(token[0]), []).append(rest)
     starts = re.compile("|".join(f"{first}(?={'|'.join(rests)})" for first, rests in by_first.items()))
-    return lambda text: starts.sub(rf"\g<0>{PLAIN_MARK}", whole_characters(text))
+
+    def escape(text: str) -> str:
+        if text in insides:
+            return text + PLAIN_MARK
+        return starts.sub(rf"\g<0>{PLAIN_MARK}", whole_characters(text))
+
+    return escape if tokens else whole_characters

@@ -10,8 +10,9 @@ from warmstate.cache import Keep, PromptLayout
 from warmstate.cache.tokens import Ids, as_ids
 from warmstate.chat.messages import Conversation, Json, Message
 from warmstate.chat.plain_text import PlainText
+from warmstate.chat.tags import THINK_CLOSE, THINK_OPEN
 from warmstate.chat.template import ChatTemplate
-from warmstate.chat.tokenizer import THINK_CLOSE, THINK_OPEN, Tokenizer
+from warmstate.chat.tokenizer import Tokenizer
 from warmstate.errors import RequestError
 
 # Unicode keeps these two for internal use. A text that holds them only loses its message positions.
@@ -93,7 +94,7 @@ class PromptBuilder:
             return self.template.with_thought(text, is_open=True) + thought + chat.reply_start, False
         if chat.reply_start:
             return self.template.with_thought(text, is_open=False) + chat.reply_start, False
-        if constrained and self.template.can_think:
+        if constrained and self.template.thinking_is_optional:
             # A constrained answer comes at once, unless the client asked for thinking first.
             thinks = chat.template_options.get("enable_thinking", bool(chat.thinking_budget))
             text = self.template.with_thought(text, is_open=bool(thinks))

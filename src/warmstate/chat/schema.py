@@ -39,7 +39,7 @@ class Schema:
         self.nodes = list({id(node): node for node in ([root] if nodes is None else nodes)}.values())
         self.unread: list[str] = []  # keywords that `choices` had to leave out
         self.exclusive: list[list[list[Nodes]]] = []  # for each oneOf, what each of its members allows
-        self._steps = 0
+        self.steps = 0  # that `choices` took
 
     @property
     def key(self) -> frozenset[int]:
@@ -102,8 +102,8 @@ class Schema:
     def _all_of(self, parts: list[list[Nodes]]) -> list[Nodes]:
         combined: list[Nodes] = [()]
         for part in parts:
-            self._steps += len(combined) * len(part)
-            if self._steps > MAX_STEPS:
+            self.steps += len(combined) * len(part)
+            if self.steps > MAX_STEPS:
                 raise OverflowError
             combined = [first + second for first in combined for second in part]
         return combined

@@ -1,7 +1,7 @@
 """Turns a schema into llguidance rules, and lists the keywords that they cannot enforce."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 from typing import Any
@@ -20,7 +20,8 @@ JSON_STYLE = {
     "key_separator": ": ",
     "json_allow_general_unicode_escapes": True,
 }
-MAX_SUBSCHEMAS = 10_000
+MAX_STEPS = 200_000  # for one tool or answer: a few seconds' work
+STEPS_TO_COMPILE = 100
 MAX_COMPARED = 256  # members of a oneOf, which are compared in pairs
 NUMBER_LIMITS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 LIMITS = {
@@ -47,14 +48,15 @@ class SchemaRules:
     def __init__(self, removes_repeats: bool = False) -> None:
         self.dropped: dict[DroppedKeyword, bool] = {}  # with whether an invalid value could now get through
         self._removes_repeats = removes_repeats
-        self._count = 0
+        self._steps = 0
+        self._verdicts: dict[str, bool] = {}
         self._numbers: dict[frozenset[int], int] = {}
         self._pending: list[tuple[Schema, str]] = []
 
-    def json(self, choices: list[Choice], path: str) -> str:
+    def json(self, choices: list[Choice], path: str, around: Callable[[Json], Json] = dict) -> str:
         """A `%json` rule. Each subschema becomes a definition, so cycles need no special care."""
         self._numbers, self._pending = {}, []
-        written, definitions = self._union(choices, path), {}
+        written, definitions = around(self._union(choices, path)), {}
         for number, (schema, where) in enumerate(self._pending):  # it grows as definitions refer to others
             definitions[str(number)] = self._union(self.choices(schema, where), where)
         return f"%json {json.dumps({**written, '$defs': definitions, 'x-guidance': JSON_STYLE})}"
@@ -70,10 +72,7 @@ class SchemaRules:
         return f"({' & '.join(terminals)})" if terminals else None
 
     def choices(self, schema: Schema, path: str) -> list[Choice]:
-        self._count += 1
-        if self._count > MAX_SUBSCHEMAS:
-            name = path.partition(".")[0]
-            raise RequestError(f"the schema of {name} has more than {MAX_SUBSCHEMAS} parts")
+        self._spend(len(schema.choices) + schema.steps, path)
         for choice in schema.choices:
             self.drop([word for word in NEVER_ENFORCED if choice.stated(word)], path)
             for names in choice.stated("propertyNames"):
@@ -90,11 +89,27 @@ class SchemaRules:
     def drop(self, keywords: Iterable[str], path: str, matters: bool = True) -> None:
         self.dropped |= {DroppedKeyword(keyword, path): matters for keyword in keywords}
 
+    def _spend(self, steps: int, path: str) -> None:
+        self._steps += steps
+        if self._steps > MAX_STEPS:
+            raise RequestError(f"the schema of {path.partition('.')[0]} is too large to enforce")
+
+    def _takes(self, schema: Json, path: str) -> bool:
+        return self._compiles(f"%json {json.dumps(schema)}", path)
+
+    def _compiles(self, rule: str, path: str) -> bool:
+        self._spend(1 if rule in self._verdicts else STEPS_TO_COMPILE, path)
+        if rule not in self._verdicts:
+            self._verdicts[rule] = not LLMatcher.validate_grammar(f"start: {rule}")
+        return self._verdicts[rule]
+
     def _narrow(self, choice: Choice, path: str) -> Choice:
         """Leaves out the listed values that break another keyword."""
         if choice.values is None or not (limits := self._limits(choice, path)):
             return choice
-        values = [value for value in choice.values if _compiles({"allOf": [{"const": value}, *limits]})]
+        values = [
+            value for value in choice.values if self._takes({"allOf": [{"const": value}, *limits]}, path)
+        ]
         return replace(choice, values=values)
 
     def _union(self, choices: list[Choice], path: str) -> Json:
@@ -126,7 +141,11 @@ class SchemaRules:
         written["additionalProperties"] = self._reference(other, path) if other else choice.is_bare_object
         if patterns:
             shapes = dict.fromkeys(patterns[0], True)
-            if members or len(patterns) > 1 or not _compiles({"type": "object", "patternProperties": shapes}):
+            if (
+                members
+                or len(patterns) > 1
+                or not self._takes({"type": "object", "patternProperties": shapes}, path)
+            ):
                 self.drop(["patternProperties"], path)
             else:
                 schemas = {key: Schema(choice.root, [node]) for key, node in patterns[0].items()}
@@ -136,7 +155,7 @@ class SchemaRules:
             if counts := choice.stated(keyword, int):
                 outline = written | {"properties": dict.fromkeys(members, True), "patternProperties": {}}
                 outline["additionalProperties"] = bool(written["additionalProperties"] or patterns)
-                if _compiles(outline | {keyword: tightest(counts)}):
+                if self._takes(outline | {keyword: tightest(counts)}, path):
                     written[keyword] = tightest(counts)
                 else:
                     self.drop([keyword], path)
@@ -165,7 +184,8 @@ class SchemaRules:
                     self.drop([keyword], path, matters=False)  # such as "path": a remark, not a rule
                     continue
                 limit = _limit(keyword, node)
-                if _compiles({"type": choice.type, "allOf": [*kept, limit]}) and _compiles_bare(limit):
+                works = self._takes({"type": choice.type, "allOf": [*kept, limit]}, path)
+                if works and ("pattern" not in limit or self._compiles(whole_match(limit["pattern"]), path)):
                     kept.append(limit)
                 else:
                     self.drop([keyword], path)
@@ -179,14 +199,6 @@ def _limit(keyword: str, node: Json) -> Json:
     if keyword.startswith("exclusive") and value is True:  # draft 4's way
         return {keyword: node.get(keyword.removeprefix("exclusive").lower())}
     return {keyword: int(value) if isinstance(value, float) and keyword.endswith("Length") else value}
-
-
-def _compiles(schema: Json) -> bool:
-    return not LLMatcher.validate_grammar(f"start: %json {json.dumps(schema)}")
-
-
-def _compiles_bare(limit: Json) -> bool:
-    return "pattern" not in limit or not LLMatcher.validate_grammar(f"start: {whole_match(limit['pattern'])}")
 
 
 def _disjoint(first: Choice, second: Choice, deep: bool = True) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import re
+import secrets
 from functools import cached_property
 from os.path import commonprefix
 from typing import Any
@@ -15,8 +16,9 @@ from warmstate.chat.dialects.llama3 import Llama3
 from warmstate.chat.dialects.qwen_xml import QwenXml
 from warmstate.chat.messages import Json, Message, ToolCall
 from warmstate.chat.parser import ReplyParser
+from warmstate.chat.tags import THINK_CLOSE, THINK_OPEN
 from warmstate.chat.thinking import EFFORTS
-from warmstate.chat.tokenizer import THINK_CLOSE, THINK_OPEN, Tokenizer
+from warmstate.chat.tokenizer import Tokenizer
 from warmstate.errors import ModelError, RequestError
 
 log = logging.getLogger("warmstate")
@@ -28,7 +30,6 @@ RESERVED_OPTIONS = (
     *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
 )
 DROPS_OLD_THINKING = re.compile(r"loop\.index0\s*>\s*\w+\.\w+")
-STAND_IN = "\ufdd4"  # for a missing question; Unicode keeps the character for internal use
 PROBE_CALL = ToolCall("call_0001", "PROBE", {"yes": True, "no": False, "nothing": None, "text": "SOME TEXT"})
 PROBE_TOOL = {"type": "function", "function": {"name": "PROBE", "description": "", "parameters": {}}}
 
@@ -47,7 +48,7 @@ class ChatTemplate:
         self._source = source or self._hf.get_chat_template()
         if "messages" not in self._source:  # a template's name, say, or one in Ollama's language
             raise NoTemplateError("the chat template never reads the messages")
-        self._stand_in_turn = STAND_IN
+        self._stand_in = secrets.token_hex(16)  # a question that no message can hold
         self._options: Json = {"preserve_thinking": True} if preserve_thinking else {}
         if preserve_thinking and "preserve_thinking" not in self._source:
             self._source = DROPS_OLD_THINKING.sub(r"(preserve_thinking or \g<0>)", self._source)
@@ -70,7 +71,7 @@ class ChatTemplate:
             )
 
         self._stand_in_turn = (
-            self._probe([question, Message("user", STAND_IN)]).removeprefix(alone) or STAND_IN
+            self._probe([question, Message("user", self._stand_in)]).removeprefix(alone) or self._stand_in
         )
         noted = self._probe([question, answer, Message("system", "NOTE"), question])
         own_dialect = self._find_dialect(question, asking)
@@ -82,7 +83,7 @@ class ChatTemplate:
             several_calls=bool(
                 self._probe([question, Message("assistant", calls=[PROBE_CALL] * 2)], [PROBE_TOOL])
             ),
-            repeated_roles=self._stand_in_turn != STAND_IN,
+            repeated_roles=self._stand_in_turn != self._stand_in,
             reply_first=not unasked or PROBE_CALL.arguments["text"] in unasked,
         )
 
@@ -101,10 +102,10 @@ class ChatTemplate:
         except RequestError:
             # Templates refuse a conversation with no question. So they get one, whose turn is then cut out.
             first = int(bool(messages) and messages[0].role == "system")
-            asked = [*messages[:first], Message("user", STAND_IN), *messages[first:]]
+            asked = [*messages[:first], Message("user", self._stand_in), *messages[first:]]
             with contextlib.suppress(RequestError):
                 text = self._render(asked, tools, options, generation_prompt)
-                return text.replace(self._stand_in_turn, "", 1).replace(STAND_IN, "", 1)
+                return text.replace(self._stand_in_turn, "", 1).replace(self._stand_in, "", 1)
             raise
 
     def arrange(self, messages: list[Message], tools: list[Json]) -> tuple[list[Message], list[Json]]:
@@ -126,8 +127,9 @@ class ChatTemplate:
         return prompt + (f"{THINK_OPEN}\n" if is_open else f"\n{THINK_CLOSE}\n\n")
 
     @property
-    def can_think(self) -> bool:
-        return any(THINK_OPEN in header for header in self._reply_headers)
+    def thinking_is_optional(self) -> bool:
+        thinking, skipping = self._reply_headers
+        return thinking != skipping and THINK_OPEN in thinking + skipping
 
     @cached_property
     def _reply_headers(self) -> tuple[str, str]:

@@ -19,10 +19,9 @@ NO_BUDGET = -1
 
 def read_thinking(conversation: Conversation, body: Mapping[str, Any], default: bool | None = None) -> None:
     """Later fields override earlier ones. `chat_template_kwargs` has the last word."""
-    thinking, reasoning, output, given_options = (
-        optional(body, name, dict, "request") or {}
-        for name in ("thinking", "reasoning", "output_config", "chat_template_kwargs")
-    )
+    thinking, reasoning = _switch_or_object(body, "thinking"), _switch_or_object(body, "reasoning")
+    output = optional(body, "output_config", dict, "request") or {}
+    given_options = optional(body, "chat_template_kwargs", dict, "request") or {}
     options: Json = {} if default is None else {"enable_thinking": default}
     if effort := _effort(output.get("effort"), "output_config.effort"):
         options["reasoning_effort"] = effort  # here it does not turn thinking on
@@ -34,7 +33,11 @@ def read_thinking(conversation: Conversation, body: Mapping[str, Any], default: 
             options |= {"enable_thinking": effort not in EFFORTS[:2], "reasoning_effort": effort}
     if thinking.get("type") is not None:
         options["enable_thinking"] = thinking["type"] != "disabled"
-    for holder, name, where in ((reasoning, "enabled", "reasoning"), (body, "enable_thinking", "request")):
+    for holder, name, where in (
+        (thinking, "enabled", "thinking"),
+        (reasoning, "enabled", "reasoning"),
+        (body, "enable_thinking", "request"),
+    ):
         if (enabled := optional(holder, name, bool, where)) is not None:
             options["enable_thinking"] = enabled
     conversation.template_options = options | given_options
@@ -46,6 +49,12 @@ def read_thinking(conversation: Conversation, body: Mapping[str, Any], default: 
         if budget is not None and budget != NO_BUDGET:
             check_number(name, budget, 0, float("inf"), whole=True)
             conversation.thinking_budget = budget
+
+
+def _switch_or_object(body: Mapping[str, Any], name: str) -> Json:
+    if isinstance(body.get(name), bool):
+        return {"enabled": body[name]}
+    return optional(body, name, dict, "request") or {}
 
 
 def _effort(given: Any, where: str) -> str | None:

@@ -4,15 +4,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from warmstate.chat.tags import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN
 from warmstate.errors import ContextLengthError, ModelError, RequestError, first_line
 from warmstate.models.gguf_tokenizer import GgufTokenizer
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
-CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 REPLACEMENT = "\ufffd"
-PLAIN_MARK = (
-    "\ufdd2\ufdef\ufdd3\ufdee"  # of characters that Unicode keeps for internal use: see plain_text.py
-)
+# For plain_text.py, of characters that Unicode keeps for internal use.
+PLAIN_MARK = "\ufdd2\ufdef\ufdd3\ufdee"
 GENEROUS_CHARS_PER_TOKEN = 8
 
 

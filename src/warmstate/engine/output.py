@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 from warmstate.chat.calls import Parsed
 from warmstate.chat.constraint import Constraint
 from warmstate.chat.parser import ReplyParser
+from warmstate.chat.tags import THINK_CLOSE
 from warmstate.chat.text_stream import StopStrings, TextStream
-from warmstate.chat.tokenizer import THINK_CLOSE
 from warmstate.engine.assets import Assets
 from warmstate.engine.jobs import Job
 from warmstate.errors import RequestError

@@ -14,7 +14,7 @@ NULL_UNLESS_GIVEN = ("instructions", "max_tool_calls", "safety_identifier", "pro
 def echo(body: Json, settings: Settings, model_defaults: Mapping[str, Any]) -> Json:
     """The body has been read already, so its fields have their right types."""
     given = {name: value for name, value in body.items() if value is not None}
-    defaults = Sampling(**model_defaults)
+    defaults, reasoning = Sampling(**model_defaults), given.get("reasoning")
     return {
         **{name: given.get(name) for name in NULL_UNLESS_GIVEN},
         **{name: given.get(name, getattr(defaults, name)) for name in SAMPLING},
@@ -23,7 +23,7 @@ def echo(body: Json, settings: Settings, model_defaults: Mapping[str, Any]) -> J
         "tools": [_tool(tool) for tool in given.get("tools", [])],
         "tool_choice": _tool_choice(given.get("tool_choice", "auto")),
         "parallel_tool_calls": given.get("parallel_tool_calls") is not False,
-        "reasoning": {"effort": None, "summary": None, **given.get("reasoning", {})},
+        "reasoning": {"effort": None, "summary": None, **(reasoning if isinstance(reasoning, dict) else {})},
         "text": _text(given.get("text", {})),
         "metadata": given.get("metadata", {}),
         "previous_response_id": None,

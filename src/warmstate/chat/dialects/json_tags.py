@@ -16,12 +16,11 @@ from warmstate.chat.literals import dump, load_literal
 from warmstate.chat.messages import Json
 from warmstate.chat.schema import Schema
 from warmstate.chat.schema_rules import SchemaRules
-from warmstate.chat.tokenizer import CALL_CLOSE, CALL_OPEN
+from warmstate.chat.tags import CALL_CLOSE, CALL_OPEN
 
 ARGUMENT_KEYS = ("arguments", "parameters")
-HEADER = re.compile(
-    r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"([^"\\]*)",\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
-)
+NAME = re.compile(r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"([^"\\]*)"')
+HEADER = re.compile(NAME.pattern + r',\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
 KEY = re.compile(r'\s*[{,]\s*"([^"\\]*)"\s*:\s*(?=\S)')
 SCALAR = re.compile(r"(?:-?(?:0|[1-9][0-9]{0,17})|true|false|null)(?=\s*[,}])")
 # Whole characters only: the two escapes of a surrogate pair stay together.
@@ -55,11 +54,18 @@ class JsonTags(Dialect):
             for choice in schemas.choices(tool.schema, tool.name)
             if choice.type in ("object", None)
         ]
-        head = self.body(tool.name, {}).removesuffix("{}}")
-        return [
-            f'{rule}: {dump(head)} {rule}_arguments "}}"',
-            f"{rule}_arguments: {schemas.json(shapes, tool.name)}",
-        ]
+
+        # All of it as JSON, or llguidance could not tell a call from an answer that also begins with a brace.
+        def around(arguments: Json) -> Json:
+            members = {"name": {"const": tool.name}, self.arguments_key: arguments}
+            return {
+                "type": "object",
+                "properties": members,
+                "required": list(members),
+                "additionalProperties": False,
+            }
+
+        return [f"{rule}: {schemas.json(shapes, tool.name, around)}"]
 
     def loose_rules(self, rule: str, tool: Tool) -> list[str]:
         anything = Tool(tool.name, Schema({"additionalProperties": not tool.takes_nothing}))
@@ -80,6 +86,8 @@ class JsonReader(CallReader):
     def read(self, text: str, ending: Ending) -> Reading | None:
         if self.name is None and (header := HEADER.match(text, self._start)):
             self.name, self._cursor = header[1], header.end()
+        if (named := NAME.match(text, self._start)) and named[1] not in self._tools:
+            return Reading(named.end(), None)
         while self.name is not None and self._stream(text):
             pass
         self._end = self._end or self._find_end(text)

@@ -23,7 +23,7 @@ from warmstate.chat.messages import Json
 from warmstate.chat.patterns import ANY_TEXT
 from warmstate.chat.schema import TYPE_NAMES, Choice, Schema
 from warmstate.chat.schema_rules import SchemaRules
-from warmstate.chat.tokenizer import CALL_CLOSE, CALL_OPEN
+from warmstate.chat.tags import CALL_CLOSE, CALL_OPEN
 
 VALUE_CLOSE = "\n</parameter>"
 VALUE_END = dump(f"{VALUE_CLOSE}\n")
