@@ -1,6 +1,7 @@
 import gzip
 import json
 import re
+from functools import cache
 
 import pytest
 
@@ -32,6 +33,11 @@ FORMS = {
 def of_27b(shared, gibibytes):
     shape = read_memory(shared / "data/configs/Qwen3.5-27B.config.json")
     return CacheSpec(shape.kv_bytes_per_token("bfloat16"), shape.state_bytes, gibibytes << 30)
+
+
+@cache
+def on_one_cache(shared, trace, gibibytes):
+    return replay(TraceReader().read(shared / f"data/traces/{trace}.jsonl", 4000), of_27b(shared, gibibytes))
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -130,9 +136,7 @@ def test_sizes_come_from_any_published_config(shared):
     ],
 )
 def test_hit_rates_on_the_public_traces(shared, trace, gibibytes, least, ceiling):
-    outcome = replay(
-        TraceReader().read(shared / f"data/traces/{trace}.jsonl", 4000), of_27b(shared, gibibytes)
-    )
+    outcome = on_one_cache(shared, trace, gibibytes)
     assert outcome.hit_rate >= least and round(outcome.ceiling, 4) == ceiling
     assert outcome.reused_tokens + sum(outcome.lost_tokens.values()) == round(
         outcome.ceiling * outcome.prompt_tokens
@@ -145,7 +149,11 @@ def test_routing_by_checkpoint_comes_near_one_large_cache(shared):
         replay(trace, of_27b(shared, 64), replicas=8, router_name=name)
         for name in ("checkpoint", "round-robin")
     )
-    assert routed.hit_rate >= 0.9 * replay(trace, of_27b(shared, 512)).hit_rate > blind.hit_rate
+    assert (
+        routed.hit_rate
+        >= 0.9 * on_one_cache(shared, "mooncake_conversation_trace", 512).hit_rate
+        > blind.hit_rate
+    )
     assert max(routed.load_spread, routed.request_spread) <= 1.5
 
 
