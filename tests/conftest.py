@@ -67,5 +67,6 @@ def server(model):
 @pytest.fixture(scope="session")
 def reciter(model):
     """`tiny` again, with a worker that recites scripts."""
-    with RecitingServer(model("tiny"), "--cache-memory", "256MiB", "--max-model-len", "40000") as running:
+    flags = ["--cache-memory", "256MiB", "--threads", 1, "--max-running", 4, "--max-queue", 4]
+    with RecitingServer(model("tiny"), *flags) as running:
         yield running

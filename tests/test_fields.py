@@ -152,3 +152,15 @@ def test_anthropics_model_info_and_context_window(server):
     body = {"messages": [user(19_970)], "ignore_eos": True}
     reasons = [server.post(ROUTES["messages"], **body, max_tokens=limit)["stop_reason"] for limit in (2, 99)]
     assert reasons == ["max_tokens", "model_context_window_exceeded"]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_model_that_babbles_after_opening_a_call_leaves_no_markup(server, strict):
+    asked = {"tools": [tool("run", SCHEMA, strict=strict)], "logit_bias": {"49154": 100}}  # <tool_call>
+    for limit in (1, 9, 30, 200):
+        message = server.chat([user()], max_tokens=limit, temperature=1, seed=limit, **asked)["choices"][0][
+            "message"
+        ]
+        assert not message["content"]
+    arguments = {call["function"]["arguments"] for call in message.get("tool_calls", [])}
+    assert arguments <= {'{"on": true}', '{"on": false}'} and bool(arguments) == strict

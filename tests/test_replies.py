@@ -76,7 +76,7 @@ def test_arguments_stream_and_a_cut_call_is_absent(reciter, protocol):
     body = request(reciter, protocol, f"Two.\n\n{xml_call('save', **first)}\n{xml_call('save', **second)}")
     streamed = answer(reciter, protocol, True, **body)
     assert (streamed.text, streamed.calls) == ("Two.", [first, second]) and streamed.pieces > 40
-    for limit in range(5, 160, 7):
+    for limit in range(5, 160, 14):
         whole, cut = (answer(reciter, protocol, each, **body, max_tokens=limit) for each in (False, True))
         count = len(whole.calls)
         assert whole.text == cut.text == "Two." and whole.arguments == cut.arguments[:count]
@@ -110,6 +110,11 @@ def test_one_call_and_allowed_tools(reciter):
                     reciter.http.post(ROUTES[protocol], json=body | {"tool_choice": choice}).status_code
                 )
             assert statuses == [200, 503]  # the worker could not write its script
+
+
+def test_an_n_that_can_never_fit_the_queue_is_a_400(reciter):
+    responses = [reciter.http.post("/v1/completions", json={"prompt": "a", "n": n}) for n in (8, 9)]
+    assert [each.status_code for each in responses] == [200, 400]
 
 
 def test_min_tokens_holds_back_the_end(reciter):

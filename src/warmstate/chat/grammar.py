@@ -51,8 +51,7 @@ def for_chat(
     call = None
     if tools:
         rules.append(f"call: {dump(dialect.gap)} ({' | '.join(f'tool{n}' for n in range(len(tools)))})")
-        # A call's last token may reach past its end.
-        call = "\n".join([f"start: call /{ANY_TEXT}/", *rules])
+        call = "\n".join(["start: call", *rules])
         opened = f"{dump(dialect.opener)} call" if dialect.needs_opener else "call"
         answers.append(f'{opened} ("\\n" {opened})*' if chat.parallel_calls else opened)
     if is_free:

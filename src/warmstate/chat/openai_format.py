@@ -100,10 +100,13 @@ def _message(
     if reasoning or item.get("reasoning") == "":
         message.reasoning = reasoning
     message.extra = {name: item[name] for name in ("name", "tool_call_id") if isinstance(item.get(name), str)}
-    calls = item.get("tool_calls") or [{"function": item.get("function_call")}]
-    for call in calls if isinstance(calls, list | tuple) else [calls]:
-        function = call.get("function") or call.get("custom") if isinstance(call, Mapping) else None
-        if isinstance(function, Mapping):
-            arguments = {"input": function["input"]} if "input" in function else function.get("arguments")
-            message.calls.append(read_call(call.get("id"), function.get("name"), arguments))
+    calls = [call for call, _ in objects(item.get("tool_calls"), f"{where}.tool_calls")]
+    if not calls and isinstance(item.get("function_call"), Mapping):
+        calls = [item["function_call"]]
+    for call in calls:
+        function = next(
+            (call[key] for key in ("function", "custom") if isinstance(call.get(key), Mapping)), call
+        )
+        arguments = {"input": function["input"]} if "input" in function else function.get("arguments")
+        message.calls.append(read_call(call.get("id"), function.get("name"), arguments))
     return message

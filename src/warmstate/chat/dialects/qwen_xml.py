@@ -28,12 +28,14 @@ from warmstate.chat.tags import CALL_CLOSE, CALL_OPEN
 VALUE_CLOSE = "\n</parameter>"
 VALUE_END = dump(f"{VALUE_CLOSE}\n")
 FIXED_VALUES: dict[str | None, list[Any]] = {"boolean": [True, False], "null": [None]}
+ANY_KEY = r"/[^<>\n]{1,256}/"
 MAX_UNORDERED = 64  # parameters: llguidance keeps track of them in one word
 # A string runs to the first closing tag that is not part of a quoted call.
 _QUOTE_START = r"/<function=[^<>\n]*>\n<parameter=/"
 _UNQUOTED = f"(/{ANY_TEXT}/ & ~(/{ANY_TEXT}/ {_QUOTE_START} /{ANY_TEXT}/))"
 FREE_STRING = f'{_UNQUOTED} ({_QUOTE_START} /{ANY_TEXT}/ "</function>" {_UNQUOTED})?'
 
+# For text in the exact form.
 NAME_PADDING = " \"'"
 _NAME = r"([^<>\n]{1,256})(?:>|(?=\n))"  # the bracket is sometimes dropped
 HEADER = re.compile(f"<function={_NAME}")
@@ -44,12 +46,13 @@ EXACT_NEXT = re.compile(r"(?<=\n)</parameter>\n<parameter=([^<>\n]+)>\n")
 EXACT_END = re.compile(r"(?<=\n)</parameter>\n</function>\n</tool_call>")
 NEXT_OPENER = re.compile(r"\s*<tool_call>")
 
-_CLOSED = r"(?P<closed>(?:\n</parameter>){1,4}|</parameter>)"
+# For all other text, in which tags may be missing, doubled, indented or quoted.
+_CLOSED = r"(?P<closed>(?:\n</parameter>){1,4}|(?:\n[ \t]+)?</parameter>)"
 ANY_NEXT = re.compile(
     rf"(?:{_CLOSED}(?P<gap>\s*)|\n)<parameter=(?P<key>[^<>\n]{{1,256}})(?=(?P<tail>>\n?|\n))"
 )
 ANY_END = re.compile(
-    rf"(?=\n?</)(?:{_CLOSED}(?!\n</parameter>))?"
+    rf"(?=(?:\n[ \t]*)?</)(?:{_CLOSED}(?!\n</parameter>))?"
     r"(?P<function>(?:\s*</function>){1,4})?(?P<wrapper>(?:\s*</tool_call>){1,4})?"
 )
 _QUOTED = r"<function=[^<>\n]*>\n[ \t]*(?=<parameter=|</function>))|(?<=\s)</function>(?:\s*</tool_call>)?"
@@ -92,8 +95,9 @@ class QwenXml(Dialect):
         if tool.takes_nothing:
             return [f"{rule}: {header} {empty}"]
         # No stricter: where a value ends is the reader's to say. This keeps the reply from ending in one.
+        # The last token may reach past the closing tag, so any text can follow.
         return [
-            f'{rule}: {header} ({empty} | "<parameter=" {rule}_rest)',
+            rf'{rule}: {header} ({empty} | "<parameter=" {ANY_KEY} ">\n" {rule}_rest /{ANY_TEXT}/)',
             f'{rule}_rest[lazy]: /{ANY_TEXT}/ ("</function>" | "</tool_call>")',
         ]
 
@@ -112,7 +116,7 @@ class QwenXml(Dialect):
         others = '""'
         if shape.other_properties:
             named = "".join(f" & ~{dump(key)}" for key in shape.properties)
-            rules.append(rf'{rule.upper()}_KEY: "<parameter=" (/[^<>\n]{{1,256}}/{named}) ">\n"')
+            rules.append(rf'{rule.upper()}_KEY: "<parameter=" ({ANY_KEY}{named}) ">\n"')
             value = self._value(f"{rule}_other", shape.other_properties, path, schemas, rules)
             others = f"({rule.upper()}_KEY {value})*"
         needed = len(shape.required)
@@ -242,6 +246,8 @@ class XmlReader(CallReader):
         in_block = text[self._cursor - 1] == "\n"
         values = self._split(rest, end, in_block)
         reading_end = self._cursor + end.end()
+        if values is None:
+            return Reading(reading_end, None)
         for key, value in values:
             earlier, self._key = dict(self._arguments), key
             self._end_value(value)
@@ -275,7 +281,8 @@ class XmlReader(CallReader):
             ]
         return next(iter(ranked), None)
 
-    def _split(self, text: str, end: re.Match[str], in_block: bool) -> list[tuple[str, str]]:
+    def _split(self, text: str, end: re.Match[str], in_block: bool) -> list[tuple[str, str]] | None:
+        """Keys and values. None if stray text follows a value's closing tag: it might belong to the value."""
         known = {key for shape in self._tool.shapes for key in shape.properties}
         masked = end.string
         seams = [seam for seam in ANY_NEXT.finditer(masked) if seam.end() < end.start()]
@@ -297,9 +304,13 @@ class XmlReader(CallReader):
             else:
                 is_exact = seam[0] + seam["tail"] == f"{VALUE_CLOSE}\n<parameter={name}>\n"
                 splits = is_exact or not in_block or (is_new and name in known)
+            if splits and not seam["closed"] and _unclosed(masked[start : seam.start()]) < 0:
+                return None
             if splits:
                 values.append((key, _value_before(seam, text, start)))
                 key, start = name, seam.end("tail")
+        if not end["closed"] and _unclosed(masked[start : end.start()]) < 0:
+            return None
         return [*values, (key, _value_before(end, text, start))]
 
 
