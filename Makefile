@@ -8,7 +8,9 @@ BIN := .venv/bin
 run: .venv/base
 	$(BIN)/warmstate serve $(MODEL) $(ARGS)
 
+# Where Python writes no bytecode, each of the tests' many processes would compile the source again.
 test: .venv/dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/dev

@@ -196,6 +196,15 @@ def test_a_grammar_or_a_prefill_changes_only_the_end_of_the_prompt(builder, toke
     assert render({"role": "assistant", "reasoning_content": "Hm"}, **go_on) == (head, thinking + "Hm", True)
 
 
+def test_a_template_that_must_think_takes_a_grammar_and_a_prefill(request, tokenizer):
+    refusal = "{% if enable_thinking is false %}{{ raise_exception('must think') }}{% endif %}"
+    template = ChatTemplate(tokenizer, refusal + template_path(request, "xml_calls").read_text())
+    prompts = PromptBuilder(tokenizer, template, 1 << 20)
+    assert prompts.build(READERS["chat"]({"messages": [QUESTION]}), constrained=True).in_reasoning
+    begun = {"messages": [QUESTION, {"role": "assistant", "content": "One"}], "continue_final_message": True}
+    assert tokenizer.decode(prompts.build(READERS["chat"](begun)).tokens.tolist()).endswith("</think>\n\nOne")
+
+
 @pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_8"])
 def test_a_real_agents_transcript_renders_alike_on_every_protocol(builder, shared, name):
     """`python -m tests.transcript` sends every one of its turns to a server."""

@@ -36,10 +36,10 @@ def test_the_reported_replies_whole_and_streamed(reciter, protocol):
 
 
 def test_the_grammar_lets_a_model_write_every_sound_reply(reciter):
-    sound = [case for case in SAMPLES if "dropped" not in case["name"]]
-    for case in sound:
-        body = request(reciter, "chat", case["text"], case["tools"], unruly=False)
-        if "</think>" in case["text"] or not case["in_reasoning"]:
+    for case in SAMPLES:
+        closes_its_thought = "</think>" in case["text"] or not case["in_reasoning"]
+        if closes_its_thought and "dropped" not in case["name"]:
+            body = request(reciter, "chat", case["text"], case["tools"], unruly=False)
             body["enable_thinking"] = case["in_reasoning"]
             assert answer(reciter, "chat", False, **body).calls == case["expected"]["calls"], case["name"]
 

@@ -134,13 +134,15 @@ class ChatTemplate:
     @cached_property
     def _reply_headers(self) -> tuple[str, str]:
         """What follows a message's text, with thinking and without."""
-        thinking, skipping = (
-            self._render([Message("user", "QUESTION")], options={"enable_thinking": flag}).rpartition(
-                "QUESTION"
-            )[2]
-            for flag in (True, False)
-        )
-        return thinking, skipping
+        return self._reply_header(thinks=True), self._reply_header(thinks=False)
+
+    def _reply_header(self, thinks: bool) -> str:
+        question = [Message("user", "QUESTION")]
+        try:
+            text = self._render(question, options={"enable_thinking": thinks})
+        except RequestError:  # a template that always thinks may refuse to be told otherwise
+            text = self._render(question)
+        return text.rpartition("QUESTION")[2]
 
     def _nearest_effort(self, effort: str) -> str:
         """Of two that are as near, the higher."""
