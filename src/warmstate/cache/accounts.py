@@ -87,7 +87,7 @@ def audit(cache: PrefixCache, held: Sequence[Checkpoint] = ()) -> None:
     live = [node for root in tree.roots.values() for node in root.descendants() if node.pages is not None]
     holders = Counter([*(lease.last_node for lease in cache.leases), *(each.node for each in held)])
     for node in live:
-        assert node.parent is not None and node.parent.pages is not None, "KV below a trace"
+        assert node.parent is not None and node.parent.pages is not None, "KV below a ghost"
         assert node.pages is not None and len(node.pages) * spec.page_size == node.length
         children = node.children.values()
         assert node.live_children == sum(child.pages is not None for child in children)

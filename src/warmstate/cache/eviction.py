@@ -111,7 +111,7 @@ class Evictor:
             self._memory.free_pages(self._tree.take_pages(node))
             node = node.parent
         self.consider(node)
-        self._tree.trim_traces()
+        self._tree.trim_ghosts()
 
     def evict_below(self, root: Node) -> None:
         nodes = list(root.descendants())

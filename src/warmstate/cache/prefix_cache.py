@@ -23,8 +23,8 @@ from warmstate.cache.value import POLICIES
 from warmstate.plan import NO_SLOT, Span
 
 MIN_BRANCH_TOKENS = 8  # a branch point nearer than this to a checkpoint gets none of its own
-TRACE_SHARE = 0.01  # of the budget, on top of it, for the tokens of evicted entries
-TRACE_BYTES_RANGE = (256 << 10, 256 << 20)
+GHOST_SHARE = 0.01  # of the budget, on top of it, for the tokens of evicted entries
+GHOST_BYTES_RANGE = (256 << 10, 256 << 20)
 
 
 class PrefixCache:
@@ -49,8 +49,8 @@ class PrefixCache:
         self._stateful = spec.state_bytes > 0
         self.reuse = ReuseModel()
         self._placement = placement or DefaultPlacement()
-        trace_bytes = int(np.clip(TRACE_SHARE * spec.budget_bytes, *TRACE_BYTES_RANGE))
-        self.tree = RadixTree(spec.page_size, trace_bytes, on_forget=self.reuse.retire)
+        ghost_bytes = int(np.clip(GHOST_SHARE * spec.budget_bytes, *GHOST_BYTES_RANGE))
+        self.tree = RadixTree(spec.page_size, ghost_bytes, on_forget=self.reuse.retire)
         self.evictor = Evictor(
             self.memory, self.tree, self.table, POLICIES[policy](spec, self.reuse), self.counts
         )
@@ -168,7 +168,7 @@ class PrefixCache:
         )
 
     def clear(self, salt_prefix: str = "") -> None:
-        """Drop all that no running sequence needs, hints and traces too, under the salts with this prefix."""
+        """Drop all that no running sequence needs, hints and ghosts too, under the salts with this prefix."""
         for salt, root in list(self.tree.roots.items()):
             if salt.startswith(salt_prefix):
                 self.evictor.evict_below(root)

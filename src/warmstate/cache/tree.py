@@ -1,6 +1,6 @@
 """The radix tree of token prefixes: who shares which KV pages, and which of them are locked.
 
-Live nodes own pages and hang together from the root. Below them hang *traces*: nodes whose KV was
+Live nodes own pages and hang together from the root. Below them hang *ghosts*: nodes whose KV was
 evicted, which keep only their tokens so that branch points and reuse are still seen.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 from warmstate.cache.reuse import Mark
 from warmstate.cache.tokens import TOKEN_BYTES, Ids, PrefixKey, common_length
 
-TRACE_NODE_BYTES = 800  # what a node weighs in the interpreter, apart from its tokens
+GHOST_NODE_BYTES = 800  # what a node weighs in the interpreter, apart from its tokens
 
 
 @dataclass(slots=True, eq=False)
@@ -74,14 +74,14 @@ class Node:
 
 
 class RadixTree:
-    def __init__(self, page_size: int, max_trace_bytes: int, on_forget: Callable[[Mark], None]) -> None:
+    def __init__(self, page_size: int, max_ghost_bytes: int, on_forget: Callable[[Mark], None]) -> None:
         self.page_size = page_size
         self.roots: dict[str, Node] = {}
         self.evictable_size = 0  # tokens
         self.protected_size = 0
-        self.trace_bytes = 0
-        self._max_trace_bytes = max_trace_bytes
-        self._traces: OrderedDict[Node, None] = OrderedDict()
+        self.ghost_bytes = 0
+        self._max_ghost_bytes = max_ghost_bytes
+        self._ghosts: OrderedDict[Node, None] = OrderedDict()
         self._on_forget = on_forget
         self._page_bytes = page_size * TOKEN_BYTES
 
@@ -121,8 +121,8 @@ class RadixTree:
         parent.children[upper.tokens[: self._page_bytes]] = upper
         upper.children[node.tokens[: self._page_bytes]] = node
         if node.pages is None:
-            self._traces[upper] = None
-            self.trace_bytes += TRACE_NODE_BYTES
+            self._ghosts[upper] = None
+            self.ghost_bytes += GHOST_NODE_BYTES
         else:
             cut = length // self.page_size
             upper.pages, node.pages = node.pages[:cut].copy(), node.pages[cut:].copy()
@@ -152,7 +152,7 @@ class RadixTree:
             child = self.split(child, matched)
             own = pages[node.end // self.page_size : matched // self.page_size]
             if child.pages is None:
-                self._leave_traces(child)
+                self._leave_ghosts(child)
                 self._give_pages(node, child, own, prewarmed)
             else:
                 duplicates.append(own.copy())
@@ -185,38 +185,38 @@ class RadixTree:
         self._drop_if_bare(node)
 
     def take_pages(self, leaf: Node) -> Ids:
-        """Turn an unlocked live leaf into a trace."""
+        """Turn an unlocked live leaf into a ghost."""
         pages, leaf.pages, leaf.prewarmed = leaf.pages, None, False
         assert pages is not None and leaf.parent is not None and not (leaf.lock_ref or leaf.live_children)
         leaf.parent.live_children -= 1
         self.evictable_size -= leaf.length
-        self._traces[leaf] = None
-        self.trace_bytes += len(leaf.tokens) + TRACE_NODE_BYTES
+        self._ghosts[leaf] = None
+        self.ghost_bytes += len(leaf.tokens) + GHOST_NODE_BYTES
         return pages
 
-    def trim_traces(self) -> None:
-        while self.trace_bytes > self._max_trace_bytes:
-            self.forget(next(iter(self._traces)))
+    def trim_ghosts(self) -> None:
+        while self.ghost_bytes > self._max_ghost_bytes:
+            self.forget(next(iter(self._ghosts)))
 
-    def forget(self, trace: Node) -> None:
-        """Remove a trace, and those below it."""
-        assert trace.parent is not None
-        del trace.parent.children[trace.tokens[: self._page_bytes]]
-        for node in [trace, *trace.descendants()]:
-            self._leave_traces(node)
+    def forget(self, ghost: Node) -> None:
+        """Remove a ghost, and those below it."""
+        assert ghost.parent is not None
+        del ghost.parent.children[ghost.tokens[: self._page_bytes]]
+        for node in [ghost, *ghost.descendants()]:
+            self._leave_ghosts(node)
             if node.mark:
                 self._on_forget(node.mark)
             node.children.clear()  # no cycle is left for the garbage collector to find
-        self._drop_if_bare(trace.parent)
+        self._drop_if_bare(ghost.parent)
 
     def _give_pages(self, parent: Node, node: Node, pages: Ids, prewarmed: bool) -> None:
         node.pages, node.prewarmed = pages.copy(), prewarmed
         parent.live_children += 1
         self.evictable_size += node.length
 
-    def _leave_traces(self, node: Node) -> None:
-        del self._traces[node]
-        self.trace_bytes -= len(node.tokens) + TRACE_NODE_BYTES
+    def _leave_ghosts(self, node: Node) -> None:
+        del self._ghosts[node]
+        self.ghost_bytes -= len(node.tokens) + GHOST_NODE_BYTES
 
     def _drop_if_bare(self, node: Node) -> None:
         if node.parent is None and not node.children and not node.lock_ref:

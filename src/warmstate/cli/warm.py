@@ -15,7 +15,7 @@ from warmstate.cli.flags import add_engine_flags, engine_options
 from warmstate.errors import RequestError, StorageError, WarmstateError
 
 if TYPE_CHECKING:
-    from warmstate.engine.frontend import Ask, Reply
+    from warmstate.engine.frontend import Generation, Reply
     from warmstate.engine.loop import StepLoop
 
 PROGRESS_SECONDS = 0.5
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
         frontend, replies = Frontend(loop, loop.assets, options), []
         for where, record in records:  # all are checked before any is computed
             try:
-                replies.append(frontend.prepare(_ask(record, arguments)))
+                replies.append(frontend.prepare(_generation(record, arguments)))
             except RequestError as error:
                 raise WarmstateError(f"{where}: {error}") from error
         total = sum(len(reply.job.tokens) for reply in replies)
@@ -64,8 +64,8 @@ def run(arguments: argparse.Namespace) -> None:
         )
 
 
-def _ask(record: Any, arguments: argparse.Namespace) -> "Ask":
-    from warmstate.engine.frontend import Ask, Settings
+def _generation(record: Any, arguments: argparse.Namespace) -> "Generation":
+    from warmstate.engine.frontend import Generation, Settings
     from warmstate.server.guards import key_namespace
 
     request = read_request(record, arguments.images == "placeholder")
@@ -74,7 +74,7 @@ def _ask(record: Any, arguments: argparse.Namespace) -> "Ask":
         given.messages.append(Message("user", "?"))  # most templates want a question
     settings = Settings(max_tokens=0, cache_salt=request.body.get("cache_salt") or arguments.cache_salt)
     namespace = key_namespace(arguments.api_key) if arguments.api_key else ""
-    return Ask(given, settings, namespace, read_output_format(request.body))
+    return Generation(given, settings, namespace, read_output_format(request.body))
 
 
 def _compute(loop: "StepLoop", reply: "Reply", bar: "tqdm[Any]") -> int:

@@ -10,7 +10,7 @@ from typing import Any, Self
 from warmstate.chat.openai_format import read_conversation
 from warmstate.chat.output_format import read_output_format
 from warmstate.engine.assets import find_model
-from warmstate.engine.frontend import Ask, Frontend, Reply, Settings, read_template
+from warmstate.engine.frontend import Frontend, Generation, Reply, Settings, read_template
 from warmstate.engine.jobs import Update
 from warmstate.engine.loop import StepLoop
 from warmstate.engine.options import EngineOptions
@@ -48,18 +48,20 @@ class Engine:
 
     def generate(self, prompt: str | Sequence[int], **options: Any) -> Completion:
         """Continue a text, or a list of token ids."""
-        return _last(self._run(self._frontend.prepare(Ask(prompt, Settings(**options)))))
+        return _last(self._run(self._frontend.prepare(Generation(prompt, Settings(**options)))))
 
     def chat(self, messages: Messages, **options: Any) -> Completion:
         """Answer messages in Chat Completions form."""
-        return _last(self._run(self._frontend.prepare(chat_ask(messages, options))))
+        return _last(self._run(self._frontend.prepare(chat_generation(messages, options))))
 
     def stream(self, prompt: str | Sequence[int] | Messages, **options: Any) -> Iterator[Delta]:
         """`generate` or `chat`, piece by piece. Leaving the loop early stops the work."""
         is_chat = len(prompt) > 0 and isinstance(prompt[0], Mapping)
         given: Any = prompt
         return self._run(
-            self._frontend.prepare(chat_ask(given, options) if is_chat else Ask(given, Settings(**options)))
+            self._frontend.prepare(
+                chat_generation(given, options) if is_chat else Generation(given, Settings(**options))
+            )
         )
 
     def cache_info(self) -> dict[str, Any]:
@@ -91,10 +93,10 @@ class Engine:
             cancel()
 
 
-def chat_ask(messages: Messages, options: Mapping[str, Any]) -> Ask:
+def chat_generation(messages: Messages, options: Mapping[str, Any]) -> Generation:
     conversation = read_conversation({"messages": messages, **options})
     settings = Settings(**{name: value for name, value in options.items() if name not in CHAT_OPTIONS})
-    return Ask(conversation, settings, format=read_output_format(options))
+    return Generation(conversation, settings, format=read_output_format(options))
 
 
 def _last(deltas: Iterator[Delta]) -> Completion:

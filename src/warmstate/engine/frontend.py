@@ -62,7 +62,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Ask:
+class Generation:
     """The one internal request."""
 
     input: Conversation | str | Sequence[int]
@@ -76,8 +76,10 @@ class Ask:
 
 
 class Reply:
-    def __init__(self, ask: Ask, prompt: Prompt, job: Job, dropped: tuple[DroppedKeyword, ...] = ()) -> None:
-        self.ask, self.prompt, self.job, self._dropped = ask, prompt, job, dropped
+    def __init__(
+        self, generation: Generation, prompt: Prompt, job: Job, dropped: tuple[DroppedKeyword, ...] = ()
+    ) -> None:
+        self.generation, self.prompt, self.job, self._dropped = generation, prompt, job, dropped
         self._whole = Parsed()
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprob] = []
@@ -88,7 +90,7 @@ class Reply:
         """Another choice for the same prompt."""
         sampling = replace(self.job.sampling, seed=(self.job.sampling.seed + number) % 2**64)
         return Reply(
-            self.ask,
+            self.generation,
             self.prompt,
             replace(self.job, sampling=sampling, id=f"{self.job.id}-{number}"),
             self._dropped,
@@ -156,28 +158,28 @@ class Frontend:
             raise RequestError(NO_TEMPLATE, "messages")
         return self._builder
 
-    def prompt(self, ask: Ask, limited: bool = True) -> Prompt:
-        if not isinstance(chat := ask.input, Conversation):
-            return self._raw_prompt(chat, ask.settings.add_special_tokens)
+    def prompt(self, generation: Generation, limited: bool = True) -> Prompt:
+        if not isinstance(chat := generation.input, Conversation):
+            return self._raw_prompt(chat, generation.settings.add_special_tokens)
         return self.builder.build(
-            chat, limited, constrained=chat.tool_choice == "required" or ask.format is not None
+            chat, limited, constrained=chat.tool_choice == "required" or generation.format is not None
         )
 
-    def prepare(self, ask: Ask) -> Reply:
-        settings = ask.settings
+    def prepare(self, generation: Generation) -> Reply:
+        settings = generation.settings
         sampling = self._sampling(settings)
         if not isinstance(settings.cache_salt or "", str) or len(settings.cache_salt or "") > MAX_SALT_CHARS:
             raise RequestError(
                 f"cache_salt must be a string of at most {MAX_SALT_CHARS} characters", "cache_salt"
             )
         self._check_tokens(settings.stop_token_ids, "stop_token_ids")
-        prompt = self.prompt(ask)
+        prompt = self.prompt(generation)
         layout = replace(prompt.layout, keep=prompt.layout.keep + _keeps(settings, len(prompt.tokens)))
         job = Job(
             prompt.tokens,
-            ask.salt,
+            generation.salt,
             layout,
-            self._room(ask, prompt),
+            self._room(generation, prompt),
             sampling,
             min_tokens=settings.min_tokens,
             stop=_stops(settings.stop),
@@ -186,14 +188,16 @@ class Frontend:
             ignore_eos=settings.ignore_eos,
             hides_special_tokens=settings.skip_special_tokens,
         )
-        if isinstance(chat := ask.input, Conversation):
-            grammars = grammar.for_chat(chat, ask.format, self.builder.template.dialect, prompt.in_reasoning)
-            job = self._as_chat(job, chat, ask.format, prompt)
+        if isinstance(chat := generation.input, Conversation):
+            grammars = grammar.for_chat(
+                chat, generation.format, self.builder.template.dialect, prompt.in_reasoning
+            )
+            job = self._as_chat(job, chat, generation.format, prompt)
         else:
-            grammars = grammar.for_text(ask.format)
+            grammars = grammar.for_text(generation.format)
         if job.max_tokens:
             job = replace(job, grammar=grammars.reply, call_grammar=grammars.call)
-        return Reply(ask, prompt, job, grammars.dropped)
+        return Reply(generation, prompt, job, grammars.dropped)
 
     def _as_chat(self, job: Job, chat: Conversation, wanted: OutputFormat | None, prompt: Prompt) -> Job:
         dialect, tools = self.builder.template.dialect, chat.callable_tools()
@@ -211,15 +215,15 @@ class Frontend:
             grammar_start="" if chat.tool_choice == "required" else chat.reply_start,
         )
 
-    def _room(self, ask: Ask, prompt: Prompt) -> int:
+    def _room(self, generation: Generation, prompt: Prompt) -> int:
         """How many tokens the reply may have."""
-        length, settings = self.limits.max_model_len, ask.settings
+        length, settings = self.limits.max_model_len, generation.settings
         room = length - len(prompt.tokens)
         if room < 1:
             raise ContextLengthError(
                 f"the prompt is too long: {len(prompt.tokens)} tokens > {length - 1} maximum "
                 f"(the context length is {length}, and the reply needs room)",
-                "messages" if isinstance(ask.input, Conversation) else "prompt",
+                "messages" if isinstance(generation.input, Conversation) else "prompt",
             )
         if settings.max_tokens is not None:
             check_number("max_tokens", settings.max_tokens, 0, float("inf"), whole=True)
@@ -228,7 +232,7 @@ class Frontend:
         return room
 
     def prewarm(self, reply: Reply, completion: Completion) -> None:
-        chat = reply.ask.input
+        chat = reply.generation.input
         if not (self._prewarms and isinstance(chat, Conversation) and completion.tokens):
             return
         said = Message(

@@ -12,7 +12,7 @@ from warmstate.chat.calls import CallDelta
 from warmstate.chat.messages import Conversation, Json
 from warmstate.chat.output_format import read_output_format
 from warmstate.chat.tokenizer import Tokenizer
-from warmstate.engine.frontend import Ask, Settings
+from warmstate.engine.frontend import Generation, Settings
 from warmstate.engine.results import Completion, Delta, TokenLogprob
 from warmstate.errors import OverloadedError, RequestError
 from warmstate.server.fields import UNSUPPORTED, SharedFields, refuse, validate
@@ -47,11 +47,11 @@ class Adapter(ABC):
         self.shared = validate(SharedFields, body)
         refuse(body, **UNSUPPORTED)
         self._format = read_output_format(body)
-        self.choices = 1  # for each ask
-        self.asks = self.read(body)
+        self.choices = 1  # for each generation
+        self.generations = self.read(body)
 
     @abstractmethod
-    def read(self, body: Json) -> list[Ask]: ...
+    def read(self, body: Json) -> list[Generation]: ...
 
     @abstractmethod
     def whole(self, completions: list[Completion]) -> Json: ...
@@ -83,8 +83,10 @@ class Adapter(ABC):
             }
         }
 
-    def ask(self, given: Conversation | str | list[int], **settings: Any) -> Ask:
-        return Ask(given, Settings(**self.shared.settings() | settings), self.context.namespace, self._format)
+    def generation(self, given: Conversation | str | list[int], **settings: Any) -> Generation:
+        return Generation(
+            given, Settings(**self.shared.settings() | settings), self.context.namespace, self._format
+        )
 
     def token_logprob(self, entry: TokenLogprob) -> Json:
         def describe(token: int, logprob: float) -> Json:

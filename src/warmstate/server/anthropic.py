@@ -10,7 +10,7 @@ from warmstate.chat.anthropic_format import read_conversation
 from warmstate.chat.calls import CallDelta
 from warmstate.chat.messages import Json
 from warmstate.chat.sealed import seal
-from warmstate.engine.frontend import Ask
+from warmstate.engine.frontend import Generation
 from warmstate.engine.results import CacheReport, Completion, Delta
 from warmstate.errors import RequestError
 from warmstate.server.adapter import Adapter, extension, frame, split_calls, status_of
@@ -38,7 +38,7 @@ class Fields(BaseModel):
 class Messages(Adapter):
     id_prefix = "msg_"
 
-    def read(self, body: Json) -> list[Ask]:
+    def read(self, body: Json) -> list[Generation]:
         fields = validate(Fields, body)
         refuse(body, mcp_servers=([],), container=(), n=(1,), logprobs=(False,), top_logprobs=(0,))
         self._started, self._blocks, self._thought = False, 0, ""
@@ -46,7 +46,7 @@ class Messages(Adapter):
         if not fields.messages:
             raise RequestError("messages must not be empty", "messages")
         self._shows_thinking = (fields.thinking or {}).get("display") != "omitted"
-        return [self.ask(read_conversation(body, self.context.image_placeholders))]
+        return [self.generation(read_conversation(body, self.context.image_placeholders))]
 
     def whole(self, completions: list[Completion]) -> Json:
         (completion,) = completions

@@ -6,11 +6,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from importlib.resources import files
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -29,6 +27,7 @@ from warmstate.server.exchange import Exchange, error_response, json_response
 from warmstate.server.guards import Keys, parse_body, read_body
 from warmstate.server.observer import Observer
 from warmstate.server.responses import Responses
+from warmstate.server.status import StatusRoutes
 
 ADAPTERS: dict[str, type[Adapter]] = {
     "/v1/chat/completions": ChatCompletions,
@@ -37,10 +36,6 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "/v1/responses": Responses,
 }
 LARGE_BODY_BYTES = 256 << 10
-PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
-    "connect-src 'self'; img-src data:"
-)
 
 T = TypeVar("T")
 
@@ -82,9 +77,9 @@ class KeyCheck:
 
 
 class Routes:
-    def __init__(self, frontend: Frontend, options: ServerOptions) -> None:
+    def __init__(self, frontend: Frontend, options: ServerOptions, observer: Observer) -> None:
         self._frontend, self._service, self._options = frontend, frontend.service, options
-        self._observer, self._started = Observer(), int(time.time())
+        self._observer, self._started = observer, int(time.time())
         # Large prompts are tokenised apart, so that no small one waits behind them.
         self._small, self._large, self._afterwards = (
             ThreadPoolExecutor(n, "warmstate-text") for n in (2, 1, 1)
@@ -92,7 +87,7 @@ class Routes:
 
     def generate(self, kind: type[Adapter]) -> Callable[[Request], Awaitable[Response]]:
         def prepare(adapter: Adapter) -> tuple[Adapter, list[Reply]]:
-            prepared = [self._frontend.prepare(ask) for ask in adapter.asks]
+            prepared = [self._frontend.prepare(generation) for generation in adapter.generations]
             return adapter, [reply.again(number) for reply in prepared for number in range(adapter.choices)]
 
         async def route(request: Request) -> Response:
@@ -100,7 +95,9 @@ class Routes:
             adapter, replies = await self._read(request, kind, prepare)
 
             def on_finish(reply: Reply, completion: Completion, wait: float) -> None:
-                self._observer.record(adapter.id, reply.ask.namespace, adapter.shared.user, completion, wait)
+                self._observer.record(
+                    adapter.id, reply.generation.namespace, adapter.shared.user, completion, wait
+                )
                 if adapter.choices == 1:
                     self._afterwards.submit(self._frontend.prewarm, reply, completion)
                 if self._options.record:
@@ -115,7 +112,7 @@ class Routes:
 
     async def count_tokens(self, request: Request) -> Response:
         def count(adapter: Adapter) -> int:
-            return len(self._frontend.prompt(adapter.asks[0], limited=False).tokens)
+            return len(self._frontend.prompt(adapter.generations[0], limited=False).tokens)
 
         return json_response({"input_tokens": await self._read(request, Messages, count)})
 
@@ -126,26 +123,9 @@ class Routes:
     async def model(self, name: str) -> Response:
         return json_response(self._model())
 
-    def health(self) -> Response:
-        ready = self._service.ready
-        return json_response({"status": "ok" if ready else "unavailable"}, 200 if ready else 503)
-
-    def cache(self, request: Request) -> Response:
-        namespace = request.scope["namespace"]
-        status = self._service.status(f"{namespace}/") | self._observer.summary(namespace)
-        return json_response({"model": self._options.model_name} | status)
-
-    def clear_cache(self, request: Request) -> Response:
-        self._afterwards.submit(lambda: None).result()  # or a prewarm that is on its way would refill it
-        self._service.clear(f"{request.scope['namespace']}/")
-        return self.cache(request)
-
-    def metrics(self) -> Response:
-        return Response(self._observer.metrics(self._service.status()), media_type=CONTENT_TYPE_LATEST)
-
-    def page(self) -> Response:
-        html = files("warmstate.server").joinpath("static/index.html").read_bytes()
-        return Response(html, media_type="text/html", headers={"content-security-policy": PAGE_POLICY})
+    def wait_for_prewarms(self) -> None:
+        """Until those of finished replies have been handed to the engine."""
+        self._afterwards.submit(lambda: None).result()
 
     async def _read(self, request: Request, kind: type[Adapter], then: Callable[[Adapter], T]) -> T:
         body, options = await read_body(request), self._options
@@ -191,7 +171,9 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 
 def make_app(frontend: Frontend, options: ServerOptions) -> FastAPI:
-    app, routes = FastAPI(openapi_url=None), Routes(frontend, options)
+    app = FastAPI(openapi_url=None)
+    observer = Observer()
+    routes = Routes(frontend, options, observer)
     app.add_middleware(KeyCheck, keys=Keys(options.api_keys))
     for error in (WarmstateError, HTTPException, ClientDisconnect):
         app.add_exception_handler(error, _on_error)
@@ -200,9 +182,7 @@ def make_app(frontend: Frontend, options: ServerOptions) -> FastAPI:
     app.post("/v1/messages/count_tokens")(routes.count_tokens)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
-    app.get("/health")(routes.health)
-    app.get("/v1/cache")(routes.cache)
-    app.delete("/v1/cache")(routes.clear_cache)
-    app.get("/metrics")(routes.metrics)
-    app.api_route("/", methods=["GET", "HEAD"])(routes.page)
+    shared = len(set(options.api_keys)) > 1
+    status = StatusRoutes(frontend.service, observer, options.model_name, shared, routes.wait_for_prewarms)
+    status.add_to(app)
     return app

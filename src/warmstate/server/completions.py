@@ -11,7 +11,7 @@ from warmstate.chat.calls import CallDelta
 from warmstate.chat.literals import dump
 from warmstate.chat.messages import Json, ToolCall
 from warmstate.chat.openai_format import read_conversation
-from warmstate.engine.frontend import Ask
+from warmstate.engine.frontend import Generation
 from warmstate.engine.results import Completion, Delta, TokenLogprob
 from warmstate.errors import RequestError
 from warmstate.server.adapter import Adapter, extension, frame, split_calls
@@ -104,7 +104,7 @@ class OpenAIAdapter(Adapter):
 class TextCompletions(OpenAIAdapter):
     id_prefix, objects = "cmpl-", ("text_completion", "text_completion")
 
-    def read(self, body: Json) -> list[Ask]:
+    def read(self, body: Json) -> list[Generation]:
         fields = validate(TextFields, body)
         refuse(body, suffix=("",), best_of=(1, fields.n), tools=([],))
         prompt = fields.prompt
@@ -115,7 +115,7 @@ class TextCompletions(OpenAIAdapter):
             raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", "prompt")
         self._offsets: Counter[int] = Counter()
         max_tokens = self.shared.token_limit(max(DEFAULT_TEXT_TOKENS, self.shared.min_tokens or 0))
-        return [self.ask(each, logprobs=fields.logprobs, max_tokens=max_tokens) for each in prompts]
+        return [self.generation(each, logprobs=fields.logprobs, max_tokens=max_tokens) for each in prompts]
 
     def choice(self, index: int, completion: Completion) -> Json:
         logprobs = self._logprobs(index, completion.logprobs)
@@ -158,7 +158,7 @@ class TextCompletions(OpenAIAdapter):
 class ChatCompletions(OpenAIAdapter):
     id_prefix, objects = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
 
-    def read(self, body: Json) -> list[Ask]:
+    def read(self, body: Json) -> list[Generation]:
         fields = validate(ChatFields, body)
         refuse(
             body,
@@ -173,7 +173,9 @@ class ChatCompletions(OpenAIAdapter):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         self.read_choices(fields)
         conversation = read_conversation(body, self.context.image_placeholders)
-        return [self.ask(conversation, logprobs=(fields.top_logprobs or 0) if fields.logprobs else None)]
+        return [
+            self.generation(conversation, logprobs=(fields.top_logprobs or 0) if fields.logprobs else None)
+        ]
 
     def choice(self, index: int, completion: Completion) -> Json:
         message: Json = {

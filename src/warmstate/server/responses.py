@@ -14,7 +14,7 @@ from warmstate.chat.literals import dump
 from warmstate.chat.messages import Json
 from warmstate.chat.responses_format import InputReader
 from warmstate.chat.sealed import seal
-from warmstate.engine.frontend import Ask
+from warmstate.engine.frontend import Generation
 from warmstate.engine.results import Completion, Delta, TokenLogprob
 from warmstate.server.adapter import Adapter, extension, frame, split_calls
 from warmstate.server.fields import refuse, validate
@@ -33,20 +33,22 @@ class Fields(BaseModel):
 class Responses(Adapter):
     id_prefix = "resp_"
 
-    def read(self, body: Json) -> list[Ask]:
+    def read(self, body: Json) -> list[Generation]:
         fields = validate(Fields, body)
         refuse(body, previous_response_id=(), conversation=(), prompt=(), background=(False,), n=(1,))
         reader = InputReader(body, self.context.image_placeholders)
         wants_logprobs = fields.top_logprobs or LOGPROBS in (fields.include or ())
-        ask = self.ask(reader.conversation, logprobs=(fields.top_logprobs or 0) if wants_logprobs else None)
+        generation = self.generation(
+            reader.conversation, logprobs=(fields.top_logprobs or 0) if wants_logprobs else None
+        )
         self._tool_fields = reader.tool_fields
-        self._echo = echo(body, ask.settings, self.context.sampling_defaults)
+        self._echo = echo(body, generation.settings, self.context.sampling_defaults)
         self._sequence = count()
         self._items: list[Json] = []
         self._open: Json | None = None  # the item that is growing
         self._text = ""  # its text or arguments
         self._logprobs: list[Json] = []
-        return [ask]
+        return [generation]
 
     def whole(self, completions: list[Completion]) -> Json:
         (completion,) = completions

@@ -11,6 +11,7 @@ import uvicorn
 
 from warmstate.engine.frontend import Frontend
 from warmstate.server.app import ServerOptions, make_app
+from warmstate.server.connections import http_config
 from warmstate.server.listener import cannot_listen
 
 log = logging.getLogger("warmstate")
@@ -44,12 +45,6 @@ def serve(listener: socket.socket, frontend: Frontend, options: ServerOptions) -
         listener.listen(2048)
     except OSError as error:  # someone took it while the model was loading
         raise cannot_listen(host, port, error) from error
-    config = uvicorn.Config(
-        make_app(frontend, options),
-        log_level="warning",
-        lifespan="off",
-        timeout_keep_alive=120,
-        timeout_graceful_shutdown=DRAIN_SECONDS + 5,
-    )
+    config = http_config(make_app(frontend, options), DRAIN_SECONDS + 5)
     log.info("serving %s at http://%s:%d", options.model_name, f"[{host}]" if ":" in host else host, port)
     _Server(config, frontend).run([listener])
