@@ -15,35 +15,36 @@ from pathlib import Path
 import numpy as np
 
 from warmstate.engine.assets import find_model
-from warmstate.plan import NO_SLOT, Chunk, Draw, LinearStateCacheOp, Span
-from warmstate.sampling import Sampling
+from warmstate.kernels.batch import Batch
+from warmstate.plan import NO_SLOT, Chunk, LinearStateCacheOp, Span
+from warmstate.worker.local import LocalWorker
 from warmstate.worker.protocol import PoolSetup, WorkerSetup
-from warmstate.worker.runner import Runner
 
 WINDOW = 512
 
 
 def log_probabilities(model, windows, **options):
-    runner = Runner(WorkerSetup(model, find_model(model).path, threads=2, **options))
-    info = runner.load()
-    runner.allocate(
+    worker = LocalWorker(WorkerSetup(model, find_model(model).path, threads=2, **options))
+    info = worker.load()
+    worker.allocate(
         PoolSetup(1, WINDOW, len(windows), len(windows) * bool(info.state_bytes), info.vocab_size)
     )
 
     def run(start, stop):
         chunks = []
+        positions = np.arange(start, stop, dtype=np.int32)
         for number, tokens in enumerate(windows):
             span = Span(start, stop, LinearStateCacheOp(number if info.state_bytes else NO_SLOT), start > 0)
-            pages = np.arange(number * WINDOW, (number + 1) * WINDOW, dtype=np.int32)
-            chunks.append(Chunk(tokens[start:stop], pages, [span], Draw(Sampling(), 0)))
-        return runner.forward(chunks)
+            chunks.append(Chunk(number, tokens[start:stop], positions, [span], (stop - start - 1,)))
+        page_tables = np.arange(len(windows) * WINDOW, dtype=np.int32).reshape(-1, WINDOW)
+        return worker.forward(Batch(chunks, list(page_tables), 1))
 
     run(0, WINDOW // 2)
     for position in range(WINDOW // 2, WINDOW - 1):
         logits = run(position, position + 1)
         logits = logits - logits.max(axis=1, keepdims=True)
         yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True, dtype=np.float64)).astype(np.float32)
-    runner.close()
+    worker.close()
 
 
 def main():

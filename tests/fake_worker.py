@@ -1,11 +1,17 @@
-"""A worker whose KV and state are rolling hashes of the tokens, so any stale or shared memory shows."""
+"""The real runner on a backend whose KV and state are rolling hashes, so any stale or shared memory shows."""
 
 import random
 
-from warmstate.plan import NO_SLOT, Sample, StepResult, TransferResult
+import numpy as np
+
+from warmstate.kernels.batch import token_indices
+from warmstate.plan import NO_SLOT, TransferResult
+from warmstate.worker.runner import Runner
 
 MODULUS = 2**61 - 1
 VOCABULARY = 6
+CERTAIN_LOGITS = np.where(np.eye(VOCABULARY), 0, -np.inf).astype(np.float32)  # row n allows only token n
+INJECTED_FAULT = "an injected fault"
 
 
 def roll(value, token):
@@ -23,12 +29,14 @@ def true_continuation(prompt, count):
 
 
 class FakeWorker:
-    def __init__(self, spec, seed=0, restore_failures=0.0, disk=None, disk_faults=0.0):
+    def __init__(self, spec, seed=0, restore_failures=0.0, disk=None, disk_faults=0.0, step_faults=0.0):
         self.spec, self.random = spec, random.Random(seed)
         self.restore_failures, self.disk_faults = restore_failures, disk_faults
         self.kv, self.states = {}, {}
         self.disk = {} if disk is None else disk
         self.transfers = []
+        self.step_faults = step_faults
+        self.runner = Runner(self.forward, spec.page_size, VOCABULARY)
 
     def index(self, pages, position):
         size = self.spec.page_size
@@ -42,43 +50,44 @@ class FakeWorker:
                 self.kv.pop(extent * self.spec.extent_tokens + offset, None)
         self.transfers += [(self.load, load) for load in plan.loads]
         self.transfers += [(self.store, store) for store in plan.stores]
-        result = StepResult()
-        order = list(enumerate(plan.chunks))
-        self.random.shuffle(order)  # sequences of one step must not depend on each other
-        for number, chunk in order:
-            self.forward(number, chunk, result)
+        for span in (span for chunk in plan.chunks for span in chunk.spans):
+            if self.random.random() < self.restore_failures:
+                span.op.restore_src_slot_id = NO_SLOT
+        result = self.runner.run(plan)
+        # The runner would fail the request and go on, but a broken rule must end the run.
+        assert result.fault in (None, INJECTED_FAULT), result.fault
         # Transfers take effect some steps later, so memory that was not held for them is caught.
         for entry in [entry for entry in self.transfers if self.random.random() < 0.4]:
             self.transfers = [other for other in self.transfers if other is not entry]
             result.transfers.append(entry[0](entry[1]))
         return result
 
-    def forward(self, number, chunk, result):
-        first = chunk.spans[0].start
-        prefix = 0
-        for position in range(first):
-            token, value = self.kv[self.index(chunk.pages, position)]
+    def forward(self, batch):
+        values = {}
+        # Sequences of one step must not depend on each other.
+        for sequence in self.random.sample(batch.sequences, len(batch.sequences)):
+            values |= self.run_sequence(batch, sequence)
+            if self.random.random() < self.step_faults:
+                raise RuntimeError(INJECTED_FAULT)
+        return CERTAIN_LOGITS[[values[row] % VOCABULARY for row in batch.output_rows]]
+
+    def run_sequence(self, batch, sequence):
+        """Returns the hash after each row."""
+        prefix, values = 0, {}
+        for index in token_indices(sequence.pages, self.spec.page_size, 0, sequence.start).tolist():
+            token, value = self.kv[index]
             prefix = roll(prefix, token)
             assert value == prefix, "the page table leads to another sequence's KV"
-        for row, span in enumerate(chunk.spans):
-            op, state = span.op, prefix
-            if op.restore_prefix_hash:
-                if op.restore_src_slot_id == NO_SLOT or self.random.random() < self.restore_failures:
-                    self.states[op.linear_state_id] = "garbage"
-                    result.failed[number] = row
-                    return
-                state = self.states.get(op.restore_src_slot_id)
-                result.state_copies += 1
-            elif self.spec.state_bytes:
-                state = self.states.get(op.linear_state_id) if span.linear_state_initialized else 0
-            assert state == prefix, "the row starts from the wrong state"
-            for position in range(span.start, span.stop):
-                token = chunk.tokens[position - first]
-                prefix = roll(prefix, token)
-                self.kv[self.index(chunk.pages, position)] = (token, prefix)
-            self.states[op.linear_state_id] = prefix
-        if chunk.draw:
-            result.samples[number] = Sample(prefix % VOCABULARY)
+        for run in sequence.runs:
+            if self.spec.state_bytes:
+                state = 0 if run.source == NO_SLOT else self.states.get(run.source)
+                assert state == prefix, "a span starts from the wrong state"
+            for row in range(run.first_row, run.end_row):
+                token = int(batch.tokens[row])
+                prefix = values[row] = roll(prefix, token)
+                self.kv[int(batch.kv_indices[row])] = (token, prefix)
+            self.states[run.slot] = prefix
+        return values
 
     def store(self, transfer):
         for path in transfer.delete:

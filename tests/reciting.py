@@ -57,21 +57,21 @@ class Recital:
 
 def main():
     from warmstate import cli
-    from warmstate.engine import loop
+    from warmstate.engine import supervisor
     from warmstate.worker import runner
 
     scripts, recitals, seeds, sample = Path(sys.argv.pop(1)), {}, count(1 << 63), runner.sample
 
-    def recite(logits, draw, position, known_tokens):
-        drawn = sample(logits, draw, position, known_tokens)
-        if draw.sampling.seed not in recitals:
+    def recite(logits, rules, position, known_tokens):
+        drawn = sample(logits, rules, position, known_tokens)
+        if rules.sampling.seed not in recitals:
             return drawn
         try:
-            return replace(drawn, token=recitals[draw.sampling.seed].next_token(draw.allowed))
+            return replace(drawn, token=recitals[rules.sampling.seed].next_token(rules.allowed))
         except LookupError as error:
             raise runner.SamplingError(str(error)) from None
 
-    class RecitingLoop(loop.StepLoop):
+    class RecitingSupervisor(supervisor.Supervisor):
         def __init__(self, model, options, isolated, meanwhile):
             super().__init__(model, options, False, meanwhile)
 
@@ -91,7 +91,7 @@ def main():
             recitals[seed] = Recital(text, script["unruly"], self.assets)
             return replace(job, sampling=replace(job.sampling, seed=seed))
 
-    runner.sample, loop.StepLoop = recite, RecitingLoop
+    runner.sample, supervisor.Supervisor = recite, RecitingSupervisor
     sys.exit(cli.main())
 
 

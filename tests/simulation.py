@@ -7,10 +7,13 @@ import argparse
 import logging
 import random
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 
-from tests.fake_worker import VOCABULARY, FakeWorker, true_continuation
+from tqdm import tqdm
+
+from tests.fake_worker import INJECTED_FAULT, VOCABULARY, FakeWorker, true_continuation
 from warmstate.cache import CacheSpec, Keep, PrefixCache, PromptLayout, accounts
-from warmstate.cache.accounts import audit
+from warmstate.cache.audit import audit
 from warmstate.cache.tokens import TokenList
 from warmstate.scheduler.disk import DiskTier
 from warmstate.scheduler.request import Request
@@ -44,10 +47,11 @@ class Simulation:
                 del self.files[name.path]
             self.disk = DiskTier(self.cache, index)
         self.scheduler = Scheduler(self.cache, pick.choice([3, 16, 64, 512]), pick.choice([2, 8]), self.disk)
-        self.worker = FakeWorker(self.spec, pick.random(), pick.choice([0, 0.03]), self.files, 0.05)
+        self.worker = FakeWorker(
+            self.spec, pick.random(), pick.choice([0, 0.03]), self.files, 0.05, pick.choice([0, 0.01])
+        )
         for request in self.active:
-            request.lease, request.loading = None, False
-            self.scheduler.add(request)
+            self.scheduler.take_over(request)
 
     def listing(self):
         sizes = []
@@ -80,9 +84,17 @@ class Simulation:
             self.active[request] = tokens + true_continuation(tokens, reply)
             self.scheduler.add(request)
 
-    def maybe_abort(self):
-        if self.active and self.random.random() < 0.015:
-            self.scheduler.finish(self.random.choice(list(self.active)), "abort")
+    def maybe_interfere(self):
+        chance = self.random.random()
+        if self.active and chance < 0.15:
+            request = self.random.choice(list(self.active))
+            if chance < 0.015:
+                self.scheduler.finish(request, "abort")
+            elif chance < 0.025:
+                self.scheduler.pause(request)
+                self.counts["pauses"] += 1
+            else:
+                self.scheduler.resume(request)
 
     def audit(self):
         storing = self.disk and self.disk.storing
@@ -92,11 +104,11 @@ class Simulation:
 
     def step(self):
         self.now += 0.1
-        self.maybe_abort()
+        self.maybe_interfere()
         plan = self.scheduler.schedule(self.now)
-        memory = self.cache.memory
+        memory = self.cache.allocator
         assert memory.extents.resident_bytes + memory.slots.resident_bytes <= self.spec.budget_bytes
-        self.maybe_abort()
+        self.maybe_interfere()
         self.scheduler.commit(self.worker.run(plan), self.now)
         self.audit()
         self.collect()
@@ -104,7 +116,8 @@ class Simulation:
     def collect(self):
         for request in [request for request in self.active if request.finish_reason]:
             expected, got = self.active.pop(request), request.tokens.ids.tolist()
-            assert got == (expected[: len(got)] if request.finish_reason == "abort" else expected)
+            assert got == (expected if request.finish_reason == "length" else expected[: len(got)])
+            assert request.error in (None, f"the step failed: {INJECTED_FAULT}"), request.error
             self.history.append(got)
             self.counts[request.finish_reason] += 1
             self.counts["hits"] += bool(request.match and request.match.restored)
@@ -123,9 +136,13 @@ class Simulation:
             self.step()
         for _ in range(50_000):
             if not self.scheduler.has_work:
-                break
+                if not self.active:
+                    break
+                self.scheduler.resume(next(iter(self.active)))
             self.step()
         assert not self.active and not self.scheduler.has_work, "the scheduler hangs"
+        self.worker.run(self.scheduler.schedule(self.now))
+        assert not self.worker.runner.sequences, "the worker remembers a sequence that has ended"
         self.scheduler.clear()
         left = {
             name: value for name, value in accounts(self.cache).items() if value and name != "budget_bytes"
@@ -134,14 +151,19 @@ class Simulation:
         return self.counts + self.cache.counts
 
 
-def simulate(first_seed, steps):
+def run_seed(seed):
+    try:
+        return Simulation(seed).run(STEPS_PER_SEED)
+    except Exception as error:
+        error.add_note(f"replay with: python -m tests.simulation --seed {seed} --steps {STEPS_PER_SEED}")
+        raise
+
+
+def simulate(first_seed, steps, map_seeds=map, on_steps=lambda count: None):
     total = Counter()
-    for seed in range(first_seed, first_seed + steps // STEPS_PER_SEED):
-        try:
-            total += Simulation(seed).run(STEPS_PER_SEED)
-        except Exception as error:
-            error.add_note(f"replay with: python -m tests.simulation --seed {seed} --steps {STEPS_PER_SEED}")
-            raise
+    for counts in map_seeds(run_seed, range(first_seed, first_seed + steps // STEPS_PER_SEED)):
+        total += counts
+        on_steps(STEPS_PER_SEED)
     return total
 
 
@@ -150,5 +172,9 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=20_000)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    logging.disable(logging.WARNING)
-    print(dict(simulate(arguments.seed, arguments.steps)))
+    with ProcessPoolExecutor(initializer=logging.disable) as pool:
+        try:
+            with tqdm(total=arguments.steps, unit=" steps") as bar:
+                print(dict(simulate(arguments.seed, arguments.steps, pool.map, bar.update)))
+        finally:
+            pool.shutdown(cancel_futures=True)

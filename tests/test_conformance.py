@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from warmstate import Engine
-from warmstate.worker.runner import Runner
+from warmstate.worker.local import LocalWorker
 
 HYBRIDS = ["tiny", "moe", "next", "granite", "granite-dense"]
 FAMILIES = [*HYBRIDS, "qwen2", "qwen3", "qwen3-moe", "llama3", "yarn", "biased"]
@@ -88,16 +88,16 @@ def test_hits_are_bit_identical(model, name, quantize):
 
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_a_wrong_state_would_be_detected_64_tokens_later(model, name, monkeypatch):
+    forward = LocalWorker.forward
+
+    def from_a_zeroed_state(self, batch):
+        if batch.sequences[0].start == 199:
+            self.backend.read_state(batch.sequences[0].runs[0].source)[:] = 0
+        return forward(self, batch)
+
+    monkeypatch.setattr(LocalWorker, "forward", from_a_zeroed_state)
     with Engine(model(name), **OPTIONS) as engine:
         engine.generate(BASE[:200], **GREEDY)
-        forward = Runner.forward
-
-        def from_a_zeroed_state(self, chunks):
-            if (source := chunks[0].spans[0].op.restore_src_slot_id) >= 0 and chunks[0].spans[0].start == 199:
-                self.backend.read_state(source)[:] = 0
-            return forward(self, chunks)
-
-        monkeypatch.setattr(Runner, "forward", from_a_zeroed_state)
         assert gap(judge_of(model(name)), BASE[:263], engine.generate(BASE[:263], **GREEDY)) > 1e-2
 
 
@@ -107,10 +107,10 @@ def test_a_restore_on_cuda_does_not_make_the_host_wait(model, monkeypatch):
 
     restore = TorchBackend.restore
 
-    def strictly(self, chunks):
+    def strictly(self, batch):
         torch.cuda.set_sync_debug_mode("error")
         try:
-            restore(self, chunks)
+            restore(self, batch)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

@@ -27,12 +27,12 @@ def logits_seen(folder, at_once, reply=12, poison=False, **options):
     """A digest of the logits at each (request, position), and the engine's counts."""
     seen, sample, schedule, prompts = {}, runner.sample, Scheduler.schedule, workload()
 
-    def recording(logits, draw, position, known):
-        seen[draw.sampling.seed, position] = hashlib.sha256(logits.tobytes()).hexdigest()
-        return sample(logits, draw, position, known)
+    def recording(logits, rules, position, known):
+        seen[rules.sampling.seed, position] = hashlib.sha256(logits.tobytes()).hexdigest()
+        return sample(logits, rules, position, known)
 
     def poisoning(self, now):
-        memory, pools = self.cache.memory, engine._loop._runtime.worker.backend.pools
+        memory, pools = self.cache.allocator, engine._supervisor._core.worker.backend.pools
         free = ~memory.taken.repeat(self.cache.spec.page_size, axis=1)
         pools.kv_rows.transpose(0, 2, 1, 3)[free] = 0xFF  # NaN in both dtypes
         owned = {lease.slot for lease in self.cache.leases if lease.linear_state_initialized}

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
+from warmstate.kernels.batch import Batch
 from warmstate.kernels.cpu import compact
 from warmstate.kernels.cpu.backend import CpuBackend
 from warmstate.kernels.matrix import BLOCK_SIZES, FLOAT_TYPES, QUANTISED_TYPES, Matrix, row_bytes
@@ -63,8 +64,10 @@ def products(matrix, x, counts, quantize=None):
     ops.allocate(MemoryShape(AttentionShape(1, 1, 16, 1.0), 1), 1, 16, 8, 0)
     for count in counts:
         tokens = np.arange(count, dtype=np.int32)
-        chunk = Chunk(tokens, tokens, [Span(0, count, LinearStateCacheOp(), False)])
-        yield ops.run(lambda: ops.project(ops.embed(table, 1.0), weight)[0], [chunk]).copy()
+        chunk = Chunk(0, tokens, tokens, [Span(0, count, LinearStateCacheOp(), False)])
+        yield ops.run(
+            lambda: ops.project(ops.embed(table, 1.0), weight)[0], Batch([chunk], [tokens], 1)
+        ).copy()
     ops.close()
 
 

@@ -51,7 +51,7 @@ def test_misuse_is_named():
 
 def test_spare_slots_are_few_and_stay_within_the_budget():
     for budget, expected in ((5500, 4), (1 << 20, 16)):
-        memory = PrefixCache(CacheSpec(1, 1000, budget)).memory
+        memory = PrefixCache(CacheSpec(1, 1000, budget)).allocator
         taken = memory.take_slot()
         spares = [slot for _ in range(30) for slot in memory.add_spare_slot()]
         assert len(set(spares) - {taken}) == len(spares) == expected

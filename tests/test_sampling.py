@@ -3,9 +3,9 @@ import pytest
 import torch
 import transformers
 
-from warmstate.plan import Draw
 from warmstate.sampling import Sampling
-from warmstate.worker.sampler import SamplingError, sample
+from warmstate.worker.penalties import History
+from warmstate.worker.sampler import SamplingError, SamplingRules, sample
 
 LOGITS = np.random.default_rng(0).standard_normal(3000).astype(np.float32) * 4
 
@@ -28,9 +28,9 @@ def test_draws_follow_the_distribution_that_transformers_gives(options):
         if name in options:
             scores = getattr(transformers, f"{warper}LogitsWarper")(options[name])(None, scores)
     expected = scores.softmax(-1)[0].numpy()
-    draw = Draw(Sampling(seed=7, **options), 0)
+    rules = SamplingRules(Sampling(seed=7, **options))
     counts = np.bincount(
-        [sample(LOGITS, draw, position, 3000).token for position in range(3000)], minlength=3000
+        [sample(LOGITS, rules, position, 3000).token for position in range(3000)], minlength=3000
     )
     assert not counts[expected == 0].any()
     assert counts[expected > 0.005].all()
@@ -38,10 +38,12 @@ def test_draws_follow_the_distribution_that_transformers_gives(options):
 
 
 def test_penalties_and_bias():
-    logits, history = np.array([3.0, 2.9, 2.5, 1.0, -1.0], np.float32), np.array([0, 1, 1], np.int32)
+    logits, tokens = np.array([3.0, 2.9, 2.5, 1.0, -1.0], np.float32), np.array([0, 1, 1], np.int32)
 
     def best(prompt_length=0, **options):
-        return sample(logits, Draw(Sampling(temperature=0, **options), prompt_length, history), 3, 5).token
+        history = History(prompt_length)
+        history.extend(tokens)
+        return sample(logits, SamplingRules(Sampling(temperature=0, **options), history), 3, 5).token
 
     assert best() == 0
     assert best(repetition_penalty=1.3) == best(prompt_length=3, repetition_penalty=1.3) == 2
@@ -50,7 +52,25 @@ def test_penalties_and_bias():
     assert best(logit_bias={4: 5.0}) == 4
 
 
+def test_penalties_kept_up_to_date_equal_those_counted_afresh_bit_for_bit():
+    pick = np.random.default_rng(1)
+    tokens = pick.zipf(1.3, 2000).clip(max=2999).astype(np.int32)
+    sampling = Sampling(repetition_penalty=1.1, presence_penalty=0.3, frequency_penalty=0.07)
+    history, length = History(prompt_length=700), 0
+    while length < len(tokens):
+        piece = tokens[length : length + pick.choice([0, 1, 1, 90])]
+        history.extend(piece)
+        length += len(piece)
+        expected, scores, seen = LOGITS.copy(), LOGITS.copy(), np.unique(tokens[:length])
+        penalty = np.float32(1.1)
+        expected[seen] = np.where(LOGITS[seen] > 0, LOGITS[seen] / penalty, LOGITS[seen] * penalty)
+        generated, counts = np.unique(tokens[700:length], return_counts=True)
+        expected[generated] -= 0.3 + 0.07 * counts
+        history.penalise(scores, sampling)
+        assert np.array_equal(scores, expected)
+
+
 def test_padding_rows_are_never_drawn_and_nan_is_an_error():
-    assert sample(np.array([0, 1, 9], np.float32), Draw(Sampling(temperature=0), 0), 0, 2).token == 1
+    assert sample(np.array([0, 1, 9], np.float32), SamplingRules(Sampling(temperature=0)), 0, 2).token == 1
     with pytest.raises(SamplingError):
-        sample(np.array([0, np.nan], np.float32), Draw(Sampling(), 0), 0, 2)
+        sample(np.array([0, np.nan], np.float32), SamplingRules(Sampling()), 0, 2)

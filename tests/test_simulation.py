@@ -4,26 +4,35 @@ from tests.simulation import simulate
 from warmstate.cache.checkpoints import CheckpointTable
 from warmstate.cache.prefix_cache import PrefixCache
 from warmstate.cache.promotion import Promoter
+from warmstate.kernels import batch
+from warmstate.plan import NO_SLOT
+from warmstate.scheduler import chunks
+from warmstate.worker import runner
 
 
 def test_seeded_simulation_passes_and_reaches_every_fault():
     counts = simulate(0, 20_000)
     for event in (
         *("hits", "abort", "preemptions", "failed_restores", "evicted_checkpoints", "skipped_saves_no_slot"),
-        *("disk_hits", "disk_errors", "prewarm_used_tokens", "prewarm_wasted_tokens"),
+        *("disk_hits", "disk_errors", "prewarm_used_tokens", "prewarm_wasted_tokens", "pauses", "error"),
     ):
         assert counts[event] > 0, event
 
 
 def drop_restore(monkeypatch):
-    resolve = Promoter.resolve
+    """In the code that the real backends also go by."""
+    monkeypatch.setattr(
+        batch, "initial_state", lambda span: span.op.linear_state_id if span.start else NO_SLOT
+    )
 
-    def without_restore(self, *arguments):
-        spans = resolve(self, *arguments)
-        spans[0].op.restore_prefix_hash = b""
-        return spans
 
-    monkeypatch.setattr(Promoter, "resolve", without_restore)
+def drop_restore_check(monkeypatch):
+    monkeypatch.setattr(runner, "unrestorable_span", lambda chunk: None)
+
+
+def drop_page_changes(monkeypatch):
+    """The worker learns of new pages, but not of those that the tree has replaced."""
+    monkeypatch.setattr(chunks, "common_length", lambda known, pages: len(known))
 
 
 def drop_pin(monkeypatch):
@@ -34,9 +43,8 @@ def drop_pin(monkeypatch):
 def drop_cold_bit(monkeypatch):
     commit = Promoter.commit
 
-    def staying_warm(self, lease, saves):
-        commit(self, lease, saves)
-        self.unpin(lease)
+    def staying_warm(self, lease, saves, spans):
+        commit(self, lease, saves, spans)
         lease.linear_state_initialized = lease.slot >= 0
 
     monkeypatch.setattr(Promoter, "commit", staying_warm)
@@ -47,7 +55,10 @@ def drop_hold_for_disk(monkeypatch):
     monkeypatch.setattr(PrefixCache, "unhold", lambda self, checkpoint: None)
 
 
-@pytest.mark.parametrize("sabotage", [drop_restore, drop_pin, drop_cold_bit, drop_hold_for_disk])
+@pytest.mark.parametrize(
+    "sabotage",
+    [drop_restore, drop_restore_check, drop_page_changes, drop_pin, drop_cold_bit, drop_hold_for_disk],
+)
 def test_simulation_notices_a_missing_safeguard(sabotage, monkeypatch):
     sabotage(monkeypatch)
     with pytest.raises(AssertionError):

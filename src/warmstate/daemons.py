@@ -4,11 +4,14 @@ The standard ThreadPoolExecutor refuses work once the interpreter begins to exit
 engine that was never closed finishes its step and flushes its cache.
 """
 
+import logging
 import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
+
+log = logging.getLogger("warmstate")
 
 T = TypeVar("T")
 
@@ -18,6 +21,11 @@ def resolve(future: Future[T], function: Callable[[], T]) -> None:
         future.set_result(function())
     except Exception as error:
         future.set_exception(error)
+
+
+def _log_failure(future: Future[Any]) -> None:
+    if error := future.exception():
+        log.error("work in the background failed", exc_info=error)
 
 
 class DaemonPool:
@@ -32,6 +40,10 @@ class DaemonPool:
         self._calls.put((future, lambda: function(*arguments)))
         return future
 
+    def start(self, function: Callable[..., object], *arguments: Any) -> None:
+        """For work whose result nobody reads. A failure is logged."""
+        self.submit(function, *arguments).add_done_callback(_log_failure)
+
     def shutdown(self) -> None:
         """Waits for what was submitted."""
         for _ in self._threads:
@@ -42,3 +54,4 @@ class DaemonPool:
     def _work(self) -> None:
         while call := self._calls.get():
             resolve(*call)
+            del call  # or an idle thread would keep its last call's arguments alive

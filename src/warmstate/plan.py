@@ -9,12 +9,14 @@ from warmstate.sampling import Sampling
 
 NO_SLOT = -1
 
+Mask = NDArray[np.int32]  # one bit a token of the vocabulary
+
 
 @dataclass(slots=True)
 class LinearStateCacheOp:
-    """One row's dealings with recurrent state. An empty hash asks for nothing."""
+    """One span's dealings with recurrent state. A hash asks for something, and a slot grants it."""
 
-    linear_state_id: int = NO_SLOT  # the live slot, which the row overwrites
+    linear_state_id: int = NO_SLOT  # the live slot, which the span overwrites
     restore_prefix_hash: bytes = b""
     restore_src_slot_id: int = NO_SLOT
     save_prefix_hash: bytes = b""
@@ -23,7 +25,7 @@ class LinearStateCacheOp:
 
 @dataclass(slots=True)
 class Span:
-    """The tokens [start, stop) of a sequence, to run as one row of a step."""
+    """The tokens [start, stop) of a sequence, which run in one state slot."""
 
     start: int
     stop: int
@@ -32,23 +34,42 @@ class Span:
 
 
 @dataclass(slots=True)
-class Draw:
-    """How to choose the token that follows a chunk."""
+class NewSequence:
+    """What the worker is told once, with a sequence's first chunk."""
 
     sampling: Sampling
     prompt_length: int
-    history: NDArray[np.int32] | None = None  # every token so far, if a penalty needs them
-    allowed: NDArray[np.int32] | None = None  # one bit a token, if a grammar restricts them
+    earlier_tokens: NDArray[np.int32] | None = None  # those before the chunk, if a penalty counts them
+
+
+@dataclass(slots=True)
+class PageChange:
+    """The page table keeps its first `kept` entries, and goes on with `pages`."""
+
+    kept: int
+    pages: NDArray[np.int32]
 
 
 @dataclass(slots=True)
 class Chunk:
-    """One sequence's share of a step: consecutive rows, each starting from the slot of the one before."""
+    """One sequence's share of a step. Each of its tokens is one row of the step's activations."""
 
+    sequence: int  # the number under which the worker remembers it
     tokens: NDArray[np.int32]
-    pages: NDArray[np.int32]  # the page table, from position 0
-    spans: list[Span]
-    draw: Draw | None = None
+    positions: NDArray[np.int32]  # for rotary embeddings; where the KV goes is for the spans to say
+    spans: list[Span]  # consecutive, each starting from the state that the one before saved
+    output_rows: tuple[int, ...] = ()  # the rows, counted within the chunk, after which a token is sampled
+    masks: tuple[Mask | None, ...] = ()  # for each output row: the tokens allowed, or None for any
+    new_sequence: NewSequence | None = None
+    page_change: PageChange | None = None
+
+    @property
+    def start(self) -> int:
+        return self.spans[0].start
+
+    @property
+    def stop(self) -> int:
+        return self.spans[-1].stop
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +97,7 @@ class Transfer:
 @dataclass(slots=True)
 class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)
+    ended_sequences: list[int] = field(default_factory=list)
     loads: list[Transfer] = field(default_factory=list)
     stores: list[Transfer] = field(default_factory=list)
     release_extents: list[int] = field(default_factory=list)
@@ -99,10 +121,16 @@ class TransferResult:
 
 
 @dataclass(slots=True)
+class ChunkResult:
+    samples: list[Sample] = field(default_factory=list)  # one for each output row
+    unrestored_span: int | None = None  # the first that had no state to start from: the chunk did not run
+    error: str | None = None  # the chunk ran, but no token could be sampled
+
+
+@dataclass(slots=True)
 class StepResult:
-    samples: dict[int, Sample] = field(default_factory=dict)  # by chunk
-    failed: dict[int, int] = field(default_factory=dict)  # by chunk: the first row with no state to restore
-    errors: dict[int, str] = field(default_factory=dict)  # by chunk: why no token could be drawn
+    chunks: list[ChunkResult] = field(default_factory=list)  # in the plan's order
+    fault: str | None = None  # the forward pass raised this, so no chunk's pages or slots can be trusted
     transfers: list[TransferResult] = field(default_factory=list)  # those that ended since the last step
     state_copies: int = 0
     seconds: float = 0.0

@@ -37,7 +37,7 @@ class Sampling:
             check_number("logit_bias", bias, -100, 100)
 
     @property
-    def needs_history(self) -> bool:
+    def has_penalties(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
@@ -45,4 +45,5 @@ def check_number(name: str, value: object, low: float, high: float, whole: bool 
     kinds = int if whole else int | float
     if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:
         limits = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise RequestError(f"{name} must be a {'whole ' * whole}number {limits}, not {value!r}", name)
+        kind = "a whole number" if whole else "a number"
+        raise RequestError(f"{name} must be {kind} {limits}, not {value!r}", name)

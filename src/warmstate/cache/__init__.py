@@ -1,9 +1,9 @@
 """A prefix cache for hybrid models that holds no tensors. See docs/library.md."""
 
 from warmstate.cache.accounts import accounts
+from warmstate.cache.allocator import CacheSpec
 from warmstate.cache.lease import Lease, Match
 from warmstate.cache.placement import Keep, Kind, Placement, PromptLayout, Proposal
-from warmstate.cache.pools import CacheSpec
 from warmstate.cache.prefix_cache import PrefixCache
 from warmstate.plan import LinearStateCacheOp, Span
 

@@ -1,13 +1,13 @@
 """The checkpoint table: digest to slot, with the pins that keep a slot from being reused."""
 
-from warmstate.cache.pools import Memory
+from warmstate.cache.allocator import Allocator
 from warmstate.cache.tokens import PrefixKey
 from warmstate.cache.tree import Checkpoint, Node
 
 
 class CheckpointTable:
-    def __init__(self, memory: Memory) -> None:
-        self._memory = memory
+    def __init__(self, allocator: Allocator) -> None:
+        self._allocator = allocator
         self.by_digest: dict[bytes, Checkpoint] = {}
         self.unpinned = 0
 
@@ -22,7 +22,7 @@ class CheckpointTable:
         checkpoint.node.checkpoint = None
         if not checkpoint.pins:
             self.unpinned -= 1
-            self._memory.free_slot(checkpoint.slot)
+            self._allocator.free_slot(checkpoint.slot)
 
     def pin(self, checkpoint: Checkpoint) -> None:
         self.unpinned -= not checkpoint.pins
@@ -35,4 +35,4 @@ class CheckpointTable:
         if checkpoint.valid:
             self.unpinned += 1
         else:
-            self._memory.free_slot(checkpoint.slot)
+            self._allocator.free_slot(checkpoint.slot)

@@ -9,9 +9,9 @@ import math
 from collections import Counter, OrderedDict
 from itertools import chain, count, islice
 
+from warmstate.cache.allocator import Allocator
 from warmstate.cache.checkpoints import CheckpointTable
 from warmstate.cache.hints import Hints
-from warmstate.cache.pools import Memory
 from warmstate.cache.tree import Node, RadixTree
 from warmstate.cache.value import Policy
 
@@ -23,11 +23,16 @@ Entry = tuple[float, int, Node]
 
 class Evictor:
     def __init__(
-        self, memory: Memory, tree: RadixTree, table: CheckpointTable, policy: Policy, counts: Counter[str]
+        self,
+        allocator: Allocator,
+        tree: RadixTree,
+        table: CheckpointTable,
+        policy: Policy,
+        counts: Counter[str],
     ) -> None:
         self.policy = policy
-        self.hints = Hints(memory.spec, on_lapse=self.consider)
-        self._memory, self._tree, self._table, self._counts = memory, tree, table, counts
+        self.hints = Hints(allocator.spec, on_lapse=self.consider)
+        self._allocator, self._tree, self._table, self._counts = allocator, tree, table, counts
         self._speculative: list[Entry] = []  # and KV that no checkpoint can use
         self._proven: list[Entry] = []
         self._current: OrderedDict[Node, int] = OrderedDict()  # each candidate's latest entry, stalest first
@@ -59,7 +64,7 @@ class Evictor:
 
     def next_victims(self, limit: int) -> list[tuple[float, int]]:
         """The cheapest leaves, each with its unbranched chain: their worth, and the bytes that they hold."""
-        spec, entries = self._memory.spec, chain(self._speculative, self._proven)
+        spec, entries = self._allocator.spec, chain(self._speculative, self._proven)
         worths = {
             node: max(0.0, worth) for worth, serial, node in entries if self._current.get(node) == serial
         }
@@ -85,11 +90,11 @@ class Evictor:
         override_hints: bool = False,
     ) -> bool:
         """Evict entries worth at most `worth` until the pages and slots fit. Says whether they do."""
-        if self._memory.fits(pages, slots):
+        if self._allocator.fits(pages, slots):
             return True
         if not self._could_fit(pages, slots):
             return False
-        while not self._memory.fits(pages, slots):
+        while not self._allocator.fits(pages, slots):
             if victim := self._cheapest(worth, speculative):
                 self.evict(victim)
             elif override_hints and self.hints.expiry:
@@ -103,12 +108,12 @@ class Evictor:
         self._current.pop(node, None)
         if node.checkpoint:
             self._table.remove(node.checkpoint)
-            self._counts["evicted_checkpoints"] += bool(self._memory.spec.state_bytes)
+            self._counts["evicted_checkpoints"] += bool(self._allocator.spec.state_bytes)
         while node.parent is not None and not (node.live_children or node.lock_ref or node.checkpoint):
             self._current.pop(node, None)
             self._counts["evicted_tokens"] += node.length
             self._counts["prewarm_wasted_tokens"] += node.length * node.prewarmed
-            self._memory.free_pages(self._tree.take_pages(node))
+            self._allocator.free_pages(self._tree.take_pages(node))
             node = node.parent
         self.consider(node)
         self._tree.trim_ghosts()
@@ -127,9 +132,9 @@ class Evictor:
 
     def _could_fit(self, pages: int, slots: int) -> bool:
         """Asked first, so that nothing is evicted for a request that locks and pins rule out anyway."""
-        spec, memory = self._memory.spec, self._memory
-        tokens = (memory.used_pages + pages) * spec.page_size - self._tree.evictable_size
-        slots += memory.slots.used - self._table.unpinned
+        spec, allocator = self._allocator.spec, self._allocator
+        tokens = (allocator.used_pages + pages) * spec.page_size - self._tree.evictable_size
+        slots += allocator.slots.used - self._table.unpinned
         needed = tokens * spec.kv_bytes_per_token + slots * spec.state_bytes
         return tokens <= spec.max_tokens and needed <= spec.budget_bytes
 
@@ -140,7 +145,7 @@ class Evictor:
         is_leaf = not node.live_children and not node.lock_ref
         if node.checkpoint is None:
             return -1.0 if is_leaf else None
-        if node.checkpoint.pins or not (is_leaf or self._memory.spec.state_bytes):
+        if node.checkpoint.pins or not (is_leaf or self._allocator.spec.state_bytes):
             return None
         return self.policy.worth(node)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from warmstate.cache.pools import CacheSpec
+from warmstate.cache.allocator import CacheSpec
 from warmstate.cache.tree import Node
 
 KEPT_SHARE = 0.5

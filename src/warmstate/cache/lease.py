@@ -6,7 +6,7 @@ from warmstate.cache.placement import Keep, Kind, PromptLayout
 from warmstate.cache.reuse import Lineage
 from warmstate.cache.tokens import Ids, PrefixHasher, PrefixKey, TokenList
 from warmstate.cache.tree import Checkpoint, Node
-from warmstate.plan import NO_SLOT
+from warmstate.plan import NO_SLOT, Span
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,6 @@ class Save:
     key: PrefixKey
     kind: Kind
     granted: bool = False
-    slot: int = NO_SLOT
     replacement: int = NO_SLOT
     rolling: bool = False
 
@@ -43,10 +42,11 @@ class Lease:
     """
 
     tokens: TokenList
+    salt: str
     prompt_length: int
     layout: PromptLayout
     match: Match
-    pages: Ids  # the token-to-page table
+    pages: Ids  # the token-to-page table: replaced when it changes, never written to
     computed: int
     last_node: Node
     slot: int
@@ -58,8 +58,9 @@ class Lease:
     proposals: dict[int, Kind] = field(default_factory=dict)  # in the prompt, and not reached yet
     keep: list[Keep] = field(default_factory=list)
     rungs: list[Checkpoint] = field(default_factory=list)  # saved while decoding, to be thinned out
-    step_stop: int | None = None  # set from `prepare` until `commit` or `discard`
+    step_stop: int | None = None  # set from `prepare` until `commit` or `fail`
     step_saves: list[Save] = field(default_factory=list)
+    step_spans: list[Span] = field(default_factory=list)
 
     @property
     def cache_protected_len(self) -> int:

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from warmstate.cache.allocator import Allocator, CacheSpec
 from warmstate.cache.checkpoints import CheckpointTable
 from warmstate.cache.eviction import Evictor
 from warmstate.cache.lease import Lease, Match
 from warmstate.cache.matching import MatchResult, match_prefix, survey
 from warmstate.cache.placement import DefaultPlacement, Kind, Placement, PromptLayout
-from warmstate.cache.pools import CacheSpec, Memory
 from warmstate.cache.promotion import Promoter
 from warmstate.cache.reuse import Lineage, ReuseModel, cohort_of
 from warmstate.cache.tokens import Ids, PrefixHasher, TokenList, as_ids
@@ -44,18 +44,18 @@ class PrefixCache:
         self.enabled = enabled
         self.counts: Counter[str] = Counter()
         self.leases: dict[Lease, None] = {}
-        self.memory = Memory(spec)
-        self.table = CheckpointTable(self.memory)
+        self.allocator = Allocator(spec)
+        self.table = CheckpointTable(self.allocator)
         self._stateful = spec.state_bytes > 0
         self.reuse = ReuseModel()
         self._placement = placement or DefaultPlacement()
         ghost_bytes = int(np.clip(GHOST_SHARE * spec.budget_bytes, *GHOST_BYTES_RANGE))
         self.tree = RadixTree(spec.page_size, ghost_bytes, on_forget=self.reuse.retire)
         self.evictor = Evictor(
-            self.memory, self.tree, self.table, POLICIES[policy](spec, self.reuse), self.counts
+            self.allocator, self.tree, self.table, POLICIES[policy](spec, self.reuse), self.counts
         )
         self.promoter = Promoter(
-            self.memory, self.tree, self.table, self.evictor, self.reuse, self._placement, self.counts
+            self.allocator, self.tree, self.table, self.evictor, self.reuse, self._placement, self.counts
         )
 
     def peek(self, tokens: Sequence[int] | Ids, salt: str = "") -> Match:
@@ -76,10 +76,11 @@ class PrefixCache:
         tokens = tokens if isinstance(tokens, TokenList) else TokenList(tokens)
         if not 0 < len(tokens) <= self.spec.max_tokens:
             raise ValueError(f"a prompt must have 1 to {self.spec.max_tokens} tokens, not {len(tokens)}")
-        is_turn = resumed_prompt_length is None and not prewarm
+        is_arrival = resumed_prompt_length is None and not prewarm
         found = match_prefix(self.tree, tokens.ids, salt, self._stateful)
         lease = Lease(
             tokens=tokens,
+            salt=salt,
             prompt_length=resumed_prompt_length or len(tokens),
             layout=layout or PromptLayout(),
             match=found.match,
@@ -88,7 +89,7 @@ class PrefixCache:
             last_node=found.last_node,
             slot=NO_SLOT,
             hasher=PrefixHasher(salt),
-            lineage=_lineage(found, len(tokens), is_turn),
+            lineage=_lineage(found, len(tokens), is_arrival),
             prewarm=prewarm,
         )
         self.tree.inc_lock_ref(lease.last_node)
@@ -99,10 +100,10 @@ class PrefixCache:
         if not self._grow(lease, len(tokens) + headroom, slots=1):
             self._let_go(lease)
             return None
-        lease.slot = self.memory.take_slot()
+        lease.slot = self.allocator.take_slot()
         if self.enabled:
             self._plan_saves(lease)
-            if is_turn:
+            if is_arrival:
                 self._learn_from(lease, found)
         return lease
 
@@ -120,40 +121,51 @@ class PrefixCache:
             lease.proposals[position] = min(kind, lease.proposals.get(position, kind))
 
     def prepare(self, lease: Lease, stop: int | None = None) -> list[Span]:
-        """Build and resolve: the rows that take the sequence to `stop`. Run them in order, then `commit`."""
+        """Build and resolve: the spans that take the sequence to `stop`. Run them in order, then `commit`."""
         stop = len(lease.tokens) if stop is None else stop
         capacity = min(len(lease.tokens), len(lease.pages) * self.spec.page_size)
         if lease.step_stop is not None or not lease.computed < stop <= capacity:
             raise ValueError(f"cannot run to {stop}: commit the last step, then extend and reserve first")
         lease.step_stop = stop
-        lease.step_saves = self.promoter.build(lease, stop) if self.enabled else []
-        return self.promoter.resolve(lease, lease.step_saves, stop)
+        op = self.promoter.build_restore(lease)
+        lease.step_saves = self.promoter.build_saves(lease, stop) if self.enabled else []
+        lease.step_spans = self.promoter.resolve(lease, op, lease.step_saves, stop)
+        return list(lease.step_spans)
 
     def commit(self, lease: Lease) -> None:
-        """The prepared rows ran. This may rewrite `lease.pages`, and give the lease another slot."""
+        """The prepared spans ran. This may rewrite `lease.pages`, and give the lease another slot."""
         if lease.step_stop is None:
             raise ValueError("nothing was prepared")
-        start, saves = lease.computed, lease.step_saves
-        lease.computed, lease.step_stop, lease.step_saves = lease.step_stop, None, []
-        if self.enabled and (saves or start < lease.prompt_length):
+        ran_prompt_tokens = lease.computed < lease.prompt_length
+        lease.computed = lease.step_stop
+        if self.enabled and (lease.step_saves or ran_prompt_tokens):
             self.cache_unfinished_req(lease)
-        self.promoter.commit(lease, saves)
+        self.promoter.commit(lease, lease.step_saves, lease.step_spans)
+        lease.step_stop = None
+        lease.step_saves = []
+        lease.step_spans = []
         if lease.proposals:
             lease.proposals = {p: kind for p, kind in lease.proposals.items() if p > lease.computed}
         self._honour_hints(lease)
 
     def fail(self, lease: Lease, invalidate: bool = True) -> None:
-        """A prepared row could not be restored. Ends the lease, and caches nothing of that step."""
-        self.promoter.cancel(lease.step_saves)
+        """A prepared span could not be restored. Ends the lease, and caches nothing of that step."""
         self.counts["failed_restores"] += 1
         if invalidate and lease.pinned and lease.pinned.valid:
             self.table.remove(lease.pinned)
             self.evictor.hints.drop(lease.pinned.node)
+        self.abandon(lease)
+
+    def abandon(self, lease: Lease) -> None:
+        """The prepared spans may have run in part. Ends the lease, and caches nothing of that step."""
+        self.promoter.cancel(lease.step_saves)
         self._let_go(lease)
 
     def adopt(self, lease: Lease, length: int) -> None:
         """The lease's pages and live slot were filled up to `length` from outside, such as from disk."""
+        # As if its last token had just run, so that the state is saved in the usual way.
         lease.computed = length - 1
+        lease.linear_state_initialized = self._stateful
         lease.proposals = {p: kind for p, kind in lease.proposals.items() if p >= length}
         lease.proposals.setdefault(length, Kind.BRANCH)
         self.prepare(lease, length)
@@ -201,7 +213,7 @@ class PrefixCache:
             for node, end in self.tree.walk(old, tokens):
                 assert node.pages is not None
                 lease.pages[(end - node.length) // page_size : end // page_size] = node.pages
-            self.memory.free_pages(np.concatenate(duplicates))
+            self.allocator.free_pages(np.concatenate(duplicates))
         self.tree.inc_lock_ref(lease.last_node)
         self.tree.dec_lock_ref(old)
 
@@ -223,8 +235,8 @@ class PrefixCache:
     def _let_go(self, lease: Lease) -> None:
         del self.leases[lease]
         self.promoter.unpin(lease)
-        self.memory.free_slot(lease.slot)
-        self.memory.free_pages(lease.pages[lease.cache_protected_len // self.spec.page_size :])
+        self.allocator.free_slot(lease.slot)
+        self.allocator.free_pages(lease.pages[lease.cache_protected_len // self.spec.page_size :])
         self.tree.dec_lock_ref(lease.last_node)
         self.evictor.consider_path(lease.last_node)
 
@@ -237,7 +249,7 @@ class PrefixCache:
         alone = len(self.leases) == 1 and not lease.prewarm
         if not self.evictor.make_room(pages, slots, worth, override_hints=alone):
             return False
-        lease.pages = np.concatenate([lease.pages, self.memory.take_pages(pages)])
+        lease.pages = np.concatenate([lease.pages, self.allocator.take_pages(pages)])
         return True
 
     def _plan_saves(self, lease: Lease) -> None:
@@ -273,10 +285,10 @@ class PrefixCache:
                 self.counts["prewarm_used_tokens"] += node.length
 
 
-def _lineage(found: MatchResult, length: int, is_turn: bool) -> Lineage:
+def _lineage(found: MatchResult, length: int, is_arrival: bool) -> Lineage:
     """A prompt that is the first to reuse a mark continues that conversation. Later ones only share it."""
     mark = found.deepest_mark
-    if mark and not is_turn:
+    if mark and not is_arrival:
         return mark.lineage
     continues = mark is not None and mark.kind not in (Kind.SYSTEM, Kind.BRANCH) and mark.reuses < 2
     return Lineage(mark.lineage.turn + 1 if mark and continues else 0, length - found.match.seen)

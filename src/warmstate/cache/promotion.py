@@ -6,11 +6,11 @@ The mechanism and its names come from xLLM's linear-state prefix cache.
 from collections import Counter
 from collections.abc import Callable
 
+from warmstate.cache.allocator import Allocator
 from warmstate.cache.checkpoints import CheckpointTable
 from warmstate.cache.eviction import Evictor
 from warmstate.cache.lease import Lease, Save
 from warmstate.cache.placement import Kind, Placement, rung_has_expired
-from warmstate.cache.pools import Memory
 from warmstate.cache.reuse import ReuseModel, cohort_of
 from warmstate.cache.tokens import PrefixKey
 from warmstate.cache.tree import Checkpoint, Node, RadixTree
@@ -20,7 +20,7 @@ from warmstate.plan import NO_SLOT, LinearStateCacheOp, Span
 class Promoter:
     def __init__(
         self,
-        memory: Memory,
+        allocator: Allocator,
         tree: RadixTree,
         table: CheckpointTable,
         evictor: Evictor,
@@ -28,15 +28,28 @@ class Promoter:
         placement: Placement,
         counts: Counter[str],
     ) -> None:
-        self._memory, self._tree, self._table, self._evictor = memory, tree, table, evictor
-        self._reuse, self._placement, self._counts = reuse, placement, counts
-        self._stateful = memory.spec.state_bytes > 0
+        self._allocator = allocator
+        self._tree = tree
+        self._table = table
+        self._evictor = evictor
+        self._reuse = reuse
+        self._placement = placement
+        self._counts = counts
+        self._stateful = allocator.spec.state_bytes > 0
         self._in_batch: set[bytes] = set()
         self.on_save: Callable[[Checkpoint], None] = lambda checkpoint: None
 
-    def build(self, lease: Lease, stop: int) -> list[Save]:
+    def build_restore(self, lease: Lease) -> LinearStateCacheOp:
+        """A cold slot that goes on from cached tokens asks for their state. Its slot is not known yet."""
+        op = LinearStateCacheOp(lease.slot)
+        if self._stateful and not lease.linear_state_initialized and lease.computed > 0:
+            op.restore_prefix_hash = lease.hasher.key(lease.tokens.ids, lease.computed).digest
+        return op
+
+    def build_saves(self, lease: Lease, stop: int) -> list[Save]:
         """The saves wanted in (computed, stop]. Tokens give their hashes; no slot is known yet."""
-        page_size, start = self._memory.spec.page_size, lease.computed
+        page_size = self._allocator.spec.page_size
+        start = lease.computed
         kinds = {position: kind for position, kind in lease.proposals.items() if start < position <= stop}
         rolling = set()
         if self._stateful and stop > lease.prompt_length:
@@ -56,35 +69,34 @@ class Promoter:
             for position, kind in sorted(kinds.items())
         ]
 
-    def resolve(self, lease: Lease, saves: list[Save], stop: int) -> list[Span]:
-        """Grant what saves can be had, and cut the chunk into rows at them."""
+    def resolve(self, lease: Lease, op: LinearStateCacheOp, saves: list[Save], stop: int) -> list[Span]:
+        """Turn hashes into slots, and cut the chunk into spans at the saves that are granted."""
+        if source := self._table.by_digest.get(op.restore_prefix_hash):
+            op.restore_src_slot_id = source.slot
+            if source is not lease.pinned:  # the pinned one was invalidated, and has been computed again
+                self.unpin(lease)
+                self.pin(lease, source)
         for save in sorted(saves, key=lambda save: save.kind):
             if refusal := self._reserve(lease, save):
                 self._counts[f"skipped_saves_{refusal}"] += 1
-        op = LinearStateCacheOp(lease.slot)
-        if lease.pinned:
-            op.restore_prefix_hash = lease.pinned.key.digest
-            source = self._table.by_digest.get(op.restore_prefix_hash)
-            op.restore_src_slot_id = source.slot if source is lease.pinned else NO_SLOT
         spans = [Span(lease.computed, stop, op, lease.linear_state_initialized)]
-        for save in saves:
-            if not (save.granted and self._stateful):
-                continue
-            row = spans[-1]
-            row.stop = save.key.length
-            row.op.save_prefix_hash = save.key.digest
-            row.op.save_dst_slot_id = save.slot = row.op.linear_state_id
-            if row.stop < stop:
-                op = LinearStateCacheOp(save.replacement, save.key.digest, save.slot)
-                spans.append(Span(row.stop, stop, op, linear_state_initialized=False))
+        for save in saves if self._stateful else ():
+            span = spans[-1]
+            if save.granted or save.key.length == stop:
+                span.stop = save.key.length
+                span.op.save_prefix_hash = save.key.digest
+            if save.granted:
+                span.op.save_dst_slot_id = span.op.linear_state_id
+            if span.stop < stop:
+                op = LinearStateCacheOp(save.replacement, span.op.save_prefix_hash, span.op.save_dst_slot_id)
+                spans.append(Span(span.stop, stop, op, linear_state_initialized=False))
         return spans
 
-    def commit(self, lease: Lease, saves: list[Save]) -> None:
-        """After the forward pass, and after the tree took the step's KV: slots change hands, none
-        is copied.
-        """
+    def commit(self, lease: Lease, saves: list[Save], spans: list[Span]) -> None:
+        """Slots change hands, and none is copied. The tree must have taken the step's KV."""
         self.unpin(lease)
         lease.linear_state_initialized = self._stateful
+        saved_slots = {span.op.save_prefix_hash: span.op.save_dst_slot_id for span in spans}
         for save in saves:
             node = self._tree.split(lease.last_node, save.key.length)
             fresh = node.mark is None
@@ -92,7 +104,8 @@ class Promoter:
             if not save.granted:
                 continue
             self._in_batch.discard(save.key.digest)
-            checkpoint = self.promote(save.key, save.slot, node)
+            slot = saved_slots[save.key.digest] if self._stateful else NO_SLOT
+            checkpoint = self.promote(save.key, slot, node)
             lease.slot = save.replacement
             if self._stateful and save.key.length == lease.computed:
                 lease.linear_state_initialized = False
@@ -104,11 +117,11 @@ class Promoter:
         for save in saves:
             if save.granted:
                 self._in_batch.discard(save.key.digest)
-                self._memory.free_slot(save.replacement)
+                self._allocator.free_slot(save.replacement)
 
     def promote(self, key: PrefixKey, slot: int, node: Node) -> Checkpoint:
         if node.checkpoint:  # another sequence got there in the same step
-            self._memory.free_slot(slot)
+            self._allocator.free_slot(slot)
             return node.checkpoint
         checkpoint = self._table.add(key, slot, node)
         self._counts["promotions"] += self._stateful
@@ -139,12 +152,12 @@ class Promoter:
             return "duplicate"
         if save.key.digest in self._table.by_digest:
             return "cached"
-        if not self._memory.fits(0, 1):
+        if not self._allocator.fits(0, 1):
             cohort = cohort_of(save.kind, lease.lineage)
             worth = self._evictor.policy.worth_of_save(cohort, save.key.length, lease.last_node)
             if not self._evictor.make_room(0, 1, worth, speculative=save.kind.speculative):
                 return "no_slot"
-        save.granted, save.replacement = True, self._memory.take_slot()
+        save.granted, save.replacement = True, self._allocator.take_slot()
         self._in_batch.add(save.key.digest)
         return None
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from warmstate.cache.allocator import CacheSpec
 from warmstate.cache.placement import Kind
-from warmstate.cache.pools import CacheSpec
 from warmstate.cache.reuse import Cohort, ReuseModel
 from warmstate.cache.tree import Node
 

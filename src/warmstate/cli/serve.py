@@ -40,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from warmstate.engine.assets import Assets, find_model
     from warmstate.engine.frontend import Frontend, read_template
-    from warmstate.engine.loop import StepLoop
+    from warmstate.engine.supervisor import Supervisor
     from warmstate.replay.recorder import Recorder
     from warmstate.server.listener import bind
 
@@ -66,8 +66,8 @@ def run(arguments: argparse.Namespace) -> None:
         else:
             # The web framework is slow to import, and the first line of progress should not wait for it.
             import_server = partial(import_module, "warmstate.server.run")
-            service = loop = StepLoop(model, options, isolated=True, meanwhile=import_server)
-            assets = loop.assets
+            service = supervisor = Supervisor(model, options, isolated=True, meanwhile=import_server)
+            assets = supervisor.assets
         with contextlib.closing(service):
             from warmstate.server.app import ServerOptions
             from warmstate.server.run import serve

@@ -16,7 +16,7 @@ from warmstate.errors import RequestError, StorageError, WarmstateError
 
 if TYPE_CHECKING:
     from warmstate.engine.frontend import Generation, Reply
-    from warmstate.engine.loop import StepLoop
+    from warmstate.engine.supervisor import Supervisor
 
 PROGRESS_SECONDS = 0.5
 
@@ -37,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from warmstate.engine.assets import find_model
     from warmstate.engine.frontend import Frontend, read_template
-    from warmstate.engine.loop import StepLoop
+    from warmstate.engine.supervisor import Supervisor
 
     if not arguments.cache_dir:
         raise WarmstateError("warm needs --cache-dir: that is where its work is kept")
@@ -45,8 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
     if not records:
         raise WarmstateError(f"{arguments.file} holds no prompts")
     read_template(options)
-    with contextlib.closing(StepLoop(find_model(arguments.model, options), options)) as loop:
-        frontend, replies = Frontend(loop, loop.assets, options), []
+    with contextlib.closing(Supervisor(find_model(arguments.model, options), options)) as supervisor:
+        frontend, replies = Frontend(supervisor, supervisor.assets, options), []
         for where, record in records:  # all are checked before any is computed
             try:
                 replies.append(frontend.prepare(_generation(record, arguments)))
@@ -54,8 +54,8 @@ def run(arguments: argparse.Namespace) -> None:
                 raise WarmstateError(f"{where}: {error}") from error
         total = sum(len(reply.job.tokens) for reply in replies)
         with tqdm(total=total, desc="warming", unit=" tokens") as bar:
-            cached = sum(_compute(loop, reply, bar) for reply in replies)
-        status = loop.status()
+            cached = sum(_compute(supervisor, reply, bar) for reply in replies)
+        status = supervisor.status()
         if not status["disk_writable"]:
             raise StorageError(f"could not write to {arguments.cache_dir}")
         print(
@@ -77,19 +77,19 @@ def _generation(record: Any, arguments: argparse.Namespace) -> "Generation":
     return Generation(given, settings, namespace, read_output_format(request.body))
 
 
-def _compute(loop: "StepLoop", reply: "Reply", bar: "tqdm[Any]") -> int:
+def _compute(supervisor: "Supervisor", reply: "Reply", bar: "tqdm[Any]") -> int:
     def computed() -> int:
-        return int(loop.status()["counts"].get("computed_tokens", 0))
+        return int(supervisor.snapshot()["counts"].get("computed_tokens", 0))
 
     updates: queue.SimpleQueue[Any] = queue.SimpleQueue()
     start, before, update = bar.n, computed(), None
-    loop.submit([(reply.job, updates.put)])
+    supervisor.submit([(reply.job, updates.put)])
     while update is None or update.is_early:
         try:
             update = updates.get(timeout=PROGRESS_SECONDS)
         except queue.Empty:
             bar.update(start + computed() - before - bar.n)
     cached = reply.read(update).cache.restored_tokens
-    loop.flush()
+    supervisor.flush()
     bar.update(start + len(reply.job.tokens) - bar.n)
     return cached

@@ -1,4 +1,4 @@
-"""One data-parallel rank: a step loop with its own cache, inside a Ray Serve replica."""
+"""One data-parallel rank: an engine with its own cache, inside a Ray Serve replica."""
 
 import asyncio
 import contextlib
@@ -14,9 +14,9 @@ from ray import serve
 from warmstate.cache.reuse import Evidence
 from warmstate.cluster.local_ray import confine_replica
 from warmstate.engine.assets import find_model
-from warmstate.engine.jobs import Job, Limits, Update
-from warmstate.engine.loop import StepLoop
+from warmstate.engine.jobs import Job, Limits, Submission, Update
 from warmstate.engine.options import EngineOptions
+from warmstate.engine.supervisor import Supervisor
 
 REMEMBERED_ORIGINS = 256
 
@@ -26,13 +26,14 @@ class Replica:
         if local:
             confine_replica()
         self._serial = count()
+        self._submissions: dict[str, Submission] = {}  # by job id
         self._origins: deque[str] = deque(maxlen=REMEMBERED_ORIGINS)
         if options.cache_dir:
             rank = serve.get_replica_context().rank
             options = replace(
                 options, cache_dir=Path(options.cache_dir) / f"replica-{getattr(rank, 'rank', rank)}"
             )
-        self._loop = StepLoop(find_model(model, options), options, isolated=True)
+        self._supervisor = Supervisor(find_model(model, options), options, isolated=True)
 
     async def generate(self, job: Job) -> AsyncIterator[list[Update]]:
         """In batches, since each message costs Ray about a millisecond."""
@@ -43,7 +44,8 @@ class Replica:
                 loop.call_soon_threadsafe(updates.put_nowait, update)
 
         self._origins.append(job.id)
-        cancel = await asyncio.to_thread(self._loop.submit, [(job, listen)])
+        submission = await asyncio.to_thread(self._supervisor.submit, [(job, listen)])
+        self._submissions[job.id] = submission
         try:
             while True:
                 batch = [await updates.get(), *(updates.get_nowait() for _ in range(updates.qsize()))]
@@ -51,32 +53,44 @@ class Replica:
                 if batch[-1].finish_reason:
                     return
         finally:
-            cancel()
+            submission.cancel()
+            self._submissions.pop(job.id, None)
+
+    async def set_paused(self, job_ids: list[str], paused: bool) -> None:
+        """Every replica is told."""
+        for submission in filter(None, map(self._submissions.get, job_ids)):
+            if paused:
+                submission.pause()
+            else:
+                submission.resume()
 
     async def prewarm(self, job: Job, conversation_length: int) -> None:
         """Every replica is told. The one that wrote the reply has the conversation."""
         if job.id in self._origins:
-            self._loop.prewarm(job, conversation_length)
+            self._supervisor.prewarm(job, conversation_length)
 
     async def limits(self) -> Limits:
-        return self._loop.limits
+        return self._supervisor.limits
 
-    async def status(self, salt_prefix: str | None) -> dict[str, Any]:
-        return await asyncio.to_thread(self._loop.status, salt_prefix)
+    async def snapshot(self) -> dict[str, Any]:
+        return self._supervisor.snapshot()
+
+    async def status(self, salt_prefix: str | None, own_only: bool) -> dict[str, Any]:
+        return await asyncio.to_thread(self._supervisor.status, salt_prefix, own_only)
 
     async def clear(self, salt_prefix: str) -> None:
-        await asyncio.to_thread(self._loop.clear, salt_prefix)
+        await asyncio.to_thread(self._supervisor.clear, salt_prefix)
 
     async def exchange_evidence(self, pooled: Evidence | None) -> Evidence:
-        return await asyncio.to_thread(self._loop.exchange_evidence, pooled)
+        return await asyncio.to_thread(self._supervisor.exchange_evidence, pooled)
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        return {"serial": next(self._serial), "summary": await asyncio.to_thread(self._loop.summary)}
+        return {"serial": next(self._serial), "summary": await asyncio.to_thread(self._supervisor.summary)}
 
     async def check_health(self) -> None:
-        if self._loop.stopped:
-            raise RuntimeError("the step loop has stopped")
+        if self._supervisor.failure:
+            raise RuntimeError(self._supervisor.failure)
 
     def __del__(self) -> None:  # Ray Serve calls it on an orderly shutdown
         if hasattr(self, "_loop"):
-            self._loop.close()
+            self._supervisor.close()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from warmstate.cache import PromptLayout
-from warmstate.cache.accounts import Summary
+from warmstate.cache.summary import Summary
 from warmstate.cache.tokens import Ids, KeyIndex, PrefixHasher, PrefixKey, anchors
 
 REQUEST_TOKENS = 64  # what any request weighs, for its reply

@@ -1,4 +1,4 @@
-"""Replicas on Ray Serve, behind the interface of one step loop. Ray does membership, health and restarts."""
+"""Replicas on Ray Serve, behind the interface of one engine. Ray does membership, health and restarts."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ import logging
 import threading
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ray
@@ -15,7 +16,8 @@ from warmstate.cache.reuse import pool_evidence
 from warmstate.cluster.local_ray import start_local_ray
 from warmstate.cluster.ray_router import router_config
 from warmstate.cluster.replica import Replica
-from warmstate.engine.jobs import Cancel, Job, Limits, Listener, Update, check_room
+from warmstate.daemons import DaemonPool
+from warmstate.engine.jobs import Job, Limits, Listener, Room, Submission, Update
 from warmstate.engine.options import EngineOptions
 from warmstate.errors import EngineError, ModelError
 from warmstate.sizes import available_cores, available_memory, parse_size
@@ -31,8 +33,11 @@ EXCHANGE_SECONDS = 2.0
 
 class Cluster:
     def __init__(self, model: str, options: EngineOptions, replicas: int, address: str | None) -> None:
-        self._capacity, self._unfinished = replicas * (options.max_running + options.max_queue), 0
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self.failure: str | None = None  # stays so, since Ray never gives up replacing a replica
+        self._room = Room(replicas * (options.max_running + options.max_queue))
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._pauses = DaemonPool(1, "warmstate-pauses")  # one thread, which keeps them in order
         self._relays: set[asyncio.Task[Any]] = set()
         options = replace(options, progress=False, cache_disk=parse_size(options.cache_disk) // replicas)
         try:
@@ -78,7 +83,7 @@ class Cluster:
             ray.shutdown()
             raise ModelError(f"a replica could not start: {_last_line(error)}") from error
         self._streams = self._handle.options(stream=True)
-        self.limits: Limits = min(self._ask_all("limits"), key=lambda limits: limits.max_model_len)
+        self.limits: Limits = min(self._call_all("limits"), key=lambda limits: limits.max_model_len)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="warmstate-relay", daemon=True).start()
         threading.Thread(target=self._pool_evidence, name="warmstate-evidence", daemon=True).start()
@@ -91,37 +96,32 @@ class Cluster:
             and any(each.replica_states.get("RUNNING") for each in application.deployments.values())
         )
 
-    def submit(self, jobs: list[tuple[Job, Listener]]) -> Cancel:
-        with self._lock:
-            if self._closed.is_set():
-                raise EngineError("the engine is closed")
-            check_room(len(jobs), self._unfinished, self._capacity)
-            self._unfinished += len(jobs)
+    def submit(self, jobs: list[tuple[Job, Listener]]) -> Submission:
+        if self._closed.is_set():
+            raise EngineError("the engine is closed")
+        self._room.take(len(jobs))
         relays = [asyncio.run_coroutine_threadsafe(self._relay(*each), self._loop) for each in jobs]
         for relay in relays:
-            relay.add_done_callback(self._count_out)
+            relay.add_done_callback(lambda _: self._room.give_back(1))
 
         def cancel() -> None:
             for relay in relays:
                 relay.cancel()
 
-        return cancel
+        set_paused = partial(self._pauses.start, self._call_all, "set_paused", [job.id for job, _ in jobs])
+        return Submission(cancel, pause=partial(set_paused, True), resume=partial(set_paused, False))
 
     def prewarm(self, job: Job, conversation_length: int) -> None:
-        self._ask_all("prewarm", job, conversation_length)
+        self._call_all("prewarm", job, conversation_length)
 
-    def status(self, salt_prefix: str | None = None) -> dict[str, Any]:
-        parts = self._ask_all("status", salt_prefix)
-        numbers = [{name: value for name, value in part.items() if isinstance(value, int)} for part in parts]
-        total: dict[str, Any] = {name: sum(part.get(name, 0) for part in numbers) for name in numbers[0]}
-        total["counts"] = dict(sum((Counter(part["counts"]) for part in parts), Counter()))
-        total["tree"] = [branch for part in parts for branch in part.get("tree", ())]
-        return total | {
-            "replicas": [own | {"counts": part["counts"]} for own, part in zip(numbers, parts, strict=True)]
-        }
+    def snapshot(self) -> dict[str, Any]:
+        return _add_up(self._call_all("snapshot"))
+
+    def status(self, salt_prefix: str | None = None, own_only: bool = False) -> dict[str, Any]:
+        return _add_up(self._call_all("status", salt_prefix, own_only))
 
     def clear(self, salt_prefix: str = "") -> None:
-        self._ask_all("clear", salt_prefix)
+        self._call_all("clear", salt_prefix)
 
     def close(self) -> None:
         with self._lock:
@@ -136,13 +136,9 @@ class Cluster:
         pooled = None
         while not self._closed.wait(EXCHANGE_SECONDS):
             with contextlib.suppress(EngineError):
-                pooled = pool_evidence(self._ask_all("exchange_evidence", pooled))
+                pooled = pool_evidence(self._call_all("exchange_evidence", pooled))
 
-    def _count_out(self, _: object) -> None:
-        with self._lock:
-            self._unfinished -= 1
-
-    def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
+    def _call_all(self, method: str, *arguments: Any) -> list[Any]:
         try:
             answers = self._handle.broadcast(method, *arguments).results(
                 timeout_s=CONTROL_SECONDS, return_exceptions=True
@@ -199,6 +195,17 @@ class Cluster:
                 elif update.parsed != sent[position].parsed:
                     raise EngineError("the replica that took over answers differently")
                 position += 1
+
+
+def _add_up(statuses: list[dict[str, Any]]) -> dict[str, Any]:
+    numbers = [{name: value for name, value in each.items() if isinstance(value, int)} for each in statuses]
+    total: dict[str, Any] = {name: sum(each.get(name, 0) for each in numbers) for name in numbers[0]}
+    total["counts"] = dict(sum((Counter(each["counts"]) for each in statuses), Counter()))
+    total["tree"] = [branch for each in statuses for branch in each.get("tree", ())]
+    total["replicas"] = [
+        own | {"counts": each["counts"]} for own, each in zip(numbers, statuses, strict=True)
+    ]
+    return total
 
 
 def _last_line(error: BaseException) -> str:

@@ -12,9 +12,9 @@ from warmstate.chat.output_format import read_output_format
 from warmstate.engine.assets import find_model
 from warmstate.engine.frontend import Frontend, Generation, Reply, Settings, read_template
 from warmstate.engine.jobs import Update
-from warmstate.engine.loop import StepLoop
 from warmstate.engine.options import EngineOptions
 from warmstate.engine.results import Completion, Delta
+from warmstate.engine.supervisor import Supervisor
 
 CHAT_OPTIONS = (
     "tools",
@@ -38,10 +38,10 @@ class Engine:
         """`model` and the options are those of `warmstate serve`."""
         settings = EngineOptions(**options)
         read_template(settings)  # a bad one should fail before the weights are read
-        self._loop = StepLoop(find_model(model, settings), settings)
-        self._finaliser = weakref.finalize(self, self._loop.close)
+        self._supervisor = Supervisor(find_model(model, settings), settings)
+        self._finaliser = weakref.finalize(self, self._supervisor.close)
         try:
-            self._frontend = Frontend(self._loop, self._loop.assets, settings)
+            self._frontend = Frontend(self._supervisor, self._supervisor.assets, settings)
         except BaseException:
             self.close()
             raise
@@ -65,11 +65,11 @@ class Engine:
         )
 
     def cache_info(self) -> dict[str, Any]:
-        return self._loop.status()
+        return self._supervisor.status()
 
     def clear_cache(self) -> None:
         """Drop from memory what no running request needs."""
-        self._loop.clear()
+        self._supervisor.clear()
 
     def close(self) -> None:
         self._finaliser()
@@ -82,7 +82,7 @@ class Engine:
 
     def _run(self, reply: Reply) -> Iterator[Delta]:
         updates: queue.SimpleQueue[Update] = queue.SimpleQueue()
-        cancel = self._loop.submit([(reply.job, updates.put)])
+        submission = self._supervisor.submit([(reply.job, updates.put)])
         try:
             while (delta := reply.read(update := updates.get())).completion is None:
                 if not update.is_early:
@@ -90,7 +90,7 @@ class Engine:
             self._frontend.prewarm(reply, delta.completion)
             yield delta
         finally:
-            cancel()
+            submission.cancel()
 
 
 def chat_generation(messages: Messages, options: Mapping[str, Any]) -> Generation:

@@ -1,12 +1,10 @@
-"""What goes into the step loop and what comes out.
-
-It is plain data, so the loop may be on another machine.
-"""
+"""What goes into the engine and what comes out. Jobs and updates are plain data, so they can travel."""
 
 import secrets
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from warmstate.cache import Match, PromptLayout
 from warmstate.cache.tokens import Ids
@@ -71,19 +69,42 @@ class Limits:
     vocab_size: int
 
 
-def check_room(count: int, unfinished: int, capacity: int) -> None:
-    if count > capacity:  # trying again would never help
-        raise RequestError(f"n (times the number of prompts) is {count}, but the queue holds {capacity}", "n")
-    if unfinished + count > capacity:
-        raise OverloadedError(f"the queue is full ({capacity} requests): try again shortly")
+class Room:
+    """Counts unfinished jobs against a limit. Any thread may use it."""
+
+    def __init__(self, capacity: int) -> None:
+        self.taken = 0
+        self._capacity = capacity
+        self._lock = threading.Lock()
+
+    def take(self, count: int) -> None:
+        if count > self._capacity:  # trying again would never help
+            raise RequestError(
+                f"n (times the number of prompts) is {count}, but the queue holds {self._capacity}", "n"
+            )
+        with self._lock:
+            if self.taken + count > self._capacity:
+                raise OverloadedError(f"the queue is full ({self._capacity} requests): try again shortly")
+            self.taken += count
+
+    def give_back(self, count: int) -> None:
+        with self._lock:
+            self.taken -= count
 
 
-Listener = Callable[[Update], None]  # called on the loop's thread, so it must not block
-Cancel = Callable[[], None]
+Listener = Callable[[Update], None]  # called on the engine's thread, so it must not block
+
+
+class Submission(NamedTuple):
+    """Controls the jobs that were submitted together. None of these waits, so a few updates may follow."""
+
+    cancel: Callable[[], None]
+    pause: Callable[[], None]  # they give up their places to others
+    resume: Callable[[], None]
 
 
 class Service(Protocol):
-    """One step loop, or several behind a router. Any thread may call it."""
+    """One engine, or several behind a router. Any thread may call it."""
 
     @property
     def limits(self) -> Limits: ...
@@ -91,13 +112,20 @@ class Service(Protocol):
     @property
     def ready(self) -> bool: ...
 
-    def submit(self, jobs: list[tuple[Job, Listener]]) -> Cancel:
+    @property
+    def failure(self) -> str | None:
+        """Why it has stopped for good, if it has."""
+
+    def submit(self, jobs: list[tuple[Job, Listener]]) -> Submission:
         """All of them, or none and OverloadedError. Each listener gets a last update, unless cancelled."""
 
     def prewarm(self, job: Job, conversation_length: int) -> None: ...
 
-    def status(self, salt_prefix: str | None = None) -> dict[str, Any]:
-        """Accounts and counts. With a prefix, also the tree under the salts that start with it."""
+    def snapshot(self) -> dict[str, Any]:
+        """The status as of the last step. It never waits for the one that is running."""
+
+    def status(self, salt_prefix: str | None = None, own_only: bool = False) -> dict[str, Any]:
+        """With a prefix, also the tree under the salts that have it. `own_only` counts nothing else."""
 
     def clear(self, salt_prefix: str = "") -> None: ...
 

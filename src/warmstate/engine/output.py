@@ -1,7 +1,6 @@
 """One reply as it is made: from tokens to text and calls, and from those to the tokens that may come next."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from warmstate.chat.calls import Parsed
 from warmstate.chat.constraint import Constraint
@@ -11,14 +10,14 @@ from warmstate.chat.text_stream import StopStrings, TextStream
 from warmstate.engine.assets import Assets
 from warmstate.engine.jobs import Job
 from warmstate.errors import RequestError
+from warmstate.plan import Mask
 
-Mask = NDArray[np.int32]  # one bit a token
 MAX_CHARACTER_TOKENS = 4
 
 
 class Output:
     def __init__(self, job: Job, assets: Assets) -> None:
-        """Compiles the grammars, so call it off the loop's thread."""
+        """Compiles the grammars, so call it off the engine's thread."""
         self._job, self._tokenizer = job, assets.tokenizer
         self._mask_words = -(-assets.vocabulary.size // 32)
         model_stops = () if job.ignore_eos and not job.grammar else assets.stop_tokens

@@ -12,8 +12,8 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstate.kernels.batch import Batch
 from warmstate.kernels.matrix import Floats, Matrix
-from warmstate.plan import Chunk
 
 Tensor: TypeAlias = Any  # activations
 Weight: TypeAlias = Any  # a matrix, or a stack of them
@@ -124,8 +124,8 @@ class Ops(Protocol):
 
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor: ...
 
-    def sampled_rows(self, x: Tensor) -> Tensor:
-        """The last token of each chunk that draws one."""
+    def output_rows(self, x: Tensor) -> Tensor:
+        """The rows that need logits."""
 
     def rms_norm(self, x: Tensor, weight: Vector, eps: float, group: int = 0) -> Tensor:
         """Over each `group` columns, or all of them. A weight as long as one group is repeated."""
@@ -155,10 +155,10 @@ class Ops(Protocol):
     def delta_rule(
         self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: int
     ) -> Tensor:
-        """Convolution, recurrence and the norm gated by z. Restores and updates each row's state."""
+        """Convolution, recurrence and the norm gated by z. Each `StateRun` starts from its source."""
 
     def mamba2(self, xbc: Tensor, dt: Tensor, scan: Mamba2, layer: int) -> Tensor:
-        """Convolution and recurrence. Restores and updates each row's state."""
+        """Convolution and recurrence. Each `StateRun` starts from its source."""
 
 
 class Backend(Ops, Protocol):
@@ -184,8 +184,11 @@ class Backend(Ops, Protocol):
     ) -> None:
         """Reserve the KV pool and the state slots."""
 
-    def run(self, forward: Callable[[], Tensor], chunks: Sequence[Chunk]) -> Floats:
-        """The logits of the chunks that draw a token. They are valid until the next call."""
+    def run(self, forward: Callable[[], Tensor], batch: Batch) -> Floats:
+        """The logits of the batch's output rows. They are valid until the next call."""
+
+    def progress(self) -> int:
+        """A number that keeps changing while a step gets on. Any thread may call it."""
 
     def release(self, extents: Sequence[int], slots: Sequence[int]) -> None: ...
 
@@ -200,10 +203,5 @@ class Backend(Ops, Protocol):
 
     def write_state(self, slot: int, data: NDArray[np.uint8]) -> None: ...
 
-    def close(self) -> None: ...
-
-
-def token_indices(pages: NDArray[np.int32], page_size: int, start: int, stop: int) -> NDArray[np.int64]:
-    """Where in the KV pool the tokens [start, stop) of a sequence are."""
-    positions = np.arange(start, stop)
-    return pages[positions // page_size].astype(np.int64) * page_size + positions % page_size
+    def close(self) -> None:
+        """Frees the pools and the weights at once."""

@@ -39,14 +39,14 @@ class Decoder:
             self._head = loader.linear("lm_head", vocabulary, hidden, "head")
 
     def forward(self) -> Tensor:
-        """[chunks that draw a token, vocabulary]"""
+        """[output rows, vocabulary]"""
         ops, eps = self._ops, self._eps
         total = ops.embed(self._embedding, self._embedding_scale)  # [tokens, hidden]
         for number, (before, mixer, after, feed_forward) in enumerate(self._layers, 1):
             with ops.scope():
                 mixer(total, ops.rms_norm(total, before, eps))
             if number == len(self._layers):
-                total = ops.sampled_rows(total)  # nothing after the last mixer reaches another token
+                total = ops.output_rows(total)  # nothing after the last mixer reaches another token
             with ops.scope():
                 feed_forward(total, ops.rms_norm(total, after, eps))
         return ops.project(ops.rms_norm(total, self._norm, eps), self._head)[0]

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from warmstate.cache import CacheSpec, Match, PrefixCache
-from warmstate.cache.accounts import summary
 from warmstate.cache.reuse import pool_evidence
+from warmstate.cache.summary import summary
 from warmstate.cache.tokens import Ids, TokenList
 from warmstate.cache.tree import RadixTree
 from warmstate.cluster.routing import ROUTERS
-from warmstate.plan import Sample, StepResult
+from warmstate.plan import ChunkResult, Sample, StepResult
 from warmstate.replay.traces import TraceRequest
 from warmstate.scheduler.request import Request
 from warmstate.scheduler.scheduler import Scheduler
@@ -108,10 +108,11 @@ def _run_one(scheduler: Scheduler, traced: TraceRequest, tokens: Ids) -> Match:
     prompt, reply = tokens[: traced.input_length], tokens[traced.input_length :]
     request = Request(TokenList(prompt), len(reply), traced.salt, traced.layout)
     scheduler.add(request)
-    while request.finish_reason is None:
-        (_,) = scheduler.schedule().chunks
-        scheduler.commit(StepResult({0: Sample(int(reply[request.generated]))}))
-        if request.finish_reason is None:
-            request.tokens.extend(reply[request.generated : -1])  # decode in bulk, up to the last token
+    samples = [Sample(token) for token in reply.tolist()]
+    # The whole reply but its last token comes at once, and is then run as one chunk.
+    for part in (samples[:-1], samples[-1:]):
+        if part:
+            scheduler.schedule()
+            scheduler.commit(StepResult([ChunkResult(part)]))
     assert request.match is not None
     return request.match

@@ -90,7 +90,7 @@ class DiskTier:
     def start_store(self, plan: StepPlan) -> None:
         while self._queued and not self.storing:
             checkpoint, due = next(iter(self._queued.items()))
-            may_be_evicted = self._cache.memory.used_bytes > CROWDED_SHARE * self._cache.spec.budget_bytes
+            may_be_evicted = self._cache.allocator.used_bytes > CROWDED_SHARE * self._cache.spec.budget_bytes
             if not self.flushing and ((due > self._now and not may_be_evicted) or self._credit_bytes < 0):
                 return
             del self._queued[checkpoint]

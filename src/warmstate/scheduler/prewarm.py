@@ -1,6 +1,6 @@
 """Idle-time work: finished replies, rendered as the next turn will render them."""
 
-from collections import deque
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,27 +14,34 @@ STEP_TOKENS = 32  # the longest that a real request can be kept waiting
 
 class PrewarmQueue:
     def __init__(self) -> None:
-        self._jobs: deque[tuple[Request, int]] = deque(maxlen=MAX_QUEUED)
+        self._conversation_lengths: dict[Request, int] = {}  # oldest first
 
     def __len__(self) -> int:
-        return len(self._jobs)
+        return len(self._conversation_lengths)
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(list(self._conversation_lengths))
 
     def add(self, request: Request, conversation_length: int) -> None:
-        """A later prompt that starts with the first `conversation_length` tokens makes the job moot."""
-        self._jobs.append((request, conversation_length))
+        """A later prompt that starts with the first `conversation_length` tokens makes it moot."""
+        self._conversation_lengths[request] = conversation_length
+        if len(self) > MAX_QUEUED:
+            self.discard(next(iter(self)))
 
     def newest(self) -> Request:
-        return self._jobs[-1][0]
+        return next(reversed(self._conversation_lengths))
 
     def discard(self, request: Request) -> None:
-        self._jobs = deque((job for job in self._jobs if job[0] is not request), MAX_QUEUED)
+        self._conversation_lengths.pop(request, None)
 
     def discard_overtaken_by(self, arrival: Request) -> None:
-        for job, length in list(self._jobs):
-            if job.salt == arrival.salt and np.array_equal(
-                job.tokens.ids[:length], arrival.tokens.ids[:length]
-            ):
-                self.discard(job)
+        for request in self:
+            length = self._conversation_lengths[request]
+            same_tokens = np.array_equal(request.tokens.ids[:length], arrival.tokens.ids[:length])
+            if same_tokens and request.salt == arrival.salt:
+                self.discard(request)
 
     def clear(self, salt_prefix: str) -> None:
-        self._jobs = deque((job for job in self._jobs if not job[0].salt.startswith(salt_prefix)), MAX_QUEUED)
+        for request in self:
+            if request.salt.startswith(salt_prefix):
+                self.discard(request)

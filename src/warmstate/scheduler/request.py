@@ -1,12 +1,13 @@
-"""A request as the scheduler sees it: tokens that the computed count has to catch up with."""
+"""A request as the scheduler sees it: tokens that the computed count has to catch up with.
+
+Once it has been added, only the scheduler changes it.
+"""
 
 from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import NDArray
-
 from warmstate.cache import Lease, Match, PromptLayout
 from warmstate.cache.tokens import TokenList
+from warmstate.plan import Mask
 from warmstate.sampling import Sampling
 
 
@@ -18,7 +19,7 @@ class Request:
     layout: PromptLayout = field(default_factory=PromptLayout)
     sampling: Sampling = field(default_factory=Sampling)
     stop_tokens: frozenset[int] = frozenset()
-    allowed: NDArray[np.int32] | None = None  # the next token's grammar mask
+    allowed: Mask | None = None  # the next token's grammar mask
     prewarm: bool = False
 
     prompt_length: int = field(init=False)
@@ -26,6 +27,8 @@ class Request:
     lease: Lease | None = None
     leader: "tuple[Request, int] | None" = None  # who computes a shared prefix for it, and up to where
     loading: bool = False
+    paused: bool = False  # its client is not reading
+    suspect: bool = False  # it was in a step that failed, so its next chunks run alone
     match: Match | None = None  # what the prompt got from the cache
     from_disk: bool = False
     computed_tokens: int = 0

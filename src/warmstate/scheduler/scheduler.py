@@ -1,12 +1,15 @@
 """Continuous batching. There are no prefill and decode phases: each request's computed count catches up."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from warmstate.cache import PrefixCache
-from warmstate.plan import Chunk, Draw, Sample, StepPlan, StepResult
+from warmstate.cache import Lease, PrefixCache
+from warmstate.plan import ChunkResult, Mask, Sample, StepPlan, StepResult
 from warmstate.scheduler import prewarm
+from warmstate.scheduler.chunks import ChunkMaker
 from warmstate.scheduler.disk import DiskTier
 from warmstate.scheduler.request import Request
 from warmstate.scheduler.waiting import WaitingQueue, urgency
@@ -15,8 +18,15 @@ HEADROOM_TOKENS = 32  # admitted along with a prompt, so that its first tokens p
 MIXED_STEP_DIVISOR = 4  # steps are shorter while someone is waiting for each of their tokens
 
 
+class Progress(NamedTuple):
+    """A request got tokens, or ended, or both."""
+
+    request: Request
+    samples: Sequence[Sample] = ()
+
+
 class Scheduler:
-    """Call `schedule` and `commit` in turn. `add` and `finish` may come at any time."""
+    """Call `schedule` and `commit` by turns. The other methods may come at any time."""
 
     def __init__(
         self, cache: PrefixCache, step_tokens: int = 512, max_running: int = 32, disk: DiskTier | None = None
@@ -26,7 +36,9 @@ class Scheduler:
         self.running: list[Request] = []
         self.waiting = WaitingQueue(cache)
         self.prewarms = prewarm.PrewarmQueue()
-        self._step_tokens, self._max_running = step_tokens, max_running
+        self._step_tokens = step_tokens
+        self._max_running = max_running
+        self._chunks = ChunkMaker()
         self._in_step: list[Request] = []
         self._prewarming: Request | None = None
         self._work_done = 0
@@ -44,13 +56,38 @@ class Scheduler:
     def add(self, request: Request) -> None:
         request.arrival = self._work_done
         self.prewarms.discard_overtaken_by(request)
-        self.waiting.add(request)
+        self._enqueue(request)
 
-    def finish(self, request: Request, reason: str) -> None:
+    def take_over(self, request: Request) -> None:
+        """From a scheduler whose worker is gone. The request goes on from its tokens."""
+        request.lease = None
+        request.leader = None
+        request.loading = False
+        if not request.generated:
+            request.match = None
+        self.add(request)
+
+    def constrain(self, request: Request, allowed: Mask | None) -> None:
+        """Sets which tokens may come next."""
+        request.allowed = allowed
+
+    def pause(self, request: Request) -> None:
+        """It gives up its place and its memory until `resume`, and keeps its work as if preempted."""
+        request.paused = True
+        self._settle(request)
+
+    def resume(self, request: Request) -> None:
+        if request.paused:
+            request.paused = False
+            if request.lease is None:
+                self._enqueue(request)
+
+    def finish(self, request: Request, reason: str, error: str | None = None) -> None:
         """End a request and keep its work. If the worker is using its memory, that happens at the commit."""
         if request.finish_reason is None:
             request.finish_reason = reason
-            self._retire_if_finished(request)
+            request.error = error
+            self._settle(request)
 
     def schedule(self, now: float = 0.0) -> StepPlan:
         plan = StepPlan()
@@ -66,38 +103,44 @@ class Scheduler:
         elif now - self._last_busy >= prewarm.IDLE_SECONDS:
             self._prewarm(plan)
             if self.cache.enabled and not plan.chunks:
-                plan.spare_slots = self.cache.memory.add_spare_slot()
+                plan.spare_slots = self.cache.allocator.add_spare_slot()
         # A request that waits for memory comes before writes that have not begun.
         if self.disk and (plan.chunks or not self.has_requests):
             self.disk.start_store(plan)
-        plan.release_extents, plan.release_slots = self.cache.memory.trim(self.cache.spec.budget_bytes)
+        plan.release_extents, plan.release_slots = self.cache.allocator.trim(self.cache.spec.budget_bytes)
+        plan.ended_sequences = self._chunks.take_ended()
         return plan
 
-    def commit(self, result: StepResult, now: float = 0.0) -> list[tuple[Request, Sample | None]]:
-        """Returns the requests that got a token, or ended without one."""
-        stepped, self._in_step = self._in_step, []
+    def commit(self, result: StepResult, now: float = 0.0) -> list[Progress]:
+        stepped = self._in_step
+        self._in_step = []
         work_before = self._work_done
-        updates = []
-        for index, request in enumerate(stepped):
-            if index in result.failed:
-                self._recompute(request, invalidate=result.failed[index] == 0)
-                continue
-            aborted = request.finish_reason is not None
-            self._advance(request, result.samples.get(index), result.errors.get(index))
-            if not (aborted or request.prewarm) and (index in result.samples or request.finish_reason):
-                updates.append((request, result.samples.get(index)))
+        progress = []
+        for request, outcome in zip(stepped, result.chunks, strict=True):
+            has_client = request.finish_reason is None and not request.prewarm
+            length_before = len(request.tokens)
+            if outcome.unrestored_span is not None:
+                self.cache.fail(_lease_of(request), invalidate=outcome.unrestored_span == 0)
+                self._start_again(request)
+            elif result.fault is not None:
+                self._after_fault(request, result.fault, was_alone=len(stepped) == 1)
+            else:
+                self._advance(request, outcome)
+            taken = outcome.samples[: len(request.tokens) - length_before]
+            if has_client and (taken or request.finish_reason):
+                progress.append(Progress(request, taken))
             if not request.prewarm:
                 self._last_busy = now
         for request in stepped:
-            self._retire_if_finished(request)
+            self._settle(request)
         self.cache.counts["state_copies"] += result.state_copies
         if self.disk:
             self.disk.record_step(self._work_done - work_before, result.seconds)
             for transfer in result.transfers:
                 self._short_of_memory = False
                 if loaded := self.disk.finish(transfer):
-                    self._retire_if_finished(loaded)
-        return updates
+                    self._settle(loaded)
+        return progress
 
     def clear(self, salt_prefix: str = "") -> None:
         self._pause_prewarm()
@@ -149,64 +192,90 @@ class Scheduler:
                 return
 
     def _fill(self, plan: StepPlan) -> None:
-        page_size = self.cache.spec.page_size
-        ready = [
-            request
-            for request in self.running
-            if request.lease
-            and not request.loading
-            and len(request.lease.pages) * page_size >= len(request.tokens)
-        ]
+        ready = [request for request in self.running if self._can_run(request)]
+        if suspect := next((request for request in ready if request.suspect), None):
+            ready = [suspect]
         decoding = [request for request in ready if request.generated and request.remaining == 1]
         for request in decoding:
             self._add_chunk(plan, request, 1)
         budget = max(1, self._step_tokens // MIXED_STEP_DIVISOR) if decoding else self._step_tokens
-        for request in sorted((r for r in ready if r not in decoding), key=lambda r: urgency(r, r.remaining)):
+        prefilling = [request for request in ready if request not in decoding]
+        for request in sorted(prefilling, key=lambda request: urgency(request, request.remaining)):
             if budget > 0:
                 budget -= self._add_chunk(plan, request, budget)
 
+    def _can_run(self, request: Request) -> bool:
+        capacity = len(_lease_of(request).pages) * self.cache.spec.page_size
+        return not request.loading and capacity >= len(request.tokens)
+
     def _add_chunk(self, plan: StepPlan, request: Request, limit: int) -> int:
-        lease, ids, page_size = request.lease, request.tokens.ids, self.cache.spec.page_size
-        assert lease is not None
-        start, stop = lease.computed, min(len(ids), lease.computed + limit)
-        if stop < len(ids) and stop - stop % page_size > start:
-            stop -= stop % page_size  # so that an abort here can still save
-        draw = None
-        if stop == len(ids) and request.max_tokens:
-            history = ids if request.sampling.needs_history else None
-            draw = Draw(request.sampling, request.prompt_length, history, request.allowed)
-        spans = self.cache.prepare(lease, stop)
-        plan.chunks.append(Chunk(ids[start:stop], lease.pages[: -(-stop // page_size)], spans, draw))
+        """Returns the chunk's length."""
+        lease = _lease_of(request)
+        start = lease.computed
+        stop = min(len(request.tokens), start + limit)
+        page_boundary = stop - stop % self.cache.spec.page_size
+        if stop < len(request.tokens) and page_boundary > start:
+            stop = page_boundary  # so that an abort here can still save
+        plan.chunks.append(self._chunks.make(request, self.cache.prepare(lease, stop)))
         self._in_step.append(request)
         return stop - start
 
-    def _advance(self, request: Request, sample: Sample | None, error: str | None) -> None:
-        lease = request.lease
-        assert lease is not None
+    def _advance(self, request: Request, outcome: ChunkResult) -> None:
+        lease = _lease_of(request)
         before = lease.computed
         self.cache.commit(lease)
         done = lease.computed - before
         self._work_done += done
         request.computed_tokens += done
+        request.suspect = False
         self.cache.counts["prewarm_computed_tokens" if request.prewarm else "computed_tokens"] += done
         if request.finish_reason:
             return
-        if error:
-            request.finish_reason, request.error = "error", error
-        elif sample:
-            request.tokens.extend([sample.token])
-            if sample.token in request.stop_tokens:
-                request.finish_reason = "stop"
-            elif request.generated >= request.max_tokens or len(request.tokens) > self.cache.spec.max_tokens:
-                request.finish_reason = "length"
+        if outcome.error:
+            request.finish_reason = "error"
+            request.error = outcome.error
+        elif outcome.samples:
+            self._append(request, [sample.token for sample in outcome.samples])
         elif not request.remaining:
             request.finish_reason = "length"
 
-    def _retire_if_finished(self, request: Request) -> None:
-        if request.finish_reason is None or request.loading or request in self._in_step:
+    def _append(self, request: Request, tokens: list[int]) -> None:
+        """Those after the reply's end are dropped."""
+        # The last token is never run, so it needs no page.
+        longest = min(request.prompt_length + request.max_tokens, self.cache.spec.max_tokens + 1)
+        tokens = tokens[: longest - len(request.tokens)]
+        if stops := request.stop_tokens.intersection(tokens):
+            tokens = tokens[: min(map(tokens.index, stops)) + 1]
+            request.finish_reason = "stop"
+        elif len(request.tokens) + len(tokens) == longest:
+            request.finish_reason = "length"
+        request.tokens.extend(tokens)
+
+    def _after_fault(self, request: Request, fault: str, was_alone: bool) -> None:
+        """Any chunk of a failed step may be the cause, so each is tried again alone."""
+        self.cache.abandon(_lease_of(request))
+        request.suspect = True
+        if was_alone and request.finish_reason is None:
+            request.finish_reason = "error"
+            request.error = f"the step failed: {fault}"
+        self._start_again(request)
+
+    def _start_again(self, request: Request) -> None:
+        """Its lease has ended, and nothing of its last step was kept."""
+        self._detach(request)
+        if not request.prewarm:
+            self._enqueue(request)
+
+    def _enqueue(self, request: Request) -> None:
+        if not (request.paused or request.finish_reason):
+            self.waiting.add(request)
+
+    def _settle(self, request: Request) -> None:
+        """Takes a finished or paused request out, unless the worker is using its memory."""
+        if not (request.finish_reason or request.paused) or request.loading or request in self._in_step:
             return
         if request.lease:
-            self._release(request, finished=request.finish_reason != "abort")
+            self._release(request, finished=request.finish_reason not in (None, "abort"))
             self._short_of_memory = False
         elif request in self.waiting.requests:
             self.waiting.requests.remove(request)
@@ -215,25 +284,17 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         self._release(request, finished=False)
-        self.waiting.add(request)
+        self._enqueue(request)
         self.cache.counts["preemptions"] += 1
         self._short_of_memory = True
 
-    def _recompute(self, request: Request, invalidate: bool) -> None:
-        """A restore failed. The KV hit goes with it, since KV is no use without its state."""
-        assert request.lease is not None
-        self.cache.fail(request.lease, invalidate)
-        self._detach(request)
-        if not request.prewarm:
-            self.waiting.add(request)
-
     def _release(self, request: Request, finished: bool) -> None:
-        assert request.lease is not None
-        self.cache.release(request.lease, finished)
+        self.cache.release(_lease_of(request), finished)
         self._detach(request)
 
     def _detach(self, request: Request) -> None:
         request.lease = None
+        self._chunks.end(request)
         if request.prewarm:
             self._prewarming = None
         else:
@@ -241,17 +302,23 @@ class Scheduler:
 
     def _prewarm(self, plan: StepPlan) -> None:
         while self._prewarming is None and self.prewarms:
-            job = self.prewarms.newest()
-            restored = self.cache.peek(np.append(job.tokens.ids, 0), job.salt).restored
-            if len(job.tokens) - restored >= prewarm.MIN_TOKENS + self.cache.spec.page_size - 1:
-                job.lease = self.cache.acquire(job.tokens, job.salt, job.layout, prewarm=True)
-            if job.lease:
-                self._prewarming = job
+            request = self.prewarms.newest()
+            # A prompt's last token is never restored, so one more stands for the rest of the next turn.
+            restored = self.cache.peek(np.append(request.tokens.ids, 0), request.salt).restored
+            if len(request.tokens) - restored >= prewarm.MIN_TOKENS + self.cache.spec.page_size - 1:
+                request.lease = self.cache.acquire(request.tokens, request.salt, request.layout, prewarm=True)
+            if request.lease:
+                self._prewarming = request
             else:
-                self.prewarms.discard(job)
+                self.prewarms.discard(request)
         if self._prewarming:
             self._add_chunk(plan, self._prewarming, min(prewarm.STEP_TOKENS, self._step_tokens))
 
     def _pause_prewarm(self) -> None:
         if self._prewarming:
             self._release(self._prewarming, finished=False)
+
+
+def _lease_of(request: Request) -> Lease:
+    assert request.lease is not None
+    return request.lease

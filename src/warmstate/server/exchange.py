@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from functools import partial
@@ -12,12 +13,16 @@ from starlette.types import Receive, Scope, Send
 
 from warmstate.chat.messages import Json
 from warmstate.engine.frontend import Reply
-from warmstate.engine.jobs import Service, Update
+from warmstate.engine.jobs import Service, Submission, Update
 from warmstate.engine.results import Completion, Delta
 from warmstate.errors import WarmstateError
 from warmstate.server.adapter import Adapter, status_of
 
+log = logging.getLogger("warmstate")
+
 KEEP_ALIVE_SECONDS = 2.0
+MAX_UNSENT_UPDATES = 64  # beyond what the connection buffers; with more, the request is paused
+UNREAD_SECONDS = 300  # after which a stream that takes no byte is dropped
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -43,8 +48,14 @@ class Exchange(Response):
         self, adapter: Adapter, replies: list[Reply], service: Service, arrived: float, on_finish: OnFinish
     ) -> None:
         super().__init__()
-        self._adapter, self._replies, self._service = adapter, replies, service
-        self._arrived, self._on_finish = arrived, on_finish
+        self._adapter = adapter
+        self._replies = replies
+        self._service = service
+        self._arrived = arrived
+        self._on_finish = on_finish
+        self._submission: Submission
+        self._writing = False
+        self._paused = False
         self._updates: asyncio.Queue[tuple[int, Update]] = asyncio.Queue()
         self._completions: dict[int, Completion] = {}
         self._first_token_seconds: dict[int, float] = {}
@@ -54,14 +65,16 @@ class Exchange(Response):
 
         def listen(index: int, update: Update) -> None:
             with contextlib.suppress(RuntimeError):  # the server has already stopped
-                loop.call_soon_threadsafe(self._updates.put_nowait, (index, update))
+                loop.call_soon_threadsafe(self._queue_update, index, update)
 
         jobs = [(reply.job, partial(listen, index)) for index, reply in enumerate(self._replies)]
         try:
             # A grammar's first mask can take a while.
             submit = partial(self._service.submit, list(jobs))
             job = self._replies[0].job
-            cancel = await asyncio.to_thread(submit) if job.grammar or job.call_grammar else submit()
+            self._submission = (
+                await asyncio.to_thread(submit) if job.grammar or job.call_grammar else submit()
+            )
         except WarmstateError as error:
             return await error_response(type(self._adapter), error)(scope, receive, send)
         answering = self._stream(send) if self._adapter.shared.stream else self._answer(scope, receive, send)
@@ -70,14 +83,27 @@ class Exchange(Response):
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()
+        except TimeoutError:
+            log.warning(
+                "%s: dropped, since its client has read nothing for %d s", self._adapter.id, UNREAD_SECONDS
+            )
         finally:
-            cancel()
+            self._submission.cancel()
             for task in tasks:
                 task.cancel()
+
+    def _queue_update(self, index: int, update: Update) -> None:
+        self._updates.put_nowait((index, update))
+        if self._writing and not self._paused and self._updates.qsize() > MAX_UNSENT_UPDATES:
+            self._paused = True
+            self._submission.pause()
 
     async def _deltas(self) -> AsyncIterator[tuple[int, Delta | None]]:
         """None stands for a while of silence."""
         while len(self._completions) < len(self._replies):
+            if self._paused and self._updates.empty():
+                self._paused = False
+                self._submission.resume()
             try:
                 async with asyncio.timeout(KEEP_ALIVE_SECONDS):
                     index, update = await self._updates.get()
@@ -106,9 +132,13 @@ class Exchange(Response):
 
     async def _stream(self, send: Send) -> None:
         async def write(text: str, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+            self._writing = True  # others see this only while the connection's buffer is full
+            async with asyncio.timeout(UNREAD_SECONDS):
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+            self._writing = False
 
-        adapter, written = self._adapter, time.monotonic()
+        adapter = self._adapter
+        written = time.monotonic()
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         await write("".join(adapter.opening()))
         try:

@@ -1,9 +1,9 @@
 """What finished requests leave behind: a log line, metrics, and a short history for the page."""
 
 import logging
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -70,6 +70,13 @@ class _EngineMetrics:
             yield counter
 
 
+@dataclass
+class _History:
+    prompt_tokens: int = 0
+    restored_tokens: int = 0
+    recent: deque[Json] = field(default_factory=lambda: deque(maxlen=RECENT_REQUESTS))
+
+
 class Observer:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
@@ -85,8 +92,7 @@ class Observer:
         self._generated = Counter("warmstate_generated_tokens", "Tokens generated", registry=registry)
         for tier in ("memory", "disk", "computed"):
             self._prompt_tokens.labels(tier)
-        self._recent: deque[tuple[str, Json]] = deque(maxlen=RECENT_REQUESTS)
-        self._prompt = self._restored = 0
+        self._by_namespace: defaultdict[str, _History] = defaultdict(_History)
 
     def record(
         self,
@@ -106,14 +112,18 @@ class Observer:
         self._prompt_tokens.labels(report.tier or "memory").inc(report.restored_tokens)
         self._prompt_tokens.labels("computed").inc(report.prompt_tokens - report.restored_tokens)
         self._generated.inc(len(completion.tokens))
-        self._prompt += report.prompt_tokens
-        self._restored += report.restored_tokens
+        history = self._by_namespace[namespace]
+        history.prompt_tokens += report.prompt_tokens
+        history.restored_tokens += report.restored_tokens
         entry = {"id": request_id, "user": (user or "")[:80], "first_token_seconds": first_token_seconds}
-        self._recent.appendleft((namespace, entry | asdict(report)))
+        history.recent.appendleft(entry | asdict(report))
 
     def summary(self, namespace: str) -> dict[str, Any]:
-        recent = [entry for owner, entry in list(self._recent) if owner == namespace]
-        return {"hit_rate": self._restored / max(1, self._prompt), "recent": recent}
+        history = self._by_namespace[namespace]
+        return {
+            "hit_rate": history.restored_tokens / max(1, history.prompt_tokens),
+            "recent": list(history.recent),
+        }
 
     def metrics(self, status: Json) -> bytes:
         return generate_latest(self._registry) + generate_latest(_EngineMetrics(status))

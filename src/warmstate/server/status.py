@@ -1,6 +1,8 @@
 """The routes that say how the server is doing."""
 
+import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 
 from fastapi import FastAPI, Request, Response
@@ -31,6 +33,8 @@ class StatusRoutes:
         self._model_name = model_name
         self._shared = shared
         self._wait_for_prewarms = wait_for_prewarms
+        # The tree is read between steps. Those who wait for it must not take the threads of /health.
+        self._waiting_for_engine = ThreadPoolExecutor(2, "warmstate-status")
 
     def add_to(self, app: FastAPI) -> None:
         app.get("/health")(self.health)
@@ -44,17 +48,22 @@ class StatusRoutes:
         return json_response({"status": "ok" if ready else "unavailable"}, 200 if ready else 503)
 
     def metrics(self) -> Response:
-        return Response(self._observer.metrics(self._service.status()), media_type=CONTENT_TYPE_LATEST)
+        return Response(self._observer.metrics(self._service.snapshot()), media_type=CONTENT_TYPE_LATEST)
 
-    def cache(self, request: Request) -> Response:
+    async def cache(self, request: Request) -> Response:
         namespace = request.scope["namespace"]
-        status = self._service.status(f"{namespace}/") | self._observer.summary(namespace)
-        return json_response({"model": self._model_name} | status)
+        status = await asyncio.wrap_future(
+            self._waiting_for_engine.submit(self._service.status, f"{namespace}/", self._shared)
+        )
+        return json_response({"model": self._model_name} | status | self._observer.summary(namespace))
 
-    def clear_cache(self, request: Request) -> Response:
-        self._wait_for_prewarms()  # or one that is on its way would refill the cache
-        self._service.clear(f"{request.scope['namespace']}/")
-        return self.cache(request)
+    async def clear_cache(self, request: Request) -> Response:
+        def clear() -> None:
+            self._wait_for_prewarms()  # or one that is on its way would refill the cache
+            self._service.clear(f"{request.scope['namespace']}/")
+
+        await asyncio.wrap_future(self._waiting_for_engine.submit(clear))
+        return await self.cache(request)
 
     def page(self) -> Response:
         html = files("warmstate.server").joinpath("static/index.html").read_bytes()

@@ -1,5 +1,6 @@
 """The worker in a process of its own, so that the server's Python never waits for it, and outlives it."""
 
+import contextlib
 import logging
 import os
 import signal
@@ -13,74 +14,101 @@ from typing import Any
 from warmstate.errors import WarmstateError
 from warmstate.plan import StepPlan, StepResult
 from warmstate.worker.protocol import ModelInfo, PoolSetup, WorkerDiedError, WorkerSetup
+from warmstate.worker.watchdog import Heartbeat, Watchdog
+
+FROZEN_SECONDS = 20  # in a step, with no kernel task ending
+FROZEN_LOADING_SECONDS = 45  # while loading, with no sign of life
+EXIT_SECONDS = 2  # a process that waits for a dead disk cannot even be killed
 
 
 class WorkerProcess:
     def __init__(self, setup: WorkerSetup) -> None:
-        self._connection, theirs = Pipe()
+        self._connection, their_connection = Pipe()
+        beats, their_beats = Pipe()
+        descriptors = [their_connection.fileno(), their_beats.fileno()]
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "warmstate.worker.process", str(theirs.fileno())],
-            stdin=subprocess.PIPE,  # closes when this process ends, however it ends
-            pass_fds=[theirs.fileno()],
+            # -P keeps the current folder off the import path.
+            [sys.executable, "-P", "-m", "warmstate.worker.process", *map(str, descriptors)],
+            stdin=subprocess.DEVNULL,
+            pass_fds=descriptors,
             env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # no kernel uses BLAS, so it needs no pool
         )
-        theirs.close()
+        their_connection.close()
+        their_beats.close()
+        self._watchdog = Watchdog(beats, on_frozen=self.interrupt)
         self._connection.send(setup)  # it starts loading at once
 
     def load(self) -> ModelInfo:
-        info: ModelInfo = self._ask(None)
+        info: ModelInfo = self._call(None, FROZEN_LOADING_SECONDS)
         return info
 
     def allocate(self, setup: PoolSetup) -> None:
-        self._ask(setup)
+        self._call(setup, FROZEN_LOADING_SECONDS)
 
     def run(self, plan: StepPlan) -> StepResult:
-        result: StepResult = self._ask(plan)
+        result: StepResult = self._call(plan, FROZEN_SECONDS)
         return result
 
+    def interrupt(self) -> None:
+        self._process.kill()
+
     def close(self) -> None:
-        if self._process.returncode is None:
-            self._process.kill()
-            self._process.communicate()
+        self._process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(EXIT_SECONDS)
         self._connection.close()
 
-    def _ask(self, message: PoolSetup | StepPlan | None) -> Any:
+    def _call(self, message: PoolSetup | StepPlan | None, frozen_seconds: int) -> Any:
+        self._watchdog.limit_seconds = frozen_seconds
         try:
             if message is not None:
                 self._connection.send(message)
             answer = self._connection.recv()
         except (EOFError, OSError) as error:
+            if self._watchdog.found_frozen:
+                raise WorkerDiedError(f"the worker made no progress for {frozen_seconds} s") from error
             raise WorkerDiedError(f"the worker process ended with status {self._process.wait()}") from error
+        finally:
+            self._watchdog.limit_seconds = None
         if isinstance(answer, WarmstateError):
             raise answer
         return answer
 
 
-def _exit_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(0)
-
-
-def _serve(connection: Connection) -> None:
-    from warmstate.worker.runner import Runner
+def _serve(connection: Connection, heartbeat: Heartbeat) -> None:
+    from warmstate.worker.local import LocalWorker
 
     try:
-        runner = Runner(connection.recv())
-        connection.send(runner.load())
-        runner.allocate(connection.recv())
+        worker = LocalWorker(connection.recv())
+        connection.send(worker.load())
+        worker.allocate(connection.recv())
         connection.send(None)
+        steps = 0
+        heartbeat.progress = lambda: (steps, worker.backend.progress())
         while True:
-            connection.send(runner.run(connection.recv()))
+            connection.send(worker.run(connection.recv()))
+            steps += 1
     except WarmstateError as error:
         connection.send(error)
     except (EOFError, ConnectionError):
         return
 
 
-if __name__ == "__main__":
+def _main() -> None:
     # A signal to the whole process group is for the server, which drains and then ends the worker.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     logging.basicConfig(format="%(message)s")
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    _serve(Connection(int(sys.argv[1])))
+    connection, beats = (Connection(int(descriptor)) for descriptor in sys.argv[1:])
+    heartbeat = Heartbeat(beats)
+
+    def exit_with_parent() -> None:
+        heartbeat.run()
+        os._exit(0)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    _serve(connection, heartbeat)
+
+
+if __name__ == "__main__":
+    _main()

@@ -53,4 +53,7 @@ class Worker(Protocol):
 
     def run(self, plan: StepPlan) -> StepResult: ...
 
+    def interrupt(self) -> None:
+        """From any thread: make the call in progress raise WorkerDiedError, if that can be done."""
+
     def close(self) -> None: ...

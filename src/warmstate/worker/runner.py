@@ -1,130 +1,73 @@
-"""The worker itself."""
+"""Runs a plan's chunks: restore, forward, sample. It is the same for every backend and the simulation."""
 
-import hashlib
-import json
-import time
-from dataclasses import replace
+import logging
+from collections.abc import Callable
 
-import numpy as np
-
-from warmstate.errors import ModelError
+from warmstate.errors import WarmstateError, first_line
+from warmstate.kernels.batch import Batch, unrestorable_span
 from warmstate.kernels.matrix import Floats
-from warmstate.kernels.ops import Backend, Origin
-from warmstate.models.decoder import Decoder
-from warmstate.models.files.locate import Location
-from warmstate.models.files.tensors import Tensors
-from warmstate.models.model import read_model
-from warmstate.plan import NO_SLOT, Chunk, Draw, LinearStateCacheOp, Span, StepPlan, StepResult
-from warmstate.sampling import Sampling
-from warmstate.worker.protocol import ModelInfo, PoolSetup, WorkerSetup
-from warmstate.worker.sampler import SamplingError, sample
-from warmstate.worker.transfers import Transfers
+from warmstate.plan import NO_SLOT, Chunk, ChunkResult, StepPlan, StepResult
+from warmstate.worker.sampler import SamplingError, SamplingRules, sample
+from warmstate.worker.sequence import SequenceState
 
-
-def make_backend(setup: WorkerSetup) -> Backend:
-    if setup.backend == "cpu":
-        from warmstate.kernels.cpu.backend import CpuBackend
-
-        return CpuBackend(setup.threads, setup.kv_dtype, setup.quantize, setup.progress)
-    try:
-        from warmstate.kernels.torch.backend import TorchBackend
-    except ImportError as error:
-        raise ModelError(f"the torch backend needs the extra `torch` ({error})") from error
-    return TorchBackend(setup.threads, setup.kv_dtype, setup.device)
-
-
-def _digest(described: object) -> str:
-    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]
+log = logging.getLogger("warmstate")
 
 
 class Runner:
-    def __init__(self, setup: WorkerSetup) -> None:
-        self._setup = setup
-        self._model = read_model(Location(setup.name, setup.path))
-        self._memory = self._model.memory
-        self.backend = make_backend(setup)
-        self._tensors = Tensors(self._model.places)
-        self._transfers: Transfers | None = None
-        self._known_tokens = 0
-        self._decoder: Decoder
-
-    def load(self) -> ModelInfo:
-        origin = self._tensors.origin(self._setup.name)
-        # The settings decide which rows of a tensor go where.
-        origin = replace(origin, stamp=f"{origin.stamp} {_digest(self._model.settings)}")
-        self._decoder = Decoder(self._model, self._tensors, self.backend)
-        fingerprint, older = self._choose_arithmetic(origin)
-        return ModelInfo(
-            kv_bytes_per_token=self._memory.kv_bytes_per_token(self._setup.kv_dtype),
-            state_bytes=self.backend.slot_bytes(self._memory),
-            vocab_size=self._model.config.vocab_size,
-            context_length=self._model.rope.context_length,
-            fingerprint=fingerprint,
-            free_device_bytes=self.backend.free_device_bytes(),
-            older_arithmetic=older,
-        )
-
-    def _choose_arithmetic(self, origin: Origin) -> tuple[str, int | None]:
-        """The newest, unless the cache folder has this model's entries only in an older version."""
-        stored, newest = self._setup.stored_fingerprints, self._finish_loading(origin, None)
-        if not stored or newest in stored or not (versions := self.backend.older_arithmetic()):
-            return newest, None
-        for version in versions:
-            if (fingerprint := self._finish_loading(origin, version)) in stored:
-                return fingerprint, version
-        return self._finish_loading(origin, None), None
-
-    def _finish_loading(self, origin: Origin, version: int | None) -> str:
-        """Returns the fingerprint."""
-        arithmetic = self.backend.finish_loading(origin, version)
-        settings = {
-            name: value
-            for name, value in self._model.settings.items()
-            if name not in ("transformers_version", "_name_or_path")
-        }
-        return _digest([arithmetic, settings, self._setup.quantize, self._setup.kv_dtype])
-
-    def allocate(self, setup: PoolSetup) -> None:
-        self.backend.allocate(self._memory, setup.page_size, setup.extent_tokens, setup.extents, setup.slots)
-        self._known_tokens = setup.known_tokens
-        if setup.cache_files:
-            self._transfers = Transfers(self.backend, setup.cache_files, setup.page_size)
-        # One token through every kernel compiles them all.
-        zero, slots = np.zeros(1, np.int32), [0] if setup.slots else []
-        span = Span(0, 1, LinearStateCacheOp(0 if slots else NO_SLOT), linear_state_initialized=False)
-        self.forward([Chunk(zero, zero, [span], Draw(Sampling(), 1))])
-        self.backend.release([0], slots)
-
-    def forward(self, chunks: list[Chunk]) -> Floats:
-        return self.backend.run(self._decoder.forward, chunks)
+    def __init__(self, forward: Callable[[Batch], Floats], page_size: int, known_tokens: int) -> None:
+        self.sequences: dict[int, SequenceState] = {}
+        self._forward = forward
+        self._page_size = page_size
+        self._known_tokens = known_tokens
 
     def run(self, plan: StepPlan) -> StepResult:
-        started, result = time.perf_counter(), StepResult()
-        self.backend.release(plan.release_extents, plan.release_slots)
-        self.backend.make_resident(plan.spare_slots)
-        if self._transfers:
-            self._transfers.start(plan)
-        for number, chunk in enumerate(plan.chunks):
-            for row, span in enumerate(chunk.spans):
-                if span.op.restore_prefix_hash and span.op.restore_src_slot_id == NO_SLOT:
-                    result.failed.setdefault(number, row)
-        runnable = {number: chunk for number, chunk in enumerate(plan.chunks) if number not in result.failed}
-        logits = iter(self.forward(list(runnable.values())) if runnable else ())
-        for number, chunk in runnable.items():
-            result.state_copies += sum(span.op.restore_src_slot_id != NO_SLOT for span in chunk.spans)
-            if chunk.draw:
-                try:
-                    result.samples[number] = sample(
-                        next(logits), chunk.draw, chunk.spans[-1].stop, self._known_tokens
-                    )
-                except SamplingError as error:
-                    result.errors[number] = str(error)
-        result.transfers = self._transfers.collect() if self._transfers else []
-        result.seconds = time.perf_counter() - started
+        self._update_sequences(plan)
+        result = StepResult([ChunkResult(unrestored_span=unrestorable_span(chunk)) for chunk in plan.chunks])
+        runnable = [
+            (chunk, outcome)
+            for chunk, outcome in zip(plan.chunks, result.chunks, strict=True)
+            if outcome.unrestored_span is None
+        ]
+        if not runnable:
+            return result
+        chunks = [chunk for chunk, _ in runnable]
+        try:
+            batch = Batch(chunks, [self.sequences[chunk.sequence].pages for chunk in chunks], self._page_size)
+            logits = self._forward(batch)
+        except WarmstateError:
+            raise  # the model's files are at fault, and no request is
+        except Exception as error:
+            log.exception("a step failed")
+            result.fault = first_line(error)
+            return result
+        runs = (run for sequence in batch.sequences for run in sequence.runs)
+        result.state_copies = sum(run.source not in (NO_SLOT, run.slot) for run in runs)
+        for chunk, outcome in runnable:
+            self._sample(chunk, logits[: len(chunk.output_rows)], outcome)
+            logits = logits[len(chunk.output_rows) :]
         return result
 
-    def close(self) -> None:
-        if self._transfers:
-            self._transfers.close()
-        self.backend.close()
-        self._tensors.close()
+    def _update_sequences(self, plan: StepPlan) -> None:
+        for number in plan.ended_sequences:
+            del self.sequences[number]
+        for chunk in plan.chunks:
+            if chunk.new_sequence:
+                self.sequences[chunk.sequence] = SequenceState(chunk.new_sequence)
+            if chunk.page_change:
+                self.sequences[chunk.sequence].change_pages(chunk.page_change)
+
+    def _sample(self, chunk: Chunk, logits: Floats, outcome: ChunkResult) -> None:
+        sequence = self.sequences[chunk.sequence]
+        counted = 0
+        try:
+            for row, mask, row_logits in zip(chunk.output_rows, chunk.masks, logits, strict=True):
+                sequence.count(chunk.tokens[counted : row + 1])
+                counted = row + 1
+                rules = SamplingRules(sequence.sampling, sequence.history, mask)
+                outcome.samples.append(sample(row_logits, rules, chunk.start + counted, self._known_tokens))
+            sequence.count(chunk.tokens[counted:])
+        except SamplingError as error:
+            outcome.error = str(error)
+        except Exception as error:
+            log.exception("sampling failed")
+            outcome.error = f"sampling failed: {first_line(error)}"

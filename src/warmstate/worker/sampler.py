@@ -1,11 +1,14 @@
 """Chooses one token from one row of logits. The result depends on nothing but its arguments."""
 
 import hashlib
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmstate.plan import Draw, Sample
+from warmstate.plan import Mask, Sample
+from warmstate.sampling import Sampling
+from warmstate.worker.penalties import History
 
 Floats = NDArray[np.float32]
 BLOCK = 512
@@ -16,38 +19,40 @@ class SamplingError(Exception):
     pass
 
 
-def sample(logits: Floats, draw: Draw, position: int, known_tokens: int) -> Sample:
+@dataclass(slots=True)
+class SamplingRules:
+    sampling: Sampling
+    history: History | None = None  # if a penalty needs it
+    allowed: Mask | None = None  # None allows any token
+
+
+def sample(logits: Floats, rules: SamplingRules, position: int, known_tokens: int) -> Sample:
     """Log-probabilities are the model's own, before penalties, bias and temperature."""
-    scores = _adjust(logits, draw, known_tokens)
+    sampling = rules.sampling
+    scores = _adjust(logits, rules, known_tokens)
     token = int(scores.argmax())
     if not np.isfinite(scores[token]):
         raise SamplingError("no token can be drawn: the logits are not finite, or the grammar allows none")
-    if draw.sampling.temperature >= GREEDY_BELOW and draw.sampling.top_k != 1:
-        token = _draw(scores, draw, _uniform(draw.sampling.seed, position))
-    if draw.sampling.logprobs is None:
+    if sampling.temperature >= GREEDY_BELOW and sampling.top_k != 1:
+        token = _draw(scores, sampling, _uniform(sampling.seed, position))
+    if sampling.logprobs is None:
         return Sample(token)
     peak = logits.max()
     normaliser = float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
-    best = _largest(logits[:known_tokens], draw.sampling.logprobs).tolist()
-    return Sample(
-        token, float(logits[token]) - normaliser, [(i, float(logits[i]) - normaliser) for i in best]
-    )
+    best = _largest(logits[:known_tokens], sampling.logprobs).tolist()
+    top_logprobs = [(other, float(logits[other]) - normaliser) for other in best]
+    return Sample(token, float(logits[token]) - normaliser, top_logprobs)
 
 
-def _adjust(logits: Floats, draw: Draw, known_tokens: int) -> Floats:
-    sampling, scores = draw.sampling, logits.copy()
-    if draw.history is not None:
-        seen = np.unique(draw.history)
-        penalty = np.float32(sampling.repetition_penalty)
-        scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
-        generated, counts = np.unique(draw.history[draw.prompt_length :], return_counts=True)
-        scores[generated] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-    if sampling.logit_bias:
-        scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-    if draw.allowed is not None:
-        scores[
-            np.unpackbits(draw.allowed.view(np.uint8), count=len(scores), bitorder="little") == 0
-        ] = -np.inf
+def _adjust(logits: Floats, rules: SamplingRules, known_tokens: int) -> Floats:
+    scores = logits.copy()
+    if rules.history:
+        rules.history.penalise(scores, rules.sampling)
+    if bias := rules.sampling.logit_bias:
+        scores[list(bias)] += list(bias.values())
+    if rules.allowed is not None:
+        bits = np.unpackbits(rules.allowed.view(np.uint8), count=len(scores), bitorder="little")
+        scores[bits == 0] = -np.inf
     scores[known_tokens:] = -np.inf
     return scores
 
@@ -63,8 +68,7 @@ def _largest(scores: Floats, count: int) -> NDArray[np.intp]:
     return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
 
 
-def _draw(scores: Floats, draw: Draw, uniform: float) -> int:
-    sampling = draw.sampling
+def _draw(scores: Floats, sampling: Sampling, uniform: float) -> int:
     candidates = _largest(scores, sampling.top_k) if 0 < sampling.top_k < len(scores) else None
     weights = scores if candidates is None else scores[candidates]
     weights = np.exp((weights - weights.max()) / np.float32(sampling.temperature))

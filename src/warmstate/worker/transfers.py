@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from warmstate.daemons import DaemonPool
-from warmstate.kernels.ops import Backend, token_indices
+from warmstate.kernels.batch import token_indices
+from warmstate.kernels.ops import Backend
 from warmstate.plan import NO_SLOT, Piece, StepPlan, Transfer, TransferResult
 from warmstate.storage.files import DamagedFileError, read_file, write_file
 from warmstate.storage.folder import delete_files

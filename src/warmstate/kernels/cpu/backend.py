@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from warmstate.errors import ModelError
+from warmstate.kernels.batch import Batch
 from warmstate.kernels.cpu import attention, pools, recurrence, rowwise
 from warmstate.kernels.cpu.compiler import Compiler
 from warmstate.kernels.cpu.host import HOST
@@ -21,7 +22,6 @@ from warmstate.kernels.cpu.threads import Threads
 from warmstate.kernels.cpu.weights import Packed, WeightStore
 from warmstate.kernels.matrix import Bytes, Floats, Matrix
 from warmstate.kernels.ops import DeltaRule, Mamba2, MemoryShape, Mlp, Origin, Role
-from warmstate.plan import Chunk
 
 # Stored cache entries are keyed on it. A change that could move a bit makes a new version, and keeps the old.
 # 2: a bf16 matrix that 12 bits would make larger stays in 16, and so adds its tiny weights in their order.
@@ -86,8 +86,8 @@ class CpuBackend:
         if self._progress:
             self._bar = tqdm(desc="compiling kernels", unit=" kernels", delay=1.0)
 
-    def run(self, forward: Callable[[], Buffer], chunks: Sequence[Chunk]) -> Floats:
-        shape = shape_of(chunks)
+    def run(self, forward: Callable[[], Buffer], batch: Batch) -> Floats:
+        shape = shape_of(batch)
         program = self._programs.pop(shape, None)
         if program is None:
             program = self._program = Program(shape, self.pools, self._arena, self._threads.count)
@@ -99,11 +99,14 @@ class CpuBackend:
         if len(self._programs) > KEPT_PROGRAMS:
             self._programs.popitem(last=False)
         self._store.check_unchanged()  # reading a file that was cut would end the process
-        program.fill(chunks)
+        program.fill(batch)
         self._threads.run(program.jobs)
         self._store.check_unchanged()
         assert program.logits is not None
         return program.view(program.logits)
+
+    def progress(self) -> int:
+        return self._threads.progress()
 
     def release(self, extents: Sequence[int], slots: Sequence[int]) -> None:
         self.pools.kv.release(extents)
@@ -141,9 +144,9 @@ class CpuBackend:
     def columns(self, x: Buffer, start: int, stop: int) -> Buffer:
         return replace(x, address=x.address + 4 * start, width=stop - start)
 
-    def sampled_rows(self, x: Buffer) -> Buffer:
-        out = self._program.buffer(len(self._program.sampled), x.width)
-        return self._by_rows(rowwise.gather, x, out, self._program.sampled.ctypes.data)
+    def output_rows(self, x: Buffer) -> Buffer:
+        out = self._program.buffer(len(self._program.output_rows), x.width)
+        return self._by_rows(rowwise.gather, x, out, self._program.output_rows.ctypes.data)
 
     def rms_norm(self, x: Buffer, weight: Floats, eps: float, group: int = 0) -> Buffer:
         _check_width("a norm's width", group or x.width)

@@ -3,25 +3,29 @@
 A program depends only on the step's shape, so decode steps reuse one and refill its tables.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstate.kernels.batch import Batch
 from warmstate.kernels.cpu.attention import MAX_QUERIES
 from warmstate.kernels.cpu.formats import BLOCK
 from warmstate.kernels.cpu.pools import Pools, Region
 from warmstate.kernels.cpu.recurrence import ROW_WORDS
 from warmstate.kernels.cpu.threads import Jobs
 from warmstate.kernels.matrix import Floats, Matrix
-from warmstate.kernels.ops import token_indices
-from warmstate.plan import Chunk
 
 ARENA_BYTES = 8 << 30  # address space only
-Shape = tuple[tuple[int, int, bool], ...]  # for each chunk: tokens, rows, whether it draws
+
+
+class Shape(NamedTuple):
+    rows: tuple[int, ...]  # of each sequence
+    runs: tuple[int, ...]  # of each sequence
+    output_rows: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,22 +42,23 @@ def new_arena() -> Region:
     return Region(1, ARENA_BYTES, huge_pages=True)
 
 
-def shape_of(chunks: Sequence[Chunk]) -> Shape:
-    return tuple((len(chunk.tokens), len(chunk.spans), chunk.draw is not None) for chunk in chunks)
+def shape_of(batch: Batch) -> Shape:
+    rows = tuple(sequence.rows for sequence in batch.sequences)
+    runs = tuple(len(sequence.runs) for sequence in batch.sequences)
+    return Shape(rows, runs, tuple(batch.output_rows))
 
 
 class Program:
     def __init__(self, shape: Shape, pools: Pools, arena: Region, threads: int) -> None:
         self.jobs = Jobs()
-        self.sequences = len(shape)
+        self.sequences = len(shape.rows)
         self.embedding: tuple[Matrix, float, Buffer] | None = None
         self.logits: Buffer | None = None
         self._pools, self._arena, self._top = pools, arena, 0
         self._constants: dict[Any, NDArray[np.int64]] = {}
-        ends = np.cumsum([tokens for tokens, _, _ in shape])
-        self.tokens = int(ends[-1])
-        self.sampled = ends[[draws for _, _, draws in shape]] - 1
-        self.first_rows = np.cumsum([0, *(rows for _, rows, _ in shape)])
+        self.tokens = sum(shape.rows)
+        self.output_rows = np.array(shape.output_rows, np.int64)
+        self.first_rows = np.cumsum([0, *shape.runs])
         self.rows = np.zeros((self.first_rows[-1], ROW_WORDS), np.int64)
         self.indices = np.zeros(self.tokens, np.int64)
         self._frequencies = np.array(pools.shape.attention.rope_frequencies, np.float32)
@@ -62,43 +67,24 @@ class Program:
         self.attention_tasks = self._task_plan.copy()
         self._page_tables: list[NDArray[np.int32]] = []
 
-    def fill(self, chunks: Sequence[Chunk]) -> None:
+    def fill(self, batch: Batch) -> None:
         assert self.embedding is not None
-        rows, first = [], 0
-        for chunk in chunks:
-            start, stop = chunk.spans[0].start, chunk.spans[-1].stop
-            self.indices[first : first + stop - start] = token_indices(
-                chunk.pages, self._pools.page_size, start, stop
-            )
-            for span in chunk.spans:
-                bounds = span.start - start + first, span.stop - start + first
-                rows.append(
-                    (
-                        *bounds,
-                        span.op.linear_state_id,
-                        span.op.restore_src_slot_id,
-                        span.linear_state_initialized,
-                    )
-                )
-            first += stop - start
-        self.rows[:] = rows
+        self.indices[:] = batch.kv_indices
+        self.rows[:] = [run for sequence in batch.sequences for run in sequence.runs]
 
-        positions = np.concatenate(
-            [np.arange(chunk.spans[0].start, chunk.spans[-1].stop) for chunk in chunks]
-        )
-        angles = (positions.astype(np.float32)[:, None] * self._frequencies).astype(np.float64)
+        angles = (batch.positions.astype(np.float32)[:, None] * self._frequencies).astype(np.float64)
         self.angles[:, 0], self.angles[:, 1] = np.cos(angles), np.sin(angles)
         self.angles *= np.float32(self._pools.shape.attention.rope_scale)
 
-        self._page_tables = [np.ascontiguousarray(chunk.pages) for chunk in chunks]
-        self.attention_tasks[:, 0] = np.array([pages.ctypes.data for pages in self._page_tables])[
-            self._task_plan[:, 0]
-        ]
-        self.attention_tasks[:, 3] = positions[self._task_plan[:, 1]]
+        self._page_tables = [np.ascontiguousarray(sequence.pages) for sequence in batch.sequences]
+        sequence_of_task = self._task_plan[:, 0]
+        addresses = np.array([pages.ctypes.data for pages in self._page_tables])
+        shifts = np.array([sequence.start - sequence.first_row for sequence in batch.sequences])
+        self.attention_tasks[:, 0] = addresses[sequence_of_task]
+        self.attention_tasks[:, 3] = self._task_plan[:, 1] + shifts[sequence_of_task]
 
         table, scale, buffer = self.embedding
-        tokens = np.concatenate([chunk.tokens for chunk in chunks]).astype(np.int64)
-        np.multiply(table.floats(tokens), np.float32(scale), out=self.view(buffer))
+        np.multiply(table.floats(batch.tokens.astype(np.int64)), np.float32(scale), out=self.view(buffer))
 
     def view(self, buffer: Buffer) -> Floats:
         start = buffer.address - self._arena.address
@@ -135,7 +121,7 @@ class Program:
         # With few tokens, threads that would idle take some of a group's heads each.
         parts = min(group, max(1, threads // (self.tokens * attention.kv_heads)))
         heads, tasks, first = -(-group // parts), [], 0
-        for number, (tokens, _, _) in enumerate(shape):
+        for number, tokens in enumerate(shape.rows):
             span = max(1, min(MAX_QUERIES // heads, -(-tokens * attention.kv_heads // threads)))
             for start in range(0, tokens, span):
                 for kv_head in range(attention.kv_heads):

@@ -46,7 +46,7 @@ from warmstate.kernels.cpu.simd import (
 )
 from warmstate.kernels.cpu.tile_parts import new_sums
 
-ROW_WORDS = 5  # first token, end token, live slot, slot to restore or -1, whether the live slot is warm
+ROW_WORDS = 4  # a StateRun
 TOKENS = 32  # taken together, so that a strip of the state stays in the first-level cache
 MAX_STATE_DIM = 256
 STRIP = {16: 4, 8: 2, 4: 2}[HOST.lanes]  # panels of 16 state columns that fill the registers
@@ -128,12 +128,14 @@ _mamba_scan: Callable[..., None] = _head_scan(corrects=False)
 @helper
 def _begin(states: int, slot_bytes: int, row: Pointer, offset: int, count: int) -> None:
     """Gives `count` floats of a row's live slot their initial value: restored, as they are, or zero."""
-    _, _, slot, source, warm = unpack(row, 5)
+    _, _, slot, source = unpack(row, 4)
     target = floats(states + slot * slot_bytes + 4 * offset)
+    if source == slot:
+        return
     if source >= 0:
         for i in range(0, count, 16):
             store(target, i, load(floats(states + source * slot_bytes), offset + i))
-    elif not warm:
+    else:
         for i in range(0, count, 16):
             store(target, i, splat(0.0))
 

@@ -99,10 +99,12 @@ class Threads:
         self._scratch = np.zeros(count * SCRATCH_BYTES + 64, np.uint8)
         self._sched_yield = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
         self._helpers = DaemonPool(count - 1, "warmstate-kernel")
+        self._counters = np.zeros(2 * DONE_OFFSET, np.uint8)  # of the latest run
 
     def run(self, jobs: Jobs) -> None:
         # Fresh counters each time: a helper that wakes late finds its own run over, and leaves.
         counters, table = np.zeros(2 * DONE_OFFSET, np.uint8), jobs.table
+        self._counters = counters
         for thread in range(1, self.count):
             self._helpers.submit(self._join_in, table, jobs.tasks, counters, thread)
         self._join_in(table, jobs.tasks, counters, 0)
@@ -110,6 +112,10 @@ class Threads:
     def run_alone(self, jobs: Jobs) -> None:
         """On the calling thread. Several may call it at once, if their kernels use no scratch memory."""
         self._join_in(jobs.table, jobs.tasks, np.zeros(2 * DONE_OFFSET, np.uint8), 0)
+
+    def progress(self) -> int:
+        """How many tasks of the latest run have ended."""
+        return int(self._counters[DONE_OFFSET:].view(np.int64)[0])
 
     def close(self) -> None:
         self._helpers.shutdown()

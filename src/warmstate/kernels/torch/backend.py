@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from warmstate.errors import ModelError, first_line
+from warmstate.kernels.batch import Batch
 from warmstate.kernels.matrix import Bytes, Floats, Matrix
 from warmstate.kernels.ops import CONV_TAPS, DeltaRule, Mamba2, MemoryShape, Mlp, Origin, Role
-from warmstate.kernels.torch.batch import Batch, StateRows
+from warmstate.kernels.torch.batch import DeviceBatch, StateRows
 from warmstate.kernels.torch.scan import chunked_scan, delta_scan
-from warmstate.plan import NO_SLOT, Chunk
+from warmstate.plan import NO_SLOT
 
 ARITHMETIC_VERSION = 1
 ROWS_PER_READ = 4096
@@ -35,7 +36,8 @@ class TorchBackend:
         self._dtype = torch.float32 if self._device.type == "cpu" else self._kv_dtype  # CPUs are slow in bf16
         self._prepare = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         self._digest = xxhash.xxh3_128()
-        self._batch: Batch
+        self._blocks_begun = 0
+        self._batch: DeviceBatch
 
     def matrix(self, source: Matrix, role: Role = "body", experts: int = 1) -> Tensor:
         """[experts, outputs, inputs]"""
@@ -89,26 +91,29 @@ class TorchBackend:
         self._frequencies = torch.tensor(heads.rope_frequencies, dtype=torch.float32, device=self._device)
 
     @torch.no_grad()
-    def run(self, forward: Callable[[], Tensor], chunks: Sequence[Chunk]) -> Floats:
+    def run(self, forward: Callable[[], Tensor], batch: Batch) -> Floats:
         if self._shape.state_layers:
-            self.restore(chunks)
-        self._batch = Batch(chunks, self._page_size, self._device)
+            self.restore(batch)
+        self._batch = DeviceBatch(batch, self._page_size, self._device)
         logits = forward()
         if self._prepare:
             torch.cuda.current_stream(self._device).synchronize()  # the disk tier's threads may now read
         return logits.cpu().numpy()
 
-    def restore(self, chunks: Sequence[Chunk]) -> None:
-        """Gives each sequence's first row its state. On CUDA the host waits for none of it."""
+    def progress(self) -> int:
+        return self._blocks_begun
+
+    def restore(self, batch: Batch) -> None:
+        """Gives each sequence's first run its state. On CUDA the host waits for none of it."""
         main = torch.cuda.current_stream(self._device) if self._prepare else None
         if self._prepare and main:
             self._prepare.wait_stream(main)
         with torch.cuda.stream(self._prepare) if self._prepare else nullcontext():
-            for span in (chunk.spans[0] for chunk in chunks):
-                if span.op.restore_src_slot_id != NO_SLOT:
-                    self.states[span.op.linear_state_id].copy_(self.states[span.op.restore_src_slot_id])
-                elif not span.linear_state_initialized:
-                    self.states[span.op.linear_state_id].zero_()
+            for run in (sequence.runs[0] for sequence in batch.sequences):
+                if run.source == NO_SLOT:
+                    self.states[run.slot].zero_()
+                elif run.source != run.slot:
+                    self.states[run.slot].copy_(self.states[run.source])
         if self._prepare and main:
             main.wait_event(self._prepare.record_event())
 
@@ -136,6 +141,7 @@ class TorchBackend:
         self.kv = self.states = torch.empty(0)
 
     def scope(self) -> AbstractContextManager[None]:
+        self._blocks_begun += 1
         return nullcontext()
 
     def embed(self, table: Tensor, scale: float) -> Tensor:
@@ -144,8 +150,8 @@ class TorchBackend:
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
         return x[:, start:stop]
 
-    def sampled_rows(self, x: Tensor) -> Tensor:
-        return x[self._batch.sampled]
+    def output_rows(self, x: Tensor) -> Tensor:
+        return x[self._batch.output_rows]
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, group: int = 0) -> Tensor:
         width = group or x.shape[1]

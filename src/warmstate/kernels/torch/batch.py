@@ -1,6 +1,6 @@
-"""A step's chunks as index tensors, so that rows of similar length run together."""
+"""A batch as index tensors, so that sequences of similar length run together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmstate.kernels.ops import token_indices
-from warmstate.plan import Chunk, Span
+from warmstate.kernels.batch import Batch, token_indices
 
 
 @dataclass(frozen=True)
@@ -41,50 +40,38 @@ class AttentionRows:
     mask: Tensor  # [rows, 1, queries, keys]
 
 
-class Batch:
-    def __init__(self, chunks: Sequence[Chunk], page_size: int, device: torch.device) -> None:
+class DeviceBatch:
+    def __init__(self, batch: Batch, page_size: int, device: torch.device) -> None:
         self._device = device
-        firsts = np.cumsum([0, *(len(chunk.tokens) for chunk in chunks)]).tolist()
-        bounds = [(chunk.spans[0].start, chunk.spans[-1].stop) for chunk in chunks]
-        contexts = [
-            token_indices(chunk.pages, page_size, 0, stop)
-            for chunk, (_, stop) in zip(chunks, bounds, strict=True)
-        ]
-        self.tokens = self.upload(np.concatenate([chunk.tokens for chunk in chunks]))
-        self.positions = self.upload(np.concatenate([np.arange(*each) for each in bounds]))
-        self.indices = self.upload(
-            np.concatenate([keys[start:] for keys, (start, _) in zip(contexts, bounds, strict=True)])
-        )
-        self.sampled = self.upload(
-            [end - 1 for chunk, end in zip(chunks, firsts[1:], strict=True) if chunk.draw]
-        )
+        self.tokens = self.upload(batch.tokens)
+        self.positions = self.upload(batch.positions)
+        self.indices = self.upload(batch.kv_indices)
+        self.output_rows = self.upload(batch.output_rows)
+        self.attention = list(self._attention(batch, page_size))
+        self.waves = list(self._waves(batch))
 
-        self.attention = []
-        for members in _alike(
-            [(len(chunk.tokens), len(keys)) for chunk, keys in zip(chunks, contexts, strict=True)]
-        ):
-            runs = self._pad([(firsts[i], len(chunks[i].tokens)) for i in members])
-            longest = max(len(contexts[i]) for i in members)
-            keys = self.upload(
-                np.stack([np.pad(contexts[i], (0, longest - len(contexts[i])), "edge") for i in members])
-            )
-            mask = torch.arange(longest, device=device) <= self.positions[runs.tokens][:, None, :, None]
-            self.attention.append(AttentionRows(runs, keys, mask))
+    def _attention(self, batch: Batch, page_size: int) -> Iterator[AttentionRows]:
+        places = self.upload(np.concatenate([np.arange(each.start, each.stop) for each in batch.sequences]))
+        for members in _alike([(each.rows, each.stop) for each in batch.sequences]):
+            group = [batch.sequences[member] for member in members]
+            runs = self._pad([(each.first_row, each.rows) for each in group])
+            longest = max(each.stop for each in group)
+            contexts = [token_indices(each.pages, page_size, 0, each.stop) for each in group]
+            keys = np.stack([np.pad(context, (0, longest - len(context)), "edge") for context in contexts])
+            mask = torch.arange(longest, device=self._device) <= places[runs.tokens][:, None, :, None]
+            yield AttentionRows(runs, self.upload(keys), mask)
 
-        # Wave n holds each chunk's row n, which may start from the slot that wave n - 1 wrote.
-        self.waves = []
-        for wave in range(max(len(chunk.spans) for chunk in chunks)):
-            rows: list[tuple[Span, int]] = [
-                (chunk.spans[wave], first + chunk.spans[wave].start - chunk.spans[0].start)
-                for chunk, first in zip(chunks, firsts, strict=False)
-                if wave < len(chunk.spans)
-            ]
-            for members in _alike([(span.stop - span.start,) for span, _ in rows]):
-                ops = [rows[i][0].op for i in members]
-                runs = self._pad([(rows[i][1], rows[i][0].stop - rows[i][0].start) for i in members])
-                write = [op.linear_state_id for op in ops]
-                read = [op.restore_src_slot_id for op in ops] if wave else write
-                self.waves.append(StateRows(runs, self.upload(read), self.upload(write)))
+    def _waves(self, batch: Batch) -> Iterator[StateRows]:
+        """Wave n holds each sequence's run n, which may start from the slot that wave n - 1 wrote."""
+        for wave in range(max(len(each.runs) for each in batch.sequences)):
+            runs = [each.runs[wave] for each in batch.sequences if wave < len(each.runs)]
+            for members in _alike([(run.end_row - run.first_row,) for run in runs]):
+                group = [runs[member] for member in members]
+                padded = self._pad([(run.first_row, run.end_row - run.first_row) for run in group])
+                write = [run.slot for run in group]
+                # The first wave's slots got their state before the step began.
+                read = [run.source for run in group] if wave else write
+                yield StateRows(padded, self.upload(read), self.upload(write))
 
     def upload(self, values: Any) -> Tensor:
         tensor = torch.from_numpy(np.asarray(values, np.int64))

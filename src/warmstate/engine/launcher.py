@@ -1,10 +1,11 @@
-"""A worker and the scheduler that owns its memory. They start, and are replaced, together."""
+"""Starts a worker, sizes its memory, and gives it a scheduler. The two are replaced together."""
 
 import logging
 from collections.abc import Callable
 from pathlib import Path
 
 from warmstate.cache import CacheSpec, PrefixCache
+from warmstate.engine.core import Core
 from warmstate.engine.footprint import cache_spec, check_fit
 from warmstate.engine.jobs import Limits
 from warmstate.engine.options import EngineOptions
@@ -22,9 +23,10 @@ log = logging.getLogger("warmstate")
 DEVICE_MEMORY_SHARE = 0.35  # the torch backend reserves KV and states separately, so up to twice this
 
 
-class Runtime:
+class Launcher:
     def __init__(self, model: Model, options: EngineOptions, isolated: bool) -> None:
-        self._options, self._isolated = options, isolated
+        self._options = options
+        self._isolated = isolated
         threads = options.threads or available_cores()
         self._footprint = check_fit(model, options, threads)
         self._disk = CacheFolder(Path(options.cache_dir).expanduser()) if options.cache_dir else None
@@ -42,16 +44,10 @@ class Runtime:
         self._fingerprint: str | None = None
         self._spec: CacheSpec | None = None
         self._worker: Worker | None = None
-        self.scheduler: Scheduler
         self.limits: Limits
         log.info("loading %s: %s", model.name, self._footprint.describe())
 
-    @property
-    def worker(self) -> Worker:
-        assert self._worker is not None
-        return self._worker
-
-    def start(self, known_tokens: Callable[[], int]) -> None:
+    def start(self, known_tokens: Callable[[], int]) -> Core:
         """Also a restart, with an empty memory cache. `known_tokens` is called while the worker loads."""
         options = self._options
         if self._worker:
@@ -60,15 +56,23 @@ class Runtime:
         tokens = known_tokens()
         info = self._worker.load()
         self._check_fingerprint(info)
-        spec = self._spec = self._spec or self._plan_memory(info)
+        if self._spec is None:
+            self._spec = self._plan_memory(info)
+        spec = self._spec
         files = self._disk.files if self._disk else None
         self._worker.allocate(
             PoolSetup(spec.page_size, spec.extent_tokens, spec.max_extents, spec.max_slots, tokens, files)
         )
-        cache, disk = PrefixCache(spec, enabled=options.prefix_cache), None
+        cache = PrefixCache(spec, enabled=options.prefix_cache)
+        disk = None
         if self._disk:
             disk = DiskTier(cache, self._disk.tidy(info.fingerprint, parse_size(options.cache_disk)))
-        self.scheduler = Scheduler(cache, options.step_tokens, options.max_running, disk)
+        return Core(Scheduler(cache, options.step_tokens, options.max_running, disk), self._worker)
+
+    def interrupt(self) -> None:
+        """From any thread."""
+        if worker := self._worker:
+            worker.interrupt()
 
     def close(self) -> None:
         if self._worker:
@@ -90,9 +94,9 @@ class Runtime:
     def _new_worker(self) -> Worker:
         if self._isolated:
             return WorkerProcess(self._setup)
-        from warmstate.worker.runner import Runner  # only this way does this process load Numba
+        from warmstate.worker.local import LocalWorker  # only this way does this process load Numba
 
-        return Runner(self._setup)
+        return LocalWorker(self._setup)
 
     def _plan_memory(self, info: ModelInfo) -> CacheSpec:
         options = self._options

@@ -98,7 +98,7 @@ def _pop(stack: list[int], count: int) -> list[int]:
     return popped
 
 
-class Memory:
+class Allocator:
     """The allocator. It never evicts: callers make room first, until `fits` says yes."""
 
     def __init__(self, spec: CacheSpec) -> None:

@@ -1,0 +1,84 @@
+"""One job inside the engine: its request, the text that its tokens make, and whom to tell."""
+
+from collections.abc import Sequence
+
+from warmstate.cache import Match
+from warmstate.cache.tokens import TokenList
+from warmstate.engine.assets import Assets
+from warmstate.engine.jobs import Job, Listener, Update
+from warmstate.engine.output import Output
+from warmstate.errors import RequestError
+from warmstate.plan import Sample
+from warmstate.scheduler.request import Request
+from warmstate.scheduler.scheduler import Scheduler
+
+
+class Client:
+    def __init__(self, job: Job, listener: Listener, assets: Assets) -> None:
+        """Compiles the grammars, so call it off the engine's thread."""
+        self.listener = listener
+        self.restarts = 0  # of the worker, while this request ran
+        self._told_reuse = False
+        self._tokens_read = 0
+        self._output = Output(job, assets)
+        allowed = self._output.allowed()
+        if self._output.error:
+            raise RequestError(f"the grammar cannot be enforced: {self._output.error}")
+        self.request = Request(
+            TokenList(job.tokens),
+            job.max_tokens,
+            job.salt,
+            job.layout,
+            job.sampling,
+            self._output.stop_tokens,
+            allowed,
+        )
+
+    @property
+    def is_up_to_date(self) -> bool:
+        """False if a commit broke off before its tokens, or the request's end, were read."""
+        return self.request.finish_reason is None and self._tokens_read == self.request.generated
+
+    def read(self, samples: Sequence[Sample], scheduler: Scheduler) -> list[Update]:
+        """An update for each new token. Also tells the scheduler to stop, or what may come next."""
+        self._tokens_read += len(samples)
+        updates = []
+        for sample in samples[:-1]:
+            updates.append(self._read_one(sample, None, scheduler))
+            if updates[-1].finish_reason:
+                return updates
+        last = samples[-1] if samples else None
+        return [*updates, self._read_one(last, self.request.finish_reason, scheduler)]
+
+    def early_update(self) -> Update | None:
+        """Once a long prompt's first chunk has run, its reuse is certain, and worth telling."""
+        request = self.request
+        if self._told_reuse or not request.computed_tokens or request.generated:
+            return None
+        self._told_reuse = True
+        return Update(match=request.match or Match(), from_disk=request.from_disk)
+
+    def _read_one(self, sample: Sample | None, finish_reason: str | None, scheduler: Scheduler) -> Update:
+        request = self.request
+        output = self._output
+        error = request.error
+        parsed = output.push(sample.token if sample else None, finish_reason)
+        if output.is_over:
+            finish_reason = "stop"
+        elif finish_reason is None:
+            scheduler.constrain(request, output.allowed())
+            if output.error:
+                finish_reason = "error"
+                error = f"the grammar failed: {output.error}"
+        if finish_reason:
+            scheduler.finish(request, finish_reason, error)
+        return Update(
+            parsed=parsed,
+            sample=sample,
+            match=request.match or Match(),
+            from_disk=request.from_disk,
+            finish_reason=finish_reason,
+            stopped_by=output.stopped_by,
+            error=error,
+            in_text=output.in_text,
+        )

@@ -1,0 +1,86 @@
+"""One description of a step, for every backend. A row is one token."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmstate.plan import NO_SLOT, Chunk, Span
+
+
+class StateRun(NamedTuple):
+    """Rows that update one slot, which first takes its state from `source`."""
+
+    first_row: int
+    end_row: int
+    slot: int
+    source: int  # the slot itself if it goes on from what it holds, and NO_SLOT if from zeros
+
+
+class SequenceRows(NamedTuple):
+    """One sequence's rows, which are its tokens [start, stop)."""
+
+    first_row: int
+    start: int
+    stop: int
+    pages: NDArray[np.int32]  # the page table, from token 0
+    runs: list[StateRun]  # in order, since each may start from the slot of the one before
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+
+class Batch:
+    def __init__(
+        self, chunks: Sequence[Chunk], page_tables: Sequence[NDArray[np.int32]], page_size: int
+    ) -> None:
+        """No chunk may have an `unrestorable_span`."""
+        self.sequences: list[SequenceRows] = []
+        self.output_rows: list[int] = []  # those that need logits
+        first_row = 0
+        for chunk, pages in zip(chunks, page_tables, strict=True):
+            shift = first_row - chunk.start
+            runs = [
+                StateRun(span.start + shift, span.stop + shift, span.op.linear_state_id, initial_state(span))
+                for span in chunk.spans
+            ]
+            self.sequences.append(SequenceRows(first_row, chunk.start, chunk.stop, pages, runs))
+            self.output_rows += [first_row + row for row in chunk.output_rows]
+            first_row += len(chunk.tokens)
+        self.tokens = np.concatenate([chunk.tokens for chunk in chunks])
+        self.positions = np.concatenate([chunk.positions for chunk in chunks])
+        self.kv_indices = np.concatenate(
+            [token_indices(each.pages, page_size, each.start, each.stop) for each in self.sequences]
+        )
+
+
+def initial_state(span: Span) -> int:
+    """The slot whose state a span starts from, or NO_SLOT for zeros. No backend decides this for itself."""
+    if span.op.restore_prefix_hash:
+        return span.op.restore_src_slot_id
+    if span.linear_state_initialized:
+        return span.op.linear_state_id
+    return NO_SLOT
+
+
+def unrestorable_span(chunk: Chunk) -> int | None:
+    """The number of the first span that asks for a state which is not to be had."""
+    first = chunk.spans[0].op
+    if first.restore_prefix_hash and first.restore_src_slot_id == NO_SLOT:
+        return 0
+    for number in range(1, len(chunk.spans)):
+        before = chunk.spans[number - 1].op
+        op = chunk.spans[number].op
+        # Inside a chunk, the only state to be had is the one that the span before was granted to save.
+        saved = (before.save_prefix_hash, before.save_dst_slot_id)
+        if before.save_dst_slot_id == NO_SLOT or saved != (op.restore_prefix_hash, op.restore_src_slot_id):
+            return number
+    return None
+
+
+def token_indices(pages: NDArray[np.int32], page_size: int, start: int, stop: int) -> NDArray[np.int64]:
+    """Where in the KV pool the tokens [start, stop) of a sequence are."""
+    positions = np.arange(start, stop)
+    return pages[positions // page_size].astype(np.int64) * page_size + positions % page_size

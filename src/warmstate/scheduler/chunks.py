@@ -1,0 +1,58 @@
+"""Makes chunks that tell the worker only what it does not know yet."""
+
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from warmstate.cache.tokens import Ids, common_length
+from warmstate.plan import Chunk, NewSequence, PageChange, Span
+from warmstate.scheduler.request import Request
+
+
+@dataclass(slots=True)
+class _Known:
+    """What the worker knows of a request."""
+
+    sequence: int
+    pages: Ids
+
+
+class ChunkMaker:
+    def __init__(self) -> None:
+        self._known: dict[Request, _Known] = {}
+        self._numbers = count()
+        self._ended: list[int] = []
+
+    def make(self, request: Request, spans: list[Span]) -> Chunk:
+        assert request.lease is not None
+        start = spans[0].start
+        stop = spans[-1].stop
+        tokens = request.tokens.ids
+        new_sequence = None
+        if request not in self._known:
+            self._known[request] = _Known(next(self._numbers), np.empty(0, np.int32))
+            earlier_tokens = tokens[:start] if request.sampling.has_penalties else None
+            new_sequence = NewSequence(request.sampling, request.prompt_length, earlier_tokens)
+        known = self._known[request]
+        positions = np.arange(start, stop, dtype=np.int32)
+        chunk = Chunk(known.sequence, tokens[start:stop], positions, spans, new_sequence=new_sequence)
+        if stop == len(tokens) and request.max_tokens:
+            chunk.output_rows = (stop - start - 1,)
+            chunk.masks = (request.allowed,)
+        pages = request.lease.pages
+        if pages is not known.pages:  # a lease's page table is replaced, never changed in place
+            kept = common_length(known.pages, pages)
+            chunk.page_change = PageChange(kept, pages[kept:])
+            known.pages = pages
+        return chunk
+
+    def end(self, request: Request) -> None:
+        """It has lost its lease. If it runs again, it is a new sequence."""
+        if known := self._known.pop(request, None):
+            self._ended.append(known.sequence)
+
+    def take_ended(self) -> list[int]:
+        ended = self._ended
+        self._ended = []
+        return ended

@@ -1,0 +1,120 @@
+"""The worker, in the calling process: a model on a backend."""
+
+import hashlib
+import json
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from warmstate.errors import ModelError
+from warmstate.kernels.batch import Batch
+from warmstate.kernels.matrix import Floats
+from warmstate.kernels.ops import Backend, Origin
+from warmstate.models.decoder import Decoder
+from warmstate.models.files.locate import Location
+from warmstate.models.files.tensors import Tensors
+from warmstate.models.model import read_model
+from warmstate.plan import NO_SLOT, Chunk, LinearStateCacheOp, Span, StepPlan, StepResult
+from warmstate.worker.protocol import ModelInfo, PoolSetup, WorkerSetup
+from warmstate.worker.runner import Runner
+from warmstate.worker.transfers import Transfers
+
+
+def make_backend(setup: WorkerSetup) -> Backend:
+    if setup.backend == "cpu":
+        from warmstate.kernels.cpu.backend import CpuBackend
+
+        return CpuBackend(setup.threads, setup.kv_dtype, setup.quantize, setup.progress)
+    try:
+        from warmstate.kernels.torch.backend import TorchBackend
+    except ImportError as error:
+        raise ModelError(f"the torch backend needs the extra `torch` ({error})") from error
+    return TorchBackend(setup.threads, setup.kv_dtype, setup.device)
+
+
+def _digest(described: object) -> str:
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]
+
+
+class LocalWorker:
+    def __init__(self, setup: WorkerSetup) -> None:
+        self._setup = setup
+        self._model = read_model(Location(setup.name, setup.path))
+        self._shape = self._model.memory
+        self.backend = make_backend(setup)
+        self._tensors = Tensors(self._model.places)
+        self._transfers: Transfers | None = None
+        self._runner: Runner
+        self._decoder: Decoder
+
+    def load(self) -> ModelInfo:
+        origin = self._tensors.origin(self._setup.name)
+        # The settings decide which rows of a tensor go where.
+        origin = replace(origin, stamp=f"{origin.stamp} {_digest(self._model.settings)}")
+        self._decoder = Decoder(self._model, self._tensors, self.backend)
+        fingerprint, older = self._choose_arithmetic(origin)
+        return ModelInfo(
+            kv_bytes_per_token=self._shape.kv_bytes_per_token(self._setup.kv_dtype),
+            state_bytes=self.backend.slot_bytes(self._shape),
+            vocab_size=self._model.config.vocab_size,
+            context_length=self._model.rope.context_length,
+            fingerprint=fingerprint,
+            free_device_bytes=self.backend.free_device_bytes(),
+            older_arithmetic=older,
+        )
+
+    def _choose_arithmetic(self, origin: Origin) -> tuple[str, int | None]:
+        """The newest, unless the cache folder has this model's entries only in an older version."""
+        stored, newest = self._setup.stored_fingerprints, self._finish_loading(origin, None)
+        if not stored or newest in stored or not (versions := self.backend.older_arithmetic()):
+            return newest, None
+        for version in versions:
+            if (fingerprint := self._finish_loading(origin, version)) in stored:
+                return fingerprint, version
+        return self._finish_loading(origin, None), None
+
+    def _finish_loading(self, origin: Origin, version: int | None) -> str:
+        """Returns the fingerprint."""
+        arithmetic = self.backend.finish_loading(origin, version)
+        settings = {
+            name: value
+            for name, value in self._model.settings.items()
+            if name not in ("transformers_version", "_name_or_path")
+        }
+        return _digest([arithmetic, settings, self._setup.quantize, self._setup.kv_dtype])
+
+    def allocate(self, setup: PoolSetup) -> None:
+        self.backend.allocate(self._shape, setup.page_size, setup.extent_tokens, setup.extents, setup.slots)
+        self._runner = Runner(self.forward, setup.page_size, setup.known_tokens)
+        if setup.cache_files:
+            self._transfers = Transfers(self.backend, setup.cache_files, setup.page_size)
+        # One token through every kernel compiles them all.
+        zero = np.zeros(1, np.int32)
+        span = Span(0, 1, LinearStateCacheOp(0 if setup.slots else NO_SLOT), linear_state_initialized=False)
+        self.forward(Batch([Chunk(0, zero, zero, [span], output_rows=(0,))], [zero], setup.page_size))
+        self.backend.release([0], [0] if setup.slots else [])
+
+    def forward(self, batch: Batch) -> Floats:
+        return self.backend.run(self._decoder.forward, batch)
+
+    def run(self, plan: StepPlan) -> StepResult:
+        started = time.perf_counter()
+        self.backend.release(plan.release_extents, plan.release_slots)
+        self.backend.make_resident(plan.spare_slots)
+        if self._transfers:
+            self._transfers.start(plan)
+        result = self._runner.run(plan)
+        if self._transfers:
+            result.transfers = self._transfers.collect()
+        result.seconds = time.perf_counter() - started
+        return result
+
+    def interrupt(self) -> None:
+        """A kernel cannot be stopped from inside its process, so the step runs to its end."""
+
+    def close(self) -> None:
+        if self._transfers:
+            self._transfers.close()
+        self.backend.close()
+        self._tensors.close()

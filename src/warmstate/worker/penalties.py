@@ -1,0 +1,44 @@
+"""Penalties for repetition, from counts that are kept up to date as tokens come."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmstate.sampling import Sampling
+
+
+class TokenCounts:
+    def __init__(self) -> None:
+        self.ids = np.empty(0, np.intp)  # sorted
+        self.counts = np.empty(0, np.int64)
+
+    def add(self, tokens: NDArray[np.int32]) -> None:
+        if not len(tokens):
+            return
+        ids, counts = np.unique(tokens.astype(np.intp), return_counts=True)
+        places = self.ids.searchsorted(ids)
+        known = self.ids.searchsorted(ids, side="right") > places
+        self.counts[places[known]] += counts[known]
+        if not known.all():
+            self.ids = np.insert(self.ids, places[~known], ids[~known])
+            self.counts = np.insert(self.counts, places[~known], counts[~known])
+
+
+class History:
+    def __init__(self, prompt_length: int) -> None:
+        self._prompt_tokens_left = prompt_length
+        self._seen = TokenCounts()
+        self._generated = TokenCounts()
+
+    def extend(self, tokens: NDArray[np.int32]) -> None:
+        self._seen.add(tokens)
+        self._generated.add(tokens[self._prompt_tokens_left :])
+        self._prompt_tokens_left = max(0, self._prompt_tokens_left - len(tokens))
+
+    def penalise(self, scores: NDArray[np.float32], sampling: Sampling) -> None:
+        """The repetition penalty counts the prompt too; the other two, only the reply."""
+        if sampling.repetition_penalty != 1:
+            penalty = np.float32(sampling.repetition_penalty)
+            seen = scores[self._seen.ids]
+            scores[self._seen.ids] = np.where(seen > 0, seen / penalty, seen * penalty)
+        generated = self._generated
+        scores[generated.ids] -= sampling.presence_penalty + sampling.frequency_penalty * generated.counts

@@ -1,0 +1,28 @@
+"""What the worker remembers of a sequence between steps, so that a plan carries only what changed.
+
+All of it can be sent again, so a new worker can take over from the tokens alone.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmstate.plan import NewSequence, PageChange
+from warmstate.worker.penalties import History
+
+
+class SequenceState:
+    def __init__(self, new: NewSequence) -> None:
+        self.sampling = new.sampling
+        self.pages: NDArray[np.int32] = np.empty(0, np.int32)
+        self.history: History | None = None
+        if new.earlier_tokens is not None:
+            self.history = History(new.prompt_length)
+            self.history.extend(new.earlier_tokens)
+
+    def change_pages(self, change: PageChange) -> None:
+        self.pages = np.concatenate([self.pages[: change.kept], change.pages])
+
+    def count(self, tokens: NDArray[np.int32]) -> None:
+        """The next tokens of the sequence, for the penalties."""
+        if self.history:
+            self.history.extend(tokens)
