@@ -70,3 +70,12 @@ def reciter(model):
     flags = ["--cache-memory", "256MiB", "--threads", 1, "--max-running", 4, "--max-queue", 4]
     with RecitingServer(model("tiny"), *flags) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def decoys(tmp_path_factory):
+    """A folder of modules named like those that a server needs. Each leaves the file `imported`."""
+    folder = tmp_path_factory.mktemp("decoys")
+    for name in ("random", "logging", "numpy", "numba", "tokenizers", "transformers", "llguidance", "gguf"):
+        (folder / f"{name}.py").write_text(f"open({str(folder / 'imported')!r}, 'w')\n")
+    return folder

@@ -1,5 +1,7 @@
+import contextlib
 import ipaddress
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import psutil
 import pytest
@@ -11,10 +13,11 @@ KEY = "cluster-key"
 
 
 @pytest.fixture(scope="module")
-def cluster(model):
-    with Server(
-        model("tiny"), "--replicas", 2, "--cache-memory", "128MiB", "--api-key", KEY, "--no-prewarm", key=KEY
-    ) as running:
+def cluster(model, decoys):
+    flags = ["--replicas", 2, "--cache-memory", "128MiB", "--api-key", KEY, "--no-prewarm"]
+    with contextlib.chdir(decoys):
+        running = Server(model("tiny"), *flags, key=KEY)
+    with running:
         yield running
         children = running.children
     wait_until(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
@@ -57,6 +60,19 @@ def test_a_disconnect_stops_the_replica(cluster):
     with cluster.http.stream("POST", "/v1/completions", json=body) as response:
         next(line for line in response.iter_lines() if line.startswith("data: {"))
     assert cluster.settle()["evictable_tokens"] < 50_000
+
+
+def test_an_unread_stream_gives_up_its_place_on_the_replica(cluster):
+    body = {"prompt": words(20), "max_tokens": 100_000, "ignore_eos": True, "logprobs": 20, "stream": True}
+    with cluster.http.stream("POST", "/v1/completions", json=body) as response:
+        events = (line for line in response.iter_lines() if line.startswith("data: {"))
+        next(events)
+        made = cluster.settle()["evictable_tokens"]
+        assert sum(1 for _ in islice(events, made + 100)) == made + 100
+
+
+def test_replicas_import_nothing_from_the_current_folder(cluster, decoys):
+    assert not (decoys / "imported").exists()
 
 
 def test_a_local_ray_listens_only_on_loopback(cluster):

@@ -1,10 +1,14 @@
-"""Keeps a Ray that we started on loopback.
+"""Keeps a Ray that we started on loopback, and any Ray out of the current folder.
 
-Ray has no settings for two of these steps, so they reach into it.
+Ray has no settings for three of these steps, so they reach into it.
 """
 
 import logging
 import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ray.job_config import JobConfig
 
 OBJECT_STORE_BYTES = 256 << 20
 
@@ -19,6 +23,13 @@ def prepare_environment(local: bool) -> None:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 
+def job_config() -> "JobConfig":
+    """Ray puts the current folder on its workers' import path, except for a client's job."""
+    from ray.job_config import JobConfig
+
+    return JobConfig(_client_job=True)
+
+
 def start_local_ray() -> None:
     import ray
     from ray._private.node import Node
@@ -29,6 +40,7 @@ def start_local_ray() -> None:
     try:
         ray.init(
             "local",
+            job_config=job_config(),
             include_dashboard=False,
             logging_level=logging.ERROR,
             object_store_memory=OBJECT_STORE_BYTES,

@@ -13,7 +13,7 @@ import ray
 from ray import serve
 
 from warmstate.cache.reuse import pool_evidence
-from warmstate.cluster.local_ray import start_local_ray
+from warmstate.cluster.local_ray import job_config, start_local_ray
 from warmstate.cluster.ray_router import router_config
 from warmstate.cluster.replica import Replica
 from warmstate.daemons import DaemonPool
@@ -42,7 +42,7 @@ class Cluster:
         options = replace(options, progress=False, cache_disk=parse_size(options.cache_disk) // replicas)
         try:
             if address:
-                ray.init(address, logging_level=logging.ERROR)
+                ray.init(address, job_config=job_config(), logging_level=logging.ERROR)
             else:  # the replicas share this machine
                 memory = (
                     available_memory() // (4 * replicas)

@@ -1,0 +1,51 @@
+"""A real server with faults built in, and with shorter deadlines, so that tests need not wait them out.
+
+python -m tests.faulty {hasty,poisoned} serve MODEL ...
+"""
+
+import sys
+
+from warmstate import cli
+from warmstate.engine import output, supervisor
+from warmstate.server import exchange, run
+from warmstate.worker import local, process, runner
+
+FROZEN_SECONDS = 3
+POISON = {"forward": 7771, "sampler": 7772, "reader": 7773}  # a prompt's token, a seed, a reply's token
+
+
+def program(kind):
+    return [sys.executable, "-m", "tests.faulty", kind]
+
+
+def hasty():
+    process.FROZEN_SECONDS = FROZEN_SECONDS
+    run.DRAIN_SECONDS = supervisor.FLUSH_SECONDS = 1
+    exchange.UNREAD_SECONDS = 2
+
+
+def poisoned():
+    def failing_if(is_poisoned, function):
+        def call(*arguments):
+            result = function(*arguments)  # first, so that whatever it changes is changed
+            if is_poisoned(*arguments):
+                raise IndexError("poisoned")
+            return result
+
+        return call
+
+    worker, reader, start = local.LocalWorker, output.Output, supervisor.Supervisor
+    worker.forward = failing_if(lambda _, batch: POISON["forward"] in batch.tokens, worker.forward)
+    runner.sample = failing_if(
+        lambda _, rules, *rest: rules.sampling.seed == POISON["sampler"], runner.sample
+    )
+    reader.push = failing_if(lambda _, token, reason: token == POISON["reader"], reader.push)
+    # The worker stays in this process, where these changes are.
+    supervisor.Supervisor = lambda model, options, isolated, meanwhile: start(
+        model, options, False, meanwhile
+    )
+
+
+if __name__ == "__main__":
+    {"hasty": hasty, "poisoned": poisoned}[sys.argv.pop(1)]()
+    sys.exit(cli.main())
