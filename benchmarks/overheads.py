@@ -20,7 +20,7 @@ from tests.servers import Server, words
 from warmstate import Engine
 from warmstate.cache import CacheSpec, PrefixCache, accounts
 from warmstate.cache.tokens import TokenList
-from warmstate.plan import Sample, StepResult
+from warmstate.plan import ChunkResult, Sample, StepResult
 from warmstate.scheduler.request import Request
 from warmstate.scheduler.scheduler import Scheduler
 
@@ -94,9 +94,8 @@ def scheduler(arguments):
         loop.add(request)
         while loop.has_requests:
             plan = loop.schedule()
-            loop.commit(
-                StepResult({number: Sample(7) for number, chunk in enumerate(plan.chunks) if chunk.draw})
-            )
+            results = [ChunkResult([Sample(7) for _ in chunk.output_rows]) for chunk in plan.chunks]
+            loop.commit(StepResult(results))
             steps += 1
         return steps
 

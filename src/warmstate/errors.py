@@ -1,5 +1,7 @@
 """Errors whose message is meant for the user: one line that names the cause."""
 
+MAX_MESSAGE_CHARS = 1000
+
 
 class WarmstateError(Exception):
     """Base of every error that warmstate raises on purpose."""
@@ -19,8 +21,8 @@ class RequestError(WarmstateError, ValueError):
     code: str | None = None
 
     def __init__(self, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.param = param
+        super().__init__(_shortened(message))
+        self.param = param and _shortened(param)
 
 
 class ContextLengthError(RequestError):
@@ -35,6 +37,12 @@ class OverloadedError(WarmstateError):
 
 class EngineError(WarmstateError):
     """The engine could not finish a valid request."""
+
+
+def _shortened(text: str) -> str:
+    """A message may quote the request. Its two ends say what is wrong."""
+    half = MAX_MESSAGE_CHARS // 2
+    return text if len(text) <= MAX_MESSAGE_CHARS else f"{text[:half]}...{text[-half:]}"
 
 
 def first_line(error: Exception) -> str:

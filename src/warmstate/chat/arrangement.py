@@ -7,6 +7,7 @@ from warmstate.chat.literals import dump
 from warmstate.chat.messages import Json, Message
 from warmstate.chat.tags import CALL_CLOSE, CALL_OPEN
 
+JOINT = "\n\n"
 TOOLS_NOTE = (
     "You can call these functions:\n{tools}\n\nTo call one, write:\n"
     f'{CALL_OPEN}\n{{{{"name": "its name", "arguments": {{{{"parameter": "value"}}}}}}}}\n{CALL_CLOSE}'
@@ -37,25 +38,41 @@ def arrange(messages: list[Message], tools: list[Json], habits: Habits) -> tuple
     return messages if habits.repeated_roles else _alternate(messages), tools
 
 
+@dataclass
+class _Turn:
+    """Messages that become one. They are joined once, at the end: each join copies all their text."""
+
+    like: Message  # gives all but the text
+    parts: list[Message]
+
+    def joined(self) -> Message:
+        if len(self.parts) == 1:
+            return self.like
+        keeps = []
+        start = 0
+        for part in self.parts:
+            keeps += [(start + offset, seconds) for offset, seconds in part.keeps]
+            start += len(part.content) + len(JOINT)
+        return replace(self.like, content=JOINT.join(part.content for part in self.parts), keeps=keeps)
+
+
 def _place_system_messages(messages: list[Message], late_system: bool) -> list[Message]:
-    arranged: list[Message] = []
+    turns: list[_Turn] = []
     notes: list[Message] = []
     for message in messages:
-        if message.role == "system" and len(arranged) == 1 and arranged[0].role == "system":
-            arranged[0] = _join(arranged[0], message, like=arranged[0])
-        elif message.role == "system" and arranged and not late_system:
+        if message.role == "system" and len(turns) == 1 and turns[0].like.role == "system":
+            turns[0].parts.append(message)
+        elif message.role == "system" and turns and not late_system:
             notes.append(_wrap(message, "<system-note>\n", "\n</system-note>"))
-            if arranged[-1].role != "assistant":  # there it stays, whatever comes later
-                _attach_to_last(arranged, notes)
-        elif message.role == "assistant":
-            _attach_to_last(arranged, notes)
-            arranged.append(message)
+            if turns[-1].like.role != "assistant":  # there it stays, whatever comes later
+                _attach_to_last(turns, notes)
         else:
-            while notes:
-                message = _join(notes.pop(), message, like=message)
-            arranged.append(message)
-    _attach_to_last(arranged, notes)
-    return arranged
+            if message.role == "assistant":
+                _attach_to_last(turns, notes)
+            turns.append(_Turn(message, [*notes, message]))
+            notes.clear()
+    _attach_to_last(turns, notes)
+    return [turn.joined() for turn in turns]
 
 
 def _one_call_each(message: Message) -> list[Message]:
@@ -64,14 +81,15 @@ def _one_call_each(message: Message) -> list[Message]:
 
 
 def _alternate(messages: list[Message]) -> list[Message]:
-    turns: list[Message] = []
+    turns: list[_Turn] = []
     for message in messages:
-        previous = turns[-1] if turns else Message("system")
+        previous = turns[-1].like if turns else Message("system")
         if message.role == previous.role and message.role in ("user", "assistant") and not previous.calls:
-            turns[-1] = _join(previous, message, like=message)
+            turns[-1].like = message
+            turns[-1].parts.append(message)
         else:
-            turns.append(message)
-    return turns
+            turns.append(_Turn(message, [message]))
+    return [turn.joined() for turn in turns]
 
 
 def _wrap(message: Message, before: str, after: str) -> Message:
@@ -79,19 +97,13 @@ def _wrap(message: Message, before: str, after: str) -> Message:
     return replace(message, content=before + message.content + after, keeps=keeps)
 
 
-def _join(first: Message, second: Message, like: Message) -> Message:
-    joined = _wrap(second, f"{first.content}\n\n", "")
-    return replace(like, content=joined.content, keeps=first.keeps + joined.keeps)
-
-
-def _attach_to_last(arranged: list[Message], notes: list[Message]) -> None:
-    while notes:
-        note = notes.pop(0)
-        if arranged[-1].role == "assistant":
-            # Not a user turn: templates render earlier replies differently once a new question follows them.
-            arranged.append(replace(note, role="tool"))
-        else:
-            arranged[-1] = _join(arranged[-1], note, like=arranged[-1])
+def _attach_to_last(turns: list[_Turn], notes: list[Message]) -> None:
+    if notes and turns[-1].like.role == "assistant":
+        # Not a user turn: templates render earlier replies differently once a new question follows them.
+        turns.append(_Turn(replace(notes[0], role="tool"), list(notes)))
+    elif notes:
+        turns[-1].parts += notes
+    notes.clear()
 
 
 def _spell_out_tools(messages: list[Message], tools: list[Json]) -> list[Message]:
@@ -110,8 +122,6 @@ def _spell_out_tools(messages: list[Message], tools: list[Json]) -> list[Message
         return spelled
     listing = "\n".join(dump(tool["function"]) for tool in tools)
     note = Message("system", TOOLS_NOTE.format(tools=listing))
-    return (
-        [_join(note, spelled[0], like=spelled[0]), *spelled[1:]]
-        if spelled[0].role == "system"
-        else [note, *spelled]
-    )
+    if spelled[0].role != "system":
+        return [note, *spelled]
+    return [_Turn(spelled[0], [note, spelled[0]]).joined(), *spelled[1:]]

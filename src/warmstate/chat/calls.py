@@ -11,7 +11,7 @@ from warmstate.chat.dialects.json_tags import JsonTags
 from warmstate.chat.dialects.qwen_xml import QwenXml
 from warmstate.chat.literals import dump
 from warmstate.chat.messages import Json, ToolCall
-from warmstate.chat.schema import Schema
+from warmstate.chat.schema import read_schema
 from warmstate.chat.text_stream import partial_suffix
 
 FENCE = re.compile(r"\s*(?:```[^`]*|~~~.*)\Z")
@@ -50,7 +50,7 @@ class Parsed:
 
 def read_tools(tools: list[Json], strict: frozenset[str] = frozenset()) -> dict[str, Tool]:
     functions = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
-    return {name: Tool(name, Schema(schema), name in strict) for name, schema in functions.items()}
+    return {name: Tool(name, read_schema(schema), name in strict) for name, schema in functions.items()}
 
 
 @dataclass

@@ -5,11 +5,12 @@ text is rendered, and the same way each time.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from warmstate.chat.json_size import JsonBudget
 from warmstate.chat.literals import dump, load_literal
-from warmstate.chat.messages import Json, Message, ToolCall, add_keep
+from warmstate.chat.messages import Json, Message, ToolCall, add_keep, checked_name
 from warmstate.chat.sealed import unseal
 from warmstate.errors import RequestError
 
@@ -31,6 +32,7 @@ TEXT_FIELDS = (
 class ContentReader:
     placeholders: bool  # for images
     separator: str  # between parts
+    _budget: JsonBudget = field(default_factory=lambda: JsonBudget("the calls' arguments"))
 
     def add(self, message: Message, content: Any, where: str, is_new: bool = False) -> Message:
         """`is_new` marks the user's last message. What cannot be read there is refused, not passed over."""
@@ -51,16 +53,16 @@ class ContentReader:
         kind = part.get("type") or "text"
         if kind in ("thinking", "reasoning"):
             written = self.text_of(part.get("thinking") or part.get("text"), where)
-            message.reasoning = (message.reasoning or "") + (written or unseal(part.get("signature")) or "")
+            message.extend("reasoning", written or unseal(part.get("signature")) or "")
         elif kind in ("tool_use", "server_tool_use", "mcp_tool_use"):
-            message.calls.append(read_call(part.get("id"), part.get("name"), part.get("input")))
+            message.calls.append(self.call(part.get("id"), part.get("name"), part.get("input")))
         elif kind != "redacted_thinking":
             text = self._part_text(part, where, is_new)
             if not text and message.role == "tool" and kind not in TEXT_PARTS:  # data that has a key `type`
                 text = dump(
                     {key: value for key, value in part.items() if not str(key).startswith(OPAQUE_FIELDS)}
                 )
-            message.content += self.separator + text if message.content and text else text
+            message.extend("content", self.separator + text if message.content and text else text)
         add_keep(message, part, where)
 
     def _part_text(self, part: Mapping[str, Any], where: str, is_new: bool = False) -> str:
@@ -91,22 +93,23 @@ class ContentReader:
             return "\n".join(filter(None, (self.text_of(member, where) for member in value)))
         return value if isinstance(value, str) else ""
 
+    def call(self, call_id: Any, name: Any, arguments: Any) -> ToolCall:
+        return ToolCall(str(call_id or ""), checked_name(str(name or "")), self._arguments(arguments))
 
-def read_call(call_id: Any, name: Any, arguments: Any) -> ToolCall:
-    return ToolCall(str(call_id or ""), str(name or ""), _arguments(arguments))
-
-
-def _arguments(given: Any) -> Json:
-    """Templates need an object. Anything else is shown as it came, so that the model sees its mistake."""
-    value = given
-    for _ in range(2):  # some clients encode twice
-        try:
-            value = load_literal(value.strip() or "{}") if isinstance(value, str) else value
-        except ValueError:
-            break
-    if isinstance(value, Mapping):
-        return dict(value)
-    return {} if value is None else {"arguments": given}
+    def _arguments(self, given: Any) -> Json:
+        """Templates need an object. Anything else is shown as it came, so that the model sees its mistake."""
+        value = given
+        for _ in range(2):  # some clients encode twice
+            if not isinstance(value, str):
+                break
+            self._budget.spend(value)
+            try:
+                value = load_literal(value.strip() or "{}")
+            except ValueError:
+                break
+        if isinstance(value, Mapping):
+            return dict(value)
+        return {} if value is None else {"arguments": given}
 
 
 def _is_part(item: Any) -> bool:

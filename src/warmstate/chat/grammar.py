@@ -1,23 +1,26 @@
 """Writes a request's grammars, in llguidance's Lark dialect: for its answer, and for each call."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from warmstate.chat.calls import read_tools
 from warmstate.chat.dialects.base import Dialect, Tool
+from warmstate.chat.grammar_limits import parser_limits
 from warmstate.chat.literals import dump
-from warmstate.chat.messages import Conversation
+from warmstate.chat.messages import Conversation, Json
 from warmstate.chat.output_format import OutputFormat
 from warmstate.chat.patterns import ANY_TEXT
-from warmstate.chat.schema import Schema
+from warmstate.chat.schema import read_schema
 from warmstate.chat.schema_rules import DroppedKeyword, SchemaRules
 from warmstate.chat.tags import THINK_CLOSE
 from warmstate.errors import RequestError, first_line
 
 MAX_GRAMMAR_CHARS = 1 << 20
+MAX_PLAIN_TOOLS = 512
+COMBINING_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf")
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,56 @@ class Grammars:
     reply: str | None = None  # for all of it
     call: str | None = None  # for what follows a call's opener
     dropped: tuple[DroppedKeyword, ...] = ()
+
+
+@dataclass(frozen=True)
+class GrammarSource:
+    """The part of a request that its grammars depend on."""
+
+    format: OutputFormat | None
+    chat: Conversation | None = None
+    dialect: Dialect | None = None
+    in_reasoning: bool = False
+
+    @classmethod
+    def of_chat(
+        cls, chat: Conversation, wanted: OutputFormat | None, dialect: Dialect, in_reasoning: bool
+    ) -> "GrammarSource":
+        without_text = replace(chat, messages=[], template_options={}, reply_start="", thought_start="")
+        return cls(wanted, without_text, dialect, in_reasoning)
+
+    @property
+    def field(self) -> str:
+        return self.format.field if self.format else "tools"
+
+    @property
+    def tools(self) -> list[Json]:
+        return self.chat.callable_tools() if self.chat else []
+
+    @property
+    def is_plain(self) -> bool:
+        """Its rules are our own, with little but the tools' names in them, so they are sure to be cheap."""
+        if self.format or (self.chat and (self.chat.strict_tools or self.chat.tool_choice == "required")):
+            return False
+        schemas = [tool["function"].get("parameters") or {} for tool in self.tools]
+        is_combined = any(keyword in schema for schema in schemas for keyword in COMBINING_KEYWORDS)
+        return len(schemas) <= MAX_PLAIN_TOOLS and not is_combined
+
+    def write(self) -> Grammars:
+        if self.chat is None or self.dialect is None:
+            return for_text(self.format)
+        return for_chat(self.chat, self.format, self.dialect, self.in_reasoning)
+
+
+def try_out(grammars: Grammars, field: str) -> None:
+    """Compiles them and takes a first step, which costs more than checking them and can still fail."""
+    for rules in filter(None, (grammars.reply, grammars.call)):
+        matcher = LLMatcher(LLTokenizer("byte"), rules, log_level=0, limits=parser_limits())
+        matcher.compute_bitmask()
+        # A call that outgrows its grammar goes on without.
+        if matcher.is_error() and rules is grammars.reply:
+            problem = matcher.get_error().partition("\n")[0]
+            raise RequestError(f"{field} cannot be enforced: {problem}", field)
 
 
 def for_text(output_format: OutputFormat | None) -> Grammars:
@@ -37,7 +90,7 @@ def for_text(output_format: OutputFormat | None) -> Grammars:
 def for_chat(
     chat: Conversation, output_format: OutputFormat | None, dialect: Dialect, in_reasoning: bool
 ) -> Grammars:
-    tools = read_tools(chat.callable_tools(), chat.strict_tools).values()
+    tools = read_tools(chat.callable_tools(), frozenset(chat.strict_tools)).values()
     forced, rules, answers = chat.tool_choice == "required", [], []
     dropped: list[DroppedKeyword] = []
     if forced and not tools:
@@ -74,7 +127,7 @@ def _exact(rule: str, tool: Tool, dialect: Dialect, dropped: list[DroppedKeyword
         _insist(schemas, problem, f"the strict tool {tool.name!r}", "tools")
     if problem:
         schemas.dropped = {DroppedKeyword("parameters", tool.name): True}
-        anything = Tool(tool.name, Schema({"additionalProperties": True}))
+        anything = Tool(tool.name, read_schema({"additionalProperties": True}))
         rules = dialect.exact_rules(body, anything, SchemaRules())
     dropped += schemas.dropped
     return [f"{rule}: {body} {dialect.closing_rule}", *rules]
@@ -84,7 +137,7 @@ def _formatted(wanted: OutputFormat, dropped: list[DroppedKeyword]) -> str:
     """The right side of a rule."""
     schemas = SchemaRules()
     if wanted.kind == "json":
-        rule = schemas.json(schemas.choices(Schema(wanted.value), wanted.field), wanted.field)
+        rule = schemas.json(schemas.choices(read_schema(wanted.value), wanted.field), wanted.field)
     elif wanted.kind == "choice":
         rule = " | ".join(map(dump, wanted.value))
     elif wanted.kind == "regex":

@@ -7,8 +7,16 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from warmstate.chat.json_size import load_json
+
 MAX_DEPTH = 64
 JSON_NAMES = {"true": True, "false": False, "null": None}
+# Python's parser takes hundreds of bytes for each character outside a string, and cannot be interrupted.
+MAX_PYTHON_CHARS = 1 << 16
+PYTHON_TEXT = re.compile(  # a comment or a string, which may be left open
+    r"""#[^\n\r]*+|('''|\"\"\"|'|")(?:[^\\'"]++|\\.|(?!\1)['"])*+\1?""", re.DOTALL
+)
+F_STRING = re.compile(r"[fFtT][rR]?'")
 
 
 class _JsonNames(ast.NodeTransformer):
@@ -20,13 +28,20 @@ def load_literal(text: str) -> Any:
     """JSON, or a Python literal, as a value that can be sent on. Raises ValueError for anything else."""
     try:
         try:
-            value = json.loads(text, strict=False)
+            value = load_json(text, strict=False)
         except json.JSONDecodeError:
-            source = re.sub(r"\\(.)", _python_escape, text.strip())
-            value = ast.literal_eval(_JsonNames().visit(ast.parse(source, mode="eval")))
+            value = _load_python(text.strip())
     except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
         raise ValueError("not a literal") from error
-    return _as_json(value, MAX_DEPTH)
+    return as_json(value)
+
+
+def _load_python(text: str) -> Any:
+    code = PYTHON_TEXT.sub("'", text, count=MAX_PYTHON_CHARS)
+    if len(code) > MAX_PYTHON_CHARS or F_STRING.search(code):
+        raise ValueError("too long for a literal, or code in a string")
+    source = re.sub(r"\\(.)", _python_escape, text)
+    return ast.literal_eval(_JsonNames().visit(ast.parse(source, mode="eval")))
 
 
 def _python_escape(escape: re.Match[str]) -> str:
@@ -36,15 +51,16 @@ def _python_escape(escape: re.Match[str]) -> str:
     return escape[0] if escape[1] in "\\'\"bfnrtux" else "\\" + escape[0]
 
 
-def _as_json(value: Any, depth: int) -> Any:
+def as_json(value: Any, depth: int = MAX_DEPTH) -> Any:
+    """A copy that can be sent on. Raises ValueError if there is none."""
     if depth == 0:
         raise ValueError("nested too deeply")
     if isinstance(value, dict):
-        return {whole_characters(str(key)): _as_json(member, depth - 1) for key, member in value.items()}
+        return {whole_characters(str(key)): as_json(member, depth - 1) for key, member in value.items()}
     if isinstance(value, list | tuple):
-        return [_as_json(member, depth - 1) for member in value]
+        return [as_json(member, depth - 1) for member in value]
     if isinstance(value, set):
-        return _as_json(sorted(value, key=repr), depth)
+        return as_json(sorted(value, key=repr), depth)
     if isinstance(value, str):
         return whole_characters(value)
     if value is None or (isinstance(value, int | float) and abs(value) <= sys.float_info.max):

@@ -9,6 +9,8 @@ from warmstate.errors import RequestError
 
 DEFAULT_KEEP_SECONDS = 300.0
 MAX_KEEP_SECONDS = 86400.0
+MAX_TOOLS = 5000
+MAX_NAME_CHARS = 1024  # of a tool. Templates and namespaces repeat it
 
 Json = dict[str, Any]
 
@@ -30,6 +32,13 @@ class Message:
     keeps: list[tuple[int, float]] = field(default_factory=list)  # characters of the content, and seconds
     number: int | None = None  # in the client's own list
 
+    def extend(self, field_name: Literal["content", "reasoning"], more: str) -> None:
+        """In linear time overall: Python grows a string in place only if one local name alone holds it."""
+        text = getattr(self, field_name) or ""
+        setattr(self, field_name, "")
+        text += more
+        setattr(self, field_name, text)
+
 
 @dataclass
 class Conversation:
@@ -38,13 +47,14 @@ class Conversation:
     tool_choice: Literal["none", "auto", "required"] = "auto"
     parallel_calls: bool = True
     allowed_tools: frozenset[str] | None = None  # if only some of them may be called
-    strict_tools: frozenset[str] = frozenset()
+    strict_tools: set[str] = field(default_factory=set)
     later_tools: list[Json] = field(default_factory=list)  # described in a message, not in the prompt's list
     template_options: Json = field(default_factory=dict)
     thinking_budget: int | None = None  # in tokens
     reply_start: str = ""  # text that the reply goes on from
     thought_start: str = ""  # and the reasoning before that text
     thought_is_open: bool = False  # the reply goes on from the reasoning
+    _defined_tools: int = 0
 
     def callable_tools(self) -> list[Json]:
         tools = [] if self.tool_choice == "none" else [*self.tools, *self.later_tools]
@@ -55,12 +65,15 @@ class Conversation:
         self, definition: Mapping[str, Any], where: str, schema_field: str = "parameters"
     ) -> Json:
         """Checks a tool and notes whether it is strict. Returns it in Chat Completions form."""
-        function = {"name": required(definition, "name", str, where)}
+        self._defined_tools += 1
+        if self._defined_tools > MAX_TOOLS:
+            raise RequestError(f"there must be at most {MAX_TOOLS:,} tools", "tools")
+        function = {"name": checked_name(required(definition, "name", str, where))}
         for ours, theirs, kind in (("description", "description", str), ("parameters", schema_field, dict)):
             if (value := optional(definition, theirs, kind, where)) is not None:
                 function[ours] = value
         if definition.get("strict") is True:
-            self.strict_tools |= {function["name"]}
+            self.strict_tools.add(function["name"])
         return {"type": "function", "function": function}
 
 
@@ -104,6 +117,12 @@ def required(holder: Mapping[str, Any], name: str, kind: type, where: str) -> An
 
 def optional(holder: Mapping[str, Any], name: str, kind: type, where: str) -> Any:
     return None if holder.get(name) is None else required(holder, name, kind, where)
+
+
+def checked_name(name: str) -> str:
+    if len(name) > MAX_NAME_CHARS:
+        raise RequestError(f"a tool's name must be at most {MAX_NAME_CHARS:,} characters", "tools")
+    return name
 
 
 def full_name(namespace: Any, name: str) -> str:

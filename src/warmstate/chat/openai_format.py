@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from warmstate.chat.content import ContentReader, read_call
+from warmstate.chat.content import ContentReader
 from warmstate.chat.messages import (
     Conversation,
     Message,
@@ -108,5 +108,5 @@ def _message(
             (call[key] for key in ("function", "custom") if isinstance(call.get(key), Mapping)), call
         )
         arguments = {"input": function["input"]} if "input" in function else function.get("arguments")
-        message.calls.append(read_call(call.get("id"), function.get("name"), arguments))
+        message.calls.append(reader.call(call.get("id"), function.get("name"), arguments))
     return message

@@ -1,10 +1,11 @@
 """Reads what an answer must look like, by any of the names that clients and other servers have for it."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from warmstate.chat.json_size import JsonBudget, load_json
+from warmstate.chat.literals import as_json
 from warmstate.chat.messages import optional
 from warmstate.errors import RequestError
 
@@ -68,8 +69,9 @@ def _plain(kind: Kind, value: Any, where: str) -> OutputFormat | None:
     if value is None or value == "":
         return None
     if kind == "json" and isinstance(value, str):
+        JsonBudget(where).spend(value)
         try:
-            value = json.loads(value)
+            value = as_json(load_json(value))
         except (ValueError, RecursionError) as error:
             raise RequestError(f"{where} is not valid JSON: {error}", where) from None
     if kind == "json" and not isinstance(value, dict):

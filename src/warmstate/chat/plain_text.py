@@ -36,13 +36,18 @@ class PlainText:
             ToolCall(escape(call.id), escape(call.name), map_strings(call.arguments, escape))
             for call in message.calls
         ]
+        content = escape(message.content)
+
+        def moved(offset: int) -> int:
+            return offset if content == message.content else len(escape(message.content[:offset]))
+
         return replace(
             message,
-            content=escape(message.content),
+            content=content,
             reasoning=map_strings(message.reasoning, escape),
             calls=calls,
             extra=map_strings(message.extra, escape),
-            keeps=[(len(escape(message.content[:offset])), seconds) for offset, seconds in message.keeps],
+            keeps=[(moved(offset), seconds) for offset, seconds in message.keeps],
         )
 
 

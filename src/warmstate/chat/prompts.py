@@ -12,12 +12,14 @@ from warmstate.chat.messages import Conversation, Json, Message
 from warmstate.chat.plain_text import PlainText
 from warmstate.chat.tags import THINK_CLOSE, THINK_OPEN
 from warmstate.chat.template import ChatTemplate
+from warmstate.chat.text_size import check_length, check_size
 from warmstate.chat.tokenizer import Tokenizer
 from warmstate.errors import RequestError
 
 # Unicode keeps these two for internal use. A text that holds them only loses its message positions.
 MARK_OPEN, MARK_CLOSE = "\ufdd0", "\ufdd1"
-MARK = re.compile(f"{MARK_OPEN}([0-9]+){MARK_CLOSE}")
+MARK = re.compile(f"{MARK_OPEN}([0-9]{{1,9}}){MARK_CLOSE}")
+MAX_KEEPS = 64
 
 
 @dataclass(frozen=True)
@@ -45,18 +47,15 @@ class PromptBuilder:
         self._tokenizer, self._max_tokens = tokenizer, max_tokens
         self._plain_text = PlainText(tokenizer, trust_special_tokens)
 
-    def build(self, conversation: Conversation, limited: bool = True, constrained: bool = False) -> Prompt:
+    def build(self, conversation: Conversation, constrained: bool = False) -> Prompt:
         """`constrained` says that a grammar holds the answer."""
-        if not conversation.messages:
-            raise RequestError("messages must not be empty", "messages")
-        conversation = self._plain_text.apply(conversation)
-        messages, tools = self.template.arrange(conversation.messages, conversation.tools)
+        conversation, messages, tools, history = self._render(conversation)
         options = conversation.template_options
-        text = self.template.render(messages, tools, options)
-        contents = self._content_starts(messages, tools, options, text)
-        starts = self._message_starts(len(messages), contents, text)
-        text, in_reasoning = self._begin_reply(text, conversation, constrained)
-        encoding = self._tokenizer.encode(text, limit=self._max_tokens if limited else None)
+        text, in_reasoning = self._begin_reply(history, conversation, constrained)
+        # Before the other renderings, which a prompt that is too long is spared.
+        encoding = self._tokenizer.encode(text, limit=self._max_tokens)
+        contents = self._content_starts(messages, tools, options, history)
+        starts = self._message_starts(len(messages), contents, history)
 
         def position(offset: int) -> int:
             return _tokens_before(encoding, offset, len(text))
@@ -84,6 +83,22 @@ class PromptBuilder:
         )
         boilerplate = 0 if tools else position(contents.get(0, 0))
         return Prompt(as_ids(encoding.ids), layout, named, boilerplate, in_reasoning)
+
+    def count(self, conversation: Conversation, constrained: bool = False) -> int:
+        conversation, _, _, history = self._render(conversation)
+        text, _ = self._begin_reply(history, conversation, constrained)
+        return self._tokenizer.count(text, self._max_tokens)
+
+    def _render(self, given: Conversation) -> tuple[Conversation, list[Message], list[Json], str]:
+        """The conversation as plain text, its messages and tools as the template gets them, and the text."""
+        if not given.messages:
+            raise RequestError("messages must not be empty", "messages")
+        check_size(given)
+        conversation = self._plain_text.apply(replace(given, messages=_with_last_keeps(given.messages)))
+        messages, tools = self.template.arrange(conversation.messages, conversation.tools)
+        text = self.template.render(messages, tools, conversation.template_options)
+        check_length(len(text))
+        return conversation, messages, tools, text
 
     def _begin_reply(self, text: str, chat: Conversation, constrained: bool) -> tuple[str, bool]:
         """Adds what the reply goes on from. Also returns whether that is a thought."""
@@ -165,6 +180,18 @@ class PromptBuilder:
             return len(commonprefix([text, self.template.render(later, tools, options)]))
         except RequestError:
             return len(text)
+
+
+def _with_last_keeps(messages: list[Message]) -> list[Message]:
+    """Each one costs a pass over its message here, and a checkpoint in the cache."""
+    trimmed = []
+    room = MAX_KEEPS
+    for message in reversed(messages):
+        if len(message.keeps) > room:
+            message = replace(message, keeps=message.keeps[len(message.keeps) - room :])
+        room -= len(message.keeps)
+        trimmed.append(message)
+    return trimmed[::-1]
 
 
 def _tokens_before(encoding: Any, offset: int, text_length: int) -> int:

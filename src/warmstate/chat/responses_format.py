@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from warmstate.chat.content import ContentReader, read_call
+from warmstate.chat.content import ContentReader
 from warmstate.chat.literals import dump
 from warmstate.chat.messages import (
     Conversation,
@@ -33,6 +33,7 @@ class InputReader:
         self.tool_fields: dict[str, Json] = {}
         self._hosted: Any = None  # the type of a tool that we cannot run
         self._settings = dict(body)
+        self._system_messages = 0  # that the conversation is known to begin with
         conversation.tools = self._read_tools(body.get("tools"), "tools")
         if instructions := optional(body, "instructions", str, "request"):
             conversation.messages.append(Message("system", instructions))
@@ -70,7 +71,7 @@ class InputReader:
             self._add_result(item, self._add_tools(item, where), where, number)
         elif kind.endswith("_output"):
             self._add_result(item, item.get("output", item.get("result")), where, number)
-        elif kind == "additional_tools" and all(message.role == "system" for message in messages):
+        elif kind == "additional_tools" and not self._has_begun():
             self.conversation.tools += self._read_tools(item.get("tools"), f"{where}.tools")
         elif kind == "additional_tools":
             messages.append(Message("system", self._add_tools(item, where), number=number))
@@ -85,6 +86,13 @@ class InputReader:
         elif text := self._content.text_of(item, where):
             messages.append(Message("system", text, number=number))
 
+    def _has_begun(self) -> bool:
+        """Whether there is any message but the system's."""
+        messages = self.conversation.messages
+        while self._system_messages < len(messages) and messages[self._system_messages].role == "system":
+            self._system_messages += 1
+        return self._system_messages < len(messages)
+
     def _reply(self, number: int) -> Message:
         """One reply comes back as several items in a row."""
         messages = self.conversation.messages
@@ -97,7 +105,8 @@ class InputReader:
         if kind == "custom_tool_call":
             arguments = {"input": item.get("input") or ""}
         name = full_name(item.get("namespace"), str(item.get("name") or kind.removesuffix("_call")))
-        self._reply(number).calls.append(read_call(item.get("call_id") or item.get("id"), name, arguments))
+        call = self._content.call(item.get("call_id") or item.get("id"), name, arguments)
+        self._reply(number).calls.append(call)
         if "call_id" not in item and kind not in CALL_TYPES.values():  # no output item will follow
             found = self._content.text_of([item.get(name) for name in RESULT_FIELDS], where)
             self._add_result(item, found or item.get("status"), where, number)

@@ -1,6 +1,7 @@
 """Reads a JSON Schema as a flat list of choices. Both the typing of arguments and the grammars use it."""
 
 import json
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ from urllib.parse import unquote
 from warmstate.chat.messages import Json
 
 MAX_STEPS = 5000  # in flattening one schema: unions inside allOf multiply
+MAX_DOCUMENT_STEPS = 200_000  # for all the parts of one: under a second
 MAX_DEPTH = 64
 TYPE_NAMES = {
     str: "string",
@@ -27,16 +29,45 @@ IMPLIED_TYPES = {
     **dict.fromkeys(("pattern", "minLength", "maxLength"), "string"),
     **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"), "number"),
 }
+INDEX = re.compile("0|[1-9][0-9]{0,8}")
 
 Nodes = tuple[Json, ...]
 
 
-class Schema:
-    """What satisfies all of `nodes`, which are parts of `root`. Malformed parts ask for nothing."""
+class Document:
+    """A whole schema. Its parts are each read once, and within one budget: replies are typed by them."""
 
-    def __init__(self, root: Json, nodes: list[Any] | None = None) -> None:
+    def __init__(self, root: Json) -> None:
         self.root = root
-        self.nodes = list({id(node): node for node in ([root] if nodes is None else nodes)}.values())
+        self._steps = 0
+        self._parts: dict[tuple[int, ...], Schema] = {}
+
+    @property
+    def is_spent(self) -> bool:
+        return self._steps > MAX_DOCUMENT_STEPS
+
+    def spend(self, steps: int) -> None:
+        self._steps += steps
+        if self.is_spent:
+            raise OverflowError
+
+    def part(self, nodes: list[Any]) -> "Schema":
+        key = tuple(dict.fromkeys(map(id, nodes)))
+        if key not in self._parts:
+            self._parts[key] = Schema(self, nodes)
+        return self._parts[key]
+
+
+def read_schema(root: Json) -> "Schema":
+    return Document(root).part([root])
+
+
+class Schema:
+    """What satisfies all of `nodes`, which are parts of `document`. Malformed parts ask for nothing."""
+
+    def __init__(self, document: Document, nodes: list[Any]) -> None:
+        self.document = document
+        self.nodes = list({id(node): node for node in nodes}.values())
         self.unread: list[str] = []  # keywords that `choices` had to leave out
         self.exclusive: list[list[list[Nodes]]] = []  # for each oneOf, what each of its members allows
         self.steps = 0  # that `choices` took
@@ -51,6 +82,8 @@ class Schema:
         """Empty if nothing satisfies the schema."""
         try:
             flat = self._all_of([self._flatten(node, ()) for node in self.nodes])
+            for nodes in flat:
+                self.document.spend(_cost(nodes))
         except OverflowError:
             self.unread, self.exclusive, flat = ["anyOf"], [], [()]
         return [choice for nodes in flat for choice in self.by_type(nodes)]
@@ -59,28 +92,33 @@ class Schema:
         stated = [types for node in nodes if (types := self._types(node))]
         listed = [[node["const"]] if "const" in node else node.get("enum") for node in nodes]
         if enums := [values for values in listed if isinstance(values, list)]:
+            others = [set(map(_hashable, values)) for values in enums[1:]]
+            kinds = {kind for kind in TYPE_NAMES.values() if all(_has(types, kind) for types in stated)}
             groups: dict[str, list[Any]] = {}
             for value in enums[0]:
                 kind = TYPE_NAMES.get(type(value), "string")
-                if all(value in other for other in enums[1:]) and all(_has(types, kind) for types in stated):
+                if kind in kinds and all(_hashable(value) in other for other in others):
                     groups.setdefault(kind, []).append(value)
-            return [Choice(self.root, nodes, kind, values) for kind, values in groups.items()]
+            return [Choice(self.document, nodes, kind, values) for kind, values in groups.items()]
         if not stated:
             implied = (IMPLIED_TYPES[word] for node in nodes for word in node if word in IMPLIED_TYPES)
-            return [Choice(self.root, nodes, next(implied, None))]
+            return [Choice(self.document, nodes, next(implied, None))]
         named = dict.fromkeys(kind for types in stated for kind in types)
-        return [Choice(self.root, nodes, kind) for kind in named if all(_has(each, kind) for each in stated)]
+        return [
+            Choice(self.document, nodes, kind) for kind in named if all(_has(each, kind) for each in stated)
+        ]
 
     def _types(self, node: Json) -> list[str]:
         given = node.get("type", [])
-        names = [str(name).lower() for name in (given if isinstance(given, list) else [given])]
+        names = [_type_name(name) for name in (given if isinstance(given, list) else [given])]
         if not all(name in SPELLINGS for name in names):
             self.unread.append("type")
             return []
-        types = [SPELLINGS[name] for name in names]
+        types = list(dict.fromkeys(SPELLINGS[name] for name in names))
         return [*types, "null"] if types and node.get("nullable") is True else types
 
     def _flatten(self, node: Any, path: tuple[int, ...]) -> list[Nodes]:
+        self.document.spend(1)
         if node is False:
             return []
         if not isinstance(node, dict) or id(node) in path:  # a cycle adds nothing the second time round
@@ -105,17 +143,18 @@ class Schema:
             self.steps += len(combined) * len(part)
             if self.steps > MAX_STEPS:
                 raise OverflowError
+            self.document.spend(len(combined) * len(part))
             combined = [first + second for first in combined for second in part]
         return combined
 
     def _follow(self, reference: Any) -> Any:
         """Only within the schema itself: nothing is fetched."""
-        start, *steps = unquote(str(reference)).split("/")
-        target: Any = self.root if start == "#" else None
+        path = reference if isinstance(reference, str) else ""
+        self.document.spend(len(path) // 16)
+        start, *steps = unquote(path).split("/")
+        target: Any = self.document.root if start == "#" else None
         for step in steps:
-            members = {str(n): each for n, each in enumerate(target)} if isinstance(target, list) else target
-            name = step.replace("~1", "/").replace("~0", "~")
-            target = members.get(name) if isinstance(members, dict) else None
+            target = _child(target, step.replace("~1", "/").replace("~0", "~"))
         if target is None:
             self.unread.append("$ref")
         return target
@@ -125,7 +164,7 @@ class Schema:
 class Choice:
     """One way to satisfy a schema: a value of one type that meets every node's own keywords."""
 
-    root: Json
+    document: Document
     nodes: Nodes
     type: str | None  # None allows any
     values: list[Any] | None = None  # the only ones allowed
@@ -146,7 +185,7 @@ class Choice:
     def other_properties(self) -> Schema | None:
         """None unless the schema expressly allows keys that it does not name."""
         stated = self.stated("additionalProperties", bool | dict)
-        return Schema(self.root, stated) if stated and False not in stated else None
+        return self.document.part(stated) if stated and False not in stated else None
 
     @property
     def is_bare_object(self) -> bool:
@@ -154,7 +193,7 @@ class Choice:
         return not (self.required or self.stated("properties") or self.stated("additionalProperties"))
 
     def member(self, name: str) -> Schema:
-        return self.properties.get(name) or self.other_properties or Schema(self.root, [])
+        return self.properties.get(name) or self.other_properties or self.document.part([])
 
     @property
     def tuple_length(self) -> int:
@@ -166,7 +205,7 @@ class Choice:
             leading = _tuple_items(node)
             rest = node.get("additionalItems" if isinstance(node.get("items"), list) else "items", True)
             nodes.append(leading[position] if position < len(leading) else rest)
-        return Schema(self.root, nodes)
+        return self.document.part(nodes)
 
     def _property(self, name: str) -> Schema:
         nodes = []
@@ -175,13 +214,18 @@ class Choice:
                 nodes.append(node["properties"][name])
             elif isinstance(node.get("additionalProperties"), dict):
                 nodes.append(node["additionalProperties"])
-        return Schema(self.root, nodes)
+        return self.document.part(nodes)
 
 
 def without_repeats(value: Any, schemas: list[Schema]) -> Any:
     """Meets `uniqueItems`, which no grammar can: a set loses nothing when a repeated item goes."""
     kind = TYPE_NAMES[type(value)]
-    choices = [choice for schema in schemas for choice in schema.choices if choice.type == kind]
+    if kind not in ("object", "array"):
+        return value
+    # Each schema once, or unions inside unions would multiply at every level.
+    choices = [
+        choice for schema in dict.fromkeys(schemas) for choice in schema.choices if choice.type == kind
+    ]
     if choices and isinstance(value, dict):
         return {
             name: without_repeats(member, [choice.member(name) for choice in choices])
@@ -192,6 +236,35 @@ def without_repeats(value: Any, schemas: list[Schema]) -> Any:
         if all(True in choice.stated("uniqueItems") for choice in choices):
             return list({json.dumps(item, sort_keys=True): item for item in value}.values())
     return value
+
+
+def _cost(nodes: Nodes) -> int:
+    """The steps that it takes to make choices of them, and to list those choices' members."""
+    entries = 0
+    names = 0
+    for node in nodes:
+        entries += len(node) + len(_listed(node.get("enum"))) + len(_listed(node.get("type")))
+        names += len(_listed(node.get("required")))
+        if isinstance(node.get("properties"), dict):
+            names += len(node["properties"])
+    return entries // 4 + names * (1 + len(nodes) // 4)
+
+
+def _child(holder: Any, name: str) -> Any:
+    if isinstance(holder, list) and INDEX.fullmatch(name) and int(name) < len(holder):
+        return holder[int(name)]
+    return holder.get(name) if isinstance(holder, dict) else None
+
+
+def _type_name(given: Any) -> str:
+    """Cut short, so that a long one costs no more than a real one."""
+    return given[:16].lower() if isinstance(given, str) else ""
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(member)) for key, member in value.items())
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
 
 
 def _has(types: list[str], kind: str) -> bool:

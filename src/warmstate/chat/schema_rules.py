@@ -20,8 +20,8 @@ JSON_STYLE = {
     "key_separator": ": ",
     "json_allow_general_unicode_escapes": True,
 }
-MAX_STEPS = 200_000  # for one tool or answer: a few seconds' work
-STEPS_TO_COMPILE = 100
+MAX_STEPS = 60_000  # for one tool or answer: about a second's work
+STEPS_TO_COMPILE = 30
 MAX_COMPARED = 256  # members of a oneOf, which are compared in pairs
 NUMBER_LIMITS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 LIMITS = {
@@ -73,6 +73,8 @@ class SchemaRules:
 
     def choices(self, schema: Schema, path: str) -> list[Choice]:
         self._spend(len(schema.choices) + schema.steps, path)
+        if schema.document.is_spent:
+            raise _too_large(path)
         for choice in schema.choices:
             self.drop([word for word in NEVER_ENFORCED if choice.stated(word)], path)
             for names in choice.stated("propertyNames"):
@@ -92,7 +94,7 @@ class SchemaRules:
     def _spend(self, steps: int, path: str) -> None:
         self._steps += steps
         if self._steps > MAX_STEPS:
-            raise RequestError(f"the schema of {path.partition('.')[0]} is too large to enforce")
+            raise _too_large(path)
 
     def _takes(self, schema: Json, path: str) -> bool:
         return self._compiles(f"%json {json.dumps(schema)}", path)
@@ -148,7 +150,7 @@ class SchemaRules:
             ):
                 self.drop(["patternProperties"], path)
             else:
-                schemas = {key: Schema(choice.root, [node]) for key, node in patterns[0].items()}
+                schemas = {key: choice.document.part([node]) for key, node in patterns[0].items()}
                 written["patternProperties"] = {k: self._reference(v, path) for k, v in schemas.items()}
                 written["additionalProperties"] = written["additionalProperties"] if other else False
         for keyword, tightest in (("minProperties", max), ("maxProperties", min)):
@@ -190,6 +192,10 @@ class SchemaRules:
                 else:
                     self.drop([keyword], path)
         return kept
+
+
+def _too_large(path: str) -> RequestError:
+    return RequestError(f"the schema of {path.partition('.')[0]} is too large to enforce")
 
 
 def _limit(keyword: str, node: Json) -> Json:

@@ -1,12 +1,14 @@
 """A reply's text, a token at a time: whole characters only, and nothing past a stop string."""
 
 import codecs
+from typing import TYPE_CHECKING
 
-from warmstate.chat.tokenizer import Tokenizer
+if TYPE_CHECKING:  # it is slow to import, and the process that writes grammars has no use for it
+    from warmstate.chat.tokenizer import Tokenizer
 
 
 class TextStream:
-    def __init__(self, tokenizer: Tokenizer, hidden: frozenset[int] | None = None) -> None:
+    def __init__(self, tokenizer: "Tokenizer", hidden: frozenset[int] | None = None) -> None:
         self._tokenizer = tokenizer
         self._hidden = tokenizer.hidden if hidden is None else hidden
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")

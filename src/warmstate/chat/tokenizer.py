@@ -1,5 +1,6 @@
 """The model's tokenizer."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,12 @@ from warmstate.models.gguf_tokenizer import GgufTokenizer
 REPLACEMENT = "\ufffd"
 # For plain_text.py, of characters that Unicode keeps for internal use.
 PLAIN_MARK = "\ufdd2\ufdef\ufdd3\ufdee"
-GENEROUS_CHARS_PER_TOKEN = 8
+# Tokenising cannot be stopped, and takes about 100 bytes of memory a byte of text, and 300 a token.
+MAX_BYTES_PER_TOKEN = 12  # of the context
+MIN_TEXT_BYTES = 2 << 20  # that any context takes
+SPARE_TOKENS = 1 << 18  # by which a text that is tokenised whole may turn out to be over the limit
+PIECE_CHARS = 1 << 15
+CUT_TOKENS = 32  # that a cut between two pieces may add
 
 
 def _from_folder(folder: Path) -> tuple[Any, Any]:
@@ -35,6 +41,21 @@ def _from_gguf(source: GgufTokenizer) -> tuple[Any, Any]:
     hf = PreTrainedTokenizerFast(tokenizer_object=Backend(BPE()), **names)
     hf.chat_template = source.chat_template or None
     return hf, backend
+
+
+def _byte_length(text: str) -> int:
+    return len(text.encode(errors="replace"))
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Cut before a space where there is one, as tokenizers do."""
+    start = 0
+    while start < len(text):
+        end = start + PIECE_CHARS
+        space = text.rfind(" ", end - PIECE_CHARS // 2, end) if end < len(text) else -1
+        end = space if space >= 0 else end
+        yield text[start:end]
+        start = end
 
 
 class Tokenizer:
@@ -64,14 +85,38 @@ class Tokenizer:
 
     def encode(self, text: str, special_tokens: bool = False, limit: int | None = None) -> Any:
         """A `tokenizers.Encoding`. A text far over the limit is refused without tokenising all of it."""
-        enough = GENEROUS_CHARS_PER_TOKEN * (limit or 0) + 1024
-        if limit and len(text) > enough and len(self.encode(text[:enough])) > limit + 64:
-            raise ContextLengthError(f"the prompt is too long: the context holds {limit} tokens", "prompt")
+        if limit:
+            self._check_length(text, limit)
         try:
             backend = self._mark_dropper if PLAIN_MARK in text else self.backend
             return backend.encode_batch([text], add_special_tokens=special_tokens)[0]  # frees the GIL
         except (TypeError, UnicodeError) as error:
             raise RequestError("the prompt is not valid Unicode text", "prompt") from error
+
+    def count(self, text: str, limit: int) -> int:
+        """Exact up to the limit. Far beyond it, each cut between two pieces may add a token or so."""
+        try:
+            return len(self.encode(text, limit=limit))
+        except ContextLengthError:
+            return sum(len(self.encode(piece)) for piece in _pieces(text))
+
+    def _check_length(self, text: str, limit: int) -> None:
+        max_bytes = max(MIN_TEXT_BYTES, MAX_BYTES_PER_TOKEN * limit)
+        if len(text) > max_bytes or (bytes_left := _byte_length(text)) > max_bytes:
+            raise ContextLengthError(
+                f"the prompt is too long: the context holds {limit} tokens, in at most {max_bytes:,} bytes",
+                "prompt",
+            )
+        tokens = 0
+        for piece in _pieces(text):
+            if tokens + bytes_left <= limit + SPARE_TOKENS:  # even at a token a byte
+                return
+            tokens += len(self.encode(piece)) - CUT_TOKENS
+            bytes_left -= _byte_length(piece)
+            if tokens > limit:
+                raise ContextLengthError(
+                    f"the prompt is too long: the context holds {limit} tokens", "prompt"
+                )
 
     def decode(self, tokens: list[int]) -> str:
         return str(self.backend.decode(tokens, skip_special_tokens=False))

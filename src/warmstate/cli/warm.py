@@ -15,7 +15,8 @@ from warmstate.cli.flags import add_engine_flags, engine_options
 from warmstate.errors import RequestError, StorageError, WarmstateError
 
 if TYPE_CHECKING:
-    from warmstate.engine.frontend import Generation, Reply
+    from warmstate.engine.generation import Generation
+    from warmstate.engine.reply import Reply
     from warmstate.engine.supervisor import Supervisor
 
 PROGRESS_SECONDS = 0.5
@@ -65,7 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _generation(record: Any, arguments: argparse.Namespace) -> "Generation":
-    from warmstate.engine.frontend import Generation, Settings
+    from warmstate.engine.generation import Generation, Settings
     from warmstate.server.guards import key_namespace
 
     request = read_request(record, arguments.images == "placeholder")

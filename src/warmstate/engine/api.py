@@ -10,9 +10,11 @@ from typing import Any, Self
 from warmstate.chat.openai_format import read_conversation
 from warmstate.chat.output_format import read_output_format
 from warmstate.engine.assets import find_model
-from warmstate.engine.frontend import Frontend, Generation, Reply, Settings, read_template
+from warmstate.engine.frontend import Frontend, read_template
+from warmstate.engine.generation import Generation, Settings
 from warmstate.engine.jobs import Update
 from warmstate.engine.options import EngineOptions
+from warmstate.engine.reply import Reply
 from warmstate.engine.results import Completion, Delta
 from warmstate.engine.supervisor import Supervisor
 
@@ -48,7 +50,7 @@ class Engine:
 
     def generate(self, prompt: str | Sequence[int], **options: Any) -> Completion:
         """Continue a text, or a list of token ids."""
-        return _last(self._run(self._frontend.prepare(Generation(prompt, Settings(**options)))))
+        return _last(self._run(self._frontend.prepare(Generation(prompt, Settings.of(**options)))))
 
     def chat(self, messages: Messages, **options: Any) -> Completion:
         """Answer messages in Chat Completions form."""
@@ -60,7 +62,7 @@ class Engine:
         given: Any = prompt
         return self._run(
             self._frontend.prepare(
-                chat_generation(given, options) if is_chat else Generation(given, Settings(**options))
+                chat_generation(given, options) if is_chat else Generation(given, Settings.of(**options))
             )
         )
 
@@ -95,7 +97,7 @@ class Engine:
 
 def chat_generation(messages: Messages, options: Mapping[str, Any]) -> Generation:
     conversation = read_conversation({"messages": messages, **options})
-    settings = Settings(**{name: value for name, value in options.items() if name not in CHAT_OPTIONS})
+    settings = Settings.of(**{name: value for name, value in options.items() if name not in CHAT_OPTIONS})
     return Generation(conversation, settings, format=read_output_format(options))
 
 

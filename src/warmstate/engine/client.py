@@ -69,7 +69,7 @@ class Client:
             scheduler.constrain(request, output.allowed())
             if output.error:
                 finish_reason = "error"
-                error = f"the grammar failed: {output.error}"
+                error = f"the grammar cannot be enforced: {output.error}"
         if finish_reason:
             scheduler.finish(request, finish_reason, error)
         return Update(
@@ -80,5 +80,6 @@ class Client:
             finish_reason=finish_reason,
             stopped_by=output.stopped_by,
             error=error,
+            is_grammar_error=output.error is not None,
             in_text=output.in_text,
         )

@@ -1,27 +1,28 @@
-"""The text side of the engine: checks a request, makes its jobs, and reads their updates into a reply."""
+"""The text side of the engine: checks a request and makes its job."""
 
 import logging
 import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from warmstate.cache import Keep, PromptLayout
 from warmstate.cache.tokens import as_ids
-from warmstate.chat import grammar
-from warmstate.chat.calls import CallOptions, Parsed
+from warmstate.chat.calls import CallOptions
+from warmstate.chat.grammar import GrammarSource
 from warmstate.chat.messages import MAX_KEEP_SECONDS, Conversation, Message
 from warmstate.chat.output_format import OutputFormat
 from warmstate.chat.prompts import Prompt, PromptBuilder
-from warmstate.chat.schema_rules import DroppedKeyword
 from warmstate.chat.template import ChatTemplate, NoTemplateError
 from warmstate.chat.template_file import read_template_file
 from warmstate.engine.assets import Assets
-from warmstate.engine.jobs import ChatReply, Job, Service, Update
+from warmstate.engine.generation import Generation, Settings
+from warmstate.engine.jobs import ChatReply, Job, Service
 from warmstate.engine.options import EngineOptions
-from warmstate.engine.results import CacheReport, Completion, Delta, TokenLogprob, explain
-from warmstate.errors import ContextLengthError, EngineError, RequestError
+from warmstate.engine.reply import Reply
+from warmstate.engine.results import Completion
+from warmstate.errors import ContextLengthError, RequestError
 from warmstate.sampling import Sampling, check_number
 
 log = logging.getLogger("warmstate")
@@ -32,105 +33,6 @@ NO_TEMPLATE = (
 )
 MAX_STOPS, MAX_STOP_CHARS = 64, 1024
 MAX_SALT_CHARS = 1024
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """A request's options. None takes the model's default."""
-
-    max_tokens: int | None = None
-    min_tokens: int = 0
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    logit_bias: Mapping[int, float] | None = None
-    logprobs: int | None = None
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] = ()
-    include_stop_str_in_output: bool = False
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    add_special_tokens: bool = True  # to a raw prompt; a template writes its own
-    cache_salt: str | None = None
-    keep_seconds: float | None = None  # keep the prompt cached for so long
-    keep_tokens: int | None = None  # or only so much of it
-
-
-@dataclass(frozen=True)
-class Generation:
-    """The one internal request."""
-
-    input: Conversation | str | Sequence[int]
-    settings: Settings = field(default_factory=Settings)
-    namespace: str = ""  # of the API key; a salt only subdivides it
-    format: OutputFormat | None = None
-
-    @property
-    def salt(self) -> str:
-        return f"{self.namespace}/{self.settings.cache_salt or ''}"
-
-
-class Reply:
-    def __init__(
-        self, generation: Generation, prompt: Prompt, job: Job, dropped: tuple[DroppedKeyword, ...] = ()
-    ) -> None:
-        self.generation, self.prompt, self.job, self._dropped = generation, prompt, job, dropped
-        self._whole = Parsed()
-        self._tokens: list[int] = []
-        self._logprobs: list[TokenLogprob] = []
-        self._reasoning_tokens = 0
-        self._report: CacheReport | None = None
-
-    def again(self, number: int) -> "Reply":
-        """Another choice for the same prompt."""
-        sampling = replace(self.job.sampling, seed=(self.job.sampling.seed + number) % 2**64)
-        return Reply(
-            self.generation,
-            self.prompt,
-            replace(self.job, sampling=sampling, id=f"{self.job.id}-{number}"),
-            self._dropped,
-        )
-
-    def read(self, update: Update) -> Delta:
-        if update.error:
-            raise EngineError(update.error)
-        if self._report is None or not self._tokens:
-            self._report = explain(self.prompt, update.match, update.from_disk)
-        parsed, whole, logprob = update.parsed, self._whole, None
-        whole.text += parsed.text
-        whole.reasoning += parsed.reasoning
-        whole.calls += parsed.calls
-        if sample := update.sample:
-            self._tokens.append(sample.token)
-            self._reasoning_tokens = len(self._tokens) if parsed.reasoning else self._reasoning_tokens
-            if sample.logprob is not None:
-                logprob = TokenLogprob(
-                    sample.token, sample.logprob, tuple(sample.top_logprobs), update.in_text
-                )
-                self._logprobs.append(logprob)
-        completion = None
-        if update.finish_reason:
-            completion = Completion(
-                text=whole.text,
-                reasoning=whole.reasoning,
-                tool_calls=tuple(whole.calls),
-                tokens=tuple(self._tokens),
-                logprobs=tuple(self._logprobs),
-                finish_reason="tool_calls"
-                if whole.calls and update.finish_reason == "stop"
-                else update.finish_reason,
-                stop_string=update.stopped_by,
-                reasoning_tokens=self._reasoning_tokens,
-                cache=self._report,
-                dropped_keywords=self._dropped,
-            )
-        calls, pieces = tuple(parsed.calls), tuple(parsed.call_deltas)
-        return Delta(parsed.text, parsed.reasoning, calls, logprob, self._report, completion, pieces)
 
 
 def read_template(options: EngineOptions) -> str | None:
@@ -158,14 +60,29 @@ class Frontend:
             raise RequestError(NO_TEMPLATE, "messages")
         return self._builder
 
-    def prompt(self, generation: Generation, limited: bool = True) -> Prompt:
+    def _prompt(self, generation: Generation) -> Prompt:
         if not isinstance(chat := generation.input, Conversation):
             return self._raw_prompt(chat, generation.settings.add_special_tokens)
-        return self.builder.build(
-            chat, limited, constrained=chat.tool_choice == "required" or generation.format is not None
-        )
+        return self.builder.build(chat, generation.is_constrained)
+
+    def count_tokens(self, generation: Generation) -> int:
+        """Of a conversation, which need not fit the context."""
+        assert isinstance(generation.input, Conversation)
+        return self.builder.count(generation.input, generation.is_constrained)
 
     def prepare(self, generation: Generation) -> Reply:
+        reply = self.without_grammars(generation)
+        return reply.held_to(self.grammar_source(reply).write())
+
+    def grammar_source(self, reply: Reply) -> GrammarSource:
+        generation = reply.generation
+        if not isinstance(generation.input, Conversation):
+            return GrammarSource(generation.format)
+        dialect = self.builder.template.dialect
+        return GrammarSource.of_chat(generation.input, generation.format, dialect, reply.prompt.in_reasoning)
+
+    def without_grammars(self, generation: Generation) -> Reply:
+        """A server writes those in another process."""
         settings = generation.settings
         sampling = self._sampling(settings)
         if not isinstance(settings.cache_salt or "", str) or len(settings.cache_salt or "") > MAX_SALT_CHARS:
@@ -173,7 +90,7 @@ class Frontend:
                 f"cache_salt must be a string of at most {MAX_SALT_CHARS} characters", "cache_salt"
             )
         self._check_tokens(settings.stop_token_ids, "stop_token_ids")
-        prompt = self.prompt(generation)
+        prompt = self._prompt(generation)
         layout = replace(prompt.layout, keep=prompt.layout.keep + _keeps(settings, len(prompt.tokens)))
         job = Job(
             prompt.tokens,
@@ -189,15 +106,8 @@ class Frontend:
             hides_special_tokens=settings.skip_special_tokens,
         )
         if isinstance(chat := generation.input, Conversation):
-            grammars = grammar.for_chat(
-                chat, generation.format, self.builder.template.dialect, prompt.in_reasoning
-            )
             job = self._as_chat(job, chat, generation.format, prompt)
-        else:
-            grammars = grammar.for_text(generation.format)
-        if job.max_tokens:
-            job = replace(job, grammar=grammars.reply, call_grammar=grammars.call)
-        return Reply(generation, prompt, job, grammars.dropped)
+        return Reply(generation, prompt, job)
 
     def _as_chat(self, job: Job, chat: Conversation, wanted: OutputFormat | None, prompt: Prompt) -> Job:
         dialect, tools = self.builder.template.dialect, chat.callable_tools()
@@ -207,7 +117,10 @@ class Frontend:
                 job, sampling=replace(job.sampling, logit_bias={**job.sampling.logit_bias, opener: -100})
             )
         calls = CallOptions(
-            dialect, chat.strict_tools, single=not chat.parallel_calls, first_only=wanted is not None
+            dialect,
+            frozenset(chat.strict_tools),
+            single=not chat.parallel_calls,
+            first_only=wanted is not None,
         )
         return replace(
             job,
@@ -274,10 +187,9 @@ class Frontend:
                 )
 
     def _sampling(self, settings: Settings) -> Sampling:
-        given = {name: getattr(settings, name) for name in Sampling.__dataclass_fields__}
-        chosen = {name: value for name, value in given.items() if value is not None}
-        self._check_tokens(list(settings.logit_bias or ()), "logit_bias")
-        return Sampling(**{"seed": secrets.randbits(63), **self.assets.sampling_defaults, **chosen})
+        self._check_tokens(list(settings.sampling.get("logit_bias", ())), "logit_bias")
+        defaults = {"seed": secrets.randbits(63), **self.assets.sampling_defaults}
+        return Sampling(**{**defaults, **settings.sampling})
 
 
 def _stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:

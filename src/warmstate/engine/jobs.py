@@ -56,6 +56,7 @@ class Update:
     finish_reason: str | None = None
     stopped_by: str | None = None
     error: str | None = None
+    is_grammar_error: bool = False
     in_text: bool = False  # the token belongs to the answer's text
 
     @property

@@ -18,7 +18,8 @@ MAX_CHARACTER_TOKENS = 4
 class Output:
     def __init__(self, job: Job, assets: Assets) -> None:
         """Compiles the grammars, so call it off the engine's thread."""
-        self._job, self._tokenizer = job, assets.tokenizer
+        self._job = job
+        self._tokenizer = assets.tokenizer
         self._mask_words = -(-assets.vocabulary.size // 32)
         model_stops = () if job.ignore_eos and not job.grammar else assets.stop_tokens
         self.stop_tokens = frozenset((*model_stops, *job.stop_tokens))
@@ -33,13 +34,15 @@ class Output:
 
         self._reply = Constraint(assets.vocabulary, job.grammar) if job.grammar else None
         self._call = Constraint(assets.vocabulary, job.call_grammar) if job.call_grammar else None
-        self._calls_seen, self._in_constrained_call = 0, False
+        self._calls_seen = 0
+        self._in_constrained_call = False
         if self._reply and job.grammar_start:
             self._reply.restart(job.grammar_start)
             if self._reply.error:
                 raise RequestError("the last assistant message does not begin the format that was asked for")
 
-        hidden, self._parser = self._tokenizer.hidden if job.hides_special_tokens else frozenset(), None
+        hidden = self._tokenizer.hidden if job.hides_special_tokens else frozenset()
+        self._parser = None
         if chat := job.chat:
             admits = self._call.admits if self._call else None
             self._parser = ReplyParser(chat.in_reasoning, chat.tools, chat.calls, admits, job.id)
@@ -84,12 +87,13 @@ class Output:
         mask = None
         if self._reply:
             mask = self._reply.allowed()
-            self.error = self._reply.error.partition("\n")[0] or None
+            self.error = self._reply.error or None
         elif self._call and self._in_constrained_call:
             mask = self._call.allowed()
             # The reader does not rely on the grammar, so a call that outgrows it goes on without.
             if self._call.error or self._call.is_met:
-                mask, self._in_constrained_call = None, False
+                mask = None
+                self._in_constrained_call = False
         if self._count < self._job.min_tokens:
             going_on = ~self._mask_of(list(self.stop_tokens))
             going_on = going_on if mask is None else going_on & mask
@@ -103,7 +107,8 @@ class Output:
         elif self._call and self._parser:
             answer = self._parser.answer
             if answer.opened > self._calls_seen and answer.call_so_far is not None:
-                self._calls_seen, self._in_constrained_call = answer.opened, True
+                self._calls_seen = answer.opened
+                self._in_constrained_call = True
                 self._call.restart(answer.call_so_far)
             elif self._in_constrained_call:
                 self._call.advance(token)

@@ -12,14 +12,16 @@ from warmstate.chat.calls import CallDelta
 from warmstate.chat.messages import Conversation, Json
 from warmstate.chat.output_format import read_output_format
 from warmstate.chat.tokenizer import Tokenizer
-from warmstate.engine.frontend import Generation, Settings
+from warmstate.engine.generation import Generation, Settings
 from warmstate.engine.results import Completion, Delta, TokenLogprob
 from warmstate.errors import OverloadedError, RequestError
+from warmstate.server.bodies import SlowBodyError
 from warmstate.server.fields import UNSUPPORTED, SharedFields, refuse, validate
 from warmstate.server.guards import TooLargeError
 
 OPENAI_ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     429: "rate_limit_error",
     500: "server_error",
     503: "server_error",
@@ -45,6 +47,7 @@ class Adapter(ABC):
         self.context = context
         self.id, self.created = f"{self.id_prefix}{secrets.token_hex(12)}", int(time.time())
         self.shared = validate(SharedFields, body)
+        self._settings = self.shared.settings(body)
         refuse(body, **UNSUPPORTED)
         self._format = read_output_format(body)
         self.choices = 1  # for each generation
@@ -85,7 +88,7 @@ class Adapter(ABC):
 
     def generation(self, given: Conversation | str | list[int], **settings: Any) -> Generation:
         return Generation(
-            given, Settings(**self.shared.settings() | settings), self.context.namespace, self._format
+            given, Settings.of(**self._settings | settings), self.context.namespace, self._format
         )
 
     def token_logprob(self, entry: TokenLogprob) -> Json:
@@ -105,7 +108,7 @@ def split_calls(delta: Delta) -> tuple[list[CallDelta], list[CallDelta]]:
 
 
 def status_of(error: Exception) -> int:
-    kinds = ((TooLargeError, 413), (RequestError, 400), (OverloadedError, 429))
+    kinds = ((SlowBodyError, 408), (TooLargeError, 413), (RequestError, 400), (OverloadedError, 429))
     return next((status for kind, status in kinds if isinstance(error, kind)), 503)
 
 

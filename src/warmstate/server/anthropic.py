@@ -10,7 +10,7 @@ from warmstate.chat.anthropic_format import read_conversation
 from warmstate.chat.calls import CallDelta
 from warmstate.chat.messages import Json
 from warmstate.chat.sealed import seal
-from warmstate.engine.frontend import Generation
+from warmstate.engine.generation import Generation
 from warmstate.engine.results import CacheReport, Completion, Delta
 from warmstate.errors import RequestError
 from warmstate.server.adapter import Adapter, extension, frame, split_calls, status_of
@@ -18,6 +18,7 @@ from warmstate.server.fields import refuse, validate
 
 ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",

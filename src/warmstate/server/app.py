@@ -1,31 +1,31 @@
 """The routes."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TypeVar
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from warmstate.cache import PromptLayout
 from warmstate.cache.tokens import Ids
 from warmstate.chat.messages import Json
-from warmstate.engine.frontend import Frontend, Reply
+from warmstate.engine.frontend import Frontend
+from warmstate.engine.reply import Reply
 from warmstate.engine.results import Completion
 from warmstate.errors import RequestError, WarmstateError
 from warmstate.server.adapter import Adapter, Context
 from warmstate.server.anthropic import Messages
+from warmstate.server.background import Background
 from warmstate.server.completions import ChatCompletions, TextCompletions
 from warmstate.server.exchange import Exchange, error_response, json_response
-from warmstate.server.guards import Keys, parse_body, read_body
+from warmstate.server.guards import Keys
+from warmstate.server.middleware import AccessCheck, FailureReport, protocol_of
 from warmstate.server.observer import Observer
+from warmstate.server.preparation import Preparation
 from warmstate.server.responses import Responses
 from warmstate.server.status import StatusRoutes
 
@@ -35,13 +35,7 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "/v1/messages": Messages,
     "/v1/responses": Responses,
 }
-LARGE_BODY_BYTES = 256 << 10
-
-T = TypeVar("T")
-
-
-class InvalidKeyError(RequestError):
-    code = "invalid_api_key"
+MAX_USER_CHARS = 256  # that the list of recent requests keeps
 
 
 @dataclass(frozen=True)
@@ -54,67 +48,24 @@ class ServerOptions:
     )
 
 
-def _dialect(path: str) -> type[Adapter]:
-    return Messages if path.startswith("/v1/messages") else ChatCompletions
-
-
-class KeyCheck:
-    def __init__(self, app: ASGIApp, keys: Keys) -> None:
-        self._app, self._keys = app, keys
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] != "/health":
-            scope["namespace"] = self._keys.namespace(Headers(scope=scope))
-            if scope["namespace"] is None:
-                response = error_response(
-                    _dialect(scope["path"]), InvalidKeyError("the API key is missing or wrong"), 401
-                )
-                response.headers["www-authenticate"] = (
-                    'Basic realm="warmstate"' if scope["path"] == "/" else "Bearer"
-                )
-                return await response(scope, receive, send)
-        return await self._app(scope, receive, send)
-
-
 class Routes:
     def __init__(self, frontend: Frontend, options: ServerOptions, observer: Observer) -> None:
         self._frontend, self._service, self._options = frontend, frontend.service, options
         self._observer, self._started = observer, int(time.time())
-        # Large prompts are tokenised apart, so that no small one waits behind them.
-        self._small, self._large, self._afterwards = (
-            ThreadPoolExecutor(n, "warmstate-text") for n in (2, 1, 1)
-        )
+        self._preparation = Preparation(frontend)
+        self._background = Background()
 
     def generate(self, kind: type[Adapter]) -> Callable[[Request], Awaitable[Response]]:
-        def prepare(adapter: Adapter) -> tuple[Adapter, list[Reply]]:
-            prepared = [self._frontend.prepare(generation) for generation in adapter.generations]
-            return adapter, [reply.again(number) for reply in prepared for number in range(adapter.choices)]
-
         async def route(request: Request) -> Response:
             arrived = time.monotonic()
-            adapter, replies = await self._read(request, kind, prepare)
-
-            def on_finish(reply: Reply, completion: Completion, wait: float) -> None:
-                self._observer.record(
-                    adapter.id, reply.generation.namespace, adapter.shared.user, completion, wait
-                )
-                if adapter.choices == 1:
-                    self._afterwards.submit(self._frontend.prewarm, reply, completion)
-                if self._options.record:
-                    job = reply.job
-                    self._afterwards.submit(
-                        self._options.record, job.salt, job.tokens, job.layout, completion.tokens
-                    )
-
-            return Exchange(adapter, replies, self._service, arrived, on_finish)
+            adapter, replies = await self._preparation.replies(request, kind, self._context(request))
+            return Exchange(adapter, replies, self._service, arrived, partial(self._on_finish, adapter))
 
         return route
 
     async def count_tokens(self, request: Request) -> Response:
-        def count(adapter: Adapter) -> int:
-            return len(self._frontend.prompt(adapter.generations[0], limited=False).tokens)
-
-        return json_response({"input_tokens": await self._read(request, Messages, count)})
+        count = await self._preparation.count_tokens(request, Messages, self._context(request))
+        return json_response({"input_tokens": count})
 
     async def models(self) -> Response:
         ends = dict.fromkeys(("first_id", "last_id"), self._options.model_name)
@@ -125,21 +76,26 @@ class Routes:
 
     def wait_for_prewarms(self) -> None:
         """Until those of finished replies have been handed to the engine."""
-        self._afterwards.submit(lambda: None).result()
+        self._background.wait()
 
-    async def _read(self, request: Request, kind: type[Adapter], then: Callable[[Adapter], T]) -> T:
-        body, options = await read_body(request), self._options
-        context = Context(
-            options.model_name,
+    def _on_finish(self, adapter: Adapter, reply: Reply, completion: Completion, wait: float) -> None:
+        user = adapter.shared.user and adapter.shared.user[:MAX_USER_CHARS]
+        self._observer.record(adapter.id, reply.generation.namespace, user, completion, wait)
+        if adapter.choices == 1:
+            self._background.offer("a prewarm", partial(self._frontend.prewarm, reply, completion))
+        if self._options.record:
+            job = reply.job
+            record = partial(self._options.record, job.salt, job.tokens, job.layout, completion.tokens)
+            self._background.submit("recording a request", record)
+
+    def _context(self, request: Request) -> Context:
+        return Context(
+            self._options.model_name,
             self._frontend.assets.tokenizer,
             request.scope["namespace"],
-            options.image_placeholders,
+            self._options.image_placeholders,
             self._frontend.limits.max_model_len,
             self._frontend.assets.sampling_defaults,
-        )
-        executor = self._large if len(body) > LARGE_BODY_BYTES else self._small
-        return await asyncio.get_running_loop().run_in_executor(
-            executor, lambda: then(kind(parse_body(body), context))
         )
 
     def _model(self) -> Json:
@@ -162,19 +118,23 @@ class Routes:
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
-    dialect = _dialect(request.url.path)
+    protocol = protocol_of(request.url.path)
     if isinstance(error, HTTPException):
         return error_response(
-            dialect, RequestError(f"{error.detail}: {request.method} {request.url.path}"), error.status_code
+            protocol, RequestError(f"{error.detail}: {request.method} {request.url.path}"), error.status_code
         )
-    return error_response(dialect, error)
+    response = error_response(protocol, error)
+    if response.status_code == 408:
+        response.headers["connection"] = "close"
+    return response
 
 
 def make_app(frontend: Frontend, options: ServerOptions) -> FastAPI:
     app = FastAPI(openapi_url=None)
     observer = Observer()
     routes = Routes(frontend, options, observer)
-    app.add_middleware(KeyCheck, keys=Keys(options.api_keys))
+    app.add_middleware(AccessCheck, keys=Keys(options.api_keys))
+    app.add_middleware(FailureReport)
     for error in (WarmstateError, HTTPException, ClientDisconnect):
         app.add_exception_handler(error, _on_error)
     for path, adapter in ADAPTERS.items():

@@ -11,7 +11,7 @@ from warmstate.chat.calls import CallDelta
 from warmstate.chat.literals import dump
 from warmstate.chat.messages import Json, ToolCall
 from warmstate.chat.openai_format import read_conversation
-from warmstate.engine.frontend import Generation
+from warmstate.engine.generation import Generation
 from warmstate.engine.results import Completion, Delta, TokenLogprob
 from warmstate.errors import RequestError
 from warmstate.server.adapter import Adapter, extension, frame, split_calls

@@ -12,8 +12,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from warmstate.chat.messages import Json
-from warmstate.engine.frontend import Reply
 from warmstate.engine.jobs import Service, Submission, Update
+from warmstate.engine.reply import Reply
 from warmstate.engine.results import Completion, Delta
 from warmstate.errors import WarmstateError
 from warmstate.server.adapter import Adapter, status_of

@@ -3,15 +3,18 @@
 A field that would change the answer works or gets a 400. It is never ignored.
 """
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from warmstate.chat.messages import Json, keep_seconds
 from warmstate.errors import RequestError
+from warmstate.sampling import Sampling
 
 Model = TypeVar("Model", bound=BaseModel)
 UNSET = -1  # for a token limit or a seed, as in llama-server
+MAX_ENTRIES = 65_536
+CHECKED_LISTS = ("logit_bias", "stop_token_ids", "stop", "stop_sequences", "include")
 TokenLimit = Annotated[int, Field(ge=UNSET)] | None
 
 # Other servers' fields, each with the values that ask for nothing.
@@ -28,18 +31,20 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-class SamplingFields(BaseModel):
+STRICT = ConfigDict(strict=True, extra="ignore")
+SPELLED_BY_PROTOCOL = ("seed", "logit_bias", "logprobs")
+SAMPLING_TYPES: dict[str, Any] = get_type_hints(Sampling)
+SAMPLING_FIELDS: dict[str, Any] = {
+    name: (kind | None, None) for name, kind in SAMPLING_TYPES.items() if name not in SPELLED_BY_PROTOCOL
+}
+SamplingFields = create_model("SamplingFields", __config__=STRICT, **SAMPLING_FIELDS)
+
+
+class SettingFields(BaseModel):
     """Those that go to the engine under the same name."""
 
-    model_config = ConfigDict(strict=True, extra="ignore")
+    model_config = STRICT
 
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
     min_tokens: int | None = None
     stop_token_ids: list[int] | None = None
     include_stop_str_in_output: bool | None = None
@@ -49,7 +54,7 @@ class SamplingFields(BaseModel):
     cache_salt: str | None = None
 
 
-class SharedFields(SamplingFields):
+class SharedFields(SettingFields):
     model: str | None = None
     stream: bool | None = None
     user: str | None = None
@@ -72,8 +77,9 @@ class SharedFields(SamplingFields):
         limit = next((each for each in limits if each is not None), default)
         return None if limit == UNSET else limit
 
-    def settings(self) -> Json:
-        settings = self.model_dump(include=set(SamplingFields.model_fields), exclude_none=True)
+    def settings(self, body: Json) -> Json:
+        settings: Json = validate(SamplingFields, body).model_dump(exclude_none=True)
+        settings |= self.model_dump(include=set(SettingFields.model_fields), exclude_none=True)
         settings.setdefault("repetition_penalty", self.repeat_penalty)
         settings["max_tokens"] = self.token_limit()
         settings["seed"] = None if self.seed == UNSET else self.seed
@@ -86,6 +92,10 @@ class SharedFields(SamplingFields):
 
 
 def validate(model: type[Model], body: Json) -> Model:
+    for name in CHECKED_LISTS:  # pydantic would build an error for every wrong entry
+        given = body.get(name)
+        if name in model.model_fields and isinstance(given, list | dict) and len(given) > MAX_ENTRIES:
+            raise RequestError(f"{name} must have at most {MAX_ENTRIES:,} entries", name)
     try:
         return model.model_validate(body)
     except ValidationError as error:

@@ -14,7 +14,7 @@ from warmstate.chat.literals import dump
 from warmstate.chat.messages import Json
 from warmstate.chat.responses_format import InputReader
 from warmstate.chat.sealed import seal
-from warmstate.engine.frontend import Generation
+from warmstate.engine.generation import Generation
 from warmstate.engine.results import Completion, Delta, TokenLogprob
 from warmstate.server.adapter import Adapter, extension, frame, split_calls
 from warmstate.server.fields import refuse, validate

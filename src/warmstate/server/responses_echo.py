@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from warmstate.chat.messages import Json
-from warmstate.engine.frontend import Settings
+from warmstate.engine.generation import Settings
 from warmstate.sampling import Sampling
 
 SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
@@ -19,7 +19,7 @@ def echo(body: Json, settings: Settings, model_defaults: Mapping[str, Any]) -> J
         **{name: given.get(name) for name in NULL_UNLESS_GIVEN},
         **{name: given.get(name, getattr(defaults, name)) for name in SAMPLING},
         "max_output_tokens": settings.max_tokens or None,
-        "top_logprobs": settings.logprobs or 0,
+        "top_logprobs": settings.sampling.get("logprobs", 0),
         "tools": [_tool(tool) for tool in given.get("tools", [])],
         "tool_choice": _tool_choice(given.get("tool_choice", "auto")),
         "parallel_tool_calls": given.get("parallel_tool_calls") is not False,

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Any, ClassVar
 
 from warmstate.chat.literals import dump
@@ -24,13 +25,13 @@ class Tool:
     schema: Schema
     strict: bool = False
 
-    @property
+    @cached_property
     def shapes(self) -> list[Choice]:
         return [choice for choice in self.schema.choices if choice.type in ("object", None)]
 
     @property
     def takes_nothing(self) -> bool:
-        if self.schema.root == {}:
+        if self.schema.document.root == {}:
             return True
         return not any(
             each.properties or each.other_properties or each.is_bare_object for each in self.shapes

@@ -14,7 +14,7 @@ from typing import ClassVar
 from warmstate.chat.dialects.base import CallReader, Dialect, Ending, Reading, Tool
 from warmstate.chat.literals import dump, load_literal
 from warmstate.chat.messages import Json
-from warmstate.chat.schema import Schema
+from warmstate.chat.schema import read_schema
 from warmstate.chat.schema_rules import SchemaRules
 from warmstate.chat.tags import CALL_CLOSE, CALL_OPEN
 
@@ -68,7 +68,7 @@ class JsonTags(Dialect):
         return [f"{rule}: {schemas.json(shapes, tool.name, around)}"]
 
     def loose_rules(self, rule: str, tool: Tool) -> list[str]:
-        anything = Tool(tool.name, Schema({"additionalProperties": not tool.takes_nothing}))
+        anything = Tool(tool.name, read_schema({"additionalProperties": not tool.takes_nothing}))
         body = f"{rule}_body"
         return [f"{rule}: {body} {self.closing_rule}", *self.exact_rules(body, anything, SchemaRules())]
 

@@ -1,0 +1,84 @@
+"""A job as its caller sees it: reads the engine's updates into deltas, and at last a completion."""
+
+from dataclasses import replace
+
+from warmstate.chat.calls import Parsed
+from warmstate.chat.grammar import Grammars
+from warmstate.chat.prompts import Prompt
+from warmstate.chat.schema_rules import DroppedKeyword
+from warmstate.engine.generation import Generation
+from warmstate.engine.jobs import Job, Update
+from warmstate.engine.results import CacheReport, Completion, Delta, TokenLogprob, explain
+from warmstate.errors import EngineError, RequestError
+
+
+class Reply:
+    def __init__(
+        self, generation: Generation, prompt: Prompt, job: Job, dropped: tuple[DroppedKeyword, ...] = ()
+    ) -> None:
+        self.generation = generation
+        self.prompt = prompt
+        self.job = job
+        self._dropped = dropped
+        self._whole = Parsed()
+        self._tokens: list[int] = []
+        self._logprobs: list[TokenLogprob] = []
+        self._reasoning_tokens = 0
+        self._report: CacheReport | None = None
+
+    def again(self, number: int) -> "Reply":
+        """Another choice for the same prompt."""
+        sampling = replace(self.job.sampling, seed=(self.job.sampling.seed + number) % 2**64)
+        return Reply(
+            self.generation,
+            self.prompt,
+            replace(self.job, sampling=sampling, id=f"{self.job.id}-{number}"),
+            self._dropped,
+        )
+
+    def held_to(self, grammars: Grammars) -> "Reply":
+        job = self.job
+        if job.max_tokens:
+            job = replace(job, grammar=grammars.reply, call_grammar=grammars.call)
+        return Reply(self.generation, self.prompt, job, grammars.dropped)
+
+    def read(self, update: Update) -> Delta:
+        if update.error and update.is_grammar_error:  # trying again would not help
+            raise RequestError(update.error)
+        if update.error:
+            raise EngineError(update.error)
+        if self._report is None or not self._tokens:
+            self._report = explain(self.prompt, update.match, update.from_disk)
+        parsed = update.parsed
+        whole = self._whole
+        logprob = None
+        whole.text += parsed.text
+        whole.reasoning += parsed.reasoning
+        whole.calls += parsed.calls
+        if sample := update.sample:
+            self._tokens.append(sample.token)
+            if parsed.reasoning:
+                self._reasoning_tokens = len(self._tokens)
+            if sample.logprob is not None:
+                logprob = TokenLogprob(
+                    sample.token, sample.logprob, tuple(sample.top_logprobs), update.in_text
+                )
+                self._logprobs.append(logprob)
+        completion = None
+        if finish_reason := update.finish_reason:
+            if finish_reason == "stop" and whole.calls:
+                finish_reason = "tool_calls"
+            completion = Completion(
+                text=whole.text,
+                reasoning=whole.reasoning,
+                tool_calls=tuple(whole.calls),
+                tokens=tuple(self._tokens),
+                logprobs=tuple(self._logprobs),
+                finish_reason=finish_reason,
+                stop_string=update.stopped_by,
+                reasoning_tokens=self._reasoning_tokens,
+                cache=self._report,
+                dropped_keywords=self._dropped,
+            )
+        calls, pieces = tuple(parsed.calls), tuple(parsed.call_deltas)
+        return Delta(parsed.text, parsed.reasoning, calls, logprob, self._report, completion, pieces)

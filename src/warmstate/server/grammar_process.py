@@ -1,0 +1,131 @@
+"""Writes and tries out grammars in a child process.
+
+A few lines of schema or regular expression can make llguidance take minutes or gigabytes, or overflow its
+stack. None of that can be stopped or survived in a thread. What passes here is safe to compile again.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection, Pipe
+
+import psutil
+
+from warmstate.chat.grammar import Grammars, GrammarSource, try_out
+from warmstate.errors import RequestError
+
+MAX_RESIDENT_BYTES = 192 << 20
+IDLE_RESIDENT_BYTES = 80 << 20  # a child that has grown past this is not kept
+MAX_ANSWER_BYTES = 16 << 20
+STACK_BYTES = 4 << 20  # half of what the server's threads have
+POLL_SECONDS = 0.01
+
+
+class TooSlowError(RequestError):
+    """The grammar needs more time than it was given."""
+
+
+class GrammarProcess:
+    """For one thread. The child starts on first use."""
+
+    def __init__(self) -> None:
+        self._idle: _Child | None = None
+
+    def write(self, source: GrammarSource, seconds: float) -> Grammars:
+        child = self._idle
+        self._idle = None
+        if child is None or not child.is_alive:
+            child = _Child()
+        try:
+            answer = child.ask(source, seconds)
+            if child.resident_bytes < IDLE_RESIDENT_BYTES:
+                self._idle = child
+        finally:
+            if self._idle is None:
+                child.kill()
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+
+class _Child:
+    def __init__(self) -> None:
+        self._connection, theirs = Pipe()
+        with theirs:
+            # -P keeps the current folder out of its imports, and its own session keeps Ctrl-C from it.
+            self._process = psutil.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._connection.recv_bytes()  # it is ready
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    @property
+    def resident_bytes(self) -> int:
+        return self._process.memory_info().rss
+
+    def ask(self, source: GrammarSource, seconds: float) -> Grammars | Exception:
+        deadline = self._processor_seconds() + seconds
+        try:
+            self._connection.send(source)
+            while not self._connection.poll(POLL_SECONDS):
+                if self.resident_bytes > MAX_RESIDENT_BYTES:
+                    raise _refusal(source, f"it takes more than {MAX_RESIDENT_BYTES >> 20} MiB to compile")
+                if self._processor_seconds() > deadline:
+                    raise _refusal(source, f"it takes more than {seconds:.1f} s to compile", TooSlowError)
+            answer: Grammars | Exception = self._connection.recv()
+        except (EOFError, ConnectionError, psutil.NoSuchProcess):
+            raise _refusal(source, "its rules or references are nested too deeply") from None
+        return answer
+
+    def kill(self) -> None:
+        self._connection.close()
+        if self.is_alive:
+            self._process.kill()
+        self._process.wait()
+
+    def _processor_seconds(self) -> float:
+        times = self._process.cpu_times()
+        return times.user + times.system
+
+
+def _refusal(source: GrammarSource, cause: str, kind: type[RequestError] = RequestError) -> RequestError:
+    return kind(f"the grammar for {source.field} is too large to enforce: {cause}", source.field)
+
+
+def _answer(connection: Connection, source: GrammarSource) -> None:
+    answer: Grammars | Exception
+    try:
+        answer = source.write()
+        try_out(answer, source.field)
+    except RequestError as error:
+        answer = error
+    except BaseException:  # a panic in Rust is no Exception
+        answer = RuntimeError(f"writing a grammar failed:\n{traceback.format_exc()}")
+    data = pickle.dumps(answer)
+    if len(data) > MAX_ANSWER_BYTES:
+        data = pickle.dumps(_refusal(source, f"its rules are over {MAX_ANSWER_BYTES >> 20} MiB"))
+    connection.send_bytes(data)
+
+
+def main() -> None:
+    connection = Connection(int(sys.argv[1]))
+    threading.stack_size(STACK_BYTES)
+    try:
+        connection.send_bytes(b"")
+        while True:  # this thread only listens, so it notices at once when the server is gone
+            threading.Thread(target=_answer, args=(connection, connection.recv())).start()
+    except (EOFError, OSError):
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

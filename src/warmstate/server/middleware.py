@@ -1,0 +1,79 @@
+"""What wraps every route: who may ask, and the answer to a failure that nothing else expects."""
+
+import asyncio
+import logging
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from warmstate.errors import RequestError, WarmstateError
+from warmstate.server.adapter import Adapter
+from warmstate.server.anthropic import Messages
+from warmstate.server.completions import ChatCompletions
+from warmstate.server.exchange import error_response
+from warmstate.server.guards import Keys
+from warmstate.server.origins import is_foreign
+
+log = logging.getLogger("warmstate")
+
+
+class InvalidKeyError(RequestError):
+    code = "invalid_api_key"
+
+
+class ForeignOriginError(RequestError):
+    code = "foreign_origin"
+
+
+def protocol_of(path: str) -> type[Adapter]:
+    """For the shape of an error."""
+    return Messages if path.startswith("/v1/messages") else ChatCompletions
+
+
+class AccessCheck:
+    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+        self._app = app
+        self._keys = keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self._refusal(scope) if scope["type"] == "http" else None
+        await (refusal or self._app)(scope, receive, send)
+
+    def _refusal(self, scope: Scope) -> Response | None:
+        path = scope["path"]
+        headers = Headers(scope=scope)
+        origin = headers.get("origin")
+        if origin and not self._keys.are_needed and is_foreign(origin, headers.get("host", "")):
+            problem = f"a web page at {origin} may use this server only if it is started with --api-key"
+            return error_response(protocol_of(path), ForeignOriginError(problem), 403)
+        scope["namespace"] = self._keys.namespace(headers)
+        if scope["namespace"] is not None or path == "/health":
+            return None
+        response = error_response(protocol_of(path), InvalidKeyError("the API key is missing or wrong"), 401)
+        response.headers["www-authenticate"] = 'Basic realm="warmstate"' if path == "/" else "Bearer"
+        return response
+
+
+class FailureReport:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_begun = False
+
+        async def note(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, note)
+        except (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException:  # a panic in Rust is no Exception
+            if has_begun:
+                raise  # uvicorn logs it, and closes the connection
+            log.exception("%s %r failed", scope["method"], scope["path"])
+            error = WarmstateError("the server failed on this request; its log has the cause")
+            await error_response(protocol_of(scope["path"]), error, 500)(scope, receive, send)

@@ -1,0 +1,97 @@
+"""From a request's bytes to its replies, off the event loop. No cheap request waits for a costly one."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+
+from warmstate.chat.grammar import Grammars, GrammarSource
+from warmstate.engine.frontend import Frontend
+from warmstate.engine.reply import Reply
+from warmstate.server.adapter import Adapter, Context
+from warmstate.server.bodies import Bodies
+from warmstate.server.grammar_process import GrammarProcess, TooSlowError
+from warmstate.server.guards import MAX_BODY_BYTES, parse_body
+from warmstate.server.lanes import Lane
+
+LANE_BYTES = (16 << 10, 512 << 10, MAX_BODY_BYTES)  # the largest body that each lane takes
+QUICK_GRAMMAR_SECONDS = 0.25
+GRAMMAR_SECONDS = 2.0
+GRAMMAR_SECONDS_PER_TOOL = 0.004
+MAX_GRAMMAR_SECONDS = 6.0
+
+T = TypeVar("T")
+
+
+class Preparation:
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        self._bodies = Bodies()
+        self._lanes = {size: Lane() for size in LANE_BYTES}
+        self._quick_grammars = _GrammarLane()
+        self._slow_grammars = _GrammarLane()
+
+    async def replies(
+        self, request: Request, kind: type[Adapter], context: Context
+    ) -> tuple[Adapter, list[Reply]]:
+        async with self._bodies.read(request) as body:
+            return await _while_connected(request, self._replies(body, kind, context))
+
+    async def count_tokens(self, request: Request, kind: type[Adapter], context: Context) -> int:
+        def count() -> int:
+            return self._frontend.count_tokens(kind(parse_body(body), context).generations[0])
+
+        async with self._bodies.read(request) as body:
+            return await _while_connected(request, self._in_lane(body, count))
+
+    async def _replies(
+        self, body: bytearray, kind: type[Adapter], context: Context
+    ) -> tuple[Adapter, list[Reply]]:
+        def read() -> tuple[Adapter, list[Reply], GrammarSource, Grammars | None]:
+            adapter = kind(parse_body(body), context)
+            free = [self._frontend.without_grammars(generation) for generation in adapter.generations]
+            source = self._frontend.grammar_source(free[0])  # several prompts share one format
+            return adapter, free, source, source.write() if source.is_plain else None
+
+        adapter, free, source, grammars = await self._in_lane(body, read)
+        grammars = grammars or await self._write_apart(source)
+        replies = [reply.held_to(grammars) for reply in free]
+        return adapter, [reply.again(number) for reply in replies for number in range(adapter.choices)]
+
+    async def _in_lane(self, body: bytearray, function: Callable[[], T]) -> T:
+        lane = next(lane for size, lane in self._lanes.items() if len(body) <= size)
+        return await lane.run(function)
+
+    async def _write_apart(self, source: GrammarSource) -> Grammars:
+        """Size does not tell what a grammar costs, so each first gets a short try."""
+        try:
+            return await self._quick_grammars.write(source, QUICK_GRAMMAR_SECONDS)
+        except TooSlowError:
+            seconds = GRAMMAR_SECONDS + GRAMMAR_SECONDS_PER_TOOL * len(source.tools)
+        return await self._slow_grammars.write(source, min(seconds, MAX_GRAMMAR_SECONDS))
+
+
+class _GrammarLane:
+    def __init__(self) -> None:
+        self._lane = Lane()
+        self._process = GrammarProcess()
+
+    async def write(self, source: GrammarSource, seconds: float) -> Grammars:
+        return await self._lane.run(partial(self._process.write, source, seconds))
+
+
+async def _while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
+    """The body has been read, so all that can still come from the client is that it has left."""
+    working = asyncio.ensure_future(work)
+    leaving = asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
+        del working  # or it and its error would keep each other, and the request, alive
