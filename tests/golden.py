@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from warmstate import Engine
-from warmstate.kernels.cpu.host import HOST
+from warmstate.kernels.cpu.runtime.host import HOST
 from warmstate.worker import runner
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -13,7 +13,7 @@ from tests.golden import FIXTURES, PROMPT, REQUEST
 from tests.servers import WARMSTATE, Server, run_cli, wait_until
 from tests.sparse import sparse_model
 from warmstate import Engine, WarmstateError, derived
-from warmstate.kernels.cpu import weights
+from warmstate.kernels.cpu.weights import store as weights
 
 
 @pytest.fixture(scope="module")

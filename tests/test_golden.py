@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests import golden
-from warmstate.kernels.cpu.host import HOST
+from warmstate.kernels.cpu.runtime.host import HOST
 
 RECORD = json.loads(golden.RECORD.read_text())
 WIDTH = f"fingerprint with {HOST.lanes} lanes"

@@ -9,8 +9,8 @@ import pytest
 from gguf import GGMLQuantizationType
 
 from warmstate.kernels.batch import Batch
-from warmstate.kernels.cpu import compact
 from warmstate.kernels.cpu.backend import CpuBackend
+from warmstate.kernels.cpu.weights import compact
 from warmstate.kernels.matrix import BLOCK_SIZES, FLOAT_TYPES, QUANTISED_TYPES, Matrix, row_bytes
 from warmstate.kernels.ops import AttentionShape, MemoryShape, Origin
 from warmstate.plan import Chunk, LinearStateCacheOp, Span

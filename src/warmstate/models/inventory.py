@@ -4,8 +4,8 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import cast
 
-from warmstate.kernels.cpu.formats import WIDENED
-from warmstate.kernels.cpu.layout import plan_matrix
+from warmstate.kernels.cpu.weights.formats import WIDENED
+from warmstate.kernels.cpu.weights.layout import plan_matrix
 from warmstate.kernels.matrix import Floats, Matrix, row_bytes
 from warmstate.kernels.ops import Ops, Role
 from warmstate.models.decoder import Decoder

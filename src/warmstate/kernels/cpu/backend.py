@@ -13,13 +13,14 @@ from tqdm import tqdm
 
 from warmstate.errors import ModelError
 from warmstate.kernels.batch import Batch
-from warmstate.kernels.cpu import attention, pools, recurrence, rowwise
-from warmstate.kernels.cpu.compiler import Compiler
-from warmstate.kernels.cpu.host import HOST
-from warmstate.kernels.cpu.products import Products, row_tasks
-from warmstate.kernels.cpu.program import Buffer, Program, Shape, new_arena, shape_of
-from warmstate.kernels.cpu.threads import Threads
-from warmstate.kernels.cpu.weights import Packed, WeightStore
+from warmstate.kernels.cpu.matmul.products import Products, row_tasks
+from warmstate.kernels.cpu.ops import attention, recurrence, rowwise
+from warmstate.kernels.cpu.runtime import pools
+from warmstate.kernels.cpu.runtime.compiler import Compiler
+from warmstate.kernels.cpu.runtime.host import HOST
+from warmstate.kernels.cpu.runtime.program import Buffer, Program, Shape, new_arena, shape_of
+from warmstate.kernels.cpu.runtime.threads import Threads
+from warmstate.kernels.cpu.weights.store import Packed, WeightStore
 from warmstate.kernels.matrix import Bytes, Floats, Matrix
 from warmstate.kernels.ops import DeltaRule, Mamba2, MemoryShape, Mlp, Origin, Role
 

@@ -12,10 +12,11 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from warmstate.kernels.cpu.host import HOST
-from warmstate.kernels.cpu.matmul import FLOAT_ROWS
-from warmstate.kernels.cpu.rowwise import task_rows
-from warmstate.kernels.cpu.simd import (
+from warmstate.kernels.cpu.matmul.multiply import FLOAT_ROWS
+from warmstate.kernels.cpu.matmul.tiles import multiply_block
+from warmstate.kernels.cpu.ops.rowwise import task_rows
+from warmstate.kernels.cpu.runtime.host import HOST
+from warmstate.kernels.cpu.runtime.simd import (
     I8,
     I32,
     I64,
@@ -47,7 +48,6 @@ from warmstate.kernels.cpu.simd import (
     total,
     unpack,
 )
-from warmstate.kernels.cpu.tiles import multiply_block
 
 KEYS = 64
 MAX_HEAD_DIM = 256

@@ -12,9 +12,10 @@ import numpy as np
 from numba import types
 from numba.core import cgutils
 
-from warmstate.kernels.cpu.host import HOST
-from warmstate.kernels.cpu.rowwise import inverse_rms, sum_of_squares
-from warmstate.kernels.cpu.simd import (
+from warmstate.kernels.cpu.matmul.tile_parts import new_sums
+from warmstate.kernels.cpu.ops.rowwise import inverse_rms, sum_of_squares
+from warmstate.kernels.cpu.runtime.host import HOST
+from warmstate.kernels.cpu.runtime.simd import (
     F32,
     FLOAT_POINTER,
     FLOATS,
@@ -44,7 +45,6 @@ from warmstate.kernels.cpu.simd import (
     store,
     unpack,
 )
-from warmstate.kernels.cpu.tile_parts import new_sums
 
 ROW_WORDS = 4  # a StateRun
 TOKENS = 32  # taken together, so that a strip of the state stays in the first-level cache

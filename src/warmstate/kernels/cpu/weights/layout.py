@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from warmstate.kernels.cpu import compact
-from warmstate.kernels.cpu.formats import BLOCK, FORMATS, GROUP, PANEL, WIDENED
+from warmstate.kernels.cpu.weights import compact
+from warmstate.kernels.cpu.weights.formats import BLOCK, FORMATS, GROUP, PANEL, WIDENED
 from warmstate.kernels.matrix import FLOAT_TYPES, Matrix
 from warmstate.kernels.ops import Role
 

@@ -2,9 +2,20 @@
 
 import numpy as np
 
-from warmstate.kernels.cpu.matmul import GROUP_WORDS
-from warmstate.kernels.cpu.rowwise import task_rows
-from warmstate.kernels.cpu.simd import Pointer, exp, first, floats, fma, load, longs, splat, store, unpack
+from warmstate.kernels.cpu.matmul.multiply import GROUP_WORDS
+from warmstate.kernels.cpu.ops.rowwise import task_rows
+from warmstate.kernels.cpu.runtime.simd import (
+    Pointer,
+    exp,
+    first,
+    floats,
+    fma,
+    load,
+    longs,
+    splat,
+    store,
+    unpack,
+)
 
 
 def choose(job: Pointer, task: int, scratch: int) -> None:

@@ -4,7 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from warmstate.kernels.cpu.formats import FORMATS, GROUP, GROUPS_PER_HEADER, PANEL, STEPS, WEAVE, code_fields
+from warmstate.kernels.cpu.weights.formats import (
+    FORMATS,
+    GROUP,
+    GROUPS_PER_HEADER,
+    PANEL,
+    STEPS,
+    WEAVE,
+    code_fields,
+)
 from warmstate.kernels.matrix import Bytes
 
 

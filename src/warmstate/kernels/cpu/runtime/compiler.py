@@ -19,7 +19,7 @@ KERNEL = types.void(types.CPointer(types.int64), types.int64, types.int64)
 
 def source_digest() -> str:
     digest = hashlib.sha256(numba.__version__.encode())
-    for path in sorted(Path(__file__).parent.glob("*.py")):
+    for path in sorted(Path(__file__).parents[2].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 

@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 from gguf.quants import NVFP4
 
-from warmstate.kernels.cpu import codebooks
-from warmstate.kernels.cpu.formats import GROUP
-from warmstate.kernels.cpu.packing import Codes, bit_fields
+from warmstate.kernels.cpu.weights import codebooks
+from warmstate.kernels.cpu.weights.formats import GROUP
+from warmstate.kernels.cpu.weights.packing import Codes, bit_fields
 from warmstate.kernels.matrix import BLOCK_SIZES, Bytes, ternary_codes, to_floats
 
 

@@ -10,14 +10,14 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from warmstate.kernels.cpu import compact
-from warmstate.kernels.cpu.compiler import Compiler
-from warmstate.kernels.cpu.formats import BLOCK
-from warmstate.kernels.cpu.ggml_blocks import split_blocks
-from warmstate.kernels.cpu.layout import Planned
-from warmstate.kernels.cpu.packing import pack_codes, pack_floats
-from warmstate.kernels.cpu.quantise import quantise
-from warmstate.kernels.cpu.threads import Threads
+from warmstate.kernels.cpu.runtime.compiler import Compiler
+from warmstate.kernels.cpu.runtime.threads import Threads
+from warmstate.kernels.cpu.weights import compact
+from warmstate.kernels.cpu.weights.formats import BLOCK
+from warmstate.kernels.cpu.weights.ggml_blocks import split_blocks
+from warmstate.kernels.cpu.weights.layout import Planned
+from warmstate.kernels.cpu.weights.packing import pack_codes, pack_floats
+from warmstate.kernels.cpu.weights.quantise import quantise
 from warmstate.kernels.matrix import FLOAT_TYPES, Bytes, Rows, to_floats
 
 BATCH_VALUES = 1 << 19

@@ -11,10 +11,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from warmstate.kernels.cpu.compact_tile import emit_pair
-from warmstate.kernels.cpu.formats import BLOCK, FORMATS, PANEL, WEAVE
-from warmstate.kernels.cpu.host import HOST, Shapes
-from warmstate.kernels.cpu.simd import (
+from warmstate.kernels.cpu.matmul.compact_tile import emit_pair
+from warmstate.kernels.cpu.matmul.tile_bytes import emit_byte_sums
+from warmstate.kernels.cpu.matmul.tile_parts import Panel, Sums, load_halves, new_sums, prefetch_weights, turn
+from warmstate.kernels.cpu.runtime.host import HOST, Shapes
+from warmstate.kernels.cpu.runtime.simd import (
     F32,
     I8,
     I32,
@@ -27,8 +28,7 @@ from warmstate.kernels.cpu.simd import (
     constant,
     emit_fma,
 )
-from warmstate.kernels.cpu.tile_bytes import emit_byte_sums
-from warmstate.kernels.cpu.tile_parts import Panel, Sums, load_halves, new_sums, prefetch_weights, turn
+from warmstate.kernels.cpu.weights.formats import BLOCK, FORMATS, PANEL, WEAVE
 
 
 def tile_shapes(format_name: str) -> Shapes:

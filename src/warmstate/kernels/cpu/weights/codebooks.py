@@ -12,7 +12,7 @@ import numpy as np
 from gguf import quants
 from numpy.typing import NDArray
 
-from warmstate.kernels.cpu.packing import Codes, bit_fields
+from warmstate.kernels.cpu.weights.packing import Codes, bit_fields
 from warmstate.kernels.matrix import Bytes
 
 Numbers = NDArray[Any]

@@ -13,9 +13,9 @@ from numba import types
 from numpy.typing import NDArray
 
 from warmstate.daemons import DaemonPool
-from warmstate.kernels.cpu.compiler import Compiler
-from warmstate.kernels.cpu.host import HOST
-from warmstate.kernels.cpu.simd import I32, I64, INT, Builder, Value, call, longs, primitive, unpack
+from warmstate.kernels.cpu.runtime.compiler import Compiler
+from warmstate.kernels.cpu.runtime.host import HOST
+from warmstate.kernels.cpu.runtime.simd import I32, I64, INT, Builder, Value, call, longs, primitive, unpack
 
 JOB_WORDS = 40
 HEADER_WORDS = 4  # kernel, first task, end task, tasks that must have ended

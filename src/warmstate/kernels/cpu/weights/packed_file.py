@@ -17,8 +17,8 @@ import numpy as np
 import xxhash
 
 from warmstate import derived
-from warmstate.kernels.cpu.packer import Summary, Trailer
-from warmstate.kernels.cpu.pools import advise_huge_pages
+from warmstate.kernels.cpu.runtime.pools import advise_huge_pages
+from warmstate.kernels.cpu.weights.packer import Summary, Trailer
 from warmstate.kernels.matrix import Bytes
 
 CHECKSUM_BYTES = 16

@@ -5,8 +5,19 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from warmstate.kernels.cpu.host import HOST
-from warmstate.kernels.cpu.simd import F32, I8, I16, I32, I64, Builder, Value, at, constant, emit_prefetch
+from warmstate.kernels.cpu.runtime.host import HOST
+from warmstate.kernels.cpu.runtime.simd import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    Builder,
+    Value,
+    at,
+    constant,
+    emit_prefetch,
+)
 
 PREFETCH_BYTES = 4096
 SECOND_LEVEL = 2  # that cache can wait for more lines at once than the first

@@ -4,15 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from warmstate.kernels.cpu import experts, matmul
-from warmstate.kernels.cpu.compact import INPUT_SCALE
-from warmstate.kernels.cpu.compiler import Compiler
-from warmstate.kernels.cpu.formats import FORMATS, GROUP, RECORD_BYTES
-from warmstate.kernels.cpu.program import Buffer, Program
-from warmstate.kernels.cpu.rowwise import ROWS_PER_TASK
-from warmstate.kernels.cpu.tile_bytes import code_offset
-from warmstate.kernels.cpu.tiles import tile_shapes
-from warmstate.kernels.cpu.weights import Packed
+from warmstate.kernels.cpu.matmul import multiply as matmul
+from warmstate.kernels.cpu.matmul.tile_bytes import code_offset
+from warmstate.kernels.cpu.matmul.tiles import tile_shapes
+from warmstate.kernels.cpu.ops import experts
+from warmstate.kernels.cpu.ops.rowwise import ROWS_PER_TASK
+from warmstate.kernels.cpu.runtime.compiler import Compiler
+from warmstate.kernels.cpu.runtime.program import Buffer, Program
+from warmstate.kernels.cpu.weights.compact import INPUT_SCALE
+from warmstate.kernels.cpu.weights.formats import FORMATS, GROUP, RECORD_BYTES
+from warmstate.kernels.cpu.weights.store import Packed
 from warmstate.kernels.ops import Mlp
 
 TASK_WEIGHT_BYTES = 512 << 10  # long enough for the prefetchers to get going

@@ -7,18 +7,9 @@ instruction, and the groups are added up as floats in order.
 from llvmlite import ir
 from numba.core import cgutils
 
-from warmstate.kernels.cpu.formats import (
-    FORMATS,
-    GROUP,
-    GROUPS_PER_HEADER,
-    PANEL,
-    RECORD_BYTES,
-    STEPS,
-    Format,
-    code_fields,
-)
-from warmstate.kernels.cpu.host import HOST
-from warmstate.kernels.cpu.simd import (
+from warmstate.kernels.cpu.matmul.tile_parts import Panel, Sums, load_halves, new_sums, prefetch_weights, turn
+from warmstate.kernels.cpu.runtime.host import HOST
+from warmstate.kernels.cpu.runtime.simd import (
     F32,
     I8,
     I16,
@@ -32,7 +23,16 @@ from warmstate.kernels.cpu.simd import (
     constant,
     emit_fma,
 )
-from warmstate.kernels.cpu.tile_parts import Panel, Sums, load_halves, new_sums, prefetch_weights, turn
+from warmstate.kernels.cpu.weights.formats import (
+    FORMATS,
+    GROUP,
+    GROUPS_PER_HEADER,
+    PANEL,
+    RECORD_BYTES,
+    STEPS,
+    Format,
+    code_fields,
+)
 
 LANES = HOST.byte_lanes
 REALS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)

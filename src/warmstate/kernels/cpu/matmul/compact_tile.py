@@ -3,9 +3,8 @@
 from llvmlite import ir
 from numba import types
 
-from warmstate.kernels.cpu.compact import LODGERS, OWN_BITS
-from warmstate.kernels.cpu.formats import BLOCK, PANEL, WEAVE
-from warmstate.kernels.cpu.simd import (
+from warmstate.kernels.cpu.matmul.tile_parts import prefetch_weights
+from warmstate.kernels.cpu.runtime.simd import (
     I8,
     I32,
     INT,
@@ -19,7 +18,8 @@ from warmstate.kernels.cpu.simd import (
     primitive,
     store,
 )
-from warmstate.kernels.cpu.tile_parts import prefetch_weights
+from warmstate.kernels.cpu.weights.compact import LODGERS, OWN_BITS
+from warmstate.kernels.cpu.weights.formats import BLOCK, PANEL, WEAVE
 
 
 def emit_pair(b: Builder, turn: Value, pair: int, lane: int, words: ir.VectorType) -> Value:

@@ -13,11 +13,17 @@ from tqdm import tqdm
 
 from warmstate import derived
 from warmstate.errors import ModelError
-from warmstate.kernels.cpu.compiler import Compiler
-from warmstate.kernels.cpu.layout import Planned, plan_matrix
-from warmstate.kernels.cpu.packed_file import Pack, PackedWeights, pack_in_memory, read_packed, write_packed
-from warmstate.kernels.cpu.packer import Packer, Trailer, row_checksums
-from warmstate.kernels.cpu.threads import Threads
+from warmstate.kernels.cpu.runtime.compiler import Compiler
+from warmstate.kernels.cpu.runtime.threads import Threads
+from warmstate.kernels.cpu.weights.layout import Planned, plan_matrix
+from warmstate.kernels.cpu.weights.packed_file import (
+    Pack,
+    PackedWeights,
+    pack_in_memory,
+    read_packed,
+    write_packed,
+)
+from warmstate.kernels.cpu.weights.packer import Packer, Trailer, row_checksums
 from warmstate.kernels.matrix import FLOAT_TYPES, Bytes, Matrix, Rows
 from warmstate.kernels.ops import Origin, Role
 from warmstate.sizes import available_memory, format_size, free_disk

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from warmstate.kernels.cpu.formats import BLOCK, PANEL, WEAVE
-from warmstate.kernels.cpu.packing import pack_floats
+from warmstate.kernels.cpu.weights.formats import BLOCK, PANEL, WEAVE
+from warmstate.kernels.cpu.weights.packing import pack_floats
 from warmstate.kernels.matrix import Bytes, Matrix, to_floats
 
 INPUT_SCALE = 2.0**80  # stored weights are near 2^-120, so inputs are scaled up to keep the products normal

@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from warmstate.kernels.cpu.compact import INPUT_SCALE
-from warmstate.kernels.cpu.compact_tile import widen
-from warmstate.kernels.cpu.formats import BLOCK, GROUP, PANEL, RECORD_BYTES
-from warmstate.kernels.cpu.host import HOST
-from warmstate.kernels.cpu.simd import (
+from warmstate.kernels.cpu.matmul.compact_tile import widen
+from warmstate.kernels.cpu.matmul.tiles import multiply_block, tile_shapes
+from warmstate.kernels.cpu.runtime.host import HOST
+from warmstate.kernels.cpu.runtime.simd import (
     Pointer,
     Vec,
     absolute,
@@ -29,8 +28,9 @@ from warmstate.kernels.cpu.simd import (
     total,
     unpack,
 )
-from warmstate.kernels.cpu.threads import SCRATCH_BYTES
-from warmstate.kernels.cpu.tiles import multiply_block, tile_shapes
+from warmstate.kernels.cpu.runtime.threads import SCRATCH_BYTES
+from warmstate.kernels.cpu.weights.compact import INPUT_SCALE
+from warmstate.kernels.cpu.weights.formats import BLOCK, GROUP, PANEL, RECORD_BYTES
 
 FLOAT_ROWS, BYTE_ROWS = HOST.float_tiles[-1][0], HOST.byte_tiles[-1][0]
 # For each number of rows, how many the tile that takes them reads.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from warmstate.kernels.cpu.simd import (
+from warmstate.kernels.cpu.runtime.simd import (
     Pointer,
     Vec,
     as_float,

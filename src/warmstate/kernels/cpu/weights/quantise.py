@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from warmstate.kernels.cpu.compiler import Compiler
-from warmstate.kernels.cpu.formats import FORMATS, GROUP, GROUPS_PER_HEADER
-from warmstate.kernels.cpu.packing import Codes
-from warmstate.kernels.cpu.simd import (
+from warmstate.kernels.cpu.runtime.compiler import Compiler
+from warmstate.kernels.cpu.runtime.simd import (
     Pointer,
     absolute,
     floats,
@@ -19,7 +17,9 @@ from warmstate.kernels.cpu.simd import (
     unpack,
     where_less,
 )
-from warmstate.kernels.cpu.threads import Jobs, Threads
+from warmstate.kernels.cpu.runtime.threads import Jobs, Threads
+from warmstate.kernels.cpu.weights.formats import FORMATS, GROUP, GROUPS_PER_HEADER
+from warmstate.kernels.cpu.weights.packing import Codes
 from warmstate.kernels.matrix import Floats
 
 CANDIDATES = 20

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmstate.kernels.batch import Batch
-from warmstate.kernels.cpu.attention import MAX_QUERIES
-from warmstate.kernels.cpu.formats import BLOCK
-from warmstate.kernels.cpu.pools import Pools, Region
-from warmstate.kernels.cpu.recurrence import ROW_WORDS
-from warmstate.kernels.cpu.threads import Jobs
+from warmstate.kernels.cpu.ops.attention import MAX_QUERIES
+from warmstate.kernels.cpu.ops.recurrence import ROW_WORDS
+from warmstate.kernels.cpu.runtime.pools import Pools, Region
+from warmstate.kernels.cpu.runtime.threads import Jobs
+from warmstate.kernels.cpu.weights.formats import BLOCK
 from warmstate.kernels.matrix import Floats, Matrix
 
 ARENA_BYTES = 8 << 30  # address space only

@@ -1,0 +1,1 @@
+"""The kernels of every op but the matrix product."""

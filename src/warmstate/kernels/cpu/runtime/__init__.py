@@ -1,0 +1,1 @@
+"""What kernels run on: the compiler, threads, programs and memory."""
