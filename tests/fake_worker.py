@@ -78,15 +78,15 @@ class FakeWorker:
             token, value = self.kv[index]
             prefix = roll(prefix, token)
             assert value == prefix, "the page table leads to another sequence's KV"
-        for run in sequence.runs:
+        for span in sequence.spans:
             if self.spec.state_bytes:
-                state = 0 if run.source == NO_SLOT else self.states.get(run.source)
+                state = 0 if span.source == NO_SLOT else self.states.get(span.source)
                 assert state == prefix, "a span starts from the wrong state"
-            for row in range(run.first_row, run.end_row):
+            for row in range(span.first_row, span.end_row):
                 token = int(batch.tokens[row])
                 prefix = values[row] = roll(prefix, token)
                 self.kv[int(batch.kv_indices[row])] = (token, prefix)
-            self.states[run.slot] = prefix
+            self.states[span.slot] = prefix
         return values
 
     def store(self, transfer):

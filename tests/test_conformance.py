@@ -92,7 +92,7 @@ def test_a_wrong_state_would_be_detected_64_tokens_later(model, name, monkeypatc
 
     def from_a_zeroed_state(self, batch):
         if batch.sequences[0].start == 199:
-            self.backend.read_state(batch.sequences[0].runs[0].source)[:] = 0
+            self.backend.read_state(batch.sequences[0].spans[0].source)[:] = 0
         return forward(self, batch)
 
     monkeypatch.setattr(LocalWorker, "forward", from_a_zeroed_state)

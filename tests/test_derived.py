@@ -13,7 +13,7 @@ from tests.golden import FIXTURES, PROMPT, REQUEST
 from tests.servers import WARMSTATE, Server, run_cli, wait_until
 from tests.sparse import sparse_model
 from warmstate import Engine, WarmstateError, derived
-from warmstate.kernels.cpu.weights import store as weights
+from warmstate.kernels.cpu.weights import store
 
 
 @pytest.fixture(scope="module")
@@ -194,12 +194,12 @@ def test_weights_that_cannot_be_kept_are_packed_only_into_memory_that_is_there(
     expected = answer(folder)
     shutil.rmtree(home / "weights")
     if "disk" in cause:
-        monkeypatch.setattr(weights, "free_disk", lambda path: 1000)
+        monkeypatch.setattr(store, "free_disk", lambda path: 1000)
     elif "SIZE" in cause:
         monkeypatch.setenv("WARMSTATE_HOME_SIZE", "1KB")
     else:
         (home / "weights").touch()
     assert answer(folder) == expected and cause in caplog.text and not packed(home)
-    monkeypatch.setattr(weights, "available_memory", lambda: 2000)
+    monkeypatch.setattr(store, "available_memory", lambda: 2000)
     with pytest.raises(WarmstateError, match=f"{cause}.* 1.953 KiB of available memory"):
         answer(folder)

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from warmstate.plan import NO_SLOT, Chunk, Span
 
 
-class StateRun(NamedTuple):
-    """Rows that update one slot, which first takes its state from `source`."""
+class BatchSpan(NamedTuple):
+    """A `Span` as rows of the batch. They update one slot, which first takes its state from `source`."""
 
     first_row: int
     end_row: int
@@ -25,7 +25,7 @@ class SequenceRows(NamedTuple):
     start: int
     stop: int
     pages: NDArray[np.int32]  # the page table, from token 0
-    runs: list[StateRun]  # in order, since each may start from the slot of the one before
+    spans: list[BatchSpan]  # in order, since each may start from the slot of the one before
 
     @property
     def rows(self) -> int:
@@ -42,11 +42,11 @@ class Batch:
         first_row = 0
         for chunk, pages in zip(chunks, page_tables, strict=True):
             shift = first_row - chunk.start
-            runs = [
-                StateRun(span.start + shift, span.stop + shift, span.op.linear_state_id, initial_state(span))
+            spans = [
+                BatchSpan(span.start + shift, span.stop + shift, span.op.linear_state_id, initial_state(span))
                 for span in chunk.spans
             ]
-            self.sequences.append(SequenceRows(first_row, chunk.start, chunk.stop, pages, runs))
+            self.sequences.append(SequenceRows(first_row, chunk.start, chunk.stop, pages, spans))
             self.output_rows += [first_row + row for row in chunk.output_rows]
             first_row += len(chunk.tokens)
         self.tokens = np.concatenate([chunk.tokens for chunk in chunks])

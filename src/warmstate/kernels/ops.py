@@ -155,10 +155,10 @@ class Ops(Protocol):
     def delta_rule(
         self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: int
     ) -> Tensor:
-        """Convolution, recurrence and the norm gated by z. Each `StateRun` starts from its source."""
+        """Convolution, recurrence and the norm gated by z. Each `BatchSpan` starts from its source."""
 
     def mamba2(self, xbc: Tensor, dt: Tensor, scan: Mamba2, layer: int) -> Tensor:
-        """Convolution and recurrence. Each `StateRun` starts from its source."""
+        """Convolution and recurrence. Each `BatchSpan` starts from its source."""
 
 
 class Backend(Ops, Protocol):
@@ -188,7 +188,7 @@ class Backend(Ops, Protocol):
         """The logits of the batch's output rows. They are valid until the next call."""
 
     def progress(self) -> int:
-        """A number that keeps changing while a step gets on. Any thread may call it."""
+        """A number that keeps changing while a step gets on, in Python or in kernels. Any thread may call it."""
 
     def release(self, extents: Sequence[int], slots: Sequence[int]) -> None: ...
 
@@ -204,4 +204,4 @@ class Backend(Ops, Protocol):
     def write_state(self, slot: int, data: NDArray[np.uint8]) -> None: ...
 
     def close(self) -> None:
-        """Frees the pools and the weights at once."""
+        """Frees the pools, the activations and the weights at once. No other call may be in progress."""

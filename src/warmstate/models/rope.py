@@ -81,15 +81,15 @@ class Rope(Settings):
         return self.factor or self.max_position_embeddings / self._trained_length
 
     def _kept_by_llama3(self, frequencies: Floats) -> Floats:
-        turns = self.need("original_max_position_embeddings") * frequencies / (2 * math.pi)
-        share = (turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)
+        rotations = self.need("original_max_position_embeddings") * frequencies / (2 * math.pi)
+        share = (rotations - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)
         return np.clip(share, 0, 1)
 
     def _kept_by_yarn(self, width: int) -> Floats:
-        """Pairs that turn often within the trained length keep their frequency (Peng et al., 2023)."""
+        """Pairs that rotate often within the trained length keep their frequency (Peng et al., 2023)."""
 
-        def pair_with(turns: float) -> float:
-            return width * math.log(self._trained_length / (2 * math.pi * turns), self.rope_theta) / 2
+        def pair_with(rotations: float) -> float:
+            return width * math.log(self._trained_length / (2 * math.pi * rotations), self.rope_theta) / 2
 
         first, last = pair_with(self.beta_fast), pair_with(self.beta_slow)
         if self.truncate:

@@ -40,8 +40,8 @@ class Runner:
             log.exception("a step failed")
             result.fault = first_line(error)
             return result
-        runs = (run for sequence in batch.sequences for run in sequence.runs)
-        result.state_copies = sum(run.source not in (NO_SLOT, run.slot) for run in runs)
+        spans = (span for sequence in batch.sequences for span in sequence.spans)
+        result.state_copies = sum(span.source not in (NO_SLOT, span.slot) for span in spans)
         for chunk, outcome in runnable:
             self._sample(chunk, logits[: len(chunk.output_rows)], outcome)
             logits = logits[len(chunk.output_rows) :]

@@ -1,10 +1,9 @@
-"""The Ops protocol on the CPU. Each op records jobs; `run` then executes a whole step in one call."""
+"""The Ops protocol on the CPU. Each op adds stages to a program; `run` then executes a whole step at once."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import xxhash
@@ -13,13 +12,23 @@ from tqdm import tqdm
 
 from warmstate.errors import ModelError
 from warmstate.kernels.batch import Batch
-from warmstate.kernels.cpu.matmul.products import Products, row_tasks
-from warmstate.kernels.cpu.ops import attention, recurrence, rowwise
-from warmstate.kernels.cpu.runtime import pools
+from warmstate.kernels.cpu.matmul.products import Products
+from warmstate.kernels.cpu.ops import rowwise
+from warmstate.kernels.cpu.ops.attention import MAX_HEAD_DIM, AttendArgs, attend
+from warmstate.kernels.cpu.ops.convolution import TASK_CHANNELS, Convolution, ConvolveArgs, convolve
+from warmstate.kernels.cpu.ops.delta_rule import DeltaRuleArgs, delta_rule
+from warmstate.kernels.cpu.ops.experts import Routing
+from warmstate.kernels.cpu.ops.mamba2 import Mamba2Args, mamba2
+from warmstate.kernels.cpu.ops.rotary import RotateAndStoreArgs, rotate_and_store
+from warmstate.kernels.cpu.ops.rowwise import row_tasks
+from warmstate.kernels.cpu.ops.scan import MAX_STATE_DIM
+from warmstate.kernels.cpu.ops.states import LayerStates
 from warmstate.kernels.cpu.runtime.compiler import Compiler
 from warmstate.kernels.cpu.runtime.host import HOST
-from warmstate.kernels.cpu.runtime.program import Buffer, Program, Shape, new_arena, shape_of
+from warmstate.kernels.cpu.runtime.pools import Pools, slot_bytes
+from warmstate.kernels.cpu.runtime.program import Buffer, Program, new_arena
 from warmstate.kernels.cpu.runtime.threads import Threads
+from warmstate.kernels.cpu.tables import Embedding, StepShape, Tables, shape_of
 from warmstate.kernels.cpu.weights.store import Packed, WeightStore
 from warmstate.kernels.matrix import Bytes, Floats, Matrix
 from warmstate.kernels.ops import DeltaRule, Mamba2, MemoryShape, Mlp, Origin, Role
@@ -28,7 +37,15 @@ from warmstate.kernels.ops import DeltaRule, Mamba2, MemoryShape, Mlp, Origin, R
 # 2: a bf16 matrix that 12 bits would make larger stays in 16, and so adds its tiny weights in their order.
 ARITHMETIC_VERSION = 2
 KEPT_PROGRAMS = 16
-CONV_TASK_CHANNELS = 256
+
+
+class BuiltStep(NamedTuple):
+    """A program, with all that its stages point to."""
+
+    program: Program
+    tables: Tables
+    products: Products
+    logits: Floats
 
 
 def _check_width(what: str, width: int, limit: int | None = None) -> None:
@@ -39,17 +56,26 @@ def _check_width(what: str, width: int, limit: int | None = None) -> None:
 
 class CpuBackend:
     def __init__(self, threads: int, kv_dtype: str, quantize: str | None, progress: bool) -> None:
-        self._kv_dtype, self._progress = kv_dtype, progress
+        self._kv_dtype = kv_dtype
+        self._shows_progress = progress
         self._bar: tqdm[Any] | None = None
         self._compiler = Compiler(self._show_compiling)
         self._threads = Threads(threads, self._compiler)
         self._store = WeightStore(quantize, self._compiler, self._threads, progress)
-        self._products = Products(self._compiler, threads)
         self._vectors = xxhash.xxh3_128()
         self._arena = new_arena()
-        self._programs: OrderedDict[Shape, Program] = OrderedDict()
-        self.pools: pools.Pools
+        self._built: OrderedDict[StepShape, BuiltStep] = OrderedDict()  # least recently used first
+        self._stages_added = 0
+        self._pools: Pools | None = None
+        # Of the step that is being built:
         self._program: Program
+        self._tables: Tables
+        self._products: Products
+
+    @property
+    def pools(self) -> Pools:
+        assert self._pools is not None, "the backend has no pools before `allocate` or after `close`"
+        return self._pools
 
     def matrix(self, source: Matrix, role: Role = "body", experts: int = 1) -> Packed:
         return self._store.add(source, role, experts)
@@ -76,38 +102,31 @@ class CpuBackend:
         return None
 
     def slot_bytes(self, shape: MemoryShape) -> int:
-        return pools.slot_bytes(shape)
+        return slot_bytes(shape)
 
     def allocate(
         self, shape: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
     ) -> None:
-        _check_width("the attention head size", shape.attention.head_dim, attention.MAX_HEAD_DIM)
-        self.pools = pools.Pools(shape, self._kv_dtype, page_size, extent_tokens, extents, slots)
-        self._programs.clear()
-        if self._progress:
+        _check_width("the attention head size", shape.attention.head_dim, MAX_HEAD_DIM)
+        self._pools = Pools(shape, self._kv_dtype, page_size, extent_tokens, extents, slots)
+        self._built.clear()
+        if self._shows_progress:
             self._bar = tqdm(desc="compiling kernels", unit=" kernels", delay=1.0)
 
     def run(self, forward: Callable[[], Buffer], batch: Batch) -> Floats:
         shape = shape_of(batch)
-        program = self._programs.pop(shape, None)
-        if program is None:
-            program = self._program = Program(shape, self.pools, self._arena, self._threads.count)
-            program.logits = forward()
-            if self._bar is not None:
-                self._bar.close()
-                self._bar = None
-        self._programs[shape] = program
-        if len(self._programs) > KEPT_PROGRAMS:
-            self._programs.popitem(last=False)
+        step = self._built.pop(shape, None) or self._build(forward, shape)
+        self._built[shape] = step
+        if len(self._built) > KEPT_PROGRAMS:
+            self._built.popitem(last=False)
         self._store.check_unchanged()  # reading a file that was cut would end the process
-        program.fill(batch)
-        self._threads.run(program.jobs)
+        step.tables.fill(batch)
+        self._threads.run(step.program.stages)
         self._store.check_unchanged()
-        assert program.logits is not None
-        return program.view(program.logits)
+        return step.logits
 
     def progress(self) -> int:
-        return self._threads.progress()
+        return self._stages_added + self._threads.tasks_ended()
 
     def release(self, extents: Sequence[int], slots: Sequence[int]) -> None:
         self.pools.kv.release(extents)
@@ -130,122 +149,177 @@ class CpuBackend:
         self.pools.state(slot)[:] = data
 
     def close(self) -> None:
-        self._threads.close()
-        self._programs.clear()
+        self._threads.close()  # first, so that no kernel still runs
+        self._built.clear()
+        self._arena.release_all()
+        if self._pools:
+            self._pools.release_all()
+        self._pools = None
         self._store.close()
 
     def scope(self) -> AbstractContextManager[None]:
         return self._program.scope()
 
     def embed(self, table: Matrix, scale: float) -> Buffer:
-        out = self._program.buffer(self._program.tokens, table.columns)
-        self._program.embedding = (table, scale, out)
+        out = self._program.buffer(self._tables.tokens, table.columns)
+        self._tables.embedding = Embedding(table, np.float32(scale), self._program.view(out))
         return out
 
     def columns(self, x: Buffer, start: int, stop: int) -> Buffer:
-        return replace(x, address=x.address + 4 * start, width=stop - start)
+        return Buffer(address=x.address + 4 * start, rows=x.rows, width=stop - start, stride=x.stride)
 
     def output_rows(self, x: Buffer) -> Buffer:
-        out = self._program.buffer(len(self._program.output_rows), x.width)
-        return self._by_rows(rowwise.gather, x, out, self._program.output_rows.ctypes.data)
+        rows = self._tables.output_rows
+        out = self._program.buffer(len(rows), x.width)
+        args = rowwise.GatherArgs(x=x, out=out, sources=rows.ctypes.data)
+        self._program.add(rowwise.gather, row_tasks(out.rows), args)
+        return out
 
     def rms_norm(self, x: Buffer, weight: Floats, eps: float, group: int = 0) -> Buffer:
-        _check_width("a norm's width", group or x.width)
+        group = group or x.width
+        _check_width("a norm's width", group)
         out = self._program.buffer(x.rows, x.width)
-        return self._by_rows(
-            rowwise.rms_norm, x, out, group or x.width, weight.ctypes.data, len(weight), float(eps)
+        args = rowwise.RmsNormArgs(
+            x=x, out=out, group=group, weight=weight.ctypes.data, weight_length=len(weight), eps=eps
         )
+        self._program.add(rowwise.rms_norm, row_tasks(x.rows), args)
+        return out
 
     def gate(self, x: Buffer, gate: Buffer, activation: Literal["sigmoid", "silu"]) -> Buffer:
         out = self._program.buffer(x.rows, x.width)
-        return self._by_rows(rowwise.gate, x, out, gate.address, gate.stride, activation == "silu")
+        args = rowwise.GateArgs(x=x, gates=gate, out=out, is_silu=activation == "silu")
+        self._program.add(rowwise.gate, row_tasks(x.rows), args)
+        return out
 
     def add_bias(self, x: Buffer, bias: Floats) -> None:
-        self._by_rows(rowwise.add_bias, x, x, bias.ctypes.data)
+        args = rowwise.AddBiasArgs(x=x, bias=bias.ctypes.data)
+        self._program.add(rowwise.add_bias, row_tasks(x.rows), args)
 
     def project(self, x: Buffer, *weights: Packed) -> list[Buffer]:
-        return self._products.project(self._program, x, list(weights))
+        return self._products.project(x, weights)
 
     def add_projection(self, total: Buffer, x: Buffer, weight: Packed, scale: float = 1.0) -> None:
-        self._products.finish(self._program, total, x, None, weight, scale, add=True)
+        self._products.project_into(total, x, None, weight, scale, add=True)
 
     def add_mlp(
         self, total: Buffer, x: Buffer, mlp: Mlp, scale: float = 1.0, gate: Buffer | None = None
     ) -> None:
-        opening, up = self.project(x, mlp.gate, mlp.up)
-        out = self._program.buffer(x.rows, total.width) if gate else total
-        self._products.finish(self._program, out, opening, up, mlp.down, scale, add=gate is None)
-        if gate:
-            self._by_rows(rowwise.add_gated, out, total, gate.address, gate.stride)
+        hidden, up = self.project(x, mlp.gate, mlp.up)
+        if gate is None:
+            self._products.project_into(total, hidden, up, mlp.down, scale, add=True)
+            return
+        out = self._program.buffer(x.rows, total.width)
+        self._products.project_into(out, hidden, up, mlp.down, scale, add=False)
+        args = rowwise.AddGatedArgs(x=out, gates=gate, out=total)
+        self._program.add(rowwise.add_gated, row_tasks(total.rows), args)
 
     def add_experts(
         self, total: Buffer, x: Buffer, scores: Buffer, mlp: Mlp, top_k: int, normalise: bool, scale: float
     ) -> None:
-        self._products.add_experts(self._program, total, x, scores, mlp, top_k, normalise, scale)
+        routing = Routing(self._program, scores, mlp.gate.layout.experts, top_k, normalise)
+        routing.add_outputs(self._products, total, x, mlp, scale)
 
     def attention(self, q: Buffer, k: Buffer, v: Buffer, layer: int) -> Buffer:
-        program, shape = self._program, self.pools.shape.attention
-        pool = self.pools.kv_address(layer), self.pools.kv.unit_bytes, self.pools.extent_tokens
-        program.jobs.add(
-            self._compiler.address(attention.rotate_and_store),
-            row_tasks(q.rows),
-            *(*pool, self.pools.value_bytes, shape.heads, shape.kv_heads, shape.head_dim, *_places(q, k, v)),
-            *(q.rows, program.angles.ctypes.data, len(shape.rope_frequencies), program.indices.ctypes.data),
+        shape = self.pools.shape.attention
+        kv = self.pools.kv_layer(layer)
+        rotation = RotateAndStoreArgs(
+            q=q,
+            k=k,
+            v=v,
+            kv=kv,
+            heads=shape.heads,
+            kv_heads=shape.kv_heads,
+            head_dim=shape.head_dim,
+            angles=self._tables.angles.ctypes.data,
+            pairs=len(shape.rope_frequencies),
+            kv_indices=self._tables.kv_indices.ctypes.data,
         )
-        out = program.buffer(q.rows, q.width)
-        program.jobs.add(
-            self._compiler.address(attention.attend, "F32" if self._kv_dtype == "float32" else "BF16"),
-            len(program.attention_tasks),
-            *(*pool, self.pools.page_size, shape.head_dim, float(shape.scale), *_places(q, out)),
-            program.attention_tasks.ctypes.data,
+        self._program.add(rotate_and_store, row_tasks(q.rows), rotation)
+        out = self._program.buffer(q.rows, q.width)
+        tasks = self._tables.attention_tasks
+        args = AttendArgs(
+            q=q, out=out, kv=kv, head_dim=shape.head_dim, scale=shape.scale, tasks=tasks.address
         )
+        self._program.add(attend, tasks.count, args, variant="F32" if self._kv_dtype == "float32" else "BF16")
         return out
 
     def delta_rule(
         self, qkv: Buffer, z: Buffer, beta: Buffer, dt: Buffer, rule: DeltaRule, layer: int
     ) -> Buffer:
         for width in (rule.key_dim, rule.value_dim):
-            _check_width("a linear head's size", width, recurrence.MAX_STATE_DIM)
-        out = self._program.buffer(z.rows, z.width)
-        sizes = rule.key_heads, rule.value_heads, rule.key_dim, rule.value_dim, rule.tiled
-        parameters = _addresses(rule.conv, rule.decay, rule.dt_bias, rule.norm)
-        tensors = _places(qkv, z, beta, dt, out)
-        self._by_sequence(
-            recurrence.delta_rule, rule.key_heads, layer, *sizes, *parameters, float(rule.eps), *tensors
+            _check_width("a linear head's size", width, MAX_STATE_DIM)
+        args = DeltaRuleArgs(
+            states=self._layer_states(layer),
+            conv=Convolution(x=qkv, taps=rule.conv.ctypes.data, bias=0),
+            z=z,
+            beta=beta,
+            dt=dt,
+            out=self._program.buffer(z.rows, z.width),
+            key_heads=rule.key_heads,
+            value_heads=rule.value_heads,
+            key_dim=rule.key_dim,
+            value_dim=rule.value_dim,
+            decay=rule.decay.ctypes.data,
+            dt_bias=rule.dt_bias.ctypes.data,
+            norm=rule.norm.ctypes.data,
+            eps=rule.eps,
+            tiled=rule.tiled,
         )
-        return out
+        self._program.add(delta_rule, self._tables.sequences * rule.key_heads, args)
+        return args.out
 
     def mamba2(self, xbc: Buffer, dt: Buffer, scan: Mamba2, layer: int) -> Buffer:
         for width in (scan.head_dim, scan.state_dim):
-            _check_width("Mamba's head and state sizes", width, recurrence.MAX_STATE_DIM)
-        mixed = self._program.buffer(xbc.rows, xbc.width)
-        out = self._program.buffer(xbc.rows, scan.heads * scan.head_dim)
-        conv = xbc.width, CONV_TASK_CHANNELS, *_addresses(scan.conv, scan.conv_bias), *_places(xbc, mixed)
-        self._by_sequence(recurrence.convolve, -(-xbc.width // CONV_TASK_CHANNELS), layer, *conv)
-        sizes = scan.heads, scan.head_dim, scan.groups, scan.state_dim
-        parameters = *_addresses(scan.decay, scan.dt_bias, scan.skip), *map(float, scan.dt_limits)
-        self._by_sequence(recurrence.mamba2, scan.heads, layer, *sizes, *parameters, *_places(mixed, dt, out))
-        return out
+            _check_width("Mamba's head and state sizes", width, MAX_STATE_DIM)
+        states = self._layer_states(layer)
+        convolution = ConvolveArgs(
+            states=states,
+            conv=Convolution(x=xbc, taps=scan.conv.ctypes.data, bias=scan.conv_bias.ctypes.data),
+            out=self._program.buffer(xbc.rows, xbc.width),
+            tasks_per_sequence=-(-xbc.width // TASK_CHANNELS),
+        )
+        self._program.add(convolve, self._tables.sequences * convolution.tasks_per_sequence, convolution)
+        args = Mamba2Args(
+            states=states,
+            xbc=convolution.out,
+            dt=dt,
+            out=self._program.buffer(xbc.rows, scan.heads * scan.head_dim),
+            heads=scan.heads,
+            head_dim=scan.head_dim,
+            groups=scan.groups,
+            state_dim=scan.state_dim,
+            decay=scan.decay.ctypes.data,
+            dt_bias=scan.dt_bias.ctypes.data,
+            skip=scan.skip.ctypes.data,
+            dt_min=scan.dt_limits[0],
+            dt_max=scan.dt_limits[1],
+        )
+        self._program.add(mamba2, self._tables.sequences * scan.heads, args)
+        return args.out
 
-    def _by_rows(self, kernel: Callable[..., None], x: Buffer, out: Buffer, *rest: float) -> Buffer:
-        address = self._compiler.address(kernel)
-        self._program.jobs.add(address, row_tasks(out.rows), *_places(x, out), out.rows, x.width, *rest)
-        return out
+    def _build(self, forward: Callable[[], Buffer], shape: StepShape) -> BuiltStep:
+        """`forward` calls the ops, which add their stages."""
+        self._program = Program(self._compiler, self._arena, on_add=self._count_stage)
+        self._tables = Tables(shape, self.pools.shape.attention, self._threads.count)
+        self._products = Products(self._program, self._threads.count)
+        logits = self._program.view(forward())
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+        return BuiltStep(self._program, self._tables, self._products, logits)
 
-    def _by_sequence(self, kernel: Callable[..., None], tasks: int, layer: int, *rest: float) -> None:
-        program, states = self._program, (self.pools.state_address(layer), self.pools.states.unit_bytes)
-        rows = _addresses(program.first_rows, program.rows)
-        program.jobs.add(self._compiler.address(kernel), program.sequences * tasks, *states, *rows, *rest)
+    def _layer_states(self, layer: int) -> LayerStates:
+        return LayerStates(
+            address=self.pools.state_address(layer),
+            slot_bytes=self.pools.states.unit_bytes,
+            spans=self._tables.spans.ctypes.data,
+            first_spans=self._tables.first_spans.ctypes.data,
+        )
+
+    def _count_stage(self) -> None:
+        self._stages_added += 1
 
     def _show_compiling(self, name: str) -> None:
         if self._bar is not None:
             self._bar.set_postfix_str(name, refresh=False)
             self._bar.update()
-
-
-def _places(*buffers: Buffer) -> list[int]:
-    return [word for buffer in buffers for word in (buffer.address, buffer.stride)]
-
-
-def _addresses(*arrays: NDArray[Any]) -> list[int]:
-    return [array.ctypes.data for array in arrays]

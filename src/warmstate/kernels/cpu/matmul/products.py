@@ -1,186 +1,166 @@
-"""Records matrix products as jobs: plain projections, gated MLPs and experts."""
+"""Adds matrix products to a program: one stage packs the rows, and another multiplies them."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
-from warmstate.kernels.cpu.matmul import multiply as matmul
+from warmstate.kernels.cpu.matmul.inputs import (
+    ROUNDED_BYTES,
+    PackArgs,
+    PackBytesArgs,
+    Rounding,
+    pack_bytes,
+    pack_floats,
+)
+from warmstate.kernels.cpu.matmul.multiply import MatmulArgs, RowGroup, matmul
 from warmstate.kernels.cpu.matmul.tile_bytes import code_offset
-from warmstate.kernels.cpu.matmul.tiles import tile_shapes
-from warmstate.kernels.cpu.ops import experts
-from warmstate.kernels.cpu.ops.rowwise import ROWS_PER_TASK
-from warmstate.kernels.cpu.runtime.compiler import Compiler
+from warmstate.kernels.cpu.runtime.host import BYTE_ROWS, FLOAT_ROWS
 from warmstate.kernels.cpu.runtime.program import Buffer, Program
 from warmstate.kernels.cpu.weights.compact import INPUT_SCALE
-from warmstate.kernels.cpu.weights.formats import FORMATS, GROUP, RECORD_BYTES
+from warmstate.kernels.cpu.weights.formats import BLOCK, FORMATS, GROUP, PANEL
 from warmstate.kernels.cpu.weights.store import Packed
-from warmstate.kernels.ops import Mlp
 
 TASK_WEIGHT_BYTES = 512 << 10  # long enough for the prefetchers to get going
 MIN_TASKS_PER_THREAD = 4
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(NamedTuple):
     """How rows are laid into tiles, and which weights each group of them meets."""
 
     tiles: int
-    groups: int  # the address of matmul.GROUP_WORDS words for each
+    groups: int  # [RowGroup]
     group_count: int
     out_rows: int
-    sources: int = 0  # each tile row's row of the input, if they are not in order
+    sources: int = 0  # as in PackArgs
 
 
-@dataclass(frozen=True)
-class Packing:
+class InputForm(NamedTuple):
     """How a weight wants its input. Weights that agree share one packed copy."""
 
+    tile_rows: int
     scale: float = 1.0
-    rounding: tuple[int, ...] = ()  # the last arguments of pack_bytes
+    rounding: Rounding | None = None
 
 
-def row_tasks(rows: int) -> int:
-    return -(-rows // ROWS_PER_TASK)
+class Tiles(NamedTuple):
+    """Packed rows."""
+
+    address: int
+    tile_bytes: int
 
 
-def _tile_rows(weight: Packed) -> int:
-    return tile_shapes(weight.layout.format)[-1][0]
-
-
-def _packing(weight: Packed) -> Packing:
-    layout = FORMATS[weight.layout.format]
+@cache
+def _input_form(format_name: str) -> InputForm:
+    layout = FORMATS[format_name]
     if layout.quantised:
-        part_sums = layout.has_minimum and layout.scales_per_group > 1
-        return Packing(rounding=(code_offset(layout), layout.scales_per_group, part_sums))
-    return Packing(INPUT_SCALE if weight.layout.format == "BF12" else 1.0)
+        rounding = Rounding(
+            code_offset=code_offset(layout),
+            parts=layout.scales_per_group,
+            has_part_sums=layout.has_minimum and layout.scales_per_group > 1,
+        )
+        return InputForm(BYTE_ROWS, rounding=rounding)
+    return InputForm(FLOAT_ROWS, scale=INPUT_SCALE if format_name == "BF12" else 1.0)
 
 
-def _tile_bytes(weight: Packed) -> int:
-    row_bytes = (
-        weight.layout.depth // GROUP * RECORD_BYTES if _packing(weight).rounding else 4 * weight.layout.depth
-    )
-    return _tile_rows(weight) * row_bytes
+def tile_rows_of(weight: Packed) -> int:
+    return _input_form(weight.layout.format).tile_rows
 
 
 class Products:
-    def __init__(self, compiler: Compiler, threads: int) -> None:
-        self._compiler, self._threads = compiler, threads
-        self._ones = np.ones(64, np.float32)
+    """It must live as long as its program, whose stages point into it."""
 
-    def project(
-        self, program: Program, x: Buffer, weights: list[Packed], tilings: list[Tiling] | None = None
-    ) -> list[Buffer]:
-        tilings = tilings or [self._in_order(program, x.rows, weight) for weight in weights]
-        packed: dict[Packing, int] = {}
-        for weight, tiling in zip(weights, tilings, strict=True):
-            if _packing(weight) not in packed:
-                packed[_packing(weight)] = self._pack(program, x, None, 1.0, weight, tiling)
-        outputs = [
-            program.buffer(t.out_rows, weight.layout.outputs)
-            for weight, t in zip(weights, tilings, strict=True)
-        ]
-        for number, (weight, tiling, out) in enumerate(zip(weights, tilings, outputs, strict=True)):
-            self._multiply(
-                program, packed[_packing(weight)], weight, tiling, out, False, independent=number > 0
-            )
+    def __init__(self, program: Program, threads: int) -> None:
+        self._program = program
+        self._wanted_tasks = MIN_TASKS_PER_THREAD * threads
+        self._ones = np.ones(max(FLOAT_ROWS, BYTE_ROWS), np.float32)
+        self._keep_all = self._ones.ctypes.data
+        self._tilings: dict[tuple[int, int, int], Tiling] = {}
+
+    def project(self, x: Buffer, weights: Sequence[Packed], tilings: Sequence[Tiling] = ()) -> list[Buffer]:
+        tilings = tilings or [self._in_order(x.rows, weight) for weight in weights]
+        forms = [_input_form(weight.layout.format) for weight in weights]
+        packed: dict[InputForm, Tiles] = {}
+        for weight, tiling, form in zip(weights, tilings, forms, strict=True):
+            if form not in packed:
+                packed[form] = self._pack(x, None, 1.0, weight, tiling)
+        outputs: list[Buffer] = []
+        for weight, tiling, form in zip(weights, tilings, forms, strict=True):
+            out = self._program.buffer(tiling.out_rows, weight.layout.outputs)
+            # Only the first product waits: the others read the same tiles, and write elsewhere.
+            self._multiply(packed[form], weight, tiling, out, add=False, independent=bool(outputs))
+            outputs.append(out)
         return outputs
 
-    def finish(
+    def project_into(
         self,
-        program: Program,
         out: Buffer,
         x: Buffer,
         up: Buffer | None,
         weight: Packed,
         scale: float,
         add: bool,
+        tiling: Tiling | None = None,
     ) -> None:
         """out = or += weight(scale * x), with silu(x) * up in place of x if there is an `up`."""
-        tiling = self._in_order(program, x.rows, weight)
-        self._multiply(program, self._pack(program, x, up, scale, weight, tiling), weight, tiling, out, add)
+        tiling = tiling or self._in_order(x.rows, weight)
+        tiles = self._pack(x, up, scale, weight, tiling)
+        self._multiply(tiles, weight, tiling, out, add, independent=False)
 
-    def add_experts(
-        self,
-        program: Program,
-        total: Buffer,
-        x: Buffer,
-        scores: Buffer,
-        mlp: Mlp,
-        top_k: int,
-        normalise: bool,
-        scale: float,
-    ) -> None:
-        count, pairs, kernel = mlp.gate.layout.experts, x.rows * top_k, self._compiler.address
-        chosen, weights, places = (program.reserve(8 * pairs) for _ in range(3))
-        arguments = scores.address, scores.stride, x.rows, count, top_k, normalise, chosen, weights
-        program.jobs.add(kernel(experts.choose), row_tasks(x.rows), *arguments)
-
-        by_row, by_place, active = {}, {}, min(count, pairs)
-        for height in {_tile_rows(weight) for weight in (mlp.gate, mlp.up, mlp.down)}:
-            tiles = (pairs + active * (height - 1)) // height
-            groups = program.reserve(8 * matmul.GROUP_WORDS * active)
-            rows_in, places_in = (program.reserve(8 * tiles * height) for _ in range(2))
-            tables = groups, active, places, rows_in, places_in
-            program.jobs.add(
-                kernel(experts.sort_rows), min(1, pairs), chosen, pairs, top_k, count, height, tiles, *tables
-            )
-            by_row[height] = Tiling(tiles, groups, active, pairs, rows_in)
-            by_place[height] = Tiling(tiles, groups, active, pairs, places_in)
-
-        gate, up = self.project(
-            program, x, [mlp.gate, mlp.up], [by_row[_tile_rows(w)] for w in (mlp.gate, mlp.up)]
-        )
-        tiling, out = by_place[_tile_rows(mlp.down)], program.buffer(pairs, total.width)
-        self._multiply(
-            program, self._pack(program, gate, up, scale, mlp.down, tiling), mlp.down, tiling, out, False
-        )
-        sizes = out.address, out.stride, total.address, total.stride, x.rows, total.width
-        program.jobs.add(kernel(experts.combine), row_tasks(x.rows), *sizes, top_k, places, weights)
-
-    def _in_order(self, program: Program, rows: int, weight: Packed) -> Tiling:
+    def _in_order(self, rows: int, weight: Packed) -> Tiling:
         """One group, or several if the matrix is too narrow to give every thread its share of tasks."""
-        height = _tile_rows(weight)
-        tiles, wanted = -(-rows // height), -(-MIN_TASKS_PER_THREAD * self._threads // weight.layout.blocks)
-        span = height * max(1, -(-tiles // wanted))
-        groups = tuple((0, row // height, row, min(span, rows - row)) for row in range(0, rows, span))
-        return Tiling(tiles, program.constant(groups), len(groups), rows)
+        tile_rows = tile_rows_of(weight)
+        tiles = -(-rows // tile_rows)
+        wanted_groups = -(-self._wanted_tasks // weight.panels.blocks)
+        group_rows = tile_rows * max(1, -(-tiles // wanted_groups))
+        key = (rows, tile_rows, group_rows)
+        if key not in self._tilings:
+            groups = [
+                RowGroup(
+                    expert=0, first_tile=row // tile_rows, first_row=row, rows=min(group_rows, rows - row)
+                )
+                for row in range(0, rows, group_rows)
+            ]
+            self._tilings[key] = Tiling(tiles, self._program.constant_table(groups), len(groups), rows)
+        return self._tilings[key]
 
-    def _pack(
-        self, program: Program, x: Buffer, up: Buffer | None, scale: float, weight: Packed, tiling: Tiling
-    ) -> int:
-        packed, packing = program.reserve(tiling.tiles * _tile_bytes(weight)), _packing(weight)
-        kernel = self._compiler.address(matmul.pack_bytes if packing.rounding else matmul.pack_floats)
-        source = (
-            x.address,
-            up.address if up else 0,
-            x.stride,
-            x.rows,
-            x.width,
-            weight.layout.depth,
-            tiling.sources,
+    def _pack(self, x: Buffer, up: Buffer | None, scale: float, weight: Packed, tiling: Tiling) -> Tiles:
+        form = _input_form(weight.layout.format)
+        depth = weight.panels.depth
+        row_bytes = depth // GROUP * ROUNDED_BYTES if form.rounding else 4 * depth
+        tile_bytes = form.tile_rows * row_bytes
+        args = PackArgs(
+            x=x,
+            up=up.address if up else 0,
+            scale=scale * form.scale,
+            sources=tiling.sources,
+            depth=depth,
+            out=self._program.reserve(tiling.tiles * tile_bytes),
         )
-        program.jobs.add(kernel, tiling.tiles, *source, scale * packing.scale, packed, *packing.rounding)
-        return packed
+        if form.rounding:
+            self._program.add(pack_bytes, tiling.tiles, PackBytesArgs(rows=args, rounding=form.rounding))
+        else:
+            self._program.add(pack_floats, tiling.tiles, args)
+        return Tiles(args.out, tile_bytes)
 
     def _multiply(
-        self,
-        program: Program,
-        packed: int,
-        weight: Packed,
-        tiling: Tiling,
-        out: Buffer,
-        add: bool,
-        independent: bool = False,
+        self, tiles: Tiles, weight: Packed, tiling: Tiling, out: Buffer, add: bool, independent: bool
     ) -> None:
-        fair_share = weight.layout.blocks * tiling.group_count // (MIN_TASKS_PER_THREAD * self._threads)
+        panels = weight.panels
+        # A task is long enough to stream its weights well, unless that would leave threads without work.
+        fair_share = panels.blocks * tiling.group_count // self._wanted_tasks
         passes = max(1, tiling.tiles // max(1, tiling.group_count))
-        span = max(1, min(fair_share, TASK_WEIGHT_BYTES // (4 * weight.layout.panel_bytes * passes)))
-        program.jobs.add(
-            self._compiler.address(matmul.matmul, weight.layout.format),
-            tiling.group_count * -(-weight.layout.blocks // span),
-            *(weight.address, weight.layout.panel_bytes, weight.layout.blocks, weight.layout.depth),
-            *(packed, _tile_bytes(weight), out.address, out.stride),
-            *(self._ones.ctypes.data if add else 0, tiling.groups, span),
-            *(weight.strays, weight.stray_starts),
-            independent=independent,
+        block_bytes = BLOCK // PANEL * panels.panel_bytes
+        task_blocks = max(1, min(fair_share, TASK_WEIGHT_BYTES // (block_bytes * passes)))
+        tasks = tiling.group_count * -(-panels.blocks // task_blocks)
+        args = MatmulArgs(
+            weights=panels,
+            tiles=tiles.address,
+            tile_bytes=tiles.tile_bytes,
+            out=out,
+            keep=self._keep_all if add else 0,
+            groups=tiling.groups,
+            task_blocks=task_blocks,
         )
+        self._program.add(matmul, tasks, args, variant=weight.layout.format, independent=independent)

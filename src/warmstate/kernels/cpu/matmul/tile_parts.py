@@ -1,6 +1,6 @@
 """IR that float and quantised tiles share."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -22,17 +22,21 @@ from warmstate.kernels.cpu.runtime.simd import (
 PREFETCH_BYTES = 4096
 SECOND_LEVEL = 2  # that cache can wait for more lines at once than the first
 
-Panel = tuple[Value, Value]  # where its weave begins, and its place in that
 Sums = list[list[Value]]  # [row][vector of columns]: stack cells, which LLVM turns into registers
+
+
+class Panel(NamedTuple):
+    start: Value  # of the panels that it is woven with
+    place: Value  # among them
 
 
 def new_sums(b: Builder, kind: Any, rows: int, columns: int) -> Sums:
     return [[cgutils.alloca_once_value(b, constant(kind, 0)) for _ in range(columns)] for _ in range(rows)]
 
 
-def turn(b: Builder, panel: Panel, offset: Value, turn_bytes: int) -> Value:
-    """A panel's share of the turn at `offset`."""
-    return b.gep(panel[0], [b.add(offset, b.mul(panel[1], I64(turn_bytes)))])
+def slice_at(b: Builder, panel: Panel, offset: Value, slice_bytes: int) -> Value:
+    """A panel's own slice, among the woven slices that begin at `offset`."""
+    return b.gep(panel.start, [b.add(offset, b.mul(panel.place, I64(slice_bytes)))])
 
 
 def prefetch_weights(b: Builder, panels: list[Value], consumed_bytes: int) -> None:
@@ -42,7 +46,8 @@ def prefetch_weights(b: Builder, panels: list[Value], consumed_bytes: int) -> No
 
 
 def load_halves(b: Builder, pointer: Value, offset: int, lanes: int) -> Value:
-    reals, words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
+    reals = ir.VectorType(F32, lanes)
+    words = ir.VectorType(I32, lanes)
     halves = b.load(at(b, pointer, offset, ir.VectorType(I16, lanes)), align=2)
     if HOST.converts_halves:
         return b.fpext(b.bitcast(halves, ir.VectorType(ir.HalfType(), lanes)), reals)

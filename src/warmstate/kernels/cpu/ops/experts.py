@@ -1,85 +1,185 @@
-"""Kernels around the experts' matrix products: choose, sort the rows by expert, and combine."""
+"""A mixture of experts: choose, sort the rows by expert, multiply, and combine.
+
+A *pair* is a row with one of its chosen experts, numbered row * top_k + rank. Its *place* is its row in the
+experts' outputs, which are sorted by expert.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from warmstate.kernels.cpu.matmul.multiply import GROUP_WORDS
-from warmstate.kernels.cpu.ops.rowwise import task_rows
-from warmstate.kernels.cpu.runtime.simd import (
-    Pointer,
-    exp,
-    first,
-    floats,
-    fma,
-    load,
-    longs,
-    splat,
-    store,
-    unpack,
-)
+from warmstate.kernels.cpu.matmul.multiply import RowGroup
+from warmstate.kernels.cpu.matmul.products import Products, Tiling, tile_rows_of
+from warmstate.kernels.cpu.ops.rowwise import row_tasks, task_rows
+from warmstate.kernels.cpu.runtime.program import Buffer, Program, row_of
+from warmstate.kernels.cpu.runtime.simd import exp, first, floats, fma, load, longs, splat, store
+from warmstate.kernels.cpu.runtime.struct_access import write
+from warmstate.kernels.cpu.runtime.structs import encoding_of
+from warmstate.kernels.ops import Mlp
 
 
-def choose(job: Pointer, task: int, scratch: int) -> None:
+class ChooseArgs(NamedTuple):
+    scores: Buffer
+    experts: int
+    top_k: int
+    normalise: bool  # the softmax is over the chosen experts, not over all
+    chosen: int  # out: each pair's expert
+    weights: int  # out: each pair's weight
+
+
+def choose(args: ChooseArgs, task: int, scratch: int) -> None:
     """Each row's best experts, best first and the lower number on a tie, with their softmax weights."""
-    scores, stride, rows, experts, top_k, normalise, chosen, weights = unpack(job, 8)
-    for row in task_rows(task, rows):
-        score = floats(scores + 4 * row * stride)
-        best, weight = longs(chosen + 8 * row * top_k), floats(weights + 4 * row * top_k)
-        for expert in range(experts):
-            place = min(expert, top_k)
-            while place > 0 and score[expert] > score[best[place - 1]]:
-                if place < top_k:
-                    best[place] = best[place - 1]
-                place -= 1
-            if place < top_k:
-                best[place] = expert
-        peak, mass = score[best[0]], np.float32(0)
-        for i in range(top_k if normalise else experts):
-            mass += first(exp(splat(score[best[i] if normalise else i] - peak)))
+    top_k = args.top_k
+    for row in task_rows(task, args.scores.rows):
+        score = row_of(args.scores, row)
+        best = longs(args.chosen + 8 * row * top_k)
+        weight = floats(args.weights + 4 * row * top_k)
+        for expert in range(args.experts):  # an insertion sort that keeps only the first top_k
+            rank = min(expert, top_k)
+            while rank > 0 and score[expert] > score[best[rank - 1]]:
+                if rank < top_k:
+                    best[rank] = best[rank - 1]
+                rank -= 1
+            if rank < top_k:
+                best[rank] = expert
+        peak = score[best[0]]
+        denominator = np.float32(0)
+        for i in range(top_k if args.normalise else args.experts):
+            expert = best[i] if args.normalise else i
+            denominator += first(exp(splat(score[expert] - peak)))
         for i in range(top_k):
-            weight[i] = first(exp(splat(score[best[i]] - peak))) / mass
+            weight[i] = first(exp(splat(score[best[i]] - peak))) / denominator
 
 
-def sort_rows(job: Pointer, task: int, scratch: int) -> None:
-    """Gives each (row, choice) pair a place in a list sorted by expert, and each expert whole tiles."""
-    chosen, pairs, top_k, experts, tile_rows, tiles, groups, group_count, places, rows_in, places_in = unpack(
-        job, 11
-    )
-    counts, next_place, next_tile_row = (
-        longs(scratch),
-        longs(scratch + 8 * experts),
-        longs(scratch + 16 * experts),
-    )
-    for expert in range(experts):
+class SortPairsArgs(NamedTuple):
+    chosen: int
+    pairs: int
+    top_k: int
+    experts: int
+    tiles: int
+    tile_rows: int
+    group_count: int
+    groups: int  # out: a RowGroup for each expert that has rows, then empty ones
+    places: int  # out: of each pair
+    rows_in_tiles: int  # out: for each row of each tile, its row of the step, or -1
+    places_in_tiles: int  # out: and its place, or -1
+
+
+def sort_pairs(args: SortPairsArgs, task: int, scratch: int) -> None:
+    """Gives each pair a place, and each expert whole tiles."""
+    chosen = longs(args.chosen)
+    rows_in_tiles = longs(args.rows_in_tiles)
+    places_in_tiles = longs(args.places_in_tiles)
+    counts = longs(scratch)
+    next_place = longs(scratch + 8 * args.experts)
+    next_tile_row = longs(scratch + 16 * args.experts)
+    for expert in range(args.experts):
         counts[expert] = 0
-    for pair in range(pairs):
-        counts[longs(chosen)[pair]] += 1
-    for word in range(GROUP_WORDS * group_count):
-        longs(groups)[word] = 0
-    for tile_row in range(tiles * tile_rows):
-        longs(rows_in)[tile_row] = longs(places_in)[tile_row] = -1
-    place = tile = 0
-    for expert in range(experts):
-        if counts[expert]:
-            group = longs(groups)
-            group[0], group[1], group[2], group[3] = expert, tile, place, counts[expert]
-            groups += 8 * GROUP_WORDS
-            next_place[expert], next_tile_row[expert] = place, tile * tile_rows
-            place += counts[expert]
-            tile += (counts[expert] + tile_rows - 1) // tile_rows
-    for pair in range(pairs):
-        expert = longs(chosen)[pair]
-        longs(places)[pair] = longs(places_in)[next_tile_row[expert]] = next_place[expert]
-        longs(rows_in)[next_tile_row[expert]] = pair // top_k
+    for pair in range(args.pairs):
+        counts[chosen[pair]] += 1
+    for group in range(args.group_count):
+        write(args.groups, group, RowGroup(expert=0, first_tile=0, first_row=0, rows=0))
+    for tile_row in range(args.tiles * args.tile_rows):
+        rows_in_tiles[tile_row] = -1
+        places_in_tiles[tile_row] = -1
+
+    group = 0
+    place = 0
+    tile = 0
+    for expert in range(args.experts):
+        rows = counts[expert]
+        if rows:
+            write(args.groups, group, RowGroup(expert=expert, first_tile=tile, first_row=place, rows=rows))
+            next_place[expert] = place
+            next_tile_row[expert] = tile * args.tile_rows
+            group += 1
+            place += rows
+            tile += (rows + args.tile_rows - 1) // args.tile_rows
+
+    for pair in range(args.pairs):
+        expert = chosen[pair]
+        longs(args.places)[pair] = next_place[expert]
+        places_in_tiles[next_tile_row[expert]] = next_place[expert]
+        rows_in_tiles[next_tile_row[expert]] = pair // args.top_k
         next_place[expert] += 1
         next_tile_row[expert] += 1
 
 
-def combine(job: Pointer, task: int, scratch: int) -> None:
+class CombineArgs(NamedTuple):
+    x: Buffer  # the experts' outputs
+    out: Buffer
+    top_k: int
+    places: int
+    weights: int
+
+
+def combine(args: CombineArgs, task: int, scratch: int) -> None:
     """out += the weighted outputs of a row's experts, in the order in which they were chosen."""
-    x, stride, out, out_stride, rows, width, top_k, places, weights = unpack(job, 9)
-    for row in task_rows(task, rows):
-        target = floats(out + 4 * row * out_stride)
-        for pair in range(row * top_k, (row + 1) * top_k):
-            source, weight = floats(x + 4 * longs(places)[pair] * stride), splat(floats(weights)[pair])
-            for column in range(0, width, 16):
+    for row in task_rows(task, args.out.rows):
+        target = row_of(args.out, row)
+        for pair in range(row * args.top_k, (row + 1) * args.top_k):
+            source = row_of(args.x, longs(args.places)[pair])
+            weight = splat(floats(args.weights)[pair])
+            for column in range(0, args.out.width, 16):
                 store(target, column, fma(load(source, column), weight, load(target, column)))
+
+
+class Routing:
+    """Adds the stages that send each row to its experts, and those that run the experts."""
+
+    def __init__(self, program: Program, scores: Buffer, experts: int, top_k: int, normalise: bool) -> None:
+        self._program = program
+        self._experts = experts
+        self._top_k = top_k
+        self._pairs = scores.rows * top_k
+        self._chosen = program.reserve(8 * self._pairs)
+        self._weights = program.reserve(8 * self._pairs)
+        self._places = program.reserve(8 * self._pairs)
+        args = ChooseArgs(
+            scores=scores,
+            experts=experts,
+            top_k=top_k,
+            normalise=normalise,
+            chosen=self._chosen,
+            weights=self._weights,
+        )
+        program.add(choose, row_tasks(scores.rows), args)
+
+    def add_outputs(self, products: Products, total: Buffer, x: Buffer, mlp: Mlp, scale: float) -> None:
+        # Float and quantised weights have tiles of different heights, and each height needs its own sort.
+        by_row = {}
+        by_place = {}
+        for tile_rows in {tile_rows_of(weight) for weight in (mlp.gate, mlp.up, mlp.down)}:
+            by_row[tile_rows], by_place[tile_rows] = self._sort(tile_rows)
+        weights = [mlp.gate, mlp.up]
+        gate, up = products.project(x, weights, [by_row[tile_rows_of(weight)] for weight in weights])
+        outputs = self._program.buffer(self._pairs, total.width)
+        tiling = by_place[tile_rows_of(mlp.down)]
+        products.project_into(outputs, gate, up, mlp.down, scale, add=False, tiling=tiling)
+        args = CombineArgs(
+            x=outputs, out=total, top_k=self._top_k, places=self._places, weights=self._weights
+        )
+        self._program.add(combine, row_tasks(total.rows), args)
+
+    def _sort(self, tile_rows: int) -> tuple[Tiling, Tiling]:
+        """For inputs in the order of the step's rows, and for inputs in the order of places."""
+        program = self._program
+        # The choices are not known yet, so there is room for the most experts, each with a part-filled tile.
+        group_count = min(self._experts, self._pairs)
+        tiles = (self._pairs + group_count * (tile_rows - 1)) // tile_rows
+        args = SortPairsArgs(
+            chosen=self._chosen,
+            pairs=self._pairs,
+            top_k=self._top_k,
+            experts=self._experts,
+            tiles=tiles,
+            tile_rows=tile_rows,
+            group_count=group_count,
+            groups=program.reserve(group_count * encoding_of(RowGroup).size_bytes),
+            places=self._places,
+            rows_in_tiles=program.reserve(8 * tiles * tile_rows),
+            places_in_tiles=program.reserve(8 * tiles * tile_rows),
+        )
+        program.add(sort_pairs, min(1, self._pairs), args)
+        by_row = Tiling(tiles, args.groups, group_count, out_rows=self._pairs, sources=args.rows_in_tiles)
+        return by_row, by_row._replace(sources=args.places_in_tiles)

@@ -1,11 +1,13 @@
 """Kernels that treat each row alone. A task is ROWS_PER_TASK rows, and widths are multiples of 16."""
 
+from typing import NamedTuple
+
 import numpy as np
 
+from warmstate.kernels.cpu.runtime.program import Buffer, row_of
 from warmstate.kernels.cpu.runtime.simd import (
     Pointer,
     Vec,
-    as_float,
     floats,
     fma,
     inlined,
@@ -15,10 +17,13 @@ from warmstate.kernels.cpu.runtime.simd import (
     splat,
     store,
     total,
-    unpack,
 )
 
 ROWS_PER_TASK = 8
+
+
+def row_tasks(rows: int) -> int:
+    return -(-rows // ROWS_PER_TASK)
 
 
 @inlined
@@ -40,47 +45,81 @@ def inverse_rms(x: Pointer, start: int, width: int, eps: np.float32) -> Vec:
     return splat(np.float32(1) / np.sqrt(sum_of_squares(x, start, width) / np.float32(width) + eps))
 
 
-def rms_norm(job: Pointer, task: int, scratch: int) -> None:
-    x, stride, out, out_stride, rows, width, group, weight, weight_length, eps = unpack(job, 10)
-    for row in task_rows(task, rows):
-        source, target = floats(x + 4 * row * stride), floats(out + 4 * row * out_stride)
-        for start in range(0, width, group):
-            factor = inverse_rms(source, start, group, as_float(eps))
-            weights = floats(weight + 4 * (start % weight_length))
-            for i in range(0, group, 16):
+class RmsNormArgs(NamedTuple):
+    x: Buffer
+    out: Buffer
+    group: int  # columns that are normalised together
+    weight: int
+    weight_length: int
+    eps: float
+
+
+def rms_norm(args: RmsNormArgs, task: int, scratch: int) -> None:
+    for row in task_rows(task, args.out.rows):
+        source = row_of(args.x, row)
+        target = row_of(args.out, row)
+        for start in range(0, args.x.width, args.group):
+            factor = inverse_rms(source, start, args.group, args.eps)
+            weights = floats(args.weight + 4 * (start % args.weight_length))
+            for i in range(0, args.group, 16):
                 store(target, start + i, load(source, start + i) * factor * load(weights, i))
 
 
-def gate(job: Pointer, task: int, scratch: int) -> None:
-    x, stride, out, out_stride, rows, width, gates, gate_stride, is_silu = unpack(job, 9)
-    for row in task_rows(task, rows):
-        for column in range(0, width, 16):
-            opening = load(floats(gates), row * gate_stride + column)
-            factor = sigmoid(opening) * opening if is_silu else sigmoid(opening)
-            store(floats(out), row * out_stride + column, load(floats(x), row * stride + column) * factor)
+class GateArgs(NamedTuple):
+    x: Buffer
+    gates: Buffer
+    out: Buffer
+    is_silu: bool
 
 
-def add_bias(job: Pointer, task: int, scratch: int) -> None:
-    x, stride, out, out_stride, rows, width, bias = unpack(job, 7)
-    for row in task_rows(task, rows):
-        for column in range(0, width, 16):
-            value = load(floats(x), row * stride + column) + load(floats(bias), column)
-            store(floats(out), row * out_stride + column, value)
+def gate(args: GateArgs, task: int, scratch: int) -> None:
+    for row in task_rows(task, args.out.rows):
+        source = row_of(args.x, row)
+        gates = row_of(args.gates, row)
+        target = row_of(args.out, row)
+        for column in range(0, args.x.width, 16):
+            value = load(gates, column)
+            factor = sigmoid(value) * value if args.is_silu else sigmoid(value)
+            store(target, column, load(source, column) * factor)
 
 
-def add_gated(job: Pointer, task: int, scratch: int) -> None:
-    """out += x * sigmoid(the row's one gate)"""
-    x, stride, out, out_stride, rows, width, gates, gate_stride = unpack(job, 8)
-    for row in task_rows(task, rows):
-        factor, target = sigmoid(splat(floats(gates)[row * gate_stride])), floats(out + 4 * row * out_stride)
-        for column in range(0, width, 16):
-            store(target, column, fma(load(floats(x), row * stride + column), factor, load(target, column)))
+class AddBiasArgs(NamedTuple):
+    x: Buffer
+    bias: int
 
 
-def gather(job: Pointer, task: int, scratch: int) -> None:
-    x, stride, out, out_stride, rows, width, sources = unpack(job, 7)
-    for row in task_rows(task, rows):
-        for column in range(0, width, 16):
-            store(
-                floats(out), row * out_stride + column, load(floats(x), longs(sources)[row] * stride + column)
-            )
+def add_bias(args: AddBiasArgs, task: int, scratch: int) -> None:
+    for row in task_rows(task, args.x.rows):
+        target = row_of(args.x, row)
+        for column in range(0, args.x.width, 16):
+            store(target, column, load(target, column) + load(floats(args.bias), column))
+
+
+class AddGatedArgs(NamedTuple):
+    x: Buffer
+    gates: Buffer  # one column
+    out: Buffer
+
+
+def add_gated(args: AddGatedArgs, task: int, scratch: int) -> None:
+    """out += x * sigmoid(the row's gate)"""
+    for row in task_rows(task, args.out.rows):
+        source = row_of(args.x, row)
+        target = row_of(args.out, row)
+        factor = sigmoid(splat(row_of(args.gates, row)[0]))
+        for column in range(0, args.x.width, 16):
+            store(target, column, fma(load(source, column), factor, load(target, column)))
+
+
+class GatherArgs(NamedTuple):
+    x: Buffer
+    out: Buffer
+    sources: int  # for each row of `out`, its row of x
+
+
+def gather(args: GatherArgs, task: int, scratch: int) -> None:
+    for row in task_rows(task, args.out.rows):
+        source = row_of(args.x, longs(args.sources)[row])
+        target = row_of(args.out, row)
+        for column in range(0, args.x.width, 16):
+            store(target, column, load(source, column))

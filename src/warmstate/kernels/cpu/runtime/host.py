@@ -1,6 +1,6 @@
 """What the processor offers, and the register tiles that suit it. No shape changes any result."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from numba.core.registry import cpu_target
@@ -21,36 +21,46 @@ class Host:
 
 def describe(triple: str, feature_list: str) -> Host:
     features = {feature[1:] for feature in feature_list.split(",") if feature.startswith("+")}
-    narrow_bytes = ((1, 2), (2, 2), (4, 1))
     if triple.startswith(("aarch64", "arm64")):
-        sdot = "dotprod" in features or "apple" in triple
         return Host(
-            4,
-            ((1, 2), (2, 2), (4, 1), (6, 1)),
-            "sdot" if sdot else "portable",
-            4,
-            ((1, 2), (2, 1), (4, 1)),
-            True,
-            False,
+            lanes=4,
+            float_tiles=((1, 2), (2, 2), (4, 1), (6, 1)),
+            byte_dot="sdot" if "dotprod" in features or "apple" in triple else "portable",
+            byte_lanes=4,
+            byte_tiles=((1, 2), (2, 1), (4, 1)),
+            converts_halves=True,
+            is_x86=False,
         )
+    avx2 = Host(
+        lanes=8,
+        float_tiles=((1, 2), (2, 2), (3, 1), (4, 1), (5, 1)),
+        byte_dot="maddubs",
+        byte_lanes=8,
+        byte_tiles=((1, 2), (2, 2), (4, 1)),
+        converts_halves="f16c" in features,
+        is_x86=True,
+    )
     if "avx512f" in features:
         tiles = ((1, 2), (2, 2), (4, 2), (8, 2), (12, 2))
-        if "avx512vnni" in features:
-            return Host(16, tiles, "vnni", 16, ((1, 2), (2, 2), (4, 2), (8, 2)), True, True)
-        return Host(16, tiles, "maddubs", 8, narrow_bytes, True, True)
+        avx512 = replace(avx2, lanes=16, float_tiles=tiles, converts_halves=True)
+        if "avx512vnni" not in features:
+            return avx512
+        byte_tiles = ((1, 2), (2, 2), (4, 2), (8, 2))
+        return replace(avx512, byte_dot="vnni", byte_lanes=16, byte_tiles=byte_tiles)
     if "avx2" in features:
-        tiles = ((1, 2), (2, 2), (3, 1), (4, 1), (5, 1))
-        return Host(
-            8,
-            tiles,
-            "vnni" if "avxvnni" in features else "maddubs",
-            8,
-            narrow_bytes,
-            "f16c" in features,
-            True,
-        )
-    return Host(4, ((1, 2), (2, 1)), "portable", 4, ((1, 1),), False, triple.startswith("x86"))
+        return replace(avx2, byte_dot="vnni") if "avxvnni" in features else avx2
+    return Host(
+        lanes=4,
+        float_tiles=((1, 2), (2, 1)),
+        byte_dot="portable",
+        byte_lanes=4,
+        byte_tiles=((1, 1),),
+        converts_halves=False,
+        is_x86=triple.startswith("x86"),
+    )
 
 
 _triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
 HOST = describe(_triple, _features)
+FLOAT_ROWS = HOST.float_tiles[-1][0]  # in the tallest tile
+BYTE_ROWS = HOST.byte_tiles[-1][0]

@@ -14,14 +14,21 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
 
 LANES = 16
-I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-FLOATS, INTS, SHORTS = (ir.VectorType(kind, LANES) for kind in (F32, I32, I16))
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+F32 = ir.FloatType()
+FLOATS = ir.VectorType(F32, LANES)
+INTS = ir.VectorType(I32, LANES)
+SHORTS = ir.VectorType(I16, LANES)
 
 Vec = Any
 Pointer = Any
 Builder = Any
 Value = Any
 
+# Functions that kernels call. LLVM inlines the second kind: Numba's own inlining has miscompiled kernels.
 helper: Callable[[Callable[..., Any]], Any] = register_jitable(error_model="numpy", _nrt=False)
 inlined: Callable[[Callable[..., Any]], Any] = register_jitable(
     error_model="numpy", _nrt=False, forceinline=True
@@ -39,7 +46,9 @@ class VecModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, numba_type, FLOATS)
 
 
-VEC, FLOAT_POINTER, INT = VecType(), types.CPointer(types.float32), types.int64
+VEC = VecType()
+FLOAT_POINTER = types.CPointer(types.float32)
+INT = types.int64
 
 
 def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -98,30 +107,10 @@ def _pointer_cast(kind: Any, llvm_kind: Any) -> Any:
     )
 
 
-floats, ints, longs = (
-    _pointer_cast(types.float32, F32),
-    _pointer_cast(types.int32, I32),
-    _pointer_cast(INT, I64),
-)
-
-
-def _unpack(_: Any, job: Any, count: Any) -> Any:
-    """The first `count` arguments of a job, as a tuple."""
-    result = types.UniTuple(INT, count.literal_value)
-
-    def generate(context: Any, b: Builder, signature: Any, values: Any) -> Value:
-        return context.make_tuple(b, result, [b.load(at(b, values[0], i, I64)) for i in range(len(result))])
-
-    return result(job, count), generate
-
-
-unpack: Any = intrinsic(prefer_literal=True)(_unpack)
-
-
-@primitive(types.float32, INT)
-def as_float(b: Builder, bits: Value) -> Value:
-    """A float argument of a job, which travels as its bits."""
-    return b.bitcast(b.trunc(bits, I32), F32)
+# Each makes a pointer of an address.
+floats = _pointer_cast(types.float32, F32)
+ints = _pointer_cast(types.int32, I32)
+longs = _pointer_cast(INT, I64)
 
 
 @primitive(FLOAT_POINTER, FLOAT_POINTER, INT)
@@ -192,9 +181,12 @@ def _larger(b: Builder, x: Value, y: Value) -> Value:
 
 
 def _fold(combine: Callable[[Builder, Value, Value], Value]) -> Any:
+    """Combines the lanes by halves, in the same order on every processor."""
+
     def emit(b: Builder, value: Value) -> Value:
         for half in (8, 4, 2, 1):
-            low, high = (shuffle(b, value, value, list(range(start, start + half))) for start in (0, half))
+            low = shuffle(b, value, value, list(range(half)))
+            high = shuffle(b, value, value, list(range(half, 2 * half)))
             value = combine(b, low, high)
         return b.extract_element(value, I32(0))
 
@@ -206,7 +198,8 @@ maximum = primitive(VEC, VEC, VEC)(_larger)
 minimum = primitive(VEC, VEC, VEC)(lambda b, x, y: b.select(b.fcmp_ordered("<", y, x), y, x))
 absolute = primitive(VEC, VEC)(lambda b, x: call(b, "llvm.fabs.v16f32", FLOATS, x))
 nearest = primitive(VEC, VEC)(lambda b, x: call(b, "llvm.rint.v16f32", FLOATS, x))
-total, largest = _fold(lambda b, x, y: b.fadd(x, y)), _fold(_larger)
+total = _fold(lambda b, x, y: b.fadd(x, y))
+largest = _fold(_larger)
 
 
 def _define_operator(symbol: Any, instruction: str) -> None:
@@ -225,9 +218,12 @@ def _emit_exp(b: Builder, x: Value) -> Value:
         return constant(FLOATS, value)
 
     underflows = b.fcmp_ordered("<", x, number(-87.0))
-    x = b.select(underflows, number(-87.0), b.select(b.fcmp_ordered(">", x, number(88.0)), number(88.0), x))
-    shifted = emit_fma(b, x, number(1.4426950408889634), number(12582912.0))  # n lands in the low bits
+    capped = b.select(b.fcmp_ordered(">", x, number(88.0)), number(88.0), x)
+    x = b.select(underflows, number(-87.0), capped)
+    # Adding 1.5 * 2^23 rounds x / ln(2) to a whole number, n, and leaves it in the low bits.
+    shifted = emit_fma(b, x, number(1.4426950408889634), number(12582912.0))
     n = b.fsub(shifted, number(12582912.0))
+    # r = x - n ln(2), with ln(2) in two parts so that the larger product is exact.
     r = emit_fma(b, n, number(2.12194440e-4), emit_fma(b, n, number(-0.693359375), x))
     series = number(1 / 5040)
     for factorial in (720, 120, 24, 6, 2, 1, 1):

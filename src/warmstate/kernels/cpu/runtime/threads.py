@@ -1,31 +1,34 @@
-"""Runs a list of kernel jobs on several threads, with no Python between them.
+"""Runs stages on several threads, with no Python between them.
 
-Tasks are handed out in order from one counter. A job's tasks begin once all earlier tasks have ended,
-unless it was added as independent of the job before it. Between runs the helper threads sleep.
+Tasks are handed out in order from one counter, and a second counts those that have ended. Between runs the
+helper threads sleep.
 """
 
 import ctypes
-import struct
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numpy.typing import NDArray
 
 from warmstate.daemons import DaemonPool
 from warmstate.kernels.cpu.runtime.compiler import Compiler
 from warmstate.kernels.cpu.runtime.host import HOST
-from warmstate.kernels.cpu.runtime.simd import I32, I64, INT, Builder, Value, call, longs, primitive, unpack
+from warmstate.kernels.cpu.runtime.region import Region
+from warmstate.kernels.cpu.runtime.simd import I32, I64, INT, Builder, Value, call, primitive
+from warmstate.kernels.cpu.runtime.stages import Stage, Stages
+from warmstate.kernels.cpu.runtime.struct_access import read
+from warmstate.kernels.cpu.runtime.structs import pack
 
-JOB_WORDS = 40
-HEADER_WORDS = 4  # kernel, first task, end task, tasks that must have ended
 SCRATCH_BYTES = 4 << 20
 SPINS_BEFORE_YIELD = 2000
-DONE_OFFSET = 128  # keeps the two counters on separate cache lines
+COUNTER_WORDS = 16  # keeps the two counters on separate cache lines
+CALLER = 0  # the number of the thread that asks for a run, and takes part in it
 
 
 @primitive(INT, INT)
 def _increment(b: Builder, address: Value) -> Value:
+    """Returns the value before."""
     return b.atomic_rmw("add", b.inttoptr(address, I64.as_pointer()), I64(1), "acq_rel")
 
 
@@ -47,83 +50,94 @@ def _wait_a_moment(b: Builder, spins: Value, sched_yield: Value) -> None:
         call(b, "llvm.x86.sse2.pause", ir.VoidType())
 
 
-def _work(job: int, tasks: int, counters: int, scratch: int, sched_yield: int, is_caller: int) -> None:
+class WorkArgs(NamedTuple):
+    stages: int  # [Stage]
+    arguments: int
+    tasks: int
+    taken: int  # the addresses of the two counters
+    ended: int
+    sched_yield: int
+
+
+def _work(args: WorkArgs, thread: int, scratch: int) -> None:
+    number = 0
     while True:
-        task = _increment(counters)
-        if task >= tasks:
+        task = _increment(args.taken)
+        if task >= args.tasks:
             break
-        while task >= longs(job)[2]:
-            job += 8 * JOB_WORDS
-        kernel, first_task, _, after = unpack(longs(job), 4)
+        while task >= read(Stage, args.stages, number).end_task:
+            number += 1
+        stage = read(Stage, args.stages, number)
         spins = 0
-        while _observe(counters + DONE_OFFSET) < after:
-            _wait_a_moment(spins, sched_yield)
+        while _observe(args.ended) < stage.waits_for:
+            _wait_a_moment(spins, args.sched_yield)
             spins += 1
-        _call_kernel(kernel, job + 8 * HEADER_WORDS, task - first_task, scratch)
-        _increment(counters + DONE_OFFSET)
+        _call_kernel(stage.kernel, args.arguments + stage.arguments_offset, task - stage.first_task, scratch)
+        _increment(args.ended)
     spins = 0
-    while is_caller and _observe(counters + DONE_OFFSET) < tasks:
-        _wait_a_moment(spins, sched_yield)
+    while thread == CALLER and _observe(args.ended) < args.tasks:
+        _wait_a_moment(spins, args.sched_yield)
         spins += 1
 
 
-class Jobs:
-    def __init__(self) -> None:
-        self.tasks = 0
-        self._rows: list[list[int]] = []
-        self._table: NDArray[np.int64] | None = None
+class _Run:
+    """One pass over some stages. It keeps alive all that `_work` is pointed to.
 
-    def add(self, kernel: int, tasks: int, *arguments: int | float, independent: bool = False) -> None:
-        if tasks:
-            after = self._rows[-1][3] if independent else self.tasks
-            words = [_float_bits(value) if isinstance(value, float) else value for value in arguments]
-            row = [kernel, self.tasks, self.tasks + tasks, after, *words]
-            self._rows.append(row + [0] * (JOB_WORDS - len(row)))
-            self.tasks += tasks
+    Each has counters of its own, so a helper that wakes late finds its run over, and leaves.
+    """
 
-    @property
-    def table(self) -> NDArray[np.int64]:
-        if self._table is None:
-            self._table, self._rows = np.array(self._rows, np.int64), []
-        return self._table
+    def __init__(self, stages: Stages, sched_yield: int, earlier_tasks: int) -> None:
+        self._stages = stages
+        self._earlier_tasks = earlier_tasks
+        self._counters = np.zeros(2 * COUNTER_WORDS, np.int64)
+        counters = self._counters.ctypes.data
+        table, arguments = stages.addresses
+        args = WorkArgs(
+            stages=table,
+            arguments=arguments,
+            tasks=stages.tasks,
+            taken=counters,
+            ended=counters + 8 * COUNTER_WORDS,
+            sched_yield=sched_yield,
+        )
+        self.args = pack(args)
 
-
-def _float_bits(value: float) -> int:
-    return int.from_bytes(struct.pack("<f", value), "little")
+    def tasks_ended(self) -> int:
+        """In this run and all before it."""
+        return self._earlier_tasks + int(self._counters[COUNTER_WORDS])
 
 
 class Threads:
     def __init__(self, count: int, compiler: Compiler) -> None:
         self.count = count
-        self._work = compiler.compile(_work, types.void(*[INT] * 6))
-        self._scratch = np.zeros(count * SCRATCH_BYTES + 64, np.uint8)
-        self._sched_yield = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
+        self._kernel = compiler.kernel(_work)
+        prototype = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+        self._work = prototype(self._kernel.address)  # ctypes lets go of the GIL for the call
+        self._scratch = Region(count, SCRATCH_BYTES, huge_pages=True)
+        self._sched_yield = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
         self._helpers = DaemonPool(count - 1, "warmstate-kernel")
-        self._counters = np.zeros(2 * DONE_OFFSET, np.uint8)  # of the latest run
+        self._latest = _Run(Stages(), self._sched_yield, earlier_tasks=0)
 
-    def run(self, jobs: Jobs) -> None:
-        # Fresh counters each time: a helper that wakes late finds its own run over, and leaves.
-        counters, table = np.zeros(2 * DONE_OFFSET, np.uint8), jobs.table
-        self._counters = counters
+    def run(self, stages: Stages) -> None:
+        run = _Run(stages, self._sched_yield, self._latest.tasks_ended())
+        self._latest = run
+        # A helper holds a task only inside `_work`, which cannot raise. So one that fails leaves
+        # its share to the others, and the caller needs none of them to finish.
         for thread in range(1, self.count):
-            self._helpers.submit(self._join_in, table, jobs.tasks, counters, thread)
-        self._join_in(table, jobs.tasks, counters, 0)
+            self._helpers.start(self._take_part, run, thread)
+        self._take_part(run, CALLER)
 
-    def run_alone(self, jobs: Jobs) -> None:
+    def run_alone(self, stages: Stages) -> None:
         """On the calling thread. Several may call it at once, if their kernels use no scratch memory."""
-        self._join_in(jobs.table, jobs.tasks, np.zeros(2 * DONE_OFFSET, np.uint8), 0)
+        self._take_part(_Run(stages, self._sched_yield, earlier_tasks=0), CALLER)
 
-    def progress(self) -> int:
-        """How many tasks of the latest run have ended."""
-        return int(self._counters[DONE_OFFSET:].view(np.int64)[0])
+    def tasks_ended(self) -> int:
+        """Since the start. Any thread may ask."""
+        return self._latest.tasks_ended()
 
     def close(self) -> None:
         self._helpers.shutdown()
+        self._scratch.release_all()
 
-    def _join_in(
-        self, table: NDArray[np.int64], tasks: int, counters: NDArray[np.uint8], thread: int
-    ) -> None:
-        scratch = -(-self._scratch.ctypes.data // 64) * 64 + thread * SCRATCH_BYTES
-        self._work.ctypes(
-            table.ctypes.data, tasks, counters.ctypes.data, scratch, self._sched_yield, thread == 0
-        )
+    def _take_part(self, run: _Run, thread: int) -> None:
+        self._work(run.args, thread, self._scratch.address + thread * SCRATCH_BYTES)

@@ -28,7 +28,7 @@ def _ranks(dtype: str) -> Bytes:
 
 def _codes(dtype: str, points: Numbers, top_bits: Numbers, bits: int) -> Bytes:
     ranks = np.take(_ranks(dtype), points, axis=0).reshape(len(points), -1)
-    return np.asarray(ranks | top_bits << bits - 1, np.uint8)
+    return np.asarray(ranks | (top_bits << (bits - 1)), np.uint8)
 
 
 def _signs(masks: Numbers) -> Bytes:
@@ -64,7 +64,8 @@ def iq1_s(blocks: Bytes) -> Codes:
 
 
 def iq1_m(blocks: Bytes) -> Codes:
-    nibbles, words = bit_fields(blocks[:, 32:48], 1, 4), blocks[:, 48:].view(np.uint16)
+    nibbles = bit_fields(blocks[:, 32:48], 1, 4)
+    words = blocks[:, 48:].view(np.uint16)
     codes = _codes("IQ1_S", _joined(blocks[:, :32], nibbles & 7), (nibbles >> 3).repeat(8, axis=1), 3)
     scales = _odd(words[..., None] >> np.array([0, 3, 6, 9], np.uint16) & 7)
     # The factor is spread over the top four bits of the words.

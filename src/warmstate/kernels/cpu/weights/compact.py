@@ -9,58 +9,77 @@ those bits.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstate.kernels.cpu.runtime.structs import encoding_of, new_table
 from warmstate.kernels.cpu.weights.formats import BLOCK, PANEL, WEAVE
 from warmstate.kernels.cpu.weights.packing import pack_floats
 from warmstate.kernels.matrix import Bytes, Matrix, to_floats
 
 INPUT_SCALE = 2.0**80  # stored weights are near 2^-120, so inputs are scaled up to keep the products normal
 OWN_BITS = 0x87FF
-# Where the fourth pair's bits travel: the vector, their mask, and how far left they are moved.
-LODGERS = ((0, 0x000F, 11), (1, 0x00F0, 7), (2, 0x0700, 3), (2, 0x8000, -1))
+# Where the fourth pair's bits are kept: the vector, their mask, and how far left they are moved.
+FOURTH_PAIR_BITS = ((0, 0x000F, 11), (1, 0x00F0, 7), (2, 0x0700, 3), (2, 0x8000, -1))
 MAX_STRAY_SHARE = 0.002  # normally distributed weights have a tenth of it
 SAMPLE_ROWS = 16
-STRAY_BYTES = 12
 
 Halves = NDArray[np.uint16]
+
+
+class Stray(NamedTuple):
+    """Part of the packed file."""
+
+    output: np.int32  # within its block
+    input: np.int32
+    weight: float
+
+
+STRAY_BYTES = encoding_of(Stray).size_bytes
 
 
 @dataclass(frozen=True)
 class Compacted:
     panels: Bytes
-    strays: NDArray[np.int32]  # [count, 3]: output within its block, input, and the bits of a float32
+    strays: NDArray[np.void]  # [Stray]
     strays_per_block: NDArray[np.int64]
 
 
-def _sort_out(halves: Halves) -> tuple[Halves, NDArray[np.bool_], NDArray[np.bool_]]:
-    """How far each row's exponents are lowered, which weights then fit, and which are strays."""
+class _Classified(NamedTuple):
+    lowered: Halves  # by how much each row's exponents are
+    fits: NDArray[np.bool_]  # which weights then keep an exponent above zero
+    is_stray: NDArray[np.bool_]
+
+
+def _classify(halves: Halves) -> _Classified:
     magnitudes = halves & 0x7FFF
-    lowered = np.maximum(magnitudes.max(axis=1, keepdims=True) >> 7, 15) - 15
+    top_exponents = magnitudes.max(axis=1, keepdims=True) >> 7
+    lowered = np.maximum(top_exponents, 15) - 15
     fits = magnitudes >= (lowered + 1) << 7
-    return lowered, fits, ~fits & (magnitudes != 0)
+    return _Classified(lowered, fits, ~fits & (magnitudes != 0))
 
 
 def suits(source: Matrix) -> bool:
     """Strays are slow. Dead inputs make many, and show in any few rows."""
+    if source.dtype != "BF16":
+        return False
     rows = np.arange(source.rows // 2, source.rows)[:SAMPLE_ROWS]
-    return (
-        source.dtype == "BF16" and _sort_out(source.read(rows).view(np.uint16))[2].mean() <= MAX_STRAY_SHARE
-    )
+    return bool(_classify(source.read(rows).view(np.uint16)).is_stray.mean() <= MAX_STRAY_SHARE)
 
 
 def count_strays(data: Bytes) -> int:
-    return int(np.count_nonzero(_sort_out(data.view(np.uint16))[2]))
+    return int(np.count_nonzero(_classify(data.view(np.uint16)).is_stray))
 
 
 def compact(data: Bytes, depth: int) -> Compacted:
     """`data` is [whole blocks of rows, row bytes]."""
     halves = np.pad(data.view(np.uint16), ((0, 0), (0, depth - data.shape[1] // 2)))
-    lowered, fits, is_stray = _sort_out(halves)
-    pairs = ((halves - (lowered << 7)) * fits).view(np.uint32).reshape(len(data), -1, 4)
-    for vector, mask, shift in LODGERS:
+    lowered, fits, is_stray = _classify(halves)
+    stored = (halves - (lowered << 7)) * fits  # strays become zero
+    pairs = stored.view(np.uint32).reshape(len(data), -1, 4)
+    for vector, mask, shift in FOURTH_PAIR_BITS:
         bits = pairs[..., 3] & np.uint32(mask * 0x10001)
         pairs[..., vector] |= bits << shift if shift > 0 else bits >> -shift
     words = np.ascontiguousarray(pairs[..., :3]).reshape(len(data), -1).view(np.uint8)
@@ -70,6 +89,8 @@ def compact(data: Bytes, depth: int) -> Compacted:
     panels = np.concatenate([part.reshape(len(data) // (WEAVE * PANEL), -1) for part in parts], axis=1)
 
     rows, inputs = np.divmod(np.flatnonzero(is_stray), depth)
-    values = to_floats(halves[rows, inputs].view(np.uint8), "BF16").view(np.int32)
-    strays = np.stack([rows % BLOCK, inputs, values], axis=1).astype(np.int32)
+    strays = new_table(Stray, len(rows))
+    strays["output"] = rows % BLOCK
+    strays["input"] = inputs
+    strays["weight"] = to_floats(halves[rows, inputs].view(np.uint8), "BF16")
     return Compacted(panels, strays, np.bincount(rows // BLOCK, minlength=len(data) // BLOCK))

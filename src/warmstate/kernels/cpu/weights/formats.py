@@ -1,7 +1,8 @@
 """How packed weights lie in memory. The layout is the same on every processor.
 
 A *panel* is 16 outputs, one in each vector lane, for the whole depth. A *block* is four panels.
-Two panels take turns in memory, by a few inputs, a group or a header: one stream is read faster than two.
+Two panels are *woven*: their *slices* (a few inputs, a group or a header) alternate in memory, since one
+stream is read faster than two.
 
 Floats: for each input, 16 values. In BF16 a lane's 32 bits hold two consecutive inputs. BF12 is described in
 compact.py; its panel begins with a float32 scale for each output.
@@ -22,11 +23,6 @@ GROUP = 32
 STEPS = GROUP // 4
 GROUPS_PER_HEADER = 8
 
-# Packed activations: rows go in tiles. Floats: [depth / 16][tile rows][16].
-# Bytes: [group][tile rows] records of 32 codes, the scale, the scaled sum, and a word for each half of the
-# group: an int32 that corrects the codes' offset or, where each half has a minimum, its own scaled sum.
-RECORD_BYTES = 48
-
 
 @dataclass(frozen=True)
 class Format:
@@ -34,13 +30,13 @@ class Format:
     # A scale is a float16, a small integer, four bits beside its minimum's four, or an exponent of two.
     scales: Literal["half", "byte", "nibble", "exponent"] | None = None
     offset: int = 0
-    factors: int = 0  # the second is the minimums'
+    factors: int = 0  # in a header, for each output: the scales' factor, and then the minimums'
     has_minimum: bool = False
     scales_per_group: int = 1
     table: tuple[int, ...] = ()
     unit: float = 1.0
-    turn_inputs: int = 4
-    lead_bytes: int = 0
+    slice_inputs: int = 4
+    lead_bytes: int = 0  # before a panel's first slice
 
     @property
     def quantised(self) -> bool:
@@ -52,7 +48,9 @@ class Format:
             return 0
         if self.scales == "nibble":
             return PANEL * self.scales_per_group
-        return PANEL * (self.scales_per_group + self.has_minimum) * (2 if self.scales == "half" else 1)
+        values = self.scales_per_group + 1 if self.has_minimum else self.scales_per_group
+        value_bytes = 2 if self.scales == "half" else 1
+        return PANEL * values * value_bytes
 
     @property
     def header_bytes(self) -> int:
@@ -104,8 +102,8 @@ FP4_TABLE = _signed(0, 1, 2, 3, 4, 6, 8, 12)
 
 FORMATS = {
     "BF16": Format(16),
-    "BF12": Format(12, turn_inputs=8, lead_bytes=4 * PANEL),
-    "BF12_WIDE": Format(16, turn_inputs=8, lead_bytes=4 * PANEL),  # only ever in scratch memory
+    "BF12": Format(12, slice_inputs=8, lead_bytes=4 * PANEL),
+    "BF12_WIDE": Format(16, slice_inputs=8, lead_bytes=4 * PANEL),  # only ever in scratch memory
     "F16": Format(16),
     "F32": Format(32),
     "Q8_0": Format(8, "half"),

@@ -16,7 +16,8 @@ from warmstate.kernels.matrix import BLOCK_SIZES, Bytes, ternary_codes, to_float
 
 
 def split_blocks(data: Bytes, dtype: str) -> Codes:
-    rows, parts = len(data), SPLITTERS[dtype](data.reshape(-1, BLOCK_SIZES[dtype][1]))
+    rows = len(data)
+    parts = SPLITTERS[dtype](data.reshape(-1, BLOCK_SIZES[dtype][1]))
     codes = parts.codes.reshape(rows, -1)
     scales = parts.scales.reshape(rows, codes.shape[1] // GROUP, -1)
     if parts.factors is None:
@@ -30,7 +31,8 @@ def _q8_0(blocks: Bytes) -> Codes:
 
 def _nibbles(scale_bytes: int, blocks: Bytes) -> Codes:
     """Q4_0 and its kin: scales, then four bytes of fifth bits if there are any, then 32 nibbles."""
-    codes, scales = bit_fields(blocks[:, -16:], 16, 4), blocks[:, :scale_bytes].copy()
+    codes = bit_fields(blocks[:, -16:], 16, 4)
+    scales = blocks[:, :scale_bytes].copy()
     if (fifth_bits := blocks[:, scale_bytes:-16]).size:
         codes |= np.unpackbits(fifth_bits, axis=1, bitorder="little") << 4
     if scale_bytes == 4:
@@ -55,10 +57,12 @@ def _q4_k(blocks: Bytes) -> Codes:
     if (fifth_bits := blocks[:, 16:-128]).size:
         codes |= bit_fields(fifth_bits, 32, 1) << 4
     # 12 bytes hold eight scales and eight minimums of six bits.
-    scales, minimums, rest = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
+    scales = blocks[:, 4:8]
+    minimums = blocks[:, 8:12]
+    rest = blocks[:, 12:16]
     both = [
-        np.concatenate([scales & 63, rest & 15 | scales >> 6 << 4], axis=1),
-        np.concatenate([minimums & 63, rest >> 4 | minimums >> 6 << 4], axis=1),
+        np.concatenate([scales & 63, (rest & 15) | (scales >> 6 << 4)], axis=1),
+        np.concatenate([minimums & 63, (rest >> 4) | (minimums >> 6 << 4)], axis=1),
     ]
     return Codes(codes, np.stack(both, axis=2).astype(np.uint8), blocks[:, :4])
 

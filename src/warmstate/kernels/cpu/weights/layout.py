@@ -1,6 +1,7 @@
-"""Which format each matrix is packed in, and how large that makes it."""
+"""Which format each matrix is packed in, how large that makes it, and where it lies."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from warmstate.kernels.cpu.weights import compact
 from warmstate.kernels.cpu.weights.formats import BLOCK, FORMATS, GROUP, PANEL, WIDENED
@@ -8,6 +9,17 @@ from warmstate.kernels.matrix import FLOAT_TYPES, Matrix
 from warmstate.kernels.ops import Role
 
 QUANTISED_FORMATS = {"int8": {"body": "Q8_0", "head": "Q8_0"}, "int4": {"body": "Q4_K", "head": "Q5_K"}}
+
+
+class Panels(NamedTuple):
+    """A packed matrix, as a kernel finds it."""
+
+    address: int
+    panel_bytes: int
+    blocks: int  # of each expert
+    depth: int
+    strays: int  # [compact.Stray], of all matrices
+    stray_starts: int  # where each block of this matrix has its first among them
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 
 from warmstate import derived
-from warmstate.kernels.cpu.runtime.pools import advise_huge_pages
+from warmstate.kernels.cpu.runtime.region import advise_huge_pages
 from warmstate.kernels.cpu.weights.packer import Summary, Trailer
 from warmstate.kernels.matrix import Bytes
 
@@ -52,7 +52,8 @@ def _state(file: BinaryIO) -> tuple[int, int]:
 
 
 def write_packed(path: Path, pack: Pack) -> None:
-    checksum, pending = xxhash.xxh3_128(), bytearray()
+    checksum = xxhash.xxh3_128()
+    pending = bytearray()
     with derived.new_file(path) as file:
 
         def write(piece: Bytes) -> None:
@@ -62,7 +63,8 @@ def write_packed(path: Path, pack: Pack) -> None:
                 file.write(memoryview(pending)[:WRITE_BYTES])
                 del pending[:WRITE_BYTES]
 
-        trailer, ends = pack(write), []
+        trailer = pack(write)
+        ends = []
         for part in (trailer.strays, trailer.row_checksums.view(np.uint8)):
             ends.append(file.tell() + len(pending))
             write(part)
@@ -75,13 +77,16 @@ def read_packed(path: Path, advance: Callable[[int], object]) -> PackedWeights |
     """None if it is damaged. Checking it also brings it into memory, ahead of the first request."""
     with contextlib.ExitStack() as closing:
         file = closing.enter_context(derived.open_in_use(path))
-        if (state := _state(file))[0] <= CHECKSUM_BYTES:
+        state = _state(file)
+        if state[0] <= CHECKSUM_BYTES:
             return None
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         advise_huge_pages(mapping)
-        content, checksum = np.frombuffer(mapping, np.uint8)[:-CHECKSUM_BYTES], xxhash.xxh3_128()
+        content = np.frombuffer(mapping, np.uint8)[:-CHECKSUM_BYTES]
+        checksum = xxhash.xxh3_128()
         for start in range(0, len(content), CHECK_BYTES):
-            checksum.update((piece := content[start : start + CHECK_BYTES]).data)
+            piece = content[start : start + CHECK_BYTES]
+            checksum.update(piece.data)
             advance(len(piece))
         if checksum.digest() != mapping[-CHECKSUM_BYTES:]:
             return None

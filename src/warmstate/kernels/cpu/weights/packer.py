@@ -1,5 +1,6 @@
 """Reads a model's matrices and packs them, on all threads."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from warmstate.kernels.cpu.runtime.compiler import Compiler
+from warmstate.kernels.cpu.runtime.structs import new_table
 from warmstate.kernels.cpu.runtime.threads import Threads
 from warmstate.kernels.cpu.weights import compact
 from warmstate.kernels.cpu.weights.formats import BLOCK
@@ -19,6 +21,8 @@ from warmstate.kernels.cpu.weights.layout import Planned
 from warmstate.kernels.cpu.weights.packing import pack_codes, pack_floats
 from warmstate.kernels.cpu.weights.quantise import quantise
 from warmstate.kernels.matrix import FLOAT_TYPES, Bytes, Rows, to_floats
+
+log = logging.getLogger("warmstate")
 
 BATCH_VALUES = 1 << 19
 BATCHES_AHEAD = 4  # for each thread
@@ -50,13 +54,19 @@ class Packer:
     def __init__(
         self, matrices: Sequence[Planned], tables: Sequence[Planned], compiler: Compiler, threads: Threads
     ) -> None:
-        self._matrices, self._tables, self._compiler, self._threads = matrices, tables, compiler, threads
+        self._matrices = matrices
+        self._tables = tables
+        self._compiler = compiler
+        self._threads = threads
 
     def pack(self, write: Callable[[Bytes], object], may_grow: bool) -> Trailer:
         """Writes the panels. `may_grow` keeps a matrix in 12 bits even if its strays make it the larger."""
-        content, source = xxhash.xxh3_128(), xxhash.xxh3_128()
+        content = xxhash.xxh3_128()
+        source = xxhash.xxh3_128()
         formats: list[str] = []
-        strays, counts, checksums = [], [np.zeros(1, np.int64)], [np.zeros(0, np.uint64)]
+        strays = []
+        counts = [np.zeros(1, np.int64)]  # their running sum says where each block's strays start
+        checksums = [np.zeros(0, np.uint64)]
 
         def final(matrix: Planned) -> Planned:
             if matrix.format == "BF12" and not may_grow:
@@ -67,7 +77,7 @@ class Packer:
         with ThreadPoolExecutor(self._threads.count) as pool:
             for read_digest, part in self._each_batch(pool, map(final, self._matrices), self._pack):
                 source.update(read_digest)
-                strays.append(part.strays.ravel().view(np.uint8))
+                strays.append(part.strays.view(np.uint8))
                 counts.append(part.strays_per_block)
                 content.update(part.panels.ravel().data)
                 write(part.panels.ravel())
@@ -82,7 +92,8 @@ class Packer:
 
     def source_digest(self) -> str:
         """As `pack` would find it."""
-        source, matrices = xxhash.xxh3_128(), [*self._matrices, *self._tables]
+        source = xxhash.xxh3_128()
+        matrices = [*self._matrices, *self._tables]
         with ThreadPoolExecutor(self._threads.count) as pool:
             for read_digest in self._each_batch(pool, matrices, lambda matrix, data: _digest(data)):
                 source.update(read_digest)
@@ -92,16 +103,25 @@ class Packer:
         self, pool: ThreadPoolExecutor, matrices: Iterable[Planned], work: Callable[[Planned, Bytes], T]
     ) -> Iterator[T]:
         """In order, and only a few ahead, so that memory stays bounded behind a slow disk."""
+
+        def read_and_work(matrix: Planned, rows: Rows) -> T:
+            return work(matrix, matrix.source.read(rows))
+
         ahead: deque[Future[T]] = deque()
-        for matrix in matrices:
-            for batch in _batches(matrix):
-                ahead.append(
-                    pool.submit(lambda each, rows: work(each, each.source.read(rows)), matrix, batch)
-                )
-                if len(ahead) > BATCHES_AHEAD * self._threads.count:
-                    yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
+        try:
+            for matrix in matrices:
+                for batch in _batches(matrix):
+                    ahead.append(pool.submit(read_and_work, matrix, batch))
+                    if len(ahead) > BATCHES_AHEAD * self._threads.count:
+                        yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
+        except BaseException as raised:
+            for future in ahead:  # nobody will read these now
+                error = None if future.cancel() else future.exception()
+                if error and str(error) != str(raised):
+                    log.error("another batch of weights failed too: %s", error)
+            raise
 
     def _smaller_of_12_and_16_bits(self, pool: ThreadPoolExecutor, matrix: Planned) -> Planned:
         plain = replace(matrix, format="BF16")
@@ -113,8 +133,9 @@ class Packer:
         data = np.pad(data, ((0, -len(data) % BLOCK), (0, 0)))
         if matrix.format == "BF12":
             return digest, compact.compact(data, matrix.depth)
-        no_strays = np.empty(0, np.int32), np.zeros(len(data) // BLOCK, np.int64)
-        return digest, compact.Compacted(self._panels(matrix, data), *no_strays)
+        no_strays = new_table(compact.Stray, 0)
+        none_per_block = np.zeros(len(data) // BLOCK, np.int64)
+        return digest, compact.Compacted(self._panels(matrix, data), no_strays, none_per_block)
 
     def _panels(self, matrix: Planned, data: Bytes) -> Bytes:
         source = matrix.source

@@ -4,7 +4,7 @@ import errno
 import hashlib
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from warmstate import derived
 from warmstate.errors import ModelError
 from warmstate.kernels.cpu.runtime.compiler import Compiler
 from warmstate.kernels.cpu.runtime.threads import Threads
-from warmstate.kernels.cpu.weights.layout import Planned, plan_matrix
+from warmstate.kernels.cpu.weights.layout import Panels, Planned, plan_matrix
 from warmstate.kernels.cpu.weights.packed_file import (
     Pack,
     PackedWeights,
@@ -38,14 +38,13 @@ class Packed:
     """A model holds it from the load on. Where it lies is known once the store is open."""
 
     layout: Planned
-    address: int = 0
-    strays: int = 0  # the address of all strays
-    stray_starts: int = 0  # and of where this matrix's blocks begin among them
+    panels: Panels = field(init=False, repr=False, compare=False)
 
 
 class WeightStore:
     def __init__(self, quantize: str | None, compiler: Compiler, threads: Threads, progress: bool) -> None:
-        self._quantize, self._progress = quantize, progress
+        self._quantize = quantize
+        self._progress = progress
         self._planned: list[Planned] = []
         self._tables: list[Planned] = []
         self._packed: list[Packed] = []
@@ -90,7 +89,12 @@ class WeightStore:
 
         def pack(write: Callable[[Bytes], object]) -> Trailer:
             with self._bar("packing weights", self._size) as bar:
-                trailer = self._packer.pack(lambda piece: (write(piece), bar.update(len(piece))), may_grow)
+
+                def write_and_count(piece: Bytes) -> None:
+                    write(piece)
+                    bar.update(len(piece))
+
+                trailer = self._packer.pack(write_and_count, may_grow)
             origin.check_unchanged()
             return trailer
 
@@ -100,7 +104,7 @@ class WeightStore:
         except OSError as error:
             self._weights = self._keep_in_memory(f"{path.parent}: {error.strerror}", pack)
         origin.check_unchanged()
-        derived.shrink(derived.limit_bytes())  # which may have been lowered
+        derived.shrink(derived.limit_bytes())  # the limit may have been lowered since the last start
         self._place(self._weights)
         return self._weights.trailer.summary.content_digest
 
@@ -166,13 +170,23 @@ class WeightStore:
         return pack_in_memory(pack, sum(each.total_bytes for each in widest))
 
     def _place(self, weights: PackedWeights) -> None:
-        address, starts = weights.panels.ctypes.data, weights.trailer.strays.ctypes.data
-        strays = starts + 8 * (1 + sum(each.experts * each.blocks for each in self._planned))
+        address = weights.panels.ctypes.data
+        stray_starts = weights.trailer.strays.ctypes.data
+        all_blocks = sum(each.experts * each.blocks for each in self._planned)
+        strays = stray_starts + 8 * (all_blocks + 1)
         for packed, format_name in zip(self._packed, weights.trailer.summary.formats, strict=True):
-            layout = packed.layout = replace(packed.layout, format=format_name)
-            packed.address, packed.strays, packed.stray_starts = address, strays, starts
+            layout = replace(packed.layout, format=format_name)
+            packed.layout = layout
+            packed.panels = Panels(
+                address=address,
+                panel_bytes=layout.panel_bytes,
+                blocks=layout.blocks,
+                depth=layout.depth,
+                strays=strays,
+                stray_starts=stray_starts,
+            )
             address += layout.total_bytes
-            starts += 8 * layout.experts * layout.blocks
+            stray_starts += 8 * layout.experts * layout.blocks
 
     def _bar(self, doing: str, size_bytes: int) -> "tqdm[Any]":
         return tqdm(

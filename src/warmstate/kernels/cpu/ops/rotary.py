@@ -1,0 +1,71 @@
+"""Rotates a step's queries and keys, and stores its keys and values in the pool."""
+
+from typing import NamedTuple
+
+from warmstate.kernels.cpu.ops.rowwise import task_rows
+from warmstate.kernels.cpu.runtime.pools import KvLayer
+from warmstate.kernels.cpu.runtime.program import Buffer, row_of
+from warmstate.kernels.cpu.runtime.simd import (
+    Pointer,
+    ahead,
+    floats,
+    inlined,
+    load,
+    longs,
+    store,
+    store_bfloat16,
+)
+
+
+@inlined
+def _rotate(head: Pointer, angles: Pointer, pairs: int) -> None:
+    for i in range(pairs):
+        x = head[i]
+        y = head[i + pairs]
+        cosine = angles[i]
+        sine = angles[i + pairs]
+        head[i] = x * cosine - y * sine
+        head[i + pairs] = y * cosine + x * sine
+
+
+@inlined
+def _store_head(source: Pointer, target: int, head_dim: int, value_bytes: int) -> None:
+    for i in range(0, head_dim, 16):
+        if value_bytes == 2:
+            store_bfloat16(target + 2 * i, load(source, i))
+        else:
+            store(floats(target), i, load(source, i))
+
+
+class RotateAndStoreArgs(NamedTuple):
+    q: Buffer
+    k: Buffer
+    v: Buffer
+    kv: KvLayer
+    heads: int
+    kv_heads: int
+    head_dim: int
+    angles: int  # [row][cosines, sines][pair]
+    pairs: int
+    kv_indices: int  # each row's token in the pool
+
+
+def rotate_and_store(args: RotateAndStoreArgs, task: int, scratch: int) -> None:
+    kv = args.kv
+    head_dim = args.head_dim
+    row_bytes = head_dim * kv.value_bytes
+    key_to_value = kv.extent_tokens * row_bytes
+    for row in task_rows(task, args.q.rows):
+        angles = floats(args.angles + 8 * row * args.pairs)
+        for head in range(args.heads):
+            _rotate(ahead(row_of(args.q, row), head * head_dim), angles, args.pairs)
+        index = longs(args.kv_indices)[row]
+        extent = kv.address + index // kv.extent_tokens * kv.extent_bytes
+        first_key = extent + index % kv.extent_tokens * row_bytes
+        for head in range(args.kv_heads):
+            key = ahead(row_of(args.k, row), head * head_dim)
+            value = ahead(row_of(args.v, row), head * head_dim)
+            target = first_key + 2 * head * key_to_value
+            _rotate(key, angles, args.pairs)
+            _store_head(key, target, head_dim, kv.value_bytes)
+            _store_head(value, target + key_to_value, head_dim, kv.value_bytes)
