@@ -188,7 +188,7 @@ class Backend(Ops, Protocol):
         """The logits of the batch's output rows. They are valid until the next call."""
 
     def progress(self) -> int:
-        """A number that keeps changing while a step gets on, in Python or in kernels. Any thread may call it."""
+        """A number that keeps changing while a step gets on, in Python or in kernels. For any thread."""
 
     def release(self, extents: Sequence[int], slots: Sequence[int]) -> None: ...
 

@@ -1,6 +1,6 @@
 """The Ops protocol in torch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Literal
 
@@ -14,14 +14,13 @@ from torch.nn import functional
 from warmstate.errors import ModelError, first_line
 from warmstate.kernels.batch import Batch
 from warmstate.kernels.matrix import Bytes, Floats, Matrix
-from warmstate.kernels.ops import CONV_TAPS, DeltaRule, Mamba2, MemoryShape, Mlp, Origin, Role
-from warmstate.kernels.torch.batch import DeviceBatch, StateRows
-from warmstate.kernels.torch.scan import chunked_scan, delta_scan
+from warmstate.kernels.ops import DeltaRule, Mamba2, MemoryShape, Mlp, Origin, Role
+from warmstate.kernels.torch import recurrence
+from warmstate.kernels.torch.batch import DeviceBatch
 from warmstate.plan import NO_SLOT
 
 ARITHMETIC_VERSION = 1
 ROWS_PER_READ = 4096
-HISTORY = CONV_TAPS - 1
 
 
 class TorchBackend:
@@ -77,7 +76,9 @@ class TorchBackend:
     def allocate(
         self, shape: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
     ) -> None:
-        self._shape, self._page_size, heads = shape, page_size, shape.attention
+        self._shape = shape
+        self._page_size = page_size
+        heads = shape.attention
         try:
             sizes = extents * extent_tokens, shape.attention_layers, heads.kv_heads, 2, heads.head_dim
             self.kv = torch.empty(sizes, dtype=self._kv_dtype, device=self._device)
@@ -104,16 +105,17 @@ class TorchBackend:
         return self._blocks_begun
 
     def restore(self, batch: Batch) -> None:
-        """Gives each sequence's first run its state. On CUDA the host waits for none of it."""
+        """Gives each sequence's first span its state. On CUDA the host waits for none of it."""
         main = torch.cuda.current_stream(self._device) if self._prepare else None
         if self._prepare and main:
             self._prepare.wait_stream(main)
         with torch.cuda.stream(self._prepare) if self._prepare else nullcontext():
-            for run in (sequence.runs[0] for sequence in batch.sequences):
-                if run.source == NO_SLOT:
-                    self.states[run.slot].zero_()
-                elif run.source != run.slot:
-                    self.states[run.slot].copy_(self.states[run.source])
+            for sequence in batch.sequences:
+                span = sequence.spans[0]
+                if span.source == NO_SLOT:
+                    self.states[span.slot].zero_()
+                elif span.source != span.slot:
+                    self.states[span.slot].copy_(self.states[span.source])
         if self._prepare and main:
             main.wait_event(self._prepare.record_event())
 
@@ -139,6 +141,8 @@ class TorchBackend:
 
     def close(self) -> None:
         self.kv = self.states = torch.empty(0)
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()  # or torch would keep the memory from other processes
 
     def scope(self) -> AbstractContextManager[None]:
         self._blocks_begun += 1
@@ -173,117 +177,56 @@ class TorchBackend:
     def add_mlp(
         self, total: Tensor, x: Tensor, mlp: Mlp, scale: float = 1.0, gate: Tensor | None = None
     ) -> None:
-        total.add_(_mlp(x, mlp, 0) if gate is None else _mlp(x, mlp, 0) * gate.sigmoid(), alpha=scale)
+        out = _mlp(x, mlp, 0)
+        if gate is not None:
+            out = out * gate.sigmoid()
+        total.add_(out, alpha=scale)
 
     def add_experts(
         self, total: Tensor, x: Tensor, scores: Tensor, mlp: Mlp, top_k: int, normalise: bool, scale: float
     ) -> None:
         weights, chosen = scores.softmax(dim=1).topk(top_k, dim=1)
-        weights = (weights / weights.sum(dim=1, keepdim=True) if normalise else weights).flatten()
-        counts = chosen.flatten().bincount().tolist()
-        for expert, pairs in enumerate(chosen.flatten().argsort().split(counts)):
-            if len(pairs):
-                total.index_add_(
-                    0,
-                    pairs // top_k,
-                    _mlp(x[pairs // top_k], mlp, expert) * weights[pairs, None],
-                    alpha=scale,
-                )
+        if normalise:
+            weights = weights / weights.sum(dim=1, keepdim=True)
+        choices_by_expert = chosen.flatten().argsort().split(chosen.flatten().bincount().tolist())
+        for expert, choices in enumerate(choices_by_expert):
+            if len(choices):
+                rows = choices // top_k
+                weighted = _mlp(x[rows], mlp, expert) * weights.flatten()[choices, None]
+                total.index_add_(0, rows, weighted, alpha=scale)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
-        shape, out = self._shape.attention, torch.empty_like(q)
-        q, k, v = (x.unflatten(1, (-1, shape.head_dim)) for x in (q, k, v))  # [tokens, heads, head_dim]
-        q, k = self._rotate(q).to(self._dtype), self._rotate(k)
-        self.kv[self._batch.indices, layer] = torch.stack([k, v], dim=2).to(self._kv_dtype)
-        for rows in self._batch.attention:
-            keys, values = self.kv[rows.keys, layer].to(self._dtype).transpose(1, 2).unbind(3)
-            queries = q[rows.runs.tokens].transpose(1, 2)  # [rows, heads, tokens, head_dim]
+        shape = self._shape.attention
+        out = torch.empty_like(q)
+        q, k, v = (x.unflatten(1, (-1, shape.head_dim)) for x in (q, k, v))  # [rows, heads, head_dim]
+        q = self._rotate(q).to(self._dtype)
+        k = self._rotate(k)
+        self.kv[self._batch.kv_indices, layer] = torch.stack([k, v], dim=2).to(self._kv_dtype)
+        for group in self._batch.sequence_groups:
+            keys, values = self.kv[group.keys, layer].to(self._dtype).transpose(1, 2).unbind(3)
+            queries = q[group.rows.indices].transpose(1, 2)  # [sequences, heads, tokens, head_dim]
             mixed = functional.scaled_dot_product_attention(
-                queries, keys, values, rows.mask, scale=shape.scale, enable_gqa=True
+                queries, keys, values, group.mask, scale=shape.scale, enable_gqa=True
             )
-            rows.runs.scatter(out, mixed.transpose(1, 2))
+            group.rows.scatter(out, mixed.transpose(1, 2))
         return out
 
     def delta_rule(
         self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: int
     ) -> Tensor:
-        out, keys, group = (
-            torch.empty_like(z),
-            rule.key_heads * rule.key_dim,
-            rule.value_heads // rule.key_heads,
-        )
-        log_decay, beta = rule.decay * functional.softplus(dt + rule.dt_bias), beta.sigmoid()
-        heads = torch.arange(rule.value_heads, device=self._device)
-        key_head = heads % rule.key_heads if rule.tiled else heads // group
-        for rows, mixed, state in self._convolved(qkv, rule.conv, 0.0, layer):
-            q, k = (mixed[..., start : start + keys].unflatten(2, (-1, rule.key_dim)) for start in (0, keys))
-            q, k = (
-                (x * (x.square().sum(dim=3, keepdim=True) + 1e-6).rsqrt())[:, :, key_head] for x in (q, k)
-            )
-            v, state = (
-                mixed[..., 2 * keys :].unflatten(2, (-1, rule.value_dim)),
-                state.unflatten(1, (-1, rule.key_dim, rule.value_dim)),
-            )
-            factors = (x[rows.runs.tokens] * rows.runs.real[..., None] for x in (log_decay, beta))
-            y, state = delta_scan(
-                q * rule.key_dim**-0.5,
-                k,
-                v,
-                next(factors),
-                next(factors),
-                state,
-                self._dtype != torch.float32,
-            )
-            self._keep(rows, layer, state, y, out)
+        half = self._dtype != torch.float32
+        out = recurrence.delta_rule(qkv, beta, dt, rule, self.states[:, layer], self._batch.span_groups, half)
         return self.rms_norm(out, rule.norm, rule.eps, rule.value_dim) * functional.silu(z)
 
     def mamba2(self, xbc: Tensor, dt: Tensor, scan: Mamba2, layer: int) -> Tensor:
-        inner = scan.heads * scan.head_dim
-        out, step = (
-            xbc.new_empty(len(xbc), inner),
-            functional.softplus(dt + scan.dt_bias).clamp(*scan.dt_limits),
-        )
-        for rows, mixed, state in self._convolved(xbc, scan.conv, scan.conv_bias, layer):
-            x, shared = (
-                mixed[..., :inner].unflatten(2, (-1, scan.head_dim)),
-                mixed[..., inner:].unflatten(2, (2, -1, scan.state_dim)),
-            )
-            b, c = shared.repeat_interleave(scan.heads // scan.groups, dim=3).unbind(2)
-            gain, state = (
-                step[rows.runs.tokens] * rows.runs.real[..., None],
-                state.unflatten(1, (-1, scan.state_dim, scan.head_dim)),
-            )
-            y, state = chunked_scan(c, b, x, scan.decay * gain, gain, state, corrects=False)
-            self._keep(rows, layer, state, y + scan.skip[:, None] * x, out)
-        return out
-
-    def _convolved(
-        self, x: Tensor, taps: Tensor, bias: Tensor | float, layer: int
-    ) -> Iterator[tuple[StateRows, Tensor, Tensor]]:
-        """For each wave of rows: silu(convolution) as [rows, tokens, channels], and the flat
-        recurrent state.
-        """
-        history = HISTORY * x.shape[1]
-        for rows in self._batch.waves:
-            state, tokens = self.states[rows.read, layer], rows.runs.tokens.shape[1]
-            window = torch.cat([state[:, :history].unflatten(1, (HISTORY, -1)), x[rows.runs.tokens]], dim=1)
-            last = rows.runs.lengths[:, None, None] + torch.arange(HISTORY, device=self._device)[:, None]
-            self.states[rows.write, layer, :history] = window.take_along_dim(last, dim=1).flatten(1)
-            mixed = torch.stack([window[:, tap : tap + tokens] * taps[tap] for tap in range(CONV_TAPS)]).sum(
-                dim=0
-            )
-            yield rows, functional.silu(mixed + bias), state[:, history:]
-
-    def _keep(self, rows: StateRows, layer: int, state: Tensor, y: Tensor, out: Tensor) -> None:
-        self.states[rows.write, layer, -self._shape.ssm_floats :] = state.flatten(1)
-        rows.runs.scatter(out, y)
+        return recurrence.mamba2(xbc, dt, scan, self.states[:, layer], self._batch.span_groups)
 
     def _rotate(self, x: Tensor) -> Tensor:
         pairs = len(self._frequencies)
         angles = self._batch.positions[:, None, None].float() * self._frequencies
-        first, second, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
-        scale = self._shape.attention.rope_scale
-        cosine, sine = angles.cos() * scale, angles.sin() * scale
+        first, second, rest = x.tensor_split([pairs, 2 * pairs], dim=2)
+        cosine = angles.cos() * self._shape.attention.rope_scale
+        sine = angles.sin() * self._shape.attention.rope_scale
         return torch.cat([first * cosine - second * sine, second * cosine + first * sine, rest], dim=2)
 
 
@@ -292,6 +235,5 @@ def _linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _mlp(x: Tensor, mlp: Mlp, expert: int) -> Tensor:
-    return _linear(
-        functional.silu(_linear(x, mlp.gate[expert])) * _linear(x, mlp.up[expert]), mlp.down[expert]
-    )
+    hidden = functional.silu(_linear(x, mlp.gate[expert])) * _linear(x, mlp.up[expert])
+    return _linear(hidden, mlp.down[expert])

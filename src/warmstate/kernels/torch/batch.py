@@ -3,90 +3,97 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from warmstate.kernels.batch import Batch, token_indices
 
 
 @dataclass(frozen=True)
-class Padded:
-    """Runs of the step's tokens, padded to the longest by repeating the last token."""
+class PaddedRows:
+    """Ranges of the step's rows, each padded to the longest by repeating its last row."""
 
-    tokens: Tensor  # [rows, longest]
-    real: Tensor  # [rows, longest]: false on padding
+    indices: Tensor  # [ranges, longest]
+    real: Tensor  # [ranges, longest]: false on padding
     lengths: Tensor
-    sources: Tensor  # where each real token is, in [rows * longest]
+    sources: Tensor  # where each real row is, in [ranges * longest]
     targets: Tensor  # and where it is in the step
+
+    def gather_zero_padded(self, x: Tensor) -> Tensor:
+        return x[self.indices] * self.real[..., None]
 
     def scatter(self, out: Tensor, padded: Tensor) -> None:
         out[self.targets] = padded.flatten(0, 1)[self.sources].flatten(1).to(out.dtype)
 
 
 @dataclass(frozen=True)
-class StateRows:
-    runs: Padded
-    read: Tensor  # slots
-    write: Tensor
+class SpanGroup:
+    rows: PaddedRows
+    read_slots: Tensor
+    write_slots: Tensor
 
 
 @dataclass(frozen=True)
-class AttentionRows:
-    runs: Padded
-    keys: Tensor  # [rows, longest context]: indices in the pool; padding repeats a written one
-    mask: Tensor  # [rows, 1, queries, keys]
+class SequenceGroup:
+    rows: PaddedRows
+    keys: Tensor  # [sequences, longest context]: indices in the pool; padding repeats a written one
+    mask: Tensor  # [sequences, 1, queries, keys]
 
 
 class DeviceBatch:
     def __init__(self, batch: Batch, page_size: int, device: torch.device) -> None:
         self._device = device
-        self.tokens = self.upload(batch.tokens)
-        self.positions = self.upload(batch.positions)
-        self.indices = self.upload(batch.kv_indices)
-        self.output_rows = self.upload(batch.output_rows)
-        self.attention = list(self._attention(batch, page_size))
-        self.waves = list(self._waves(batch))
+        self.tokens = self._upload(batch.tokens)
+        self.positions = self._upload(batch.positions)
+        self.kv_indices = self._upload(batch.kv_indices)
+        self.output_rows = self._upload(batch.output_rows)
+        self.sequence_groups = list(self._group_sequences(batch, page_size))
+        self.span_groups = list(self._group_spans(batch))
 
-    def _attention(self, batch: Batch, page_size: int) -> Iterator[AttentionRows]:
-        places = self.upload(np.concatenate([np.arange(each.start, each.stop) for each in batch.sequences]))
+    def _group_sequences(self, batch: Batch, page_size: int) -> Iterator[SequenceGroup]:
+        places = self._upload(np.concatenate([np.arange(each.start, each.stop) for each in batch.sequences]))
         for members in _alike([(each.rows, each.stop) for each in batch.sequences]):
             group = [batch.sequences[member] for member in members]
-            runs = self._pad([(each.first_row, each.rows) for each in group])
+            rows = self._pad([each.first_row for each in group], [each.rows for each in group])
             longest = max(each.stop for each in group)
             contexts = [token_indices(each.pages, page_size, 0, each.stop) for each in group]
             keys = np.stack([np.pad(context, (0, longest - len(context)), "edge") for context in contexts])
-            mask = torch.arange(longest, device=self._device) <= places[runs.tokens][:, None, :, None]
-            yield AttentionRows(runs, self.upload(keys), mask)
+            mask = torch.arange(longest, device=self._device) <= places[rows.indices][:, None, :, None]
+            yield SequenceGroup(rows, self._upload(keys), mask)
 
-    def _waves(self, batch: Batch) -> Iterator[StateRows]:
-        """Wave n holds each sequence's run n, which may start from the slot that wave n - 1 wrote."""
-        for wave in range(max(len(each.runs) for each in batch.sequences)):
-            runs = [each.runs[wave] for each in batch.sequences if wave < len(each.runs)]
-            for members in _alike([(run.end_row - run.first_row,) for run in runs]):
-                group = [runs[member] for member in members]
-                padded = self._pad([(run.first_row, run.end_row - run.first_row) for run in group])
-                write = [run.slot for run in group]
-                # The first wave's slots got their state before the step began.
-                read = [run.source for run in group] if wave else write
-                yield StateRows(padded, self.upload(read), self.upload(write))
+    def _group_spans(self, batch: Batch) -> Iterator[SpanGroup]:
+        """Every sequence's span n comes before any span n + 1, which may start from the slot it wrote."""
+        for number in range(max(len(each.spans) for each in batch.sequences)):
+            spans = [each.spans[number] for each in batch.sequences if number < len(each.spans)]
+            for members in _alike([(span.end_row - span.first_row,) for span in spans]):
+                group = [spans[member] for member in members]
+                lengths = [span.end_row - span.first_row for span in group]
+                rows = self._pad([span.first_row for span in group], lengths)
+                write_slots = [span.slot for span in group]
+                # A first span's slot got its state before the step began.
+                read_slots = [span.source for span in group] if number else write_slots
+                yield SpanGroup(rows, self._upload(read_slots), self._upload(write_slots))
 
-    def upload(self, values: Any) -> Tensor:
+    def _upload(self, values: ArrayLike) -> Tensor:
         tensor = torch.from_numpy(np.asarray(values, np.int64))
-        return (tensor.pin_memory() if self._device.type == "cuda" else tensor).to(
-            self._device, non_blocking=self._device.type == "cuda"
-        )
+        if self._device.type == "cuda":
+            return tensor.pin_memory().to(self._device, non_blocking=True)
+        return tensor.to(self._device)
 
-    def _pad(self, runs: list[tuple[int, int]]) -> Padded:
-        firsts, lengths = np.array(runs).T
-        steps = np.arange(lengths.max())
-        tokens, real = firsts[:, None] + np.minimum(steps, lengths[:, None] - 1), steps < lengths[:, None]
-        return Padded(
-            self.upload(tokens),
-            self.upload(real).bool(),
-            *map(self.upload, (lengths, np.flatnonzero(real), tokens[real])),
+    def _pad(self, first_rows: list[int], lengths: list[int]) -> PaddedRows:
+        steps = np.arange(max(lengths))
+        last_steps = np.array(lengths)[:, None] - 1
+        indices = np.array(first_rows)[:, None] + np.minimum(steps, last_steps)
+        real = steps <= last_steps
+        return PaddedRows(
+            indices=self._upload(indices),
+            real=self._upload(real).bool(),
+            lengths=self._upload(lengths),
+            sources=self._upload(np.flatnonzero(real)),
+            targets=self._upload(indices[real]),
         )
 
 

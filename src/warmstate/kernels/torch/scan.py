@@ -1,4 +1,4 @@
-"""The gated delta rule and the Mamba2 scan in chunks, batched over rows.
+"""The gated delta rule and the Mamba2 scan in chunks, batched over spans.
 
 With g the running sum of log decays in a chunk, and S the state before it, token t writes k_t u_t' into the
 state and reads o_t = exp(g_t) S'q_t + sum over s <= t of exp(g_t - g_s) (q_t . k_s) u_s.
@@ -14,16 +14,16 @@ CHUNK_TOKENS = 64
 def chunked_scan(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, gain: Tensor, state: Tensor, corrects: bool
 ) -> tuple[Tensor, Tensor]:
-    """q, k, v: [rows, tokens, heads, width]. log_decay, gain: [rows, tokens, heads], both 0 on padding.
+    """q, k, v: [spans, tokens, heads, width]. log_decay, gain: [spans, tokens, heads], both 0 on padding.
 
-    state: [rows, heads, key width, value width]. Returns the outputs and the last state.
+    state: [spans, heads, key width, value width]. Returns the outputs and the last state.
     """
     outputs = []
     by_head = [
         x.transpose(1, 2).split(CHUNK_TOKENS, dim=2) for x in (q, k, v, log_decay[..., None], gain[..., None])
     ]
     for query, key, value, decay, strength in zip(*by_head, strict=True):
-        g = decay.cumsum(dim=2)  # [rows, heads, chunk, 1]
+        g = decay.cumsum(dim=2)  # [spans, heads, chunk, 1]
         fade = (g - g.mT).clamp(max=0).exp().tril()
         if corrects:
             overlap = (strength * (key @ key.mT) * fade).tril(-1)

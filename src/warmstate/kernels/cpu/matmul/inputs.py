@@ -78,7 +78,7 @@ def _input(x: int, up: int, column: int, width: int, scale: Vec) -> Vec:
 
 @inlined
 def _source_row(args: PackArgs, number: int) -> int:
-    return longs(args.sources)[number] if args.sources else number  # type: ignore[no-any-return]
+    return longs(args.sources)[number] if args.sources else number
 
 
 def pack_floats(args: PackArgs, tile: int, scratch: int) -> None:

@@ -40,7 +40,7 @@ class Encoding:
                 raise TypeError(f"{declaration.__name__}.{name} is a {kind}, which a kernel cannot read")
         self._nested.reverse()  # so that flattening one does not move those still to come
         self._format = struct.Struct("=" + self._codes)
-        self.dtype = np.dtype(columns)
+        self.dtype: np.dtype[np.void] = np.dtype(columns)
         self.size_bytes = self.dtype.itemsize
 
     def pack(self, value: Struct) -> bytes:
