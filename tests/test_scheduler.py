@@ -135,6 +135,32 @@ def test_cached_work_goes_first_but_nothing_starves():
     assert quick[0].finish_reason and not quick[-1].finish_reason
 
 
+def test_a_short_prompt_never_waits_for_long_ones():
+    rig = Rig(step_tokens=64)
+    long = [rig.add(rig.text(2000)) for _ in range(3)]
+    steps = 0
+    while not all(request.finish_reason for request in long):
+        short = rig.add(rig.text(20))
+        rig.step()
+        steps += 1
+        if not short.finish_reason:  # the end of a long prompt is short too, and is older
+            assert any(request.finish_reason for request in long)
+            rig.step()
+            assert short.finish_reason
+    assert steps <= 3 * 2000 // (64 - 20) + 1
+
+
+def test_a_prompts_own_work_does_not_age_it():
+    rig = Rig(step_tokens=64)
+    long = rig.add(rig.text(2000))
+    while long.remaining > 700:
+        rig.step()
+    medium = rig.add(rig.text(200))
+    while not medium.finish_reason:
+        rig.step()
+    assert long.remaining > 600
+
+
 def test_preemption_resumes_from_the_cache():
     rig = Rig(budget=2 * STATE + 1500 * KV)
     requests = [rig.add(rig.text(50), reply=900) for _ in range(2)]

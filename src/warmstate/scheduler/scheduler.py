@@ -12,7 +12,7 @@ from warmstate.scheduler import prewarm
 from warmstate.scheduler.chunks import ChunkMaker
 from warmstate.scheduler.disk import DiskTier
 from warmstate.scheduler.request import Request
-from warmstate.scheduler.waiting import WaitingQueue, urgency
+from warmstate.scheduler.waiting import WaitingQueue, prefill_order
 
 HEADROOM_TOKENS = 32  # admitted along with a prompt, so that its first tokens preempt nobody
 MIXED_STEP_DIVISOR = 4  # steps are shorter while someone is waiting for each of their tokens
@@ -200,7 +200,7 @@ class Scheduler:
             self._add_chunk(plan, request, 1)
         budget = max(1, self._step_tokens // MIXED_STEP_DIVISOR) if decoding else self._step_tokens
         prefilling = [request for request in ready if request not in decoding]
-        for request in sorted(prefilling, key=lambda request: urgency(request, request.remaining)):
+        for request in prefill_order(prefilling, budget):
             if budget > 0:
                 budget -= self._add_chunk(plan, request, budget)
 

@@ -12,7 +12,20 @@ MIN_SHARED_TOKENS = 9  # fewer are not worth a step of waiting
 
 def urgency(request: Request, uncached_tokens: int) -> int:
     """Lower goes first. Each token computed for others counts as one fewer to do, so nothing starves."""
-    return request.arrival + uncached_tokens
+    return request.arrival + request.computed_tokens + uncached_tokens
+
+
+def prefill_order(requests: list[Request], step_tokens: int) -> list[Request]:
+    """By urgency. But prompts that can end in half of the step go first, and so never wait for a long one."""
+    short, others = [], []
+    room = step_tokens // 2
+    for request in sorted(requests, key=lambda request: urgency(request, request.remaining)):
+        if request.remaining <= room:
+            room -= request.remaining
+            short.append(request)
+        else:
+            others.append(request)
+    return short + others
 
 
 class WaitingQueue:
