@@ -6,11 +6,12 @@ python -m tests.faulty {hasty,poisoned} serve MODEL ...
 import sys
 
 from warmstate import cli
-from warmstate.engine import output, supervisor
-from warmstate.server import exchange, run
+from warmstate.engine import frontend, output, supervisor
+from warmstate.server import bodies, connections, exchange, lanes, run
 from warmstate.worker import local, process, runner
 
 FROZEN_SECONDS = 3
+SILENCE_SECONDS = 2
 POISON = {"forward": 7771, "sampler": 7772, "reader": 7773}  # a prompt's token, a seed, a reply's token
 
 
@@ -22,6 +23,8 @@ def hasty():
     process.FROZEN_SECONDS = FROZEN_SECONDS
     run.DRAIN_SECONDS = supervisor.FLUSH_SECONDS = 1
     exchange.UNREAD_SECONDS = 2
+    bodies.SILENCE_SECONDS = connections.HEADER_SECONDS = SILENCE_SECONDS
+    bodies.BODY_SECONDS = lanes.WORK_SECONDS = 2 * SILENCE_SECONDS
 
 
 def poisoned():
@@ -40,6 +43,9 @@ def poisoned():
         lambda _, rules, *rest: rules.sampling.seed == POISON["sampler"], runner.sample
     )
     reader.push = failing_if(lambda _, token, reason: token == POISON["reader"], reader.push)
+    front = frontend.Frontend
+    front.prewarm = failing_if(lambda _, reply, __: reply.job.salt.endswith("prewarm"), front.prewarm)
+    front.grammar_source = failing_if(lambda _, reply: reply.job.salt.endswith("route"), front.grammar_source)
     # The worker stays in this process, where these changes are.
     supervisor.Supervisor = lambda model, options, isolated, meanwhile: start(
         model, options, False, meanwhile

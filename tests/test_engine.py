@@ -1,13 +1,17 @@
 """The Python API."""
 
+import gc
 import json
 import shutil
 
+import psutil
 import pytest
 
 from tests.servers import wait_until
 from warmstate import ContextLengthError, Engine, RequestError
 from warmstate.sizes import available_cores, available_memory, parse_size
+
+WEIGHT_BYTES = 135e6 * 12 / 8  # SmolLM2's, at the least
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +77,23 @@ def test_the_published_layout_stops_on_the_tokenizers_eos_and_the_configs(model)
         for token in (0, 2):
             completion = engine.generate("Hi", logit_bias={token: 100}, max_tokens=5)
             assert (completion.tokens, completion.text, completion.finish_reason) == ((token,), "", "stop")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_closing_frees_the_pools_at_once(model, backend):
+    process = psutil.Process()
+    engine = Engine(model("smollm2"), cache_memory="128MiB", max_model_len=1000, backend=backend)
+    for first in range(3):
+        engine.generate([first, *range(100, 900)], max_tokens=1)
+    held = engine.cache_info()["used_bytes"]
+    before = process.memory_info().rss
+    gc.disable()
+    try:
+        engine.close()
+        freed = before - process.memory_info().rss
+    finally:
+        gc.enable()
+    assert freed > held + WEIGHT_BYTES and held > 50e6
 
 
 def test_sizes_and_container_limits(tmp_path):

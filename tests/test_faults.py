@@ -117,13 +117,28 @@ def test_a_server_that_cannot_recover_exits_with_an_error(model, tmp_path):
         assert "Traceback" not in server.log
 
 
-def test_an_exception_fails_its_own_request_and_keeps_the_cache(model):
+@pytest.fixture(scope="module")
+def poisoned(model):
+    with Server(model("tiny"), *FLAGS, program=faulty.program("poisoned")) as running:
+        yield running
+
+
+def test_an_unexpected_failure_is_a_500_in_json_and_a_background_one_is_logged(poisoned):
+    with capped(poisoned), bystander(poisoned):
+        failure = poisoned.http.post(TEXT, json={"prompt": "a", "cache_salt": "route"})
+        assert (failure.status_code, failure.json()["error"]["type"]) == (500, "server_error")
+        assert f"POST '{TEXT}' failed" in poisoned.log
+        poisoned.chat([{"role": "user", "content": "hi"}], cache_salt="prewarm")
+        wait_until(lambda: "a prewarm failed" in poisoned.log, 5)
+
+
+def test_an_exception_fails_its_own_request_and_keeps_the_cache(poisoned):
     poisons = [
         {"prompt": [5, faulty.POISON["forward"], 6]},
         {"prompt": "a", "seed": faulty.POISON["sampler"]},
         {"prompt": "a", "logit_bias": {faulty.POISON["reader"]: 100}},
     ]
-    with Server(model("tiny"), *FLAGS, program=faulty.program("poisoned")) as server, capped(server):
+    with capped(server := poisoned):
         known, request = words(200), {"prompt": words(50), "max_tokens": 1500, "temperature": 0}
         server.complete(known)
         expected = server.post(TEXT, **request)["choices"][0]["text"]
@@ -158,7 +173,8 @@ def test_unread_streams_give_up_their_places_and_go_on_when_read(model):
 def test_nothing_is_imported_from_the_current_folder(model, decoys, program):
     command = {} if program == "module" else {"program": [os.path.join(sys.prefix, "bin", "warmstate")]}
     with contextlib.chdir(decoys), Server(model("tiny"), *FLAGS, **command) as server:
-        assert server.complete("Hello")["usage"]["completion_tokens"] == 4
+        assert server.complete("Hello", guided_regex="a{50}")["usage"]["completion_tokens"] == 4
+        assert len(server.children) == 2  # the worker, and the one that tried the grammar
     assert not (decoys / "imported").exists()
 
 

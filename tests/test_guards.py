@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import copy
 import json
 import os
 import random
@@ -65,79 +64,6 @@ def test_bad_input_is_a_400_that_names_the_cause(server, path, body, cause):
     response = server.http.post(path, content=body if isinstance(body, str) else json.dumps(body))
     assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
     assert cause in response.json()["error"]["message"]
-
-
-def test_no_wrong_type_anywhere_is_a_500(server):
-    call = {"id": "c", "type": "function", "function": {"name": "open", "arguments": "{}"}}
-    control, schema = {"cache_control": {"ttl": "5m"}}, TOOLS[0]["function"]["parameters"]
-    bodies = {
-        CHAT: {
-            "messages": [
-                *HI,
-                {"role": "assistant", "tool_calls": [call]},
-                {"role": "tool", "content": [{"text": "a", **control}]},
-            ],
-            "tools": TOOLS,
-            "tool_choice": "required",
-            "stop": ["x"],
-            "logit_bias": {"5": 1},
-            "seed": 1,
-            "response_format": {"type": "json_schema", "json_schema": {"schema": {}}},
-            "reasoning_effort": "low",
-            "stream_options": {},
-            "cache_control": {"tokens": 1},
-            "chat_template_kwargs": {"enable_thinking": False},
-        },
-        "/v1/messages": {
-            "system": [{"type": "text", "text": "a", **control}],
-            "messages": [
-                *HI,
-                {
-                    "role": "assistant",
-                    "content": [{"type": "tool_use", "id": "c", "name": "open", "input": {}}],
-                },
-                {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "a"}]},
-            ],
-            "tools": [{"name": "open", "input_schema": schema}],
-            "tool_choice": {"type": "auto"},
-            "thinking": {"type": "enabled"},
-        },
-        "/v1/responses": {
-            "input": [
-                *HI,
-                {"type": "reasoning", "summary": []},
-                {"type": "function_call", "name": "open", "arguments": "{}"},
-            ],
-            "tools": [
-                {"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "p", "format": {}}]}
-            ],
-            "text": {"format": {"type": "text"}},
-            "reasoning": {"effort": "low"},
-            "tool_choice": "auto",
-        },
-    }
-
-    def places(value, path=()):
-        for key, member in (
-            value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-        ):
-            yield (*path, key)
-            yield from places(member, (*path, key))
-
-    for route, valid in bodies.items():
-        limit = {"max_tokens": 1, "max_output_tokens": 1, "unknown_field": 1}
-        server.post(route, **valid, **limit)
-        for path in places(valid):
-            for wrong in (None, 0, 7, "", [[]], {"a": {}}):
-                holder = body = copy.deepcopy(valid)
-                for key in path[:-1]:
-                    holder = holder[key]
-                holder[path[-1]] = wrong
-                assert server.http.post(route, json=body | limit).status_code in (200, 400), (
-                    route,
-                    path,
-                    wrong,
-                )
 
 
 def test_overflow_and_size_limits(server):

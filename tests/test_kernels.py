@@ -1,8 +1,10 @@
+import ctypes
 import hashlib
 import os
 import platform
 import subprocess
 import sys
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -10,6 +12,10 @@ from gguf import GGMLQuantizationType
 
 from warmstate.kernels.batch import Batch
 from warmstate.kernels.cpu.backend import CpuBackend
+from warmstate.kernels.cpu.runtime.compiler import Compiler, source_digest
+from warmstate.kernels.cpu.runtime.simd import longs
+from warmstate.kernels.cpu.runtime.stages import Stages
+from warmstate.kernels.cpu.runtime.structs import pack
 from warmstate.kernels.cpu.weights import compact
 from warmstate.kernels.matrix import BLOCK_SIZES, FLOAT_TYPES, QUANTISED_TYPES, Matrix, row_bytes
 from warmstate.kernels.ops import AttentionShape, MemoryShape, Origin
@@ -153,3 +159,37 @@ def test_narrower_vectors_give_the_same_bits(model, processor, features):
     environment = {**os.environ, "NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
     result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert result.stdout.strip() == fingerprint_of_results(model("tiny")), result.stderr
+
+
+class Inner(NamedTuple):
+    small: np.int32
+    flag: bool
+
+
+class Arguments(NamedTuple):
+    scale: float
+    inner: Inner
+    out: int
+
+
+def report(args: Arguments, task: int, scratch: int) -> None:
+    longs(args.out)[task] = np.int64(args.scale * args.inner.small) + 1000 * args.inner.flag
+
+
+def test_a_kernel_reads_its_arguments_by_name_and_refuses_another_kernels():
+    kernel, out = Compiler().kernel(report), np.zeros(2, np.int64)
+    arguments = Arguments(scale=2.5, inner=Inner(small=-4, flag=True), out=out.ctypes.data)
+    call = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)(kernel.address)
+    call(pack(arguments), 1, 0)
+    assert out.tolist() == [0, 990]
+    with pytest.raises(TypeError, match="takes Arguments, not Inner"):
+        Stages().add(kernel, 1, arguments.inner)
+
+
+def test_a_change_in_any_subfolder_outdates_the_compiled_kernels(tmp_path):
+    (tmp_path / "ops").mkdir()
+    digests = set()
+    for text in ("a = 1", "a = 2"):
+        (tmp_path / "ops/helper.py").write_text(text)
+        digests.add(source_digest(tmp_path))
+    assert len(digests) == 2
