@@ -62,12 +62,12 @@ def test_a_slow_step_is_not_taken_for_a_frozen_one(hasty):
     before, worker = restarts(hasty), hasty.children[0]
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(hasty.complete, words(16000), max_tokens=1)
-        deadline = time.monotonic() + 2 * faulty.FROZEN_SECONDS
-        while time.monotonic() < deadline:  # the one step gets a sliver of the processor
+        deadline = time.monotonic() + 1.5 * faulty.FROZEN_SECONDS
+        while time.monotonic() < deadline:  # the one step gets a sixth of the processor
             worker.suspend()
-            time.sleep(0.5)
+            time.sleep(0.42)
             worker.resume()
-            time.sleep(0.015)
+            time.sleep(0.08)
         assert not answer.done()
         assert answer.result()["usage"]["completion_tokens"] == 1
     assert restarts(hasty) == before

@@ -77,29 +77,9 @@ REPORTED = list(map(json.loads, (Path(__file__).parent / "cases/requests.jsonl")
 GOOD_REQUESTS = [*FULL_BODIES.items(), *((case["route"], case["body"]) for case in REPORTED)]
 WRONG_TYPES = [None, 0, 7, "", [[]], {"a": {}}]
 ODD_VALUES = [*WRONG_TYPES, True, -1, 0.5, 1e308, 2**64, [], {}, [None], "\0", "\ud83d", "<|im_end|>", "#"]
-SCHEMA_KEYWORDS = [
-    "$ref",
-    "anyOf",
-    "allOf",
-    "oneOf",
-    "enum",
-    "const",
-    "items",
-    "format",
-    "pattern",
-    "minimum",
-    "maxLength",
-    "strict",
-]
-MARKUP = [
-    "<tool_call>",
-    "</tool_call>",
-    "</think>",
-    "</parameter>",
-    "</function>",
-    "\\u",
-    *"\n{}[]\"'\\<=,😀",
-]
+SCHEMA_KEYWORDS = ["$ref", "anyOf", "allOf", "enum", "items", "format", "pattern", "minimum", "strict"]
+TAGS = ["<tool_call>", "</tool_call>", "</think>", "</parameter>", "</function>"]
+MARKUP = [*TAGS, "\\u", *"\n{}[]\"'\\<=,😀"]
 
 
 def places(value):

@@ -150,6 +150,8 @@ PROSE = [
     f"Write `{xml().replace(chr(10), '')}` to call it.",
     f"For example:\n```xml\n{A}\n```",
     "<function=write>\n</function>\nis the shortest.",
+    "<function=wri<parameter=path>\na",
+    "Hm.\n<function=\n\nwrite>",
     xml_call("other", code=A),
     xml(path="a", code="b").replace("=code", "=path"),
     tagged('{"name": 1}'),

@@ -155,10 +155,10 @@ def test_a_prompts_own_work_does_not_age_it():
     long = rig.add(rig.text(2000))
     while long.remaining > 700:
         rig.step()
-    medium = rig.add(rig.text(200))
+    medium, before = rig.add(rig.text(200)), long.remaining
     while not medium.finish_reason:
         rig.step()
-    assert long.remaining > 600
+    assert before - long.remaining < 64
 
 
 def test_preemption_resumes_from_the_cache():

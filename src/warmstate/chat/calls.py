@@ -192,7 +192,9 @@ class CallScanner:
             self._buffer = ""
         elif reading is None or reading.arguments is None:
             self._after_broken_call |= candidate.sure or isinstance(candidate.dialect, QwenXml)
-            self._say(parsed, reading.end if reading else len(self._buffer))
+            end = reading.end if reading else len(self._buffer)
+            # A bare start that stayed in the buffer would be found again and again.
+            self._say(parsed, end if candidate.has_opener else max(end, candidate.start + 1))
         else:
             self._accept(parsed, candidate, reading.end, reading.arguments)
         return True

@@ -46,7 +46,7 @@ class LocalWorker:
         self._tensors = Tensors(self._model.places)
         self._transfers: Transfers | None = None
         self._runner: Runner
-        self._decoder: Decoder
+        self._decoder: Decoder | None = None
 
     def load(self) -> ModelInfo:
         origin = self._tensors.origin(self._setup.name)
@@ -96,6 +96,7 @@ class LocalWorker:
         self.backend.release([0], [0] if setup.slots else [])
 
     def forward(self, batch: Batch) -> Floats:
+        assert self._decoder is not None
         return self.backend.run(self._decoder.forward, batch)
 
     def run(self, plan: StepPlan) -> StepResult:
@@ -116,5 +117,6 @@ class LocalWorker:
     def close(self) -> None:
         if self._transfers:
             self._transfers.close()
+        self._decoder = None  # it holds the weights, if the backend does not
         self.backend.close()
         self._tensors.close()
