@@ -36,8 +36,8 @@ class CachedModel:
         assert lease is not None, "a lone request always fits"
         reply: list[int] = []
         while len(reply) < count and self.cache.reserve(lease, len(lease.tokens)):
-            for span in self.cache.prepare(lease):  # one row for each checkpoint on the way, and the rest
-                logits = self.run_row(lease, span)
+            for span in self.cache.prepare(lease):  # one for each checkpoint on the way, and the rest
+                logits = self.run_span(lease, span)
             self.cache.commit(lease)
             reply.append(int(logits.argmax()))
             lease.extend(reply[-1:])
@@ -45,7 +45,7 @@ class CachedModel:
         return reply, lease.match.restored
 
     @torch.no_grad()
-    def run_row(self, lease: Lease, span: Span) -> torch.Tensor:
+    def run_span(self, lease: Lease, span: Span) -> torch.Tensor:
         pages, op = torch.from_numpy(lease.pages[: span.stop]).long(), span.op
         past = DynamicCache(config=self.config)
         if span.start > 0:
@@ -60,7 +60,7 @@ class CachedModel:
         tokens = torch.from_numpy(lease.tokens.ids[span.start : span.stop]).long()
         logits = self.model(tokens[None], cache=past, logits_to_keep=1).logits[0, -1]
 
-        # Only the live slot and the row's own pages are ever written.
+        # Only the live slot and the span's own pages are ever written.
         for number, layer in enumerate(self.linear):
             self.conv[op.linear_state_id, number] = past.layers[layer].conv_states[0][0]
             self.ssm[op.linear_state_id, number] = past.layers[layer].recurrent_states[0][0]
