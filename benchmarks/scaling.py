@@ -5,6 +5,7 @@ python -m benchmarks.scaling MODEL
 
 import argparse
 import json
+import statistics
 import time
 from functools import partial
 
@@ -72,7 +73,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("--chat-template")
-    parser.add_argument("--rounds", type=int, default=7, help="the quickest of which counts")
+    parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     options = EngineOptions(chat_template=arguments.chat_template)
     supervisor = Supervisor(find_model(arguments.model, options), options)
@@ -80,12 +81,13 @@ def main():
     supervisor.close()
     for name, (make, count) in SHAPES.items():
         for protocol in PROTOCOLS:
-            rounds = [
-                [seconds_to_prepare(frontend, protocol, make(protocol, size)) for size in (count, 10 * count)]
-                for _ in range(arguments.rounds)
-            ]
-            few, many = map(min, zip(*rounds, strict=True))
-            print(f"{10 * count} {name}, {protocol}: {many * 1000:.0f} ms, {many / few:.1f} times {count}")
+            timed = partial(seconds_to_prepare, frontend, protocol)
+            ratios = []
+            for _ in range(arguments.rounds):
+                # Ten small ones take as long as the large one, so both meet as much of the machine's noise.
+                few = statistics.mean(timed(make(protocol, count)) for _ in range(10))
+                ratios.append(timed(make(protocol, 10 * count)) / few)
+            print(f"{10 * count} {name}, {protocol}: {statistics.median(ratios):.1f} times {count}")
 
 
 if __name__ == "__main__":

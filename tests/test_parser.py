@@ -155,6 +155,7 @@ PROSE = [
     xml_call("other", code=A),
     xml(path="a", code="b").replace("=code", "=path"),
     tagged('{"name": 1}'),
+    tagged('{"name": "wr\n<tool_call>\n<function=write>\n<parameter=ite", "arguments": {}}'),
     tagged('{"name": "write", "args": {"path": "a"}}'),
     tagged('{"name": "write", "arguments": {"path": "a", "path": "b"}}'),
     "Stopped\n" + A[:-40],

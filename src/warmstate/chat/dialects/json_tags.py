@@ -84,10 +84,10 @@ class JsonReader(CallReader):
         self._end: int | None = None
 
     def read(self, text: str, ending: Ending) -> Reading | None:
-        if self.name is None and (header := HEADER.match(text, self._start)):
-            self.name, self._cursor = header[1], header.end()
         if (named := NAME.match(text, self._start)) and named[1] not in self._tools:
             return Reading(named.end(), None)
+        if self.name is None and (header := HEADER.match(text, self._start)):
+            self.name, self._cursor = header[1], header.end()
         while self.name is not None and self._stream(text):
             pass
         self._end = self._end or self._find_end(text)
