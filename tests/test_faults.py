@@ -16,6 +16,7 @@ import pytest
 from tests import faulty
 from tests.capped import bystander, capped
 from tests.servers import Server, cached, wait_until, words
+from warmstate.server.run import DRAIN_SECONDS
 from warmstate.worker import watchdog
 
 TEXT = "/v1/completions"
@@ -105,6 +106,17 @@ def test_sigterm_ends_a_server_whose_worker_is_frozen(model):
         assert "shutting down" in response.read().decode()
         assert server.process.wait(10) == 0
         assert not worker.is_running()
+
+
+def test_sigterm_does_not_wait_for_a_stream_that_nobody_reads(model):
+    with (
+        Server(model("tiny"), *FLAGS) as server,
+        server.http.stream("POST", TEXT, json={"prompt": words(5), **ENDLESS}),
+    ):
+        server.settle()
+        server.process.terminate()
+        assert server.process.wait(DRAIN_SECONDS + 5) == 0
+        assert "Traceback" not in server.log
 
 
 def test_a_server_that_cannot_recover_exits_with_an_error(model, tmp_path):

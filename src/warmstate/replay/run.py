@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 from warmstate.cache import CacheSpec, Match, PrefixCache
 from warmstate.cache.reuse import pool_evidence
@@ -108,7 +109,7 @@ def _run_one(scheduler: Scheduler, traced: TraceRequest, tokens: Ids) -> Match:
     prompt, reply = tokens[: traced.input_length], tokens[traced.input_length :]
     request = Request(TokenList(prompt), len(reply), traced.salt, traced.layout)
     scheduler.add(request)
-    samples = [Sample(token) for token in reply.tolist()]
+    samples = list(map(cache(Sample), reply.tolist()))  # a trace's tokens come in long runs of one id
     # The whole reply but its last token comes at once, and is then run as one chunk.
     for part in (samples[:-1], samples[-1:]):
         if part:

@@ -44,7 +44,7 @@ class _Connection(H11Protocol):
             self._closing = None
 
 
-def http_config(app: ASGIApp, shutdown_seconds: int) -> uvicorn.Config:
+def http_config(app: ASGIApp) -> uvicorn.Config:
     return uvicorn.Config(
         app,
         http=_Connection,
@@ -53,5 +53,4 @@ def http_config(app: ASGIApp, shutdown_seconds: int) -> uvicorn.Config:
         log_level="warning",
         lifespan="off",
         timeout_keep_alive=IDLE_SECONDS,
-        timeout_graceful_shutdown=shutdown_seconds,
     )

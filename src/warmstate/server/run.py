@@ -20,6 +20,7 @@ from warmstate.server.listener import cannot_listen
 log = logging.getLogger("warmstate")
 
 DRAIN_SECONDS = 10
+LAST_WORDS_SECONDS = 1  # for sending the errors of requests that did not finish
 EXIT_SECONDS = 25  # the drain, the engine's flush, and a little more
 
 
@@ -46,6 +47,9 @@ class _Server(uvicorn.Server):
         draining = asyncio.ensure_future(super().shutdown(sockets))
         await asyncio.wait([draining], timeout=DRAIN_SECONDS)
         await asyncio.to_thread(self._service.close)  # those left get an error that says why
+        await asyncio.wait([draining], timeout=LAST_WORDS_SECONDS)
+        for connection in list(self.server_state.connections):  # their clients neither read nor send
+            connection.transport.abort()
         await draining
 
 
@@ -61,7 +65,7 @@ def serve(listener: socket.socket, frontend: Frontend, options: ServerOptions) -
         listener.listen(2048)
     except OSError as error:  # someone took it while the model was loading
         raise cannot_listen(host, port, error) from error
-    config = http_config(make_app(frontend, options), DRAIN_SECONDS + 5)
+    config = http_config(make_app(frontend, options))
     log.info("serving %s at http://%s:%d", options.model_name, f"[{host}]" if ":" in host else host, port)
     _Server(config, frontend).run([listener])
     if frontend.service.failure:
