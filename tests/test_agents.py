@@ -163,6 +163,7 @@ AGENTS = {"claude": claude_code, "codex": codex, "opencode": opencode}
 def test_a_coding_agent(reciter, tmp_path, program):
     if not os.environ.get("WARMSTATE_TEST_AGENTS"):
         pytest.skip("runs the installed agents only on request: see docs/clients.md")
+    assert shutil.which(program), f"{program} is not on the PATH"
     work, home = tmp_path / "work", tmp_path / "home"
     work.mkdir()
     home.mkdir()
