@@ -47,6 +47,7 @@ class _TagsAsText:
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, stop_tokens: list[int]) -> None:
         self.size = max(vocab_size, tokenizer.size)
+        self.mask_words = -(-self.size // 32)
         self._tokenizer, self._stop_tokens = tokenizer, stop_tokens
         self._built: LLTokenizer | None = None
         self._lock = threading.Lock()
@@ -97,7 +98,7 @@ class Constraint:
     def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
         self._vocabulary = vocabulary.build()
         self._compiled = vocabulary.compile(grammar)
-        self._mask_bytes = 4 * -(-vocabulary.size // 32)
+        self._no_tokens = bytes(4 * vocabulary.mask_words)
 
     @cached_property
     def _matcher(self) -> LLMatcher:
@@ -124,7 +125,7 @@ class Constraint:
         self._compiled.step(partial(self._matcher.consume_token, token), 0.0, False)
 
     def allowed(self) -> NDArray[np.int32]:
-        mask = self._compiled.step(self._matcher.compute_bitmask, MASK_SECONDS, bytes(self._mask_bytes))
+        mask = self._compiled.step(self._matcher.compute_bitmask, MASK_SECONDS, self._no_tokens)
         return np.frombuffer(mask, np.int32)
 
     def _after(self, text: str) -> LLMatcher:

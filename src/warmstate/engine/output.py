@@ -20,7 +20,7 @@ class Output:
         """Compiles the grammars, so call it off the engine's thread."""
         self._job = job
         self._tokenizer = assets.tokenizer
-        self._mask_words = -(-assets.vocabulary.size // 32)
+        self._mask_words = assets.vocabulary.mask_words
         model_stops = () if job.ignore_eos and not job.grammar else assets.stop_tokens
         self.stop_tokens = frozenset((*model_stops, *job.stop_tokens))
         self.is_over = False  # by a stop string, or after the only call that was allowed
