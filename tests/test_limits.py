@@ -149,5 +149,7 @@ def test_a_body_that_comes_slowly_but_steadily_is_read(hasty):
 )
 def test_without_a_key_a_foreign_page_gets_403(plain, origin, host, status):
     headers = {"origin": origin} | ({"host": host} if host else {})
-    assert plain.http.post(TEXT, json={"prompt": "a", "max_tokens": 1}, headers=headers).status_code == status
-    assert plain.http.get("/v1/cache", headers=headers).status_code == status
+    with capped(plain), bystander(plain):
+        posted = plain.http.post(TEXT, json={"prompt": "a", "max_tokens": 1}, headers=headers)
+        assert posted.status_code == status
+        assert plain.http.get("/v1/cache", headers=headers).status_code == status
