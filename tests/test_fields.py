@@ -65,7 +65,7 @@ def test_the_reported_requests_get_the_right_answers(server):
 FORMATS = [
     ({"grammar": 'root ::= ("yes" | "no") "!"'}, "(yes|no)!"),
     ({"guided_grammar": "root ::= [0-9]{3}"}, "[0-9]{3}"),
-    ({"guided_regex": r"\d{2}/x"}, r"\d{2}/x"),
+    ({"guided_regex": r"\d{2}/x"}, "[0-9]{2}/x"),
     ({"guided_choice": ["red", "a\nb"]}, "red|a\nb"),
     ({"structured_outputs": {"choice": ["red"]}}, "red"),
     ({"structured_outputs": {"regex": "a|b"}}, "a|b"),

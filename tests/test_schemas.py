@@ -258,3 +258,9 @@ GBNF = [
 def test_grammars_in_gbnf_and_lark(vocabulary, source, good, bad):
     constraint = Constraint(vocabulary, grammar.for_text(read_output_format({"grammar": source})).reply)
     assert constraint.admits(good) and not constraint.admits(bad)
+
+
+@pytest.mark.parametrize("pattern", [r"\d\d", r"[\d.]+"])
+def test_a_digit_in_a_regular_expression_is_0_to_9(vocabulary, pattern):
+    constraint = Constraint(vocabulary, grammar.for_text(read_output_format({"guided_regex": pattern})).reply)
+    assert constraint.admits("42") and not constraint.admits("4\u0b69")

@@ -141,7 +141,7 @@ def _formatted(wanted: OutputFormat, dropped: list[DroppedKeyword]) -> str:
     elif wanted.kind == "choice":
         rule = " | ".join(map(dump, wanted.value))
     elif wanted.kind == "regex":
-        rule = f"/(?:{regex_to_lark(wanted.value)})/"
+        rule = f"/(?:{regex_to_lark(wanted.value, use_ascii='d')})/"  # or \d allows every script's digits
     else:
         rule = f"%lark {{\n{_as_lark(wanted)}\n}}"
     dropped += schemas.dropped
