@@ -35,8 +35,9 @@ class FakeWorker:
         self.kv, self.states = {}, {}
         self.disk = {} if disk is None else disk
         self.transfers = []
+        self.journal = []
         self.step_faults = step_faults
-        self.runner = Runner(self.forward, spec.page_size, VOCABULARY)
+        self.runner = Runner(self, spec.page_size, VOCABULARY)
 
     def index(self, pages, position):
         size = self.spec.page_size
@@ -50,10 +51,11 @@ class FakeWorker:
                 self.kv.pop(extent * self.spec.extent_tokens + offset, None)
         self.transfers += [(self.load, load) for load in plan.loads]
         self.transfers += [(self.store, store) for store in plan.stores]
-        for span in (span for chunk in plan.chunks for span in chunk.spans):
+        for span in (span for chunk in plan.chunks + plan.replays for span in chunk.spans):
             if self.random.random() < self.restore_failures:
                 span.op.restore_src_slot_id = NO_SLOT
         result = self.runner.run(plan)
+        result.forward_seconds = self.random.uniform(1, 1.2)  # so that a seed decides what is drafted
         # The runner would fail the request and go on, but a broken rule must end the run.
         assert result.fault in (None, INJECTED_FAULT), result.fault
         # Transfers take effect some steps later, so memory that was not held for them is caught.
@@ -64,6 +66,7 @@ class FakeWorker:
 
     def forward(self, batch):
         values = {}
+        self.journal = [int(batch.tokens[row]) for row in batch.draft_rows]
         # Sequences of one step must not depend on each other.
         for sequence in self.random.sample(batch.sequences, len(batch.sequences)):
             values |= self.run_sequence(batch, sequence)
@@ -86,8 +89,20 @@ class FakeWorker:
                 token = int(batch.tokens[row])
                 prefix = values[row] = roll(prefix, token)
                 self.kv[int(batch.kv_indices[row])] = (token, prefix)
-            self.states[span.slot] = prefix
+            if span.slot != NO_SLOT:
+                self.states[span.slot] = prefix
         return values
+
+    def replay(self, batch, journal_rows):
+        """From the journal alone, as the backends do."""
+        for sequence, first in zip(batch.sequences, journal_rows, strict=True):
+            for span in sequence.spans if self.spec.state_bytes else ():
+                state = self.states[span.source]
+                for row in range(span.first_row, span.end_row):
+                    state = roll(state, self.journal[first + row - sequence.first_row])
+                self.states[span.slot] = state
+            if self.random.random() < self.step_faults:
+                raise RuntimeError(INJECTED_FAULT)
 
     def store(self, transfer):
         for path in transfer.delete:

@@ -12,9 +12,11 @@ from concurrent.futures import ProcessPoolExecutor
 from tqdm import tqdm
 
 from tests.fake_worker import INJECTED_FAULT, VOCABULARY, FakeWorker, true_continuation
+from tests.proposers import ERROR_RATES, Oracle
 from warmstate.cache import CacheSpec, Keep, PrefixCache, PromptLayout, accounts
 from warmstate.cache.audit import audit
 from warmstate.cache.tokens import TokenList
+from warmstate.drafts.drafter import Drafter
 from warmstate.scheduler.disk import DiskTier
 from warmstate.scheduler.request import Request
 from warmstate.scheduler.scheduler import Scheduler
@@ -46,12 +48,20 @@ class Simulation:
             for name in index.sweep() + index.shrink():
                 del self.files[name.path]
             self.disk = DiskTier(self.cache, index)
-        self.scheduler = Scheduler(self.cache, pick.choice([3, 16, 64, 512]), pick.choice([2, 8]), self.disk)
+        oracles = [Oracle(kind, self.future, VOCABULARY, pick.random()) for kind in ERROR_RATES]
+        drafter = pick.choice([None, Drafter(), *oracles])
+        step_tokens, max_running = pick.choice([3, 16, 64, 512]), pick.choice([2, 8])
+        self.scheduler = Scheduler(self.cache, step_tokens, max_running, self.disk, drafter)
         self.worker = FakeWorker(
             self.spec, pick.random(), pick.choice([0, 0.03]), self.files, 0.05, pick.choice([0, 0.01])
         )
         for request in self.active:
             self.scheduler.take_over(request)
+
+    def future(self, tokens):
+        return next(
+            whole[len(tokens) :] for request, whole in self.active.items() if request.tokens is tokens
+        )
 
     def listing(self):
         sizes = []
@@ -121,6 +131,8 @@ class Simulation:
             self.history.append(got)
             self.counts[request.finish_reason] += 1
             self.counts["hits"] += bool(request.match and request.match.restored)
+            self.counts["accepted_drafts"] += request.accepted_tokens
+            self.counts["rejected_drafts"] += request.drafted_tokens - request.accepted_tokens
             self.counts["disk_hits"] += request.from_disk
 
     def run(self, steps):

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.fake_worker import FakeWorker
 from tests.simulation import simulate
 from warmstate.cache.checkpoints import CheckpointTable
 from warmstate.cache.prefix_cache import PrefixCache
@@ -15,6 +16,7 @@ def test_seeded_simulation_passes_and_reaches_every_fault():
     for event in (
         *("hits", "abort", "preemptions", "failed_restores", "evicted_checkpoints", "skipped_saves_no_slot"),
         *("disk_hits", "disk_errors", "prewarm_used_tokens", "prewarm_wasted_tokens", "pauses", "error"),
+        *("accepted_drafts", "rejected_drafts"),
     ):
         assert counts[event] > 0, event
 
@@ -55,9 +57,26 @@ def drop_hold_for_disk(monkeypatch):
     monkeypatch.setattr(PrefixCache, "unhold", lambda self, checkpoint: None)
 
 
+def drop_replay(monkeypatch):
+    monkeypatch.setattr(FakeWorker, "replay", lambda self, batch, journal_rows: None)
+
+
+def drop_scratch_state(monkeypatch):
+    """Drafts run in the live slot."""
+    span = batch.BatchSpan
+    monkeypatch.setattr(
+        batch,
+        "BatchSpan",
+        lambda first, end, slot, source: span(first, end, source if slot < 0 else slot, source),
+    )
+
+
 @pytest.mark.parametrize(
     "sabotage",
-    [drop_restore, drop_restore_check, drop_page_changes, drop_pin, drop_cold_bit, drop_hold_for_disk],
+    [
+        *(drop_restore, drop_restore_check, drop_page_changes, drop_pin, drop_cold_bit, drop_hold_for_disk),
+        *(drop_replay, drop_scratch_state),
+    ],
 )
 def test_simulation_notices_a_missing_safeguard(sabotage, monkeypatch):
     sabotage(monkeypatch)

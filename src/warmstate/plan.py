@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from warmstate.sampling import Sampling
 
 NO_SLOT = -1
+MAX_DRAFTS = 31  # of one sequence in a step
+MAX_STEP_DRAFTS = 64  # of all of them
 
 Mask = NDArray[np.int32]  # one bit a token of the vocabulary
 
@@ -58,8 +60,10 @@ class Chunk:
     tokens: NDArray[np.int32]
     positions: NDArray[np.int32]  # for rotary embeddings; where the KV goes is for the spans to say
     spans: list[Span]  # consecutive, each starting from the state that the one before saved
-    output_rows: tuple[int, ...] = ()  # the rows, counted within the chunk, after which a token is sampled
-    masks: tuple[Mask | None, ...] = ()  # for each output row: the tokens allowed, or None for any
+    output_rows: tuple[int, ...] = ()  # those that need logits; a token is sampled after the last
+    mask: Mask | None = None  # the tokens allowed there, or None for any
+    drafts: tuple[int, ...] = ()  # guesses at the next tokens: they run too, but change no state slot
+    head_drafts: int = 0  # instead, the worker drafts so many with the model's own head
     new_sequence: NewSequence | None = None
     page_change: PageChange | None = None
 
@@ -70,6 +74,14 @@ class Chunk:
     @property
     def stop(self) -> int:
         return self.spans[-1].stop
+
+
+@dataclass(slots=True)
+class Check:
+    """The sequence's last sample was its next draft, so the logits after that draft are good to sample."""
+
+    sequence: int
+    mask: Mask | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +108,11 @@ class Transfer:
 
 @dataclass(slots=True)
 class StepPlan:
+    """It has chunks, checks or replays, and only one of the three. The last two follow chunks with drafts."""
+
     chunks: list[Chunk] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    replays: list[Chunk] = field(default_factory=list)  # accepted drafts, to go from journal to state
     ended_sequences: list[int] = field(default_factory=list)
     loads: list[Transfer] = field(default_factory=list)
     stores: list[Transfer] = field(default_factory=list)
@@ -122,15 +138,19 @@ class TransferResult:
 
 @dataclass(slots=True)
 class ChunkResult:
-    samples: list[Sample] = field(default_factory=list)  # one for each output row
+    samples: list[Sample] = field(default_factory=list)  # a worker gives one; a trace, its whole reply
+    drafts: tuple[int, ...] = ()  # that ran
+    are_from_head: bool = False
     unrestored_span: int | None = None  # the first that had no state to start from: the chunk did not run
     error: str | None = None  # the chunk ran, but no token could be sampled
 
 
 @dataclass(slots=True)
 class StepResult:
-    chunks: list[ChunkResult] = field(default_factory=list)  # in the plan's order
+    chunks: list[ChunkResult] = field(default_factory=list)  # one for each chunk, check or replay
     fault: str | None = None  # the forward pass raised this, so no chunk's pages or slots can be trusted
     transfers: list[TransferResult] = field(default_factory=list)  # those that ended since the last step
     state_copies: int = 0
     seconds: float = 0.0
+    forward_seconds: float = 0.0  # of those, in the forward pass or the replay
+    head_pass_seconds: float | None = None  # and for each draft of the head

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from warmstate.cache.tokens import Ids
 
 RUNGS = (32, 128, 512)
@@ -85,9 +87,10 @@ class DefaultPlacement:
         for position in range(start - start % RUNGS[0] + RUNGS[0], stop + 1, RUNGS[0]):
             if not rung_has_expired(position, stop):
                 yield Proposal(position, Kind.LADDER if position % STRIDE else Kind.STRIDE)
-        opener = layout.call_opener
-        if opener and tuple(tokens[stop - len(opener) : stop].tolist()) == opener:
-            yield Proposal(stop, Kind.TOOL_CALL)
+        if opener := layout.call_opener:
+            for end in (start + 1 + np.flatnonzero(tokens[start:stop] == opener[-1])).tolist():
+                if tuple(tokens[end - len(opener) : end].tolist()) == opener:
+                    yield Proposal(end, Kind.TOOL_CALL)
 
 
 def rung_has_expired(position: int, end: int) -> bool:

@@ -114,6 +114,14 @@ class PrefixCache:
         # A whole extent at a time, so that sequences which decode together do not interleave their pages.
         return length <= self.spec.max_tokens and self._grow(lease, length + self.spec.extent_tokens - 1, 0)
 
+    def reserve_free(self, lease: Lease, length: int) -> int:
+        """Like `reserve`, but evicts nothing. Returns how many tokens the lease then has pages for."""
+        if length > len(lease.pages) * self.spec.page_size:
+            pages = self._missing_pages(lease, length + self.spec.extent_tokens - 1)
+            if self.allocator.fits(pages, 0):
+                lease.pages = np.concatenate([lease.pages, self.allocator.take_pages(pages)])
+        return len(lease.pages) * self.spec.page_size
+
     def propose(self, lease: Lease, position: int, kind: Kind) -> None:
         """Ask for a checkpoint at a position, or the page boundary before it, if that is still ahead."""
         position -= position % self.spec.page_size
@@ -240,8 +248,11 @@ class PrefixCache:
         self.tree.dec_lock_ref(lease.last_node)
         self.evictor.consider_path(lease.last_node)
 
+    def _missing_pages(self, lease: Lease, length: int) -> int:
+        return -(-min(length, self.spec.max_tokens) // self.spec.page_size) - len(lease.pages)
+
     def _grow(self, lease: Lease, length: int, slots: int) -> bool:
-        pages = -(-min(length, self.spec.max_tokens) // self.spec.page_size) - len(lease.pages)
+        pages = self._missing_pages(lease, length)
         worth = math.inf
         if lease.prewarm:
             cohort = cohort_of(Kind.PREWARM, lease.lineage)

@@ -128,6 +128,9 @@ class Constraint:
         mask = self._compiled.step(self._matcher.compute_bitmask, MASK_SECONDS, self._no_tokens)
         return np.frombuffer(mask, np.int32)
 
+    def forced(self) -> list[int]:
+        return self._compiled.step(self._matcher.compute_ff_tokens, 0.0, [])
+
     def _after(self, text: str) -> LLMatcher:
         matcher = self._compiled.start()
         tokens = self._vocabulary.greedy_tokenize(text)

@@ -39,6 +39,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--step-tokens", **number, help="prompt tokens in one step; default: 512")
     add("--max-running", **number, help="requests in one step; default: 32")
     add("--max-queue", **number, help="requests that may wait beyond those; default: 256")
+    add("--no-drafts", dest="drafts", action="store_false", help="make one token a step, and guess none")
     add("--chat-template", metavar="FILE", help="a Jinja template to use in place of the model's")
     add("--preserve-thinking", action="store_true", help="keep earlier reasoning in the prompt")
     add(

@@ -1,7 +1,5 @@
 """One job inside the engine: its request, the text that its tokens make, and whom to tell."""
 
-from collections.abc import Sequence
-
 from warmstate.cache import Match
 from warmstate.cache.tokens import TokenList
 from warmstate.engine.assets import Assets
@@ -39,17 +37,6 @@ class Client:
         """False if a commit broke off before its tokens, or the request's end, were read."""
         return self.request.finish_reason is None and self._tokens_read == self.request.generated
 
-    def read(self, samples: Sequence[Sample], scheduler: Scheduler) -> list[Update]:
-        """An update for each new token. Also tells the scheduler to stop, or what may come next."""
-        self._tokens_read += len(samples)
-        updates = []
-        for sample in samples[:-1]:
-            updates.append(self._read_one(sample, None, scheduler))
-            if updates[-1].finish_reason:
-                return updates
-        last = samples[-1] if samples else None
-        return [*updates, self._read_one(last, self.request.finish_reason, scheduler)]
-
     def early_update(self) -> Update | None:
         """Once a long prompt's first chunk has run, its reuse is certain, and worth telling."""
         request = self.request
@@ -58,15 +45,19 @@ class Client:
         self._told_reuse = True
         return Update(match=request.match or Match(), from_disk=request.from_disk)
 
-    def _read_one(self, sample: Sample | None, finish_reason: str | None, scheduler: Scheduler) -> Update:
+    def read(self, sample: Sample | None, scheduler: Scheduler) -> Update:
+        """Also tells the scheduler to stop, or what may come next."""
+        self._tokens_read += sample is not None
         request = self.request
+        finish_reason = request.finish_reason
         output = self._output
         error = request.error
         parsed = output.push(sample.token if sample else None, finish_reason)
         if output.is_over:
             finish_reason = "stop"
         elif finish_reason is None:
-            scheduler.constrain(request, output.allowed())
+            allowed = output.allowed()
+            scheduler.constrain(request, allowed, output.forced() if scheduler.drafting.drafter else ())
             if output.error:
                 finish_reason = "error"
                 error = f"the grammar cannot be enforced: {output.error}"
@@ -82,4 +73,6 @@ class Client:
             error=error,
             is_grammar_error=output.error is not None,
             in_text=output.in_text,
+            accepted_drafts=request.accepted_tokens,
+            rejected_drafts=request.drafted_tokens - request.accepted_tokens,
         )

@@ -58,6 +58,8 @@ class Update:
     error: str | None = None
     is_grammar_error: bool = False
     in_text: bool = False  # the token belongs to the answer's text
+    accepted_drafts: int = 0  # so far
+    rejected_drafts: int = 0
 
     @property
     def is_early(self) -> bool:

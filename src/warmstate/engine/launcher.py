@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from warmstate.cache import CacheSpec, PrefixCache
+from warmstate.drafts.drafter import Drafter
 from warmstate.engine.core import Core
 from warmstate.engine.footprint import cache_spec, check_fit
 from warmstate.engine.jobs import Limits
@@ -67,7 +68,8 @@ class Launcher:
         disk = None
         if self._disk:
             disk = DiskTier(cache, self._disk.tidy(info.fingerprint, parse_size(options.cache_disk)))
-        return Core(Scheduler(cache, options.step_tokens, options.max_running, disk), self._worker)
+        drafter = Drafter() if options.drafts else None
+        return Core(Scheduler(cache, options.step_tokens, options.max_running, disk, drafter), self._worker)
 
     def interrupt(self) -> None:
         """From any thread."""

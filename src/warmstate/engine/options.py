@@ -25,6 +25,7 @@ class EngineOptions:
     quantize: str | None = None
     prefix_cache: bool = True
     prewarm: bool = True
+    drafts: bool = True
     preserve_thinking: bool = False
     trust_special_tokens: bool = False
     chat_template: str | Path | None = None  # a file

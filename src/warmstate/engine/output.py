@@ -100,6 +100,14 @@ class Output:
             return going_on if going_on.any() else mask
         return mask
 
+    def forced(self) -> list[int]:
+        """After `allowed`: the next tokens, as far as there is only one text that they can spell."""
+        if self._forced:
+            return self._forced
+        if self._reply:
+            return self._reply.forced()
+        return self._call.forced() if self._call and self._in_constrained_call else []
+
     def _advance(self, token: int) -> None:
         self._forced = self._forced[1:]
         if self._reply:

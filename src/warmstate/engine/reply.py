@@ -79,6 +79,8 @@ class Reply:
                 reasoning_tokens=self._reasoning_tokens,
                 cache=self._report,
                 dropped_keywords=self._dropped,
+                accepted_drafts=update.accepted_drafts,
+                rejected_drafts=update.rejected_drafts,
             )
         calls, pieces = tuple(parsed.calls), tuple(parsed.call_deltas)
         return Delta(parsed.text, parsed.reasoning, calls, logprob, self._report, completion, pieces)

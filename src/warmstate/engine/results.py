@@ -1,6 +1,6 @@
 """What a request returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from warmstate.cache import Match
@@ -45,6 +45,9 @@ class Completion:
     reasoning_tokens: int
     cache: CacheReport
     dropped_keywords: tuple[DroppedKeyword, ...] = ()  # of schemas, which were not enforced
+    # They depend on the machine's timing, and the answer does not depend on them.
+    accepted_drafts: int = field(default=0, compare=False)
+    rejected_drafts: int = field(default=0, compare=False)
 
     @property
     def prompt_tokens(self) -> int:

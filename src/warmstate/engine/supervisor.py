@@ -198,10 +198,13 @@ class Supervisor:
 
     def _step(self) -> float:
         """Returns how long the thread may sleep."""
-        step = self._core.step()
-        self._fruitless_starts = 0
-        for progress in step.progress:
-            self._read(progress)
+        while True:
+            step = self._core.step()
+            self._fruitless_starts = 0
+            for progress in step.progress:
+                self._read(progress)
+            if not self._scheduler.is_checking:  # checks take no time, so their tokens go out together
+                break
         for request in self._scheduler.running:
             client = self._clients.get(request)
             if client and (update := client.early_update()):
@@ -214,17 +217,16 @@ class Supervisor:
     def _read(self, progress: Progress) -> None:
         request = progress.request
         client = self._clients[request]
+        (sample,) = progress.samples or (None,)
         try:
-            updates = client.read(progress.samples, self._scheduler)
+            update = client.read(sample, self._scheduler)
         except Exception as error:
             log.exception("a reply could not be read")
-            updates = [
-                Update(finish_reason="error", error=f"the reply could not be read: {first_line(error)}")
-            ]
+            update = Update(finish_reason="error", error=f"the reply could not be read: {first_line(error)}")
             self._scheduler.finish(request, "abort")
-        if updates[-1].finish_reason:
+        if update.finish_reason:
             self._forget(request)
-        self._outbox += [(client, update) for update in updates]
+        self._outbox.append((client, update))
 
     def _publish(self) -> None:
         """The snapshot goes first, so that whoever has an answer also finds it counted."""

@@ -14,12 +14,15 @@ class BatchSpan(NamedTuple):
 
     first_row: int
     end_row: int
-    slot: int
+    slot: int  # NO_SLOT for drafts, which run on a copy that is thrown away
     source: int  # the slot itself if it goes on from what it holds, and NO_SLOT if from zeros
+
+    def shifted(self, rows: int) -> "BatchSpan":
+        return self._replace(first_row=self.first_row + rows, end_row=self.end_row + rows)
 
 
 class SequenceRows(NamedTuple):
-    """One sequence's rows, which are its tokens [start, stop)."""
+    """One sequence's rows, which are its tokens [start, stop), drafts included."""
 
     first_row: int
     start: int
@@ -39,6 +42,9 @@ class Batch:
         """No chunk may have an `unrestorable_span`."""
         self.sequences: list[SequenceRows] = []
         self.output_rows: list[int] = []  # those that need logits
+        self.draft_rows: list[int] = []  # their recurrent inputs go to the journal, in this order
+        tokens = []
+        positions = []
         first_row = 0
         for chunk, pages in zip(chunks, page_tables, strict=True):
             shift = first_row - chunk.start
@@ -46,11 +52,21 @@ class Batch:
                 BatchSpan(span.start + shift, span.stop + shift, span.op.linear_state_id, initial_state(span))
                 for span in chunk.spans
             ]
-            self.sequences.append(SequenceRows(first_row, chunk.start, chunk.stop, pages, spans))
+            tokens.append(chunk.tokens)
+            positions.append(chunk.positions)
             self.output_rows += [first_row + row for row in chunk.output_rows]
-            first_row += len(chunk.tokens)
-        self.tokens = np.concatenate([chunk.tokens for chunk in chunks])
-        self.positions = np.concatenate([chunk.positions for chunk in chunks])
+            drafts = len(chunk.drafts)
+            if drafts:
+                last = spans[-1]
+                spans.append(BatchSpan(last.end_row, last.end_row + drafts, NO_SLOT, source=last.slot))
+                tokens.append(np.array(chunk.drafts, np.int32))
+                positions.append(chunk.positions[-1] + np.arange(1, drafts + 1, dtype=np.int32))
+                self.output_rows += range(last.end_row, last.end_row + drafts)
+                self.draft_rows += range(last.end_row, last.end_row + drafts)
+            self.sequences.append(SequenceRows(first_row, chunk.start, chunk.stop + drafts, pages, spans))
+            first_row = spans[-1].end_row
+        self.tokens = np.concatenate(tokens)
+        self.positions = np.concatenate(positions)
         self.kv_indices = np.concatenate(
             [token_indices(each.pages, page_size, each.start, each.stop) for each in self.sequences]
         )

@@ -187,6 +187,12 @@ class Backend(Ops, Protocol):
     def run(self, forward: Callable[[], Tensor], batch: Batch) -> Floats:
         """The logits of the batch's output rows. They are valid until the next call."""
 
+    def replay(self, batch: Batch, journal_rows: Sequence[int]) -> None:
+        """Runs only the recurrences, on the inputs that the last `run` kept of its drafts.
+
+        Each sequence's rows are consecutive there, and `journal_rows` has the first of each.
+        """
+
     def progress(self) -> int:
         """A number that keeps changing while a step gets on, in Python or in kernels. For any thread."""
 

@@ -6,7 +6,7 @@ from itertools import count
 import numpy as np
 
 from warmstate.cache.tokens import Ids, common_length
-from warmstate.plan import Chunk, NewSequence, PageChange, Span
+from warmstate.plan import Check, Chunk, NewSequence, PageChange, Span
 from warmstate.scheduler.request import Request
 
 
@@ -39,13 +39,16 @@ class ChunkMaker:
         chunk = Chunk(known.sequence, tokens[start:stop], positions, spans, new_sequence=new_sequence)
         if stop == len(tokens) and request.max_tokens:
             chunk.output_rows = (stop - start - 1,)
-            chunk.masks = (request.allowed,)
+            chunk.mask = request.allowed
         pages = request.lease.pages
         if pages is not known.pages:  # a lease's page table is replaced, never changed in place
             kept = common_length(known.pages, pages)
             chunk.page_change = PageChange(kept, pages[kept:])
             known.pages = pages
         return chunk
+
+    def check(self, request: Request) -> Check:
+        return Check(self._known[request].sequence, request.allowed)
 
     def end(self, request: Request) -> None:
         """It has lost its lease. If it runs again, it is a new sequence."""

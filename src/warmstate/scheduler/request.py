@@ -3,6 +3,7 @@
 Once it has been added, only the scheduler changes it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from warmstate.cache import Lease, Match, PromptLayout
@@ -21,6 +22,7 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     allowed: Mask | None = None  # the next token's grammar mask
     prewarm: bool = False
+    forced: Sequence[int] = ()  # the next tokens, where a grammar leaves no other text
 
     prompt_length: int = field(init=False)
     arrival: int = 0  # in tokens that the scheduler had computed by then
@@ -32,6 +34,10 @@ class Request:
     match: Match | None = None  # what the prompt got from the cache
     from_disk: bool = False
     computed_tokens: int = 0
+    drafts: tuple[int, ...] = ()  # that have run, and that no sample has been compared with yet
+    follows_draft: bool = False  # its last token is a draft that has run, so the next needs only a check
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     finish_reason: str | None = None  # stop, length, abort or error
     error: str | None = None
 
@@ -41,6 +47,10 @@ class Request:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    def longest(self, cache_tokens: int) -> int:
+        """The length at which it ends. Its last token is never run, and so needs no page."""
+        return min(self.prompt_length + self.max_tokens, cache_tokens + 1)
 
     @property
     def remaining(self) -> int:

@@ -7,10 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from warmstate.cache import Lease, PrefixCache
+from warmstate.drafts.drafter import Drafter
 from warmstate.plan import ChunkResult, Mask, Sample, StepPlan, StepResult
 from warmstate.scheduler import prewarm
 from warmstate.scheduler.chunks import ChunkMaker
 from warmstate.scheduler.disk import DiskTier
+from warmstate.scheduler.drafting import Drafting
 from warmstate.scheduler.request import Request
 from warmstate.scheduler.waiting import WaitingQueue, prefill_order
 
@@ -29,8 +31,14 @@ class Scheduler:
     """Call `schedule` and `commit` by turns. The other methods may come at any time."""
 
     def __init__(
-        self, cache: PrefixCache, step_tokens: int = 512, max_running: int = 32, disk: DiskTier | None = None
+        self,
+        cache: PrefixCache,
+        step_tokens: int = 512,
+        max_running: int = 32,
+        disk: DiskTier | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
+        self.drafting = Drafting(cache, drafter)
         self.cache = cache
         self.disk = disk
         self.running: list[Request] = []
@@ -39,6 +47,7 @@ class Scheduler:
         self._step_tokens = step_tokens
         self._max_running = max_running
         self._chunks = ChunkMaker()
+        self._plan = StepPlan()
         self._in_step: list[Request] = []
         self._prewarming: Request | None = None
         self._work_done = 0
@@ -52,6 +61,10 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return self.has_requests or bool(self.prewarms or self._prewarming or (self.disk and self.disk.busy))
+
+    @property
+    def is_checking(self) -> bool:
+        return bool(self.drafting.checking)
 
     def add(self, request: Request) -> None:
         request.arrival = self._work_done
@@ -67,9 +80,10 @@ class Scheduler:
             request.match = None
         self.add(request)
 
-    def constrain(self, request: Request, allowed: Mask | None) -> None:
-        """Sets which tokens may come next."""
+    def constrain(self, request: Request, allowed: Mask | None, forced: Sequence[int] = ()) -> None:
+        """Sets which tokens may come next, and those that probably must."""
         request.allowed = allowed
+        request.forced = forced
 
     def pause(self, request: Request) -> None:
         """It gives up its place and its memory until `resume`, and keeps its work as if preempted."""
@@ -90,23 +104,11 @@ class Scheduler:
             self._settle(request)
 
     def schedule(self, now: float = 0.0) -> StepPlan:
-        plan = StepPlan()
-        self.cache.set_time(now)
-        if self.disk:
-            self.disk.set_time(now)
-        if self.has_requests:
-            self._last_busy = now
-            self._pause_prewarm()
-            self._make_room_to_decode()
-            self._admit(plan)
-            self._fill(plan)
-        elif now - self._last_busy >= prewarm.IDLE_SECONDS:
-            self._prewarm(plan)
-            if self.cache.enabled and not plan.chunks:
-                plan.spare_slots = self.cache.allocator.add_spare_slot()
-        # A request that waits for memory comes before writes that have not begun.
-        if self.disk and (plan.chunks or not self.has_requests):
-            self.disk.start_store(plan)
+        plan = self._plan = StepPlan()
+        if self.is_checking:
+            self._check_or_replay(plan)
+        else:
+            self._plan_work(plan, now)
         plan.release_extents, plan.release_slots = self.cache.allocator.trim(self.cache.spec.budget_bytes)
         plan.ended_sequences = self._chunks.take_ended()
         return plan
@@ -131,11 +133,13 @@ class Scheduler:
                 progress.append(Progress(request, taken))
             if not request.prewarm:
                 self._last_busy = now
+        self.drafting.end_step(self._plan, result)
         for request in stepped:
             self._settle(request)
         self.cache.counts["state_copies"] += result.state_copies
         if self.disk:
-            self.disk.record_step(self._work_done - work_before, result.seconds)
+            if self._plan.chunks:
+                self.disk.record_step(self._work_done - work_before, result.seconds)
             for transfer in result.transfers:
                 self._short_of_memory = False
                 if loaded := self.disk.finish(transfer):
@@ -153,6 +157,24 @@ class Scheduler:
         self.prewarms.clear("")
         if self.disk:
             self.disk.flushing = True
+
+    def _plan_work(self, plan: StepPlan, now: float) -> None:
+        self.cache.set_time(now)
+        if self.disk:
+            self.disk.set_time(now)
+        if self.has_requests:
+            self._last_busy = now
+            self._pause_prewarm()
+            self._make_room_to_decode()
+            self._admit(plan)
+            self._fill(plan)
+        elif now - self._last_busy >= prewarm.IDLE_SECONDS:
+            self._prewarm(plan)
+            if self.cache.enabled and not plan.chunks:
+                plan.spare_slots = self.cache.allocator.add_spare_slot()
+        # A request that waits for memory comes before writes that have not begun.
+        if self.disk and (plan.chunks or not self.has_requests):
+            self.disk.start_store(plan)
 
     def _make_room_to_decode(self) -> None:
         for request in list(self.running):
@@ -196,13 +218,29 @@ class Scheduler:
         if suspect := next((request for request in ready if request.suspect), None):
             ready = [suspect]
         decoding = [request for request in ready if request.generated and request.remaining == 1]
+        # A step with prompt tokens is busy multiplying, so there a draft would cost as much as a token.
+        may_draft = decoding and len(decoding) == len(ready) and not suspect
+        proposals = self.drafting.propose(decoding) if may_draft else {}
         for request in decoding:
             self._add_chunk(plan, request, 1)
+            if proposal := proposals.get(request):
+                plan.chunks[-1].drafts, plan.chunks[-1].head_drafts = proposal
         budget = max(1, self._step_tokens // MIXED_STEP_DIVISOR) if decoding else self._step_tokens
         prefilling = [request for request in ready if request not in decoding]
         for request in prefill_order(prefilling, budget):
             if budget > 0:
                 budget -= self._add_chunk(plan, request, budget)
+
+    def _check_or_replay(self, plan: StepPlan) -> None:
+        self._in_step = self.drafting.due_for_checks()
+        plan.checks = [self._chunks.check(request) for request in self._in_step]
+        if plan.checks:
+            return
+        self._in_step = list(self.drafting.checking)
+        for request in self._in_step:
+            # To the cache these are tokens like any others, with their checkpoints.
+            spans = self.cache.prepare(_lease_of(request), len(request.tokens) - 1)
+            plan.replays.append(self._chunks.make(request, spans))
 
     def _can_run(self, request: Request) -> bool:
         capacity = len(_lease_of(request).pages) * self.cache.spec.page_size
@@ -221,6 +259,21 @@ class Scheduler:
         return stop - start
 
     def _advance(self, request: Request, outcome: ChunkResult) -> None:
+        if not self._plan.checks:
+            self._commit_chunk(request, outcome)
+        request.follows_draft = False
+        if request.finish_reason:
+            return
+        if outcome.error:
+            request.finish_reason = "error"
+            request.error = outcome.error
+        elif outcome.samples:
+            self._append(request, [sample.token for sample in outcome.samples])
+            self.drafting.compare(request, outcome.samples[0].token)
+        elif not request.remaining:
+            request.finish_reason = "length"
+
+    def _commit_chunk(self, request: Request, outcome: ChunkResult) -> None:
         lease = _lease_of(request)
         before = lease.computed
         self.cache.commit(lease)
@@ -229,20 +282,11 @@ class Scheduler:
         request.computed_tokens += done
         request.suspect = False
         self.cache.counts["prewarm_computed_tokens" if request.prewarm else "computed_tokens"] += done
-        if request.finish_reason:
-            return
-        if outcome.error:
-            request.finish_reason = "error"
-            request.error = outcome.error
-        elif outcome.samples:
-            self._append(request, [sample.token for sample in outcome.samples])
-        elif not request.remaining:
-            request.finish_reason = "length"
+        self.drafting.note_run(request, outcome)
 
     def _append(self, request: Request, tokens: list[int]) -> None:
         """Those after the reply's end are dropped."""
-        # The last token is never run, so it needs no page.
-        longest = min(request.prompt_length + request.max_tokens, self.cache.spec.max_tokens + 1)
+        longest = request.longest(self.cache.spec.max_tokens)
         tokens = tokens[: longest - len(request.tokens)]
         if stops := request.stop_tokens.intersection(tokens):
             tokens = tokens[: min(map(tokens.index, stops)) + 1]
@@ -274,6 +318,8 @@ class Scheduler:
         """Takes a finished or paused request out, unless the worker is using its memory."""
         if not (request.finish_reason or request.paused) or request.loading or request in self._in_step:
             return
+        if self.drafting.awaits_replay(request):
+            return
         if request.lease:
             self._release(request, finished=request.finish_reason not in (None, "abort"))
             self._short_of_memory = False
@@ -295,6 +341,7 @@ class Scheduler:
     def _detach(self, request: Request) -> None:
         request.lease = None
         self._chunks.end(request)
+        self.drafting.forget(request)
         if request.prewarm:
             self._prewarming = None
         else:

@@ -95,7 +95,9 @@ class OpenAIAdapter(Adapter):
             "total_tokens": prompt + generated,
             "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in leaders)},
             "completion_tokens_details": {
-                "reasoning_tokens": sum(each.reasoning_tokens for each in completions)
+                "reasoning_tokens": sum(each.reasoning_tokens for each in completions),
+                "accepted_prediction_tokens": sum(each.accepted_drafts for each in completions),
+                "rejected_prediction_tokens": sum(each.rejected_drafts for each in completions),
             },
         }
         return {"usage": usage} | extension(leaders[0])

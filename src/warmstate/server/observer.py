@@ -90,6 +90,9 @@ class Observer:
             "warmstate_prompt_tokens", "Prompt tokens by where they came from", ["tier"], registry=registry
         )
         self._generated = Counter("warmstate_generated_tokens", "Tokens generated", registry=registry)
+        self._drafts = Counter("warmstate_draft_tokens", "Drafts that ran", ["outcome"], registry=registry)
+        for outcome in ("accepted", "rejected"):
+            self._drafts.labels(outcome)
         for tier in ("memory", "disk", "computed"):
             self._prompt_tokens.labels(tier)
         self._by_namespace: defaultdict[str, _History] = defaultdict(_History)
@@ -104,14 +107,18 @@ class Observer:
     ) -> None:
         report = completion.cache
         log.info(
-            "%s: prompt %d, matched %d, restored %d from %s (%s); generated %d, first token after %.2f s",
+            "%s: prompt %d, matched %d, restored %d from %s (%s); generated %d, first token after %.2f s; "
+            "drafts: %d accepted, %d rejected",
             request_id, report.prompt_tokens, report.matched_tokens, report.restored_tokens,
             report.tier or "nowhere", report.explanation, len(completion.tokens), first_token_seconds,
+            completion.accepted_drafts, completion.rejected_drafts,
         )  # fmt: skip
         self._first_token.observe(first_token_seconds)
         self._prompt_tokens.labels(report.tier or "memory").inc(report.restored_tokens)
         self._prompt_tokens.labels("computed").inc(report.prompt_tokens - report.restored_tokens)
         self._generated.inc(len(completion.tokens))
+        self._drafts.labels("accepted").inc(completion.accepted_drafts)
+        self._drafts.labels("rejected").inc(completion.rejected_drafts)
         history = self._by_namespace[namespace]
         history.prompt_tokens += report.prompt_tokens
         history.restored_tokens += report.restored_tokens

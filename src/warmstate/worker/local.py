@@ -86,7 +86,7 @@ class LocalWorker:
 
     def allocate(self, setup: PoolSetup) -> None:
         self.backend.allocate(self._shape, setup.page_size, setup.extent_tokens, setup.extents, setup.slots)
-        self._runner = Runner(self.forward, setup.page_size, setup.known_tokens)
+        self._runner = Runner(self, setup.page_size, setup.known_tokens)
         if setup.cache_files:
             self._transfers = Transfers(self.backend, setup.cache_files, setup.page_size)
         # One token through every kernel compiles them all.
@@ -98,6 +98,9 @@ class LocalWorker:
     def forward(self, batch: Batch) -> Floats:
         assert self._decoder is not None
         return self.backend.run(self._decoder.forward, batch)
+
+    def replay(self, batch: Batch, journal_rows: list[int]) -> None:
+        self.backend.replay(batch, journal_rows)
 
     def run(self, plan: StepPlan) -> StepResult:
         started = time.perf_counter()

@@ -1,71 +1,121 @@
-"""Runs a plan's chunks: restore, forward, sample. It is the same for every backend and the simulation."""
+"""Runs a plan: restore, forward, sample. It is the same for every backend and the simulation."""
 
 import logging
+import time
 from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
 
 from warmstate.errors import WarmstateError, first_line
 from warmstate.kernels.batch import Batch, unrestorable_span
 from warmstate.kernels.matrix import Floats
-from warmstate.plan import NO_SLOT, Chunk, ChunkResult, StepPlan, StepResult
+from warmstate.plan import NO_SLOT, Check, Chunk, ChunkResult, Mask, StepPlan, StepResult
 from warmstate.worker.sampler import SamplingError, SamplingRules, sample
-from warmstate.worker.sequence import SequenceState
+from warmstate.worker.sequence import RunDrafts, SequenceState
 
 log = logging.getLogger("warmstate")
 
 
+_Run = Callable[[list[Chunk], list[ChunkResult], StepResult], Batch]
+
+
+class Network(Protocol):
+    """A model with its KV and states."""
+
+    def forward(self, batch: Batch) -> Floats:
+        """The logits of the output rows. They are valid until the next call of any kind."""
+
+    def replay(self, batch: Batch, journal_rows: list[int]) -> None: ...
+
+
 class Runner:
-    def __init__(self, forward: Callable[[Batch], Floats], page_size: int, known_tokens: int) -> None:
+    def __init__(self, network: Network, page_size: int, known_tokens: int) -> None:
         self.sequences: dict[int, SequenceState] = {}
-        self._forward = forward
+        self._network = network
         self._page_size = page_size
         self._known_tokens = known_tokens
 
     def run(self, plan: StepPlan) -> StepResult:
         self._update_sequences(plan)
-        result = StepResult([ChunkResult(unrestored_span=unrestorable_span(chunk)) for chunk in plan.chunks])
-        runnable = [
-            (chunk, outcome)
-            for chunk, outcome in zip(plan.chunks, result.chunks, strict=True)
-            if outcome.unrestored_span is None
-        ]
+        if plan.checks:
+            return StepResult([self._check(check) for check in plan.checks])
+        if plan.replays:
+            return self._run_restorable(plan.replays, self._replay)
+        return self._run_restorable(plan.chunks, self._forward)
+
+    def _update_sequences(self, plan: StepPlan) -> None:
+        for number in plan.ended_sequences:
+            del self.sequences[number]
+        for chunk in plan.chunks + plan.replays:
+            if chunk.new_sequence:
+                self.sequences[chunk.sequence] = SequenceState(chunk.new_sequence)
+            if chunk.page_change:
+                self.sequences[chunk.sequence].change_pages(chunk.page_change)
+
+    def _run_restorable(self, chunks: list[Chunk], run: _Run) -> StepResult:
+        result = StepResult([ChunkResult(unrestored_span=unrestorable_span(chunk)) for chunk in chunks])
+        runnable = [number for number, outcome in enumerate(result.chunks) if outcome.unrestored_span is None]
         if not runnable:
             return result
-        chunks = [chunk for chunk, _ in runnable]
+        outcomes = [result.chunks[number] for number in runnable]
         try:
-            batch = Batch(chunks, [self.sequences[chunk.sequence].pages for chunk in chunks], self._page_size)
-            logits = self._forward(batch)
+            batch = run([chunks[number] for number in runnable], outcomes, result)
         except WarmstateError:
             raise  # the model's files are at fault, and no request is
         except Exception as error:
             log.exception("a step failed")
             result.fault = first_line(error)
             return result
-        spans = (span for sequence in batch.sequences for span in sequence.spans)
+        spans = (span for sequence in batch.sequences for span in sequence.spans if span.slot != NO_SLOT)
         result.state_copies = sum(span.source not in (NO_SLOT, span.slot) for span in spans)
-        for chunk, outcome in runnable:
-            self._sample(chunk, logits[: len(chunk.output_rows)], outcome)
-            logits = logits[len(chunk.output_rows) :]
         return result
 
-    def _update_sequences(self, plan: StepPlan) -> None:
-        for number in plan.ended_sequences:
-            del self.sequences[number]
-        for chunk in plan.chunks:
-            if chunk.new_sequence:
-                self.sequences[chunk.sequence] = SequenceState(chunk.new_sequence)
-            if chunk.page_change:
-                self.sequences[chunk.sequence].change_pages(chunk.page_change)
+    def _batch(self, chunks: list[Chunk]) -> Batch:
+        return Batch(chunks, [self.sequences[chunk.sequence].pages for chunk in chunks], self._page_size)
 
-    def _sample(self, chunk: Chunk, logits: Floats, outcome: ChunkResult) -> None:
-        sequence = self.sequences[chunk.sequence]
-        counted = 0
+    def _forward(self, chunks: list[Chunk], outcomes: list[ChunkResult], result: StepResult) -> Batch:
+        started = time.perf_counter()
+        batch = self._batch(chunks)
+        logits = self._network.forward(batch)
+        result.forward_seconds = time.perf_counter() - started
+        journal_row = 0
+        for chunk, outcome in zip(chunks, outcomes, strict=True):
+            sequence = self.sequences[chunk.sequence]
+            sequence.count(chunk.tokens)
+            own_rows = len(chunk.output_rows)
+            if own_rows:
+                self._sample(sequence, logits[own_rows - 1], chunk.mask, chunk.stop, outcome)
+            all_rows = own_rows + len(chunk.drafts)
+            sequence.drafts = RunDrafts(chunk.drafts, chunk.stop, logits[own_rows:all_rows], journal_row)
+            outcome.drafts = chunk.drafts
+            journal_row += len(chunk.drafts)
+            logits = logits[all_rows:]
+        return batch
+
+    def _check(self, check: Check) -> ChunkResult:
+        sequence = self.sequences[check.sequence]
+        drafts = sequence.drafts
+        row = drafts.accepted
+        drafts.accepted += 1
+        sequence.count(np.array([drafts.tokens[row]], np.int32))
+        outcome = ChunkResult()
+        self._sample(sequence, drafts.logits[row], check.mask, drafts.start + row + 1, outcome)
+        return outcome
+
+    def _replay(self, chunks: list[Chunk], outcomes: list[ChunkResult], result: StepResult) -> Batch:
+        started = time.perf_counter()
+        batch = self._batch(chunks)
+        self._network.replay(batch, [self.sequences[chunk.sequence].drafts.journal_row for chunk in chunks])
+        result.forward_seconds = time.perf_counter() - started
+        return batch
+
+    def _sample(
+        self, sequence: SequenceState, logits: Floats, mask: Mask | None, position: int, outcome: ChunkResult
+    ) -> None:
+        rules = SamplingRules(sequence.sampling, sequence.history, mask)
         try:
-            for row, mask, row_logits in zip(chunk.output_rows, chunk.masks, logits, strict=True):
-                sequence.count(chunk.tokens[counted : row + 1])
-                counted = row + 1
-                rules = SamplingRules(sequence.sampling, sequence.history, mask)
-                outcome.samples.append(sample(row_logits, rules, chunk.start + counted, self._known_tokens))
-            sequence.count(chunk.tokens[counted:])
+            outcome.samples = [sample(logits, rules, position, self._known_tokens)]
         except SamplingError as error:
             outcome.error = str(error)
         except Exception as error:

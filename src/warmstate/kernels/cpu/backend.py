@@ -1,8 +1,8 @@
 """The Ops protocol on the CPU. Each op adds stages to a program; `run` then executes a whole step at once."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,17 +12,17 @@ from tqdm import tqdm
 
 from warmstate.errors import ModelError
 from warmstate.kernels.batch import Batch
+from warmstate.kernels.cpu.journal import Journal
 from warmstate.kernels.cpu.matmul.products import Products
 from warmstate.kernels.cpu.ops import rowwise
 from warmstate.kernels.cpu.ops.attention import MAX_HEAD_DIM, AttendArgs, attend
-from warmstate.kernels.cpu.ops.convolution import TASK_CHANNELS, Convolution, ConvolveArgs, convolve
-from warmstate.kernels.cpu.ops.delta_rule import DeltaRuleArgs, delta_rule
+from warmstate.kernels.cpu.ops.attention_tasks import plan_attention
 from warmstate.kernels.cpu.ops.experts import Routing
-from warmstate.kernels.cpu.ops.mamba2 import Mamba2Args, mamba2
 from warmstate.kernels.cpu.ops.rotary import RotateAndStoreArgs, rotate_and_store
 from warmstate.kernels.cpu.ops.rowwise import row_tasks
 from warmstate.kernels.cpu.ops.scan import MAX_STATE_DIM
-from warmstate.kernels.cpu.ops.states import LayerStates
+from warmstate.kernels.cpu.ops.states import MAX_CHANNELS
+from warmstate.kernels.cpu.recurrences import Recurrences
 from warmstate.kernels.cpu.runtime.compiler import Compiler
 from warmstate.kernels.cpu.runtime.host import HOST
 from warmstate.kernels.cpu.runtime.pools import Pools, slot_bytes
@@ -36,7 +36,7 @@ from warmstate.kernels.ops import DeltaRule, Mamba2, MemoryShape, Mlp, Origin, R
 # Stored cache entries are keyed on it. A change that could move a bit makes a new version, and keeps the old.
 # 2: a bf16 matrix that 12 bits would make larger stays in 16, and so adds its tiny weights in their order.
 ARITHMETIC_VERSION = 2
-KEPT_PROGRAMS = 16
+KEPT_PROGRAMS = 64
 
 
 class BuiltStep(NamedTuple):
@@ -44,8 +44,9 @@ class BuiltStep(NamedTuple):
 
     program: Program
     tables: Tables
+    recurrences: Recurrences
     products: Products
-    logits: Floats
+    output: Floats
 
 
 def _check_width(what: str, width: int, limit: int | None = None) -> None:
@@ -64,12 +65,15 @@ class CpuBackend:
         self._store = WeightStore(quantize, self._compiler, self._threads, progress)
         self._vectors = xxhash.xxh3_128()
         self._arena = new_arena()
-        self._built: OrderedDict[StepShape, BuiltStep] = OrderedDict()  # least recently used first
+        self._journal = Journal()
+        self._step_program = lru_cache(KEPT_PROGRAMS)(self._build)
+        self._replay_program = lru_cache(KEPT_PROGRAMS)(self._build_replay)
         self._stages_added = 0
         self._pools: Pools | None = None
         # Of the step that is being built:
         self._program: Program
         self._tables: Tables
+        self._recurrences: Recurrences
         self._products: Products
 
     @property
@@ -109,21 +113,28 @@ class CpuBackend:
     ) -> None:
         _check_width("the attention head size", shape.attention.head_dim, MAX_HEAD_DIM)
         self._pools = Pools(shape, self._kv_dtype, page_size, extent_tokens, extents, slots)
-        self._built.clear()
+        self._forget_programs()
         if self._shows_progress:
             self._bar = tqdm(desc="compiling kernels", unit=" kernels", delay=1.0)
 
     def run(self, forward: Callable[[], Buffer], batch: Batch) -> Floats:
-        shape = shape_of(batch)
-        step = self._built.pop(shape, None) or self._build(forward, shape)
-        self._built[shape] = step
-        if len(self._built) > KEPT_PROGRAMS:
-            self._built.popitem(last=False)
-        self._store.check_unchanged()  # reading a file that was cut would end the process
-        step.tables.fill(batch)
-        self._threads.run(step.program.stages)
-        self._store.check_unchanged()
-        return step.logits
+        attention_tasks = plan_attention(self.pools.shape.attention, batch, self._threads.count)
+        step = self._step_program(forward, shape_of(batch, attention_tasks))
+        step.tables.fill(batch, attention_tasks)
+        step.recurrences.fill([sequence.spans for sequence in batch.sequences])
+        self._execute(step.program)
+        return step.output
+
+    def replay(self, batch: Batch, journal_rows: Sequence[int]) -> None:
+        if not self.pools.shape.state_layers:
+            return
+        spans = [
+            [span.shifted(first_row - sequence.first_row) for span in sequence.spans]
+            for sequence, first_row in zip(batch.sequences, journal_rows, strict=True)
+        ]
+        recurrences = self._replay_program(len(spans), sum(map(len, spans)))
+        recurrences.fill(spans)
+        self._execute(recurrences.program)
 
     def progress(self) -> int:
         return self._stages_added + self._threads.tasks_ended()
@@ -150,7 +161,8 @@ class CpuBackend:
 
     def close(self) -> None:
         self._threads.close()  # first, so that no kernel still runs
-        self._built.clear()
+        self._forget_programs()
+        self._journal.close()
         self._arena.release_all()
         if self._pools:
             self._pools.release_all()
@@ -248,73 +260,52 @@ class CpuBackend:
     ) -> Buffer:
         for width in (rule.key_dim, rule.value_dim):
             _check_width("a linear head's size", width, MAX_STATE_DIM)
-        args = DeltaRuleArgs(
-            states=self._layer_states(layer),
-            conv=Convolution(x=qkv, taps=rule.conv.ctypes.data, bias=0),
-            z=z,
-            beta=beta,
-            dt=dt,
-            out=self._program.buffer(z.rows, z.width),
-            key_heads=rule.key_heads,
-            value_heads=rule.value_heads,
-            key_dim=rule.key_dim,
-            value_dim=rule.value_dim,
-            decay=rule.decay.ctypes.data,
-            dt_bias=rule.dt_bias.ctypes.data,
-            norm=rule.norm.ctypes.data,
-            eps=rule.eps,
-            tiled=rule.tiled,
-        )
-        self._program.add(delta_rule, self._tables.sequences * rule.key_heads, args)
-        return args.out
+        _check_width("a recurrent layer's input", qkv.width, MAX_CHANNELS)
+        out = self._program.buffer(z.rows, z.width)
+        inputs = (qkv, beta, dt)
+        self._recurrences.add_delta_rule(rule, layer, *inputs, z, out)
+        drafts = self._tables.draft_rows
+        self._journal.record(self._program, drafts, Recurrences.add_delta_rule, rule, layer, inputs)
+        return out
 
     def mamba2(self, xbc: Buffer, dt: Buffer, scan: Mamba2, layer: int) -> Buffer:
         for width in (scan.head_dim, scan.state_dim):
             _check_width("Mamba's head and state sizes", width, MAX_STATE_DIM)
-        states = self._layer_states(layer)
-        convolution = ConvolveArgs(
-            states=states,
-            conv=Convolution(x=xbc, taps=scan.conv.ctypes.data, bias=scan.conv_bias.ctypes.data),
-            out=self._program.buffer(xbc.rows, xbc.width),
-            tasks_per_sequence=-(-xbc.width // TASK_CHANNELS),
-        )
-        self._program.add(convolve, self._tables.sequences * convolution.tasks_per_sequence, convolution)
-        args = Mamba2Args(
-            states=states,
-            xbc=convolution.out,
-            dt=dt,
-            out=self._program.buffer(xbc.rows, scan.heads * scan.head_dim),
-            heads=scan.heads,
-            head_dim=scan.head_dim,
-            groups=scan.groups,
-            state_dim=scan.state_dim,
-            decay=scan.decay.ctypes.data,
-            dt_bias=scan.dt_bias.ctypes.data,
-            skip=scan.skip.ctypes.data,
-            dt_min=scan.dt_limits[0],
-            dt_max=scan.dt_limits[1],
-        )
-        self._program.add(mamba2, self._tables.sequences * scan.heads, args)
-        return args.out
+        _check_width("a recurrent layer's input", xbc.width, MAX_CHANNELS)
+        out = self._program.buffer(xbc.rows, scan.heads * scan.head_dim)
+        self._recurrences.add_mamba2(scan, layer, xbc, dt, out)
+        drafts = self._tables.draft_rows
+        self._journal.record(self._program, drafts, Recurrences.add_mamba2, scan, layer, (xbc, dt))
+        return out
+
+    def _new_program(self) -> Program:
+        return Program(self._compiler, self._arena, on_add=self._count_stage)
 
     def _build(self, forward: Callable[[], Buffer], shape: StepShape) -> BuiltStep:
         """`forward` calls the ops, which add their stages."""
-        self._program = Program(self._compiler, self._arena, on_add=self._count_stage)
-        self._tables = Tables(shape, self.pools.shape.attention, self._threads.count)
+        self._program = self._new_program()
+        self._tables = Tables(shape, self.pools.shape.attention)
+        self._recurrences = Recurrences(self._program, self.pools, shape.sequences, shape.spans)
         self._products = Products(self._program, self._threads.count)
-        logits = self._program.view(forward())
+        output = self._program.view(forward())
         if self._bar is not None:
             self._bar.close()
             self._bar = None
-        return BuiltStep(self._program, self._tables, self._products, logits)
+        return BuiltStep(self._program, self._tables, self._recurrences, self._products, output)
 
-    def _layer_states(self, layer: int) -> LayerStates:
-        return LayerStates(
-            address=self.pools.state_address(layer),
-            slot_bytes=self.pools.states.unit_bytes,
-            spans=self._tables.spans.ctypes.data,
-            first_spans=self._tables.first_spans.ctypes.data,
-        )
+    def _build_replay(self, sequences: int, spans: int) -> Recurrences:
+        recurrences = Recurrences(self._new_program(), self.pools, sequences, spans)
+        self._journal.add_replay(recurrences)
+        return recurrences
+
+    def _forget_programs(self) -> None:
+        self._step_program.cache_clear()
+        self._replay_program.cache_clear()
+
+    def _execute(self, program: Program) -> None:
+        self._store.check_unchanged()  # reading a file that was cut would end the process
+        self._threads.run(program.stages)
+        self._store.check_unchanged()
 
     def _count_stage(self) -> None:
         self._stages_added += 1

@@ -37,6 +37,7 @@ class TorchBackend:
         self._digest = xxhash.xxh3_128()
         self._blocks_begun = 0
         self._batch: DeviceBatch
+        self._journal: list[tuple[Callable[..., Tensor], list[Tensor]]] = []  # recurrences, with inputs
 
     def matrix(self, source: Matrix, role: Role = "body", experts: int = 1) -> Tensor:
         """[experts, outputs, inputs]"""
@@ -82,8 +83,9 @@ class TorchBackend:
         try:
             sizes = extents * extent_tokens, shape.attention_layers, heads.kv_heads, 2, heads.head_dim
             self.kv = torch.empty(sizes, dtype=self._kv_dtype, device=self._device)
+            # One more, which NO_SLOT names as an index: drafts leave their state there, and nobody reads it.
             self.states = torch.empty(
-                slots, shape.state_layers, shape.layer_state_floats, device=self._device
+                slots + 1, shape.state_layers, shape.layer_state_floats, device=self._device
             )
         except RuntimeError as error:
             raise ModelError(
@@ -96,10 +98,22 @@ class TorchBackend:
         if self._shape.state_layers:
             self.restore(batch)
         self._batch = DeviceBatch(batch, self._page_size, self._device)
+        self._journal = []
         logits = forward()
-        if self._prepare:
-            torch.cuda.current_stream(self._device).synchronize()  # the disk tier's threads may now read
+        self._synchronise()
         return logits.cpu().numpy()
+
+    @torch.no_grad()
+    def replay(self, batch: Batch, journal_rows: Sequence[int]) -> None:
+        if not self._journal:
+            return
+        self.restore(batch)
+        self._batch = DeviceBatch(batch, self._page_size, self._device)
+        firsts = zip(batch.sequences, journal_rows, strict=True)
+        rows = [first + row for sequence, first in firsts for row in range(sequence.rows)]
+        for recur, inputs in self._journal:
+            recur(*(x[rows] for x in inputs))
+        self._synchronise()
 
     def progress(self) -> int:
         return self._blocks_begun
@@ -141,6 +155,7 @@ class TorchBackend:
 
     def close(self) -> None:
         self.kv = self.states = torch.empty(0)
+        self._journal = []
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # or torch would keep the memory from other processes
 
@@ -215,11 +230,29 @@ class TorchBackend:
         self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: int
     ) -> Tensor:
         half = self._dtype != torch.float32
-        out = recurrence.delta_rule(qkv, beta, dt, rule, self.states[:, layer], self._batch.span_groups, half)
+
+        def recur(qkv: Tensor, beta: Tensor, dt: Tensor) -> Tensor:
+            states = self.states[:, layer]
+            return recurrence.delta_rule(qkv, beta, dt, rule, states, self._batch.span_groups, half)
+
+        out = self._with_journal(recur, qkv, beta, dt)
         return self.rms_norm(out, rule.norm, rule.eps, rule.value_dim) * functional.silu(z)
 
     def mamba2(self, xbc: Tensor, dt: Tensor, scan: Mamba2, layer: int) -> Tensor:
-        return recurrence.mamba2(xbc, dt, scan, self.states[:, layer], self._batch.span_groups)
+        def recur(xbc: Tensor, dt: Tensor) -> Tensor:
+            return recurrence.mamba2(xbc, dt, scan, self.states[:, layer], self._batch.span_groups)
+
+        return self._with_journal(recur, xbc, dt)
+
+    def _with_journal(self, recur: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        if len(drafts := self._batch.draft_rows):
+            self._journal.append((recur, [x[drafts] for x in inputs]))
+        return recur(*inputs)
+
+    def _synchronise(self) -> None:
+        """After it, the disk tier's threads may read."""
+        if self._prepare:
+            torch.cuda.current_stream(self._device).synchronize()
 
     def _rotate(self, x: Tensor) -> Tensor:
         pairs = len(self._frequencies)

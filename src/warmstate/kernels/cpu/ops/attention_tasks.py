@@ -12,25 +12,27 @@ from warmstate.kernels.ops import AttentionShape
 
 
 class AttentionTasks:
-    def __init__(self, shape: AttentionShape, sequence_rows: Sequence[int], threads: int) -> None:
-        # The longest come first, so that no thread begins one when the others are about to finish.
-        planned = sorted(_plan(shape, sequence_rows, threads), key=_cost, reverse=True)
-        self.count = len(planned)
-        table = new_table(AttentionTask, self.count)
-        table[:] = planned
-        self.address = table.ctypes.data
-        self._pages = table["pages"]
-        self._first_positions = table["first_position"]
-        self._first_rows = table["first_row"]
-        self._sequences = np.searchsorted(np.cumsum(sequence_rows), self._first_rows, side="right")
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._table = new_table(AttentionTask, count)
+        self.address = self._table.ctypes.data
         self._page_tables: list[NDArray[np.int32]] = []  # kept alive, since the tasks point to them
 
-    def fill(self, batch: Batch) -> None:
+    def fill(self, batch: Batch, planned: Sequence[AttentionTask]) -> None:
+        table = self._table
+        table[:] = planned
         self._page_tables = [np.ascontiguousarray(sequence.pages) for sequence in batch.sequences]
         addresses = np.array([pages.ctypes.data for pages in self._page_tables])
-        row_to_position = np.array([sequence.start - sequence.first_row for sequence in batch.sequences])
-        self._pages[:] = addresses[self._sequences]
-        self._first_positions[:] = self._first_rows + row_to_position[self._sequences]
+        first_rows = np.array([sequence.first_row for sequence in batch.sequences])
+        starts = np.array([sequence.start for sequence in batch.sequences])
+        sequences = first_rows.searchsorted(table["first_row"], side="right") - 1
+        table["pages"] = addresses[sequences]
+        table["first_position"] = table["first_row"] + (starts - first_rows)[sequences]
+
+
+def plan_attention(shape: AttentionShape, batch: Batch, threads: int) -> list[AttentionTask]:
+    """The longest come first, so that no thread begins one when the others are about to finish."""
+    return sorted(_plan(shape, [each.rows for each in batch.sequences], threads), key=_cost, reverse=True)
 
 
 def _cost(task: AttentionTask) -> tuple[int, int]:

@@ -3,7 +3,14 @@
 from typing import NamedTuple
 
 from warmstate.kernels.batch import BatchSpan
-from warmstate.kernels.cpu.ops.states import HISTORY, LayerStates, restore, span_numbers, state_in
+from warmstate.kernels.cpu.ops.states import (
+    HISTORY,
+    SPARE_HISTORY,
+    LayerStates,
+    restore,
+    span_numbers,
+    state_of,
+)
 from warmstate.kernels.cpu.runtime.program import Buffer, row_of
 from warmstate.kernels.cpu.runtime.simd import ahead, floats, fma, helper, inlined, load, silu, splat, store
 from warmstate.kernels.cpu.runtime.struct_access import read
@@ -19,10 +26,11 @@ class Convolution(NamedTuple):
 
 @inlined
 def restore_history(
-    states: LayerStates, span: BatchSpan, conv: Convolution, channel: int, width: int
+    states: LayerStates, span: BatchSpan, conv: Convolution, state: int, channel: int, width: int
 ) -> None:
     for tap in range(HISTORY):
-        restore(states, span, tap * conv.x.width + channel, width)
+        offset = tap * conv.x.width + channel
+        restore(states, span, offset, width, state + 4 * offset)
 
 
 @helper
@@ -60,7 +68,7 @@ def convolve(args: ConvolveArgs, task: int, scratch: int) -> None:
     width = min(TASK_CHANNELS, args.conv.x.width - channel)
     for number in span_numbers(args.states, sequence):
         span = read(BatchSpan, args.states.spans, number)
-        restore_history(args.states, span, args.conv, channel, width)
-        state = state_in(args.states, span.slot)
+        state = state_of(args.states, span, 0, scratch + SPARE_HISTORY)
+        restore_history(args.states, span, args.conv, state, channel, width)
         target = args.out.address + 4 * (span.first_row * args.out.stride + channel)
         convolve_rows(args.conv, state, channel, width, span.first_row, span.end_row, target, args.out.stride)

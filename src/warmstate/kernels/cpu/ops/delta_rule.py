@@ -17,7 +17,15 @@ from warmstate.kernels.cpu.ops.scan import (
     delta_scan,
     softplus,
 )
-from warmstate.kernels.cpu.ops.states import HISTORY, LayerStates, restore, span_numbers, state_in
+from warmstate.kernels.cpu.ops.states import (
+    HISTORY,
+    SPARE_HEAD,
+    SPARE_HISTORY,
+    LayerStates,
+    restore,
+    span_numbers,
+    state_of,
+)
 from warmstate.kernels.cpu.runtime.program import Buffer, row_of
 from warmstate.kernels.cpu.runtime.simd import (
     ahead,
@@ -42,7 +50,7 @@ class DeltaRuleArgs(NamedTuple):
     z: Buffer
     beta: Buffer
     dt: Buffer
-    out: Buffer
+    out: Buffer  # with no rows, only the state is wanted
     key_heads: int
     value_heads: int
     key_dim: int
@@ -81,9 +89,9 @@ def delta_rule(args: DeltaRuleArgs, task: int, scratch: int) -> None:
     gates = scratch + 4 * BUFFER_BYTES
     for number in span_numbers(states, sequence):
         span = read(BatchSpan, states.spans, number)
-        state = state_in(states, span.slot)
-        restore_history(states, span, conv, q_channel, key_dim)
-        restore_history(states, span, conv, k_channel, key_dim)
+        state = state_of(states, span, 0, scratch + SPARE_HISTORY)
+        restore_history(states, span, conv, state, q_channel, key_dim)
+        restore_history(states, span, conv, state, k_channel, key_dim)
         for start in range(span.first_row, span.end_row, TOKENS):
             stop = min(span.end_row, start + TOKENS)
             tokens = stop - start
@@ -95,9 +103,10 @@ def delta_rule(args: DeltaRuleArgs, task: int, scratch: int) -> None:
                 head = member * args.key_heads + key_head if args.tiled else key_head * group + member
                 v_channel = 2 * args.key_heads * key_dim + head * value_dim
                 head_offset = HISTORY * conv.x.width + head * key_dim * value_dim
+                head_state = state_of(states, span, head_offset, scratch + SPARE_HEAD)
                 if start == span.first_row:
-                    restore_history(states, span, conv, v_channel, value_dim)
-                    restore(states, span, head_offset, key_dim * value_dim)
+                    restore_history(states, span, conv, state, v_channel, value_dim)
+                    restore(states, span, head_offset, key_dim * value_dim, head_state)
                 convolve_rows(conv, state, v_channel, value_dim, start, stop, v, STRIDE)
                 for t in range(tokens):
                     dt = softplus(row_of(args.dt, start + t)[head] + floats(args.dt_bias)[head])
@@ -105,7 +114,9 @@ def delta_rule(args: DeltaRuleArgs, task: int, scratch: int) -> None:
                     gain = first(sigmoid(splat(row_of(args.beta, start + t)[head])))
                     write(gates, t, Gates(decay=decay, gain=gain))
                 inputs = ScanInputs(k=k, q=q, v=v, stride=STRIDE, gates=gates, tokens=tokens)
-                delta_scan(state + 4 * head_offset, key_dim, value_dim, inputs, y)
+                delta_scan(head_state, key_dim, value_dim, inputs, y)
+                if not args.out.rows:
+                    continue
                 for t in range(tokens):
                     factor = inverse_rms(floats(y), t * STRIDE, value_dim, args.eps)
                     z = ahead(row_of(args.z, start + t), head * value_dim)

@@ -12,7 +12,7 @@ from warmstate.kernels.cpu.ops.scan import (
     mamba_scan,
     softplus,
 )
-from warmstate.kernels.cpu.ops.states import HISTORY, LayerStates, restore, span_numbers, state_in
+from warmstate.kernels.cpu.ops.states import HISTORY, SPARE_HEAD, LayerStates, restore, span_numbers, state_of
 from warmstate.kernels.cpu.runtime.program import Buffer, row_of
 from warmstate.kernels.cpu.runtime.simd import ahead, exp, first, floats, fma, load, splat, store
 from warmstate.kernels.cpu.runtime.struct_access import read, write
@@ -24,7 +24,7 @@ class Mamba2Args(NamedTuple):
     states: LayerStates
     xbc: Buffer  # x, B and C side by side, after the convolution
     dt: Buffer
-    out: Buffer
+    out: Buffer  # with no rows, only the state is wanted
     heads: int
     head_dim: int
     groups: int
@@ -53,7 +53,8 @@ def mamba2(args: Mamba2Args, task: int, scratch: int) -> None:
     gates = scratch + BUFFER_BYTES
     for number in span_numbers(states, sequence):
         span = read(BatchSpan, states.spans, number)
-        restore(states, span, head_offset, head_dim * state_dim)
+        state = state_of(states, span, head_offset, scratch + SPARE_HEAD)
+        restore(states, span, head_offset, head_dim * state_dim, state)
         for start in range(span.first_row, span.end_row, TOKENS):
             tokens = min(TOKENS, span.end_row - start)
             for t in range(tokens):
@@ -70,7 +71,9 @@ def mamba2(args: Mamba2Args, task: int, scratch: int) -> None:
                 gates=gates,
                 tokens=tokens,
             )
-            mamba_scan(state_in(states, span.slot) + 4 * head_offset, state_dim, head_dim, inputs, y)
+            mamba_scan(state, state_dim, head_dim, inputs, y)
+            if not args.out.rows:
+                continue
             for t in range(tokens):
                 x = ahead(row_of(xbc, start + t), x_column)
                 target = ahead(row_of(args.out, start + t), x_column)

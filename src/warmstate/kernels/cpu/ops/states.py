@@ -7,11 +7,19 @@ A task takes one sequence's spans in order, since each may start from the slot o
 from typing import NamedTuple
 
 from warmstate.kernels.batch import BatchSpan
+from warmstate.kernels.cpu.ops.scan import BUFFER_BYTES, MAX_STATE_DIM, TOKENS
 from warmstate.kernels.cpu.runtime.simd import floats, helper, inlined, load, longs, splat, store
+from warmstate.kernels.cpu.runtime.threads import SCRATCH_BYTES
 from warmstate.kernels.ops import CONV_TAPS
-from warmstate.plan import NO_SLOT
+from warmstate.plan import MAX_DRAFTS, NO_SLOT
 
 HISTORY = CONV_TAPS - 1
+
+# Where, in a thread's scratch memory, drafts have their copy of one head's state and of the history.
+SPARE_HEAD = 5 * BUFFER_BYTES
+SPARE_HISTORY = SPARE_HEAD + 4 * MAX_STATE_DIM**2
+MAX_CHANNELS = (SCRATCH_BYTES - SPARE_HISTORY) // (4 * HISTORY)
+assert MAX_DRAFTS <= TOKENS, "heads take turns in SPARE_HEAD, so each must be done in one pass"
 
 
 class LayerStates(NamedTuple):
@@ -27,20 +35,23 @@ def span_numbers(states: LayerStates, sequence: int) -> range:
 
 
 @inlined
-def state_in(states: LayerStates, slot: int) -> int:
-    return states.address + slot * states.slot_bytes
+def state_of(states: LayerStates, span: BatchSpan, offset: int, spare: int) -> int:
+    """The address of the span's state from float `offset` on. Drafts have no slot, and use `spare`."""
+    if span.slot == NO_SLOT:
+        return spare
+    return states.address + span.slot * states.slot_bytes + 4 * offset
 
 
 @helper
-def restore(states: LayerStates, span: BatchSpan, offset: int, count: int) -> None:
-    """Gives `count` floats of a span's live slot their initial value: as they are, zero, or a copy."""
+def restore(states: LayerStates, span: BatchSpan, offset: int, count: int, address: int) -> None:
+    """Gives `count` floats of a span's state, at `address`, their initial value: as is, zero, or a copy."""
     if span.source == span.slot:
         return
-    target = floats(state_in(states, span.slot) + 4 * offset)
+    target = floats(address)
     if span.source == NO_SLOT:
         for i in range(0, count, 16):
             store(target, i, splat(0.0))
     else:
-        source = floats(state_in(states, span.source) + 4 * offset)
+        source = floats(states.address + span.source * states.slot_bytes + 4 * offset)
         for i in range(0, count, 16):
             store(target, i, load(source, i))

@@ -32,6 +32,11 @@ def row_of(buffer: Buffer, row: int) -> Pointer:
     return floats(buffer.address + 4 * row * buffer.stride)
 
 
+def padded_stride(width: int) -> int:
+    """An odd number of cache lines, so that rows do not compete for the same cache sets."""
+    return round_up(width, PADDED_COLUMNS) + CACHE_LINE_BYTES // 4
+
+
 def new_arena() -> Region:
     """For activations. Programs run one at a time, so they all share it."""
     return Region(1, ARENA_BYTES, huge_pages=True)
@@ -67,8 +72,7 @@ class Program:
         return address
 
     def buffer(self, rows: int, width: int) -> Buffer:
-        # An odd number of cache lines, so that rows do not compete for the same cache sets.
-        stride = round_up(width, PADDED_COLUMNS) + CACHE_LINE_BYTES // 4
+        stride = padded_stride(width)
         return Buffer(self.reserve(4 * rows * stride), rows, width, stride)
 
     def constant_table(self, entries: list[Any]) -> int:

@@ -1,0 +1,95 @@
+"""Adds the recurrent layers' stages to a program, for a step or for a replay of its journal."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from warmstate.kernels.batch import BatchSpan
+from warmstate.kernels.cpu.ops.convolution import TASK_CHANNELS, Convolution, ConvolveArgs, convolve
+from warmstate.kernels.cpu.ops.delta_rule import DeltaRuleArgs, delta_rule
+from warmstate.kernels.cpu.ops.mamba2 import Mamba2Args, mamba2
+from warmstate.kernels.cpu.ops.states import LayerStates
+from warmstate.kernels.cpu.runtime.pools import Pools
+from warmstate.kernels.cpu.runtime.program import Buffer, Program
+from warmstate.kernels.cpu.runtime.structs import new_table
+from warmstate.kernels.ops import DeltaRule, Mamba2
+
+NO_OUTPUT = Buffer(address=0, rows=0, width=0, stride=0)
+
+
+class Recurrences:
+    """It must live as long as its program, whose stages point into it."""
+
+    def __init__(self, program: Program, pools: Pools, sequences: int, spans: int) -> None:
+        self.program = program
+        self._pools = pools
+        self._sequences = sequences
+        self._spans = new_table(BatchSpan, spans)
+        self._first_spans = np.zeros(sequences + 1, np.int64)
+
+    def fill(self, spans_by_sequence: Sequence[Sequence[BatchSpan]]) -> None:
+        self._spans[:] = [span for spans in spans_by_sequence for span in spans]
+        self._first_spans[1:] = np.cumsum([len(spans) for spans in spans_by_sequence])
+
+    def add_delta_rule(
+        self,
+        rule: DeltaRule,
+        layer: int,
+        qkv: Buffer,
+        beta: Buffer,
+        dt: Buffer,
+        z: Buffer = NO_OUTPUT,
+        out: Buffer = NO_OUTPUT,
+    ) -> None:
+        args = DeltaRuleArgs(
+            states=self._layer_states(layer),
+            conv=Convolution(x=qkv, taps=rule.conv.ctypes.data, bias=0),
+            z=z,
+            beta=beta,
+            dt=dt,
+            out=out,
+            key_heads=rule.key_heads,
+            value_heads=rule.value_heads,
+            key_dim=rule.key_dim,
+            value_dim=rule.value_dim,
+            decay=rule.decay.ctypes.data,
+            dt_bias=rule.dt_bias.ctypes.data,
+            norm=rule.norm.ctypes.data,
+            eps=rule.eps,
+            tiled=rule.tiled,
+        )
+        self.program.add(delta_rule, self._sequences * rule.key_heads, args)
+
+    def add_mamba2(self, scan: Mamba2, layer: int, xbc: Buffer, dt: Buffer, out: Buffer = NO_OUTPUT) -> None:
+        states = self._layer_states(layer)
+        convolution = ConvolveArgs(
+            states=states,
+            conv=Convolution(x=xbc, taps=scan.conv.ctypes.data, bias=scan.conv_bias.ctypes.data),
+            out=self.program.buffer(xbc.rows, xbc.width),
+            tasks_per_sequence=-(-xbc.width // TASK_CHANNELS),
+        )
+        self.program.add(convolve, self._sequences * convolution.tasks_per_sequence, convolution)
+        args = Mamba2Args(
+            states=states,
+            xbc=convolution.out,
+            dt=dt,
+            out=out,
+            heads=scan.heads,
+            head_dim=scan.head_dim,
+            groups=scan.groups,
+            state_dim=scan.state_dim,
+            decay=scan.decay.ctypes.data,
+            dt_bias=scan.dt_bias.ctypes.data,
+            skip=scan.skip.ctypes.data,
+            dt_min=scan.dt_limits[0],
+            dt_max=scan.dt_limits[1],
+        )
+        self.program.add(mamba2, self._sequences * scan.heads, args)
+
+    def _layer_states(self, layer: int) -> LayerStates:
+        return LayerStates(
+            address=self._pools.state_address(layer),
+            slot_bytes=self._pools.states.unit_bytes,
+            spans=self._spans.ctypes.data,
+            first_spans=self._first_spans.ctypes.data,
+        )
