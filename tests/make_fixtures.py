@@ -16,7 +16,18 @@ import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer
 
-from tests.models import LLAMA3_ROPE, TAGS, TEMPLATES, YARN, attention, delta, initialise, mamba, mixture
+from tests.models import (
+    LLAMA3_ROPE,
+    TAGS,
+    TEMPLATES,
+    YARN,
+    add_draft_head,
+    attention,
+    delta,
+    initialise,
+    mamba,
+    mixture,
+)
 
 FOLDERS = Path(__file__).parent / "fixtures/models"
 GGUF = Path(__file__).parent / "fixtures/gguf"
@@ -125,7 +136,8 @@ class Tools:
 
     def convert(self, folder, file, kind, *flags):
         if not file.exists():
-            if "linear_num_key_heads" in (folder / "config.json").read_text():
+            config = (folder / "config.json").read_text()
+            if "linear_num_key_heads" in config and "mtp_num_hidden_layers" not in config:
                 flags = (*flags, "--no-mtp")
             command = [sys.executable, "-c", CONVERT, self._source, folder]
             subprocess.run([*command, "--outfile", file, "--outtype", kind, *flags], check=True)
@@ -139,6 +151,15 @@ def write_kept(tools):
             tools.convert(FOLDERS / name, GGUF / f"{name}-BF16.gguf", "bf16")
         if name in FUSED:
             tools.convert(FOLDERS / name, GGUF / f"{name}-fused-BF16.gguf", "bf16", *FUSED[name])
+
+
+def write_with_draft_heads(tools):
+    for name in ("qwen3_5", "qwen3_5_moe"):
+        folder = FOLDERS / f"{name}_head"
+        if not folder.exists():
+            torch.manual_seed(0)
+            add_draft_head(shutil.copytree(FOLDERS / name, folder))
+        tools.convert(folder, GGUF / f"{name}_head-BF16.gguf", "bf16")
 
 
 def write_judged(tools, scratch):
@@ -179,6 +200,7 @@ def write_mixed(tools, scratch):
 def main(source, binaries):
     tools = Tools(source, binaries)
     write_kept(tools)
+    write_with_draft_heads(tools)
     with tempfile.TemporaryDirectory() as scratch:
         if not (GGUF / "expected.json").exists():
             write_judged(tools, Path(scratch))

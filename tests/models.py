@@ -5,6 +5,7 @@
 Their text is nonsense, and their arithmetic is the real models'. Decay gates remember 20 to 2,000 tokens:
 default weights forget at once, and would hide a wrongly restored state. Greedy decoding emits whole
 words and never EOS. The tokenizer is SmolLM2's. The name `talking` gives the model of talking.py.
+With `+head` after its name, a Qwen hybrid gets a draft head.
 """
 
 import json
@@ -139,7 +140,7 @@ def make_model(name, folder, seed=0):
     if name == "talking":
         make_talking_hybrid(SMOLLM2, folder)
         return
-    model_type, settings = MODELS[name]
+    model_type, settings = MODELS[name.removesuffix("+head")]
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     tokenizer.add_tokens(TAGS)
     template = "xml_calls.jinja" if model_type.startswith("qwen3_5") else "json_calls.jinja"
@@ -154,6 +155,27 @@ def make_model(name, folder, seed=0):
     initialise(model, [i for token, i in tokenizer.get_vocab().items() if re.fullmatch("Ġ[a-z]{3,}", token)])
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    if name.endswith("+head"):
+        add_draft_head(folder)
+
+
+def add_draft_head(folder):
+    """A random one, shaped like the last layer, under the names that Qwen publishes."""
+    tensors = load_file(folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    hidden, last = config["hidden_size"], f"layers.{config['num_hidden_layers'] - 1}."
+    shapes = {
+        f"layers.0.{name.partition(last)[2]}": each.shape for name, each in tensors.items() if last in name
+    }
+    shapes["fc.weight"] = (hidden, 2 * hidden)
+    shapes |= {
+        f"{name}.weight": (hidden,) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    }
+    for name, shape in shapes.items():
+        deviation = shape[-1] ** -0.5 if len(shape) > 1 else 0.1
+        tensors[f"mtp.{name}"] = (deviation * torch.randn(shape)).bfloat16()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config | {"mtp_num_hidden_layers": 1}, indent=2))
 
 
 def publish(source, folder):

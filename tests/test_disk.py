@@ -23,7 +23,7 @@ from tests.servers import Server, cached, run_cli, wait_until, words
 from warmstate import Engine
 from warmstate.cache.tokens import PrefixHasher, as_ids
 from warmstate.errors import StorageError
-from warmstate.storage.files import read_file, write_file
+from warmstate.storage.files import Content, read_file, write_file
 from warmstate.storage.folder import CacheFolder, delete_files
 
 FIXTURE = Path(__file__).parent / "fixtures/cache-v1"
@@ -156,7 +156,7 @@ def write_for_ever(disk, limit, seed):
             index.add(name, 512 + 40_000)
         delete_files(folder.files, [name.path for name in index.shrink(spare=chain[-1])])
         for name in files:
-            write_file(folder.files / name.path, *content_of(name))
+            write_file(folder.files / name.path, Content(*content_of(name)))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -194,7 +194,7 @@ def test_the_version_1_fixture_opens_whole(tmp_path):
     with contextlib.closing(CacheFolder(shutil.copytree(FIXTURE, tmp_path / "disk"))) as folder:
         chain = folder.tidy("1" * 32, 1 << 20).deepest("/", as_ids(range(400)))
         parts = [read_file(folder.files / name.path) for name in chain]
-    assert np.concatenate([kv for kv, _ in parts]).tolist() == [[n % 256] * 4 for n in range(300)]
+    assert np.concatenate([part.kv for part in parts]).tolist() == [[n % 256] * 4 for n in range(300)]
     assert parts[-1][1].tolist() == list(range(64))
     with safe_open(folder.files / chain[-1].path, "numpy") as file:
         assert file.metadata()["warmstate_format"] == "1" and file.get_tensor("state").tolist() == list(

@@ -26,7 +26,7 @@ BAD = [
     (TEXT, {"prompt": [49216]}, "out of range"),
     (TEXT, {"prompt": [-1]}, "out of range"),
     (TEXT, {"prompt": [1.5]}, "out of range"),
-    (TEXT, {"prompt": "a", "echo": True}, "echo"),
+    (TEXT, {"prompt": "a", "suffix": "b"}, "suffix"),
     (TEXT, {"prompt": "a", "temperature": -1}, "temperature"),
     (TEXT, {"prompt": "a", "max_tokens": -2}, "max_tokens"),
     (TEXT, {"prompt": "a", "n": 17}, "n"),

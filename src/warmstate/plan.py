@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmstate.sampling import Sampling
+from warmstate.scores import Scores
 
 NO_SLOT = -1
 MAX_DRAFTS = 31  # of one sequence in a step
@@ -64,6 +65,8 @@ class Chunk:
     mask: Mask | None = None  # the tokens allowed there, or None for any
     drafts: tuple[int, ...] = ()  # guesses at the next tokens: they run too, but change no state slot
     head_drafts: int = 0  # instead, the worker drafts so many with the model's own head
+    scored_rows: range = range(0)  # those whose logits score the prompt's next token
+    scored_tokens: NDArray[np.int32] | None = None  # those next tokens
     new_sequence: NewSequence | None = None
     page_change: PageChange | None = None
 
@@ -141,6 +144,7 @@ class ChunkResult:
     samples: list[Sample] = field(default_factory=list)  # a worker gives one; a trace, its whole reply
     drafts: tuple[int, ...] = ()  # that ran
     are_from_head: bool = False
+    scores: Scores | None = None  # one for each scored row
     unrestored_span: int | None = None  # the first that had no state to start from: the chunk did not run
     error: str | None = None  # the chunk ran, but no token could be sampled
 

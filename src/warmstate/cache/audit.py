@@ -26,6 +26,8 @@ def _audit_tree(cache: PrefixCache, live: list[Node], held: Sequence[Checkpoint]
     for node in live:
         assert node.parent is not None and node.parent.pages is not None, "KV below a ghost"
         assert node.pages is not None and len(node.pages) * cache.spec.page_size == node.length
+        if node.scores is not None:
+            assert len(node.scores) == node.length and (node.parent.scores is not None or not node.parent.end)
         children = node.children.values()
         assert node.live_children == sum(child.pages is not None for child in children)
         assert node.lock_ref == holders[node] + sum(child.lock_ref > 0 for child in children), "lock count"

@@ -71,13 +71,18 @@ class PrefixCache:
         headroom: int = 0,
         resumed_prompt_length: int | None = None,
         prewarm: bool = False,
+        must_run_from: int | None = None,
     ) -> Lease | None:
-        """Lock the usable prefix, and take a slot and pages for the rest. None if there is no room now."""
+        """Lock the usable prefix, and take a slot and pages for the rest. None if there is no room now.
+
+        A caller that needs the logits after every token from some position on names it as `must_run_from`.
+        """
         tokens = tokens if isinstance(tokens, TokenList) else TokenList(tokens)
         if not 0 < len(tokens) <= self.spec.max_tokens:
             raise ValueError(f"a prompt must have 1 to {self.spec.max_tokens} tokens, not {len(tokens)}")
         is_arrival = resumed_prompt_length is None and not prewarm
-        found = match_prefix(self.tree, tokens.ids, salt, self._stateful)
+        matchable = tokens.ids if must_run_from is None else tokens.ids[: must_run_from + 1]
+        found = match_prefix(self.tree, matchable, salt, self._stateful)
         lease = Lease(
             tokens=tokens,
             salt=salt,
@@ -102,7 +107,8 @@ class PrefixCache:
             return None
         lease.slot = self.allocator.take_slot()
         if self.enabled:
-            self._plan_saves(lease)
+            # Where two scored prompts part, the logits after their last shared token are needed again.
+            self._plan_saves(lease, lease.prompt_length - (must_run_from is not None))
             if is_arrival:
                 self._learn_from(lease, found)
         return lease
@@ -263,8 +269,8 @@ class PrefixCache:
         lease.pages = np.concatenate([lease.pages, self.allocator.take_pages(pages)])
         return True
 
-    def _plan_saves(self, lease: Lease) -> None:
-        for position, kind in self._placement.in_prompt(lease.prompt_length, lease.layout):
+    def _plan_saves(self, lease: Lease, length: int) -> None:
+        for position, kind in self._placement.in_prompt(length, lease.layout):
             # A prewarm is no prompt: nobody will repeat it, and it ends where the next turn goes on.
             unwanted = lease.prewarm and kind in (Kind.TURN, Kind.PROMPT)
             if not unwanted and (self._stateful or kind != Kind.LADDER):

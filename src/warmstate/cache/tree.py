@@ -12,6 +12,7 @@ import numpy as np
 
 from warmstate.cache.reuse import Mark
 from warmstate.cache.tokens import TOKEN_BYTES, Ids, PrefixKey, common_length
+from warmstate.scores import Scores
 
 GHOST_NODE_BYTES = 800  # what a node weighs in the interpreter, apart from its tokens
 
@@ -46,6 +47,7 @@ class Node:
     checkpoint: Checkpoint | None = None
     mark: Mark | None = None
     prewarmed: bool = False  # computed ahead of time, and not used yet
+    scores: Scores | None = None  # see scores.py
 
     @property
     def length(self) -> int:
@@ -117,6 +119,8 @@ class RadixTree:
         upper = Node(parent, node.tokens[: length * TOKEN_BYTES], position, None, node.salt)
         upper.lock_ref, upper.keep_ref = min(node.lock_ref, 1), min(node.keep_ref, 1)
         upper.prewarmed = node.prewarmed
+        if node.scores is not None:
+            upper.scores, node.scores = node.scores[:length].copy(), node.scores[length:].copy()
         node.parent, node.tokens = upper, node.tokens[length * TOKEN_BYTES :]
         parent.children[upper.tokens[: self._page_bytes]] = upper
         upper.children[node.tokens[: self._page_bytes]] = node
@@ -137,6 +141,10 @@ class RadixTree:
         held = (node.lock_ref, node.keep_ref) != (min(child.lock_ref, 1), min(child.keep_ref, 1))
         if held or node.pages is None or child.pages is None or node.prewarmed != child.prewarmed:
             return
+        if node.scores is not None:
+            if child.scores is None:
+                return
+            child.scores = np.concatenate([node.scores, child.scores])
         child.parent, child.tokens = node.parent, node.tokens + child.tokens
         child.pages = np.concatenate([node.pages, child.pages])
         node.parent.children[node.tokens[: self._page_bytes]] = child
@@ -188,6 +196,7 @@ class RadixTree:
         """Turn an unlocked live leaf into a ghost."""
         pages, leaf.pages, leaf.prewarmed = leaf.pages, None, False
         assert pages is not None and leaf.parent is not None and not (leaf.lock_ref or leaf.live_children)
+        leaf.scores = None
         leaf.parent.live_children -= 1
         self.evictable_size -= leaf.length
         self._ghosts[leaf] = None

@@ -3,9 +3,9 @@
 import queue
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, overload
 
 from warmstate.chat.openai_format import read_conversation
 from warmstate.chat.output_format import read_output_format
@@ -39,6 +39,7 @@ class Engine:
     def __init__(self, model: str | Path, **options: Any) -> None:
         """`model` and the options are those of `warmstate serve`."""
         settings = EngineOptions(**options)
+        self._batch_size = settings.max_running
         read_template(settings)  # a bad one should fail before the weights are read
         self._supervisor = Supervisor(find_model(model, settings), settings)
         self._finaliser = weakref.finalize(self, self._supervisor.close)
@@ -66,6 +67,25 @@ class Engine:
             )
         )
 
+    @overload
+    def score(self, prompt: str | Sequence[int], logprobs: int = 0, **options: Any) -> Completion: ...
+
+    @overload
+    def score(
+        self, prompt: Sequence[str | Sequence[int]], logprobs: int = 0, **options: Any
+    ) -> list[Completion]: ...
+
+    def score(self, prompt: Any, logprobs: int = 0, **options: Any) -> Completion | list[Completion]:
+        """Fill `prompt_logprobs` for a prompt, or for each of a list of prompts, and generate nothing."""
+        settings = Settings.of(**options, prompt_logprobs=logprobs, max_tokens=0)
+        is_several = not isinstance(prompt, str) and all(isinstance(each, Sized) for each in prompt)
+        prompts = prompt if is_several else [prompt]
+        replies = [self._frontend.prepare(Generation(each, settings)) for each in prompts]
+        completions: list[Completion] = []
+        for start in range(0, len(replies), self._batch_size):
+            completions += self._run_together(replies[start : start + self._batch_size])
+        return completions if is_several else completions[0]
+
     def cache_info(self) -> dict[str, Any]:
         return self._supervisor.status()
 
@@ -82,15 +102,23 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _run_together(self, replies: list[Reply]) -> list[Completion]:
+        updates: list[queue.SimpleQueue[Update]] = [queue.SimpleQueue() for _ in replies]
+        pairs = list(zip(replies, updates, strict=True))
+        submission = self._supervisor.submit([(reply.job, own.put) for reply, own in pairs])
+        try:
+            return [_last(_deltas(reply, own)) for reply, own in pairs]
+        finally:
+            submission.cancel()
+
     def _run(self, reply: Reply) -> Iterator[Delta]:
         updates: queue.SimpleQueue[Update] = queue.SimpleQueue()
         submission = self._supervisor.submit([(reply.job, updates.put)])
         try:
-            while (delta := reply.read(update := updates.get())).completion is None:
-                if not update.is_early:
-                    yield delta
-            self._frontend.prewarm(reply, delta.completion)
-            yield delta
+            for delta in _deltas(reply, updates):
+                if delta.completion:
+                    self._frontend.prewarm(reply, delta.completion)
+                yield delta
         finally:
             submission.cancel()
 
@@ -99,6 +127,13 @@ def chat_generation(messages: Messages, options: Mapping[str, Any]) -> Generatio
     conversation = read_conversation({"messages": messages, **options})
     settings = Settings.of(**{name: value for name, value in options.items() if name not in CHAT_OPTIONS})
     return Generation(conversation, settings, format=read_output_format(options))
+
+
+def _deltas(reply: Reply, updates: queue.SimpleQueue[Update]) -> Iterator[Delta]:
+    while (delta := reply.read(update := updates.get())).completion is None:
+        if not update.is_early:
+            yield delta
+    yield delta
 
 
 def _last(deltas: Iterator[Delta]) -> Completion:

@@ -1,5 +1,7 @@
 """One job inside the engine: its request, the text that its tokens make, and whom to tell."""
 
+import numpy as np
+
 from warmstate.cache import Match
 from warmstate.cache.tokens import TokenList
 from warmstate.engine.assets import Assets
@@ -9,6 +11,7 @@ from warmstate.errors import RequestError
 from warmstate.plan import Sample
 from warmstate.scheduler.request import Request
 from warmstate.scheduler.scheduler import Scheduler
+from warmstate.scores import SCORE
 
 
 class Client:
@@ -30,6 +33,7 @@ class Client:
             job.sampling,
             self._output.stop_tokens,
             allowed,
+            scores=np.zeros(len(job.tokens), SCORE) if job.scores_prompt else None,
         )
 
     @property
@@ -47,8 +51,9 @@ class Client:
 
     def read(self, sample: Sample | None, scheduler: Scheduler) -> Update:
         """Also tells the scheduler to stop, or what may come next."""
-        self._tokens_read += sample is not None
         request = self.request
+        scores = None if self._tokens_read else request.scores
+        self._tokens_read += sample is not None
         finish_reason = request.finish_reason
         output = self._output
         error = request.error
@@ -73,6 +78,7 @@ class Client:
             error=error,
             is_grammar_error=output.error is not None,
             in_text=output.in_text,
+            scores=scores,
             accepted_drafts=request.accepted_tokens,
             rejected_drafts=request.drafted_tokens - request.accepted_tokens,
         )

@@ -1,8 +1,9 @@
 """How much memory a model will take, and whether this machine has it."""
 
+import contextlib
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -12,8 +13,9 @@ from warmstate.errors import ModelError
 from warmstate.kernels.matrix import row_bytes
 from warmstate.models.families import family_of
 from warmstate.models.files.choices import quantisation_of
-from warmstate.models.inventory import WeightSizes, weight_sizes
+from warmstate.models.inventory import WeightSizes, has_draft_head, weight_sizes
 from warmstate.models.model import Model, read_settings
+from warmstate.plan import MAX_STEP_DRAFTS
 from warmstate.sizes import available_memory, format_size, parse_size
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ class Footprint:
     cache_bytes: int
     available_bytes: int
     note: str = ""
+    draft_head: bool = False  # the weights include the model's own
 
     def describe(self) -> str:
         return (
@@ -57,14 +60,24 @@ def cache_spec(token_bytes: int, state_bytes: int, budget_bytes: int, page_size:
 
 
 def check_fit(model: Model, options: EngineOptions, threads: int) -> Footprint:
-    memory, sizes, available = model.memory, weight_sizes(model), available_memory()
+    if options.drafts and has_draft_head(model):
+        with contextlib.suppress(ModelError):  # the model may still fit without
+            return _fit(model, options, threads, draft_head=True)
+    return _fit(model, options, threads, draft_head=False)
+
+
+def _fit(model: Model, options: EngineOptions, threads: int, draft_head: bool) -> Footprint:
+    memory = replace(model.memory, attention_layers=model.memory.attention_layers + draft_head)
+    sizes, available = weight_sizes(model, draft_head), available_memory()
     token_bytes, in_main_memory = memory.kv_bytes_per_token(options.kv_dtype), _in_main_memory(options)
     choices = sizes.packed_bytes
     if options.backend == "torch":  # which computes in float32 on a CPU
         choices = {None: 4 * sizes.values if in_main_memory else 0}
     weights = choices[options.quantize]
     floats = options.step_tokens * ACTIVATION_FLOATS * model.config.hidden_size
-    floats += options.max_running * model.config.vocab_size
+    # Logits: of a step's drafts too, or of a slice of a prompt that is scored.
+    floats += (options.max_running + MAX_STEP_DRAFTS) * model.config.vocab_size
+    floats += MAX_STEP_DRAFTS * memory.state_layers * memory.conv_channels  # the journal
     working = PROCESS_BYTES + VOCABULARY_BYTES * model.config.vocab_size + threads * THREAD_BYTES + 4 * floats
 
     least = 2 * memory.state_bytes + max(MIN_DEFAULT_TOKENS, options.page_size) * token_bytes
@@ -79,7 +92,8 @@ def check_fit(model: Model, options: EngineOptions, threads: int) -> Footprint:
             raise _too_large(model.name, weights, rest, available, ways)
         if (room := available - weights - working) < cache:
             log.warning("memory would run out before the cache is full: %s would fit", format_size(room))
-    return Footprint(weights, working, cache, available, _widening(sizes) if options.backend == "cpu" else "")
+    note = _widening(sizes) if options.backend == "cpu" else ""
+    return Footprint(weights, working, cache, available, note, draft_head)
 
 
 def approve_download(options: EngineOptions, download: "Download") -> None:

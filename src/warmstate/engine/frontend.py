@@ -23,7 +23,7 @@ from warmstate.engine.options import EngineOptions
 from warmstate.engine.reply import Reply
 from warmstate.engine.results import Completion
 from warmstate.errors import ContextLengthError, RequestError
-from warmstate.sampling import Sampling, check_number
+from warmstate.sampling import MAX_LOGPROBS, Sampling, check_number
 
 log = logging.getLogger("warmstate")
 
@@ -90,6 +90,8 @@ class Frontend:
                 f"cache_salt must be a string of at most {MAX_SALT_CHARS} characters", "cache_salt"
             )
         self._check_tokens(settings.stop_token_ids, "stop_token_ids")
+        if settings.prompt_logprobs is not None:
+            check_number("prompt_logprobs", settings.prompt_logprobs, 0, MAX_LOGPROBS, whole=True)
         prompt = self._prompt(generation)
         layout = replace(prompt.layout, keep=prompt.layout.keep + _keeps(settings, len(prompt.tokens)))
         job = Job(
@@ -98,6 +100,7 @@ class Frontend:
             layout,
             self._room(generation, prompt),
             sampling,
+            scores_prompt=settings.prompt_logprobs is not None,
             min_tokens=settings.min_tokens,
             stop=_stops(settings.stop),
             keeps_stop=settings.include_stop_str_in_output,
@@ -132,7 +135,8 @@ class Frontend:
         """How many tokens the reply may have."""
         length, settings = self.limits.max_model_len, generation.settings
         room = length - len(prompt.tokens)
-        if room < 1:
+        only_scores = settings.prompt_logprobs is not None and settings.max_tokens == 0
+        if room < (0 if only_scores else 1):
             raise ContextLengthError(
                 f"the prompt is too long: {len(prompt.tokens)} tokens > {length - 1} maximum "
                 f"(the context length is {length}, and the reply needs room)",

@@ -20,6 +20,7 @@ class Settings:
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     add_special_tokens: bool = True  # to a raw prompt; a template writes its own
+    prompt_logprobs: int | None = None  # score the prompt, with so many alternatives for each token
     cache_salt: str | None = None
     keep_seconds: float | None = None  # keep the prompt cached for so long
     keep_tokens: int | None = None  # or only so much of it

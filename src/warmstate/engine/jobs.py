@@ -13,6 +13,7 @@ from warmstate.chat.messages import Json
 from warmstate.errors import OverloadedError, RequestError
 from warmstate.plan import Sample
 from warmstate.sampling import Sampling
+from warmstate.scores import Scores
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Job:
     layout: PromptLayout
     max_tokens: int = 0
     sampling: Sampling = field(default_factory=Sampling)
+    scores_prompt: bool = False
     min_tokens: int = 0
     stop: tuple[str, ...] = ()
     keeps_stop: bool = False  # the text includes the string that stopped it
@@ -58,6 +60,7 @@ class Update:
     error: str | None = None
     is_grammar_error: bool = False
     in_text: bool = False  # the token belongs to the answer's text
+    scores: Scores | None = None  # the prompt's, with the first update that is not early
     accepted_drafts: int = 0  # so far
     rejected_drafts: int = 0
 

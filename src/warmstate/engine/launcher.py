@@ -41,6 +41,7 @@ class Launcher:
             options.device,
             options.progress,
             self._disk.fingerprints() if self._disk else frozenset(),
+            self._footprint.draft_head,
         )
         self._fingerprint: str | None = None
         self._spec: CacheSpec | None = None
@@ -68,7 +69,7 @@ class Launcher:
         disk = None
         if self._disk:
             disk = DiskTier(cache, self._disk.tidy(info.fingerprint, parse_size(options.cache_disk)))
-        drafter = Drafter() if options.drafts else None
+        drafter = Drafter(self._setup.draft_head) if options.drafts else None
         return Core(Scheduler(cache, options.step_tokens, options.max_running, disk, drafter), self._worker)
 
     def interrupt(self) -> None:
@@ -100,6 +101,11 @@ class Launcher:
 
         return LocalWorker(self._setup)
 
+    def _describe_drafts(self) -> str:
+        if self._setup.draft_head:
+            return "drafts by lookup and the model's own head"
+        return "drafts by lookup" if self._options.drafts else "no drafts"
+
     def _plan_memory(self, info: ModelInfo) -> CacheSpec:
         options = self._options
         budget = self._footprint.cache_bytes
@@ -116,9 +122,10 @@ class Launcher:
             )  # fmt: skip
         self.limits = Limits(min(length, spec.max_tokens), info.vocab_size)
         log.info(
-            "cache budget %s, context %d tokens, %d threads",
+            "cache budget %s, context %d tokens, %d threads, %s",
             format_size(budget),
             self.limits.max_model_len,
             self._setup.threads,
+            self._describe_drafts(),
         )
         return spec

@@ -1,5 +1,6 @@
 """A job as its caller sees it: reads the engine's updates into deltas, and at last a completion."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from warmstate.chat.calls import Parsed
@@ -8,7 +9,7 @@ from warmstate.chat.prompts import Prompt
 from warmstate.chat.schema_rules import DroppedKeyword
 from warmstate.engine.generation import Generation
 from warmstate.engine.jobs import Job, Update
-from warmstate.engine.results import CacheReport, Completion, Delta, TokenLogprob, explain
+from warmstate.engine.results import CacheReport, Completion, Delta, PromptLogprobs, TokenLogprob, explain
 from warmstate.errors import EngineError, RequestError
 
 
@@ -23,6 +24,7 @@ class Reply:
         self._whole = Parsed()
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprob] = []
+        self._prompt_logprobs: Sequence[TokenLogprob] = ()
         self._reasoning_tokens = 0
         self._report: CacheReport | None = None
 
@@ -48,7 +50,12 @@ class Reply:
         if update.error:
             raise EngineError(update.error)
         if self._report is None or not self._tokens:
-            self._report = explain(self.prompt, update.match, update.from_disk)
+            self._report = explain(self.prompt, update.match, update.from_disk, self.job.scores_prompt)
+        prompt_logprobs: Sequence[TokenLogprob] = ()
+        if update.scores is not None:
+            alternatives = self.generation.settings.prompt_logprobs or 0
+            prompt_logprobs = PromptLogprobs(self.prompt.tokens, update.scores, alternatives)
+            self._prompt_logprobs = prompt_logprobs
         parsed = update.parsed
         whole = self._whole
         logprob = None
@@ -79,8 +86,11 @@ class Reply:
                 reasoning_tokens=self._reasoning_tokens,
                 cache=self._report,
                 dropped_keywords=self._dropped,
+                prompt_logprobs=self._prompt_logprobs,
                 accepted_drafts=update.accepted_drafts,
                 rejected_drafts=update.rejected_drafts,
             )
         calls, pieces = tuple(parsed.calls), tuple(parsed.call_deltas)
-        return Delta(parsed.text, parsed.reasoning, calls, logprob, self._report, completion, pieces)
+        return Delta(
+            parsed.text, parsed.reasoning, calls, logprob, self._report, completion, pieces, prompt_logprobs
+        )

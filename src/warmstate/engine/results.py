@@ -1,13 +1,16 @@
 """What a request returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from warmstate.cache import Match
+from warmstate.cache.tokens import Ids
 from warmstate.chat.calls import CallDelta
 from warmstate.chat.messages import ToolCall
 from warmstate.chat.prompts import Prompt
 from warmstate.chat.schema_rules import DroppedKeyword
+from warmstate.scores import NO_TOKEN, Scores
 
 Reason = Literal["never_seen", "diverged", "history_rerendered", "checkpoint_evicted", "kv_evicted"]
 
@@ -31,6 +34,36 @@ class TokenLogprob:
     logprob: float
     top: tuple[tuple[int, float], ...]  # the likeliest tokens, best first
     in_text: bool = True  # not in the reasoning or a call
+    rank: int | None = None  # of a prompt's token; 1 for the likeliest
+
+
+class PromptLogprobs(Sequence[TokenLogprob]):
+    """For each token of a prompt but the first. There can be many, so each is made as it is read."""
+
+    def __init__(self, tokens: Ids, scores: Scores, alternatives: int) -> None:
+        self._tokens = tokens[1:]
+        self._scores = scores[1:]
+        self._alternatives = alternatives
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return tuple(self[number] for number in range(len(self))[index])
+        normaliser, logit, rank, top_tokens, top_logits = self._scores[index].item()
+        best = zip(top_tokens[: self._alternatives].tolist(), top_logits.tolist(), strict=False)
+        top = tuple((token, value - normaliser) for token, value in best if token != NO_TOKEN)
+        return TokenLogprob(int(self._tokens[index]), logit - normaliser, top, rank=rank)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and tuple(self) == tuple(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+    def __repr__(self) -> str:
+        return repr(tuple(self))
 
 
 @dataclass(frozen=True)
@@ -45,6 +78,7 @@ class Completion:
     reasoning_tokens: int
     cache: CacheReport
     dropped_keywords: tuple[DroppedKeyword, ...] = ()  # of schemas, which were not enforced
+    prompt_logprobs: Sequence[TokenLogprob] = ()  # empty unless asked for
     # They depend on the machine's timing, and the answer does not depend on them.
     accepted_drafts: int = field(default=0, compare=False)
     rejected_drafts: int = field(default=0, compare=False)
@@ -69,14 +103,17 @@ class Delta:
     cache: CacheReport
     completion: Completion | None
     call_deltas: tuple[CallDelta, ...] = ()
+    prompt_logprobs: Sequence[TokenLogprob] = ()  # in the first one, if asked for
 
 
-def explain(prompt: Prompt, match: Match, from_disk: bool) -> CacheReport:
+def explain(prompt: Prompt, match: Match, from_disk: bool, is_scored: bool = False) -> CacheReport:
     role, number = prompt.message_at(match.seen)
     reason: Reason | None = "never_seen"
     explanation = "the rest was never seen" if match.restored else "never seen"
     if match.restored == len(prompt.tokens) - 1 > 0:
         reason, explanation = None, "everything was reused"
+    elif is_scored and not match.checkpoint_evicted:
+        explanation = "no scores were cached for the rest" if match.restored else "no scores were cached"
     elif match.seen <= prompt.boilerplate or (from_disk and match.seen == match.restored):
         pass
     elif match.seen > match.matched:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstate.kernels.matrix import Floats
 from warmstate.plan import NO_SLOT, Chunk, Span
 
 
@@ -43,6 +44,8 @@ class Batch:
         self.sequences: list[SequenceRows] = []
         self.output_rows: list[int] = []  # those that need logits
         self.draft_rows: list[int] = []  # their recurrent inputs go to the journal, in this order
+        self.is_scored = any(chunk.scored_rows for chunk in chunks)
+        self.inputs: Floats | None = None  # for a network that takes activations in place of tokens
         tokens = []
         positions = []
         first_row = 0

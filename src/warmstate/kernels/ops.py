@@ -122,6 +122,9 @@ class Ops(Protocol):
 
     def embed(self, table: Weight, scale: float) -> Tensor: ...
 
+    def inputs(self, width: int) -> Tensor:
+        """The batch's own."""
+
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor: ...
 
     def output_rows(self, x: Tensor) -> Tensor:
@@ -151,6 +154,9 @@ class Ops(Protocol):
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
         """Rotates q and k, stores k and v, and attends causally."""
+
+    def store_kv(self, k: Tensor, v: Tensor, layer: int) -> None:
+        """The same, for tokens that attend to nothing."""
 
     def delta_rule(
         self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: int
@@ -185,7 +191,10 @@ class Backend(Ops, Protocol):
         """Reserve the KV pool and the state slots."""
 
     def run(self, forward: Callable[[], Tensor], batch: Batch) -> Floats:
-        """The logits of the batch's output rows. They are valid until the next call."""
+        """What `forward` returns for this batch. It is valid until the next call of this or the next two."""
+
+    def multiply(self, x: Floats, weight: Weight, outputs: int) -> Floats:
+        """The first `outputs` columns of weight(x), to the same bits as in a step."""
 
     def replay(self, batch: Batch, journal_rows: Sequence[int]) -> None:
         """Runs only the recurrences, on the inputs that the last `run` kept of its drafts.

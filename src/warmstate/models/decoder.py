@@ -34,19 +34,26 @@ class Decoder:
             self._layers.append((before, mix, after, config.feed_forward(number).load(loader, name)))
         self._norm = loader.norm("norm", hidden, scales.logits)
         if config.tie_word_embeddings and "lm_head.weight" not in tensors:
-            self._head = ops.matrix(embedding, "head")
+            self.head = ops.matrix(embedding, "head")
         else:
-            self._head = loader.linear("lm_head", vocabulary, hidden, "head")
+            self.head = loader.linear("lm_head", vocabulary, hidden, "head")
 
     def forward(self) -> Tensor:
         """[output rows, vocabulary]"""
+        return self._ops.project(self._final_states(all_rows=False), self.head)[0]
+
+    def hidden_states(self) -> Tensor:
+        """[tokens, hidden]: what the head takes, for every row."""
+        return self._final_states(all_rows=True)
+
+    def _final_states(self, all_rows: bool) -> Tensor:
         ops, eps = self._ops, self._eps
         total = ops.embed(self._embedding, self._embedding_scale)  # [tokens, hidden]
         for number, (before, mixer, after, feed_forward) in enumerate(self._layers, 1):
             with ops.scope():
                 mixer(total, ops.rms_norm(total, before, eps))
-            if number == len(self._layers):
+            if number == len(self._layers) and not all_rows:
                 total = ops.output_rows(total)  # nothing after the last mixer reaches another token
             with ops.scope():
                 feed_forward(total, ops.rms_norm(total, after, eps))
-        return ops.project(ops.rms_norm(total, self._norm, eps), self._head)[0]
+        return ops.rms_norm(total, self._norm, eps)

@@ -56,6 +56,12 @@ NAMES = {
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "qkv")},
     **mlp_names("mlp"),
 }
+DRAFT_HEAD_NAMES = {
+    "nextn.eh_proj": "fc",
+    "nextn.enorm": "pre_fc_norm_embedding",
+    "nextn.hnorm": "pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "norm",
+}
 # Ollama's files also hold the vision tower, its projector and the draft head.
 OTHER_MODELS = ("v.", "mm.", "mtp.")
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -101,7 +107,10 @@ class GgufLayout:
                 continue
             block, _, rest = name.removeprefix("blk.").partition(".")
             if block.isdecimal():
-                if int(block) >= layers:  # the draft head
+                if int(block) >= layers:
+                    # Only the first layer of a draft head is used, and no answer depends on it.
+                    if int(block) == layers and (head_name := _draft_head_name(rest, known)):
+                        named[head_name] = place
                     continue
                 prefix, short = f"layers.{block}.", rest
                 if rest.startswith("attn_qkv.") and f"blk.{block}.attn_output.weight" in places:
@@ -119,6 +128,16 @@ class GgufLayout:
             else:  # ignoring it would change the answer
                 raise ModelError(f"the tensor {name} belongs to no supported model")
         return named
+
+
+def _draft_head_name(name: str, known: Mapping[str, str]) -> str | None:
+    stem, _, suffix = name.rpartition(".")
+    if stem in DRAFT_HEAD_NAMES:
+        return f"mtp.{DRAFT_HEAD_NAMES[stem]}.{suffix}"
+    names = {**known, **NAMES}  # it is an attention layer
+    if name in names:
+        return f"mtp.layers.0.{names[name]}"
+    return f"mtp.layers.0.{names[stem]}.{suffix}" if stem in names else None
 
 
 def _may_have_bias(name: str) -> bool:

@@ -1,16 +1,21 @@
 """Lists a model's matrices without loading them, which also checks every tensor's name and shape."""
 
+import logging
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import cast
 
+from warmstate.errors import ModelError
 from warmstate.kernels.cpu.weights.formats import WIDENED
 from warmstate.kernels.cpu.weights.layout import plan_matrix
 from warmstate.kernels.matrix import Floats, Matrix, row_bytes
 from warmstate.kernels.ops import Ops, Role
 from warmstate.models.decoder import Decoder
+from warmstate.models.draft_head import FIRST_TENSOR, DraftHead
 from warmstate.models.files.tensors import Tensors
 from warmstate.models.model import Model
+
+log = logging.getLogger("warmstate")
 
 
 @dataclass(frozen=True)
@@ -39,10 +44,25 @@ class _Inventory:
         pass
 
 
-def weight_sizes(model: Model) -> WeightSizes:
+def has_draft_head(model: Model) -> bool:
+    """One that cannot be used is no reason to refuse its model."""
+    if FIRST_TENSOR not in model.places:
+        return False
+    with closing(Tensors(model.places)) as tensors:
+        try:
+            DraftHead(model, tensors, cast(Ops, _Inventory()))
+        except ModelError as error:
+            log.info("the model's draft head is left out: %s", error)
+            return False
+    return True
+
+
+def weight_sizes(model: Model, draft_head: bool = False) -> WeightSizes:
     inventory = _Inventory()
     with closing(Tensors(model.places)) as tensors:
         Decoder(model, tensors, cast(Ops, inventory))
+        if draft_head:
+            DraftHead(model, tensors, cast(Ops, inventory))
         plans = {
             how: [plan_matrix(*each, how) for each in inventory.matrices] for how in (None, "int8", "int4")
         }

@@ -40,6 +40,11 @@ class ChunkMaker:
         if stop == len(tokens) and request.max_tokens:
             chunk.output_rows = (stop - start - 1,)
             chunk.mask = request.allowed
+        if request.needs_scores:
+            rows = range(request.scored - 1 - start, min(stop, request.prompt_length - 1) - start)
+            if rows:
+                chunk.scored_rows = rows
+                chunk.scored_tokens = tokens[request.scored : request.scored + len(rows)]
         pages = request.lease.pages
         if pages is not known.pages:  # a lease's page table is replaced, never changed in place
             kept = common_length(known.pages, pages)

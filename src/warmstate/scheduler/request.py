@@ -10,6 +10,7 @@ from warmstate.cache import Lease, Match, PromptLayout
 from warmstate.cache.tokens import TokenList
 from warmstate.plan import Mask
 from warmstate.sampling import Sampling
+from warmstate.scores import Scores
 
 
 @dataclass(eq=False)
@@ -22,6 +23,7 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     allowed: Mask | None = None  # the next token's grammar mask
     prewarm: bool = False
+    scores: Scores | None = None  # to be filled, for each token of the prompt
     forced: Sequence[int] = ()  # the next tokens, where a grammar leaves no other text
 
     prompt_length: int = field(init=False)
@@ -34,6 +36,7 @@ class Request:
     match: Match | None = None  # what the prompt got from the cache
     from_disk: bool = False
     computed_tokens: int = 0
+    scored: int = 1  # so many of `scores` are known; the first token has none
     drafts: tuple[int, ...] = ()  # that have run, and that no sample has been compared with yet
     follows_draft: bool = False  # its last token is a draft that has run, so the next needs only a check
     drafted_tokens: int = 0
@@ -47,6 +50,16 @@ class Request:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def needs_scores(self) -> bool:
+        return self.scores is not None and self.scored < self.prompt_length
+
+    def add_scores(self, start: int, scores: Scores) -> None:
+        """Those of the tokens from `start` on, which leave no gap."""
+        assert self.scores is not None and start <= self.scored
+        self.scores[start : start + len(scores)] = scores
+        self.scored = max(self.scored, start + len(scores))
 
     def longest(self, cache_tokens: int) -> int:
         """The length at which it ends. Its last token is never run, and so needs no page."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmstate.cache import Lease, PrefixCache
+from warmstate.cache.scores import cached_scores, keep_scores
 from warmstate.drafts.drafter import Drafter
 from warmstate.plan import ChunkResult, Mask, Sample, StepPlan, StepResult
 from warmstate.scheduler import prewarm
@@ -191,10 +192,12 @@ class Scheduler:
         if len(self.running) >= self._max_running or (self._short_of_memory and self.running):
             return
         for request in self.waiting.candidates(self.running):
+            self._take_cached_scores(request)
             request.lease = self.cache.acquire(
                 request.tokens,
                 request.salt,
                 request.layout,
+                must_run_from=request.scored - 1 if request.needs_scores else None,
                 headroom=min(HEADROOM_TOKENS, request.max_tokens - request.generated),
                 resumed_prompt_length=request.prompt_length if request.match else None,
             )
@@ -204,7 +207,7 @@ class Scheduler:
             self.waiting.requests.remove(request)
             self.running.append(request)
             request.match = request.match or request.lease.match
-            if self.disk:
+            if self.disk and not request.needs_scores:  # the disk keeps none
                 self.disk.start_load(request, plan)
             if not request.generated and request.lease.computed < request.match.restored:
                 request.match = replace(
@@ -212,6 +215,13 @@ class Scheduler:
                 )
             if len(self.running) >= self._max_running:
                 return
+
+    def _take_cached_scores(self, request: Request) -> None:
+        if request.needs_scores:
+            start = 0
+            for part in cached_scores(self.cache.tree, request.tokens.ids, request.salt):
+                request.add_scores(start, part)
+                start += len(part)
 
     def _fill(self, plan: StepPlan) -> None:
         ready = [request for request in self.running if self._can_run(request)]
@@ -283,6 +293,10 @@ class Scheduler:
         request.suspect = False
         self.cache.counts["prewarm_computed_tokens" if request.prewarm else "computed_tokens"] += done
         self.drafting.note_run(request, outcome)
+        if outcome.scores is not None:
+            request.add_scores(request.scored, outcome.scores)
+        if request.scores is not None:
+            keep_scores(lease.last_node, request.scores[: request.scored])
 
     def _append(self, request: Request, tokens: list[int]) -> None:
         """Those after the reply's end are dropped."""

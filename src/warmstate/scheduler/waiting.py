@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from warmstate.cache import Kind, PrefixCache
+from warmstate.cache.scores import cached_scores
 from warmstate.cache.tokens import common_length
 from warmstate.scheduler.request import Request
 
@@ -40,22 +41,32 @@ class WaitingQueue:
     def candidates(self, running: list[Request]) -> Iterator[Request]:
         """In order of admission, leaving out those whose prefix one of `running` is about to compute."""
         ready = [request for request in self.requests if not _leader_is_working(request)][:WINDOW]
-        restored = {r: self._cache.peek(r.tokens.ids, r.salt).restored for r in ready}
+        restored = {request: self._restorable(request) for request in ready}
         for request in sorted(ready, key=lambda r: urgency(r, len(r.tokens) - restored[r])):
             if not (self._cache.enabled and self._follow(request, restored[request], running)):
                 yield request
+
+    def _restorable(self, request: Request) -> int:
+        tokens = request.tokens.ids
+        if request.needs_scores:
+            scored = sum(map(len, cached_scores(self._cache.tree, tokens, request.salt)))
+            tokens = tokens[: max(scored, request.scored)]
+        return self._cache.peek(tokens, request.salt).restored
 
     def _follow(self, request: Request, restored: int, running: list[Request]) -> bool:
         request.leader = None
         best = restored + MIN_SHARED_TOKENS - 1
         for other in running:
+            if request.needs_scores and other.scores is None:
+                continue
             if other.lease and other.salt == request.salt and other.lease.computed < other.prompt_length:
                 shared = common_length(request.tokens.ids[:-1], other.tokens.ids)
                 shared -= shared % self._cache.spec.page_size
                 if shared > max(best, other.lease.computed):
                     best, request.leader = shared, (other, shared)
         if request.leader and (lease := request.leader[0].lease):
-            self._cache.propose(lease, best, Kind.BRANCH)
+            # One that is scored runs the last shared token itself, for the logits after it.
+            self._cache.propose(lease, best - 1 if request.needs_scores else best, Kind.BRANCH)
         return request.leader is not None
 
 

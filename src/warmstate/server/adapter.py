@@ -13,6 +13,7 @@ from warmstate.chat.messages import Conversation, Json
 from warmstate.chat.output_format import read_output_format
 from warmstate.chat.tokenizer import Tokenizer
 from warmstate.engine.generation import Generation, Settings
+from warmstate.engine.reply import Reply
 from warmstate.engine.results import Completion, Delta, TokenLogprob
 from warmstate.errors import OverloadedError, RequestError
 from warmstate.server.bodies import SlowBodyError
@@ -42,15 +43,17 @@ class Adapter(ABC):
     """One request in one protocol. Making one reads the body; its methods write the response."""
 
     id_prefix: ClassVar[str]
+    own_fields: ClassVar[tuple[str, ...]] = ()  # which the other protocols refuse
 
     def __init__(self, body: Json, context: Context) -> None:
         self.context = context
         self.id, self.created = f"{self.id_prefix}{secrets.token_hex(12)}", int(time.time())
         self.shared = validate(SharedFields, body)
         self._settings = self.shared.settings(body)
-        refuse(body, **UNSUPPORTED)
+        refuse(body, **{name: values for name, values in UNSUPPORTED.items() if name not in self.own_fields})
         self._format = read_output_format(body)
         self.choices = 1  # for each generation
+        self.repeats_prompts = False  # so the response may be long, however short the reply
         self.generations = self.read(body)
 
     @abstractmethod
@@ -61,6 +64,9 @@ class Adapter(ABC):
 
     @abstractmethod
     def frames(self, index: int, delta: Delta) -> Iterator[str]: ...
+
+    def note_prompt(self, reply: Reply) -> None:  # noqa: B027 - few protocols need it
+        """For each generation in turn, once its tokens are known. It may still refuse the request."""
 
     def opening(self) -> Iterator[str]:
         yield from ()

@@ -20,7 +20,7 @@ from warmstate.errors import RequestError, WarmstateError
 from warmstate.server.adapter import Adapter, Context
 from warmstate.server.anthropic import Messages
 from warmstate.server.background import Background
-from warmstate.server.completions import ChatCompletions, TextCompletions
+from warmstate.server.completions import ChatCompletions
 from warmstate.server.exchange import Exchange, error_response, json_response
 from warmstate.server.guards import Keys
 from warmstate.server.middleware import AccessCheck, FailureReport, protocol_of
@@ -28,6 +28,7 @@ from warmstate.server.observer import Observer
 from warmstate.server.preparation import Preparation
 from warmstate.server.responses import Responses
 from warmstate.server.status import StatusRoutes
+from warmstate.server.text_completions import TextCompletions
 
 ADAPTERS: dict[str, type[Adapter]] = {
     "/v1/chat/completions": ChatCompletions,

@@ -1,7 +1,6 @@
-"""OpenAI's Completions and Chat Completions."""
+"""OpenAI's Chat Completions, and what Completions shares with it."""
 
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar
 
@@ -18,19 +17,12 @@ from warmstate.server.adapter import Adapter, extension, frame, split_calls
 from warmstate.server.fields import refuse, validate
 from warmstate.server.guards import MAX_CHOICES
 
-DEFAULT_TEXT_TOKENS = 16
-
 
 class Fields(BaseModel):
     model_config = ConfigDict(strict=True, extra="ignore")
 
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     stream_options: Json | None = None
-
-
-class TextFields(Fields):
-    prompt: str | list[Any]
-    logprobs: int | None = None
 
 
 class ChatFields(Fields):
@@ -101,60 +93,6 @@ class OpenAIAdapter(Adapter):
             },
         }
         return {"usage": usage} | extension(leaders[0])
-
-
-class TextCompletions(OpenAIAdapter):
-    id_prefix, objects = "cmpl-", ("text_completion", "text_completion")
-
-    def read(self, body: Json) -> list[Generation]:
-        fields = validate(TextFields, body)
-        refuse(body, suffix=("",), best_of=(1, fields.n), tools=([],))
-        prompt = fields.prompt
-        several = isinstance(prompt, list) and prompt and all(isinstance(each, str | list) for each in prompt)
-        prompts: list[Any] = list(prompt) if several else [prompt]
-        self.read_choices(fields)
-        if len(prompts) * self.choices > MAX_CHOICES:
-            raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", "prompt")
-        self._offsets: Counter[int] = Counter()
-        max_tokens = self.shared.token_limit(max(DEFAULT_TEXT_TOKENS, self.shared.min_tokens or 0))
-        return [self.generation(each, logprobs=fields.logprobs, max_tokens=max_tokens) for each in prompts]
-
-    def choice(self, index: int, completion: Completion) -> Json:
-        logprobs = self._logprobs(index, completion.logprobs)
-        return {
-            "index": index,
-            "text": completion.text,
-            "logprobs": logprobs,
-            "finish_reason": completion.finish_reason,
-        }
-
-    def frames(self, index: int, delta: Delta) -> Iterator[str]:
-        if delta.text or delta.logprob or delta.completion:
-            logprobs = self._logprobs(index, [delta.logprob] if delta.logprob else [])
-            yield self.chunk(index, {"text": delta.text, "logprobs": logprobs}, delta.completion)
-
-    def _logprobs(self, index: int, entries: Sequence[TokenLogprob]) -> Json | None:
-        if not entries:
-            return None
-        offsets, tops = [], []
-        for entry in entries:
-            tops.append({self._name(token): value for token, value in entry.top})
-            tops[-1][self._name(entry.token)] = entry.logprob
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(self.context.tokenizer.decode([entry.token]))
-        return {
-            "tokens": [self._name(entry.token) for entry in entries],
-            "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": tops,
-            "text_offset": offsets,
-        }
-
-    def _name(self, token: int) -> str:
-        data = self.context.tokenizer.token_bytes(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 class ChatCompletions(OpenAIAdapter):

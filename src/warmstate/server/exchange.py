@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from functools import partial
+from typing import TypeVar
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -29,6 +30,7 @@ STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 
+T = TypeVar("T")
 OnFinish = Callable[[Reply, Completion, float], None]  # also gets the seconds until the first token
 
 
@@ -121,11 +123,14 @@ class Exchange(Response):
     def _in_order(self) -> list[Completion]:
         return [self._completions[index] for index in range(len(self._replies))]
 
+    def _whole(self) -> Response:
+        return json_response(self._adapter.whole(self._in_order()))
+
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async for _ in self._deltas():
                 pass
-            response = json_response(self._adapter.whole(self._in_order()))
+            response = await _written(self._adapter.repeats_prompts, self._whole)
         except WarmstateError as error:
             response = error_response(type(self._adapter), error)
         await response(scope, receive, send)
@@ -143,7 +148,10 @@ class Exchange(Response):
         await write("".join(adapter.opening()))
         try:
             async for index, delta in self._deltas():
-                text = "".join(adapter.frames(index, delta)) if delta else ""
+                text = ""
+                if delta:
+                    frames = partial("".join, adapter.frames(index, delta))
+                    text = await _written(bool(delta.prompt_logprobs), frames)
                 # Also while tokens come but nothing can be sent yet, as inside a tool call.
                 if text or not delta or time.monotonic() - written > KEEP_ALIVE_SECONDS:
                     await write(text or adapter.keep_alive())
@@ -151,6 +159,10 @@ class Exchange(Response):
             await write("".join(adapter.closing(self._in_order())), more=False)
         except WarmstateError as error:
             await write(adapter.failure(error), more=False)
+
+
+async def _written(is_long: bool, write: Callable[[], T]) -> T:
+    return await asyncio.to_thread(write) if is_long else write()
 
 
 async def _disconnection(receive: Receive) -> None:

@@ -51,7 +51,10 @@ class Preparation:
     ) -> tuple[Adapter, list[Reply]]:
         def read() -> tuple[Adapter, list[Reply], GrammarSource, Grammars | None]:
             adapter = kind(parse_body(body), context)
-            free = [self._frontend.without_grammars(generation) for generation in adapter.generations]
+            free = []
+            for generation in adapter.generations:
+                free.append(self._frontend.without_grammars(generation))
+                adapter.note_prompt(free[-1])
             source = self._frontend.grammar_source(free[0])  # several prompts share one format
             return adapter, free, source, source.write() if source.is_plain else None
 

@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmstate.errors import ModelError
 from warmstate.kernels.batch import Batch
@@ -16,6 +17,7 @@ from warmstate.models.files.locate import Location
 from warmstate.models.files.tensors import Tensors
 from warmstate.models.model import read_model
 from warmstate.plan import NO_SLOT, Chunk, LinearStateCacheOp, Span, StepPlan, StepResult
+from warmstate.worker.head_drafts import HeadDrafts
 from warmstate.worker.protocol import ModelInfo, PoolSetup, WorkerSetup
 from warmstate.worker.runner import Runner
 from warmstate.worker.transfers import Transfers
@@ -47,6 +49,10 @@ class LocalWorker:
         self._transfers: Transfers | None = None
         self._runner: Runner
         self._decoder: Decoder | None = None
+        self._head: HeadDrafts | None = None
+        # The trunk's final states in the last step, if the head or a score needs them.
+        self._states: Floats
+        self._draft_states: Floats
 
     def load(self) -> ModelInfo:
         origin = self._tensors.origin(self._setup.name)
@@ -54,9 +60,17 @@ class LocalWorker:
         origin = replace(origin, stamp=f"{origin.stamp} {_digest(self._model.settings)}")
         self._decoder = Decoder(self._model, self._tensors, self.backend)
         fingerprint, older = self._choose_arithmetic(origin)
+        kv_bytes_per_token = self._shape.kv_bytes_per_token(self._setup.kv_dtype)
+        state_bytes = self.backend.slot_bytes(self._shape)
+        if self._setup.draft_head:
+            backend = make_backend(self._setup)
+            self._head = HeadDrafts(self._model, self._tensors, backend, self._setup.kv_dtype, self._logits)
+            self._head.finish_loading(origin)
+            kv_bytes_per_token += self._head.kv_bytes_per_token
+            state_bytes += self._head.state_bytes
         return ModelInfo(
-            kv_bytes_per_token=self._shape.kv_bytes_per_token(self._setup.kv_dtype),
-            state_bytes=self.backend.slot_bytes(self._shape),
+            kv_bytes_per_token=kv_bytes_per_token,
+            state_bytes=state_bytes,
             vocab_size=self._model.config.vocab_size,
             context_length=self._model.rope.context_length,
             fingerprint=fingerprint,
@@ -87,8 +101,10 @@ class LocalWorker:
     def allocate(self, setup: PoolSetup) -> None:
         self.backend.allocate(self._shape, setup.page_size, setup.extent_tokens, setup.extents, setup.slots)
         self._runner = Runner(self, setup.page_size, setup.known_tokens)
+        if self._head:
+            self._head.allocate(setup)
         if setup.cache_files:
-            self._transfers = Transfers(self.backend, setup.cache_files, setup.page_size)
+            self._transfers = Transfers(self.backend, self._head, setup.cache_files, setup.page_size)
         # One token through every kernel compiles them all.
         zero = np.zeros(1, np.int32)
         span = Span(0, 1, LinearStateCacheOp(0 if setup.slots else NO_SLOT), linear_state_initialized=False)
@@ -97,14 +113,37 @@ class LocalWorker:
 
     def forward(self, batch: Batch) -> Floats:
         assert self._decoder is not None
-        return self.backend.run(self._decoder.forward, batch)
+        if not (self._head or batch.is_scored):
+            return self.backend.run(self._decoder.forward, batch)
+        self._states = self.backend.run(self._decoder.hidden_states, batch).copy()
+        if self._head:
+            self._head.follow(batch, self._states)
+            self._draft_states = self._states[batch.draft_rows]
+        return self._logits(self._states[batch.output_rows], self._model.config.vocab_size)
+
+    def logits_of(self, rows: range) -> Floats:
+        return self._logits(self._states[rows.start : rows.stop], self._model.config.vocab_size)
+
+    def draft(self, chunks: list[Chunk], page_tables: list[NDArray[np.int32]]) -> list[tuple[int, ...]]:
+        assert self._head is not None
+        return self._head.draft(chunks, page_tables)
 
     def replay(self, batch: Batch, journal_rows: list[int]) -> None:
         self.backend.replay(batch, journal_rows)
+        if self._head:
+            firsts = zip(batch.sequences, journal_rows, strict=True)
+            parts = [self._draft_states[first : first + sequence.rows] for sequence, first in firsts]
+            self._head.follow(batch, np.concatenate(parts))
+
+    def _logits(self, states: Floats, tokens: int) -> Floats:
+        assert self._decoder is not None
+        return self.backend.multiply(states, self._decoder.head, tokens)
 
     def run(self, plan: StepPlan) -> StepResult:
         started = time.perf_counter()
         self.backend.release(plan.release_extents, plan.release_slots)
+        if self._head:
+            self._head.backend.release(plan.release_extents, [])
         self.backend.make_resident(plan.spare_slots)
         if self._transfers:
             self._transfers.start(plan)
@@ -121,5 +160,8 @@ class LocalWorker:
         if self._transfers:
             self._transfers.close()
         self._decoder = None  # it holds the weights, if the backend does not
+        if self._head:
+            self._head.backend.close()
+        self._head = None
         self.backend.close()
         self._tensors.close()

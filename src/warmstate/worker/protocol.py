@@ -18,6 +18,7 @@ class WorkerSetup:
     device: str | None = None
     progress: bool = False
     stored_fingerprints: frozenset[str] = frozenset()  # of the cache folder's entries
+    draft_head: bool = False
 
 
 @dataclass(frozen=True)

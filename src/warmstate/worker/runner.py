@@ -6,16 +6,19 @@ from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmstate.errors import WarmstateError, first_line
 from warmstate.kernels.batch import Batch, unrestorable_span
 from warmstate.kernels.matrix import Floats
 from warmstate.plan import NO_SLOT, Check, Chunk, ChunkResult, Mask, StepPlan, StepResult
-from warmstate.worker.sampler import SamplingError, SamplingRules, sample
+from warmstate.worker.sampler import SamplingError, SamplingRules, sample, score
 from warmstate.worker.sequence import RunDrafts, SequenceState
 
 log = logging.getLogger("warmstate")
 
+
+SCORED_ROWS = 48  # at a time, since each has a logit for every token of the vocabulary
 
 _Run = Callable[[list[Chunk], list[ChunkResult], StepResult], Batch]
 
@@ -27,6 +30,12 @@ class Network(Protocol):
         """The logits of the output rows. They are valid until the next call of any kind."""
 
     def replay(self, batch: Batch, journal_rows: list[int]) -> None: ...
+
+    def logits_of(self, rows: range) -> Floats:
+        """Of any rows of the last batch, if that `is_scored`."""
+
+    def draft(self, chunks: list[Chunk], page_tables: list[NDArray[np.int32]]) -> list[tuple[int, ...]]:
+        """Each chunk's `head_drafts`."""
 
 
 class Runner:
@@ -75,6 +84,7 @@ class Runner:
         return Batch(chunks, [self.sequences[chunk.sequence].pages for chunk in chunks], self._page_size)
 
     def _forward(self, chunks: list[Chunk], outcomes: list[ChunkResult], result: StepResult) -> Batch:
+        self._draft_with_head(chunks, outcomes, result)
         started = time.perf_counter()
         batch = self._batch(chunks)
         logits = self._network.forward(batch)
@@ -91,7 +101,34 @@ class Runner:
             outcome.drafts = chunk.drafts
             journal_row += len(chunk.drafts)
             logits = logits[all_rows:]
+        for chunk, rows, outcome in zip(chunks, batch.sequences, outcomes, strict=True):
+            if chunk.scored_tokens is not None:
+                self._score(chunk.scored_tokens, rows.first_row + chunk.scored_rows.start, outcome)
         return batch
+
+    def _draft_with_head(self, chunks: list[Chunk], outcomes: list[ChunkResult], result: StepResult) -> None:
+        asking = [chunk for chunk in chunks if chunk.head_drafts]
+        if not asking:
+            return
+        started = time.perf_counter()
+        drafts = self._network.draft(asking, [self.sequences[chunk.sequence].pages for chunk in asking])
+        result.head_pass_seconds = (time.perf_counter() - started) / max(map(len, drafts))
+        for chunk, tokens in zip(asking, drafts, strict=True):
+            chunk.drafts = tokens
+        for chunk, outcome in zip(chunks, outcomes, strict=True):
+            outcome.are_from_head = chunk.head_drafts > 0
+
+    def _score(self, tokens: NDArray[np.int32], first_row: int, outcome: ChunkResult) -> None:
+        parts = []
+        try:
+            for start in range(0, len(tokens), SCORED_ROWS):
+                part = tokens[start : start + SCORED_ROWS]
+                logits = self._network.logits_of(range(first_row + start, first_row + start + len(part)))
+                parts.append(score(logits, part, self._known_tokens))
+        except SamplingError as error:
+            outcome.error = str(error)
+        else:
+            outcome.scores = np.concatenate(parts)
 
     def _check(self, check: Check) -> ChunkResult:
         sequence = self.sequences[check.sequence]

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmstate.plan import Mask, Sample
-from warmstate.sampling import Sampling
+from warmstate.sampling import MAX_LOGPROBS, Sampling
+from warmstate.scores import NO_TOKEN, SCORE, Scores
 from warmstate.worker.penalties import History
 
 Floats = NDArray[np.float32]
@@ -37,11 +38,31 @@ def sample(logits: Floats, rules: SamplingRules, position: int, known_tokens: in
         token = _draw(scores, sampling, _uniform(sampling.seed, position))
     if sampling.logprobs is None:
         return Sample(token)
-    peak = logits.max()
-    normaliser = float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
+    normaliser = _normaliser(logits)
     best = _largest(logits[:known_tokens], sampling.logprobs).tolist()
     top_logprobs = [(other, float(logits[other]) - normaliser) for other in best]
     return Sample(token, float(logits[token]) - normaliser, top_logprobs)
+
+
+def score(logits: Floats, tokens: NDArray[np.int32], known_tokens: int) -> Scores:
+    """Of one given token for each row: the very numbers that `sample` would report, had it drawn them."""
+    scores = np.zeros(len(tokens), SCORE)
+    scores["top_tokens"] = NO_TOKEN
+    for entry, row, token in zip(scores, logits, tokens, strict=True):
+        entry["normaliser"] = _normaliser(row)
+        if not np.isfinite(entry["normaliser"]):
+            raise SamplingError("the prompt cannot be scored: the logits are not finite")
+        entry["logit"] = row[token]
+        entry["rank"] = 1 + np.count_nonzero(row[:known_tokens] > row[token])
+        best = _largest(row[:known_tokens], MAX_LOGPROBS)
+        entry["top_tokens"][: len(best)] = best
+        entry["top_logits"][: len(best)] = row[best]
+    return scores
+
+
+def _normaliser(logits: Floats) -> float:
+    peak = logits.max()
+    return float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
 
 
 def _adjust(logits: Floats, rules: SamplingRules, known_tokens: int) -> Floats:

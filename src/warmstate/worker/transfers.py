@@ -13,12 +13,14 @@ from warmstate.daemons import DaemonPool
 from warmstate.kernels.batch import token_indices
 from warmstate.kernels.ops import Backend
 from warmstate.plan import NO_SLOT, Piece, StepPlan, Transfer, TransferResult
-from warmstate.storage.files import DamagedFileError, read_file, write_file
+from warmstate.storage.files import Content, DamagedFileError, read_file, write_file
 from warmstate.storage.folder import delete_files
+from warmstate.worker.head_drafts import HeadDrafts
 
 
 class Transfers:
-    def __init__(self, backend: Backend, folder: Path, page_size: int) -> None:
+    def __init__(self, backend: Backend, head: HeadDrafts | None, folder: Path, page_size: int) -> None:
+        self._head = head
         self._backend, self._folder, self._page_size = backend, folder, page_size
         self._reader, self._writer = (DaemonPool(1, f"warmstate-{name}") for name in ("load", "store"))
         self._running: list[Future[TransferResult]] = []
@@ -49,19 +51,29 @@ class Transfers:
         return TransferResult(transfer.id, time.perf_counter() - started)
 
     def _load(self, transfer: Transfer, piece: Piece) -> None:
-        kv, state = read_file(self._folder / piece.path)
+        content = read_file(self._folder / piece.path)
         start = max(piece.start, transfer.skip)
-        self._backend.write_kv(
-            token_indices(transfer.pages, self._page_size, start, piece.stop), kv[start - piece.start :]
-        )
+        indices = token_indices(transfer.pages, self._page_size, start, piece.stop)
+        self._backend.write_kv(indices, content.kv[start - piece.start :])
+        if self._head:
+            self._head.write_kv(
+                indices, None if content.draft_kv is None else content.draft_kv[start - piece.start :]
+            )
         if piece.with_state:
             if transfer.slot != NO_SLOT:
-                self._backend.write_state(transfer.slot, state)
+                self._backend.write_state(transfer.slot, content.state)
+            if self._head:
+                self._head.write_state(transfer.slot, content.draft_state)
             with contextlib.suppress(OSError):
                 os.utime(self._folder / piece.path)  # so that the order of use outlives a restart
 
     def _store(self, transfer: Transfer, piece: Piece) -> None:
-        kv = self._backend.read_kv(token_indices(transfer.pages, self._page_size, piece.start, piece.stop))
+        indices = token_indices(transfer.pages, self._page_size, piece.start, piece.stop)
         has_state = piece.with_state and transfer.slot != NO_SLOT
-        state = self._backend.read_state(transfer.slot) if has_state else np.empty(0, np.uint8)
-        write_file(self._folder / piece.path, kv, state)
+        content = Content(
+            kv=self._backend.read_kv(indices),
+            state=self._backend.read_state(transfer.slot) if has_state else np.empty(0, np.uint8),
+            draft_kv=self._head.backend.read_kv(indices) if self._head else None,
+            draft_state=self._head.read_state(transfer.slot) if self._head and has_state else None,
+        )
+        write_file(self._folder / piece.path, content)

@@ -125,6 +125,15 @@ class CpuBackend:
         self._execute(step.program)
         return step.output
 
+    def multiply(self, x: Floats, weight: Packed, outputs: int) -> Floats:
+        program = self._new_program()
+        products = Products(program, self._threads.count)
+        rows = program.buffer(*x.shape)
+        (out,) = products.project(rows, [weight.first(outputs)])
+        program.view(rows)[:] = x
+        self._execute(program)
+        return program.view(out)
+
     def replay(self, batch: Batch, journal_rows: Sequence[int]) -> None:
         if not self.pools.shape.state_layers:
             return
@@ -175,6 +184,11 @@ class CpuBackend:
     def embed(self, table: Matrix, scale: float) -> Buffer:
         out = self._program.buffer(self._tables.tokens, table.columns)
         self._tables.embedding = Embedding(table, np.float32(scale), self._program.view(out))
+        return out
+
+    def inputs(self, width: int) -> Buffer:
+        out = self._program.buffer(self._tables.tokens, width)
+        self._tables.inputs = self._program.view(out)
         return out
 
     def columns(self, x: Buffer, start: int, stop: int) -> Buffer:
@@ -234,19 +248,7 @@ class CpuBackend:
     def attention(self, q: Buffer, k: Buffer, v: Buffer, layer: int) -> Buffer:
         shape = self.pools.shape.attention
         kv = self.pools.kv_layer(layer)
-        rotation = RotateAndStoreArgs(
-            q=q,
-            k=k,
-            v=v,
-            kv=kv,
-            heads=shape.heads,
-            kv_heads=shape.kv_heads,
-            head_dim=shape.head_dim,
-            angles=self._tables.angles.ctypes.data,
-            pairs=len(shape.rope_frequencies),
-            kv_indices=self._tables.kv_indices.ctypes.data,
-        )
-        self._program.add(rotate_and_store, row_tasks(q.rows), rotation)
+        self._rotate_and_store(q, k, v, layer)
         out = self._program.buffer(q.rows, q.width)
         tasks = self._tables.attention_tasks
         args = AttendArgs(
@@ -254,6 +256,9 @@ class CpuBackend:
         )
         self._program.add(attend, tasks.count, args, variant="F32" if self._kv_dtype == "float32" else "BF16")
         return out
+
+    def store_kv(self, k: Buffer, v: Buffer, layer: int) -> None:
+        self._rotate_and_store(self.columns(k, 0, 0), k, v, layer)
 
     def delta_rule(
         self, qkv: Buffer, z: Buffer, beta: Buffer, dt: Buffer, rule: DeltaRule, layer: int
@@ -277,6 +282,22 @@ class CpuBackend:
         drafts = self._tables.draft_rows
         self._journal.record(self._program, drafts, Recurrences.add_mamba2, scan, layer, (xbc, dt))
         return out
+
+    def _rotate_and_store(self, q: Buffer, k: Buffer, v: Buffer, layer: int) -> None:
+        shape = self.pools.shape.attention
+        args = RotateAndStoreArgs(
+            q=q,
+            k=k,
+            v=v,
+            kv=self.pools.kv_layer(layer),
+            heads=q.width // shape.head_dim,
+            kv_heads=shape.kv_heads,
+            head_dim=shape.head_dim,
+            angles=self._tables.angles.ctypes.data,
+            pairs=len(shape.rope_frequencies),
+            kv_indices=self._tables.kv_indices.ctypes.data,
+        )
+        self._program.add(rotate_and_store, row_tasks(q.rows), args)
 
     def _new_program(self) -> Program:
         return Program(self._compiler, self._arena, on_add=self._count_stage)

@@ -49,6 +49,7 @@ class Tables:
         self.angles = np.zeros((self.tokens, 2, len(attention.rope_frequencies)), np.float32)
         self.attention_tasks = AttentionTasks(shape.attention_tasks)
         self.embedding: Embedding | None = None
+        self.inputs: Floats | None = None
         self._frequencies = np.array(attention.rope_frequencies, np.float32)
         self._rope_scale = np.float32(attention.rope_scale)
 
@@ -64,6 +65,8 @@ class Tables:
         self.angles[:, 1] = np.sin(angles)
         self.angles *= self._rope_scale
 
-        assert self.embedding is not None
-        rows = self.embedding.table.floats(batch.tokens.astype(np.int64))
-        np.multiply(rows, self.embedding.scale, out=self.embedding.out)
+        if self.inputs is not None:
+            self.inputs[:] = batch.inputs
+        if self.embedding is not None:
+            rows = self.embedding.table.floats(batch.tokens.astype(np.int64))
+            np.multiply(rows, self.embedding.scale, out=self.embedding.out)

@@ -99,9 +99,13 @@ class TorchBackend:
             self.restore(batch)
         self._batch = DeviceBatch(batch, self._page_size, self._device)
         self._journal = []
-        logits = forward()
+        output = forward()
         self._synchronise()
-        return logits.cpu().numpy()
+        return output.cpu().numpy()
+
+    @torch.no_grad()
+    def multiply(self, x: Floats, weight: Tensor, outputs: int) -> Floats:
+        return _linear(torch.from_numpy(x).to(self._device), weight[0, :outputs]).cpu().numpy()
 
     @torch.no_grad()
     def replay(self, batch: Batch, journal_rows: Sequence[int]) -> None:
@@ -166,6 +170,10 @@ class TorchBackend:
     def embed(self, table: Tensor, scale: float) -> Tensor:
         return table[self._batch.tokens].float() * scale
 
+    def inputs(self, width: int) -> Tensor:
+        assert self._batch.inputs is not None
+        return self._batch.inputs
+
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
         return x[:, start:stop]
 
@@ -213,10 +221,8 @@ class TorchBackend:
     def attention(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
         shape = self._shape.attention
         out = torch.empty_like(q)
-        q, k, v = (x.unflatten(1, (-1, shape.head_dim)) for x in (q, k, v))  # [rows, heads, head_dim]
-        q = self._rotate(q).to(self._dtype)
-        k = self._rotate(k)
-        self.kv[self._batch.kv_indices, layer] = torch.stack([k, v], dim=2).to(self._kv_dtype)
+        self.store_kv(k, v, layer)
+        q = self._rotate(q.unflatten(1, (-1, shape.head_dim))).to(self._dtype)  # [rows, heads, head_dim]
         for group in self._batch.sequence_groups:
             keys, values = self.kv[group.keys, layer].to(self._dtype).transpose(1, 2).unbind(3)
             queries = q[group.rows.indices].transpose(1, 2)  # [sequences, heads, tokens, head_dim]
@@ -225,6 +231,10 @@ class TorchBackend:
             )
             group.rows.scatter(out, mixed.transpose(1, 2))
         return out
+
+    def store_kv(self, k: Tensor, v: Tensor, layer: int) -> None:
+        k, v = (x.unflatten(1, (-1, self._shape.attention.head_dim)) for x in (k, v))
+        self.kv[self._batch.kv_indices, layer] = torch.stack([self._rotate(k), v], dim=2).to(self._kv_dtype)
 
     def delta_rule(
         self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: int

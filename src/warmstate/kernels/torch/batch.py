@@ -50,6 +50,7 @@ class DeviceBatch:
         self.positions = self._upload(batch.positions)
         self.kv_indices = self._upload(batch.kv_indices)
         self.output_rows = self._upload(batch.output_rows)
+        self.inputs = None if batch.inputs is None else torch.from_numpy(batch.inputs).to(device)
         self.draft_rows = self._upload(batch.draft_rows)
         self.sequence_groups = list(self._group_sequences(batch, page_size))
         self.span_groups = list(self._group_spans(batch))

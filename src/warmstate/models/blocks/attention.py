@@ -1,12 +1,13 @@
 """Grouped-query attention."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from warmstate.kernels.matrix import Rows
-from warmstate.kernels.ops import AttentionShape, Tensor, Vector
-from warmstate.models.blocks.block import Forward, Loader
+from warmstate.kernels.ops import AttentionShape, Tensor, Vector, Weight
+from warmstate.models.blocks.block import Loader
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Attention:
     gated: bool = False  # each head's query rows are followed by a gate's
     interleaved_in_gguf: bool = False  # the converter makes each rotated pair neighbours
 
-    def load(self, loader: Loader, layer: str, number: int) -> Forward:
+    def load(self, loader: Loader, layer: str, number: int) -> "LoadedAttention":
         ops, name, width = loader.ops, f"{layer}.self_attn", self.keeps.head_dim
         inner, keys = self.keeps.heads * width, self.keeps.kv_heads * width
         sizes = {"q_proj": 2 * inner if self.gated else inner, "k_proj": keys, "v_proj": keys}
@@ -37,22 +38,7 @@ class Attention:
             stored = loader.tensors.vector(f"{name}.o_proj.bias", loader.hidden)
             output_bias = ops.vector(stored * np.float32(loader.residual_scale))
 
-        def forward(total: Tensor, x: Tensor) -> None:
-            projected = ops.project(x, *inputs)
-            for values, bias in zip(projected, biases, strict=False):
-                ops.add_bias(values, bias)
-            q, k, v, *gate = projected
-            if self.qk_norm:
-                q = ops.rms_norm(q, norms[0], loader.eps, width)
-                k = ops.rms_norm(k, norms[1], loader.eps, width)
-            mixed = ops.attention(q, k, v, number)
-            if self.gated:
-                mixed = ops.gate(mixed, gate[0], "sigmoid")
-            ops.add_projection(total, mixed, output, loader.residual_scale)
-            if output_bias is not None:
-                ops.add_bias(total, output_bias)
-
-        return forward
+        return LoadedAttention(loader, self, number, inputs, biases, norms, output, output_bias)
 
     def _rows(self, loader: Loader) -> list[tuple[int, Rows]]:
         """For the queries, keys, values and gate: which of the three stored matrices has them, and where."""
@@ -66,3 +52,41 @@ class Attention:
         if self.gated:
             rows.append((0, queries[:, 1].ravel()))
         return rows
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedAttention:
+    loader: Loader
+    block: Attention
+    number: int
+    inputs: list[Weight]  # for queries, keys, values and, if there is one, the gate
+    biases: list[Vector]  # likewise, or none
+    norms: list[Vector]  # for queries and keys, or none
+    output: Weight
+    output_bias: Vector | None
+
+    def __call__(self, total: Tensor, x: Tensor) -> None:
+        ops = self.loader.ops
+        q, k, v, *gate = self._project(x, slice(None))
+        mixed = ops.attention(self._norm(q, 0), self._norm(k, 1), v, self.number)
+        if self.block.gated:
+            mixed = ops.gate(mixed, gate[0], "sigmoid")
+        ops.add_projection(total, mixed, self.output, self.loader.residual_scale)
+        if self.output_bias is not None:
+            ops.add_bias(total, self.output_bias)
+
+    def store_kv(self, x: Tensor) -> None:
+        """All that later tokens need of these."""
+        k, v = self._project(x, slice(1, 3))
+        self.loader.ops.store_kv(self._norm(k, 1), v, self.number)
+
+    def _project(self, x: Tensor, parts: slice) -> Sequence[Tensor]:
+        projected = self.loader.ops.project(x, *self.inputs[parts])
+        for values, bias in zip(projected, self.biases[parts], strict=False):
+            self.loader.ops.add_bias(values, bias)
+        return projected
+
+    def _norm(self, x: Tensor, which: int) -> Tensor:
+        if not self.norms:
+            return x
+        return self.loader.ops.rms_norm(x, self.norms[which], self.loader.eps, self.block.keeps.head_dim)

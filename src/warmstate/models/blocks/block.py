@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from warmstate.errors import ModelError
-from warmstate.kernels.matrix import Matrix
+from warmstate.kernels.matrix import Floats, Matrix
 from warmstate.kernels.ops import AttentionShape, Ops, Role, Tensor, Vector, Weight
 from warmstate.models.files.tensors import Tensors
 
@@ -45,8 +45,11 @@ class Loader:
         return self.ops.vector(self.tensors.vector(name, length))
 
     def norm(self, name: str, length: int, scale: float = 1.0) -> Vector:
+        return self.ops.vector(self.norm_values(name, length) * scale)
+
+    def norm_values(self, name: str, length: int) -> Floats:
         offset = 0.0 if self.from_gguf else self.norm_offset  # the converter has added it
-        return self.ops.vector((self.tensors.vector(f"{name}.weight", length) + offset) * scale)
+        return self.tensors.vector(f"{name}.weight", length) + offset
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,12 @@ class Packed:
     layout: Planned
     panels: Panels = field(init=False, repr=False, compare=False)
 
+    def first(self, outputs: int) -> "Packed":
+        """The same memory, as a matrix with fewer outputs."""
+        part = Packed(replace(self.layout, source=replace(self.layout.source, rows=outputs)))
+        part.panels = self.panels._replace(blocks=part.layout.blocks)
+        return part
+
 
 class WeightStore:
     def __init__(self, quantize: str | None, compiler: Compiler, threads: Threads, progress: bool) -> None:
