@@ -16,7 +16,9 @@ from warmstate.drafts.timing import Timing
 from warmstate.plan import MAX_STEP_DRAFTS, Mask
 
 LEAST_CHANCE = 0.05  # no step is so cheap that a less likely draft would pay
-LEAST_GAIN = 1.02  # for the work around a step, which is not timed
+# Drafts must promise a gain that grows with the load, since those of one sequence slow all the others.
+MARGIN_PER_SEQUENCE = 0.02
+MAX_MARGIN = 0.2
 FORCED_PRIOR = 0.9  # a grammar forces text, but not always its tokens
 HEAD_PRIOR = 0.7
 MAX_HEAD_DRAFTS = 6
@@ -126,7 +128,7 @@ class Drafter:
             for depth, chance in enumerate(chain, 1)
         )
         costs = self.timing.costs.relative
-        best = (LEAST_GAIN, [0] * len(chances))
+        best = (1 + min(MAX_MARGIN, MARGIN_PER_SEQUENCE * len(chances)), [0] * len(chances))
         counts = [0] * len(chances)
         tokens = float(len(chances))
         head_passes = 0

@@ -15,6 +15,7 @@ from warmstate.kernels.cpu.matmul.tile_parts import (
     Sums,
     load_halves,
     new_sums,
+    prefetch_upcoming,
     prefetch_weights,
     slice_at,
 )
@@ -176,8 +177,9 @@ class _Dot:
             codes = call(b, "llvm.x86.avx2.psign.b", BYTES, codes, codes)
         pairs = call(b, "llvm.x86.avx2.pmadd.ub.sw", PAIRS, codes, inputs)
         if self._pairs is not None:
-            # A saturating add never saturates here. Unlike a plain one, LLVM leaves it where it stands.
-            pairs = call(b, "llvm.sadd.sat.v16i16", PAIRS, self._pairs, pairs)
+            # An empty statement hides the sum from LLVM, which would reorder the adds until registers spill.
+            identity = ir.FunctionType(PAIRS, [PAIRS])
+            pairs = b.asm(identity, "", "=x,0", [b.add(self._pairs, pairs)], side_effect=False)
         self._pairs = pairs
         self._pending += 1
 
@@ -203,6 +205,7 @@ def emit_byte_sums(
             offset = b.add(offset, b.mul(b.add(headers, I64(1)), I64(layout.header_bytes)))
         groups = [slice_at(b, panel, b.mul(offset, I64(weave)), layout.group_bytes) for panel in panels]
         prefetch_weights(b, groups, layout.group_bytes)
+        prefetch_upcoming(b, panels, offset, layout.group_bytes)
         columns = [
             Column(group, slice_at(b, panel, b.mul(header_offset, I64(weave)), layout.header_bytes), lane)
             for group, panel in zip(groups, panels, strict=True)

@@ -28,6 +28,7 @@ Sums = list[list[Value]]  # [row][vector of columns]: stack cells, which LLVM tu
 class Panel(NamedTuple):
     start: Value  # of the panels that it is woven with
     place: Value  # among them
+    upcoming: Value | None = None  # see `prefetch_upcoming`
 
 
 def new_sums(b: Builder, kind: Any, rows: int, columns: int) -> Sums:
@@ -43,6 +44,18 @@ def prefetch_weights(b: Builder, panels: list[Value], consumed_bytes: int) -> No
     for panel in panels:
         for line in range(0, consumed_bytes, 64):
             emit_prefetch(b, at(b, panel, PREFETCH_BYTES + line, I8), SECOND_LEVEL)
+
+
+def prefetch_upcoming(b: Builder, panels: list[Panel], offset: Value, consumed_bytes: int) -> None:
+    """For a tile that takes one panel of a weave at a time, and so reads every other slice.
+
+    Memory is slow at that. So each pass fetches its share of the next weave, as one stream.
+    `offset` is how much of its own panel the tile has read.
+    """
+    for panel in panels:
+        if panel.upcoming is not None:
+            for line in range(0, consumed_bytes, 64):
+                emit_prefetch(b, at(b, b.gep(panel.upcoming, [offset]), line, I8), SECOND_LEVEL)
 
 
 def load_halves(b: Builder, pointer: Value, offset: int, lanes: int) -> Value:

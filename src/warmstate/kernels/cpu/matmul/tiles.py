@@ -18,6 +18,7 @@ from warmstate.kernels.cpu.matmul.tile_parts import (
     Sums,
     load_halves,
     new_sums,
+    prefetch_upcoming,
     prefetch_weights,
     slice_at,
 )
@@ -90,6 +91,7 @@ def _emit_float_sums(
             here = [slice_at(b, panel, offset, slice_inputs * input_bytes) for panel in panels]
             if weave > 1:  # panels that are not woven are in scratch memory, and so in the cache
                 prefetch_weights(b, here, slice_inputs * input_bytes)
+                prefetch_upcoming(b, panels, b.udiv(offset, I64(weave)), slice_inputs * input_bytes)
             for k in range(slice_inputs):
                 columns = [weights(panel, k, lane) for panel in here for lane in range(0, PANEL, lanes)]
                 for row, row_sums in enumerate(sums):
@@ -136,7 +138,10 @@ def _tile_panels(b: Builder, given: Operands, first: Value, width: int, weave: i
         else:
             place = b.urem(b.add(first, I64(number)), I64(weave))
             leader = b.sub(b.add(first, I64(number)), place)
-        panels.append(Panel(b.gep(weights, [b.mul(leader, given.panel_bytes)]), place))
+        upcoming = None
+        if width < weave:
+            upcoming = b.gep(weights, [b.mul(b.add(first, I64(number + weave)), given.panel_bytes)])
+        panels.append(Panel(b.gep(weights, [b.mul(leader, given.panel_bytes)]), place, upcoming))
     return panels
 
 

@@ -36,16 +36,16 @@ def describe(triple: str, feature_list: str) -> Host:
         float_tiles=((1, 2), (2, 2), (3, 1), (4, 1), (5, 1)),
         byte_dot="maddubs",
         byte_lanes=8,
-        byte_tiles=((1, 2), (2, 2), (4, 1)),
+        byte_tiles=((1, 2), (2, 2), (3, 1), (4, 1)),
         converts_halves="f16c" in features,
         is_x86=True,
     )
     if "avx512f" in features:
-        tiles = ((1, 2), (2, 2), (4, 2), (8, 2), (12, 2))
+        tiles = ((1, 2), (2, 2), (3, 2), (4, 2), (6, 2), (8, 2), (12, 2))
         avx512 = replace(avx2, lanes=16, float_tiles=tiles, converts_halves=True)
         if "avx512vnni" not in features:
             return avx512
-        byte_tiles = ((1, 2), (2, 2), (4, 2), (8, 2))
+        byte_tiles = ((1, 2), (2, 2), (3, 2), (4, 2), (6, 2), (8, 2))
         return replace(avx512, byte_dot="vnni", byte_lanes=16, byte_tiles=byte_tiles)
     if "avx2" in features:
         return replace(avx2, byte_dot="vnni") if "avxvnni" in features else avx2
