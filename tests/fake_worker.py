@@ -1,6 +1,7 @@
 """The real runner on a backend whose KV and state are rolling hashes, so any stale or shared memory shows."""
 
 import random
+from itertools import accumulate
 
 import numpy as np
 
@@ -28,6 +29,11 @@ def true_continuation(prompt, count):
     return reply
 
 
+def true_predictions(prompt):
+    """After each token but the last."""
+    return [value % VOCABULARY for value in accumulate(prompt[:-1], roll, initial=0)][1:]
+
+
 class FakeWorker:
     def __init__(self, spec, seed=0, restore_failures=0.0, disk=None, disk_faults=0.0, step_faults=0.0):
         self.spec, self.random = spec, random.Random(seed)
@@ -35,7 +41,7 @@ class FakeWorker:
         self.kv, self.states = {}, {}
         self.disk = {} if disk is None else disk
         self.transfers = []
-        self.journal = []
+        self.journal, self.values = [], {}
         self.step_faults = step_faults
         self.runner = Runner(self, spec.page_size, VOCABULARY)
 
@@ -72,7 +78,11 @@ class FakeWorker:
             values |= self.run_sequence(batch, sequence)
             if self.random.random() < self.step_faults:
                 raise RuntimeError(INJECTED_FAULT)
-        return CERTAIN_LOGITS[[values[row] % VOCABULARY for row in batch.output_rows]]
+        self.values = values
+        return self.logits_of(batch.output_rows)
+
+    def logits_of(self, rows):
+        return CERTAIN_LOGITS[[self.values[row] % VOCABULARY for row in rows]]
 
     def run_sequence(self, batch, sequence):
         """Returns the hash after each row."""

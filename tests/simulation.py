@@ -9,17 +9,19 @@ import random
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
 from tqdm import tqdm
 
-from tests.fake_worker import INJECTED_FAULT, VOCABULARY, FakeWorker, true_continuation
-from tests.proposers import ERROR_RATES, Oracle
+from tests.fake_worker import INJECTED_FAULT, VOCABULARY, FakeWorker, true_continuation, true_predictions
 from warmstate.cache import CacheSpec, Keep, PrefixCache, PromptLayout, accounts
 from warmstate.cache.audit import audit
 from warmstate.cache.tokens import TokenList
 from warmstate.drafts.drafter import Drafter
+from warmstate.drafts.oracle import Oracle
 from warmstate.scheduler.disk import DiskTier
 from warmstate.scheduler.request import Request
 from warmstate.scheduler.scheduler import Scheduler
+from warmstate.scores import SCORE
 from warmstate.storage.index import DiskIndex
 from warmstate.storage.names import HEADER_BYTES, charged_bytes, parse_name
 
@@ -48,7 +50,7 @@ class Simulation:
             for name in index.sweep() + index.shrink():
                 del self.files[name.path]
             self.disk = DiskTier(self.cache, index)
-        oracles = [Oracle(kind, self.future, VOCABULARY, pick.random()) for kind in ERROR_RATES]
+        oracles = [Oracle(self.future, error_rate, pick.random()) for error_rate in (0, 0.2, 1)]
         drafter = pick.choice([None, Drafter(), *oracles])
         step_tokens, max_running = pick.choice([3, 16, 64, 512]), pick.choice([2, 8])
         self.scheduler = Scheduler(self.cache, step_tokens, max_running, self.disk, drafter)
@@ -89,8 +91,10 @@ class Simulation:
             self.scheduler.prewarms.add(Request(TokenList(tokens), 0, salt, layout, prewarm=True), spots[2])
             return
         reply = min(pick.choice([0, 1, 3, 12, 130]), self.spec.max_tokens - len(tokens))
+        scored_share = 0.7 if len(tokens) < 100 else 0.03  # a long one takes time
         for _ in range(pick.choice([1, 1, 1, 3])):
-            request = Request(TokenList(tokens), reply, salt, layout)
+            scores = np.zeros(len(tokens), SCORE) if pick.random() < scored_share else None
+            request = Request(TokenList(tokens), reply, salt, layout, scores=scores)
             self.active[request] = tokens + true_continuation(tokens, reply)
             self.scheduler.add(request)
 
@@ -128,6 +132,10 @@ class Simulation:
             expected, got = self.active.pop(request), request.tokens.ids.tolist()
             assert got == (expected if request.finish_reason == "length" else expected[: len(got)])
             assert request.error in (None, f"the step failed: {INJECTED_FAULT}"), request.error
+            if request.scores is not None and request.finish_reason == "length":
+                likeliest = request.scores["top_tokens"][1:, 0].tolist()
+                assert likeliest == true_predictions(got[: request.prompt_length])
+                self.counts["scored_hits"] += request.match.restored > 0
             self.history.append(got)
             self.counts[request.finish_reason] += 1
             self.counts["hits"] += bool(request.match and request.match.restored)

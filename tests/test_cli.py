@@ -60,7 +60,7 @@ def test_verify_passes_every_check(model):
     result = run_cli("verify", model("tiny"))
     assert result.returncode == 0, result.stdout + result.stderr
     assert [line.split(":")[0] for line in result.stdout.splitlines()] == [
-        f"ok   {name}" for name in ("cached", "batched", "from disk", "transformers")
+        f"ok   {name}" for name in ("cached", "batched", "from disk", "drafted", "transformers")
     ]
 
 

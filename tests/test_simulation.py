@@ -16,7 +16,7 @@ def test_seeded_simulation_passes_and_reaches_every_fault():
     for event in (
         *("hits", "abort", "preemptions", "failed_restores", "evicted_checkpoints", "skipped_saves_no_slot"),
         *("disk_hits", "disk_errors", "prewarm_used_tokens", "prewarm_wasted_tokens", "pauses", "error"),
-        *("accepted_drafts", "rejected_drafts"),
+        *("accepted_drafts", "rejected_drafts", "scored_hits"),
     ):
         assert counts[event] > 0, event
 

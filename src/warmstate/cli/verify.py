@@ -1,4 +1,4 @@
-"""Check, on this model and machine, that the cache changes no answer."""
+"""Check, on this model and machine, that neither the cache nor drafts change an answer."""
 
 import argparse
 import tempfile
@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from warmstate.cli.flags import add_engine_flags, engine_options
+from warmstate.drafts.oracle import Oracle, future_among
 
 if TYPE_CHECKING:
     from warmstate.engine.results import Completion
 
-REQUEST = {"max_tokens": 6, "temperature": 0, "logprobs": 20, "ignore_eos": True}
+REQUEST = {"max_tokens": 10, "temperature": 0, "logprobs": 20, "ignore_eos": True}
+DRAFT_ERROR_RATE = 0.25
 TRANSFORMERS_TOLERANCE = 1e-3
 TORCH_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25}
 
@@ -44,23 +46,25 @@ def run(arguments: argparse.Namespace) -> int:
         base[:280] + base[380:],
     ]  # a repeat, an extension and a fork
 
-    def answers(batched: bool = False, **changes: Any) -> list["Completion"]:
+    def answers(batched: bool = False, drafter: Oracle | None = None, **changes: Any) -> list["Completion"]:
         with (
             Engine(model.path, **options | changes) as engine,
             ThreadPoolExecutor(len(prompts) if batched else 1) as pool,
         ):
+            if drafter:
+                engine._supervisor.use_drafter(drafter)
             return list(pool.map(lambda prompt: engine.generate(prompt, **REQUEST), prompts))
 
-    cold, passed = answers(prefix_cache=False), []
+    cold, passed = answers(prefix_cache=False, drafts=False), []
 
-    def compare(name: str, runs: list["Completion"], exercised: bool) -> None:
+    def compare(name: str, runs: list["Completion"], exercised: bool, evidence: str = "") -> None:
         gap = max(map(_difference, cold, runs))
         passed.append(gap <= tolerance and exercised)
         result = f"largest difference {gap:.2g}" if gap else "identical to cold, bit for bit"
-        reuse = f"{sum(each.cached_tokens for each in runs)} tokens reused" + " (too few to tell)" * (
-            not exercised
-        )
-        print(f"{'ok  ' if passed[-1] else 'FAIL'} {name}: {result}; {reuse}", flush=True)
+        evidence = evidence or f"{sum(each.cached_tokens for each in runs)} tokens reused"
+        if not exercised:
+            evidence += " (too few to tell)"
+        print(f"{'ok  ' if passed[-1] else 'FAIL'} {name}: {result}; {evidence}", flush=True)
 
     with tempfile.TemporaryDirectory(prefix="warmstate-verify-", dir=arguments.cache_dir) as disk:
         cached = answers(prefix_cache=True, cache_dir=disk)
@@ -68,6 +72,12 @@ def run(arguments: argparse.Namespace) -> int:
         compare("batched", answers(batched=True, prefix_cache=True, step_tokens=37), True)
         restored = answers(prefix_cache=True, cache_dir=disk)
         compare("from disk", restored, restored[0].cache.tier == "disk")
+
+    texts = [prompt + list(reply.tokens) for prompt, reply in zip(prompts, cold, strict=True)]
+    drafted = answers(prefix_cache=True, drafter=Oracle(future_among(texts), DRAFT_ERROR_RATE))
+    accepted = sum(each.accepted_drafts for each in drafted)
+    rejected = sum(each.rejected_drafts for each in drafted)
+    compare("drafted", drafted, min(accepted, rejected) > 0, f"{accepted} accepted, {rejected} rejected")
 
     if arguments.no_transformers or not find_spec("torch") or model.from_gguf:
         print(

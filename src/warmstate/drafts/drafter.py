@@ -65,11 +65,27 @@ class Drafter:
         self._acceptance = Acceptance()
         self._head_rates = [Rate(HEAD_PRIOR) for _ in range(MAX_HEAD_DRAFTS)]
         self._steps_without_head = 0
+        self._steps_to_rest = 0
         self._unjudged: WeakKeyDictionary[TokenList, list[_Guesses]] = WeakKeyDictionary()
 
     def propose(self, draftees: Sequence[Draftee]) -> list[Proposal]:
         """For a step that holds these sequences and no others."""
         self.timing.begin_step([id(each.tokens) for each in draftees])
+        if self._steps_to_rest and len(draftees) > 1:
+            self._steps_to_rest -= 1
+            return [Proposal()] * len(draftees)
+        proposals = self._best_proposals(draftees)
+        if all(each == Proposal() for each in proposals):
+            # Under load drafts seldom pay, and guessing for many sequences takes time too.
+            self._steps_to_rest = len(draftees) - 1
+        return proposals
+
+    def note_head_drafts(self, tokens: TokenList, drafts: Sequence[int]) -> None:
+        """Before the token that the first of them guesses is appended."""
+        self._steps_without_head = 0
+        self._unjudged.setdefault(tokens, []).append(_Guesses(len(tokens), list(drafts), self._head_rates))
+
+    def _best_proposals(self, draftees: Sequence[Draftee]) -> list[Proposal]:
         chains = [self._guess(each) for each in draftees]
         chances = [chain.chances() for chain in chains]
         gain, counts = self._best_counts(chances, uses_head=[False] * len(chains))
@@ -89,11 +105,6 @@ class Drafter:
             Proposal(from_head=count) if from_head else Proposal(tuple(chain.tokens[:count]))
             for chain, count, from_head in zip(chains, counts, uses_head, strict=True)
         ]
-
-    def note_head_drafts(self, tokens: TokenList, drafts: Sequence[int]) -> None:
-        """Before the token that the first of them guesses is appended."""
-        self._steps_without_head = 0
-        self._unjudged.setdefault(tokens, []).append(_Guesses(len(tokens), list(drafts), self._head_rates))
 
     def _guess(self, draftee: Draftee) -> _Guesses:
         """Forced text, and then lookup."""

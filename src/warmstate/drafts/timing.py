@@ -17,9 +17,9 @@ class _Step:
 
 class Timing:
     def __init__(self) -> None:
-        self.costs: StepCosts  # of the step that has begun
+        self.costs = StepCosts(sequences=1)  # of the step that has begun
         self.head_pass_cost = HEAD_PASS_PRIOR  # over a step with no drafts
-        self._costs_by_load: dict[int, StepCosts] = {}
+        self._costs_by_load = {0: self.costs}
         self._shapes_seen: set[tuple[int, int]] = set()
         self._earlier = _Step([])
         self._step = _Step([])

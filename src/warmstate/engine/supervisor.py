@@ -11,6 +11,7 @@ from warmstate.cache.outline import outline
 from warmstate.cache.reuse import Evidence
 from warmstate.cache.summary import Summary, summary
 from warmstate.cache.tokens import TokenList
+from warmstate.drafts.drafter import Drafter
 from warmstate.engine.assets import Assets
 from warmstate.engine.client import Client
 from warmstate.engine.commands import Commands
@@ -125,6 +126,17 @@ class Supervisor:
             self._publish()
 
         self._commands.call(clear)
+
+    def use_drafter(self, drafter: Drafter | None) -> Drafter | None:
+        """For checks and benchmarks; it lasts until the worker restarts. Returns the one before."""
+
+        def swap() -> Drafter | None:
+            drafting = self._scheduler.drafting
+            earlier = drafting.drafter
+            drafting.drafter = drafter
+            return earlier
+
+        return self._commands.call(swap)
 
     def flush(self) -> None:
         """Waits until all that is meant for the disk is there. From then on, writes are not delayed."""
