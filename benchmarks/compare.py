@@ -104,7 +104,14 @@ def add_server_flags(parser):
 
 def start_ours(arguments):
     quantize = ["--quantize", arguments.quantize] if arguments.quantize else []
-    return Server(arguments.model, "--threads", arguments.threads, "--cache-memory", "4GiB", *quantize)
+    flags = [
+        "--threads",
+        arguments.threads,
+        "--cache-memory",
+        "4GiB",
+        "--no-drafts",
+    ]  # the peer has none either
+    return Server(arguments.model, *flags, *quantize)
 
 
 def start_peer(arguments, *flags):

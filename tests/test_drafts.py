@@ -95,7 +95,7 @@ def test_drafts_survive_preemption(model, name):
         plain = two_turns(engine, [options] * 6, at_once=6)
         status = engine.cache_info()
         state_bytes = status["checkpoint_bytes"] // status["checkpoints"]
-    with Engine(model(name), cache_memory=3 * state_bytes + 60_000) as engine:
+    with Engine(model(name), cache_memory=2 * state_bytes + 70_000) as engine:
         engine._supervisor.use_drafter(oracle("random", plain))
         drafted = two_turns(engine, [options] * 6, at_once=6)
         assert engine.cache_info()["counts"]["preemptions"] > 0
@@ -124,7 +124,7 @@ def test_a_grammar_proposes_its_forced_text_and_masks_every_draft(model):
         own = engine.chat(QUESTION, **options)
         engine._supervisor.use_drafter(None)
         plain = engine.chat(QUESTION, **options)
-        assert same_answer(own, plain) and own.accepted_drafts >= 4 and plain.finish_reason == "stop"
+        assert same_answer(own, plain) and own.accepted_drafts >= 7 and plain.finish_reason == "stop"
         for rate in ERROR_RATES.values():
             engine._supervisor.use_drafter(
                 Oracle(lambda tokens: plain.tokens[len(tokens) - plain.prompt_tokens :], rate)

@@ -99,6 +99,7 @@ class Constraint:
         self._vocabulary = vocabulary.build()
         self._compiled = vocabulary.compile(grammar)
         self._no_tokens = bytes(4 * vocabulary.mask_words)
+        self._forced: list[int] = []
 
     @cached_property
     def _matcher(self) -> LLMatcher:
@@ -117,11 +118,13 @@ class Constraint:
 
     def restart(self, written: str) -> None:
         self._matcher = self._after(written)
+        self._forced = []
 
     def admits(self, text: str) -> bool:
         return self._after(text).is_accepting() and not self._compiled.is_too_slow
 
     def advance(self, token: int) -> None:
+        self._forced = self._forced[1:] if self._forced[:1] == [token] else []
         self._compiled.step(partial(self._matcher.consume_token, token), 0.0, False)
 
     def allowed(self) -> NDArray[np.int32]:
@@ -129,7 +132,10 @@ class Constraint:
         return np.frombuffer(mask, np.int32)
 
     def forced(self) -> list[int]:
-        return self._compiled.step(self._matcher.compute_ff_tokens, 0.0, [])
+        """Worked out once for each stretch of text that leaves no choice."""
+        if not self._forced:
+            self._forced = self._compiled.step(self._matcher.compute_ff_tokens, 0.0, [])
+        return self._forced
 
     def _after(self, text: str) -> LLMatcher:
         matcher = self._compiled.start()
