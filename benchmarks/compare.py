@@ -110,7 +110,7 @@ def start_ours(arguments):
         "--cache-memory",
         "4GiB",
         "--no-drafts",
-    ]  # the peer has none either
+    ]  # nor has the peer
     return Server(arguments.model, *flags, *quantize)
 
 

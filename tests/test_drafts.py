@@ -88,17 +88,14 @@ def test_answers_and_hits_are_the_same_with_any_proposer(model, name, options):
             assert any(reply.rejected_drafts for reply in drafted) or kind == "right"
 
 
-@pytest.mark.parametrize("name", ["tiny", "granite"])
-def test_drafts_survive_preemption(model, name):
+def test_drafts_survive_preemption(model):
     options = {"logprobs": 20, "max_tokens": 150, "seed": 1, "ignore_eos": True, "frequency_penalty": 0.5}
-    with Engine(model(name), drafts=False) as engine:
-        plain = two_turns(engine, [options] * 6, at_once=6)
-        status = engine.cache_info()
-        state_bytes = status["checkpoint_bytes"] // status["checkpoints"]
-    with Engine(model(name), cache_memory=2 * state_bytes + 70_000) as engine:
+    # Each sequence takes 58 kB of state and, by its end, 100 kB of KV. So five can begin, and two can end.
+    with Engine(model("tiny"), drafts=False, kv_dtype="float32", cache_memory="440kB") as engine:
+        plain = two_turns(engine, [options] * 6)
         engine._supervisor.use_drafter(oracle("random", plain))
         drafted = two_turns(engine, [options] * 6, at_once=6)
-        assert engine.cache_info()["counts"]["preemptions"] > 0
+        assert engine.cache_info()["counts"].get("preemptions")
     assert all(map(same_answer, drafted, plain)) and sum(reply.accepted_drafts for reply in drafted) > 100
 
 

@@ -110,7 +110,8 @@ def explain(prompt: Prompt, match: Match, from_disk: bool, is_scored: bool = Fal
     role, number = prompt.message_at(match.seen)
     reason: Reason | None = "never_seen"
     explanation = "the rest was never seen" if match.restored else "never seen"
-    if match.restored == len(prompt.tokens) - 1 > 0:
+    # The last token always runs, and so does the one whose logits score it.
+    if match.restored >= len(prompt.tokens) - 1 - is_scored and match.restored:
         reason, explanation = None, "everything was reused"
     elif is_scored and not match.checkpoint_evicted:
         explanation = "no scores were cached for the rest" if match.restored else "no scores were cached"

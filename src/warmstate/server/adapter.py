@@ -1,5 +1,6 @@
 """The shape of a protocol's adapter, and what the adapters share."""
 
+import io
 import json
 import secrets
 import time
@@ -53,7 +54,7 @@ class Adapter(ABC):
         refuse(body, **{name: values for name, values in UNSUPPORTED.items() if name not in self.own_fields})
         self._format = read_output_format(body)
         self.choices = 1  # for each generation
-        self.repeats_prompts = False  # so the response may be long, however short the reply
+        self.is_long = False  # writing the response would hold up the event loop
         self.generations = self.read(body)
 
     @abstractmethod
@@ -125,8 +126,15 @@ def extension(completion: Completion) -> Json:
     return {"warmstate": report}
 
 
-def frame(data: Json, named: bool = False) -> str:
+def to_json(data: Json, is_long: bool = False) -> str:
+    if not is_long:
+        return json.dumps(data, separators=(",", ":"))
+    # Slower, but it lets go of the interpreter's lock on the way.
+    text = io.StringIO()
+    json.dump(data, text, separators=(",", ":"))
+    return text.getvalue()
+
+
+def frame(data: Json, named: bool = False, is_long: bool = False) -> str:
     # ASCII, since some clients split lines at any Unicode line separator.
-    return (
-        f"event: {data['type']}\n" if named else ""
-    ) + f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    return (f"event: {data['type']}\n" if named else "") + f"data: {to_json(data, is_long)}\n\n"

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -53,6 +54,7 @@ class Routes:
     def __init__(self, frontend: Frontend, options: ServerOptions, observer: Observer) -> None:
         self._frontend, self._service, self._options = frontend, frontend.service, options
         self._observer, self._started = observer, int(time.time())
+        self._long_responses = ThreadPoolExecutor(1, "warmstate-response")  # each takes much memory
         self._preparation = Preparation(frontend)
         self._background = Background()
 
@@ -60,7 +62,8 @@ class Routes:
         async def route(request: Request) -> Response:
             arrived = time.monotonic()
             adapter, replies = await self._preparation.replies(request, kind, self._context(request))
-            return Exchange(adapter, replies, self._service, arrived, partial(self._on_finish, adapter))
+            on_finish = partial(self._on_finish, adapter)
+            return Exchange(adapter, replies, self._service, arrived, on_finish, self._long_responses)
 
         return route
 

@@ -54,7 +54,8 @@ class OpenAIAdapter(Adapter):
             "finish_reason": completion and completion.finish_reason,
         }
         return frame(
-            self._envelope(self.objects[1], [choice]) | (extension(completion) if completion else {})
+            self._envelope(self.objects[1], [choice]) | (extension(completion) if completion else {}),
+            is_long=self.is_long,
         )
 
     def closing(self, completions: list[Completion]) -> Iterator[str]:

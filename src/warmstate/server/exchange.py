@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Executor
 from functools import partial
 from typing import TypeVar
 
@@ -17,7 +17,7 @@ from warmstate.engine.jobs import Service, Submission, Update
 from warmstate.engine.reply import Reply
 from warmstate.engine.results import Completion, Delta
 from warmstate.errors import WarmstateError
-from warmstate.server.adapter import Adapter, status_of
+from warmstate.server.adapter import Adapter, status_of, to_json
 
 log = logging.getLogger("warmstate")
 
@@ -35,7 +35,7 @@ OnFinish = Callable[[Reply, Completion, float], None]  # also gets the seconds u
 
 
 def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(json.dumps(body, separators=(",", ":")), status, headers, media_type="application/json")
+    return Response(to_json(body), status, headers, media_type="application/json")
 
 
 def error_response(adapter: type[Adapter], error: Exception, status: int | None = None) -> Response:
@@ -47,7 +47,13 @@ def error_response(adapter: type[Adapter], error: Exception, status: int | None 
 
 class Exchange(Response):
     def __init__(
-        self, adapter: Adapter, replies: list[Reply], service: Service, arrived: float, on_finish: OnFinish
+        self,
+        adapter: Adapter,
+        replies: list[Reply],
+        service: Service,
+        arrived: float,
+        on_finish: OnFinish,
+        long_responses: Executor,
     ) -> None:
         super().__init__()
         self._adapter = adapter
@@ -55,6 +61,7 @@ class Exchange(Response):
         self._service = service
         self._arrived = arrived
         self._on_finish = on_finish
+        self._long_responses = long_responses
         self._submission: Submission
         self._writing = False
         self._paused = False
@@ -124,13 +131,19 @@ class Exchange(Response):
         return [self._completions[index] for index in range(len(self._replies))]
 
     def _whole(self) -> Response:
-        return json_response(self._adapter.whole(self._in_order()))
+        body = to_json(self._adapter.whole(self._in_order()), self._adapter.is_long)
+        return Response(body, media_type="application/json")
+
+    async def _make(self, function: Callable[[], T], is_long: bool) -> T:
+        if not is_long:
+            return function()
+        return await asyncio.wrap_future(self._long_responses.submit(function))
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async for _ in self._deltas():
                 pass
-            response = await _written(self._adapter.repeats_prompts, self._whole)
+            response = await self._make(self._whole, self._adapter.is_long)
         except WarmstateError as error:
             response = error_response(type(self._adapter), error)
         await response(scope, receive, send)
@@ -151,7 +164,7 @@ class Exchange(Response):
                 text = ""
                 if delta:
                     frames = partial("".join, adapter.frames(index, delta))
-                    text = await _written(bool(delta.prompt_logprobs), frames)
+                    text = await self._make(frames, adapter.is_long and bool(delta.prompt_logprobs))
                 # Also while tokens come but nothing can be sent yet, as inside a tool call.
                 if text or not delta or time.monotonic() - written > KEEP_ALIVE_SECONDS:
                     await write(text or adapter.keep_alive())
@@ -159,10 +172,6 @@ class Exchange(Response):
             await write("".join(adapter.closing(self._in_order())), more=False)
         except WarmstateError as error:
             await write(adapter.failure(error), more=False)
-
-
-async def _written(is_long: bool, write: Callable[[], T]) -> T:
-    return await asyncio.to_thread(write) if is_long else write()
 
 
 async def _disconnection(receive: Receive) -> None:

@@ -17,7 +17,8 @@ from warmstate.server.fields import refuse, validate
 
 DEFAULT_TOKENS = 16
 MAX_PROMPTS = 256
-MAX_SCORES = 1 << 20  # in one response, alternatives included: writing them holds up other requests
+MAX_SCORES = 1 << 20  # in one response, alternatives included
+LONG_SCORES = 4096
 
 
 class TextFields(Fields):
@@ -64,15 +65,17 @@ class TextCompletions(OpenAIAdapter):
         }
         if fields.prompt_logprobs is not None:
             check_number("prompt_logprobs", fields.prompt_logprobs, 0, MAX_LOGPROBS, whole=True)
-        self.repeats_prompts = bool(fields.echo) or fields.prompt_logprobs is not None
         return [self.generation(each, **settings) for each in prompts]
 
     def note_prompt(self, reply: Reply) -> None:
         self._replies.append(reply)
         tokens = self.choices * sum(len(each.prompt.tokens) for each in self._replies)
-        if tokens * sum(count + 1 for count in self._asked if count is not None) > MAX_SCORES:
+        per_token = sum(count + 1 for count in self._asked if count is not None)
+        scores = tokens * max(per_token, bool(self._fields.echo))
+        self.is_long = scores > LONG_SCORES
+        if scores > MAX_SCORES:
             raise RequestError(
-                f"a response holds at most {MAX_SCORES:,} log-probabilities of prompts, alternatives "
+                f"a response holds at most {MAX_SCORES:,} tokens of prompts, their alternatives "
                 "included: send fewer prompts at once, or ask for fewer alternatives",
                 "prompt",
             )

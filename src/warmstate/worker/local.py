@@ -63,7 +63,7 @@ class LocalWorker:
         kv_bytes_per_token = self._shape.kv_bytes_per_token(self._setup.kv_dtype)
         state_bytes = self.backend.slot_bytes(self._shape)
         if self._setup.draft_head:
-            backend = make_backend(self._setup)
+            backend = make_backend(replace(self._setup, progress=False))  # it is small
             self._head = HeadDrafts(self._model, self._tensors, backend, self._setup.kv_dtype, self._logits)
             self._head.finish_loading(origin)
             kv_bytes_per_token += self._head.kv_bytes_per_token
@@ -105,10 +105,11 @@ class LocalWorker:
             self._head.allocate(setup)
         if setup.cache_files:
             self._transfers = Transfers(self.backend, self._head, setup.cache_files, setup.page_size)
-        # One token through every kernel compiles them all.
+        # One token and one draft through every kernel compile them all.
         zero = np.zeros(1, np.int32)
         span = Span(0, 1, LinearStateCacheOp(0 if setup.slots else NO_SLOT), linear_state_initialized=False)
-        self.forward(Batch([Chunk(0, zero, zero, [span], output_rows=(0,))], [zero], setup.page_size))
+        chunk = Chunk(0, zero, zero, [span], output_rows=(0,), drafts=(0,))
+        self.forward(Batch([chunk], [np.zeros(2, np.int32)], setup.page_size))
         self.backend.release([0], [0] if setup.slots else [])
 
     def forward(self, batch: Batch) -> Floats:

@@ -120,6 +120,7 @@ class CpuBackend:
     def run(self, forward: Callable[[], Buffer], batch: Batch) -> Floats:
         attention_tasks = plan_attention(self.pools.shape.attention, batch, self._threads.count)
         step = self._step_program(forward, shape_of(batch, attention_tasks))
+        self._store.check_unchanged()  # the embedding's checksums are in that file
         step.tables.fill(batch, attention_tasks)
         step.recurrences.fill([sequence.spans for sequence in batch.sequences])
         self._execute(step.program)
