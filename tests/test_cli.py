@@ -75,6 +75,9 @@ def test_the_terminal_client_prints_each_turns_reuse(server):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on PATH")
 def test_the_page_shows_the_cache_and_users_text_stays_text(server, tmp_path):
     system = {"role": "system", "content": words(300)}
+    server.chat([{"role": "user", "content": words(5)}])
+    # More branches than the page draws, begun after the one that all chats share.
+    server.complete([[900 + number, 5] for number in range(250)], max_tokens=1)
     for _ in range(2):
         server.chat([system, {"role": "user", "content": words(100)}], user="<img src=x onerror=alert(1)>")
     quiet = [
@@ -99,8 +102,6 @@ def test_the_page_shows_the_cache_and_users_text_stays_text(server, tmp_path):
     ]
     page = subprocess.run([*command, server.url], capture_output=True, text=True, timeout=120).stdout
     assert "&lt;img src=x onerror=alert(1)&gt;" in page and "<img" not in page
-    assert all(
-        part in page
-        for part in ("</b>hit rate", 'class="checkpoint"', 'title="system at', "diverged in message 1")
-    )
+    for part in ("</b>hit rate", 'class="checkpoint"', 'title="system at', "diverged in message 1"):
+        assert part in page
     assert "http://" not in page and "https://" not in page

@@ -9,9 +9,11 @@ MAX_BRANCHES = 200
 
 
 def outline(cache: PrefixCache, salt_prefix: str) -> list[dict[str, Any]]:
-    """The live tree under some salts as unbranched runs, in depth-first order."""
+    """The live tree under some salts as unbranched runs, depth first, and the latest used first."""
     roots = [root for salt, root in cache.tree.roots.items() if salt.startswith(salt_prefix)]
-    pending = [(child, 0) for root in roots for child in _live_children(root)]
+    tops = [child for root in roots for child in _live_children(root)]
+    last_uses = _last_uses(tops, cache.reuse.now)
+    pending = [(top, 0) for top in sorted(tops, key=last_uses.__getitem__)]
     branches: list[dict[str, Any]] = []
     while pending and len(branches) < MAX_BRANCHES:
         node, depth = pending.pop()
@@ -25,8 +27,20 @@ def outline(cache: PrefixCache, salt_prefix: str) -> list[dict[str, Any]]:
                 break
             node = children[0]
         branches.append({"depth": depth, "start": start, "end": node.end, "checkpoints": checkpoints})
-        pending += [(child, depth + 1) for child in children]
+        pending += [(child, depth + 1) for child in sorted(children, key=last_uses.__getitem__)]
     return branches
+
+
+def _last_uses(tops: list[Node], now: int) -> dict[Node, int]:
+    """When each live node, or any below it, was last used."""
+    nodes = list(tops)
+    for node in nodes:  # it grows, so parents come before their children
+        nodes += _live_children(node)
+    last_uses: dict[Node, int] = {}
+    for node in reversed(nodes):
+        own = now if node.lock_ref else node.mark.born if node.mark else 0
+        last_uses[node] = max([own, *(last_uses[child] for child in _live_children(node))])
+    return last_uses
 
 
 def _live_children(node: Node) -> list[Node]:
