@@ -1,5 +1,6 @@
 """A real server process, for tests and benchmarks."""
 
+import contextlib
 import random
 import socket
 import subprocess
@@ -77,7 +78,14 @@ class Process:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def resident_bytes(self):
-        return sum(each.memory_info().rss for each in [psutil.Process(self.process.pid), *self.children])
+        server = psutil.Process(self.process.pid)
+        total = server.memory_info().rss
+        for child in self.children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                # Until a child has begun its own program it reports its parent's pages.
+                if child.cmdline() != server.cmdline():
+                    total += child.memory_info().rss
+        return total
 
     def __enter__(self):
         return self
