@@ -112,6 +112,12 @@ MODELS = {
         "qwen3_5_moe_text",
         delta(attention(12, 2048, 512, 16, 2, 256), 16, 32, 128, **mixture(64, 8, 512)),
     ),
+    # The layers of Qwen3.8-27B and Qwen3.5-35B-A3B. A full vocabulary would outweigh so few of them.
+    "27b-cut": ("qwen3_5_text", delta(attention(4, 5120, 17408, 24, 4, 256), 16, 48, 128)),
+    "35b-a3b-cut": (
+        "qwen3_5_moe_text",
+        delta(attention(4, 2048, 512, 16, 2, 256), 16, 32, 128, **mixture(256, 8, 512)),
+    ),
     "granite-1b": (
         "granitemoehybrid",
         mamba(attention(30, 1536, 4096, 12, 4, 128), "MMMMMAMMMM" * 3, 48, 128, num_experts_per_tok=0),
