@@ -147,7 +147,7 @@ class CpuBackend:
         self._execute(recurrences.program)
 
     def progress(self) -> int:
-        return self._stages_added + self._threads.tasks_ended()
+        return self._stages_added + self._threads.progress()
 
     def release(self, extents: Sequence[int], slots: Sequence[int]) -> None:
         self.pools.kv.release(extents)
