@@ -3,7 +3,7 @@
 from llvmlite import ir
 from numba import types
 
-from warmstate.kernels.cpu.matmul.tile_parts import prefetch_weights
+from warmstate.kernels.cpu.matmul.tile_parts import InOrder, prefetch_weights
 from warmstate.kernels.cpu.runtime.simd import (
     I8,
     I32,
@@ -22,14 +22,14 @@ from warmstate.kernels.cpu.weights.compact import FOURTH_PAIR_BITS, OWN_BITS
 from warmstate.kernels.cpu.weights.formats import BLOCK, PANEL, WEAVE
 
 
-def emit_pair(b: Builder, stored: Value, pair: int, lane: int, words: ir.VectorType) -> Value:
+def emit_pair(b: Builder, stored: InOrder, pair: int, lane: int, words: ir.VectorType) -> Value:
     """Two inputs' weights from a slice of eight, as BF16 has them."""
 
     def in_both_halves(mask: int) -> Value:
         return constant(words, mask * 0x10001)
 
     def vector(number: int) -> Value:
-        return b.load(at(b, stored, 64 * number + 4 * lane, words), align=4)
+        return stored.vector(number, lane)
 
     if pair < 3:
         return b.and_(vector(pair), in_both_halves(OWN_BITS))
@@ -47,7 +47,7 @@ def _widen_slice(b: Builder, source: Value, target: Value) -> None:
     source = b.inttoptr(source, I8.as_pointer())
     target = b.inttoptr(target, I8.as_pointer())
     prefetch_weights(b, [source], 3 * 64)
-    pairs = [emit_pair(b, source, pair, 0, words) for pair in range(4)]
+    pairs = [emit_pair(b, InOrder(b, source, PANEL, is_strict=False), pair, 0, words) for pair in range(4)]
     for pair, value in enumerate(pairs):
         b.store(value, at(b, target, 64 * pair, words), align=4)
 

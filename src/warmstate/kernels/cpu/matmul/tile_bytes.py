@@ -11,8 +11,11 @@ from numba.core import cgutils
 
 from warmstate.kernels.cpu.matmul.inputs import PARTS_AT, ROUNDED_BYTES, SCALE_AT, SUM_AT
 from warmstate.kernels.cpu.matmul.tile_parts import (
+    InOrder,
     Panel,
     Sums,
+    is_streaming,
+    pin,
     load_halves,
     new_sums,
     prefetch_upcoming,
@@ -56,6 +59,7 @@ class Column(NamedTuple):
 
     group: Value
     header: Value
+    codes: InOrder
     lane: int  # its first, in the panel
 
 
@@ -95,9 +99,9 @@ def _look_up(b: Builder, codes: Value, table: list[int]) -> Value:
     return b.bitcast(found, WORDS)
 
 
-def _codes(b: Builder, layout: Format, group: Value, step: int, lane: int) -> Value:
+def _codes(b: Builder, layout: Format, column: Column, step: int) -> Value:
     def vector(number: int) -> Value:
-        return b.load(at(b, group, layout.scale_bytes + 64 * number + 4 * lane, WORDS), align=4)
+        return column.codes.vector(number, column.lane)
 
     if layout.bits == 8:
         if code_offset(layout):  # flipping each byte's top bit adds 128
@@ -116,7 +120,7 @@ def _codes(b: Builder, layout: Format, group: Value, step: int, lane: int) -> Va
 
 def _scale(b: Builder, layout: Format, column: Column, part: int, minimum: bool = False) -> Value:
     """The scale of one part of a group, or its minimum."""
-    group, header, lane = column
+    group, header, _, lane = column
     number = part
     if minimum and layout.scales != "nibble":  # a nibble shares its byte with the minimum
         number += 1
@@ -177,9 +181,7 @@ class _Dot:
             codes = call(b, "llvm.x86.avx2.psign.b", BYTES, codes, codes)
         pairs = call(b, "llvm.x86.avx2.pmadd.ub.sw", PAIRS, codes, inputs)
         if self._pairs is not None:
-            # An empty statement hides the sum from LLVM, which would reorder the adds until registers spill.
-            identity = ir.FunctionType(PAIRS, [PAIRS])
-            pairs = b.asm(identity, "", "=x,0", [b.add(self._pairs, pairs)], side_effect=False)
+            pairs = pin(b, b.add(self._pairs, pairs))  # or LLVM would reorder the adds until registers spill
         self._pairs = pairs
         self._pending += 1
 
@@ -204,16 +206,21 @@ def emit_byte_sums(
             header_offset = b.mul(headers, I64(layout.header_bytes + GROUPS_PER_HEADER * layout.group_bytes))
             offset = b.add(offset, b.mul(b.add(headers, I64(1)), I64(layout.header_bytes)))
         groups = [slice_at(b, panel, b.mul(offset, I64(weave)), layout.group_bytes) for panel in panels]
-        prefetch_weights(b, groups, layout.group_bytes)
-        prefetch_upcoming(b, panels, offset, layout.group_bytes)
-        columns = [
-            Column(group, slice_at(b, panel, b.mul(header_offset, I64(weave)), layout.header_bytes), lane)
-            for group, panel in zip(groups, panels, strict=True)
-            for lane in range(0, PANEL, LANES)
-        ]
+        streams = is_streaming(rows, weave)
+        if not streams:
+            prefetch_weights(b, groups, layout.group_bytes)
+            prefetch_upcoming(b, panels, offset, layout.group_bytes)
+        columns = []
+        for group, panel in zip(groups, panels, strict=True):
+            header = slice_at(b, panel, b.mul(header_offset, I64(weave)), layout.header_bytes)
+            codes = InOrder(b, b.gep(group, [I64(layout.scale_bytes)]), LANES, streams)
+            columns += [Column(group, header, codes, lane) for lane in range(0, PANEL, LANES)]
         rounded = b.gep(x, [b.mul(loop.index, I64(ROUNDED_BYTES * BYTE_ROWS))])
-        for part in range(layout.scales_per_group):
-            _emit_part(b, layout, part, columns, rounded, sums)
+        together = PANEL // LANES if streams else len(columns)
+        for first in range(0, len(columns), together):
+            some = slice(first, first + together)
+            for part in range(layout.scales_per_group):
+                _emit_part(b, layout, part, columns[some], rounded, [each[some] for each in sums])
     if layout.unit != 1:
         for row_sums in sums:
             for running in row_sums:
@@ -236,7 +243,7 @@ def _emit_part(
     dots = [[_Dot(b, layout, start) for _ in columns] for start in starts]
     count = STEPS // layout.scales_per_group
     for step in range(part * count, (part + 1) * count):
-        codes = [_codes(b, layout, column.group, step, column.lane) for column in columns]
+        codes = [_codes(b, layout, column, step) for column in columns]
         for row, row_dots in enumerate(dots):
             inputs = field(row, 4 * step, I32)
             for dot, column_codes in zip(row_dots, codes, strict=True):

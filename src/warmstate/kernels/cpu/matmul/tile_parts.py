@@ -18,7 +18,9 @@ from warmstate.kernels.cpu.runtime.simd import (
     constant,
     emit_prefetch,
 )
+from warmstate.kernels.cpu.weights.formats import PANEL
 
+STREAMING_ROWS = 4
 PREFETCH_BYTES = 4096
 SECOND_LEVEL = 2  # that cache can wait for more lines at once than the first
 
@@ -29,6 +31,41 @@ class Panel(NamedTuple):
     start: Value  # of the panels that it is woven with
     place: Value  # among them
     upcoming: Value | None = None  # see `prefetch_upcoming`
+
+
+class InOrder:
+    """Reads one slice of weights, by rising addresses. In any other order the processor stops reading ahead."""
+
+    def __init__(self, b: Builder, start: Value, lanes: int, is_strict: bool) -> None:
+        self._b = b
+        self._start = start
+        self._kind = ir.VectorType(I32, lanes)
+        self._is_strict = is_strict
+        self._loaded: list[Value] = []
+
+    def vector(self, number: int, lane: int) -> Value:
+        """From that lane on, of the 64 bytes with that number."""
+        lanes = self._kind.count
+        index = (number * PANEL + lane) // lanes
+        if not self._is_strict:
+            return self._load(index)
+        while len(self._loaded) <= index:
+            self._loaded.append(pin(self._b, self._load(len(self._loaded))))
+        return self._loaded[index]
+
+    def _load(self, index: int) -> Value:
+        return self._b.load(at(self._b, self._start, 4 * self._kind.count * index, self._kind), align=4)
+
+
+def pin(b: Builder, vector: Value) -> Value:
+    """The same value, through an empty statement that LLVM can neither move nor see through."""
+    kind = ir.FunctionType(vector.type, [vector.type])
+    return b.asm(kind, "", "=v,0", [vector], side_effect=True)
+
+
+def is_streaming(rows: int, weave: int) -> bool:
+    """Whether a tile waits for memory, and leaves it to the processor to read ahead."""
+    return HOST.reads_ahead and rows <= STREAMING_ROWS and weave > 1
 
 
 def new_sums(b: Builder, kind: Any, rows: int, columns: int) -> Sums:

@@ -4,6 +4,7 @@ Each output is one chain of FMAs over the depth, in order, whatever the tile's s
 depend on the rows beside it.
 """
 
+from itertools import product
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -14,8 +15,10 @@ from numba.extending import intrinsic
 from warmstate.kernels.cpu.matmul.compact_tile import emit_pair
 from warmstate.kernels.cpu.matmul.tile_bytes import emit_byte_sums
 from warmstate.kernels.cpu.matmul.tile_parts import (
+    InOrder,
     Panel,
     Sums,
+    is_streaming,
     load_halves,
     new_sums,
     prefetch_upcoming,
@@ -68,15 +71,14 @@ def _emit_float_sums(
     slice_inputs = layout.slice_inputs
     lead_bytes = layout.lead_bytes
 
-    def weights(panel: Value, k: int, lane: int) -> Value:
+    streams = is_streaming(rows, weave) and name != "F16"
+
+    def weights(panel: Value, stored: InOrder, k: int, lane: int) -> Value:
         if name == "F32":
-            return b.load(at(b, panel, k * input_bytes + 4 * lane, reals), align=4)
+            return b.bitcast(stored.vector(k, lane), reals)
         if name == "F16":
             return load_halves(b, panel, k * input_bytes + 2 * lane, lanes)
-        if name == "BF12":
-            pair = emit_pair(b, panel, k // 2, lane, words)
-        else:
-            pair = b.load(at(b, panel, k // 2 * 2 * input_bytes + 4 * lane, words), align=4)
+        pair = emit_pair(b, stored, k // 2, lane, words) if name == "BF12" else stored.vector(k // 2, lane)
         # A bf16 is the top half of a float32. The odd input's is there already.
         if k % 2:
             return b.bitcast(b.and_(pair, constant(words, -65536)), reals)
@@ -89,14 +91,22 @@ def _emit_float_sums(
             inputs = b.gep(piece_x, [b.mul(part.index, I64(4 * slice_inputs))])
             offset = b.add(piece_offset, b.mul(part.index, I64(slice_inputs * input_bytes * weave)))
             here = [slice_at(b, panel, offset, slice_inputs * input_bytes) for panel in panels]
-            if weave > 1:  # panels that are not woven are in scratch memory, and so in the cache
+            if weave > 1 and not streams:  # panels that are not woven are in scratch memory, and so cached
                 prefetch_weights(b, here, slice_inputs * input_bytes)
                 prefetch_upcoming(b, panels, b.udiv(offset, I64(weave)), slice_inputs * input_bytes)
-            for k in range(slice_inputs):
-                columns = [weights(panel, k, lane) for panel in here for lane in range(0, PANEL, lanes)]
+            stored = [InOrder(b, start, lanes, streams) for start in here]
+            columns = [
+                (start, codes, lane)
+                for start, codes in zip(here, stored, strict=True)
+                for lane in range(0, PANEL, lanes)
+            ]
+            together = PANEL // lanes if streams else len(columns)
+            for first, k in product(range(0, len(columns), together), range(slice_inputs)):
+                some = slice(first, first + together)
+                loaded = [weights(start, codes, k, lane) for start, codes, lane in columns[some]]
                 for row, row_sums in enumerate(sums):
                     value = broadcast(b, b.load(at(b, inputs, 64 * row + 4 * k, F32)), lanes)
-                    for column, running in zip(columns, row_sums, strict=True):
+                    for column, running in zip(loaded, row_sums[some], strict=True):
                         b.store(emit_fma(b, value, column, b.load(running)), running)
     if lead_bytes:  # the panel begins with a scale for each output
         leads = [slice_at(b, panel, I64(0), lead_bytes) for panel in panels]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from llvmlite.binding import get_host_cpu_name
 from numba.core.registry import cpu_target
 
 Shapes = tuple[tuple[int, int], ...]  # (rows, panels of 16 columns), by rising rows
@@ -17,6 +18,7 @@ class Host:
     byte_tiles: Shapes
     converts_halves: bool
     is_x86: bool
+    reads_ahead: bool = False  # faster by itself than with prefetches, if loads come in order
 
 
 def describe(triple: str, feature_list: str) -> Host:
@@ -62,5 +64,7 @@ def describe(triple: str, feature_list: str) -> Host:
 
 _triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
 HOST = describe(_triple, _features)
+if HOST.lanes > 4 and get_host_cpu_name() in ("znver4", "znver5"):
+    HOST = replace(HOST, reads_ahead=True)
 FLOAT_ROWS = HOST.float_tiles[-1][0]  # in the tallest tile
 BYTE_ROWS = HOST.byte_tiles[-1][0]
