@@ -15,7 +15,7 @@ from warmstate.kernels.batch import Batch
 from warmstate.kernels.cpu.journal import Journal
 from warmstate.kernels.cpu.matmul.products import Products
 from warmstate.kernels.cpu.ops import rowwise
-from warmstate.kernels.cpu.ops.attention import MAX_HEAD_DIM, AttendArgs, attend
+from warmstate.kernels.cpu.ops.attention import MAX_HEAD_DIM, AttendArgs
 from warmstate.kernels.cpu.ops.attention_tasks import plan_attention
 from warmstate.kernels.cpu.ops.experts import Routing
 from warmstate.kernels.cpu.ops.rotary import RotateAndStoreArgs, rotate_and_store
@@ -26,7 +26,7 @@ from warmstate.kernels.cpu.recurrences import Recurrences
 from warmstate.kernels.cpu.runtime.compiler import Compiler
 from warmstate.kernels.cpu.runtime.host import HOST
 from warmstate.kernels.cpu.runtime.pools import Pools, slot_bytes
-from warmstate.kernels.cpu.runtime.program import Buffer, Program, new_arena
+from warmstate.kernels.cpu.runtime.program import NO_BUFFER, Buffer, Program, new_arena
 from warmstate.kernels.cpu.runtime.threads import Threads
 from warmstate.kernels.cpu.tables import Embedding, StepShape, Tables, shape_of
 from warmstate.kernels.cpu.weights.store import Packed, WeightStore
@@ -118,8 +118,8 @@ class CpuBackend:
             self._bar = tqdm(desc="compiling kernels", unit=" kernels", delay=1.0)
 
     def run(self, forward: Callable[[], Buffer], batch: Batch) -> Floats:
-        attention_tasks = plan_attention(self.pools.shape.attention, batch, self._threads.count)
-        step = self._step_program(forward, shape_of(batch, attention_tasks))
+        cut, attention_tasks = plan_attention(self.pools.shape.attention, batch, self._threads.count)
+        step = self._step_program(forward, shape_of(batch, cut))
         self._store.check_unchanged()  # the embedding's checksums are in that file
         step.tables.fill(batch, attention_tasks)
         step.recurrences.fill([sequence.spans for sequence in batch.sequences])
@@ -128,7 +128,7 @@ class CpuBackend:
 
     def multiply(self, x: Floats, weight: Packed, outputs: int) -> Floats:
         program = self._new_program()
-        products = Products(program, self._threads.count)
+        products = Products(program)
         rows = program.buffer(*x.shape)
         (out,) = products.project(rows, [weight.first(outputs)])
         program.view(rows)[:] = x
@@ -206,10 +206,7 @@ class CpuBackend:
         group = group or x.width
         _check_width("a norm's width", group)
         out = self._program.buffer(x.rows, x.width)
-        args = rowwise.RmsNormArgs(
-            x=x, out=out, group=group, weight=weight.ctypes.data, weight_length=len(weight), eps=eps
-        )
-        self._program.add(rowwise.rms_norm, row_tasks(x.rows), args)
+        self._add_norm(x, out, weight, eps, group)
         return out
 
     def gate(self, x: Buffer, gate: Buffer, activation: Literal["sigmoid", "silu"]) -> Buffer:
@@ -255,7 +252,7 @@ class CpuBackend:
         args = AttendArgs(
             q=q, out=out, kv=kv, head_dim=shape.head_dim, scale=shape.scale, tasks=tasks.address
         )
-        self._program.add(attend, tasks.count, args, variant="F32" if self._kv_dtype == "float32" else "BF16")
+        tasks.add_stages(self._program, args, variant="F32" if self._kv_dtype == "float32" else "BF16")
         return out
 
     def store_kv(self, k: Buffer, v: Buffer, layer: int) -> None:
@@ -269,9 +266,10 @@ class CpuBackend:
         _check_width("a recurrent layer's input", qkv.width, MAX_CHANNELS)
         out = self._program.buffer(z.rows, z.width)
         inputs = (qkv, beta, dt)
-        self._recurrences.add_delta_rule(rule, layer, *inputs, z, out)
+        self._recurrences.add_delta_rule(rule, layer, *inputs, out)
         drafts = self._tables.draft_rows
         self._journal.record(self._program, drafts, Recurrences.add_delta_rule, rule, layer, inputs)
+        self._add_norm(out, out, rule.norm, rule.eps, rule.value_dim, gates=z)
         return out
 
     def mamba2(self, xbc: Buffer, dt: Buffer, scan: Mamba2, layer: int) -> Buffer:
@@ -283,6 +281,12 @@ class CpuBackend:
         drafts = self._tables.draft_rows
         self._journal.record(self._program, drafts, Recurrences.add_mamba2, scan, layer, (xbc, dt))
         return out
+
+    def _add_norm(
+        self, x: Buffer, out: Buffer, weight: Floats, eps: float, group: int, gates: Buffer = NO_BUFFER
+    ) -> None:
+        args = rowwise.RmsNormArgs(x, out, gates, group, weight.ctypes.data, len(weight), eps)
+        self._program.add(rowwise.rms_norm, row_tasks(x.rows), args)
 
     def _rotate_and_store(self, q: Buffer, k: Buffer, v: Buffer, layer: int) -> None:
         shape = self.pools.shape.attention
@@ -301,14 +305,14 @@ class CpuBackend:
         self._program.add(rotate_and_store, row_tasks(q.rows), args)
 
     def _new_program(self) -> Program:
-        return Program(self._compiler, self._arena, on_add=self._count_stage)
+        return Program(self._compiler, self._arena, self._threads.count, on_add=self._count_stage)
 
     def _build(self, forward: Callable[[], Buffer], shape: StepShape) -> BuiltStep:
         """`forward` calls the ops, which add their stages."""
         self._program = self._new_program()
         self._tables = Tables(shape, self.pools.shape.attention)
         self._recurrences = Recurrences(self._program, self.pools, shape.sequences, shape.spans)
-        self._products = Products(self._program, self._threads.count)
+        self._products = Products(self._program)
         output = self._program.view(forward())
         if self._bar is not None:
             self._bar.close()

@@ -1,5 +1,6 @@
 """Adds the recurrent layers' stages to a program, for a step or for a replay of its journal."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,11 +11,11 @@ from warmstate.kernels.cpu.ops.delta_rule import DeltaRuleArgs, delta_rule
 from warmstate.kernels.cpu.ops.mamba2 import Mamba2Args, mamba2
 from warmstate.kernels.cpu.ops.states import LayerStates
 from warmstate.kernels.cpu.runtime.pools import Pools
-from warmstate.kernels.cpu.runtime.program import Buffer, Program
+from warmstate.kernels.cpu.runtime.program import NO_BUFFER, Buffer, Program
 from warmstate.kernels.cpu.runtime.structs import new_table
 from warmstate.kernels.ops import DeltaRule, Mamba2
 
-NO_OUTPUT = Buffer(address=0, rows=0, width=0, stride=0)
+BUSY_ENOUGH = 0.85
 
 
 class Recurrences:
@@ -32,19 +33,14 @@ class Recurrences:
         self._first_spans[1:] = np.cumsum([len(spans) for spans in spans_by_sequence])
 
     def add_delta_rule(
-        self,
-        rule: DeltaRule,
-        layer: int,
-        qkv: Buffer,
-        beta: Buffer,
-        dt: Buffer,
-        z: Buffer = NO_OUTPUT,
-        out: Buffer = NO_OUTPUT,
+        self, rule: DeltaRule, layer: int, qkv: Buffer, beta: Buffer, dt: Buffer, out: Buffer = NO_BUFFER
     ) -> None:
+        states = self._layer_states(layer)
+        conv = Convolution(x=qkv, taps=rule.conv.ctypes.data, bias=0)
+        heads = self._sequences * rule.value_heads
         args = DeltaRuleArgs(
-            states=self._layer_states(layer),
-            conv=Convolution(x=qkv, taps=rule.conv.ctypes.data, bias=0),
-            z=z,
+            states=states,
+            qkv=self._convolve(states, conv, rule.key_dim, rule.key_heads),
             beta=beta,
             dt=dt,
             out=out,
@@ -52,26 +48,19 @@ class Recurrences:
             value_heads=rule.value_heads,
             key_dim=rule.key_dim,
             value_dim=rule.value_dim,
+            strips=self._strips(heads, rule.value_dim),
             decay=rule.decay.ctypes.data,
             dt_bias=rule.dt_bias.ctypes.data,
-            norm=rule.norm.ctypes.data,
-            eps=rule.eps,
             tiled=rule.tiled,
         )
-        self.program.add(delta_rule, self._sequences * rule.key_heads, args)
+        self.program.add(delta_rule, heads * args.strips, args)
 
-    def add_mamba2(self, scan: Mamba2, layer: int, xbc: Buffer, dt: Buffer, out: Buffer = NO_OUTPUT) -> None:
+    def add_mamba2(self, scan: Mamba2, layer: int, xbc: Buffer, dt: Buffer, out: Buffer = NO_BUFFER) -> None:
         states = self._layer_states(layer)
-        convolution = ConvolveArgs(
-            states=states,
-            conv=Convolution(x=xbc, taps=scan.conv.ctypes.data, bias=scan.conv_bias.ctypes.data),
-            out=self.program.buffer(xbc.rows, xbc.width),
-            tasks_per_sequence=-(-xbc.width // TASK_CHANNELS),
-        )
-        self.program.add(convolve, self._sequences * convolution.tasks_per_sequence, convolution)
+        conv = Convolution(x=xbc, taps=scan.conv.ctypes.data, bias=scan.conv_bias.ctypes.data)
         args = Mamba2Args(
             states=states,
-            xbc=convolution.out,
+            xbc=self._convolve(states, conv, TASK_CHANNELS),
             dt=dt,
             out=out,
             heads=scan.heads,
@@ -85,6 +74,24 @@ class Recurrences:
             dt_max=scan.dt_limits[1],
         )
         self.program.add(mamba2, self._sequences * scan.heads, args)
+
+    def _convolve(
+        self, states: LayerStates, conv: Convolution, task_channels: int, key_heads: int = 0
+    ) -> Buffer:
+        out = self.program.buffer(conv.x.rows, conv.x.width)
+        args = ConvolveArgs(states, conv, out, task_channels, key_heads)
+        self.program.add(convolve, self._sequences * -(-conv.x.width // task_channels), args)
+        return out
+
+    def _strips(self, heads: int, value_dim: int) -> int:
+        """The fewest that keep the threads busy, since narrow strips are slower."""
+
+        def busy_share(strips: int) -> float:
+            rounds = heads * strips / self.program.threads
+            return rounds / math.ceil(rounds)
+
+        possible = [strips for strips in (1, 2, 4, 8) if value_dim % (16 * strips) == 0]
+        return max(possible, key=lambda strips: min(busy_share(strips), BUSY_ENOUGH))
 
     def _layer_states(self, layer: int) -> LayerStates:
         return LayerStates(

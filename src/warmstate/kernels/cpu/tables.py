@@ -1,13 +1,12 @@
 """What kernels need to know about a batch. A reused program keeps its tables, and has them filled again."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from warmstate.kernels.batch import Batch
 from warmstate.kernels.cpu.ops.attention import AttentionTask
-from warmstate.kernels.cpu.ops.attention_tasks import AttentionTasks
+from warmstate.kernels.cpu.ops.attention_tasks import AttentionCut, AttentionTasks
 from warmstate.kernels.matrix import Floats, Matrix
 from warmstate.kernels.ops import AttentionShape
 
@@ -20,7 +19,7 @@ class StepShape(NamedTuple):
     spans: int
     output_rows: int
     draft_rows: int
-    attention_tasks: int
+    attention: AttentionCut
 
 
 class Embedding(NamedTuple):
@@ -29,14 +28,14 @@ class Embedding(NamedTuple):
     out: Floats
 
 
-def shape_of(batch: Batch, attention_tasks: Sequence[AttentionTask]) -> StepShape:
+def shape_of(batch: Batch, attention: AttentionCut) -> StepShape:
     return StepShape(
         tokens=len(batch.tokens),
         sequences=len(batch.sequences),
         spans=sum(len(sequence.spans) for sequence in batch.sequences),
         output_rows=len(batch.output_rows),
         draft_rows=len(batch.draft_rows),
-        attention_tasks=len(attention_tasks),
+        attention=attention,
     )
 
 
@@ -47,13 +46,13 @@ class Tables:
         self.draft_rows = np.zeros(shape.draft_rows, np.int64)
         self.kv_indices = np.zeros(self.tokens, np.int64)
         self.angles = np.zeros((self.tokens, 2, len(attention.rope_frequencies)), np.float32)
-        self.attention_tasks = AttentionTasks(shape.attention_tasks)
+        self.attention_tasks = AttentionTasks(shape.attention)
         self.embedding: Embedding | None = None
         self.inputs: Floats | None = None
         self._frequencies = np.array(attention.rope_frequencies, np.float32)
         self._rope_scale = np.float32(attention.rope_scale)
 
-    def fill(self, batch: Batch, attention_tasks: Sequence[AttentionTask]) -> None:
+    def fill(self, batch: Batch, attention_tasks: list[AttentionTask]) -> None:
         self.output_rows[:] = batch.output_rows
         self.draft_rows[:] = batch.draft_rows
         self.kv_indices[:] = batch.kv_indices

@@ -78,6 +78,7 @@ def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
                     out=args.out.address + 4 * ((group.first_row + row) * stride + block * BLOCK),
                     out_stride=stride,
                     keep=args.keep,
+                    wishes=0,
                 )
                 if is_compact and widens:
                     multiply_block(wide_name, True, operands)

@@ -71,9 +71,9 @@ def tile_rows_of(weight: Packed) -> int:
 class Products:
     """It must live as long as its program, whose stages point into it."""
 
-    def __init__(self, program: Program, threads: int) -> None:
+    def __init__(self, program: Program) -> None:
         self._program = program
-        self._wanted_tasks = MIN_TASKS_PER_THREAD * threads
+        self._wanted_tasks = MIN_TASKS_PER_THREAD * program.threads
         self._ones = np.ones(max(FLOAT_ROWS, BYTE_ROWS), np.float32)
         self._keep_all = self._ones.ctypes.data
         self._tilings: dict[tuple[int, int, int], Tiling] = {}

@@ -21,6 +21,7 @@ from warmstate.kernels.cpu.runtime.simd import (
 from warmstate.kernels.cpu.weights.formats import PANEL
 
 STREAMING_ROWS = 4
+WISH_BYTES = 128
 PREFETCH_BYTES = 4096
 SECOND_LEVEL = 2  # that cache can wait for more lines at once than the first
 
@@ -93,6 +94,16 @@ def prefetch_upcoming(b: Builder, panels: list[Panel], offset: Value, consumed_b
         if panel.upcoming is not None:
             for line in range(0, consumed_bytes, 64):
                 emit_prefetch(b, at(b, b.gep(panel.upcoming, [offset]), line, I8), SECOND_LEVEL)
+
+
+def prefetch_wishes(b: Builder, wishes: Value, turn: Value, count: int) -> None:
+    """`count` in each turn. Asked for all at once, memory would keep the multipliers waiting, and then wait for them."""
+    for number in range(count):
+        address = b.inttoptr(
+            b.load(at(b, wishes, b.add(b.mul(turn, I64(count)), I64(number)), I64)), I8.as_pointer()
+        )
+        for line in range(0, WISH_BYTES, 64):
+            emit_prefetch(b, at(b, address, line, I8), SECOND_LEVEL)
 
 
 def load_halves(b: Builder, pointer: Value, offset: int, lanes: int) -> Value:

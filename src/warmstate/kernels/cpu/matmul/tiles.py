@@ -4,119 +4,52 @@ Each output is one chain of FMAs over the depth, in order, whatever the tile's s
 depend on the rows beside it.
 """
 
-from itertools import product
 from typing import Any, NamedTuple
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from warmstate.kernels.cpu.matmul.compact_tile import emit_pair
 from warmstate.kernels.cpu.matmul.tile_bytes import emit_byte_sums
+from warmstate.kernels.cpu.matmul.tile_floats import emit_float_sums, emit_scattered_sums
 from warmstate.kernels.cpu.matmul.tile_parts import (
-    InOrder,
     Panel,
     Sums,
-    is_streaming,
-    load_halves,
-    new_sums,
-    prefetch_upcoming,
-    prefetch_weights,
-    slice_at,
 )
-from warmstate.kernels.cpu.runtime.host import FLOAT_ROWS, HOST, Shapes
+from warmstate.kernels.cpu.runtime.host import HOST, Shapes
 from warmstate.kernels.cpu.runtime.simd import (
     F32,
     I8,
-    I32,
     I64,
     INT,
     Builder,
     Value,
     at,
     broadcast,
-    constant,
     emit_fma,
 )
 from warmstate.kernels.cpu.weights.formats import BLOCK, FORMATS, PANEL, WEAVE
+
+WISHING_ROWS = HOST.float_tiles[-2][0]
 
 
 class Operands(NamedTuple):
     """For one block of weights and one tile of packed rows: out[r] = keep[r] * out[r] + weights(tile[r])."""
 
-    weights: int
-    panel_bytes: int
+    weights: int  # for BF16_SCATTERED, a list with an address for each input
+    panel_bytes: int  # and then the block's offset from each
     tile: int
     rows: int
     depth: int
     out: int
     out_stride: int
     keep: int  # the address of a float for each row, or 0 to overwrite `out`
+    # For weights in scratch memory: `depth` addresses, which a low tile prefetches while it works.
+    wishes: int
 
 
 def tile_shapes(format_name: str) -> Shapes:
     return HOST.byte_tiles if FORMATS[format_name].quantised else HOST.float_tiles
-
-
-def _emit_float_sums(
-    b: Builder, name: str, panels: list[Panel], weave: int, x: Value, depth: Value, rows: int
-) -> Sums:
-    layout = FORMATS[name]
-    lanes = HOST.lanes
-    reals = ir.VectorType(F32, lanes)
-    words = ir.VectorType(I32, lanes)
-    sums = new_sums(b, reals, rows, len(panels) * PANEL // lanes)
-    input_bytes = PANEL * layout.bits // 8  # a panel's weights for one input
-    slice_inputs = layout.slice_inputs
-    lead_bytes = layout.lead_bytes
-
-    streams = is_streaming(rows, weave) and name != "F16"
-
-    def weights(panel: Value, stored: InOrder, k: int, lane: int) -> Value:
-        if name == "F32":
-            return b.bitcast(stored.vector(k, lane), reals)
-        if name == "F16":
-            return load_halves(b, panel, k * input_bytes + 2 * lane, lanes)
-        pair = emit_pair(b, stored, k // 2, lane, words) if name == "BF12" else stored.vector(k // 2, lane)
-        # A bf16 is the top half of a float32. The odd input's is there already.
-        if k % 2:
-            return b.bitcast(b.and_(pair, constant(words, -65536)), reals)
-        return b.bitcast(b.shl(pair, constant(words, 16)), reals)
-
-    with cgutils.for_range(b, b.udiv(depth, I64(16))) as piece:
-        piece_x = b.gep(x, [b.mul(piece.index, I64(64 * FLOAT_ROWS))])
-        piece_offset = b.add(I64(lead_bytes * weave), b.mul(piece.index, I64(16 * input_bytes * weave)))
-        with cgutils.for_range(b, I64(16 // slice_inputs)) as part:
-            inputs = b.gep(piece_x, [b.mul(part.index, I64(4 * slice_inputs))])
-            offset = b.add(piece_offset, b.mul(part.index, I64(slice_inputs * input_bytes * weave)))
-            here = [slice_at(b, panel, offset, slice_inputs * input_bytes) for panel in panels]
-            if weave > 1 and not streams:  # panels that are not woven are in scratch memory, and so cached
-                prefetch_weights(b, here, slice_inputs * input_bytes)
-                prefetch_upcoming(b, panels, b.udiv(offset, I64(weave)), slice_inputs * input_bytes)
-            stored = [InOrder(b, start, lanes, streams) for start in here]
-            columns = [
-                (start, codes, lane)
-                for start, codes in zip(here, stored, strict=True)
-                for lane in range(0, PANEL, lanes)
-            ]
-            together = PANEL // lanes if streams else len(columns)
-            for first, k in product(range(0, len(columns), together), range(slice_inputs)):
-                some = slice(first, first + together)
-                loaded = [weights(start, codes, k, lane) for start, codes, lane in columns[some]]
-                for row, row_sums in enumerate(sums):
-                    value = broadcast(b, b.load(at(b, inputs, 64 * row + 4 * k, F32)), lanes)
-                    for column, running in zip(loaded, row_sums[some], strict=True):
-                        b.store(emit_fma(b, value, column, b.load(running)), running)
-    if lead_bytes:  # the panel begins with a scale for each output
-        leads = [slice_at(b, panel, I64(0), lead_bytes) for panel in panels]
-        scales = [
-            b.load(at(b, lead, 4 * lane, reals), align=4) for lead in leads for lane in range(0, PANEL, lanes)
-        ]
-        for row_sums in sums:
-            for scale, running in zip(scales, row_sums, strict=True):
-                b.store(b.fmul(b.load(running), scale), running)
-    return sums
 
 
 def _emit_stores(b: Builder, sums: Sums, out: Value, stride: Value, rows: Value, keep: Value) -> None:
@@ -155,10 +88,26 @@ def _tile_panels(b: Builder, given: Operands, first: Value, width: int, weave: i
     return panels
 
 
+def _emit_sums(
+    b: Builder, name: str, weave: int, given: Operands, first: Value, height: int, width: int
+) -> Sums:
+    tile = b.inttoptr(given.tile, I8.as_pointer())
+    wishes = None
+    if weave == 1 and height <= WISHING_ROWS:
+        earlier = b.udiv(b.mul(first, given.depth), I64(BLOCK // PANEL))
+        wishes = b.gep(b.inttoptr(given.wishes, I64.as_pointer()), [earlier])
+    if name == "BF16_SCATTERED":
+        addresses = b.inttoptr(given.weights, I64.as_pointer())
+        offset = b.add(given.panel_bytes, b.mul(first, I64(2 * PANEL)))
+        return emit_scattered_sums(b, addresses, offset, width, tile, given.depth, height, wishes)
+    panels = _tile_panels(b, given, first, width, weave)
+    if FORMATS[name].quantised:
+        return emit_byte_sums(b, name, panels, weave, tile, given.depth, height)
+    return emit_float_sums(b, name, panels, weave, tile, given.depth, height, wishes)
+
+
 def _emit_block(b: Builder, format_name: str, weave: int, given: Operands) -> None:
     """Code for every tile shape. The lowest that holds the rows runs."""
-    emit_sums = emit_byte_sums if FORMATS[format_name].quantised else _emit_float_sums
-    tile = b.inttoptr(given.tile, I8.as_pointer())
     out = b.inttoptr(given.out, I8.as_pointer())
     lower = 0
     for height, width in tile_shapes(format_name):
@@ -169,8 +118,7 @@ def _emit_block(b: Builder, format_name: str, weave: int, given: Operands) -> No
             cgutils.for_range(b, I64(BLOCK // PANEL // width)) as part,
         ):
             first = b.mul(part.index, I64(width))
-            panels = _tile_panels(b, given, first, width, weave)
-            sums = emit_sums(b, format_name, panels, weave, tile, given.depth, height)
+            sums = _emit_sums(b, format_name, weave, given, first, height, width)
             target = b.gep(out, [b.mul(first, I64(4 * PANEL))])
             _emit_stores(b, sums, target, given.out_stride, given.rows, given.keep)
         lower = height

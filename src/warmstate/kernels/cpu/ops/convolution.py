@@ -1,8 +1,12 @@
 """The short causal convolution before a recurrence."""
 
+import math
 from typing import NamedTuple
 
+import numpy as np
+
 from warmstate.kernels.batch import BatchSpan
+from warmstate.kernels.cpu.ops.rowwise import sum_of_squares
 from warmstate.kernels.cpu.ops.states import (
     HISTORY,
     SPARE_HISTORY,
@@ -25,7 +29,7 @@ class Convolution(NamedTuple):
 
 
 @inlined
-def restore_history(
+def _restore_history(
     states: LayerStates, span: BatchSpan, conv: Convolution, state: int, channel: int, width: int
 ) -> None:
     for tap in range(HISTORY):
@@ -34,7 +38,7 @@ def restore_history(
 
 
 @helper
-def convolve_rows(
+def _convolve_rows(
     conv: Convolution, state: int, channel: int, width: int, start: int, stop: int, out: int, out_stride: int
 ) -> None:
     """silu(convolution) of `width` channels for the rows [start, stop). It moves the state's history on."""
@@ -58,17 +62,35 @@ class ConvolveArgs(NamedTuple):
     states: LayerStates
     conv: Convolution
     out: Buffer
-    tasks_per_sequence: int
+    task_channels: int
+    # The delta rule's queries and then its keys come first, and each head of them is one task's channels.
+    key_heads: int = 0
+
+
+@inlined
+def _normalise(out: Buffer, span: BatchSpan, channel: int, width: int, length: np.float32) -> None:
+    for row in range(span.first_row, span.end_row):
+        head = ahead(row_of(out, row), channel)
+        factor = splat(length / np.sqrt(sum_of_squares(head, 0, width) + np.float32(1e-6)))
+        for i in range(0, width, 16):
+            store(head, i, load(head, i) * factor)
 
 
 def convolve(args: ConvolveArgs, task: int, scratch: int) -> None:
-    """A task is TASK_CHANNELS channels of one sequence."""
-    sequence = task // args.tasks_per_sequence
-    channel = task % args.tasks_per_sequence * TASK_CHANNELS
-    width = min(TASK_CHANNELS, args.conv.x.width - channel)
+    """A task is some channels of one sequence."""
+    parts = (args.conv.x.width + args.task_channels - 1) // args.task_channels
+    sequence = task // parts
+    part = task % parts
+    channel = part * args.task_channels
+    width = min(args.task_channels, args.conv.x.width - channel)
     for number in span_numbers(args.states, sequence):
         span = read(BatchSpan, args.states.spans, number)
         state = state_of(args.states, span, 0, scratch + SPARE_HISTORY)
-        restore_history(args.states, span, args.conv, state, channel, width)
+        _restore_history(args.states, span, args.conv, state, channel, width)
         target = args.out.address + 4 * (span.first_row * args.out.stride + channel)
-        convolve_rows(args.conv, state, channel, width, span.first_row, span.end_row, target, args.out.stride)
+        _convolve_rows(
+            args.conv, state, channel, width, span.first_row, span.end_row, target, args.out.stride
+        )
+        if part < 2 * args.key_heads:
+            length = np.float32(1 / math.sqrt(width) if part < args.key_heads else 1)
+            _normalise(args.out, span, channel, width, length)

@@ -14,6 +14,7 @@ from warmstate.kernels.cpu.runtime.simd import (
     load,
     longs,
     sigmoid,
+    silu,
     splat,
     store,
     total,
@@ -48,6 +49,7 @@ def inverse_rms(x: Pointer, start: int, width: int, eps: np.float32) -> Vec:
 class RmsNormArgs(NamedTuple):
     x: Buffer
     out: Buffer
+    gates: Buffer  # if it has rows, the result is multiplied by their silu
     group: int  # columns that are normalised together
     weight: int
     weight_length: int
@@ -62,7 +64,10 @@ def rms_norm(args: RmsNormArgs, task: int, scratch: int) -> None:
             factor = inverse_rms(source, start, args.group, args.eps)
             weights = floats(args.weight + 4 * (start % args.weight_length))
             for i in range(0, args.group, 16):
-                store(target, start + i, load(source, start + i) * factor * load(weights, i))
+                value = load(source, start + i) * factor * load(weights, i)
+                if args.gates.rows:
+                    value = value * silu(load(row_of(args.gates, row), start + i))
+                store(target, start + i, value)
 
 
 class GateArgs(NamedTuple):

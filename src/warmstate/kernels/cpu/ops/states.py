@@ -7,19 +7,18 @@ A task takes one sequence's spans in order, since each may start from the slot o
 from typing import NamedTuple
 
 from warmstate.kernels.batch import BatchSpan
-from warmstate.kernels.cpu.ops.scan import BUFFER_BYTES, MAX_STATE_DIM, TOKENS
+from warmstate.kernels.cpu.ops.scan import BUFFER_BYTES, MAX_STATE_DIM
 from warmstate.kernels.cpu.runtime.simd import floats, helper, inlined, load, longs, splat, store
 from warmstate.kernels.cpu.runtime.threads import SCRATCH_BYTES
 from warmstate.kernels.ops import CONV_TAPS
-from warmstate.plan import MAX_DRAFTS, NO_SLOT
+from warmstate.plan import NO_SLOT
 
 HISTORY = CONV_TAPS - 1
 
 # Where, in a thread's scratch memory, drafts have their copy of one head's state and of the history.
-SPARE_HEAD = 5 * BUFFER_BYTES
+SPARE_HEAD = 2 * BUFFER_BYTES
 SPARE_HISTORY = SPARE_HEAD + 4 * MAX_STATE_DIM**2
 MAX_CHANNELS = (SCRATCH_BYTES - SPARE_HISTORY) // (4 * HISTORY)
-assert MAX_DRAFTS <= TOKENS, "heads take turns in SPARE_HEAD, so each must be done in one pass"
 
 
 class LayerStates(NamedTuple):

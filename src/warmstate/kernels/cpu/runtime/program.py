@@ -27,6 +27,9 @@ class Buffer(NamedTuple):
     stride: int
 
 
+NO_BUFFER = Buffer(address=0, rows=0, width=0, stride=0)
+
+
 @inlined
 def row_of(buffer: Buffer, row: int) -> Pointer:
     return floats(buffer.address + 4 * row * buffer.stride)
@@ -43,7 +46,8 @@ def new_arena() -> Region:
 
 
 class Program:
-    def __init__(self, compiler: Compiler, arena: Region, on_add: Callable[[], None]) -> None:
+    def __init__(self, compiler: Compiler, arena: Region, threads: int, on_add: Callable[[], None]) -> None:
+        self.threads = threads  # that will run it
         self.stages = Stages()
         self._compiler = compiler
         self._arena = arena

@@ -109,7 +109,9 @@ class Threads:
         self._signal = new_signal(self._address + CALLS, self._address + LOCKS)
         self._earlier_tasks = 0
         self._helpers = [
-            threading.Thread(target=self._call, args=(HELP, Stages(), n), name="warmstate-kernel", daemon=True)
+            threading.Thread(
+                target=self._call, args=(HELP, Stages(), n), name="warmstate-kernel", daemon=True
+            )
             for n in range(1, count)
         ]
         for thread in self._helpers:

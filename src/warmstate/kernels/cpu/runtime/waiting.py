@@ -17,7 +17,7 @@ LOCK_BYTES = 128  # enough for a mutex, or a condition, on any system
 class Signal(NamedTuple):
     """A count of calls, with what is needed to sleep until it rises. All are addresses."""
 
-    count: int
+    calls: int
     mutex: int
     condition: int
     # In the C library:
@@ -28,7 +28,7 @@ class Signal(NamedTuple):
     sched_yield: int
 
 
-def new_signal(count: int, memory: int) -> Signal:
+def new_signal(calls: int, memory: int) -> Signal:
     """`memory` is 2 * LOCK_BYTES long."""
     libc = ctypes.CDLL(None)
 
@@ -36,7 +36,7 @@ def new_signal(count: int, memory: int) -> Signal:
         return ctypes.cast(getattr(libc, name), ctypes.c_void_p).value or 0
 
     signal = Signal(
-        count=count,
+        calls=calls,
         mutex=memory,
         condition=memory + LOCK_BYTES,
         lock=address_of("pthread_mutex_lock"),
@@ -87,7 +87,7 @@ def wait_a_moment(signal: Signal, spins: int) -> None:
 @helper
 def give(signal: Signal) -> None:
     _call1(signal.lock, signal.mutex)
-    add_to(signal.count, 1)
+    add_to(signal.calls, 1)
     _call1(signal.unlock, signal.mutex)
     _call1(signal.wake_all, signal.condition)
 
@@ -96,11 +96,11 @@ def give(signal: Signal) -> None:
 def wait_for_next(signal: Signal, seen: int) -> int:
     """Returns the count, once it is past `seen`."""
     for spins in range(SPINS_BEFORE_SLEEP):
-        if observe(signal.count) != seen:
-            return observe(signal.count)  # type: ignore[no-any-return]
+        if observe(signal.calls) != seen:
+            return observe(signal.calls)  # type: ignore[no-any-return]
         wait_a_moment(signal, spins)
     _call1(signal.lock, signal.mutex)
-    while observe(signal.count) == seen:
+    while observe(signal.calls) == seen:
         _call2(signal.wait, signal.condition, signal.mutex)
     _call1(signal.unlock, signal.mutex)
-    return observe(signal.count)  # type: ignore[no-any-return]
+    return observe(signal.calls)  # type: ignore[no-any-return]

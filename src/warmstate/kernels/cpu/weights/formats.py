@@ -104,6 +104,7 @@ FORMATS = {
     "BF16": Format(16),
     "BF12": Format(12, slice_inputs=8, lead_bytes=4 * PANEL),
     "BF12_WIDE": Format(16, slice_inputs=8, lead_bytes=4 * PANEL),  # only ever in scratch memory
+    "BF16_SCATTERED": Format(16),  # attention's values, where they are stored
     "F16": Format(16),
     "F32": Format(32),
     "Q8_0": Format(8, "half"),
