@@ -110,3 +110,39 @@ def test_sizes_and_container_limits(tmp_path):
     }.items():
         (tmp_path / name).write_text(text)
     assert (available_memory(tmp_path), available_cores(tmp_path)) == (600_000, 1)
+
+
+def pairs_of_siblings(count):
+    return {f"system/cpu/cpu{n}/topology/thread_siblings_list": f"{n & ~1}-{n | 1}" for n in range(count)}
+
+
+def rated(*capacities):
+    return {f"system/cpu/cpu{n}/cpu_capacity": str(each) for n, each in enumerate(capacities)}
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "cores"),
+    [
+        ({}, range(6), 6),
+        (pairs_of_siblings(16), range(16), 8),
+        (pairs_of_siblings(16), range(4), 2),
+        (pairs_of_siblings(16), [0, 2, 4], 3),
+        (
+            {f"system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)},
+            range(8),
+            4,
+        ),
+        (pairs_of_siblings(16) | {"cpu_atom/cpus": "16-31\n"}, range(32), 8),
+        (pairs_of_siblings(16) | {"cpu_atom/cpus": "16-31\n"}, range(16, 20), 4),
+        ({"cpu_atom/cpus": "4-11", "cpu_lowpower/cpus": "12-13"}, range(14), 4),
+        (rated(414, 414, 414, 414, 870, 870, 870, 1024), range(8), 4),
+    ],
+)
+def test_the_default_threads_leave_out_siblings_and_efficiency_cores(
+    tmp_path, monkeypatch, files, allowed, cores
+):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(allowed))
+    assert available_cores(tmp_path, tmp_path) == cores

@@ -8,7 +8,7 @@ import pytest
 
 from warmstate import Engine
 from warmstate.scheduler.scheduler import Scheduler
-from warmstate.worker import runner
+from warmstate.worker import local, runner
 
 
 def workload():
@@ -70,6 +70,7 @@ def cold(model):
     [
         (1, {}),
         (8, {"threads": 3}),
+        (1, {"threads": 16, "poison": True, "cache_memory": "1MiB"}),  # keys and values shared out
         (8, {"step_tokens": 7, "page_size": 16}),
         (3, {"step_tokens": 65, "threads": 5, "page_size": 3}),
         (8, {"cache_memory": "1MiB", "poison": True}),
@@ -80,6 +81,11 @@ def test_logits_do_not_depend_on_cache_batch_chunks_or_threads(model, cold, name
     seen, counts = logits_seen(model(name), at_once, **options)
     assert seen == cold[name]
     assert counts["reused"] > 0
+
+
+def test_rows_sampled_side_by_side_draw_the_same_tokens(model, cold, monkeypatch):
+    monkeypatch.setattr(local, "MIN_SHARED_VOCABULARY", 0)
+    assert logits_seen(model("tiny"), 8, threads=3)[0] == cold["tiny"]
 
 
 def test_one_token_at_a_time_gives_the_same_logits(model, cold):

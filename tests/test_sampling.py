@@ -37,6 +37,19 @@ def test_draws_follow_the_distribution_that_transformers_gives(options):
     assert np.abs(counts / 3000 - expected).max() < 0.035
 
 
+@pytest.mark.parametrize("size", [30, 512, 513, 20_000])
+def test_the_best_tokens_are_those_of_a_full_sort_with_ties_in_order(size):
+    logits = np.random.default_rng(size).standard_normal(size).astype(np.float32).round(1)
+    untouched = logits.copy()
+    best = np.argsort(-logits[:-5], kind="stable")[:20].tolist()
+    greedy = sample(logits, SamplingRules(Sampling(temperature=0, logprobs=20)), 0, size - 5)
+    assert (greedy.token, [token for token, _ in greedy.top_logprobs]) == (best[0], best)
+    rules = SamplingRules(Sampling(temperature=50, top_k=20, seed=1))
+    assert {sample(logits, rules, position, size - 5).token for position in range(300)} == set(best)
+    sample(logits, SamplingRules(Sampling(top_p=0.5, seed=1)), 0, size)
+    assert np.array_equal(logits, untouched)
+
+
 def test_penalties_and_bias():
     logits, tokens = np.array([3.0, 2.9, 2.5, 1.0, -1.0], np.float32), np.array([0, 1, 1], np.int32)
 

@@ -25,10 +25,10 @@ class Core:
         self._clock = clock
         self._faults = 0
 
-    def step(self) -> Step:
+    def step(self, meanwhile: Callable[[], None] = lambda: None) -> Step:
         """After an exception, neither the scheduler nor the worker may be used again."""
         plan = self.scheduler.schedule(self._clock())
-        result = self.worker.run(plan)
+        result = self.worker.run(plan, meanwhile)
         if result.fault is not None:
             self._faults += 1
             if self._faults > MAX_FAULTS:

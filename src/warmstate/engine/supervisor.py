@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 from warmstate.cache.outline import outline
 from warmstate.cache.reuse import Evidence
@@ -123,7 +123,7 @@ class Supervisor:
     def clear(self, salt_prefix: str = "") -> None:
         def clear() -> None:
             self._scheduler.clear(salt_prefix)
-            self._publish()
+            self._take_snapshot()
 
         self._commands.call(clear)
 
@@ -210,21 +210,25 @@ class Supervisor:
 
     def _step(self) -> float:
         """Returns how long the thread may sleep."""
-        while True:
-            step = self._core.step()
-            self._fruitless_starts = 0
-            for progress in step.progress:
-                self._read(progress)
-            if not self._scheduler.is_checking:  # checks take no time, so their tokens go out together
-                break
+        worked = self._step_core(meanwhile=self._send_updates)
+        while self._scheduler.is_checking:  # checks take no time, so their tokens go out together
+            worked = self._step_core()
         for request in self._scheduler.running:
             client = self._clients.get(request)
             if client and (update := client.early_update()):
                 self._outbox.append((client, update))
-        self._publish()
-        if step.worked:
+        self._take_snapshot()
+        if worked:  # the updates go out once the next step has begun, which they would otherwise delay
             return 0.0
+        self._send_updates()
         return POLL_SECONDS if self._scheduler.has_work else PING_SECONDS
+
+    def _step_core(self, meanwhile: Callable[[], None] = lambda: None) -> bool:
+        step = self._core.step(meanwhile)
+        self._fruitless_starts = 0
+        for progress in step.progress:
+            self._read(progress)
+        return step.worked
 
     def _read(self, progress: Progress) -> None:
         request = progress.request
@@ -240,10 +244,9 @@ class Supervisor:
             self._forget(request)
         self._outbox.append((client, update))
 
-    def _publish(self) -> None:
-        """The snapshot goes first, so that whoever has an answer also finds it counted."""
+    def _take_snapshot(self) -> None:
+        """Before updates are sent, so that whoever has an answer also finds it counted."""
         self._snapshot = whole_status(self._scheduler, self._earlier_counts)
-        self._send_updates()
 
     def _send_updates(self) -> None:
         outbox = self._outbox
@@ -253,8 +256,7 @@ class Supervisor:
                 client.listener(update)
             except Exception:
                 log.exception("an update could not be delivered")
-                if client.request in self._clients:
-                    self._abort(client.request)
+                self._commands.post(partial(self._abort, client.request))  # a step may be under way
 
     def _add(self, clients: list[Client]) -> None:
         self._clients |= {client.request: client for client in clients}
@@ -262,8 +264,9 @@ class Supervisor:
             self._scheduler.add(client.request)
 
     def _abort(self, request: Request) -> None:
-        self._forget(request)
-        self._scheduler.finish(request, "abort")
+        if request in self._clients:
+            self._forget(request)
+            self._scheduler.finish(request, "abort")
 
     def _forget(self, request: Request) -> Client:
         self._room.give_back(1)
@@ -304,7 +307,7 @@ class Supervisor:
                 raise ModelError(f"the worker cannot be restarted: {refusal}") from refusal
             for request in self._clients:
                 self._scheduler.take_over(request)
-            self._publish()
+            self._take_snapshot()
             self.ready = True
             return
 

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstate.daemons import DaemonPool
 from warmstate.errors import ModelError
 from warmstate.kernels.batch import Batch
 from warmstate.kernels.matrix import Floats
@@ -21,6 +23,10 @@ from warmstate.worker.head_drafts import HeadDrafts
 from warmstate.worker.protocol import ModelInfo, PoolSetup, WorkerSetup
 from warmstate.worker.runner import Runner
 from warmstate.worker.transfers import Transfers
+
+# In a shorter row of logits, too little of sampling is spent without the GIL.
+MIN_SHARED_VOCABULARY = 100_000
+MAX_SAMPLERS = 8
 
 
 def make_backend(setup: WorkerSetup) -> Backend:
@@ -48,6 +54,7 @@ class LocalWorker:
         self._tensors = Tensors(self._model.places)
         self._transfers: Transfers | None = None
         self._runner: Runner
+        self._samplers: DaemonPool | None = None
         self._decoder: Decoder | None = None
         self._head: HeadDrafts | None = None
         # The trunk's final states in the last step, if the head or a score needs them.
@@ -100,7 +107,9 @@ class LocalWorker:
 
     def allocate(self, setup: PoolSetup) -> None:
         self.backend.allocate(self._shape, setup.page_size, setup.extent_tokens, setup.extents, setup.slots)
-        self._runner = Runner(self, setup.page_size, setup.known_tokens)
+        if self._setup.threads > 1 and self._model.config.vocab_size >= MIN_SHARED_VOCABULARY:
+            self._samplers = DaemonPool(min(self._setup.threads, MAX_SAMPLERS), "warmstate-sampler")
+        self._runner = Runner(self, setup.page_size, setup.known_tokens, self._samplers)
         if self._head:
             self._head.allocate(setup)
         if setup.cache_files:
@@ -140,7 +149,8 @@ class LocalWorker:
         assert self._decoder is not None
         return self.backend.multiply(states, self._decoder.head, tokens)
 
-    def run(self, plan: StepPlan) -> StepResult:
+    def run(self, plan: StepPlan, meanwhile: Callable[[], None] = lambda: None) -> StepResult:
+        meanwhile()
         started = time.perf_counter()
         self.backend.release(plan.release_extents, plan.release_slots)
         if self._head:
@@ -160,6 +170,8 @@ class LocalWorker:
     def close(self) -> None:
         if self._transfers:
             self._transfers.close()
+        if self._samplers:
+            self._samplers.shutdown()
         self._decoder = None  # it holds the weights, if the backend does not
         if self._head:
             self._head.backend.close()

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
@@ -45,8 +46,8 @@ class WorkerProcess:
     def allocate(self, setup: PoolSetup) -> None:
         self._call(setup, FROZEN_LOADING_SECONDS)
 
-    def run(self, plan: StepPlan) -> StepResult:
-        result: StepResult = self._call(plan, FROZEN_SECONDS)
+    def run(self, plan: StepPlan, meanwhile: Callable[[], None]) -> StepResult:
+        result: StepResult = self._call(plan, FROZEN_SECONDS, meanwhile)
         return result
 
     def interrupt(self) -> None:
@@ -58,11 +59,17 @@ class WorkerProcess:
             self._process.wait(EXIT_SECONDS)
         self._connection.close()
 
-    def _call(self, message: PoolSetup | StepPlan | None, frozen_seconds: int) -> Any:
+    def _call(
+        self,
+        message: PoolSetup | StepPlan | None,
+        frozen_seconds: int,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> Any:
         self._watchdog.limit_seconds = frozen_seconds
         try:
             if message is not None:
                 self._connection.send(message)
+            meanwhile()
             answer = self._connection.recv()
         except (EOFError, OSError) as error:
             if self._watchdog.found_frozen:

@@ -1,5 +1,6 @@
 """What the engine says to a worker, in process or not."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -52,7 +53,8 @@ class Worker(Protocol):
     def allocate(self, setup: PoolSetup) -> None:
         """After this, no step compiles anything."""
 
-    def run(self, plan: StepPlan) -> StepResult: ...
+    def run(self, plan: StepPlan, meanwhile: Callable[[], None]) -> StepResult:
+        """`meanwhile` is called as soon as the plan is on its way."""
 
     def interrupt(self) -> None:
         """From any thread: make the call in progress raise WorkerDiedError, if that can be done."""

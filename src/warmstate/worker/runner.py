@@ -2,12 +2,15 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstate.daemons import DaemonPool
 from warmstate.errors import WarmstateError, first_line
 from warmstate.kernels.batch import Batch, unrestorable_span
 from warmstate.kernels.matrix import Floats
@@ -39,11 +42,15 @@ class Network(Protocol):
 
 
 class Runner:
-    def __init__(self, network: Network, page_size: int, known_tokens: int) -> None:
+    def __init__(
+        self, network: Network, page_size: int, known_tokens: int, samplers: DaemonPool | None = None
+    ) -> None:
+        """With `samplers`, a step's rows are sampled side by side."""
         self.sequences: dict[int, SequenceState] = {}
         self._network = network
         self._page_size = page_size
         self._known_tokens = known_tokens
+        self._samplers = samplers
 
     def run(self, plan: StepPlan) -> StepResult:
         self._update_sequences(plan)
@@ -90,21 +97,31 @@ class Runner:
         logits = self._network.forward(batch)
         result.forward_seconds = time.perf_counter() - started
         journal_row = 0
+        draws = []
         for chunk, outcome in zip(chunks, outcomes, strict=True):
             sequence = self.sequences[chunk.sequence]
             sequence.count(chunk.tokens)
             own_rows = len(chunk.output_rows)
             if own_rows:
-                self._sample(sequence, logits[own_rows - 1], chunk.mask, chunk.stop, outcome)
+                row = logits[own_rows - 1]
+                draws.append(partial(self._sample, sequence, row, chunk.mask, chunk.stop, outcome))
             all_rows = own_rows + len(chunk.drafts)
             sequence.drafts = RunDrafts(chunk.drafts, chunk.stop, logits[own_rows:all_rows], journal_row)
             outcome.drafts = chunk.drafts
             journal_row += len(chunk.drafts)
             logits = logits[all_rows:]
+        self._run_all(draws)
         for chunk, rows, outcome in zip(chunks, batch.sequences, outcomes, strict=True):
             if chunk.scored_tokens is not None:
                 self._score(chunk.scored_tokens, rows.first_row + chunk.scored_rows.start, outcome)
         return batch
+
+    def _run_all(self, draws: Sequence[Callable[[], None]]) -> None:
+        if self._samplers and len(draws) > 1:
+            wait([self._samplers.submit(draw) for draw in draws])
+        else:
+            for draw in draws:
+                draw()
 
     def _draft_with_head(self, chunks: list[Chunk], outcomes: list[ChunkResult], result: StepResult) -> None:
         asking = [chunk for chunk in chunks if chunk.head_drafts]

@@ -31,11 +31,14 @@ def sample(logits: Floats, rules: SamplingRules, position: int, known_tokens: in
     """Log-probabilities are the model's own, before penalties, bias and temperature."""
     sampling = rules.sampling
     scores = _adjust(logits, rules, known_tokens)
-    token = int(scores.argmax())
-    if not np.isfinite(scores[token]):
+    peaks = _block_peaks(scores)
+    if not np.isfinite(peaks.max()):
         raise SamplingError("no token can be drawn: the logits are not finite, or the grammar allows none")
     if sampling.temperature >= GREEDY_BELOW and sampling.top_k != 1:
-        token = _draw(scores, sampling, _uniform(sampling.seed, position))
+        token = _draw(scores, peaks, sampling, _uniform(sampling.seed, position))
+    else:
+        start = int(peaks.argmax()) * BLOCK
+        token = start + int(scores[start : start + BLOCK].argmax())
     if sampling.logprobs is None:
         return Sample(token)
     normaliser = _normaliser(logits)
@@ -78,26 +81,38 @@ def _adjust(logits: Floats, rules: SamplingRules, known_tokens: int) -> Floats:
     return scores
 
 
-def _largest(scores: Floats, count: int) -> NDArray[np.intp]:
-    """The best `count` tokens, best first. The count-th largest block maximum bounds them from below."""
+def _block_peaks(scores: Floats) -> Floats:
+    return np.maximum.reduceat(scores, np.arange(0, len(scores), BLOCK))
+
+
+def _largest(scores: Floats, count: int, peaks: Floats | None = None) -> NDArray[np.intp]:
+    """The best `count` tokens, best first. The count-th largest block peak bounds them from below."""
     if count == 0:
         return np.empty(0, np.intp)
-    peaks = np.maximum.reduceat(scores, np.arange(0, len(scores), BLOCK))
+    if peaks is None:
+        peaks = _block_peaks(scores)
     pool = peaks if count <= len(peaks) else scores
     floor = np.partition(pool, -min(count, len(pool)))[-min(count, len(pool))]
-    candidates = np.flatnonzero(scores >= max(floor, np.finfo(np.float32).min))
+    floor = max(floor, np.finfo(np.float32).min)
+    near = (np.flatnonzero(peaks >= floor)[:, None] * BLOCK + np.arange(BLOCK)).ravel()
+    near = near[: near.searchsorted(len(scores))]
+    candidates = near[scores[near] >= floor]
     return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
 
 
-def _draw(scores: Floats, sampling: Sampling, uniform: float) -> int:
-    candidates = _largest(scores, sampling.top_k) if 0 < sampling.top_k < len(scores) else None
+def _draw(scores: Floats, peaks: Floats, sampling: Sampling, uniform: float) -> int:
+    """Overwrites the scores: a new array of that size costs more than the arithmetic."""
+    candidates = _largest(scores, sampling.top_k, peaks) if 0 < sampling.top_k < len(scores) else None
     weights = scores if candidates is None else scores[candidates]
-    weights = np.exp((weights - weights.max()) / np.float32(sampling.temperature))
+    weights -= peaks.max()
+    weights /= np.float32(sampling.temperature)
+    np.exp(weights, out=weights)
     floor = sampling.min_p
     if sampling.top_p < 1:
-        # Tokens below this bound cannot add up to 1 - top_p, so they need no sorting.
         mass = float(weights.sum(dtype=np.float64))
-        ranked = np.sort(weights[weights >= (1 - sampling.top_p) * mass / len(weights) * 0.99])[::-1]
+        # Tokens below this bound cannot add up to 1 - top_p, so they need no sorting.
+        bound = (1 - sampling.top_p) * mass / len(weights) * 0.99
+        ranked = np.sort(weights.compress(weights >= bound))[::-1]
         floor = max(floor, float(ranked[_first_past(ranked, sampling.top_p * mass)]))
     if floor:
         weights *= weights >= np.float32(floor)
@@ -113,7 +128,8 @@ def _first_past(weights: Floats, mass: float) -> int:
         running = sums.cumsum()
         index = min(int(running.searchsorted(mass, side="right")), int(np.flatnonzero(sums)[-1]))
         mass = max(0.0, mass - (running[index] - sums[index]))
-        start, weights = start + index * width, weights[index * width : (index + 1) * width]
+        start += index * width
+        weights = weights[index * width : (index + 1) * width]
     return start
 
 

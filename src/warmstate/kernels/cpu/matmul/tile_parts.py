@@ -35,7 +35,7 @@ class Panel(NamedTuple):
 
 
 class InOrder:
-    """Reads one slice of weights, by rising addresses. In any other order the processor stops reading ahead."""
+    """Reads a slice of weights by rising addresses. In another order the processor stops reading ahead."""
 
     def __init__(self, b: Builder, start: Value, lanes: int, is_strict: bool) -> None:
         self._b = b
@@ -97,7 +97,7 @@ def prefetch_upcoming(b: Builder, panels: list[Panel], offset: Value, consumed_b
 
 
 def prefetch_wishes(b: Builder, wishes: Value, turn: Value, count: int) -> None:
-    """`count` in each turn. Asked for all at once, memory would keep the multipliers waiting, and then wait for them."""
+    """`count` in each turn, so that memory and the multipliers work at the same time."""
     for number in range(count):
         address = b.inttoptr(
             b.load(at(b, wishes, b.add(b.mul(turn, I64(count)), I64(number)), I64)), I8.as_pointer()

@@ -3,9 +3,9 @@
 Keys are taken in blocks of 64 by absolute position, as stored, with an online softmax. One code path
 serves prefill and decode, so a query's result does not depend on the queries beside it.
 
-Where queries are too few to keep all threads busy, the keys are shared out instead, in three passes: the first
-scores them, the second weighs the values, and the third adds the blocks up in their order. Every number is the
-one that a single pass would have had.
+Where queries are too few to keep all threads busy, the keys are shared out instead, in three passes: the
+first scores them, the second weighs the values, and the third adds the blocks up in their order. Every number
+is the one that a single pass would have had.
 """
 
 from collections.abc import Callable
@@ -80,7 +80,7 @@ MAXIMA = RESCALES + 64  # each query's highest score so far
 
 
 class AttentionTask(NamedTuple):
-    """Some consecutive tokens of one sequence, in the heads that read one KV head, with a part of its keys."""
+    """Some consecutive tokens of one sequence, in the heads that read one KV head, with some of its keys."""
 
     pages: int  # the address of the sequence's page table
     first_row: int
