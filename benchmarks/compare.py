@@ -1,21 +1,26 @@
-"""warmstate beside llama-server, through HTTP, on the same threads. Prints medians and ratios.
+"""warmstate beside llama.cpp and ik_llama.cpp, through HTTP, on the same threads. Prints medians and ratios.
 
-    python -m benchmarks.compare MODEL --llama-server PATH --gguf FILE [--quantize int4] [--transformers]
+    python -m benchmarks.compare MODEL --llama-server PATH [--ik-server PATH] --gguf FILE [--quantize int4]
 
-Both servers stay loaded and take turns, so that a machine whose speed drifts treats them alike.
+All servers stay loaded and take turns, so that a machine whose speed drifts treats them alike.
 """
 
 import argparse
+import contextlib
 import json
 import random
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
+from benchmarks.limits import Limits, decode_bytes
 from tests.servers import Process, Server
+from warmstate.kernels.cpu.runtime.host import HOST
 
 QUIET_SECONDS = 2.5
+PEERS = ("llama.cpp", "ik_llama.cpp")
 
 
 @dataclass(frozen=True)
@@ -24,12 +29,13 @@ class Case:
     reply: int
     at_once: int = 1
     reports: tuple = ("decode",)
+    peers: tuple = PEERS
 
 
 CASES = {
-    "prefill": Case(2048, 1, reports=("prefill",)),
+    "prefill": Case(1024, 1, reports=("prefill",)),
     "decode": Case(16, 64),
-    "decode8": Case(16, 48, at_once=8),
+    "decode8": Case(16, 32, at_once=8, peers=PEERS[:1]),
     "long": Case(16000, 48, reports=("prefill", "decode")),
 }
 
@@ -88,10 +94,10 @@ def in_transformers(model, case):
     }
 
 
-def when_quiet(function, *arguments):
-    """warmstate works for a moment after a request, which must not fall into the peer's turn."""
+def wait_until_quiet(ours):
+    """warmstate works for a moment after a request, which must not fall into a peer's turn."""
     time.sleep(QUIET_SECONDS)
-    return function(*arguments)
+    ours.settle()
 
 
 def add_server_flags(parser):
@@ -104,67 +110,93 @@ def add_server_flags(parser):
 
 def start_ours(arguments):
     quantize = ["--quantize", arguments.quantize] if arguments.quantize else []
-    flags = [
-        "--threads",
-        arguments.threads,
-        "--cache-memory",
-        "4GiB",
-        "--no-drafts",
-    ]  # nor has the peer
+    flags = ["--threads", arguments.threads, "--cache-memory", "4GiB", "--no-drafts"]  # nor have the peers
     return Server(arguments.model, *flags, *quantize)
 
 
-def start_peer(arguments, *flags):
-    return Process([arguments.llama_server, "-m", arguments.gguf, "-t", arguments.threads, *flags])
+def start_peer(program, arguments, *flags):
+    return Process([program, "-m", arguments.gguf, "-t", arguments.threads, *flags])
+
+
+def start_servers(arguments, cases, stack):
+    slots = max(case.at_once for case in cases)
+    context = max(case.prompt + 256 for case in cases)
+    with start_ours(arguments):  # packs the weights and compiles the kernels, if that is still to do
+        pass
+    servers = {"warmstate": stack.enter_context(start_ours(arguments))}
+    peer = start_peer(arguments.llama_server, arguments, "-np", slots, "-c", slots * context)
+    servers["llama.cpp"] = stack.enter_context(peer)
+    if arguments.ik_server:  # with its weights repacked, which is its fastest
+        peer = start_peer(arguments.ik_server, arguments, "-rtr", "-c", context)
+        servers["ik_llama.cpp"] = stack.enter_context(peer)
+    for name, server in servers.items():
+        print(
+            f"{name}: ready after {server.start_seconds:.1f} s, with {server.resident_bytes() / 1e6:.0f} MB"
+        )
+        over_http(server, Case(16, 8))
+    return servers
+
+
+def load_transformers(arguments):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.set_num_threads(arguments.threads)
+    return AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
+
+
+def play_round(runners, case, ours, limits):
+    """Each engine's speeds, and the rate of memory around our turn."""
+    before = limits.read_rate()
+    speeds = {"warmstate": runners["warmstate"](case)}
+    wait_until_quiet(ours)
+    read_rate = (before + limits.read_rate()) / 2
+    for name, run in runners.items():
+        if name in (*case.peers, "transformers"):
+            speeds[name] = run(case)
+    return speeds, read_rate
+
+
+def print_row(label, kind, names, rounds):
+    """The ratio is to the faster peer."""
+    medians = {name: statistics.median(each[name][kind] for each in rounds) for name in rounds[0]}
+    cells = "".join(f"{medians[name]:>14.1f}" if name in medians else " " * 14 for name in names)
+    ratio = medians["warmstate"] / max(medians.get(name, 0) for name in PEERS)
+    print(f"{label:<18}{cells}{ratio:>14.2f}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_server_flags(parser)
+    parser.add_argument("--ik-server", help="ik_llama.cpp's llama-server")
     parser.add_argument("--cases", default="prefill,decode,decode8", help=", ".join(CASES))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--transformers", action="store_true", help="add it as a third column, in bfloat16")
+    parser.add_argument("--transformers", action="store_true", help="add it as a column, in bfloat16")
     arguments = parser.parse_args()
     cases = {name: CASES[name] for name in arguments.cases.split(",")}
-    slots = max(case.at_once for case in cases.values())
-    context = slots * max(case.prompt + 256 for case in cases.values())
+    limits = Limits(arguments.threads)
+    print(f"{HOST.lanes} lanes, {HOST.byte_dot}; {limits.describe()}")
 
-    with start_ours(arguments):  # packs the weights and compiles the kernels, if that is still to do
-        pass
-    with start_peer(arguments, "-np", slots, "-c", context) as peer, start_ours(arguments) as ours:
-        print(f"ready after: warmstate {ours.start_seconds:.1f} s, llama.cpp {peer.start_seconds:.1f} s")
-        print(
-            f"resident then: warmstate {ours.resident_bytes() / 1e6:.0f} MB, llama.cpp "
-            f"{peer.resident_bytes() / 1e6:.0f} MB"
-        )
-        runners = {
-            "warmstate": lambda case: over_http(ours, case),
-            "llama.cpp": lambda case: over_http(peer, case),
-        }
-        for run in runners.values():
-            run(Case(16, 8))
+    with contextlib.ExitStack() as stack:
+        servers = start_servers(arguments, cases.values(), stack)
+        runners = {name: partial(over_http, server) for name, server in servers.items()}
         if arguments.transformers:
-            import torch
-            from transformers import AutoModelForCausalLM
-
-            torch.set_num_threads(arguments.threads)
-            model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
-            runners["transformers"] = lambda case: in_transformers(model, case)
+            runners["transformers"] = partial(in_transformers, load_transformers(arguments))
         print(f"{'tokens a second':<18}" + "".join(f"{name:>14}" for name in [*runners, "ratio"]))
+        shares = []
         for name, case in cases.items():
-            rounds = [
-                {runner: when_quiet(run, case) for runner, run in runners.items()}
-                for _ in range(arguments.rounds)
+            played = [
+                play_round(runners, case, servers["warmstate"], limits) for _ in range(arguments.rounds)
             ]
             for kind in case.reports:
-                medians = [statistics.median(each[runner][kind] for each in rounds) for runner in runners]
                 label = name if len(case.reports) == 1 else f"{name} {kind}"
-                print(
-                    f"{label:<18}"
-                    + "".join(f"{value:>14.1f}" for value in medians)
-                    + f"{medians[0] / medians[1]:>14.2f}",
-                    flush=True,
-                )
+                print_row(label, kind, runners, [speeds for speeds, _ in played])
+            if name == "decode":
+                shares = [speeds["warmstate"]["decode"] / read_rate for speeds, read_rate in played]
+    if shares:
+        size = decode_bytes(arguments.model, arguments.quantize)
+        share = size * statistics.median(shares)
+        print(f"lone decode reads {size / 1e6:.0f} MB a token, at {share:.0%} of the memory's rate")
 
 
 if __name__ == "__main__":

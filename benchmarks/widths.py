@@ -7,25 +7,7 @@ import argparse
 import statistics
 import time
 
-import numpy as np
-
-from warmstate.engine.assets import find_model
-from warmstate.kernels.batch import Batch
-from warmstate.plan import Chunk, LinearStateCacheOp, Span
-from warmstate.worker.local import LocalWorker
-from warmstate.worker.protocol import PoolSetup, WorkerSetup
-
-EXTENT_TOKENS = 16
-
-
-def batch_of(start, stop, pages, drafts=0):
-    tokens = np.random.default_rng(start).integers(1000, 40000, stop - start + drafts, dtype=np.int32)
-    span = Span(start, stop, LinearStateCacheOp(0), linear_state_initialized=start > 0)
-    chunk = Chunk(
-        0, tokens[: stop - start], np.arange(start, stop, dtype=np.int32), [span], (stop - start - 1,)
-    )
-    chunk.drafts = tuple(tokens[stop - start :].tolist())
-    return Batch([chunk], [pages], 1)
+from benchmarks.steps import Stepper, batch_of
 
 
 def milliseconds(function, *arguments):
@@ -44,13 +26,8 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     context, widths = arguments.context, [int(width) for width in arguments.widths.split(",")]
-    path = find_model(arguments.model).path
-    worker = LocalWorker(WorkerSetup(arguments.model, path, arguments.threads, quantize=arguments.quantize))
-    extents = context // EXTENT_TOKENS + 4
-    worker.allocate(PoolSetup(1, EXTENT_TOKENS, extents, 1, worker.load().vocab_size))
-    pages = np.arange(extents * EXTENT_TOKENS, dtype=np.int32)
-    for start in range(0, context, 512):
-        worker.forward(batch_of(start, min(context, start + 512), pages))
+    stepper = Stepper(arguments.model, arguments.threads, arguments.quantize, context)
+    worker, pages = stepper.worker, stepper.pages
     steps, replays = ({width: [] for width in widths} for _ in range(2))
     for _ in range(arguments.rounds):
         for width in widths:
