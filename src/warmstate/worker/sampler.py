@@ -96,7 +96,7 @@ def _largest(scores: Floats, count: int, peaks: Floats | None = None) -> NDArray
     floor = max(floor, np.finfo(np.float32).min)
     near = (np.flatnonzero(peaks >= floor)[:, None] * BLOCK + np.arange(BLOCK)).ravel()
     near = near[: near.searchsorted(len(scores))]
-    candidates = near[scores[near] >= floor]
+    candidates: NDArray[np.intp] = near[scores[near] >= floor]
     return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
 
 
