@@ -67,7 +67,7 @@ def products(matrix, x, counts, quantize=None):
     table, weight = ops.table(in_memory(x.view(np.uint8), "F32", x.shape[1])), ops.matrix(matrix)
     name = hashlib.sha256(matrix.floats().tobytes() + x.tobytes()).hexdigest()
     ops.finish_loading(Origin(name, [name], name, lambda: None))
-    ops.allocate(MemoryShape(AttentionShape(1, 1, 16, 1.0), 1), 1, 16, 8, 0)
+    ops.allocate(MemoryShape(AttentionShape(1, 1, 16, 1.0), 1), 1, 16, 24, 0)
     for count in counts:
         tokens = np.arange(count, dtype=np.int32)
         chunk = Chunk(0, tokens, tokens, [Span(0, count, LinearStateCacheOp(), False)])
@@ -85,8 +85,8 @@ def exact_in_int8(rows, columns):
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES + QUANTISED_TYPES)
 def test_every_format_keeps_its_values_in_every_tile_shape(dtype):
-    matrix, x = random_matrix(dtype, 83, 512), exact_in_int8(89, 512)
-    whole, *parts = products(matrix, x, [89, 29, *range(1, 14)])
+    matrix, x = random_matrix(dtype, 83, 512), exact_in_int8(357, 512)
+    whole, *parts = products(matrix, x, [357, 89, 29, *range(1, 14)])
     expected = x.astype(np.float64) @ matrix.floats().T.astype(np.float64)
     assert np.abs(whole - expected).max() < 5e-6 * np.abs(expected).max()
     for part in parts:

@@ -1,4 +1,4 @@
-"""Kernels that pack rows of activations into tiles, as floats or as bytes. A task is one tile.
+"""Kernels that pack rows of activations into tiles, as floats or as bytes. A task is a part of a tile.
 
 A tile of floats is [depth / 16][tile row][16]. A tile of bytes is [depth / 32][tile row][a rounded group].
 """
@@ -51,6 +51,7 @@ class PackArgs(NamedTuple):
     scale: float
     sources: int  # for each row of each tile, its row of x, or -1. With 0, rows go in order
     depth: int  # the width with its padding
+    parts: int  # of that, in each tile
     out: int
 
 
@@ -81,7 +82,15 @@ def _source_row(args: PackArgs, number: int) -> int:
     return longs(args.sources)[number] if args.sources else number
 
 
-def pack_floats(args: PackArgs, tile: int, scratch: int) -> None:
+@inlined
+def _part_of(args: PackArgs, task: int, count: int) -> range:
+    part = task % args.parts
+    return range(count * part // args.parts, count * (part + 1) // args.parts)
+
+
+def pack_floats(args: PackArgs, task: int, scratch: int) -> None:
+    tile = task // args.parts
+    pieces = _part_of(args, task, args.depth // 16)
     out = floats(args.out + 4 * tile * FLOAT_ROWS * args.depth)
     factor = splat(args.scale)
     used = 0
@@ -93,18 +102,19 @@ def pack_floats(args: PackArgs, tile: int, scratch: int) -> None:
         offset = 4 * row * args.x.stride
         x = args.x.address + offset
         up = args.up + offset if args.up else 0
-        for k in range(0, args.depth, 16):
-            store(out, k * FLOAT_ROWS + 16 * tile_row, _input(x, up, k, args.x.width, factor))
+        for piece in pieces:
+            store(out, 16 * (piece * FLOAT_ROWS + tile_row), _input(x, up, 16 * piece, args.x.width, factor))
     # The product also reads some unused rows, where stale bytes could be slow denormals.
     for tile_row in range(used, FLOAT_ROWS_READ[used] if used else 0):
-        for k in range(0, args.depth, 16):
-            store(out, k * FLOAT_ROWS + 16 * tile_row, splat(0.0))
+        for piece in pieces:
+            store(out, 16 * (piece * FLOAT_ROWS + tile_row), splat(0.0))
 
 
-def pack_bytes(args: PackBytesArgs, tile: int, scratch: int) -> None:
+def pack_bytes(args: PackBytesArgs, task: int, scratch: int) -> None:
     """Rounds to int8, with a scale for each group."""
     rows = args.rows
     rounding = args.rounding
+    tile = task // rows.parts
     groups = rows.depth // GROUP
     out = rows.out + tile * BYTE_ROWS * ROUNDED_BYTES * groups
     factor = splat(rows.scale)
@@ -115,7 +125,7 @@ def pack_bytes(args: PackBytesArgs, tile: int, scratch: int) -> None:
         offset = 4 * row * rows.x.stride
         x = rows.x.address + offset
         up = rows.up + offset if rows.up else 0
-        for group in range(groups):
+        for group in _part_of(rows, task, groups):
             low = _input(x, up, GROUP * group, rows.x.width, factor)
             high = _input(x, up, GROUP * group + 16, rows.x.width, factor)
             peak = max(largest(maximum(absolute(low), absolute(high))), np.float32(1e-20))

@@ -5,18 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from warmstate.kernels.cpu.matmul.byte_weights import unpacked_panel_bytes
 from warmstate.kernels.cpu.matmul.compact_tile import widen
 from warmstate.kernels.cpu.matmul.tiles import Operands, multiply_block, tile_shapes
+from warmstate.kernels.cpu.matmul.unpacked_tile import PANELS, multiply_unpacked, unpack
 from warmstate.kernels.cpu.runtime.host import FLOAT_ROWS
 from warmstate.kernels.cpu.runtime.program import Buffer
 from warmstate.kernels.cpu.runtime.simd import floats, inlined, longs
 from warmstate.kernels.cpu.runtime.struct_access import read
 from warmstate.kernels.cpu.runtime.threads import SCRATCH_BYTES
 from warmstate.kernels.cpu.weights.compact import INPUT_SCALE, Stray
-from warmstate.kernels.cpu.weights.formats import BLOCK, PANEL
+from warmstate.kernels.cpu.weights.formats import BLOCK, FORMATS, GROUP, PANEL
 from warmstate.kernels.cpu.weights.layout import Panels
 
 DIRECT_TILES = 6  # up to so many read 12-bit weights as they are; for more, widening them once is cheaper
+MIN_UNPACKING_TILES = 8
 
 
 class RowGroup(NamedTuple):
@@ -53,6 +56,9 @@ def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
     tile_rows = tile_shapes(format_name)[-1][0]
     is_compact = format_name == "BF12"
     wide_name = "BF12_WIDE" if is_compact else format_name
+    layout = FORMATS[format_name]
+    is_quantised = layout.quantised
+    max_unpacked_depth = SCRATCH_BYTES // (PANELS * unpacked_panel_bytes(layout)) * GROUP
 
     def kernel(args: MatmulArgs, task: int, scratch: int) -> None:
         """A task is `task_blocks` blocks of weights for one group of rows."""
@@ -63,19 +69,32 @@ def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
         first_block = task % tasks_per_group * args.task_blocks
         wide_bytes = PANEL * (4 + 2 * weights.depth)
         widens = group.rows > DIRECT_TILES * tile_rows and BLOCK // PANEL * wide_bytes <= SCRATCH_BYTES
+        unpacked_tiles = group.rows // tile_rows
+        if not is_quantised or unpacked_tiles < MIN_UNPACKING_TILES or weights.depth > max_unpacked_depth:
+            unpacked_tiles = 0
         for block in range(first_block, min(weights.blocks, first_block + args.task_blocks)):
             stacked_block = group.expert * weights.blocks + block
             stored = weights.address + stacked_block * (BLOCK // PANEL) * weights.panel_bytes
             if is_compact and widens:
                 widen(stored, scratch, weights.depth)
-            for row in range(0, group.rows, tile_rows):
+            out = args.out.address + 4 * (group.first_row * stride + block * BLOCK)
+            if is_quantised:  # a constant, so that other formats compile none of this
+                for panel in range(0, BLOCK // PANEL if unpacked_tiles else 0, PANELS):
+                    unpack(format_name, (stored, weights.panel_bytes, panel, weights.depth, scratch))
+                    for number in range(unpacked_tiles):
+                        tile = args.tiles + (group.first_tile + number) * args.tile_bytes
+                        target = out + 4 * (number * tile_rows * stride + panel * PANEL)
+                        multiply_unpacked(
+                            format_name, (scratch, tile, weights.depth, target, stride, args.keep)
+                        )
+            for row in range(unpacked_tiles * tile_rows, group.rows, tile_rows):
                 operands = Operands(
                     weights=scratch if is_compact and widens else stored,
                     panel_bytes=wide_bytes if is_compact and widens else weights.panel_bytes,
                     tile=args.tiles + (group.first_tile + row // tile_rows) * args.tile_bytes,
                     rows=min(tile_rows, group.rows - row),
                     depth=weights.depth,
-                    out=args.out.address + 4 * ((group.first_row + row) * stride + block * BLOCK),
+                    out=out + 4 * row * stride,
                     out_stride=stride,
                     keep=args.keep,
                     wishes=0,

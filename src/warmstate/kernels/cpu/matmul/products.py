@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from warmstate.kernels.cpu.matmul.byte_weights import code_offset
 from warmstate.kernels.cpu.matmul.inputs import (
     ROUNDED_BYTES,
     PackArgs,
@@ -15,7 +16,6 @@ from warmstate.kernels.cpu.matmul.inputs import (
     pack_floats,
 )
 from warmstate.kernels.cpu.matmul.multiply import MatmulArgs, RowGroup, matmul
-from warmstate.kernels.cpu.matmul.tile_bytes import code_offset
 from warmstate.kernels.cpu.runtime.host import BYTE_ROWS, FLOAT_ROWS
 from warmstate.kernels.cpu.runtime.program import Buffer, Program
 from warmstate.kernels.cpu.weights.compact import INPUT_SCALE
@@ -24,6 +24,7 @@ from warmstate.kernels.cpu.weights.store import Packed
 
 TASK_WEIGHT_BYTES = 512 << 10  # long enough for the prefetchers to get going
 MIN_TASKS_PER_THREAD = 4
+MIN_PACKED_VALUES = 2048  # in a task; fewer are not worth a phase of their own
 
 
 class Tiling(NamedTuple):
@@ -130,18 +131,23 @@ class Products:
         depth = weight.panels.depth
         row_bytes = depth // GROUP * ROUNDED_BYTES if form.rounding else 4 * depth
         tile_bytes = form.tile_rows * row_bytes
+        tile_values = depth * tiling.out_rows // max(1, tiling.tiles)
+        parts = max(1, min(tile_values // MIN_PACKED_VALUES, self._wanted_tasks // max(1, tiling.tiles)))
         args = PackArgs(
             x=x,
             up=up.address if up else 0,
             scale=scale * form.scale,
             sources=tiling.sources,
             depth=depth,
+            parts=parts,
             out=self._program.reserve(tiling.tiles * tile_bytes),
         )
         if form.rounding:
-            self._program.add(pack_bytes, tiling.tiles, PackBytesArgs(rows=args, rounding=form.rounding))
+            self._program.add(
+                pack_bytes, tiling.tiles * parts, PackBytesArgs(rows=args, rounding=form.rounding)
+            )
         else:
-            self._program.add(pack_floats, tiling.tiles, args)
+            self._program.add(pack_floats, tiling.tiles * parts, args)
         return Tiles(args.out, tile_bytes)
 
     def _multiply(

@@ -4,17 +4,20 @@ Each output is one chain of FMAs over the depth, in order, whatever the tile's s
 depend on the rows beside it.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from warmstate.kernels.cpu.matmul.byte_weights import stored_columns
 from warmstate.kernels.cpu.matmul.tile_bytes import emit_byte_sums
 from warmstate.kernels.cpu.matmul.tile_floats import emit_float_sums, emit_scattered_sums
 from warmstate.kernels.cpu.matmul.tile_parts import (
     Panel,
     Sums,
+    is_streaming,
 )
 from warmstate.kernels.cpu.runtime.host import HOST, Shapes
 from warmstate.kernels.cpu.runtime.simd import (
@@ -52,7 +55,7 @@ def tile_shapes(format_name: str) -> Shapes:
     return HOST.byte_tiles if FORMATS[format_name].quantised else HOST.float_tiles
 
 
-def _emit_stores(b: Builder, sums: Sums, out: Value, stride: Value, rows: Value, keep: Value) -> None:
+def emit_stores(b: Builder, sums: Sums, out: Value, stride: Value, rows: Value, keep: Value) -> None:
     for row, row_sums in enumerate(sums):
         with b.if_then(b.icmp_signed("<", I64(row), rows)):
             values = [b.load(running) for running in row_sums]
@@ -70,9 +73,11 @@ def _emit_stores(b: Builder, sums: Sums, out: Value, stride: Value, rows: Value,
                         b.store(emit_fma(b, factor, b.load(target, align=4), value), target, align=4)
 
 
-def _tile_panels(b: Builder, given: Operands, first: Value, width: int, weave: int) -> list[Panel]:
+def tile_panels(
+    b: Builder, address: Value, panel_bytes: Value, first: Value, width: int, weave: int
+) -> list[Panel]:
     """The `width` panels of a block from number `first` on."""
-    weights = b.inttoptr(given.weights, I8.as_pointer())
+    weights = b.inttoptr(address, I8.as_pointer())
     panels = []
     for number in range(width):
         if width >= weave:  # the tile takes whole weaves, so each place is a constant
@@ -83,8 +88,8 @@ def _tile_panels(b: Builder, given: Operands, first: Value, width: int, weave: i
             leader = b.sub(b.add(first, I64(number)), place)
         upcoming = None
         if width < weave:
-            upcoming = b.gep(weights, [b.mul(b.add(first, I64(number + weave)), given.panel_bytes)])
-        panels.append(Panel(b.gep(weights, [b.mul(leader, given.panel_bytes)]), place, upcoming))
+            upcoming = b.gep(weights, [b.mul(b.add(first, I64(number + weave)), panel_bytes)])
+        panels.append(Panel(b.gep(weights, [b.mul(leader, panel_bytes)]), place, upcoming))
     return panels
 
 
@@ -100,9 +105,12 @@ def _emit_sums(
         addresses = b.inttoptr(given.weights, I64.as_pointer())
         offset = b.add(given.panel_bytes, b.mul(first, I64(2 * PANEL)))
         return emit_scattered_sums(b, addresses, offset, width, tile, given.depth, height, wishes)
-    panels = _tile_panels(b, given, first, width, weave)
-    if FORMATS[name].quantised:
-        return emit_byte_sums(b, name, panels, weave, tile, given.depth, height)
+    panels = tile_panels(b, given.weights, given.panel_bytes, first, width, weave)
+    layout = FORMATS[name]
+    if layout.quantised:
+        streams = is_streaming(height, weave)
+        columns_of = partial(stored_columns, b, layout, panels, weave, streams=streams)
+        return emit_byte_sums(b, layout, columns_of, tile, given.depth, (height, width), streams)
     return emit_float_sums(b, name, panels, weave, tile, given.depth, height, wishes)
 
 
@@ -120,7 +128,7 @@ def _emit_block(b: Builder, format_name: str, weave: int, given: Operands) -> No
             first = b.mul(part.index, I64(width))
             sums = _emit_sums(b, format_name, weave, given, first, height, width)
             target = b.gep(out, [b.mul(first, I64(4 * PANEL))])
-            _emit_stores(b, sums, target, given.out_stride, given.rows, given.keep)
+            emit_stores(b, sums, target, given.out_stride, given.rows, given.keep)
         lower = height
 
 

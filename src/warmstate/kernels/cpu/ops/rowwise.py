@@ -1,4 +1,4 @@
-"""Kernels that treat each row alone. A task is ROWS_PER_TASK rows, and widths are multiples of 16."""
+"""Kernels that treat each row alone. Widths are multiples of 16."""
 
 from typing import NamedTuple
 
@@ -20,16 +20,17 @@ from warmstate.kernels.cpu.runtime.simd import (
     total,
 )
 
-ROWS_PER_TASK = 8
+MAX_ROW_TASKS = 128
 
 
 def row_tasks(rows: int) -> int:
-    return -(-rows // ROWS_PER_TASK)
+    return min(rows, MAX_ROW_TASKS)
 
 
 @inlined
 def task_rows(task: int, rows: int) -> range:
-    return range(task * ROWS_PER_TASK, min(rows, (task + 1) * ROWS_PER_TASK))
+    tasks = min(rows, MAX_ROW_TASKS)
+    return range(task * rows // tasks, (task + 1) * rows // tasks)
 
 
 @inlined
