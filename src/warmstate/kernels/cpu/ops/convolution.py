@@ -16,10 +16,22 @@ from warmstate.kernels.cpu.ops.states import (
     state_of,
 )
 from warmstate.kernels.cpu.runtime.program import Buffer, row_of
-from warmstate.kernels.cpu.runtime.simd import ahead, floats, fma, helper, inlined, load, silu, splat, store
+from warmstate.kernels.cpu.runtime.simd import (
+    ahead,
+    floats,
+    fma,
+    helper,
+    inlined,
+    load,
+    prefetch,
+    silu,
+    splat,
+    store,
+)
 from warmstate.kernels.cpu.runtime.struct_access import read
 
 TASK_CHANNELS = 256
+ROWS_AHEAD = 8  # rows lie too far apart for the processor to read ahead
 
 
 class Convolution(NamedTuple):
@@ -49,6 +61,9 @@ def _convolve_rows(
         source = ahead(row_of(conv.x, row), channel)
         target = floats(out + 4 * (row - start) * out_stride)
         for i in range(0, width, 16):
+            if row + ROWS_AHEAD < stop:
+                prefetch(conv.x.address + 4 * ((row + ROWS_AHEAD) * conv.x.stride + channel + i))
+                prefetch(out + 4 * ((row + ROWS_AHEAD - start) * out_stride + i))
             value = load(floats(conv.bias), channel + i) if conv.bias else splat(0.0)
             newest = load(source, i)
             for tap in range(HISTORY):

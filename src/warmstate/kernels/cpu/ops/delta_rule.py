@@ -68,6 +68,7 @@ def delta_rule(args: DeltaRuleArgs, task: int, scratch: int) -> None:
                 stride=qkv.stride,
                 gates=gates,
                 tokens=tokens,
+                tokens_left=span.end_row - start,
             )
             delta_scan(state, key_dim, width, inputs, y)
             for t in range(tokens if args.out.rows else 0):

@@ -70,6 +70,7 @@ def mamba2(args: Mamba2Args, task: int, scratch: int) -> None:
                 stride=xbc.stride,
                 gates=gates,
                 tokens=tokens,
+                tokens_left=span.end_row - start,
             )
             mamba_scan(state, state_dim, head_dim, inputs, y)
             if not args.out.rows:

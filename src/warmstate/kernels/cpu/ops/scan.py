@@ -25,11 +25,13 @@ from warmstate.kernels.cpu.runtime.simd import (
     floats,
     helper,
     inlined,
+    prefetch,
     primitive,
 )
 from warmstate.kernels.cpu.runtime.struct_access import read
 
 TOKENS = 32  # taken together, so that a strip of the state stays in the first-level cache
+TOKENS_AHEAD = 4
 MAX_STATE_DIM = 256
 STRIP = {16: 4, 8: 2, 4: 2}[HOST.lanes]  # panels of 16 state columns that fill the registers
 STRIDE = MAX_STATE_DIM + 16  # between the rows of a scratch buffer
@@ -50,6 +52,7 @@ class ScanInputs(NamedTuple):
     stride: int  # between the rows of all three
     gates: int  # [Gates]
     tokens: int
+    tokens_left: int  # these included
 
 
 @inlined
@@ -114,6 +117,17 @@ def _state_step(panels: int, corrects: bool) -> Any:
     return primitive(types.void, FLOAT_POINTER, INT, *[FLOAT_POINTER] * 4, types.float32, types.float32)(emit)
 
 
+@inlined
+def _prefetch_token(inputs: ScanInputs, token: int, depth: int, width: int) -> None:
+    """Rows lie too far apart for the processor to read ahead."""
+    row = 4 * token * inputs.stride
+    for offset in range(row, row + 4 * depth, 64):
+        prefetch(inputs.k + offset)
+        prefetch(inputs.q + offset)
+    for offset in range(row, row + 4 * width, 64):
+        prefetch(inputs.v + offset)
+
+
 def _head_scan(corrects: bool) -> Any:
     wide_step = _state_step(STRIP, corrects)
     narrow_step = _state_step(1, corrects)
@@ -130,6 +144,8 @@ def _head_scan(corrects: bool) -> Any:
                 value = floats(inputs.v + 4 * (t * inputs.stride + column))
                 target = floats(out + 4 * (t * STRIDE + column))
                 gates = read(Gates, inputs.gates, t)
+                if not column and t + TOKENS_AHEAD < inputs.tokens_left:
+                    _prefetch_token(inputs, t + TOKENS_AHEAD, depth, width)
                 if is_wide:
                     wide_step(strip, depth, key, query, value, target, gates.decay, gates.gain)
                 else:
