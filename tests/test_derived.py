@@ -87,7 +87,7 @@ def test_damaged_kernel_files_are_compiled_again(home, folder):
     expected = answer(folder)
     (cut,), (flipped,), (index,) = (
         home.glob(f"kernels/*/{name}/*/*.{kind}")
-        for name, kind in (("gather", "1.nbc"), ("gate", "1.nbc"), ("_work", "nbi"))
+        for name, kind in (("gather", "1.nbc"), ("gate", "1.nbc"), ("_take_part", "nbi"))
     )
     os.truncate(cut, 100)
     os.truncate(index, 10)

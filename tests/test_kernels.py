@@ -12,7 +12,9 @@ from gguf import GGMLQuantizationType
 
 from warmstate.kernels.batch import Batch
 from warmstate.kernels.cpu.backend import CpuBackend
+from warmstate.kernels.cpu.ops.experts import ChooseArgs, choose
 from warmstate.kernels.cpu.runtime.compiler import Compiler, source_digest
+from warmstate.kernels.cpu.runtime.program import Buffer
 from warmstate.kernels.cpu.runtime.simd import longs
 from warmstate.kernels.cpu.runtime.stages import Stages
 from warmstate.kernels.cpu.runtime.structs import pack
@@ -184,6 +186,26 @@ def test_a_kernel_reads_its_arguments_by_name_and_refuses_another_kernels():
     assert out.tolist() == [0, 990]
     with pytest.raises(TypeError, match="takes Arguments, not Inner"):
         Stages().add(kernel, 1, arguments.inner)
+
+
+@pytest.mark.parametrize(("experts", "top_k"), [(256, 8), (512, 10), (72, 4), (64, 6), (4, 4)])
+def test_the_best_experts_are_chosen_and_the_lower_number_wins_a_tie(experts, top_k):
+    generator = np.random.default_rng(experts)
+    scores = generator.normal(size=(40, experts)).astype(np.float32)
+    scores[10:20] = scores[10:20].round()
+    scores[20] = 0
+    scores[21].sort()
+    damaged = scores[30:]
+    damaged[generator.random(damaged.shape) < np.linspace(0.05, 1, 10)[:, None]] = np.nan
+    chosen, weights = np.full((40, top_k), -1), np.zeros((40, top_k), np.float32)
+    rows = Buffer(scores.ctypes.data, 40, experts, experts)
+    arguments = ChooseArgs(rows, experts, top_k, True, chosen.ctypes.data, weights.ctypes.data)
+    kernel = Compiler().kernel(choose)
+    call = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)(kernel.address)
+    for task in range(40):
+        call(pack(arguments), task, 0)
+    assert np.array_equal(chosen[:30], np.argsort(-scores[:30], kind="stable")[:, :top_k])
+    assert all(len(set(row) & set(range(experts))) == top_k for row in chosen)
 
 
 def test_a_change_in_any_subfolder_outdates_the_compiled_kernels(tmp_path):

@@ -98,6 +98,18 @@ class Mlp:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """Each row meets the `top_k` that the router scores highest, weighted by the softmax of their scores."""
+
+    router: Weight
+    routed: Mlp
+    top_k: int
+    normalise: bool  # the softmax is over the chosen experts, not over all
+    shared: Mlp | None = None  # an expert that every row meets
+    shared_gate: Weight | None = None  # one output, whose sigmoid weighs that expert
+
+
+@dataclass(frozen=True)
 class Origin:
     """The files that a model's matrices are read from."""
 
@@ -141,13 +153,11 @@ class Ops(Protocol):
     def add_projection(self, total: Tensor, x: Tensor, weight: Weight, scale: float = 1.0) -> None:
         """total += scale * weight(x)"""
 
-    def add_mlp(self, total: Tensor, x: Tensor, mlp: Mlp, scale: float = 1.0, gate: Tensor = None) -> None:
-        """total += scale * sigmoid(gate) * mlp(x), where a gate has one column."""
+    def add_mlp(self, total: Tensor, x: Tensor, mlp: Mlp, scale: float = 1.0) -> None:
+        """total += scale * mlp(x)"""
 
-    def add_experts(
-        self, total: Tensor, x: Tensor, scores: Tensor, mlp: Mlp, top_k: int, normalise: bool, scale: float
-    ) -> None:
-        """total += scale * the top experts' outputs, weighted by the softmax of their scores."""
+    def add_experts(self, total: Tensor, x: Tensor, experts: Experts, scale: float = 1.0) -> None:
+        """total += scale * experts(x)"""
 
     def gate(self, x: Tensor, gate: Tensor, activation: Literal["sigmoid", "silu"]) -> Tensor:
         """x * activation(gate)"""

@@ -17,7 +17,7 @@ from warmstate.kernels.cpu.matmul.products import Products
 from warmstate.kernels.cpu.ops import rowwise
 from warmstate.kernels.cpu.ops.attention import MAX_HEAD_DIM, AttendArgs
 from warmstate.kernels.cpu.ops.attention_tasks import plan_attention
-from warmstate.kernels.cpu.ops.experts import Routing
+from warmstate.kernels.cpu.ops.experts import add_experts
 from warmstate.kernels.cpu.ops.rotary import RotateAndStoreArgs, rotate_and_store
 from warmstate.kernels.cpu.ops.rowwise import row_tasks
 from warmstate.kernels.cpu.ops.scan import MAX_STATE_DIM
@@ -31,7 +31,7 @@ from warmstate.kernels.cpu.runtime.threads import Threads
 from warmstate.kernels.cpu.tables import Embedding, StepShape, Tables, shape_of
 from warmstate.kernels.cpu.weights.store import Packed, WeightStore
 from warmstate.kernels.matrix import Bytes, Floats, Matrix
-from warmstate.kernels.ops import DeltaRule, Mamba2, MemoryShape, Mlp, Origin, Role
+from warmstate.kernels.ops import DeltaRule, Experts, Mamba2, MemoryShape, Mlp, Origin, Role
 
 # Stored cache entries are keyed on it. A change that could move a bit makes a new version, and keeps the old.
 # 2: a bf16 matrix that 12 bits would make larger stays in 16, and so adds its tiny weights in their order.
@@ -206,7 +206,8 @@ class CpuBackend:
         group = group or x.width
         _check_width("a norm's width", group)
         out = self._program.buffer(x.rows, x.width)
-        self._add_norm(x, out, weight, eps, group)
+        args = rowwise.RmsNormArgs(x, out, NO_BUFFER, group, weight.ctypes.data, len(weight), eps)
+        self._program.add(rowwise.rms_norm, row_tasks(x.rows), args)
         return out
 
     def gate(self, x: Buffer, gate: Buffer, activation: Literal["sigmoid", "silu"]) -> Buffer:
@@ -225,23 +226,12 @@ class CpuBackend:
     def add_projection(self, total: Buffer, x: Buffer, weight: Packed, scale: float = 1.0) -> None:
         self._products.project_into(total, x, None, weight, scale, add=True)
 
-    def add_mlp(
-        self, total: Buffer, x: Buffer, mlp: Mlp, scale: float = 1.0, gate: Buffer | None = None
-    ) -> None:
+    def add_mlp(self, total: Buffer, x: Buffer, mlp: Mlp, scale: float = 1.0) -> None:
         hidden, up = self.project(x, mlp.gate, mlp.up)
-        if gate is None:
-            self._products.project_into(total, hidden, up, mlp.down, scale, add=True)
-            return
-        out = self._program.buffer(x.rows, total.width)
-        self._products.project_into(out, hidden, up, mlp.down, scale, add=False)
-        args = rowwise.AddGatedArgs(x=out, gates=gate, out=total)
-        self._program.add(rowwise.add_gated, row_tasks(total.rows), args)
+        self._products.project_into(total, hidden, up, mlp.down, scale, add=True)
 
-    def add_experts(
-        self, total: Buffer, x: Buffer, scores: Buffer, mlp: Mlp, top_k: int, normalise: bool, scale: float
-    ) -> None:
-        routing = Routing(self._program, scores, mlp.gate.layout.experts, top_k, normalise)
-        routing.add_outputs(self._products, total, x, mlp, scale)
+    def add_experts(self, total: Buffer, x: Buffer, experts: Experts, scale: float = 1.0) -> None:
+        add_experts(self._program, self._products, total, x, experts, scale)
 
     def attention(self, q: Buffer, k: Buffer, v: Buffer, layer: int) -> Buffer:
         shape = self.pools.shape.attention
@@ -266,10 +256,9 @@ class CpuBackend:
         _check_width("a recurrent layer's input", qkv.width, MAX_CHANNELS)
         out = self._program.buffer(z.rows, z.width)
         inputs = (qkv, beta, dt)
-        self._recurrences.add_delta_rule(rule, layer, *inputs, out)
+        self._recurrences.add_delta_rule(rule, layer, *inputs, z, out)
         drafts = self._tables.draft_rows
         self._journal.record(self._program, drafts, Recurrences.add_delta_rule, rule, layer, inputs)
-        self._add_norm(out, out, rule.norm, rule.eps, rule.value_dim, gates=z)
         return out
 
     def mamba2(self, xbc: Buffer, dt: Buffer, scan: Mamba2, layer: int) -> Buffer:
@@ -281,12 +270,6 @@ class CpuBackend:
         drafts = self._tables.draft_rows
         self._journal.record(self._program, drafts, Recurrences.add_mamba2, scan, layer, (xbc, dt))
         return out
-
-    def _add_norm(
-        self, x: Buffer, out: Buffer, weight: Floats, eps: float, group: int, gates: Buffer = NO_BUFFER
-    ) -> None:
-        args = rowwise.RmsNormArgs(x, out, gates, group, weight.ctypes.data, len(weight), eps)
-        self._program.add(rowwise.rms_norm, row_tasks(x.rows), args)
 
     def _rotate_and_store(self, q: Buffer, k: Buffer, v: Buffer, layer: int) -> None:
         shape = self.pools.shape.attention

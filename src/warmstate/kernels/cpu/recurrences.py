@@ -9,6 +9,7 @@ from warmstate.kernels.batch import BatchSpan
 from warmstate.kernels.cpu.ops.convolution import TASK_CHANNELS, Convolution, ConvolveArgs, convolve
 from warmstate.kernels.cpu.ops.delta_rule import DeltaRuleArgs, delta_rule
 from warmstate.kernels.cpu.ops.mamba2 import Mamba2Args, mamba2
+from warmstate.kernels.cpu.ops.rowwise import RmsNormArgs, rms_norm, row_tasks
 from warmstate.kernels.cpu.ops.states import LayerStates
 from warmstate.kernels.cpu.runtime.pools import Pools
 from warmstate.kernels.cpu.runtime.program import NO_BUFFER, Buffer, Program
@@ -33,7 +34,14 @@ class Recurrences:
         self._first_spans[1:] = np.cumsum([len(spans) for spans in spans_by_sequence])
 
     def add_delta_rule(
-        self, rule: DeltaRule, layer: int, qkv: Buffer, beta: Buffer, dt: Buffer, out: Buffer = NO_BUFFER
+        self,
+        rule: DeltaRule,
+        layer: int,
+        qkv: Buffer,
+        beta: Buffer,
+        dt: Buffer,
+        z: Buffer = NO_BUFFER,
+        out: Buffer = NO_BUFFER,
     ) -> None:
         states = self._layer_states(layer)
         conv = Convolution(x=qkv, taps=rule.conv.ctypes.data, bias=0)
@@ -52,8 +60,11 @@ class Recurrences:
             decay=rule.decay.ctypes.data,
             dt_bias=rule.dt_bias.ctypes.data,
             tiled=rule.tiled,
+            norm=RmsNormArgs(out, out, z, rule.value_dim, rule.norm.ctypes.data, len(rule.norm), rule.eps),
         )
         self.program.add(delta_rule, heads * args.strips, args)
+        if args.strips > 1:
+            self.program.add(rms_norm, row_tasks(out.rows), args.norm)
 
     def add_mamba2(self, scan: Mamba2, layer: int, xbc: Buffer, dt: Buffer, out: Buffer = NO_BUFFER) -> None:
         states = self._layer_states(layer)

@@ -14,7 +14,7 @@ from torch.nn import functional
 from warmstate.errors import ModelError, first_line
 from warmstate.kernels.batch import Batch
 from warmstate.kernels.matrix import Bytes, Floats, Matrix
-from warmstate.kernels.ops import DeltaRule, Mamba2, MemoryShape, Mlp, Origin, Role
+from warmstate.kernels.ops import DeltaRule, Experts, Mamba2, MemoryShape, Mlp, Origin, Role
 from warmstate.kernels.torch import recurrence
 from warmstate.kernels.torch.batch import DeviceBatch
 from warmstate.plan import NO_SLOT
@@ -197,26 +197,25 @@ class TorchBackend:
     def add_projection(self, total: Tensor, x: Tensor, weight: Tensor, scale: float = 1.0) -> None:
         total.add_(_linear(x, weight[0]), alpha=scale)
 
-    def add_mlp(
-        self, total: Tensor, x: Tensor, mlp: Mlp, scale: float = 1.0, gate: Tensor | None = None
-    ) -> None:
-        out = _mlp(x, mlp, 0)
-        if gate is not None:
-            out = out * gate.sigmoid()
-        total.add_(out, alpha=scale)
+    def add_mlp(self, total: Tensor, x: Tensor, mlp: Mlp, scale: float = 1.0) -> None:
+        total.add_(_mlp(x, mlp, 0), alpha=scale)
 
-    def add_experts(
-        self, total: Tensor, x: Tensor, scores: Tensor, mlp: Mlp, top_k: int, normalise: bool, scale: float
-    ) -> None:
-        weights, chosen = scores.softmax(dim=1).topk(top_k, dim=1)
-        if normalise:
+    def add_experts(self, total: Tensor, x: Tensor, experts: Experts, scale: float = 1.0) -> None:
+        top_k = experts.top_k
+        weights, chosen = _linear(x, experts.router[0]).softmax(dim=1).topk(top_k, dim=1)
+        if experts.normalise:
             weights = weights / weights.sum(dim=1, keepdim=True)
         choices_by_expert = chosen.flatten().argsort().split(chosen.flatten().bincount().tolist())
         for expert, choices in enumerate(choices_by_expert):
             if len(choices):
                 rows = choices // top_k
-                weighted = _mlp(x[rows], mlp, expert) * weights.flatten()[choices, None]
+                weighted = _mlp(x[rows], experts.routed, expert) * weights.flatten()[choices, None]
                 total.index_add_(0, rows, weighted, alpha=scale)
+        if experts.shared is not None:
+            out = _mlp(x, experts.shared, 0)
+            if experts.shared_gate is not None:
+                out = out * _linear(x, experts.shared_gate[0]).sigmoid()
+            total.add_(out, alpha=scale)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
         shape = self._shape.attention

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from warmstate.errors import ModelError
-from warmstate.kernels.ops import Tensor
+from warmstate.kernels.ops import Experts
 from warmstate.models.blocks.block import Forward, Loader
 from warmstate.models.blocks.mlp import load_mlp
 
@@ -26,37 +26,27 @@ class QwenMixture(Mixture):
     """Its shared expert is behind a gate."""
 
     def load(self, loader: Loader, layer: str) -> Forward:
-        ops, name = loader.ops, f"{layer}.mlp"
-        routers = [loader.linear(f"{name}.gate", self.count, loader.hidden, "exact")]
+        name = f"{layer}.mlp"
+        router = loader.linear(f"{name}.gate", self.count, loader.hidden, "exact")
+        shared = gate = None
         if self.shared_width:
-            routers.append(loader.linear(f"{name}.shared_expert_gate", 1, loader.hidden, "exact"))
-        experts = load_mlp(loader, f"{name}.experts", self.width, self.count)
-        shared = load_mlp(loader, f"{name}.shared_expert", self.shared_width) if self.shared_width else None
-
-        def forward(total: Tensor, x: Tensor) -> None:
-            scores, *gate = ops.project(x, *routers)
-            ops.add_experts(total, x, scores, experts, self.top_k, self.normalise, 1.0)
-            if shared:
-                ops.add_mlp(total, x, shared, gate=gate[0])
-
-        return forward
+            gate = loader.linear(f"{name}.shared_expert_gate", 1, loader.hidden, "exact")
+        routed = load_mlp(loader, f"{name}.experts", self.width, self.count)
+        if self.shared_width:
+            shared = load_mlp(loader, f"{name}.shared_expert", self.shared_width)
+        experts = Experts(router, routed, self.top_k, self.normalise, shared, gate)
+        return lambda total, x: loader.ops.add_experts(total, x, experts)
 
 
 @dataclass(frozen=True)
 class GraniteMixture(Mixture):
     def load(self, loader: Loader, layer: str) -> Forward:
-        ops, name, scale = loader.ops, f"{layer}.block_sparse_moe", loader.residual_scale
+        name = f"{layer}.block_sparse_moe"
         shared = load_mlp(loader, f"{layer}.shared_mlp", self.shared_width) if self.shared_width else None
         experts_name, router_name = name, f"{name}.router.layer"
         if f"{name}.experts.down_proj" in loader.tensors:  # the names that transformers uses in memory
             experts_name, router_name = f"{name}.experts", f"{name}.router"
-        experts = load_mlp(loader, experts_name, self.width, self.count)
+        routed = load_mlp(loader, experts_name, self.width, self.count)
         router = loader.linear(router_name, self.count, loader.hidden, "exact")
-
-        def forward(total: Tensor, x: Tensor) -> None:
-            (scores,) = ops.project(x, router)
-            ops.add_experts(total, x, scores, experts, self.top_k, self.normalise, scale)
-            if shared:
-                ops.add_mlp(total, x, shared, scale)
-
-        return forward
+        experts = Experts(router, routed, self.top_k, self.normalise, shared)
+        return lambda total, x: loader.ops.add_experts(total, x, experts, loader.residual_scale)

@@ -39,17 +39,20 @@ class MatmulArgs(NamedTuple):
     keep: int  # as in Operands
     groups: int  # [RowGroup]
     task_blocks: int
+    block_parts: int  # more than 1 only for a single tile of rows
 
 
 @inlined
-def _add_strays(weights: Panels, block: int, tile: int, out: int, stride: int, rows: int) -> None:
+def _add_strays(weights: Panels, block: int, given: Operands) -> None:
     starts = longs(weights.stray_starts)
     for number in range(starts[block], starts[block + 1]):
         stray = read(Stray, weights.strays, number)
-        inputs = floats(tile + 4 * (stray.input // 16 * 16 * FLOAT_ROWS + stray.input % 16))
-        for row in range(rows):
+        if not given.first_panel <= stray.output // PANEL < given.end_panel:
+            continue
+        inputs = floats(given.tile + 4 * (stray.input // 16 * 16 * FLOAT_ROWS + stray.input % 16))
+        for row in range(given.rows):
             value = inputs[16 * row] * np.float32(1 / INPUT_SCALE)
-            floats(out)[row * stride + stray.output] += stray.weight * value
+            floats(given.out)[row * given.out_stride + stray.output] += stray.weight * value
 
 
 def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
@@ -61,12 +64,17 @@ def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
     max_unpacked_depth = SCRATCH_BYTES // (PANELS * unpacked_panel_bytes(layout)) * GROUP
 
     def kernel(args: MatmulArgs, task: int, scratch: int) -> None:
-        """A task is `task_blocks` blocks of weights for one group of rows."""
+        """A task is `task_blocks` blocks of weights, or a part of one, for one group of rows."""
         weights = args.weights
         stride = args.out.stride
         tasks_per_group = (weights.blocks + args.task_blocks - 1) // args.task_blocks
-        group = read(RowGroup, args.groups, task // tasks_per_group)
-        first_block = task % tasks_per_group * args.task_blocks
+        whole_task = task // args.block_parts
+        group = read(RowGroup, args.groups, whole_task // tasks_per_group)
+        first_block = whole_task % tasks_per_group * args.task_blocks
+        panels = BLOCK // PANEL // args.block_parts
+        first_panel = task % args.block_parts * panels
+        if first_block * BLOCK + first_panel * PANEL >= args.out.width:
+            return  # only padding
         wide_bytes = PANEL * (4 + 2 * weights.depth)
         widens = group.rows > DIRECT_TILES * tile_rows and BLOCK // PANEL * wide_bytes <= SCRATCH_BYTES
         unpacked_tiles = group.rows // tile_rows
@@ -98,12 +106,14 @@ def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
                     out_stride=stride,
                     keep=args.keep,
                     wishes=0,
+                    first_panel=first_panel,
+                    end_panel=first_panel + panels,
                 )
                 if is_compact and widens:
                     multiply_block(wide_name, True, operands)
                 else:
                     multiply_block(format_name, True, operands)
                 if is_compact:
-                    _add_strays(weights, stacked_block, operands.tile, operands.out, stride, operands.rows)
+                    _add_strays(weights, stacked_block, operands)
 
     return kernel

@@ -19,7 +19,7 @@ from warmstate.kernels.cpu.matmul.multiply import MatmulArgs, RowGroup, matmul
 from warmstate.kernels.cpu.runtime.host import BYTE_ROWS, FLOAT_ROWS
 from warmstate.kernels.cpu.runtime.program import Buffer, Program
 from warmstate.kernels.cpu.weights.compact import INPUT_SCALE
-from warmstate.kernels.cpu.weights.formats import BLOCK, FORMATS, GROUP, PANEL
+from warmstate.kernels.cpu.weights.formats import BLOCK, FORMATS, GROUP, PANEL, WEAVE
 from warmstate.kernels.cpu.weights.store import Packed
 
 TASK_WEIGHT_BYTES = 512 << 10  # long enough for the prefetchers to get going
@@ -49,7 +49,7 @@ class Tiles(NamedTuple):
     """Packed rows."""
 
     address: int
-    tile_bytes: int
+    step_bytes: int  # from one tile to the next
 
 
 @cache
@@ -85,7 +85,7 @@ class Products:
         packed: dict[InputForm, Tiles] = {}
         for weight, tiling, form in zip(weights, tilings, forms, strict=True):
             if form not in packed:
-                packed[form] = self._pack(x, None, 1.0, weight, tiling)
+                packed[form] = self._pack(x, None, 1.0, weight, tiling, independent=bool(packed))
         outputs: list[Buffer] = []
         for weight, tiling, form in zip(weights, tilings, forms, strict=True):
             out = self._program.buffer(tiling.out_rows, weight.layout.outputs)
@@ -103,10 +103,14 @@ class Products:
         scale: float,
         add: bool,
         tiling: Tiling | None = None,
+        independent: bool = False,
     ) -> None:
-        """out = or += weight(scale * x), with silu(x) * up in place of x if there is an `up`."""
+        """out = or += weight(scale * x), with silu(x) * up in place of x if there is an `up`.
+
+        If `independent`, the rows are packed beside the stage before.
+        """
         tiling = tiling or self._in_order(x.rows, weight)
-        tiles = self._pack(x, up, scale, weight, tiling)
+        tiles = self._pack(x, up, scale, weight, tiling, independent)
         self._multiply(tiles, weight, tiling, out, add, independent=False)
 
     def _in_order(self, rows: int, weight: Packed) -> Tiling:
@@ -126,7 +130,11 @@ class Products:
             self._tilings[key] = Tiling(tiles, self._program.constant_table(groups), len(groups), rows)
         return self._tilings[key]
 
-    def _pack(self, x: Buffer, up: Buffer | None, scale: float, weight: Packed, tiling: Tiling) -> Tiles:
+    def _pack(
+        self, x: Buffer, up: Buffer | None, scale: float, weight: Packed, tiling: Tiling, independent: bool
+    ) -> Tiles:
+        if x.rows == 1:  # one tile serves all experts
+            tiling = tiling._replace(tiles=1, out_rows=1, sources=0)
         form = _input_form(weight.layout.format)
         depth = weight.panels.depth
         row_bytes = depth // GROUP * ROUNDED_BYTES if form.rounding else 4 * depth
@@ -142,13 +150,12 @@ class Products:
             parts=parts,
             out=self._program.reserve(tiling.tiles * tile_bytes),
         )
+        tasks = tiling.tiles * parts
         if form.rounding:
-            self._program.add(
-                pack_bytes, tiling.tiles * parts, PackBytesArgs(rows=args, rounding=form.rounding)
-            )
+            self._program.add(pack_bytes, tasks, PackBytesArgs(args, form.rounding), independent=independent)
         else:
-            self._program.add(pack_floats, tiling.tiles * parts, args)
-        return Tiles(args.out, tile_bytes)
+            self._program.add(pack_floats, tasks, args, independent=independent)
+        return Tiles(args.out, step_bytes=tile_bytes if x.rows > 1 else 0)
 
     def _multiply(
         self, tiles: Tiles, weight: Packed, tiling: Tiling, out: Buffer, add: bool, independent: bool
@@ -159,14 +166,17 @@ class Products:
         passes = max(1, tiling.tiles // max(1, tiling.group_count))
         block_bytes = BLOCK // PANEL * panels.panel_bytes
         task_blocks = max(1, min(fair_share, TASK_WEIGHT_BYTES // (block_bytes * passes)))
-        tasks = tiling.group_count * -(-panels.blocks // task_blocks)
+        is_one_tile = tiling.out_rows <= tile_rows_of(weight)
+        block_parts = BLOCK // (WEAVE * PANEL) if is_one_tile and not fair_share else 1
+        tasks = tiling.group_count * -(-panels.blocks // task_blocks) * block_parts
         args = MatmulArgs(
             weights=panels,
             tiles=tiles.address,
-            tile_bytes=tiles.tile_bytes,
+            tile_bytes=tiles.step_bytes,
             out=out,
             keep=self._keep_all if add else 0,
             groups=tiling.groups,
             task_blocks=task_blocks,
+            block_parts=block_parts,
         )
         self._program.add(matmul, tasks, args, variant=weight.layout.format, independent=independent)

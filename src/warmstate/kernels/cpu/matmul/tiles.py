@@ -49,6 +49,9 @@ class Operands(NamedTuple):
     keep: int  # the address of a float for each row, or 0 to overwrite `out`
     # For weights in scratch memory: `depth` addresses, which a low tile prefetches while it works.
     wishes: int
+    # Those of the block's panels to multiply: whole weaves.
+    first_panel: int
+    end_panel: int
 
 
 def tile_shapes(format_name: str) -> Shapes:
@@ -123,9 +126,8 @@ def _emit_block(b: Builder, format_name: str, weave: int, given: Operands) -> No
         is_enough = b.icmp_signed("<=", given.rows, I64(height))
         with (
             b.if_then(b.and_(is_needed, is_enough)),
-            cgutils.for_range(b, I64(BLOCK // PANEL // width)) as part,
+            cgutils.for_range_slice(b, given.first_panel, given.end_panel, I64(width)) as (first, _),
         ):
-            first = b.mul(part.index, I64(width))
             sums = _emit_sums(b, format_name, weave, given, first, height, width)
             target = b.gep(out, [b.mul(first, I64(4 * PANEL))])
             emit_stores(b, sums, target, given.out_stride, given.rows, given.keep)

@@ -46,6 +46,7 @@ from warmstate.kernels.cpu.runtime.simd import (
     total,
 )
 from warmstate.kernels.cpu.runtime.struct_access import read
+from warmstate.kernels.cpu.weights.formats import BLOCK, PANEL
 
 MAX_HEAD_DIM = 256
 MAX_QUERIES = 180 // FLOAT_ROWS * FLOAT_ROWS  # in one task: whole tiles
@@ -276,6 +277,8 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                         out_stride=RECORD_FLOATS,
                         keep=0,
                         wishes=scratch + KEY_WISHES,
+                        first_panel=0,
+                        end_panel=BLOCK // PANEL,
                     )
                     multiply_block(key_format, False, scores)
                 for row in range(rows):
@@ -300,6 +303,8 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                         out_stride=SUM_STRIDE if is_whole else RECORD_FLOATS,
                         keep=scratch + RESCALES if is_whole else 0,
                         wishes=scratch + VALUE_WISHES + 8 * i,
+                        first_panel=0,
+                        end_panel=BLOCK // PANEL,
                     )
                     if scattered:
                         multiply_block("BF16_SCATTERED", False, sums)

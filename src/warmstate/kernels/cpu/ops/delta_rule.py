@@ -1,8 +1,9 @@
-"""The gated delta rule's recurrence. Its convolution and its gated norm are stages of their own."""
+"""The gated delta rule's recurrence. Its convolution is a stage of its own."""
 
 from typing import NamedTuple
 
 from warmstate.kernels.batch import BatchSpan
+from warmstate.kernels.cpu.ops.rowwise import RmsNormArgs, norm_group
 from warmstate.kernels.cpu.ops.scan import (
     BUFFER_BYTES,
     STRIDE,
@@ -14,7 +15,17 @@ from warmstate.kernels.cpu.ops.scan import (
 )
 from warmstate.kernels.cpu.ops.states import HISTORY, SPARE_HEAD, LayerStates, restore, span_numbers, state_of
 from warmstate.kernels.cpu.runtime.program import Buffer, row_of
-from warmstate.kernels.cpu.runtime.simd import ahead, exp, first, floats, load, sigmoid, splat, store
+from warmstate.kernels.cpu.runtime.simd import (
+    ahead,
+    exp,
+    first,
+    floats,
+    load,
+    prefetch,
+    sigmoid,
+    splat,
+    store,
+)
 from warmstate.kernels.cpu.runtime.struct_access import read, write
 
 
@@ -34,12 +45,14 @@ class DeltaRuleArgs(NamedTuple):
     decay: int
     dt_bias: int
     tiled: bool
+    norm: RmsNormArgs  # of `out`. It needs whole heads, so with several strips it is left to a later stage
 
 
 def delta_rule(args: DeltaRuleArgs, task: int, scratch: int) -> None:
     """A task is one strip of one head of one sequence: no value's state depends on another's."""
     states = args.states
     qkv = args.qkv
+    z = args.norm.gates
     key_dim = args.key_dim
     width = args.value_dim // args.strips
     sequence = task // (args.value_heads * args.strips)
@@ -60,6 +73,9 @@ def delta_rule(args: DeltaRuleArgs, task: int, scratch: int) -> None:
                 decay = first(exp(splat(floats(args.decay)[head] * dt)))
                 gain = first(sigmoid(splat(row_of(args.beta, start + t)[head])))
                 write(gates, t, Gates(decay=decay, gain=gain))
+                for i in range(column, column + width if args.out.rows else 0, 16):
+                    prefetch(args.out.address + 4 * ((start + t) * args.out.stride + i))
+                    prefetch(z.address + 4 * ((start + t) * z.stride + i))
             first_row = qkv.address + 4 * start * qkv.stride
             inputs = ScanInputs(
                 k=first_row + 4 * (args.key_heads + key_head) * key_dim,
@@ -75,3 +91,5 @@ def delta_rule(args: DeltaRuleArgs, task: int, scratch: int) -> None:
                 target = ahead(row_of(args.out, start + t), column)
                 for i in range(0, width, 16):
                     store(target, i, load(floats(y), t * STRIDE + i))
+                if args.strips == 1:
+                    norm_group(args.norm, start + t, column)

@@ -10,12 +10,25 @@ import numpy as np
 
 from warmstate.kernels.cpu.matmul.multiply import RowGroup
 from warmstate.kernels.cpu.matmul.products import Products, Tiling, tile_rows_of
-from warmstate.kernels.cpu.ops.rowwise import row_tasks, task_rows
+from warmstate.kernels.cpu.ops.rowwise import AddGatedArgs, add_gated, row_tasks, task_rows
 from warmstate.kernels.cpu.runtime.program import Buffer, Program, row_of
-from warmstate.kernels.cpu.runtime.simd import exp, first, floats, fma, load, longs, splat, store
+from warmstate.kernels.cpu.runtime.simd import (
+    Pointer,
+    exp,
+    first,
+    floats,
+    fma,
+    inlined,
+    largest,
+    load,
+    longs,
+    maximum,
+    splat,
+    store,
+)
 from warmstate.kernels.cpu.runtime.struct_access import write
 from warmstate.kernels.cpu.runtime.structs import encoding_of
-from warmstate.kernels.ops import Mlp
+from warmstate.kernels.ops import Experts
 
 
 class ChooseArgs(NamedTuple):
@@ -27,6 +40,20 @@ class ChooseArgs(NamedTuple):
     weights: int  # out: each pair's weight
 
 
+@inlined
+def _floor(score: Pointer, experts: int, top_k: int) -> np.float32:
+    """A score that at least top_k experts reach, and few more: most need not be sorted."""
+    floor = np.float32(np.inf if experts >= 16 * top_k else -np.inf)
+    width = experts // (16 * top_k) * 16
+    for start in range(0, top_k * width, max(1, width)):
+        peaks = load(score, start)
+        for i in range(start + 16, start + width, 16):
+            peaks = maximum(peaks, load(score, i))
+        if largest(peaks) < floor:  # never NaN, which a damaged model may give
+            floor = largest(peaks)
+    return floor
+
+
 def choose(args: ChooseArgs, task: int, scratch: int) -> None:
     """Each row's best experts, best first and the lower number on a tie, with their softmax weights."""
     top_k = args.top_k
@@ -34,8 +61,13 @@ def choose(args: ChooseArgs, task: int, scratch: int) -> None:
         score = row_of(args.scores, row)
         best = longs(args.chosen + 8 * row * top_k)
         weight = floats(args.weights + 4 * row * top_k)
+        floor = _floor(score, args.experts, top_k)
+        kept = 0
         for expert in range(args.experts):  # an insertion sort that keeps only the first top_k
-            rank = min(expert, top_k)
+            if score[expert] < floor:
+                continue
+            rank = min(kept, top_k)
+            kept += 1
             while rank > 0 and score[expert] > score[best[rank - 1]]:
                 if rank < top_k:
                     best[rank] = best[rank - 1]
@@ -125,11 +157,11 @@ def combine(args: CombineArgs, task: int, scratch: int) -> None:
 
 
 class Routing:
-    """Adds the stages that send each row to its experts, and those that run the experts."""
+    """Adds the stages that send each row to its experts, and that add their outputs up."""
 
-    def __init__(self, program: Program, scores: Buffer, experts: int, top_k: int, normalise: bool) -> None:
+    def __init__(self, program: Program, scores: Buffer, top_k: int, normalise: bool) -> None:
         self._program = program
-        self._experts = experts
+        self._experts = scores.width
         self._top_k = top_k
         self._pairs = scores.rows * top_k
         self._chosen = program.reserve(8 * self._pairs)
@@ -137,7 +169,7 @@ class Routing:
         self._places = program.reserve(8 * self._pairs)
         args = ChooseArgs(
             scores=scores,
-            experts=experts,
+            experts=self._experts,
             top_k=top_k,
             normalise=normalise,
             chosen=self._chosen,
@@ -145,23 +177,13 @@ class Routing:
         )
         program.add(choose, row_tasks(scores.rows), args)
 
-    def add_outputs(self, products: Products, total: Buffer, x: Buffer, mlp: Mlp, scale: float) -> None:
-        # Float and quantised weights have tiles of different heights, and each height needs its own sort.
-        by_row = {}
-        by_place = {}
-        for tile_rows in {tile_rows_of(weight) for weight in (mlp.gate, mlp.up, mlp.down)}:
-            by_row[tile_rows], by_place[tile_rows] = self._sort(tile_rows)
-        weights = [mlp.gate, mlp.up]
-        gate, up = products.project(x, weights, [by_row[tile_rows_of(weight)] for weight in weights])
-        outputs = self._program.buffer(self._pairs, total.width)
-        tiling = by_place[tile_rows_of(mlp.down)]
-        products.project_into(outputs, gate, up, mlp.down, scale, add=False, tiling=tiling)
+    def combine(self, total: Buffer, outputs: Buffer) -> None:
         args = CombineArgs(
             x=outputs, out=total, top_k=self._top_k, places=self._places, weights=self._weights
         )
         self._program.add(combine, row_tasks(total.rows), args)
 
-    def _sort(self, tile_rows: int) -> tuple[Tiling, Tiling]:
+    def sort(self, tile_rows: int) -> tuple[Tiling, Tiling]:
         """For inputs in the order of the step's rows, and for inputs in the order of places."""
         program = self._program
         # The choices are not known yet, so there is room for the most experts, each with a part-filled tile.
@@ -183,3 +205,39 @@ class Routing:
         program.add(sort_pairs, min(1, self._pairs), args)
         by_row = Tiling(tiles, args.groups, group_count, out_rows=self._pairs, sources=args.rows_in_tiles)
         return by_row, by_row._replace(sources=args.places_in_tiles)
+
+
+def add_experts(
+    program: Program, products: Products, total: Buffer, x: Buffer, experts: Experts, scale: float
+) -> None:
+    """The shared expert's stages run beside those of the others that have too few tasks."""
+    routed, shared = experts.routed, experts.shared
+    gates = [experts.shared_gate] if experts.shared_gate else []
+    shared_inputs = [shared.gate, shared.up] if shared else []
+    scores, *projected = products.project(x, [experts.router, *gates, *shared_inputs])
+    routing = Routing(program, scores, experts.top_k, experts.normalise)
+    # Float and quantised weights have tiles of different heights, and each height needs its own sort.
+    by_row = {}
+    by_place = {}
+    for tile_rows in {tile_rows_of(weight) for weight in (routed.gate, routed.up, routed.down)}:
+        by_row[tile_rows], by_place[tile_rows] = routing.sort(tile_rows)
+    weights = [routed.gate, routed.up]
+    hidden, up = products.project(x, weights, [by_row[tile_rows_of(weight)] for weight in weights])
+    gated = None
+    if shared and gates:
+        gate, shared_hidden, shared_up = projected
+        gated = AddGatedArgs(x=program.buffer(x.rows, total.width), gates=gate, out=total)
+        products.project_into(
+            gated.x, shared_hidden, shared_up, shared.down, scale, add=False, independent=True
+        )
+    outputs = program.buffer(hidden.rows, total.width)
+    tiling = by_place[tile_rows_of(routed.down)]
+    products.project_into(
+        outputs, hidden, up, routed.down, scale, add=False, tiling=tiling, independent=bool(gated)
+    )
+    routing.combine(total, outputs)
+    if gated:
+        program.add(add_gated, row_tasks(total.rows), gated)
+    elif shared:
+        shared_hidden, shared_up = projected
+        products.project_into(total, shared_hidden, shared_up, shared.down, scale, add=True)

@@ -57,18 +57,24 @@ class RmsNormArgs(NamedTuple):
     eps: float
 
 
+@inlined
+def norm_group(args: RmsNormArgs, row: int, start: int) -> None:
+    """The group that begins at column `start`."""
+    source = row_of(args.x, row)
+    target = row_of(args.out, row)
+    factor = inverse_rms(source, start, args.group, args.eps)
+    weights = floats(args.weight + 4 * (start % args.weight_length))
+    for i in range(0, args.group, 16):
+        value = load(source, start + i) * factor * load(weights, i)
+        if args.gates.rows:
+            value = value * silu(load(row_of(args.gates, row), start + i))
+        store(target, start + i, value)
+
+
 def rms_norm(args: RmsNormArgs, task: int, scratch: int) -> None:
     for row in task_rows(task, args.out.rows):
-        source = row_of(args.x, row)
-        target = row_of(args.out, row)
         for start in range(0, args.x.width, args.group):
-            factor = inverse_rms(source, start, args.group, args.eps)
-            weights = floats(args.weight + 4 * (start % args.weight_length))
-            for i in range(0, args.group, 16):
-                value = load(source, start + i) * factor * load(weights, i)
-                if args.gates.rows:
-                    value = value * silu(load(row_of(args.gates, row), start + i))
-                store(target, start + i, value)
+            norm_group(args, row, start)
 
 
 class GateArgs(NamedTuple):
