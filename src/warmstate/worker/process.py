@@ -93,7 +93,10 @@ def _serve(connection: Connection, heartbeat: Heartbeat) -> None:
         steps = 0
         heartbeat.progress = lambda: (steps, worker.backend.progress())
         while True:
-            connection.send(worker.run(connection.recv()))
+            result = worker.run(connection.recv())
+            connection.send(result)
+            if drawn := [sample.token for chunk in result.chunks for sample in chunk.samples]:
+                worker.backend.expect(drawn)
             steps += 1
     except WarmstateError as error:
         connection.send(error)

@@ -69,10 +69,14 @@ def _normaliser(logits: Floats) -> float:
 
 
 def _adjust(logits: Floats, rules: SamplingRules, known_tokens: int) -> Floats:
+    sampling = rules.sampling
+    takes_few = sampling.temperature < GREEDY_BELOW or 0 < sampling.top_k < known_tokens
+    if takes_few and not (rules.history or sampling.logit_bias) and rules.allowed is None:
+        return logits[:known_tokens]  # nothing will write to them
     scores = logits.copy()
     if rules.history:
-        rules.history.penalise(scores, rules.sampling)
-    if bias := rules.sampling.logit_bias:
+        rules.history.penalise(scores, sampling)
+    if bias := sampling.logit_bias:
         scores[list(bias)] += list(bias.values())
     if rules.allowed is not None:
         bits = np.unpackbits(rules.allowed.view(np.uint8), count=len(scores), bitorder="little")
@@ -101,7 +105,7 @@ def _largest(scores: Floats, count: int, peaks: Floats | None = None) -> NDArray
 
 
 def _draw(scores: Floats, peaks: Floats, sampling: Sampling, uniform: float) -> int:
-    """Overwrites the scores: a new array of that size costs more than the arithmetic."""
+    """With no top-k it overwrites the scores: a new array of that size costs more than the arithmetic."""
     candidates = _largest(scores, sampling.top_k, peaks) if 0 < sampling.top_k < len(scores) else None
     weights = scores if candidates is None else scores[candidates]
     weights -= peaks.max()

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from warmstate.errors import ModelError
 from warmstate.kernels.batch import Batch
+from warmstate.kernels.cpu.embedding import EmbeddingTable
 from warmstate.kernels.cpu.journal import Journal
 from warmstate.kernels.cpu.matmul.products import Products
 from warmstate.kernels.cpu.ops import rowwise
@@ -70,6 +71,7 @@ class CpuBackend:
         self._replay_program = lru_cache(KEPT_PROGRAMS)(self._build_replay)
         self._stages_added = 0
         self._pools: Pools | None = None
+        self._embedding: EmbeddingTable
         # Of the step that is being built:
         self._program: Program
         self._tables: Tables
@@ -84,9 +86,10 @@ class CpuBackend:
     def matrix(self, source: Matrix, role: Role = "body", experts: int = 1) -> Packed:
         return self._store.add(source, role, experts)
 
-    def table(self, source: Matrix) -> Matrix:
+    def table(self, source: Matrix) -> EmbeddingTable:
         _check_width("the hidden size", source.columns)
-        return self._store.add_table(source)
+        self._embedding = EmbeddingTable(self._store.add_table(source))
+        return self._embedding
 
     def vector(self, values: Floats) -> Floats:
         values = np.ascontiguousarray(values, np.float32)
@@ -153,6 +156,9 @@ class CpuBackend:
         self.pools.kv.release(extents)
         self.pools.states.release(slots)
 
+    def expect(self, tokens: Sequence[int]) -> None:
+        self._embedding.expect(tokens)
+
     def make_resident(self, slots: Sequence[int]) -> None:
         for slot in slots:
             self.pools.state(slot).fill(0)
@@ -182,7 +188,7 @@ class CpuBackend:
     def scope(self) -> AbstractContextManager[None]:
         return self._program.scope()
 
-    def embed(self, table: Matrix, scale: float) -> Buffer:
+    def embed(self, table: EmbeddingTable, scale: float) -> Buffer:
         out = self._program.buffer(self._tables.tokens, table.columns)
         self._tables.embedding = Embedding(table, np.float32(scale), self._program.view(out))
         return out

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from warmstate.kernels.batch import Batch
+from warmstate.kernels.cpu.embedding import EmbeddingTable
 from warmstate.kernels.cpu.ops.attention import AttentionTask
 from warmstate.kernels.cpu.ops.attention_tasks import AttentionCut, AttentionTasks
-from warmstate.kernels.matrix import Floats, Matrix
+from warmstate.kernels.matrix import Floats
 from warmstate.kernels.ops import AttentionShape
 
 
@@ -23,7 +24,7 @@ class StepShape(NamedTuple):
 
 
 class Embedding(NamedTuple):
-    table: Matrix
+    table: EmbeddingTable
     scale: np.float32
     out: Floats
 
@@ -67,5 +68,5 @@ class Tables:
         if self.inputs is not None:
             self.inputs[:] = batch.inputs
         if self.embedding is not None:
-            rows = self.embedding.table.floats(batch.tokens.astype(np.int64))
+            rows = self.embedding.table.rows(batch.tokens.tolist())
             np.multiply(rows, self.embedding.scale, out=self.embedding.out)

@@ -140,6 +140,9 @@ class TorchBackend:
     def release(self, extents: Sequence[int], slots: Sequence[int]) -> None:
         """Torch cannot hand back part of a tensor."""
 
+    def expect(self, tokens: Sequence[int]) -> None:
+        """The embedding is in memory already."""
+
     def make_resident(self, slots: Sequence[int]) -> None:
         """Device memory is resident from the start."""
 

@@ -10,7 +10,6 @@ from warmstate.kernels.cpu.runtime.host import HOST
 from warmstate.kernels.cpu.runtime.simd import I32, I64, INT, Builder, Value, call, helper, inlined, primitive
 
 SPINS_BEFORE_YIELD = 200
-SPINS_BEFORE_SLEEP = 5000  # a millisecond or two: longer than the gap between two steps
 LOCK_BYTES = 128  # enough for a mutex, or a condition, on any system
 
 
@@ -95,10 +94,6 @@ def give(signal: Signal) -> None:
 @helper
 def wait_for_next(signal: Signal, seen: int) -> int:
     """Returns the count, once it is past `seen`."""
-    for spins in range(SPINS_BEFORE_SLEEP):
-        if observe(signal.calls) != seen:
-            return observe(signal.calls)  # type: ignore[no-any-return]
-        wait_a_moment(signal, spins)
     _call1(signal.lock, signal.mutex)
     while observe(signal.calls) == seen:
         _call2(signal.wait, signal.condition, signal.mutex)
