@@ -1,7 +1,7 @@
 """Runs stages on several threads, with no Python between them.
 
 Tasks are handed out in order from one counter, and a second counts those that have ended. The helper threads
-never come back to Python: between runs they sleep. If they spun, the server would get no core of its own then.
+never come back to Python: between runs they sleep. If they spun, the server would have no core to itself.
 """
 
 import ctypes
