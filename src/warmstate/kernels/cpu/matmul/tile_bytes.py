@@ -5,6 +5,7 @@ instruction, and the groups are added up as floats in order.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import product
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -87,7 +88,7 @@ class _Dot:
     def flush(self, last: bool) -> None:
         if self._pairs is not None and (last or self._pending == self._pending_limit):
             widened = call(self._b, "llvm.x86.avx2.pmadd.wd", WORDS, self._pairs, constant(PAIRS, 1))
-            self._sum = self._b.add(self._sum, widened)
+            self._sum = pin(self._b, self._b.add(self._sum, widened))
             self._pairs = None
             self._pending = 0
 
@@ -133,11 +134,14 @@ def _emit_part(
     ]
     dots = [[_Dot(b, layout, start) for _ in columns] for start in starts]
     count = STEPS // layout.scales_per_group
-    for step in range(part * count, (part + 1) * count):
-        codes = [column.codes(step) for column in columns]
-        for row, row_dots in enumerate(dots):
+    # Where 16 bits hold just two steps, a row takes both at once, so that only its own sums need registers.
+    together = 2 if HOST.byte_dot == "maddubs" and steps_in_16_bits(layout) == 2 else 1
+    for first in range(part * count, (part + 1) * count, together):
+        steps = range(first, first + together)
+        codes = {step: [column.codes(step) for column in columns] for step in steps}
+        for (row, row_dots), step in product(enumerate(dots), steps):
             inputs = field(row, 4 * step, I32)
-            for dot, column_codes in zip(row_dots, codes, strict=True):
+            for dot, column_codes in zip(row_dots, codes[step], strict=True):
                 dot.add(column_codes, inputs)
                 dot.flush(last=step + 1 == (part + 1) * count)
     scales = [column.scale(part) for column in columns]
