@@ -94,7 +94,7 @@ def emit_float_sums(
     slice_inputs = layout.slice_inputs
     lead_bytes = layout.lead_bytes
 
-    streams = is_streaming(rows, weave) and name != "F16"
+    streams = is_streaming(rows, len(panels), weave) and name != "F16"
 
     def weights(panel: Value, stored: InOrder, k: int, lane: int) -> Value:
         if name == "F32":

@@ -64,9 +64,9 @@ def pin(b: Builder, vector: Value) -> Value:
     return b.asm(kind, "", "=v,0", [vector], side_effect=True)
 
 
-def is_streaming(rows: int, weave: int) -> bool:
-    """Whether a tile waits for memory, and leaves it to the processor to read ahead."""
-    return HOST.reads_ahead and rows <= STREAMING_ROWS and weave > 1
+def is_streaming(rows: int, panels: int, weave: int) -> bool:
+    """Whether a tile waits for memory and skips none of it, so that the processor reads ahead by itself."""
+    return HOST.reads_ahead and rows <= STREAMING_ROWS and 1 < weave <= panels
 
 
 def new_sums(b: Builder, kind: Any, rows: int, columns: int) -> Sums:

@@ -111,7 +111,7 @@ def _emit_sums(
     panels = tile_panels(b, given.weights, given.panel_bytes, first, width, weave)
     layout = FORMATS[name]
     if layout.quantised:
-        streams = is_streaming(height, weave)
+        streams = is_streaming(height, width, weave)
         columns_of = partial(stored_columns, b, layout, panels, weave, streams=streams)
         return emit_byte_sums(b, layout, columns_of, tile, given.depth, (height, width), streams)
     return emit_float_sums(b, name, panels, weave, tile, given.depth, height, wishes)
