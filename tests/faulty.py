@@ -1,6 +1,6 @@
-"""A real server with faults built in, and with shorter deadlines, so that tests need not wait them out.
+"""A real server with faults built in, or with other deadlines, so that tests neither wait for nor race them.
 
-python -m tests.faulty {hasty,poisoned} serve MODEL ...
+python -m tests.faulty {hasty,patient,poisoned} serve MODEL ...
 """
 
 import sys
@@ -25,6 +25,10 @@ def hasty():
     exchange.UNREAD_SECONDS = 2
     bodies.SILENCE_SECONDS = connections.HEADER_SECONDS = SILENCE_SECONDS
     bodies.BODY_SECONDS = lanes.WORK_SECONDS = 2 * SILENCE_SECONDS
+
+
+def patient():
+    run.DRAIN_SECONDS = run.EXIT_SECONDS = 120
 
 
 def poisoned():
@@ -53,5 +57,5 @@ def poisoned():
 
 
 if __name__ == "__main__":
-    {"hasty": hasty, "poisoned": poisoned}[sys.argv.pop(1)]()
+    {"hasty": hasty, "patient": patient, "poisoned": poisoned}[sys.argv.pop(1)]()
     sys.exit(cli.main())

@@ -18,6 +18,7 @@ import psutil
 import pytest
 from safetensors import safe_open
 
+from tests import faulty
 from tests.kills import kill_while_writing
 from tests.servers import Server, cached, run_cli, wait_until, words
 from warmstate import Engine
@@ -70,7 +71,8 @@ def test_a_prompt_survives_kill_9_and_the_worker_does_not(model, tmp_path):
 
 
 def test_sigterm_drains_and_flushes(model, tmp_path):
-    with Server(model("tiny"), "--cache-dir", tmp_path) as server, ThreadPoolExecutor() as pool:
+    server = Server(model("tiny"), "--cache-dir", tmp_path, program=faulty.program("patient"))
+    with server, ThreadPoolExecutor() as pool:
         answer = pool.submit(server.complete, PROMPT, max_tokens=2000, logprobs=None)
         wait_until(lambda: server.cache()["running"])
         server.process.terminate()
