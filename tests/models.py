@@ -89,6 +89,8 @@ LLAMA3_ROPE = {
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 MODELS = {
     "tiny": ("qwen3_5_text", delta(TINY, 2, 4, 32)),
+    # For prompts of tens of thousands of tokens, whose cost is nearly all attention.
+    "one-head": ("qwen3_5_text", delta(attention(4, 64, 128, 1, 1, 32), 2, 4, 32)),
     "small": ("qwen3_5_text", delta(attention(8, 512, 1536, 4, 2, 128), 8, 8, 64)),
     "moe": ("qwen3_5_moe_text", delta(TINY, 2, 4, 32, **mixture(8, 3, 48))),
     "next": (

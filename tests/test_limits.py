@@ -28,7 +28,7 @@ PADDING = {"ignored": "a" * 100_000}  # puts a request in another lane than the 
 
 @pytest.fixture(scope="module")
 def plain(model):
-    with Server(model("tiny"), *FLAGS, "--max-model-len", 65536) as running:
+    with Server(model("one-head"), *FLAGS, "--max-model-len", 65536) as running:
         yield running
 
 
