@@ -46,6 +46,7 @@ class Batch:
         self.draft_rows: list[int] = []  # their recurrent inputs go to the journal, in this order
         self.is_scored = any(chunk.scored_rows for chunk in chunks)
         self.inputs: Floats | None = None  # for a network that takes activations in place of tokens
+        self.image_rows: list[tuple[int, Floats]] = []  # from each row on, these replace the embeddings
         tokens = []
         positions = []
         first_row = 0
@@ -69,7 +70,7 @@ class Batch:
             self.sequences.append(SequenceRows(first_row, chunk.start, chunk.stop + drafts, pages, spans))
             first_row = spans[-1].end_row
         self.tokens = np.concatenate(tokens)
-        self.positions = np.concatenate(positions)
+        self.positions = np.concatenate(positions)  # [rows], or [rows, (time, height, width)]
         self.kv_indices = np.concatenate(
             [token_indices(each.pages, page_size, each.start, each.stop) for each in self.sequences]
         )

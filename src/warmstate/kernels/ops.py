@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from warmstate.kernels.batch import Batch
 from warmstate.kernels.matrix import Floats, Matrix
+from warmstate.kernels.rotation import NO_ROTATION, Rotation
 
 Tensor: TypeAlias = Any  # activations
 Weight: TypeAlias = Any  # a matrix, or a stack of them
@@ -29,8 +30,7 @@ class AttentionShape:
     kv_heads: int
     head_dim: int
     scale: float
-    rope_frequencies: tuple[float, ...] = ()  # one for each rotated pair (i, i + len)
-    rope_scale: float = 1.0  # of the rotated values
+    rotation: Rotation = NO_ROTATION
 
 
 @dataclass(frozen=True)
@@ -203,7 +203,7 @@ class Backend(Ops, Protocol):
     def run(self, forward: Callable[[], Tensor], batch: Batch) -> Floats:
         """What `forward` returns for this batch. It is valid until the next call of this or the next two."""
 
-    def multiply(self, x: Floats, weight: Weight, outputs: int) -> Floats:
+    def multiply(self, x: Floats, weight: Weight, outputs: int, cap: float = 0.0) -> Floats:
         """The first `outputs` columns of weight(x), to the same bits as in a step."""
 
     def replay(self, batch: Batch, journal_rows: Sequence[int]) -> None:

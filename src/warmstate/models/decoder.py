@@ -21,6 +21,7 @@ class Decoder:
             tensors, ops, hidden, config.rms_norm_eps, model.from_gguf, config.norm_offset, scales.residual
         )
         self._ops, self._eps, self._embedding_scale = ops, loader.eps, scales.embedding
+        self.logit_cap = 0.0
         embedding = tensors.matrix("embed_tokens.weight", vocabulary, hidden)
         self._embedding = ops.table(embedding)
         self._layers: list[tuple[Vector, Forward, Vector, Forward]] = []

@@ -115,7 +115,7 @@ def _from_gguf(location: Location) -> Model:
 
 def _parse(family: Family, settings: Mapping[str, Any]) -> tuple[Config, Rope]:
     config = family.config.parse(settings)
-    return config, Rope.parse({**settings, **(config.rope_scaling or {}), **(config.rope_parameters or {})})
+    return config, Rope.parse({**settings, **config.rope_settings})
 
 
 def _end_tokens(values: Mapping[str, Any], where: str) -> list[int]:

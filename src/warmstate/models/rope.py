@@ -3,10 +3,12 @@
 import math
 
 import numpy as np
+from pydantic import Field
 
 from warmstate.errors import ModelError
 from warmstate.kernels.matrix import Floats
-from warmstate.models.config import Count, Positive, Settings
+from warmstate.kernels.rotation import Rotation
+from warmstate.models.config import Count, Natural, Positive, Settings
 
 
 class Rope(Settings):
@@ -26,6 +28,7 @@ class Rope(Settings):
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
     truncate: bool = True
+    mrope_section: list[Natural] = Field([11, 11, 10], min_length=3)  # pairs for time, height and width
 
     @property
     def kind(self) -> str:
@@ -48,6 +51,14 @@ class Rope(Settings):
         if self.mscale and self.mscale_all_dim:
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth
+
+    def rotation(self, head_dim: int) -> Rotation:
+        frequencies = self.frequencies(head_dim)
+        # Height and width take every third pair, as far as their sections reach. Time takes the rest.
+        axes = [
+            pair % 3 if pair < 3 * self.mrope_section[pair % 3] else 0 for pair in range(len(frequencies))
+        ]
+        return Rotation(frequencies, self.scale, tuple(axes))
 
     def frequencies(self, head_dim: int) -> tuple[float, ...]:
         width = int(head_dim * self.partial_rotary_factor)

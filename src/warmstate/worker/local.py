@@ -147,7 +147,7 @@ class LocalWorker:
 
     def _logits(self, states: Floats, tokens: int) -> Floats:
         assert self._decoder is not None
-        return self.backend.multiply(states, self._decoder.head, tokens)
+        return self.backend.multiply(states, self._decoder.head, tokens, self._decoder.logit_cap)
 
     def run(self, plan: StepPlan, meanwhile: Callable[[], None] = lambda: None) -> StepResult:
         meanwhile()

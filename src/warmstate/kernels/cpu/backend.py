@@ -129,7 +129,7 @@ class CpuBackend:
         self._execute(step.program)
         return step.output
 
-    def multiply(self, x: Floats, weight: Packed, outputs: int) -> Floats:
+    def multiply(self, x: Floats, weight: Packed, outputs: int, cap: float = 0.0) -> Floats:
         program = self._new_program()
         products = Products(program)
         rows = program.buffer(*x.shape)
@@ -288,7 +288,7 @@ class CpuBackend:
             kv_heads=shape.kv_heads,
             head_dim=shape.head_dim,
             angles=self._tables.angles.ctypes.data,
-            pairs=len(shape.rope_frequencies),
+            pairs=len(shape.rotation.frequencies),
             kv_indices=self._tables.kv_indices.ctypes.data,
         )
         self._program.add(rotate_and_store, row_tasks(q.rows), args)

@@ -46,27 +46,23 @@ class Tables:
         self.output_rows = np.zeros(shape.output_rows, np.int64)
         self.draft_rows = np.zeros(shape.draft_rows, np.int64)
         self.kv_indices = np.zeros(self.tokens, np.int64)
-        self.angles = np.zeros((self.tokens, 2, len(attention.rope_frequencies)), np.float32)
+        self.angles = np.zeros((self.tokens, 2, len(attention.rotation.frequencies)), np.float32)
         self.attention_tasks = AttentionTasks(shape.attention)
         self.embedding: Embedding | None = None
         self.inputs: Floats | None = None
-        self._frequencies = np.array(attention.rope_frequencies, np.float32)
-        self._rope_scale = np.float32(attention.rope_scale)
+        self._rotation = attention.rotation
 
     def fill(self, batch: Batch, attention_tasks: list[AttentionTask]) -> None:
         self.output_rows[:] = batch.output_rows
         self.draft_rows[:] = batch.draft_rows
         self.kv_indices[:] = batch.kv_indices
         self.attention_tasks.fill(batch, attention_tasks)
-
-        # The angles are rounded to float32, as in transformers. Their cosines and sines are taken in float64.
-        angles = (batch.positions.astype(np.float32)[:, None] * self._frequencies).astype(np.float64)
-        self.angles[:, 0] = np.cos(angles)
-        self.angles[:, 1] = np.sin(angles)
-        self.angles *= self._rope_scale
+        self.angles[:] = self._rotation.angles(batch.positions)
 
         if self.inputs is not None:
             self.inputs[:] = batch.inputs
         if self.embedding is not None:
             rows = self.embedding.table.rows(batch.tokens.tolist())
             np.multiply(rows, self.embedding.scale, out=self.embedding.out)
+            for first_row, embedded in batch.image_rows:
+                self.embedding.out[first_row : first_row + len(embedded)] = embedded

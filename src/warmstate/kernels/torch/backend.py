@@ -91,7 +91,6 @@ class TorchBackend:
             raise ModelError(
                 "the device cannot reserve twice the cache budget: lower --cache-memory"
             ) from error
-        self._frequencies = torch.tensor(heads.rope_frequencies, dtype=torch.float32, device=self._device)
 
     @torch.no_grad()
     def run(self, forward: Callable[[], Tensor], batch: Batch) -> Floats:
@@ -104,7 +103,7 @@ class TorchBackend:
         return output.cpu().numpy()
 
     @torch.no_grad()
-    def multiply(self, x: Floats, weight: Tensor, outputs: int) -> Floats:
+    def multiply(self, x: Floats, weight: Tensor, outputs: int, cap: float = 0.0) -> Floats:
         return _linear(torch.from_numpy(x).to(self._device), weight[0, :outputs]).cpu().numpy()
 
     @torch.no_grad()
@@ -171,7 +170,10 @@ class TorchBackend:
         return nullcontext()
 
     def embed(self, table: Tensor, scale: float) -> Tensor:
-        return table[self._batch.tokens].float() * scale
+        rows = table[self._batch.tokens].float() * scale
+        for first_row, embedded in self._batch.image_rows:
+            rows[first_row : first_row + len(embedded)] = torch.from_numpy(embedded)
+        return rows
 
     def inputs(self, width: int) -> Tensor:
         assert self._batch.inputs is not None
@@ -267,11 +269,9 @@ class TorchBackend:
             torch.cuda.current_stream(self._device).synchronize()
 
     def _rotate(self, x: Tensor) -> Tensor:
-        pairs = len(self._frequencies)
-        angles = self._batch.positions[:, None, None].float() * self._frequencies
+        cosine, sine = self._batch.angles(self._shape.attention.rotation)[:, None].unbind(2)
+        pairs = cosine.shape[-1]
         first, second, rest = x.tensor_split([pairs, 2 * pairs], dim=2)
-        cosine = angles.cos() * self._shape.attention.rope_scale
-        sine = angles.sin() * self._shape.attention.rope_scale
         return torch.cat([first * cosine - second * sine, second * cosine + first * sine, rest], dim=2)
 
 

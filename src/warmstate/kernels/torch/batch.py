@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from warmstate.kernels.batch import Batch, token_indices
+from warmstate.kernels.rotation import Rotation
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,20 @@ class DeviceBatch:
     def __init__(self, batch: Batch, page_size: int, device: torch.device) -> None:
         self._device = device
         self.tokens = self._upload(batch.tokens)
-        self.positions = self._upload(batch.positions)
+        self.image_rows = batch.image_rows
+        self._positions = batch.positions
+        self._angles: dict[Rotation, Tensor] = {}
         self.kv_indices = self._upload(batch.kv_indices)
         self.output_rows = self._upload(batch.output_rows)
         self.inputs = None if batch.inputs is None else torch.from_numpy(batch.inputs).to(device)
         self.draft_rows = self._upload(batch.draft_rows)
         self.sequence_groups = list(self._group_sequences(batch, page_size))
         self.span_groups = list(self._group_spans(batch))
+
+    def angles(self, rotation: Rotation) -> Tensor:
+        if rotation not in self._angles:
+            self._angles[rotation] = torch.from_numpy(rotation.angles(self._positions)).to(self._device)
+        return self._angles[rotation]
 
     def _group_sequences(self, batch: Batch, page_size: int) -> Iterator[SequenceGroup]:
         places = self._upload(np.concatenate([np.arange(each.start, each.stop) for each in batch.sequences]))

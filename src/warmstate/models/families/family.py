@@ -61,6 +61,11 @@ class Config(Settings):
     def rotates(self) -> bool:
         return True
 
+    @property
+    def rope_settings(self) -> dict[str, Any]:
+        """Those of the layers that keep all their keys."""
+        return (self.rope_scaling or {}) | (self.rope_parameters or {})
+
     def recurrent_layers(self) -> list[bool]:
         if not self.layer_types:
             return [False] * self.need("num_hidden_layers")
@@ -91,7 +96,7 @@ class Config(Settings):
             raise ModelError("models without any attention layer are not supported")
         shape, state = attention[0], states[0] if states else StateShape(0, 0)
         if rope and self.rotates:
-            shape = replace(shape, rope_frequencies=rope.frequencies(shape.head_dim), rope_scale=rope.scale)
+            shape = replace(shape, rotation=rope.rotation(shape.head_dim))
         return MemoryShape(shape, len(attention), len(states), state.conv_channels, state.ssm_floats)
 
 
