@@ -79,6 +79,57 @@ def mamba(sizes, kinds, heads, state, **rest):
     }
 
 
+def qwen4(sizes, width, budget, **rest):
+    indexer = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": width}
+    indexer |= {"indexer_budget": budget, "indexer_compress_ratio": 4}
+    return {**sizes, **indexer, "hc_lowrank": 32, "output_gate_type": "sigmoid", **rest}
+
+
+def ngrams(layers, width, heads, rows=500):
+    table = {"ngram_vocab_size_base": rows, "split_ngram_parts": 3}
+    return {"ple_layer_ids": layers, "ple_embed_dim": width, "heads_per_ngram": heads, **table}
+
+
+def gemma(sizes, kinds, window, global_head_dim, **rest):
+    return {
+        **sizes,
+        "layer_types": ["full_attention" if kind == "A" else "sliding_attention" for kind in kinds],
+        "sliding_window": window,
+        "global_head_dim": global_head_dim,
+        "final_logit_softcapping": 30.0,
+        "hidden_size_per_layer_input": 0,
+        **rest,
+    }
+
+
+def gemma_mixture(count, used, width, kv_heads):
+    heads = {"attention_k_eq_v": True, "num_global_key_value_heads": kv_heads}
+    experts = {"num_experts": count, "top_k_experts": used, "moe_intermediate_size": width}
+    return {"enable_moe_block": True, **heads, **experts}
+
+
+def nemotron(sizes, pattern, heads, head_dim, state, groups, **rest):
+    scan = {"mamba_num_heads": heads, "mamba_head_dim": head_dim, "ssm_state_size": state, "n_groups": groups}
+    return {**sizes, **scan, "hybrid_override_pattern": pattern, "tie_word_embeddings": False, **rest}
+
+
+def nemotron_mixture(count, used, width):
+    widths = {"moe_intermediate_size": width, "moe_shared_expert_intermediate_size": 2 * width}
+    return {"n_routed_experts": count, "num_experts_per_tok": used, "routed_scaling_factor": 2.5, **widths}
+
+
+def lfm2(sizes, kinds, **rest):
+    sizes = {name: value for name, value in sizes.items() if name != "head_dim"}
+    return {**sizes, "layer_types": ["full_attention" if kind == "A" else "conv" for kind in kinds], **rest}
+
+
+SHARED_KEYS = {"num_kv_shared_layers": 3, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 16}
+LFM2_MIXTURE = {
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "num_dense_layers": 1,
+}
 TINY = attention(4, 64, 128, 4, 2, 32)
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -108,6 +159,26 @@ MODELS = {
         "llama",
         {**TINY, "rope_parameters": {**LLAMA3_ROPE, "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
     ),
+    "qwen4": ("qwen4_text", qwen4(delta(TINY, 2, 4, 32), 32, 72, output_gate_type="silu", hc_count=2)),
+    "qwen4-moe": (
+        "qwen4_moe_text",
+        qwen4(delta(TINY, 2, 4, 32), 16, 66, **mixture(8, 3, 48), indexer_compress_ratio=3),
+    ),
+    "qwen4-exp": (
+        "qwen4_exp_text",
+        qwen4(delta(TINY, 2, 4, 32), 32, 136, **mixture(8, 3, 48), **ngrams([2, 3], 64, 2)),
+    ),
+    "gemma": ("gemma4_text", gemma(TINY, "SSSA", 140, 64, **gemma_mixture(8, 3, 48, 1))),
+    "gemma-small": ("gemma4_text", gemma(TINY | {"num_hidden_layers": 6}, "SSASSA", 40, 512, **SHARED_KEYS)),
+    "gemma-unified": ("gemma4_unified_text", gemma(TINY, "SASA", 64, 32)),
+    "gpt-oss": ("gpt_oss", TINY | {"num_local_experts": 6, "sliding_window": 72, "swiglu_limit": 1.5}),
+    "nemotron": ("nemotron_h", nemotron(TINY, "ME*EM-", 4, 32, 16, 2, **nemotron_mixture(8, 3, 48))),
+    "nemotron-latent": (
+        "nemotron_h",
+        nemotron(TINY, "MEM*", 4, 16, 32, 1, **nemotron_mixture(8, 3, 48), moe_latent_size=32),
+    ),
+    "lfm2": ("lfm2", lfm2(TINY, "CCAC", block_multiple_of=32)),
+    "lfm2-moe": ("lfm2_moe", lfm2(TINY, "CACC", **LFM2_MIXTURE)),
     # For benchmarks.
     "0.8b": ("qwen3_5_text", delta(attention(24, 1024, 3584, 8, 2, 256), 16, 16, 128, vocab_size=248320)),
     "moe-3b": (
@@ -119,6 +190,27 @@ MODELS = {
     "35b-a3b-cut": (
         "qwen3_5_moe_text",
         delta(attention(4, 2048, 512, 16, 2, 256), 16, 32, 128, **mixture(256, 8, 512)),
+    ),
+    # And those of Qwen3.8-Flash-Next, Gemma 4 26B-A4B and Nemotron 3 Nano, with fewer experts.
+    "qwen4-cut": (
+        "qwen4_exp_text",
+        qwen4(
+            delta(attention(4, 2560, 640, 24, 2, 256), 16, 48, 128, **mixture(128, 10, 640)),
+            128,
+            2048,
+            hc_lowrank=320,
+            **ngrams([2], 2560, 8, rows=20_000),
+        ),
+    ),
+    "gemma4-cut": (
+        "gemma4_text",
+        gemma(attention(6, 2816, 2112, 16, 8, 256), "SSSSSA", 1024, 512, **gemma_mixture(64, 8, 704, 2)),
+    ),
+    "nemotron-cut": (
+        "nemotron_h",
+        nemotron(
+            attention(7, 2688, 1856, 32, 2, 128), "MEMEM*E", 64, 64, 128, 8, **nemotron_mixture(64, 6, 1856)
+        ),
     ),
     "granite-1b": (
         "granitemoehybrid",
@@ -134,10 +226,16 @@ def initialise(model, word_ids):
             weight.copy_(-torch.linspace(math.log(20), math.log(2000), len(weight)))
         elif name.endswith("dt_bias"):
             weight.fill_(0.5)
+        elif name.endswith("k_norm.weight") and "gemma4" in model.config.model_type:
+            # Its scores are not scaled: trained norms do that.
+            weight.add_(0.1 * torch.randn_like(weight)).mul_(len(weight) ** -0.5)
         elif weight.ndim == 1:  # off their neutral value, so that a skipped weight shows
             weight.add_(0.1 * torch.randn_like(weight))
         else:
             weight.normal_(std=weight.shape[-1] ** -0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("expert_bias", "e_score_correction_bias", "layer_scalar")):
+            buffer.add_(0.1 * torch.randn_like(buffer))
     head = model.get_output_embeddings().weight
     scale = torch.full((len(head), 1), 0.25)
     scale[word_ids] = 1.0
@@ -149,22 +247,30 @@ def make_model(name, folder, seed=0):
         make_talking_hybrid(SMOLLM2, folder)
         return
     model_type, settings = MODELS[name.removesuffix("+head")]
+    save_random_model(model_type, settings, folder, seed)
+    if name.endswith("+head"):
+        add_draft_head(folder)
+
+
+def save_random_model(model_type, settings, folder, seed=0):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     tokenizer.add_tokens(TAGS)
-    template = "xml_calls.jinja" if model_type.startswith("qwen3_5") else "json_calls.jinja"
+    template = (
+        "xml_calls.jinja" if model_type.startswith(("qwen3_5", "qwen4", "nemotron")) else "json_calls.jinja"
+    )
     tokenizer.chat_template = (TEMPLATES / template).read_text()
     tokenizer.model_max_length = 262144
     common = {"vocab_size": 49216, "max_position_embeddings": 262144, "tie_word_embeddings": True}
+    if model_type == "gemma4_text":
+        common["vocab_size_per_layer_input"] = common["vocab_size"]
     config = transformers.AutoConfig.for_model(
-        model_type, **common | settings, eos_token_id=tokenizer.eos_token_id
+        model_type, **common | settings | {"eos_token_id": tokenizer.eos_token_id}
     )
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     initialise(model, [i for token, i in tokenizer.get_vocab().items() if re.fullmatch("Ġ[a-z]{3,}", token)])
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    if name.endswith("+head"):
-        add_draft_head(folder)
 
 
 def add_draft_head(folder):

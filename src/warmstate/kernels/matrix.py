@@ -64,11 +64,13 @@ class Matrix:
 
 
 def stack(parts: Sequence[Matrix]) -> Matrix:
-    """Equal matrices, one below the other."""
-    height = parts[0].rows
+    """Matrices of one type and width, one below the other."""
+    starts = np.cumsum([0, *(part.rows for part in parts)])
 
     def read(numbers: Rows) -> Bytes:
-        runs = np.split(numbers, np.flatnonzero(np.diff(numbers // height)) + 1)
-        return np.concatenate([parts[run[0] // height].read(run % height) for run in runs])
+        owners = np.searchsorted(starts, numbers, side="right") - 1
+        firsts = np.flatnonzero(np.diff(owners, prepend=-1))
+        runs = zip(owners[firsts], np.split(numbers, firsts[1:]), strict=True)
+        return np.concatenate([parts[owner].read(run - starts[owner]) for owner, run in runs])
 
-    return replace(parts[0], rows=height * len(parts), read=read)
+    return replace(parts[0], rows=int(starts[-1]), read=read)

@@ -7,13 +7,15 @@ sequence, position, pages and slot each token has.
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstate.kernels.activation import SILU, Activation
 from warmstate.kernels.batch import Batch
-from warmstate.kernels.matrix import Floats, Matrix
+from warmstate.kernels.matrix import Floats, Matrix, Rows
+from warmstate.kernels.recent import RECENT_TOKEN_BYTES
 from warmstate.kernels.rotation import NO_ROTATION, Rotation
 
 Tensor: TypeAlias = Any  # activations
@@ -25,12 +27,47 @@ CONV_TAPS = 4
 
 
 @dataclass(frozen=True)
+class IndexerShape:
+    """Each query sees the whole groups of tokens that an indexer scores highest, and its unfinished one."""
+
+    heads: int
+    head_dim: int
+    group: int  # tokens
+    budget: int  # tokens in the chosen groups
+
+    @property
+    def first_sparse(self) -> int:
+        """The first token of a sequence that cannot see all before it."""
+        return self.budget + self.group - 1
+
+
+@dataclass(frozen=True)
 class AttentionShape:
     heads: int
     kv_heads: int
     head_dim: int
     scale: float
     rotation: Rotation = NO_ROTATION
+    window: int = 0  # if not 0, a query sees only so many keys, its own included
+    indexer: IndexerShape | None = None
+
+    @property
+    def kv_values(self) -> int:
+        """Of one token in one layer."""
+        return 2 * self.kv_heads * self.head_dim
+
+
+class StateLayout(NamedTuple):
+    """Where the parts of a state begin, in bytes. The recurrent layers come first."""
+
+    convolutions: int
+    windows: int
+    recent_tokens: int
+    end: int
+
+
+def value_bytes(kv_dtype: str) -> int:
+    return 4 if kv_dtype == "float32" else 2
 
 
 @dataclass(frozen=True)
@@ -42,18 +79,39 @@ class MemoryShape:
     state_layers: int = 0
     conv_channels: int = 0
     ssm_floats: int = 0
+    # Convolutions that stand alone, and the inputs that each remembers.
+    convolution_layers: int = 0
+    history_floats: int = 0
+    # A sliding window cannot be rewound, so its ring of keys and values is state.
+    window: AttentionShape | None = None
+    window_layers: int = 0
+    recent_tokens: int = 0  # whose ids and positions are remembered
 
     @property
     def layer_state_floats(self) -> int:
         return (CONV_TAPS - 1) * self.conv_channels + self.ssm_floats
 
+    def state_layout(self, kv_dtype: str) -> StateLayout:
+        convolutions = 4 * self.state_layers * self.layer_state_floats
+        windows = convolutions + 4 * self.convolution_layers * self.history_floats
+        recent_tokens = windows + self.window_layers * self.ring_values * value_bytes(kv_dtype)
+        cache_lines = -(-self.recent_tokens * RECENT_TOKEN_BYTES // 64)
+        return StateLayout(convolutions, windows, recent_tokens, recent_tokens + 64 * cache_lines)
+
+    @property
+    def ring_values(self) -> int:
+        return self.window.window * self.window.kv_values if self.window else 0
+
+    @property
+    def index_values(self) -> int:
+        return self.attention.indexer.head_dim if self.attention.indexer else 0
+
     @property
     def state_bytes(self) -> int:
-        return 4 * self.state_layers * self.layer_state_floats
+        return self.state_layout("bfloat16").end
 
     def kv_bytes_per_token(self, kv_dtype: str) -> int:
-        values = 2 * self.attention_layers * self.attention.kv_heads * self.attention.head_dim
-        return values * (4 if kv_dtype == "float32" else 2)
+        return self.attention_layers * (self.attention.kv_values + self.index_values) * value_bytes(kv_dtype)
 
 
 @dataclass(frozen=True)
@@ -70,6 +128,7 @@ class DeltaRule:
     dt_bias: Vector
     norm: Vector  # [value_dim]
     eps: float
+    gate: Activation = SILU  # of z
 
 
 @dataclass(frozen=True)
@@ -89,12 +148,27 @@ class Mamba2:
 
 
 @dataclass(frozen=True)
+class ShortConvolution:
+    """A causal convolution of each channel by itself."""
+
+    taps: Vector  # [count, channels], oldest first
+    count: int
+    dilation: int
+    activation: Activation
+
+
+@dataclass(frozen=True)
 class Mlp:
-    """down(silu(gate(x)) * up(x)). With stacked weights, one for each expert."""
+    """down(activation(gate(x)) * up(x)). With stacked weights, one for each expert."""
 
     gate: Weight
-    up: Weight
+    up: Weight | None
     down: Weight
+    activation: Activation = SILU
+
+    @property
+    def inputs(self) -> list[Weight]:
+        return [self.gate] if self.up is None else [self.gate, self.up]
 
 
 @dataclass(frozen=True)
@@ -104,9 +178,39 @@ class Experts:
     router: Weight
     routed: Mlp
     top_k: int
-    normalise: bool  # the softmax is over the chosen experts, not over all
+    normalise: bool  # the weights of the chosen experts add up to 1
     shared: Mlp | None = None  # an expert that every row meets
     shared_gate: Weight | None = None  # one output, whose sigmoid weighs that expert
+    router_bias: Vector | None = None
+    # With it, weights are sigmoids. It is added to them for the choice alone.
+    choice_bias: Vector | None = None
+    sum_offset: float = 0.0  # is added to the sum that normalises sigmoids
+    scales: Vector | None = None  # of each expert's weight
+    biases: tuple[Vector, Vector, Vector] | None = None  # [experts, outputs], of gate, up and down
+
+
+@dataclass(frozen=True)
+class StreamMix:
+    """How a block reads the residual streams of a model with hyper-connections, and writes to them."""
+
+    streams: int
+    down: Weight
+    up: Weight
+    inject: Vector | None  # [streams, streams * hidden]
+
+
+@dataclass(frozen=True, eq=False)
+class NgramTable:
+    """An embedding that is too large to load or to check: only the rows in use are read."""
+
+    source: Matrix
+    # From [tokens, ids], newest first and -1 before the sequence, to [tokens, heads] of row numbers.
+    rows: Callable[[NDArray[np.int32]], Rows]
+    heads: int
+
+    def read(self, ids: NDArray[np.int32]) -> Floats:
+        wanted, places = np.unique(self.rows(ids), return_inverse=True)
+        return self.source.floats(wanted)[places].reshape(len(ids), -1)
 
 
 @dataclass(frozen=True)
@@ -132,7 +236,22 @@ class Ops(Protocol):
     def scope(self) -> AbstractContextManager[None]:
         """Tensors made inside are not used after it."""
 
-    def embed(self, table: Weight, scale: float) -> Tensor: ...
+    def embed(self, table: Weight, scale: float) -> Tensor:
+        """Images stand in for rows of a step's first embedding. This and the next come before any scope."""
+
+    def embed_ngrams(self, table: NgramTable) -> Tensor:
+        """Each token's rows, side by side."""
+
+    def zeros(self, like: Tensor) -> Tensor: ...
+
+    def repeat(self, x: Tensor, times: int) -> Tensor:
+        """Copies of x, side by side."""
+
+    def add(self, total: Tensor, x: Tensor, scale: float = 1.0) -> None:
+        """total = (total + x) * scale"""
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """x = cap * tanh(x / cap)"""
 
     def inputs(self, width: int) -> Tensor:
         """The batch's own."""
@@ -156,17 +275,58 @@ class Ops(Protocol):
     def add_mlp(self, total: Tensor, x: Tensor, mlp: Mlp, scale: float = 1.0) -> None:
         """total += scale * mlp(x)"""
 
-    def add_experts(self, total: Tensor, x: Tensor, experts: Experts, scale: float = 1.0) -> None:
-        """total += scale * experts(x)"""
+    def add_experts(
+        self, total: Tensor, x: Tensor, experts: Experts, scale: float = 1.0, routed_by: Tensor | None = None
+    ) -> None:
+        """total += scale * experts(x). The router and a shared expert may read `routed_by` in place of x."""
 
-    def gate(self, x: Tensor, gate: Tensor, activation: Literal["sigmoid", "silu"]) -> Tensor:
+    def gate(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
         """x * activation(gate)"""
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
-        """Rotates q and k, stores k and v, and attends causally."""
+    def mix_streams(self, normed: Tensor, mix: StreamMix) -> tuple[Tensor, Tensor]:
+        """A block's input, and [tokens, streams]: how much of its output each stream is to get."""
+
+    def inject(self, total: Tensor, x: Tensor, shares: Tensor) -> None:
+        """Adds its share of x to each stream."""
+
+    def gate_streams(self, value: Tensor, keys: Tensor, queries: Tensor) -> Tensor:
+        """For each stream, value * sigmoid(the signed root of key . query / sqrt(width))."""
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        layer: int,
+        sinks: Vector | None = None,
+        picks: Tensor | None = None,
+    ) -> Tensor:
+        """Rotates q and k, stores k and v, and attends causally.
+
+        Without k and v, it reads what the layer has stored. A sink is a head's score for a value of zero.
+        """
+
+    def pick_keys(self, q: Tensor, k: Tensor, norm: Vector, eps: float, layer: int) -> Tensor:
+        """Runs the indexer, and returns `picks` for `attention`. Of two equal scores the earlier wins.
+
+        A group's key is the mean of its k, normalised, and rotated as its first token. Its last token stores
+        that. The others store their own k, so an unfinished group needs no memory of its own.
+        """
+
+    def window_keys(self, k: Tensor, v: Tensor) -> Tensor:
+        """Rotated and rounded as they will be stored, for the next two."""
+
+    def window_attention(self, q: Tensor, keys: Tensor, layer: int, sinks: Vector | None = None) -> Tensor:
+        """Rotates q, and attends to the layer's ring and to the step's own keys."""
+
+    def slide_window(self, keys: Tensor, layer: int) -> None:
+        """Moves the step's keys into each span's ring. Nothing may attend to the layer after it."""
+
+    def convolve(self, x: Tensor, convolution: ShortConvolution, layer: int) -> Tensor:
+        """Each `BatchSpan` starts from its source."""
 
     def store_kv(self, k: Tensor, v: Tensor, layer: int) -> None:
-        """The same, for tokens that attend to nothing."""
+        """Only rotates and stores, for tokens that attend to nothing."""
 
     def delta_rule(
         self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: int
@@ -204,7 +364,7 @@ class Backend(Ops, Protocol):
         """What `forward` returns for this batch. It is valid until the next call of this or the next two."""
 
     def multiply(self, x: Floats, weight: Weight, outputs: int, cap: float = 0.0) -> Floats:
-        """The first `outputs` columns of weight(x), to the same bits as in a step."""
+        """The first `outputs` columns of weight(x), to the same bits as in a step. `cap` is `soft_cap`'s."""
 
     def replay(self, batch: Batch, journal_rows: Sequence[int]) -> None:
         """Runs only the recurrences, on the inputs that the last `run` kept of its drafts.

@@ -1,5 +1,6 @@
 """A model's settings, typed, under the names that config.json gives them."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -12,6 +13,12 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _limit(value: Any) -> Any:
+    """JSON has no infinity, so transformers writes it as {"__float__": "Infinity"}."""
+    return math.inf if value == {"__float__": "Infinity"} else value
+
+
+Limits = Annotated[list[Annotated[float, BeforeValidator(_limit)]], Field(min_length=2, max_length=2)]
 Natural = Annotated[int, Field(ge=0, lt=1 << 31), BeforeValidator(_whole)]
 Count = Annotated[int, Field(ge=1, lt=1 << 31), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]

@@ -79,6 +79,7 @@ class GgufLayout:
     settings: Mapping[str, str] = field(default_factory=dict)
     derive: Derive = lambda settings, tensors, layers: {}
     word_split: str | None = None  # for a file that names none
+    per_layer: Collection[str] = ()  # settings that may differ between layers, which `derive` reads
 
     def translate(
         self, metadata: Metadata, places: Mapping[str, Place]
@@ -89,14 +90,14 @@ class GgufLayout:
         named = self._rename(places, layers)
         if not any(name.startswith("layers.0.") for name in named):
             raise ModelError("this GGUF file has no layers of a model: it is a draft head, or a vocabulary")
-        if "embed_tokens.weight" not in named:
+        if "token_embd.weight" not in places:
             raise ModelError("the GGUF file has no token embedding")
         config = _pick(settings, SETTINGS | dict(self.settings))
         config |= {"model_type": self.model_types[architecture], "num_hidden_layers": layers}
-        config["vocab_size"] = named["embed_tokens.weight"].shape[0]
+        config["vocab_size"] = places["token_embd.weight"].shape[0]
         ends = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
         config["eos_token_id"] = [token for token in ends if token is not None]
-        config |= _layer_settings(settings, layers) | _rope_settings(settings, places)
+        config |= _layer_settings(settings, layers, self.per_layer) | _rope_settings(settings, places)
         return config | self.derive(settings, places, layers), named
 
     def _rename(self, places: Mapping[str, Place], layers: int) -> dict[str, Place]:
@@ -114,7 +115,8 @@ class GgufLayout:
                     continue
                 prefix, short = f"layers.{block}.", rest
                 if rest.startswith("attn_qkv.") and f"blk.{block}.attn_output.weight" in places:
-                    names = NAMES  # a recurrent layer's input has the same name
+                    # A recurrent layer's input may have the same name.
+                    names = {"attn_qkv": known["attn_q"].replace("q_proj", "qkv_proj")}
             if place.dtype not in FLOAT_TYPES + QUANTISED_TYPES:
                 types = ", ".join(FLOAT_TYPES + QUANTISED_TYPES)
                 raise ModelError(
@@ -148,11 +150,11 @@ def _pick(settings: Metadata, names: Mapping[str, str]) -> dict[str, Any]:
     return {ours: settings[theirs] for theirs, ours in names.items() if theirs in settings}
 
 
-def _layer_settings(settings: Metadata, layers: int) -> dict[str, Any]:
+def _layer_settings(settings: Metadata, layers: int, varying: Collection[str]) -> dict[str, Any]:
     """Some converters give a size for each layer, and no KV heads to a recurrent one."""
     config: dict[str, Any] = {}
     for key in ("attention.head_count", "attention.head_count_kv", "feed_forward_length"):
-        if isinstance(settings.get(key), list):
+        if isinstance(settings.get(key), list) and key not in varying:
             config[SETTINGS[key]] = _common_size(settings, key)
     recurrent = settings.typed("attention.recurrent_layers", list, [])
     if not recurrent and isinstance(heads := settings.get("attention.head_count_kv"), list) and 0 in heads:

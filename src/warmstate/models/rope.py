@@ -61,15 +61,19 @@ class Rope(Settings):
         return Rotation(frequencies, self.scale, tuple(axes))
 
     def frequencies(self, head_dim: int) -> tuple[float, ...]:
-        width = int(head_dim * self.partial_rotary_factor)
-        if not 0 <= width <= head_dim:
+        rotated = int(head_dim * self.partial_rotary_factor)
+        if not 0 <= rotated <= head_dim:
             raise ModelError("in the model's config, 'partial_rotary_factor' must be from 0 to 1")
+        width = head_dim if self.kind == "proportional" else rotated
         exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
         frequencies: Floats = np.float32(1) / (self.rope_theta ** exponents.astype(np.float64)).astype(
             np.float32
         )
         if self.kind == "linear":
             frequencies /= self._stretch
+        elif self.kind == "proportional":  # the pairs span the whole head, and the slowest stand still
+            frequencies[rotated // 2 :] = 0
+            frequencies /= self.factor or 1.0
         elif self.kind == "divisors":
             if len(self.divisors or ()) != len(frequencies):
                 raise ModelError(f"the tensor rope_freqs.weight must have {len(frequencies)} values")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -11,19 +11,20 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from warmstate.errors import ModelError
+from warmstate.kernels.activation import Activation
 from warmstate.kernels.batch import Batch
+from warmstate.kernels.cpu.attending import Attending, AttentionPlan
 from warmstate.kernels.cpu.embedding import EmbeddingTable
 from warmstate.kernels.cpu.journal import Journal
 from warmstate.kernels.cpu.matmul.products import Products
-from warmstate.kernels.cpu.ops import rowwise
-from warmstate.kernels.cpu.ops.attention import MAX_HEAD_DIM, AttendArgs
-from warmstate.kernels.cpu.ops.attention_tasks import plan_attention
+from warmstate.kernels.cpu.ops import rowwise, streams
+from warmstate.kernels.cpu.ops.attention import MAX_HEAD_DIM, MAX_QUERIES
 from warmstate.kernels.cpu.ops.experts import add_experts
-from warmstate.kernels.cpu.ops.rotary import RotateAndStoreArgs, rotate_and_store
 from warmstate.kernels.cpu.ops.rowwise import row_tasks
 from warmstate.kernels.cpu.ops.scan import MAX_STATE_DIM
 from warmstate.kernels.cpu.ops.states import MAX_CHANNELS
 from warmstate.kernels.cpu.recurrences import Recurrences
+from warmstate.kernels.cpu.runtime.activations import function_of
 from warmstate.kernels.cpu.runtime.compiler import Compiler
 from warmstate.kernels.cpu.runtime.host import HOST
 from warmstate.kernels.cpu.runtime.pools import Pools, slot_bytes
@@ -32,7 +33,19 @@ from warmstate.kernels.cpu.runtime.threads import Threads
 from warmstate.kernels.cpu.tables import Embedding, StepShape, Tables, shape_of
 from warmstate.kernels.cpu.weights.store import Packed, WeightStore
 from warmstate.kernels.matrix import Bytes, Floats, Matrix
-from warmstate.kernels.ops import DeltaRule, Experts, Mamba2, MemoryShape, Mlp, Origin, Role
+from warmstate.kernels.ops import (
+    DeltaRule,
+    Experts,
+    Mamba2,
+    MemoryShape,
+    Mlp,
+    NgramTable,
+    Origin,
+    Role,
+    ShortConvolution,
+    StreamMix,
+)
+from warmstate.kernels.recent import RecentTokens
 
 # Stored cache entries are keyed on it. A change that could move a bit makes a new version, and keeps the old.
 # 2: a bf16 matrix that 12 bits would make larger stays in 16, and so adds its tiny weights in their order.
@@ -45,6 +58,7 @@ class BuiltStep(NamedTuple):
 
     program: Program
     tables: Tables
+    attending: Attending
     recurrences: Recurrences
     products: Products
     output: Floats
@@ -54,6 +68,17 @@ def _check_width(what: str, width: int, limit: int | None = None) -> None:
     if width % 16 or (limit and width > limit):
         at_most = f", at most {limit}" if limit else ""
         raise ModelError(f"the CPU backend needs {what} to be a multiple of 16{at_most}, not {width}")
+
+
+def _check_attention(shape: MemoryShape) -> None:
+    _check_width("the attention head size", shape.attention.head_dim, MAX_HEAD_DIM)
+    if window := shape.window:
+        _check_width("the attention head size", window.head_dim, MAX_HEAD_DIM)
+        _check_width("a window's length times half its head size", window.window * window.head_dim // 2)
+    if indexer := shape.attention.indexer:
+        _check_width("an indexer's head size", indexer.head_dim, MAX_HEAD_DIM)
+        if indexer.heads > MAX_QUERIES:
+            raise ModelError(f"the CPU backend needs an indexer to have at most {MAX_QUERIES} heads")
 
 
 class CpuBackend:
@@ -71,10 +96,11 @@ class CpuBackend:
         self._replay_program = lru_cache(KEPT_PROGRAMS)(self._build_replay)
         self._stages_added = 0
         self._pools: Pools | None = None
-        self._embedding: EmbeddingTable
+        self._embeddings: list[EmbeddingTable] = []
         # Of the step that is being built:
         self._program: Program
         self._tables: Tables
+        self._attending: Attending
         self._recurrences: Recurrences
         self._products: Products
 
@@ -88,13 +114,14 @@ class CpuBackend:
 
     def table(self, source: Matrix) -> EmbeddingTable:
         _check_width("the hidden size", source.columns)
-        self._embedding = EmbeddingTable(self._store.add_table(source))
-        return self._embedding
+        self._embeddings.append(EmbeddingTable(self._store.add_table(source)))
+        return self._embeddings[-1]
 
     def vector(self, values: Floats) -> Floats:
         values = np.ascontiguousarray(values, np.float32)
         self._vectors.update(values.tobytes())
-        return values
+        # Kernels load 16 values at a time, whatever the length.
+        return np.pad(values.ravel(), (0, 16))[: values.size].reshape(values.shape)
 
     def finish_loading(self, origin: Origin, arithmetic: int | None = None) -> str:
         weights = self._store.open(origin, may_grow=arithmetic == 1)
@@ -109,23 +136,25 @@ class CpuBackend:
         return None
 
     def slot_bytes(self, shape: MemoryShape) -> int:
-        return slot_bytes(shape)
+        return slot_bytes(shape, self._kv_dtype)
 
     def allocate(
         self, shape: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
     ) -> None:
-        _check_width("the attention head size", shape.attention.head_dim, MAX_HEAD_DIM)
+        _check_attention(shape)
         self._pools = Pools(shape, self._kv_dtype, page_size, extent_tokens, extents, slots)
         self._forget_programs()
         if self._shows_progress:
             self._bar = tqdm(desc="compiling kernels", unit=" kernels", delay=1.0)
 
     def run(self, forward: Callable[[], Buffer], batch: Batch) -> Floats:
-        cut, attention_tasks = plan_attention(self.pools.shape.attention, batch, self._threads.count)
-        step = self._step_program(forward, shape_of(batch, cut))
+        plan = AttentionPlan(self.pools.shape, batch, self._threads.count)
+        step = self._step_program(forward, shape_of(batch, plan.cuts))
         self._store.check_unchanged()  # the embedding's checksums are in that file
-        step.tables.fill(batch, attention_tasks)
-        step.recurrences.fill([sequence.spans for sequence in batch.sequences])
+        recent = self._follow_tokens(batch)
+        step.tables.fill(batch, recent)
+        step.attending.fill(batch, plan, recent)
+        step.recurrences.fill(batch, [sequence.spans for sequence in batch.sequences])
         self._execute(step.program)
         return step.output
 
@@ -134,19 +163,22 @@ class CpuBackend:
         products = Products(program)
         rows = program.buffer(*x.shape)
         (out,) = products.project(rows, [weight.first(outputs)])
+        if cap:
+            program.add(rowwise.soft_cap, row_tasks(out.rows), rowwise.SoftCapArgs(out, cap))
         program.view(rows)[:] = x
         self._execute(program)
         return program.view(out)
 
     def replay(self, batch: Batch, journal_rows: Sequence[int]) -> None:
-        if not self.pools.shape.state_layers:
+        if not self.pools.states.unit_bytes:
             return
+        self._follow_tokens(batch)
         spans = [
             [span.shifted(first_row - sequence.first_row) for span in sequence.spans]
             for sequence, first_row in zip(batch.sequences, journal_rows, strict=True)
         ]
         recurrences = self._replay_program(len(spans), sum(map(len, spans)))
-        recurrences.fill(spans)
+        recurrences.fill(batch, spans)
         self._execute(recurrences.program)
 
     def progress(self) -> int:
@@ -157,7 +189,8 @@ class CpuBackend:
         self.pools.states.release(slots)
 
     def expect(self, tokens: Sequence[int]) -> None:
-        self._embedding.expect(tokens)
+        for table in self._embeddings:
+            table.expect(tokens)
 
     def make_resident(self, slots: Sequence[int]) -> None:
         for slot in slots:
@@ -190,8 +223,29 @@ class CpuBackend:
 
     def embed(self, table: EmbeddingTable, scale: float) -> Buffer:
         out = self._program.buffer(self._tables.tokens, table.columns)
-        self._tables.embedding = Embedding(table, np.float32(scale), self._program.view(out))
+        self._tables.embeddings.append(Embedding(table, np.float32(scale), self._program.view(out)))
         return out
+
+    def embed_ngrams(self, table: NgramTable) -> Buffer:
+        out = self._program.buffer(self._tables.tokens, table.heads * table.source.columns)
+        self._tables.ngrams.append((table, self._program.view(out)))
+        return out
+
+    def zeros(self, like: Buffer) -> Buffer:
+        out = self._program.buffer(like.rows, like.width)
+        self._program.add(rowwise.fill, row_tasks(out.rows), rowwise.FillArgs(NO_BUFFER, out))
+        return out
+
+    def repeat(self, x: Buffer, times: int) -> Buffer:
+        out = self._program.buffer(x.rows, times * x.width)
+        self._program.add(rowwise.fill, row_tasks(out.rows), rowwise.FillArgs(x, out))
+        return out
+
+    def add(self, total: Buffer, x: Buffer, scale: float = 1.0) -> None:
+        self._program.add(rowwise.add, row_tasks(x.rows), rowwise.AddArgs(x, total, scale))
+
+    def soft_cap(self, x: Buffer, cap: float) -> None:
+        self._program.add(rowwise.soft_cap, row_tasks(x.rows), rowwise.SoftCapArgs(x, cap))
 
     def inputs(self, width: int) -> Buffer:
         out = self._program.buffer(self._tables.tokens, width)
@@ -216,9 +270,9 @@ class CpuBackend:
         self._program.add(rowwise.rms_norm, row_tasks(x.rows), args)
         return out
 
-    def gate(self, x: Buffer, gate: Buffer, activation: Literal["sigmoid", "silu"]) -> Buffer:
+    def gate(self, x: Buffer, gate: Buffer, activation: Activation) -> Buffer:
         out = self._program.buffer(x.rows, x.width)
-        args = rowwise.GateArgs(x=x, gates=gate, out=out, is_silu=activation == "silu")
+        args = rowwise.GateArgs(x=x, gates=gate, out=out, function=function_of(activation))
         self._program.add(rowwise.gate, row_tasks(x.rows), args)
         return out
 
@@ -233,26 +287,56 @@ class CpuBackend:
         self._products.project_into(total, x, None, weight, scale, add=True)
 
     def add_mlp(self, total: Buffer, x: Buffer, mlp: Mlp, scale: float = 1.0) -> None:
-        hidden, up = self.project(x, mlp.gate, mlp.up)
-        self._products.project_into(total, hidden, up, mlp.down, scale, add=True)
+        self._products.project_down(total, self.project(x, *mlp.inputs), mlp, scale, add=True)
 
-    def add_experts(self, total: Buffer, x: Buffer, experts: Experts, scale: float = 1.0) -> None:
-        add_experts(self._program, self._products, total, x, experts, scale)
+    def add_experts(
+        self, total: Buffer, x: Buffer, experts: Experts, scale: float = 1.0, routed_by: Buffer | None = None
+    ) -> None:
+        add_experts(self._program, self._products, total, x, routed_by or x, experts, scale)
 
-    def attention(self, q: Buffer, k: Buffer, v: Buffer, layer: int) -> Buffer:
-        shape = self.pools.shape.attention
-        kv = self.pools.kv_layer(layer)
-        self._rotate_and_store(q, k, v, layer)
-        out = self._program.buffer(q.rows, q.width)
-        tasks = self._tables.attention_tasks
-        args = AttendArgs(
-            q=q, out=out, kv=kv, head_dim=shape.head_dim, scale=shape.scale, tasks=tasks.address
-        )
-        tasks.add_stages(self._program, args, variant="F32" if self._kv_dtype == "float32" else "BF16")
+    def mix_streams(self, normed: Buffer, mix: StreamMix) -> tuple[Buffer, Buffer]:
+        return streams.mix_streams(self._program, self._products, normed, mix)
+
+    def inject(self, total: Buffer, x: Buffer, shares: Buffer) -> None:
+        self._program.add(streams.inject, row_tasks(x.rows), streams.InjectArgs(total, x, shares))
+
+    def gate_streams(self, value: Buffer, keys: Buffer, queries: Buffer) -> Buffer:
+        out = self._program.buffer(keys.rows, keys.width)
+        args = streams.GateStreamsArgs(value, keys, queries, out)
+        self._program.add(streams.gate_streams, row_tasks(out.rows), args)
         return out
 
+    def attention(
+        self,
+        q: Buffer,
+        k: Buffer | None,
+        v: Buffer | None,
+        layer: int,
+        sinks: Floats | None = None,
+        picks: Buffer | None = None,
+    ) -> Buffer:
+        self._attending.store(q, k or NO_BUFFER, v or NO_BUFFER, layer)
+        return self._attending.attend(q, layer, sinks, picks or NO_BUFFER)
+
     def store_kv(self, k: Buffer, v: Buffer, layer: int) -> None:
-        self._rotate_and_store(self.columns(k, 0, 0), k, v, layer)
+        self._attending.store(self.columns(k, 0, 0), k, v, layer)
+
+    def pick_keys(self, q: Buffer, k: Buffer, norm: Floats, eps: float, layer: int) -> Buffer:
+        return self._attending.pick_keys(q, k, norm, eps, layer)
+
+    def window_keys(self, k: Buffer, v: Buffer) -> Buffer:
+        return self._attending.window_keys(k, v)
+
+    def window_attention(self, q: Buffer, keys: Buffer, layer: int, sinks: Floats | None = None) -> Buffer:
+        return self._attending.attend_in_window(q, keys, layer, sinks)
+
+    def slide_window(self, keys: Buffer, layer: int) -> None:
+        self._update_state(Recurrences.add_slide, self.pools.shape.window, layer, [keys])
+
+    def convolve(self, x: Buffer, convolution: ShortConvolution, layer: int) -> Buffer:
+        out = self._program.buffer(x.rows, x.width)
+        self._update_state(Recurrences.add_convolution, convolution, layer, [x], out)
+        return out
 
     def delta_rule(
         self, qkv: Buffer, z: Buffer, beta: Buffer, dt: Buffer, rule: DeltaRule, layer: int
@@ -261,10 +345,7 @@ class CpuBackend:
             _check_width("a linear head's size", width, MAX_STATE_DIM)
         _check_width("a recurrent layer's input", qkv.width, MAX_CHANNELS)
         out = self._program.buffer(z.rows, z.width)
-        inputs = (qkv, beta, dt)
-        self._recurrences.add_delta_rule(rule, layer, *inputs, z, out)
-        drafts = self._tables.draft_rows
-        self._journal.record(self._program, drafts, Recurrences.add_delta_rule, rule, layer, inputs)
+        self._update_state(Recurrences.add_delta_rule, rule, layer, [qkv, beta, dt], z, out)
         return out
 
     def mamba2(self, xbc: Buffer, dt: Buffer, scan: Mamba2, layer: int) -> Buffer:
@@ -272,26 +353,24 @@ class CpuBackend:
             _check_width("Mamba's head and state sizes", width, MAX_STATE_DIM)
         _check_width("a recurrent layer's input", xbc.width, MAX_CHANNELS)
         out = self._program.buffer(xbc.rows, scan.heads * scan.head_dim)
-        self._recurrences.add_mamba2(scan, layer, xbc, dt, out)
-        drafts = self._tables.draft_rows
-        self._journal.record(self._program, drafts, Recurrences.add_mamba2, scan, layer, (xbc, dt))
+        self._update_state(Recurrences.add_mamba2, scan, layer, [xbc, dt], out)
         return out
 
-    def _rotate_and_store(self, q: Buffer, k: Buffer, v: Buffer, layer: int) -> None:
-        shape = self.pools.shape.attention
-        args = RotateAndStoreArgs(
-            q=q,
-            k=k,
-            v=v,
-            kv=self.pools.kv_layer(layer),
-            heads=q.width // shape.head_dim,
-            kv_heads=shape.kv_heads,
-            head_dim=shape.head_dim,
-            angles=self._tables.angles.ctypes.data,
-            pairs=len(shape.rotation.frequencies),
-            kv_indices=self._tables.kv_indices.ctypes.data,
-        )
-        self._program.add(rotate_and_store, row_tasks(q.rows), args)
+    def _update_state(
+        self,
+        add_stages: Callable[..., None],
+        parameters: object,
+        layer: int,
+        inputs: list[Buffer],
+        *rest: Buffer,
+    ) -> None:
+        """`add_stages` is a method of Recurrences. A replay needs only `inputs`."""
+        add_stages(self._recurrences, parameters, layer, *inputs, *rest)
+        self._journal.record(self._program, self._tables.draft_rows, add_stages, parameters, layer, inputs)
+
+    def _follow_tokens(self, batch: Batch) -> RecentTokens | None:
+        count = self.pools.shape.recent_tokens
+        return RecentTokens(batch, count, self.pools.recent_tokens) if count else None
 
     def _new_program(self) -> Program:
         return Program(self._compiler, self._arena, self._threads.count, on_add=self._count_stage)
@@ -299,14 +378,17 @@ class CpuBackend:
     def _build(self, forward: Callable[[], Buffer], shape: StepShape) -> BuiltStep:
         """`forward` calls the ops, which add their stages."""
         self._program = self._new_program()
-        self._tables = Tables(shape, self.pools.shape.attention)
+        self._tables = Tables(shape)
+        self._attending = Attending(self._program, self.pools, shape.tokens, shape.attention)
         self._recurrences = Recurrences(self._program, self.pools, shape.sequences, shape.spans)
         self._products = Products(self._program)
         output = self._program.view(forward())
         if self._bar is not None:
             self._bar.close()
             self._bar = None
-        return BuiltStep(self._program, self._tables, self._recurrences, self._products, output)
+        return BuiltStep(
+            self._program, self._tables, self._attending, self._recurrences, self._products, output
+        )
 
     def _build_replay(self, sequences: int, spans: int) -> Recurrences:
         recurrences = Recurrences(self._new_program(), self.pools, sequences, spans)

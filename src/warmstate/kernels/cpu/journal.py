@@ -1,4 +1,4 @@
-"""Keeps what each recurrent layer was given for drafts, so that the accepted ones can be replayed."""
+"""Keeps what each layer with a state was given for drafts, so that the accepted ones can be replayed."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,45 +10,45 @@ from warmstate.kernels.cpu.ops.rowwise import GatherArgs, gather, row_tasks
 from warmstate.kernels.cpu.recurrences import Recurrences
 from warmstate.kernels.cpu.runtime.program import Buffer, Program, padded_stride
 from warmstate.kernels.cpu.runtime.region import Region
-from warmstate.kernels.ops import DeltaRule, Mamba2
 from warmstate.plan import MAX_STEP_DRAFTS
 
 
 class _Entry(NamedTuple):
     add_stages: Callable[..., None]  # a method of Recurrences
-    parameters: DeltaRule | Mamba2
+    parameters: object
     inputs: list[Buffer]
     memory: list[Region]
 
 
 class Journal:
     def __init__(self) -> None:
-        self._layers: dict[int, _Entry] = {}
+        self._layers: dict[tuple[object, int], _Entry] = {}
 
     def record(
         self,
         program: Program,
         rows: NDArray[np.int64],
         add_stages: Callable[..., None],
-        parameters: DeltaRule | Mamba2,
+        parameters: object,
         layer: int,
         inputs: Sequence[Buffer],
     ) -> None:
         """Call it right after the layer's own stages, beside which the copies then run."""
         if not len(rows):
             return
-        if layer not in self._layers:
-            entry = self._layers[layer] = _Entry(add_stages, parameters, [], [])
+        key = (add_stages, layer)  # each kind of layer has numbers of its own
+        if key not in self._layers:
+            entry = self._layers[key] = _Entry(add_stages, parameters, [], [])
             for x in inputs:
                 stride = padded_stride(x.width)
                 entry.memory.append(Region(MAX_STEP_DRAFTS, 4 * stride, huge_pages=False))
                 entry.inputs.append(Buffer(entry.memory[-1].address, MAX_STEP_DRAFTS, x.width, stride))
-        for x, kept in zip(inputs, self._layers[layer].inputs, strict=True):
+        for x, kept in zip(inputs, self._layers[key].inputs, strict=True):
             args = GatherArgs(x=x, out=kept._replace(rows=len(rows)), sources=rows.ctypes.data)
             program.add(gather, row_tasks(len(rows)), args, independent=True)
 
     def add_replay(self, recurrences: Recurrences) -> None:
-        for layer, entry in self._layers.items():
+        for (_, layer), entry in self._layers.items():
             with recurrences.program.scope():
                 entry.add_stages(recurrences, entry.parameters, layer, *entry.inputs)
 

@@ -1,20 +1,23 @@
-"""Adds the recurrent layers' stages to a program, for a step or for a replay of its journal."""
+"""Adds the stages that change state slots to a program, for a step or for a replay of its journal."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from warmstate.kernels.batch import BatchSpan
+from warmstate.kernels.batch import Batch, BatchSpan
 from warmstate.kernels.cpu.ops.convolution import TASK_CHANNELS, Convolution, ConvolveArgs, convolve
 from warmstate.kernels.cpu.ops.delta_rule import DeltaRuleArgs, delta_rule
 from warmstate.kernels.cpu.ops.mamba2 import Mamba2Args, mamba2
+from warmstate.kernels.cpu.ops.rings import SlideArgs, slide
 from warmstate.kernels.cpu.ops.rowwise import RmsNormArgs, rms_norm, row_tasks
+from warmstate.kernels.cpu.ops.short_convolution import ShortConvolutionArgs, short_convolution
 from warmstate.kernels.cpu.ops.states import LayerStates
+from warmstate.kernels.cpu.runtime.activations import function_of
 from warmstate.kernels.cpu.runtime.pools import Pools
 from warmstate.kernels.cpu.runtime.program import NO_BUFFER, Buffer, Program
 from warmstate.kernels.cpu.runtime.structs import new_table
-from warmstate.kernels.ops import DeltaRule, Mamba2
+from warmstate.kernels.ops import AttentionShape, DeltaRule, Mamba2, ShortConvolution
 
 BUSY_ENOUGH = 0.85
 
@@ -28,8 +31,10 @@ class Recurrences:
         self._sequences = sequences
         self._spans = new_table(BatchSpan, spans)
         self._first_spans = np.zeros(sequences + 1, np.int64)
+        self._starts = np.zeros(sequences, np.int64)
 
-    def fill(self, spans_by_sequence: Sequence[Sequence[BatchSpan]]) -> None:
+    def fill(self, batch: Batch, spans_by_sequence: Sequence[Sequence[BatchSpan]]) -> None:
+        self._starts[:] = [sequence.start for sequence in batch.sequences]
         self._spans[:] = [span for spans in spans_by_sequence for span in spans]
         self._first_spans[1:] = np.cumsum([len(spans) for spans in spans_by_sequence])
 
@@ -43,7 +48,7 @@ class Recurrences:
         z: Buffer = NO_BUFFER,
         out: Buffer = NO_BUFFER,
     ) -> None:
-        states = self._layer_states(layer)
+        states = self._layer_states(self._pools.state_address(layer))
         conv = Convolution(x=qkv, taps=rule.conv.ctypes.data, bias=0)
         heads = self._sequences * rule.value_heads
         args = DeltaRuleArgs(
@@ -60,14 +65,23 @@ class Recurrences:
             decay=rule.decay.ctypes.data,
             dt_bias=rule.dt_bias.ctypes.data,
             tiled=rule.tiled,
-            norm=RmsNormArgs(out, out, z, rule.value_dim, rule.norm.ctypes.data, len(rule.norm), rule.eps),
+            norm=RmsNormArgs(
+                out,
+                out,
+                z,
+                rule.value_dim,
+                rule.norm.ctypes.data,
+                len(rule.norm),
+                rule.eps,
+                function_of(rule.gate),
+            ),
         )
         self.program.add(delta_rule, heads * args.strips, args)
         if args.strips > 1:
             self.program.add(rms_norm, row_tasks(out.rows), args.norm)
 
     def add_mamba2(self, scan: Mamba2, layer: int, xbc: Buffer, dt: Buffer, out: Buffer = NO_BUFFER) -> None:
-        states = self._layer_states(layer)
+        states = self._layer_states(self._pools.state_address(layer))
         conv = Convolution(x=xbc, taps=scan.conv.ctypes.data, bias=scan.conv_bias.ctypes.data)
         args = Mamba2Args(
             states=states,
@@ -85,6 +99,18 @@ class Recurrences:
             dt_max=scan.dt_limits[1],
         )
         self.program.add(mamba2, self._sequences * scan.heads, args)
+
+    def add_convolution(self, conv: ShortConvolution, layer: int, x: Buffer, out: Buffer = NO_BUFFER) -> None:
+        states = self._layer_states(self._pools.history_address(layer))
+        taps, function = conv.taps.ctypes.data, function_of(conv.activation)
+        args = ShortConvolutionArgs(states, x, out, taps, conv.count, conv.dilation, function)
+        self.program.add(short_convolution, self._sequences * -(-x.width // TASK_CHANNELS), args)
+
+    def add_slide(self, shape: AttentionShape, layer: int, keys: Buffer) -> None:
+        states = self._layer_states(self._pools.ring_address(layer))
+        row_floats = shape.head_dim * self._pools.value_bytes // 4
+        args = SlideArgs(states, keys, self._starts.ctypes.data, shape.window, row_floats)
+        self.program.add(slide, self._sequences * 2 * shape.kv_heads, args)
 
     def _convolve(
         self, states: LayerStates, conv: Convolution, task_channels: int, key_heads: int = 0
@@ -104,9 +130,9 @@ class Recurrences:
         possible = [strips for strips in (1, 2, 4, 8) if value_dim % (16 * strips) == 0]
         return max(possible, key=lambda strips: min(busy_share(strips), BUSY_ENOUGH))
 
-    def _layer_states(self, layer: int) -> LayerStates:
+    def _layer_states(self, address: int) -> LayerStates:
         return LayerStates(
-            address=self._pools.state_address(layer),
+            address=address,
             slot_bytes=self._pools.states.unit_bytes,
             spans=self._spans.ctypes.data,
             first_spans=self._first_spans.ctypes.data,

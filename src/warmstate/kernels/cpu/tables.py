@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from warmstate.kernels.batch import Batch
+from warmstate.kernels.cpu.attending import Cuts
 from warmstate.kernels.cpu.embedding import EmbeddingTable
-from warmstate.kernels.cpu.ops.attention import AttentionTask
-from warmstate.kernels.cpu.ops.attention_tasks import AttentionCut, AttentionTasks
 from warmstate.kernels.matrix import Floats
-from warmstate.kernels.ops import AttentionShape
+from warmstate.kernels.ops import NgramTable
+from warmstate.kernels.recent import RecentTokens
 
 
 class StepShape(NamedTuple):
@@ -20,7 +20,7 @@ class StepShape(NamedTuple):
     spans: int
     output_rows: int
     draft_rows: int
-    attention: AttentionCut
+    attention: Cuts
 
 
 class Embedding(NamedTuple):
@@ -29,7 +29,7 @@ class Embedding(NamedTuple):
     out: Floats
 
 
-def shape_of(batch: Batch, attention: AttentionCut) -> StepShape:
+def shape_of(batch: Batch, attention: Cuts) -> StepShape:
     return StepShape(
         tokens=len(batch.tokens),
         sequences=len(batch.sequences),
@@ -41,28 +41,23 @@ def shape_of(batch: Batch, attention: AttentionCut) -> StepShape:
 
 
 class Tables:
-    def __init__(self, shape: StepShape, attention: AttentionShape) -> None:
+    def __init__(self, shape: StepShape) -> None:
         self.tokens = shape.tokens
         self.output_rows = np.zeros(shape.output_rows, np.int64)
         self.draft_rows = np.zeros(shape.draft_rows, np.int64)
-        self.kv_indices = np.zeros(self.tokens, np.int64)
-        self.angles = np.zeros((self.tokens, 2, len(attention.rotation.frequencies)), np.float32)
-        self.attention_tasks = AttentionTasks(shape.attention)
-        self.embedding: Embedding | None = None
+        self.embeddings: list[Embedding] = []  # the tokens' own comes first
+        self.ngrams: list[tuple[NgramTable, Floats]] = []
         self.inputs: Floats | None = None
-        self._rotation = attention.rotation
 
-    def fill(self, batch: Batch, attention_tasks: list[AttentionTask]) -> None:
+    def fill(self, batch: Batch, recent: RecentTokens | None) -> None:
         self.output_rows[:] = batch.output_rows
         self.draft_rows[:] = batch.draft_rows
-        self.kv_indices[:] = batch.kv_indices
-        self.attention_tasks.fill(batch, attention_tasks)
-        self.angles[:] = self._rotation.angles(batch.positions)
-
         if self.inputs is not None:
             self.inputs[:] = batch.inputs
-        if self.embedding is not None:
-            rows = self.embedding.table.rows(batch.tokens.tolist())
-            np.multiply(rows, self.embedding.scale, out=self.embedding.out)
-            for first_row, embedded in batch.image_rows:
-                self.embedding.out[first_row : first_row + len(embedded)] = embedded
+        for embedding in self.embeddings:
+            np.multiply(embedding.table.rows(batch.tokens.tolist()), embedding.scale, out=embedding.out)
+        for first_row, embedded in batch.image_rows:
+            self.embeddings[0].out[first_row : first_row + len(embedded)] = embedded
+        for table, out in self.ngrams:
+            assert recent is not None
+            out[:] = table.read(recent.ids)

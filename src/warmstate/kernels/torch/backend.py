@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Literal
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,15 +12,31 @@ from torch import Tensor
 from torch.nn import functional
 
 from warmstate.errors import ModelError, first_line
+from warmstate.kernels.activation import Activation
 from warmstate.kernels.batch import Batch
 from warmstate.kernels.matrix import Bytes, Floats, Matrix
-from warmstate.kernels.ops import DeltaRule, Experts, Mamba2, MemoryShape, Mlp, Origin, Role
-from warmstate.kernels.torch import recurrence
+from warmstate.kernels.ops import (
+    DeltaRule,
+    Experts,
+    Mamba2,
+    MemoryShape,
+    Mlp,
+    NgramTable,
+    Origin,
+    Role,
+    ShortConvolution,
+    StreamMix,
+)
+from warmstate.kernels.recent import RecentTokens
+from warmstate.kernels.torch import attention, feed_forward, recurrence
 from warmstate.kernels.torch.batch import DeviceBatch
+from warmstate.kernels.torch.feed_forward import activate, gated, linear, run_mlp
 from warmstate.plan import NO_SLOT
 
 ARITHMETIC_VERSION = 1
 ROWS_PER_READ = 4096
+
+T = TypeVar("T")
 
 
 class TorchBackend:
@@ -31,13 +47,14 @@ class TorchBackend:
         except (RuntimeError, AssertionError) as error:
             raise ModelError(f"cannot use the device {device!r}: {first_line(error)}") from error
         torch.set_num_threads(threads)
+        self._kv_name = kv_dtype
         self._kv_dtype = torch.float32 if kv_dtype == "float32" else torch.bfloat16
         self._dtype = torch.float32 if self._device.type == "cpu" else self._kv_dtype  # CPUs are slow in bf16
         self._prepare = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         self._digest = xxhash.xxh3_128()
         self._blocks_begun = 0
         self._batch: DeviceBatch
-        self._journal: list[tuple[Callable[..., Tensor], list[Tensor]]] = []  # recurrences, with inputs
+        self._journal: list[tuple[Callable[..., object], list[Tensor]]] = []  # recurrences, with inputs
 
     def matrix(self, source: Matrix, role: Role = "body", experts: int = 1) -> Tensor:
         """[experts, outputs, inputs]"""
@@ -72,7 +89,7 @@ class TorchBackend:
         return torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else None
 
     def slot_bytes(self, shape: MemoryShape) -> int:
-        return shape.state_bytes
+        return shape.state_layout(self._kv_name).end
 
     def allocate(
         self, shape: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
@@ -80,13 +97,14 @@ class TorchBackend:
         self._shape = shape
         self._page_size = page_size
         heads = shape.attention
+        layout = self._layout = shape.state_layout(self._kv_name)
+        self._recent_tokens = np.zeros((slots, (layout.end - layout.recent_tokens) // 4), np.int32)
         try:
             sizes = extents * extent_tokens, shape.attention_layers, heads.kv_heads, 2, heads.head_dim
             self.kv = torch.empty(sizes, dtype=self._kv_dtype, device=self._device)
+            self.index = self.kv.new_empty(*sizes[:2], shape.index_values)
             # One more, which NO_SLOT names as an index: drafts leave their state there, and nobody reads it.
-            self.states = torch.empty(
-                slots + 1, shape.state_layers, shape.layer_state_floats, device=self._device
-            )
+            self.states = torch.empty(slots + 1, layout.recent_tokens // 4, device=self._device)
         except RuntimeError as error:
             raise ModelError(
                 "the device cannot reserve twice the cache budget: lower --cache-memory"
@@ -94,9 +112,7 @@ class TorchBackend:
 
     @torch.no_grad()
     def run(self, forward: Callable[[], Tensor], batch: Batch) -> Floats:
-        if self._shape.state_layers:
-            self.restore(batch)
-        self._batch = DeviceBatch(batch, self._page_size, self._device)
+        self._begin(batch)
         self._journal = []
         output = forward()
         self._synchronise()
@@ -104,14 +120,16 @@ class TorchBackend:
 
     @torch.no_grad()
     def multiply(self, x: Floats, weight: Tensor, outputs: int, cap: float = 0.0) -> Floats:
-        return _linear(torch.from_numpy(x).to(self._device), weight[0, :outputs]).cpu().numpy()
+        out = linear(torch.from_numpy(x).to(self._device), weight[0, :outputs])
+        if cap:
+            self.soft_cap(out, cap)
+        return out.cpu().numpy()
 
     @torch.no_grad()
     def replay(self, batch: Batch, journal_rows: Sequence[int]) -> None:
         if not self._journal:
             return
-        self.restore(batch)
-        self._batch = DeviceBatch(batch, self._page_size, self._device)
+        self._begin(batch)
         firsts = zip(batch.sequences, journal_rows, strict=True)
         rows = [first + row for sequence, first in firsts for row in range(sequence.rows)]
         for recur, inputs in self._journal:
@@ -146,21 +164,28 @@ class TorchBackend:
         """Device memory is resident from the start."""
 
     def read_kv(self, indices: NDArray[np.int64]) -> Bytes:
-        return self.kv[torch.from_numpy(indices)].flatten(1).view(torch.uint8).cpu().numpy()
+        parts = [pool[torch.from_numpy(indices)].flatten(1) for pool in (self.kv, self.index)]
+        return torch.cat(parts, dim=1).view(torch.uint8).cpu().numpy()
 
     def write_kv(self, indices: NDArray[np.int64], data: Bytes) -> None:
         if len(indices):
-            rows = torch.from_numpy(data).view(self._kv_dtype).view(-1, *self.kv.shape[1:])
-            self.kv[torch.from_numpy(indices)] = rows.to(self._device)
+            rows = torch.from_numpy(data).view(self._kv_dtype).to(self._device)
+            parts = rows.tensor_split([self.kv[0].numel()], dim=1)
+            for pool, part in zip((self.kv, self.index), parts, strict=True):
+                pool[torch.from_numpy(indices)] = part.reshape(len(indices), *pool.shape[1:])
 
     def read_state(self, slot: int) -> Bytes:
-        return self.states[slot].flatten().view(torch.uint8).cpu().numpy()
+        state = self.states[slot].view(torch.uint8).cpu().numpy()
+        recent = self._recent_tokens[slot].view(np.uint8)
+        return np.concatenate([state, recent]) if len(recent) else state
 
     def write_state(self, slot: int, data: Bytes) -> None:
-        self.states[slot].copy_(torch.from_numpy(data).view(torch.float32).view(self.states.shape[1:]))
+        state, recent = np.split(data, [self._layout.recent_tokens])
+        self.states[slot].copy_(torch.from_numpy(state).view(torch.float32))
+        self._recent_tokens[slot] = recent.view(np.int32)
 
     def close(self) -> None:
-        self.kv = self.states = torch.empty(0)
+        self.kv = self.index = self.states = torch.empty(0)
         self._journal = []
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # or torch would keep the memory from other processes
@@ -174,6 +199,22 @@ class TorchBackend:
         for first_row, embedded in self._batch.image_rows:
             rows[first_row : first_row + len(embedded)] = torch.from_numpy(embedded)
         return rows
+
+    def embed_ngrams(self, table: NgramTable) -> Tensor:
+        assert self._batch.recent is not None
+        return torch.from_numpy(table.read(self._batch.recent.ids)).to(self._device)
+
+    def zeros(self, like: Tensor) -> Tensor:
+        return torch.zeros_like(like)
+
+    def repeat(self, x: Tensor, times: int) -> Tensor:
+        return x.repeat(1, times)
+
+    def add(self, total: Tensor, x: Tensor, scale: float = 1.0) -> None:
+        total.add_(x).mul_(scale)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        x.div_(cap).tanh_().mul_(cap)
 
     def inputs(self, width: int) -> Tensor:
         assert self._batch.inputs is not None
@@ -190,55 +231,84 @@ class TorchBackend:
         normed = functional.rms_norm(x.unflatten(1, (-1, width)), (width,), eps=eps)
         return (normed * weight.view(-1, width)).flatten(1)
 
-    def gate(self, x: Tensor, gate: Tensor, activation: Literal["sigmoid", "silu"]) -> Tensor:
-        return x * (functional.silu(gate) if activation == "silu" else gate.sigmoid())
+    def gate(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
+        return gated(activation, gate, x)
 
     def add_bias(self, x: Tensor, bias: Tensor) -> None:
         x.add_(bias)
 
     def project(self, x: Tensor, *weights: Tensor) -> list[Tensor]:
-        return [_linear(x, weight[0]) for weight in weights]
+        return [linear(x, weight[0]) for weight in weights]
 
     def add_projection(self, total: Tensor, x: Tensor, weight: Tensor, scale: float = 1.0) -> None:
-        total.add_(_linear(x, weight[0]), alpha=scale)
+        total.add_(linear(x, weight[0]), alpha=scale)
 
     def add_mlp(self, total: Tensor, x: Tensor, mlp: Mlp, scale: float = 1.0) -> None:
-        total.add_(_mlp(x, mlp, 0), alpha=scale)
+        total.add_(run_mlp(x, mlp), alpha=scale)
 
-    def add_experts(self, total: Tensor, x: Tensor, experts: Experts, scale: float = 1.0) -> None:
-        top_k = experts.top_k
-        weights, chosen = _linear(x, experts.router[0]).softmax(dim=1).topk(top_k, dim=1)
-        if experts.normalise:
-            weights = weights / weights.sum(dim=1, keepdim=True)
-        choices_by_expert = chosen.flatten().argsort().split(chosen.flatten().bincount().tolist())
-        for expert, choices in enumerate(choices_by_expert):
-            if len(choices):
-                rows = choices // top_k
-                weighted = _mlp(x[rows], experts.routed, expert) * weights.flatten()[choices, None]
-                total.index_add_(0, rows, weighted, alpha=scale)
-        if experts.shared is not None:
-            out = _mlp(x, experts.shared, 0)
-            if experts.shared_gate is not None:
-                out = out * _linear(x, experts.shared_gate[0]).sigmoid()
-            total.add_(out, alpha=scale)
+    def add_experts(
+        self, total: Tensor, x: Tensor, experts: Experts, scale: float = 1.0, routed_by: Tensor | None = None
+    ) -> None:
+        feed_forward.add_experts(total, x, x if routed_by is None else routed_by, experts, scale)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
-        shape = self._shape.attention
+    def mix_streams(self, normed: Tensor, mix: StreamMix) -> tuple[Tensor, Tensor]:
+        gates = linear(functional.silu(linear(normed, mix.down[0]) / mix.streams), mix.up[0]).sigmoid()
+        mixed = (gates * normed).unflatten(1, (mix.streams, -1)).mean(dim=1)
+        if mix.inject is None:
+            return mixed, mixed[:, :0]
+        return mixed, 2 * (linear(normed, mix.inject) / mix.streams).sigmoid()
+
+    def inject(self, total: Tensor, x: Tensor, shares: Tensor) -> None:
+        total.add_((shares[:, :, None] * x[:, None]).flatten(1))
+
+    def gate_streams(self, value: Tensor, keys: Tensor, queries: Tensor) -> Tensor:
+        width = value.shape[1]
+        scores = (keys * queries).unflatten(1, (-1, width)).sum(dim=2, keepdim=True) / width**0.5
+        roots: Tensor = scores.abs().clamp(min=1e-6).sqrt() * scores.sign()
+        return (roots.sigmoid() * value[:, None]).flatten(1)
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        layer: int,
+        sinks: Tensor | None = None,
+        picks: list[Tensor] | None = None,
+    ) -> Tensor:
+        shape, groups = self._shape.attention, self._batch.sequence_groups
         out = torch.empty_like(q)
-        self.store_kv(k, v, layer)
-        q = self._rotate(q.unflatten(1, (-1, shape.head_dim))).to(self._dtype)  # [rows, heads, head_dim]
-        for group in self._batch.sequence_groups:
-            keys, values = self.kv[group.keys, layer].to(self._dtype).transpose(1, 2).unbind(3)
-            queries = q[group.rows.indices].transpose(1, 2)  # [sequences, heads, tokens, head_dim]
-            mixed = functional.scaled_dot_product_attention(
-                queries, keys, values, group.mask, scale=shape.scale, enable_gqa=True
-            )
-            group.rows.scatter(out, mixed.transpose(1, 2))
+        if k is not None and v is not None:
+            self.store_kv(k, v, layer)
+        q = attention.rotated_heads(q, shape, self._batch).to(self._dtype)
+        for group, mask in zip(groups, picks or [group.mask for group in groups], strict=True):
+            kv = self.kv[group.keys, layer]
+            group.rows.scatter(out, attention.attend(q[group.rows.indices], kv, mask, shape.scale, sinks))
         return out
 
     def store_kv(self, k: Tensor, v: Tensor, layer: int) -> None:
-        k, v = (x.unflatten(1, (-1, self._shape.attention.head_dim)) for x in (k, v))
-        self.kv[self._batch.kv_indices, layer] = torch.stack([self._rotate(k), v], dim=2).to(self._kv_dtype)
+        kv = attention.keys_and_values(k, v, self._shape.attention, self._batch)
+        self.kv[self._batch.kv_indices, layer] = kv.to(self._kv_dtype)
+
+    def pick_keys(self, q: Tensor, k: Tensor, norm: Tensor, eps: float, layer: int) -> list[Tensor]:
+        return attention.pick_keys(q, k, norm, eps, self.index[:, layer], self._shape.attention, self._batch)
+
+    def window_keys(self, k: Tensor, v: Tensor) -> Tensor:
+        assert self._shape.window is not None
+        return attention.keys_and_values(k, v, self._shape.window, self._batch).to(self._kv_dtype)
+
+    def window_attention(self, q: Tensor, keys: Tensor, layer: int, sinks: Tensor | None = None) -> Tensor:
+        shape = self._shape.window
+        assert shape is not None
+        q = attention.rotated_heads(q, shape, self._batch).to(self._dtype)
+        return (
+            attention.attend_in_window(q, keys, self._rings(layer), shape, self._batch, sinks)
+            .flatten(1)
+            .float()
+        )
+
+    def slide_window(self, keys: Tensor, layer: int) -> None:
+        self._with_journal(lambda keys: attention.slide(keys, self._rings(layer), self._batch), keys)
 
     def delta_rule(
         self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: int
@@ -246,19 +316,46 @@ class TorchBackend:
         half = self._dtype != torch.float32
 
         def recur(qkv: Tensor, beta: Tensor, dt: Tensor) -> Tensor:
-            states = self.states[:, layer]
+            states = self._recurrent_states(layer)
             return recurrence.delta_rule(qkv, beta, dt, rule, states, self._batch.span_groups, half)
 
         out = self._with_journal(recur, qkv, beta, dt)
-        return self.rms_norm(out, rule.norm, rule.eps, rule.value_dim) * functional.silu(z)
+        return self.rms_norm(out, rule.norm, rule.eps, rule.value_dim) * activate(rule.gate, z)
 
     def mamba2(self, xbc: Tensor, dt: Tensor, scan: Mamba2, layer: int) -> Tensor:
         def recur(xbc: Tensor, dt: Tensor) -> Tensor:
-            return recurrence.mamba2(xbc, dt, scan, self.states[:, layer], self._batch.span_groups)
+            return recurrence.mamba2(xbc, dt, scan, self._recurrent_states(layer), self._batch.span_groups)
 
         return self._with_journal(recur, xbc, dt)
 
-    def _with_journal(self, recur: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    def convolve(self, x: Tensor, convolution: ShortConvolution, layer: int) -> Tensor:
+        def recur(x: Tensor) -> Tensor:
+            states = self._layer_states(self._layout.convolutions, 4 * self._shape.history_floats, layer)
+            return recurrence.short_convolution(x, convolution, states, self._batch.span_groups)
+
+        return self._with_journal(recur, x)
+
+    def _begin(self, batch: Batch) -> None:
+        if self._layout.end:
+            self.restore(batch)
+        count = self._shape.recent_tokens
+        recent = RecentTokens(batch, count, lambda slot: self._recent_tokens[slot]) if count else None
+        self._batch = DeviceBatch(batch, self._page_size, self._device, recent)
+
+    def _layer_states(self, first_byte: int, layer_bytes: int, layer: int) -> Tensor:
+        """Its part of every slot."""
+        return self.states.narrow(1, (first_byte + layer * layer_bytes) // 4, layer_bytes // 4)
+
+    def _recurrent_states(self, layer: int) -> Tensor:
+        return self._layer_states(0, 4 * self._shape.layer_state_floats, layer)
+
+    def _rings(self, layer: int) -> Tensor:
+        shape = self._shape.window
+        assert shape is not None
+        states = self._layer_states(self._layout.windows, self._shape.ring_values * self.kv.itemsize, layer)
+        return states.view(self._kv_dtype).view(-1, shape.window, shape.kv_heads, 2, shape.head_dim)
+
+    def _with_journal(self, recur: Callable[..., T], *inputs: Tensor) -> T:
         if len(drafts := self._batch.draft_rows):
             self._journal.append((recur, [x[drafts] for x in inputs]))
         return recur(*inputs)
@@ -267,18 +364,3 @@ class TorchBackend:
         """After it, the disk tier's threads may read."""
         if self._prepare:
             torch.cuda.current_stream(self._device).synchronize()
-
-    def _rotate(self, x: Tensor) -> Tensor:
-        cosine, sine = self._batch.angles(self._shape.attention.rotation)[:, None].unbind(2)
-        pairs = cosine.shape[-1]
-        first, second, rest = x.tensor_split([pairs, 2 * pairs], dim=2)
-        return torch.cat([first * cosine - second * sine, second * cosine + first * sine, rest], dim=2)
-
-
-def _linear(x: Tensor, weight: Tensor) -> Tensor:
-    return functional.linear(x.to(weight.dtype), weight).float()
-
-
-def _mlp(x: Tensor, mlp: Mlp, expert: int) -> Tensor:
-    hidden = functional.silu(_linear(x, mlp.gate[expert])) * _linear(x, mlp.up[expert])
-    return _linear(hidden, mlp.down[expert])

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from warmstate.kernels.batch import Batch, token_indices
+from warmstate.kernels.recent import RecentTokens
 from warmstate.kernels.rotation import Rotation
 
 
@@ -45,8 +46,13 @@ class SequenceGroup:
 
 
 class DeviceBatch:
-    def __init__(self, batch: Batch, page_size: int, device: torch.device) -> None:
+    def __init__(
+        self, batch: Batch, page_size: int, device: torch.device, recent: RecentTokens | None = None
+    ) -> None:
         self._device = device
+        self._page_size = page_size
+        self.sequences = batch.sequences
+        self.recent = recent
         self.tokens = self._upload(batch.tokens)
         self.image_rows = batch.image_rows
         self._positions = batch.positions
@@ -62,6 +68,19 @@ class DeviceBatch:
         if rotation not in self._angles:
             self._angles[rotation] = torch.from_numpy(rotation.angles(self._positions)).to(self._device)
         return self._angles[rotation]
+
+    def closed_groups(self, size: int, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows that end a group of `size` tokens, those groups in the pool, and their first angles."""
+        assert self.recent is not None
+        rows: list[int] = []
+        members = []
+        for each in self.sequences:
+            start, stop = each.start // size * size, each.stop // size * size
+            shift = each.first_row - each.start
+            rows += range(start + size - 1 + shift, stop + shift, size)
+            members.append(token_indices(each.pages, self._page_size, start, stop).reshape(-1, size))
+        angles = torch.from_numpy(rotation.angles(self.recent.positions(back=size - 1)[rows]))
+        return self._upload(rows), self._upload(np.concatenate(members)), angles.to(self._device)
 
     def _group_sequences(self, batch: Batch, page_size: int) -> Iterator[SequenceGroup]:
         places = self._upload(np.concatenate([np.arange(each.start, each.stop) for each in batch.sequences]))

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warmstate.kernels.ops import CONV_TAPS, DeltaRule, Mamba2
+from warmstate.kernels.ops import CONV_TAPS, DeltaRule, Mamba2, ShortConvolution
 from warmstate.kernels.torch.batch import SpanGroup
+from warmstate.kernels.torch.feed_forward import activate
 from warmstate.kernels.torch.scan import chunked_scan, delta_scan
 
 HISTORY_ROWS = CONV_TAPS - 1
@@ -65,19 +66,32 @@ def mamba2(xbc: Tensor, dt: Tensor, scan: Mamba2, states: Tensor, groups: list[S
     return out
 
 
+def short_convolution(x: Tensor, conv: ShortConvolution, states: Tensor, groups: list[SpanGroup]) -> Tensor:
+    out = torch.empty_like(x)
+    for group in groups:
+        group.rows.scatter(out, _sum_taps(x, conv.taps, conv.dilation, states, group))
+    return activate(conv.activation, out)
+
+
 def _convolve(
     x: Tensor, taps: Tensor, bias: Tensor | float, states: Tensor, group: SpanGroup
 ) -> tuple[Tensor, Tensor]:
-    """Moves the history on. Returns silu(convolution) as [spans, tokens, channels], and the flat states."""
-    history_floats = HISTORY_ROWS * x.shape[1]
-    stored = states[group.read_slots]
-    history = stored[:, :history_floats].unflatten(1, (HISTORY_ROWS, -1))
+    """Returns silu(convolution), and the flat states."""
+    mixed = functional.silu(_sum_taps(x, taps, 1, states, group) + bias)
+    return mixed, states[group.read_slots, HISTORY_ROWS * x.shape[1] :]
+
+
+def _sum_taps(x: Tensor, taps: Tensor, dilation: int, states: Tensor, group: SpanGroup) -> Tensor:
+    """[spans, tokens, channels]. It moves the history on."""
+    history_rows = (len(taps) - 1) * dilation
+    history_floats = history_rows * x.shape[1]
+    history = states[group.read_slots, :history_floats].unflatten(1, (history_rows, x.shape[1]))
     window = torch.cat([history, x[group.rows.indices]], dim=1)
-    last_rows = group.rows.lengths[:, None, None] + torch.arange(HISTORY_ROWS, device=x.device)[:, None]
+    last_rows = group.rows.lengths[:, None, None] + torch.arange(history_rows, device=x.device)[:, None]
     states[group.write_slots, :history_floats] = window.take_along_dim(last_rows, dim=1).flatten(1)
     tokens = group.rows.indices.shape[1]
-    products = [window[:, tap : tap + tokens] * taps[tap] for tap in range(CONV_TAPS)]
-    return functional.silu(torch.stack(products).sum(dim=0) + bias), stored[:, history_floats:]
+    products = [window[:, tap * dilation :][:, :tokens] * weights for tap, weights in enumerate(taps)]
+    return torch.stack(products).sum(dim=0)
 
 
 def _store(state: Tensor, states: Tensor, group: SpanGroup) -> None:

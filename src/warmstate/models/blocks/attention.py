@@ -1,12 +1,13 @@
-"""Grouped-query attention."""
+"""Grouped-query attention: to all earlier tokens, to a window of them, or to those that an indexer picks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from warmstate.kernels.activation import SIGMOID
 from warmstate.kernels.matrix import Rows
-from warmstate.kernels.ops import AttentionShape, Tensor, Vector, Weight
+from warmstate.kernels.ops import AttentionShape, IndexerShape, Tensor, Vector, Weight
 from warmstate.models.blocks.block import Loader
 
 
@@ -16,17 +17,23 @@ class Attention:
     qk_norm: bool = False
     gated: bool = False  # each head's query rows are followed by a gate's
     interleaved_in_gguf: bool = False  # the converter makes each rotated pair neighbours
+    has_sinks: bool = False
+    name: str = "self_attn"
+    output_name: str = "o_proj"
+    norm_name: str = "norm"  # after "q_" or "k_"
 
     def load(self, loader: Loader, layer: str, number: int) -> "LoadedAttention":
-        ops, name, width = loader.ops, f"{layer}.self_attn", self.keeps.head_dim
+        ops, name, width = loader.ops, f"{layer}.{self.name}", self.keeps.head_dim
         inner, keys = self.keeps.heads * width, self.keeps.kv_heads * width
         sizes = {"q_proj": 2 * inner if self.gated else inner, "k_proj": keys, "v_proj": keys}
         rows = self._rows(loader)
         weights = {f"{name}.{part}.weight": size for part, size in sizes.items()}
         matrices = loader.parts(f"{name}.qkv_proj.weight", weights, loader.hidden)
         inputs = [ops.matrix(matrices[part].take(chosen)) for part, chosen in rows]
-        output = ops.matrix(loader.tensors.matrix(f"{name}.o_proj.weight", loader.hidden, inner))
-        norms = [loader.norm(f"{name}.{part}_norm", width) for part in "qk"] if self.qk_norm else []
+        output = ops.matrix(loader.tensors.matrix(f"{name}.{self.output_name}.weight", loader.hidden, inner))
+        norms = (
+            [loader.norm(f"{name}.{part}_{self.norm_name}", width) for part in "qk"] if self.qk_norm else []
+        )
 
         biases: list[Vector] = []
         if any(f"{name}.{part}.bias" in loader.tensors for part in (*sizes, "qkv_proj")):
@@ -34,11 +41,19 @@ class Attention:
             columns = loader.parts(f"{name}.qkv_proj.bias", names, 1)
             biases = [ops.vector(columns[part].floats(chosen).ravel()) for part, chosen in rows]
         output_bias = None
-        if f"{name}.o_proj.bias" in loader.tensors:
-            stored = loader.tensors.vector(f"{name}.o_proj.bias", loader.hidden)
+        if f"{name}.{self.output_name}.bias" in loader.tensors:
+            stored = loader.tensors.vector(f"{name}.{self.output_name}.bias", loader.hidden)
             output_bias = ops.vector(stored * np.float32(loader.residual_scale))
+        sinks = loader.vector(f"{name}.sinks", self.keeps.heads) if self.has_sinks else None
+        indexer = (
+            load_indexer(loader, f"{name}.indexer", self.keeps.indexer, number)
+            if self.keeps.indexer
+            else None
+        )
 
-        return LoadedAttention(loader, self, number, inputs, biases, norms, output, output_bias)
+        return LoadedAttention(
+            loader, self, number, inputs, biases, norms, output, output_bias, sinks, indexer
+        )
 
     def _rows(self, loader: Loader) -> list[tuple[int, Rows]]:
         """For the queries, keys, values and gate: which of the three stored matrices has them, and where."""
@@ -54,6 +69,20 @@ class Attention:
         return rows
 
 
+def load_indexer(loader: Loader, name: str, shape: IndexerShape, number: int) -> Callable[[Tensor], Tensor]:
+    ops, width = loader.ops, shape.head_dim
+    sizes = {f"{name}.q_proj.weight": shape.heads * width, f"{name}.k_proj.weight": width}
+    queries, keys = loader.parts(f"{name}.index_qk_proj.weight", sizes, loader.hidden)
+    inputs = [ops.matrix(queries), ops.matrix(keys, "exact")]
+    query_norm, key_norm = (loader.norm(f"{name}.{part}_layernorm", width) for part in "qk")
+
+    def pick(x: Tensor) -> Tensor:
+        q, k = ops.project(x, *inputs)
+        return ops.pick_keys(ops.rms_norm(q, query_norm, loader.eps, width), k, key_norm, loader.eps, number)
+
+    return pick
+
+
 @dataclass(frozen=True, eq=False)
 class LoadedAttention:
     loader: Loader
@@ -64,13 +93,21 @@ class LoadedAttention:
     norms: list[Vector]  # for queries and keys, or none
     output: Weight
     output_bias: Vector | None
+    sinks: Vector | None
+    indexer: Callable[[Tensor], Tensor] | None
 
     def __call__(self, total: Tensor, x: Tensor) -> None:
         ops = self.loader.ops
         q, k, v, *gate = self._project(x, slice(None))
-        mixed = ops.attention(self._norm(q, 0), self._norm(k, 1), v, self.number)
+        q, k = self._norm(q, 0), self._norm(k, 1)
+        if self.block.keeps.window:
+            keys = ops.window_keys(k, v)
+            mixed = ops.window_attention(q, keys, self.number, self.sinks)
+            ops.slide_window(keys, self.number)
+        else:
+            mixed = ops.attention(q, k, v, self.number, self.sinks, self.indexer(x) if self.indexer else None)
         if self.block.gated:
-            mixed = ops.gate(mixed, gate[0], "sigmoid")
+            mixed = ops.gate(mixed, gate[0], SIGMOID)
         ops.add_projection(total, mixed, self.output, self.loader.residual_scale)
         if self.output_bias is not None:
             ops.add_bias(total, self.output_bias)

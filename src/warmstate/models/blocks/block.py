@@ -1,6 +1,7 @@
 """What a block is, and what it is loaded with."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,6 +12,8 @@ from warmstate.models.files.tensors import Tensors
 
 # forward(total, x) adds a block's output for the normalised x to the residual stream `total`.
 Forward = Callable[[Tensor, Tensor], None]
+# trunk(embedded, all_rows) gives what the head takes: for every row, or for those that need logits.
+Trunk = Callable[[Tensor, bool], Tensor]
 
 
 @dataclass(frozen=True)
@@ -58,14 +61,32 @@ class StateShape:
     ssm_floats: int
 
 
+@dataclass(frozen=True)
+class HistoryShape:
+    """Of a convolution that stands alone."""
+
+    floats: int
+
+
 class Mixer(Protocol):
     """A block that carries something from one token to the next."""
 
     @property
-    def keeps(self) -> AttentionShape | StateShape: ...
+    def keeps(self) -> AttentionShape | StateShape | HistoryShape: ...
 
     def load(self, loader: Loader, layer: str, number: int) -> Forward:
         """`layer` is like "layers.7". `number` counts the earlier mixers with the same kind of memory."""
+
+
+def numbered(mixers: Iterable[Mixer]) -> list[int]:
+    """For each, its `number`."""
+    earlier: Counter[object] = Counter()
+    numbers = []
+    for mixer in mixers:
+        kind = (type(mixer.keeps), isinstance(mixer.keeps, AttentionShape) and mixer.keeps.window)
+        numbers.append(earlier[kind])
+        earlier[kind] += 1
+    return numbers
 
 
 class FeedForward(Protocol):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from warmstate.kernels.activation import SILU, Activation
 from warmstate.kernels.matrix import Matrix
 from warmstate.kernels.ops import DeltaRule, Tensor
 from warmstate.models.blocks.block import Forward, Loader, StateShape
@@ -18,6 +19,7 @@ class DeltaNet:
     value_dim: int
     taps: int
     tiled_in_gguf: bool  # the converter has reordered the value heads: see DeltaRule.tiled
+    gate: Activation = SILU
 
     @property
     def keeps(self) -> StateShape:
@@ -43,6 +45,7 @@ class DeltaNet:
             dt_bias=loader.vector(f"{name}.dt_bias", self.value_heads),
             norm=loader.vector(f"{name}.norm.weight", self.value_dim),
             eps=loader.eps,
+            gate=self.gate,
         )
 
         def forward(total: Tensor, x: Tensor) -> None:

@@ -1,11 +1,13 @@
 """Mixtures of experts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from warmstate.errors import ModelError
-from warmstate.kernels.ops import Experts
+from warmstate.kernels.ops import Experts, Tensor
 from warmstate.models.blocks.block import Forward, Loader
-from warmstate.models.blocks.mlp import load_mlp
+from warmstate.models.blocks.mlp import SWIGLU, MlpKind, load_mlp
 
 
 @dataclass(frozen=True)
@@ -50,3 +52,49 @@ class GraniteMixture(Mixture):
         router = loader.linear(router_name, self.count, loader.hidden, "exact")
         experts = Experts(router, routed, self.top_k, self.normalise, shared)
         return lambda total, x: loader.ops.add_experts(total, x, experts, loader.residual_scale)
+
+
+@dataclass(frozen=True)
+class SigmoidMixture(Mixture):
+    """Its weights are sigmoids, and a bias that balances the load takes part in the choice."""
+
+    name: str = "mlp"
+    kind: MlpKind = SWIGLU
+    bias_name: str | None = None
+    scale: float = 1.0
+    sum_offset: float = 0.0
+    latent_width: int = 0  # if not 0, the routed experts work in a space this narrow
+
+    def load(self, loader: Loader, layer: str) -> Forward:
+        ops, name = loader.ops, f"{layer}.{self.name}"
+        bias = np.zeros(self.count, np.float32)
+        if self.bias_name:
+            bias = loader.tensors.vector(f"{name}.{self.bias_name}", self.count)
+        inner = replace(loader, hidden=self.latent_width or loader.hidden)
+        experts = Experts(
+            router=loader.linear(f"{name}.gate", self.count, loader.hidden, "exact"),
+            routed=load_mlp(inner, f"{name}.experts", self.width, self.count, self.kind),
+            top_k=self.top_k,
+            normalise=self.normalise,
+            choice_bias=ops.vector(bias),
+            sum_offset=self.sum_offset,
+            scales=ops.vector(np.full(self.count, self.scale, np.float32)),
+        )
+        shared = None
+        if self.shared_width:
+            shared = load_mlp(loader, f"{name}.shared_experts", self.shared_width, kind=self.kind)
+        if not self.latent_width:
+            with_shared = replace(experts, shared=shared)
+            return lambda total, x: ops.add_experts(total, x, with_shared)
+        narrow = loader.linear(f"{name}.fc1_latent_proj", inner.hidden, loader.hidden)
+        widen = loader.linear(f"{name}.fc2_latent_proj", loader.hidden, inner.hidden)
+
+        def forward(total: Tensor, x: Tensor) -> None:
+            (latent,) = ops.project(x, narrow)
+            out = ops.zeros(latent)
+            ops.add_experts(out, latent, experts, routed_by=x)
+            ops.add_projection(total, out, widen)
+            if shared:
+                ops.add_mlp(total, x, shared)
+
+        return forward

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from warmstate.kernels.activation import SILU
 from warmstate.kernels.ops import Mamba2, Tensor
 from warmstate.models.blocks.block import Forward, Loader, StateShape
 from warmstate.models.blocks.recurrent import conv_taps, decay_rates
@@ -18,13 +19,14 @@ class Mamba:
     state_dim: int
     taps: int
     dt_limits: tuple[float, float] = (0.0, math.inf)
+    name: str = "mamba"
 
     @property
     def keeps(self) -> StateShape:
         return StateShape(self.inner + 2 * self.groups * self.state_dim, self.inner * self.state_dim)
 
     def load(self, loader: Loader, layer: str, number: int) -> Forward:
-        ops, name, inner, channels = loader.ops, f"{layer}.mamba", self.inner, self.keeps.conv_channels
+        ops, name, inner, channels = loader.ops, f"{layer}.{self.name}", self.inner, self.keeps.conv_channels
         fused = loader.matrix(f"{name}.in_proj", inner + channels + self.heads, loader.hidden)
         wide = ops.matrix(fused.take(range(inner + channels)))
         narrow = ops.matrix(fused.take(range(inner + channels, fused.rows)), "exact")
@@ -49,7 +51,7 @@ class Mamba:
         def forward(total: Tensor, x: Tensor) -> None:
             projected, dt = ops.project(x, wide, narrow)  # [tokens, z | x B C], [tokens, heads]
             mixed = ops.mamba2(ops.columns(projected, inner, inner + channels), dt, scan, number)
-            gated = ops.gate(mixed, ops.columns(projected, 0, inner), "silu")
+            gated = ops.gate(mixed, ops.columns(projected, 0, inner), SILU)
             normed = ops.rms_norm(gated, norm, loader.eps, inner // self.groups)
             ops.add_projection(total, normed, output, loader.residual_scale)
 

@@ -1,9 +1,10 @@
-"""The gated MLP."""
+"""The MLP, gated or not."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from warmstate.kernels.activation import SILU, Activation
 from warmstate.kernels.matrix import Matrix, stack
 from warmstate.kernels.ops import Mlp, Tensor
 from warmstate.models.blocks.block import Forward, Loader
@@ -13,12 +14,23 @@ FUSED_NAMES = {"gate_up_proj": "down_proj", "input_linear.weight": "output_linea
 
 
 @dataclass(frozen=True)
+class MlpKind:
+    activation: Activation = SILU
+    inputs: tuple[str, ...] = ("gate_proj", "up_proj")  # only one if it is not gated
+    output: str = "down_proj"
+
+
+SWIGLU = MlpKind()
+
+
+@dataclass(frozen=True)
 class DenseMlp:
     width: int
     name: str = "mlp"
+    kind: MlpKind = SWIGLU
 
     def load(self, loader: Loader, layer: str) -> Forward:
-        mlp = load_mlp(loader, f"{layer}.{self.name}", self.width)
+        mlp = load_mlp(loader, f"{layer}.{self.name}", self.width, kind=self.kind)
 
         def forward(total: Tensor, x: Tensor) -> None:
             loader.ops.add_mlp(total, x, mlp, loader.residual_scale)
@@ -26,7 +38,7 @@ class DenseMlp:
         return forward
 
 
-def load_mlp(loader: Loader, name: str, width: int, experts: int = 1) -> Mlp:
+def load_mlp(loader: Loader, name: str, width: int, experts: int = 1, kind: MlpKind = SWIGLU) -> Mlp:
     """In whichever way the file has it: fused, stacked, or a tensor for each projection of each expert."""
     tensors, hidden = loader.tensors, loader.hidden
 
@@ -42,6 +54,7 @@ def load_mlp(loader: Loader, name: str, width: int, experts: int = 1) -> Mlp:
         rows = np.arange(both.rows).reshape(experts, 2, width)
         parts = [both.take(rows[:, 0]), both.take(rows[:, 1]), projection(FUSED_NAMES[fused], hidden, width)]
     else:
-        parts = [projection(part, width, hidden) for part in ("gate_proj", "up_proj")]
-        parts.append(projection("down_proj", hidden, width))
-    return Mlp(*(loader.ops.matrix(part, experts=experts) for part in parts))
+        parts = [projection(part, width, hidden) for part in kind.inputs]
+        parts.append(projection(kind.output, hidden, width))
+    gate, *up, down = (loader.ops.matrix(part, experts=experts) for part in parts)
+    return Mlp(gate, up[0] if up else None, down, kind.activation)

@@ -5,10 +5,38 @@ from typing import Any
 
 from warmstate.errors import ModelError
 from warmstate.models.config import Settings
-from warmstate.models.families import granite, llama, qwen2, qwen3, qwen3_5, qwen3_next, sized_only
+from warmstate.models.families import (
+    gemma4,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    nemotron_h,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_next,
+    qwen4,
+    sized_only,
+)
 from warmstate.models.families.family import Family
 
-FAMILIES: list[Family] = [module.FAMILY for module in (granite, llama, qwen2, qwen3, qwen3_5, qwen3_next)]
+FAMILIES: list[Family] = [
+    module.FAMILY
+    for module in (
+        gemma4,
+        gpt_oss,
+        granite,
+        lfm2,
+        llama,
+        nemotron_h,
+        qwen2,
+        qwen3,
+        qwen3_5,
+        qwen3_next,
+        qwen4,
+    )
+]
 
 
 class _Kind(Settings):
@@ -24,8 +52,8 @@ def family_of(settings: Mapping[str, Any], to_run: bool = True) -> Family:
     name = kind.model_type.removesuffix("_text")
     if name not in known:
         raise ModelError(f"the architecture {name!r} is not supported; these are: {', '.join(sorted(known))}")
-    if to_run and kind.quantization_config:
-        method = kind.quantization_config.get("quant_method", "quantised")
+    method = (kind.quantization_config or {}).get("quant_method", "quantised")
+    if to_run and kind.quantization_config and method != known[name].quantised_safetensors:
         raise ModelError(
             f"{method} safetensors are not supported: use the 16-bit model with --quantize, or a GGUF file"
         )

@@ -8,13 +8,23 @@ from pydantic import AliasChoices, Field
 
 from warmstate.errors import ModelError
 from warmstate.kernels.ops import AttentionShape, MemoryShape
-from warmstate.models.blocks.block import FeedForward, Mixer, StateShape
+from warmstate.models.blocks.block import (
+    FeedForward,
+    HistoryShape,
+    Loader,
+    Mixer,
+    StateShape,
+    Trunk,
+    numbered,
+)
 from warmstate.models.blocks.mlp import DenseMlp
+from warmstate.models.blocks.residual import behind_norm, plain_trunk
 from warmstate.models.config import Count, Natural, Settings
 from warmstate.models.gguf_layout import GgufLayout
 from warmstate.models.rope import Rope
 
 ATTENTION_TYPES = ("full_attention", "attention")
+SLIDING_TYPE = "sliding_attention"
 RECURRENT_TYPES = ("linear_attention", "mamba")
 
 
@@ -23,12 +33,18 @@ class Scales:
     embedding: float = 1.0
     residual: float = 1.0
     logits: float = 1.0
+    logit_cap: float = 0.0
 
 
 class Config(Settings):
-    """A decoder whose every layer is a mixer and then a feed-forward block, each behind a norm."""
+    """Unless `load_trunk` is replaced, each layer is a mixer and a feed-forward block, each behind a norm."""
 
     norm_offset: ClassVar[float] = 0.0  # some families store a norm's weight less one
+    activation: ClassVar[str] = "silu"  # the only `hidden_act` that the family runs
+    embedding_name: ClassVar[str] = "embed_tokens"
+    norm_names: ClassVar[tuple[str, str, str]] = ("input_layernorm", "post_attention_layernorm", "norm")
+    attention_types: ClassVar[tuple[str, ...]] = ATTENTION_TYPES
+    recurrent_types: ClassVar[tuple[str, ...]] = RECURRENT_TYPES
 
     hidden_size: Count
     num_attention_heads: Count
@@ -53,6 +69,18 @@ class Config(Settings):
     def feed_forward(self, layer: int) -> FeedForward:
         return DenseMlp(self.need("intermediate_size"))
 
+    def load_trunk(self, loader: Loader) -> Trunk:
+        mixers = self.mixers()
+        blocks = []
+        for layer, (mixer, number) in enumerate(zip(mixers, numbered(mixers), strict=True)):
+            name = f"layers.{layer}"
+            before, after = (loader.norm(f"{name}.{part}", loader.hidden) for part in self.norm_names[:2])
+            blocks.append(behind_norm(loader, before, mixer.load(loader, name, number), mixes=True))
+            blocks.append(
+                behind_norm(loader, after, self.feed_forward(layer).load(loader, name), mixes=False)
+            )
+        return plain_trunk(loader, blocks, loader.norm(self.norm_names[2], loader.hidden, self.scales.logits))
+
     @property
     def scales(self) -> Scales:
         return Scales()
@@ -69,9 +97,16 @@ class Config(Settings):
     def recurrent_layers(self) -> list[bool]:
         if not self.layer_types:
             return [False] * self.need("num_hidden_layers")
-        if unknown := set(self.layer_types) - {*ATTENTION_TYPES, *RECURRENT_TYPES}:
+        if unknown := set(self.layer_types) - {*self.attention_types, *self.recurrent_types}:
             raise ModelError(f"layers of type {min(unknown)!r} are not supported")
-        return [kind in RECURRENT_TYPES for kind in self.layer_types]
+        return [kind in self.recurrent_types for kind in self.layer_types]
+
+    def sliding_layers(self, period: int) -> list[bool]:
+        """Where the config does not say, all but the last of each `period` have a window."""
+        layers = range(len(self.recurrent_layers()))
+        if self.layer_types:
+            return [kind == SLIDING_TYPE for kind in self.layer_types]
+        return [(layer + 1) % period != 0 for layer in layers]
 
     def all_layers(self, mixer: Mixer) -> list[Mixer]:
         """For a family with no recurrent layers."""
@@ -81,23 +116,41 @@ class Config(Settings):
 
     def attention_shape(self, scale: float | None = None) -> AttentionShape:
         if self.use_sliding_window:
-            raise ModelError("sliding-window attention is not supported")
+            raise ModelError("sliding-window attention is not supported in this family")
         self.check_multiple("num_attention_heads", of="num_key_value_heads")
         heads = self.num_attention_heads
         width = self.head_dim or max(1, self.hidden_size // heads)
         return AttentionShape(heads, self.num_key_value_heads or heads, width, scale or width**-0.5)
 
+    def window_rope(self, rope: Rope) -> Rope:
+        return rope
+
     def memory(self, rope: Rope | None = None) -> MemoryShape:
         """What the mixers keep between steps. Sizes need no `rope`."""
         kept = [mixer.keeps for mixer in self.mixers()]
-        attention = [each for each in kept if isinstance(each, AttentionShape)]
+        attention = [each for each in kept if isinstance(each, AttentionShape) and not each.window]
+        windows = [each for each in kept if isinstance(each, AttentionShape) and each.window]
         states = [each for each in kept if isinstance(each, StateShape)]
+        histories = [each for each in kept if isinstance(each, HistoryShape)]
         if not attention:
-            raise ModelError("models without any attention layer are not supported")
+            raise ModelError("models without any full attention layer are not supported")
         shape, state = attention[0], states[0] if states else StateShape(0, 0)
+        window = windows[0] if windows else None
         if rope and self.rotates:
             shape = replace(shape, rotation=rope.rotation(shape.head_dim))
-        return MemoryShape(shape, len(attention), len(states), state.conv_channels, state.ssm_floats)
+            if window:
+                window = replace(window, rotation=self.window_rope(rope).rotation(window.head_dim))
+        return MemoryShape(
+            attention=shape,
+            attention_layers=len(attention),
+            state_layers=len(states),
+            conv_channels=state.conv_channels,
+            ssm_floats=state.ssm_floats,
+            convolution_layers=len(histories),
+            history_floats=histories[0].floats if histories else 0,
+            window=window,
+            window_layers=len(windows),
+        )
 
 
 @dataclass(frozen=True)
@@ -105,5 +158,6 @@ class Family:
     model_types: tuple[str, ...]
     config: type[Config]
     gguf: GgufLayout | None = None  # None for a family that `replay` can size, but that does not run
+    quantised_safetensors: str | None = None  # the one `quant_method` that it reads
     # Its makers' advice, for a model that has none.
     sampling: Mapping[str, float] = field(default_factory=dict)

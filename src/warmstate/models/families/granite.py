@@ -2,24 +2,19 @@
 
 import math
 from collections.abc import Collection
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from warmstate.models.blocks.attention import Attention
 from warmstate.models.blocks.block import FeedForward, Mixer
 from warmstate.models.blocks.experts import GraniteMixture
 from warmstate.models.blocks.mamba2 import Mamba
 from warmstate.models.blocks.mlp import DenseMlp
-from warmstate.models.config import Count, Natural, Positive
+from warmstate.models.config import Count, Limits, Natural, Positive
 from warmstate.models.families.family import Config, Family, Scales
 from warmstate.models.files.gguf import Metadata
 from warmstate.models.gguf_layout import GgufLayout, expert_names, mlp_names
-
-
-def _limit(value: Any) -> Any:
-    """JSON has no infinity, so transformers writes it as {"__float__": "Infinity"}."""
-    return math.inf if value == {"__float__": "Infinity"} else value
 
 
 class GraniteConfig(Config):
@@ -36,9 +31,7 @@ class GraniteConfig(Config):
     mamba_d_state: Natural = 0
     mamba_d_conv: Count = 4
     mamba_expand: Positive = 2.0
-    time_step_limit: list[Annotated[float, BeforeValidator(_limit)]] = Field(
-        [0.0, math.inf], min_length=2, max_length=2
-    )
+    time_step_limit: Limits = Field([0.0, math.inf])
 
     def mixers(self) -> list[Mixer]:
         attention = Attention(self.attention_shape(self.attention_multiplier), interleaved_in_gguf=True)
@@ -82,6 +75,21 @@ def _settings(settings: Metadata, tensors: Collection[str], layers: int) -> dict
     return derived
 
 
+def mamba_names(name: str) -> dict[str, str]:
+    parts = {
+        "ssm_in": "in_proj",
+        "ssm_conv1d": "conv1d",
+        "ssm_conv1d.bias": "conv1d.bias",
+        "ssm_dt.bias": "dt_bias",
+        "ssm_dt": "dt_bias",
+        "ssm_a": "A_log",
+        "ssm_d": "D",
+        "ssm_norm": "norm",
+        "ssm_out": "out_proj",
+    }
+    return {theirs: f"{name}.{ours}" for theirs, ours in parts.items()}
+
+
 GGUF_SETTINGS = {
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
@@ -99,15 +107,7 @@ GGUF_NAMES = {
     **mlp_names("shared_mlp", "_shexp"),
     **expert_names("block_sparse_moe.experts"),
     "ffn_gate_inp": "block_sparse_moe.router",
-    "ssm_in": "mamba.in_proj",
-    "ssm_conv1d": "mamba.conv1d",
-    "ssm_conv1d.bias": "mamba.conv1d.bias",
-    "ssm_dt.bias": "mamba.dt_bias",
-    "ssm_dt": "mamba.dt_bias",
-    "ssm_a": "mamba.A_log",
-    "ssm_d": "mamba.D",
-    "ssm_norm": "mamba.norm",
-    "ssm_out": "mamba.out_proj",
+    **mamba_names("mamba"),
 }
 # The converter names a Granite 4 without Mamba2 layers after its forerunners, which have the same arithmetic.
 ARCHITECTURES = dict.fromkeys(("granitehybrid", "granite", "granitemoe"), "granitemoehybrid")

@@ -11,7 +11,9 @@ from warmstate.models.files.tensors import Place
 
 INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100 << 20
-PREFIX = re.compile(r"^(model\.|language_model\.)*")  # some trainers add one each time that they save
+PREFIX = re.compile(
+    r"^(model\.|language_model\.|backbone\.)*"
+)  # some trainers add one each time that they save
 
 
 def weight_files(folder: Path, names: Iterable[str]) -> list[str]:

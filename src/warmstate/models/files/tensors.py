@@ -2,15 +2,25 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from warmstate.errors import ModelError
-from warmstate.kernels.matrix import FLOAT_TYPES, QUANTISED_TYPES, Bytes, Floats, Matrix, Rows, row_bytes
+from warmstate.kernels.matrix import (
+    FLOAT_TYPES,
+    QUANTISED_TYPES,
+    Bytes,
+    Floats,
+    Matrix,
+    Rows,
+    row_bytes,
+    stack,
+)
 from warmstate.kernels.ops import Origin
 
 
@@ -28,6 +38,8 @@ class Tensors:
     def __init__(self, places: Mapping[str, Place]) -> None:
         self._places = places
         self._files: dict[Path, int] = {}
+        # Packing reads an expert's rows in many batches, from several threads.
+        self._transposed_part = lru_cache(maxsize=2)(self._read_transposed)
         for path in sorted({place.path for place in places.values()}):
             try:
                 self._files[path] = os.open(path, os.O_RDONLY)
@@ -36,6 +48,7 @@ class Tensors:
                 raise ModelError(f"cannot read {path}: {error.strerror}") from error
 
     def close(self) -> None:
+        self._transposed_part.cache_clear()
         while self._files:
             os.close(self._files.popitem()[1])
 
@@ -69,7 +82,53 @@ class Tensors:
             raise ModelError(
                 f"the tensor {name} has rows of {place.shape[-1]}, but the config implies {columns}"
             )
-        size, file = row_bytes(place.dtype, columns), self._files[place.path]
+        return Matrix(name, place.dtype, rows, columns, self._reader(place, row_bytes(place.dtype, columns)))
+
+    def transposed(self, name: str, count: int, rows: int, columns: int) -> Matrix:
+        """`count` matrices, one below the other, that the file has as [count, columns, rows]."""
+        stored = self.matrix(name, count * columns, rows)
+        if stored.dtype not in FLOAT_TYPES:
+            raise ModelError(f"the tensor {name} is {stored.dtype}, and should be BF16, F16 or F32")
+
+        def part(number: int) -> Matrix:
+            own = stored.take(range(number * columns, (number + 1) * columns))
+            return Matrix(
+                name, stored.dtype, rows, columns, lambda wanted: self._transposed_part(own)[wanted]
+            )
+
+        return stack([part(number) for number in range(count)])
+
+    def mxfp4(self, name: str, rows: int, columns: int) -> Matrix:
+        """From safetensors that keep the codes and the scales apart, as gpt-oss's do."""
+        blocks = columns // 32
+        codes = self._reader(self._place(f"{name}_blocks", rows * blocks * 16, ("U8",)), blocks * 16)
+        scales = self._reader(self._place(f"{name}_scales", rows * blocks, ("U8",)), blocks)
+
+        def read(numbers: Rows) -> Bytes:
+            # Here a byte holds two neighbours. In GGUF's blocks it holds value i and value i + 16.
+            first, second = np.split(codes(numbers).reshape(len(numbers), blocks, 16), 2, axis=2)
+            out = np.empty((len(numbers), blocks, 17), np.uint8)
+            out[:, :, 0] = scales(numbers)
+            out[:, :, 1::2] = first & 15 | second << 4
+            out[:, :, 2::2] = first >> 4 | second & 240
+            return out.reshape(len(numbers), -1)
+
+        return Matrix(name, "MXFP4", rows, columns, read)
+
+    def integers(self, name: str, length: int) -> list[int]:
+        read = self._reader(self._place(name, length, ("I64",)), 8 * length)
+        return list(read(np.zeros(1, np.int64)).view("<i8")[0].tolist())
+
+    def vector(self, name: str, length: int) -> Floats:
+        return self.matrix(name, 1, length).floats().ravel()
+
+    def _read_transposed(self, matrix: Matrix) -> Bytes:
+        values = matrix.read(np.arange(matrix.rows)).view(f"u{row_bytes(matrix.dtype, 1)}")
+        return np.ascontiguousarray(values.T).view(np.uint8)
+
+    def _reader(self, place: Place, size: int) -> Callable[[Rows], Bytes]:
+        """For rows of `size` bytes."""
+        file = self._files[place.path]
 
         def read(numbers: Rows) -> Bytes:
             data = np.empty((len(numbers), size), np.uint8)
@@ -84,17 +143,15 @@ class Tensors:
                     raise ModelError(f"{place.path} is truncated")
             return data
 
-        return Matrix(name, place.dtype, rows, columns, read)
+        return read
 
-    def vector(self, name: str, length: int) -> Floats:
-        return self.matrix(name, 1, length).floats().ravel()
-
-    def _place(self, name: str, values: int) -> Place:
+    def _place(self, name: str, values: int, dtypes: tuple[str, ...] = ()) -> Place:
         if math.prod(shape := self.shape(name)) != values:
             raise ModelError(
                 f"the tensor {name} has shape {list(shape)}, but the config implies {values} values"
             )
         place = self._places[name]
-        if place.dtype not in FLOAT_TYPES + QUANTISED_TYPES:
-            raise ModelError(f"the tensor {name} is {place.dtype}; safetensors must be BF16, F16 or F32")
+        if place.dtype not in (dtypes or FLOAT_TYPES + QUANTISED_TYPES):
+            wanted = dtypes[0] if dtypes else "BF16, F16 or F32"
+            raise ModelError(f"the tensor {name} is {place.dtype}; safetensors must be {wanted}")
         return place

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from warmstate.kernels.cpu.runtime.activations import IDENTITY, Function, activate, gated
 from warmstate.kernels.cpu.runtime.host import BYTE_ROWS, FLOAT_ROWS, HOST
 from warmstate.kernels.cpu.runtime.program import Buffer
 from warmstate.kernels.cpu.runtime.simd import (
@@ -21,7 +22,6 @@ from warmstate.kernels.cpu.runtime.simd import (
     longs,
     maximum,
     nearest,
-    silu,
     splat,
     store,
     store_int8,
@@ -44,10 +44,11 @@ FLOAT_ROWS_READ = tuple(
 
 
 class PackArgs(NamedTuple):
-    """Packs scale * x, or scale * silu(x) * up."""
+    """Packs scale * function(x), times up if there is one."""
 
     x: Buffer
     up: int  # rows laid out as those of x, or 0
+    function: Function
     scale: float
     sources: int  # for each row of each tile, its row of x, or -1. With 0, rows go in order
     depth: int  # the width with its padding
@@ -69,10 +70,13 @@ class PackBytesArgs(NamedTuple):
 
 
 @inlined
-def _input(x: int, up: int, column: int, width: int, scale: Vec) -> Vec:
+def _input(args: PackArgs, x: int, up: int, column: int, scale: Vec) -> Vec:
     value = load(floats(x), column)
     if up:
-        value = silu(value) * load(floats(up), column)
+        value = gated(args.function, value, load(floats(up), column))
+    elif args.function.kind != IDENTITY:
+        value = activate(args.function, value)
+    width = args.x.width
     value = value * scale
     return value if column + 16 <= width else keep_first(value, width - column, 0.0)
 
@@ -103,7 +107,7 @@ def pack_floats(args: PackArgs, task: int, scratch: int) -> None:
         x = args.x.address + offset
         up = args.up + offset if args.up else 0
         for piece in pieces:
-            store(out, 16 * (piece * FLOAT_ROWS + tile_row), _input(x, up, 16 * piece, args.x.width, factor))
+            store(out, 16 * (piece * FLOAT_ROWS + tile_row), _input(args, x, up, 16 * piece, factor))
     # The product also reads some unused rows, where stale bytes could be slow denormals.
     for tile_row in range(used, FLOAT_ROWS_READ[used] if used else 0):
         for piece in pieces:
@@ -126,8 +130,8 @@ def pack_bytes(args: PackBytesArgs, task: int, scratch: int) -> None:
         x = rows.x.address + offset
         up = rows.up + offset if rows.up else 0
         for group in _part_of(rows, task, groups):
-            low = _input(x, up, GROUP * group, rows.x.width, factor)
-            high = _input(x, up, GROUP * group + 16, rows.x.width, factor)
+            low = _input(rows, x, up, GROUP * group, factor)
+            high = _input(rows, x, up, GROUP * group + 16, factor)
             peak = max(largest(maximum(absolute(low), absolute(high))), np.float32(1e-20))
             scale = peak / np.float32(127)
             inverse = splat(np.float32(127) / peak)

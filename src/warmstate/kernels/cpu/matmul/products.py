@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from warmstate.kernels.activation import IDENTITY, Activation
 from warmstate.kernels.cpu.matmul.byte_weights import code_offset
 from warmstate.kernels.cpu.matmul.inputs import (
     ROUNDED_BYTES,
@@ -16,11 +17,13 @@ from warmstate.kernels.cpu.matmul.inputs import (
     pack_floats,
 )
 from warmstate.kernels.cpu.matmul.multiply import MatmulArgs, RowGroup, matmul
+from warmstate.kernels.cpu.runtime.activations import function_of
 from warmstate.kernels.cpu.runtime.host import BYTE_ROWS, FLOAT_ROWS
 from warmstate.kernels.cpu.runtime.program import Buffer, Program
 from warmstate.kernels.cpu.weights.compact import INPUT_SCALE
 from warmstate.kernels.cpu.weights.formats import BLOCK, FORMATS, GROUP, PANEL, WEAVE
 from warmstate.kernels.cpu.weights.store import Packed
+from warmstate.kernels.ops import Mlp
 
 TASK_WEIGHT_BYTES = 512 << 10  # long enough for the prefetchers to get going
 MIN_TASKS_PER_THREAD = 4
@@ -104,14 +107,29 @@ class Products:
         add: bool,
         tiling: Tiling | None = None,
         independent: bool = False,
+        activation: Activation = IDENTITY,
     ) -> None:
-        """out = or += weight(scale * x), with silu(x) * up in place of x if there is an `up`.
+        """out = or += weight(scale * activation(x) * up), where `up` may be absent.
 
         If `independent`, the rows are packed beside the stage before.
         """
         tiling = tiling or self._in_order(x.rows, weight)
-        tiles = self._pack(x, up, scale, weight, tiling, independent)
+        tiles = self._pack(x, up, scale, weight, tiling, independent, activation)
         self._multiply(tiles, weight, tiling, out, add, independent=False)
+
+    def project_down(
+        self,
+        out: Buffer,
+        hidden: Sequence[Buffer],
+        mlp: Mlp,
+        scale: float,
+        add: bool,
+        tiling: Tiling | None = None,
+        independent: bool = False,
+    ) -> None:
+        """The second half of an MLP. `hidden` is what its `inputs` gave."""
+        up = None if mlp.up is None else hidden[1]
+        self.project_into(out, hidden[0], up, mlp.down, scale, add, tiling, independent, mlp.activation)
 
     def _in_order(self, rows: int, weight: Packed) -> Tiling:
         """One group, or several if the matrix is too narrow to give every thread its share of tasks."""
@@ -131,7 +149,14 @@ class Products:
         return self._tilings[key]
 
     def _pack(
-        self, x: Buffer, up: Buffer | None, scale: float, weight: Packed, tiling: Tiling, independent: bool
+        self,
+        x: Buffer,
+        up: Buffer | None,
+        scale: float,
+        weight: Packed,
+        tiling: Tiling,
+        independent: bool,
+        activation: Activation = IDENTITY,
     ) -> Tiles:
         if x.rows == 1:  # one tile serves all experts
             tiling = tiling._replace(tiles=1, out_rows=1, sources=0)
@@ -144,6 +169,7 @@ class Products:
         args = PackArgs(
             x=x,
             up=up.address if up else 0,
+            function=function_of(activation),
             scale=scale * form.scale,
             sources=tiling.sources,
             depth=depth,

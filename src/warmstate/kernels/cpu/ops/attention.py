@@ -6,6 +6,9 @@ serves prefill and decode, so a query's result does not depend on the queries be
 Where queries are too few to keep all threads busy, the keys are shared out instead, in three passes: the
 first scores them, the second weighs the values, and the third adds the blocks up in their order. Every number
 is the one that a single pass would have had.
+
+A sliding window hides the earlier keys, whose weights are then exactly zero. A query whose keys were picked
+by an indexer is a task of its own, with their list for a page table.
 """
 
 from collections.abc import Callable
@@ -18,15 +21,18 @@ from warmstate.kernels.cpu.ops.key_blocks import (
     KEYS,
     VALUE_PANEL_BYTES,
     Keys,
+    WindowKeys,
     gather_keys,
     gather_values,
+    key_panel_bytes,
     list_wishes,
     locate,
+    locate_in_window,
     prefetch_rows,
 )
 from warmstate.kernels.cpu.runtime.host import FLOAT_ROWS
 from warmstate.kernels.cpu.runtime.pools import KvLayer
-from warmstate.kernels.cpu.runtime.program import Buffer, row_of
+from warmstate.kernels.cpu.runtime.program import NO_BUFFER, Buffer, row_of
 from warmstate.kernels.cpu.runtime.simd import (
     Pointer,
     Vec,
@@ -48,7 +54,7 @@ from warmstate.kernels.cpu.runtime.simd import (
 from warmstate.kernels.cpu.runtime.struct_access import read
 from warmstate.kernels.cpu.weights.formats import BLOCK, PANEL
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 MAX_QUERIES = 180 // FLOAT_ROWS * FLOAT_ROWS  # in one task: whole tiles
 MAX_SHARED_QUERIES = 16  # of a task that takes only some of the keys
 SUM_STRIDE = MAX_HEAD_DIM + 16
@@ -62,7 +68,6 @@ WHOLE = SCORE | WEIGH
 ADDED_AT = KEYS  # after the scores: what the block adds to the denominator, in 16 parts
 RESCALE_AT = ADDED_AT + 16
 SUMS_AT = RESCALE_AT + 16
-RECORD_FLOATS = SUMS_AT + MAX_HEAD_DIM
 
 # Offsets in a thread's scratch memory.
 QUERIES = 0  # scaled, and packed in tiles
@@ -71,7 +76,7 @@ KEY_PANELS = SUMS + 4 * MAX_QUERIES * SUM_STRIDE
 VALUE_PANELS = KEY_PANELS + 4 * KEYS * (MAX_HEAD_DIM + 32)
 DENOMINATORS = VALUE_PANELS + VALUE_PANEL_BYTES * MAX_HEAD_DIM // 16  # each query's, in 16 parts
 RECORDS = DENOMINATORS + 64 * MAX_QUERIES  # of one tile of queries
-WEIGHTS = RECORDS + 4 * FLOAT_ROWS * RECORD_FLOATS  # the scores' exponentials, packed as a tile
+WEIGHTS = RECORDS + 4 * FLOAT_ROWS * SUMS_AT  # the scores' exponentials, packed as a tile
 ZEROS = WEIGHTS + 4 * FLOAT_ROWS * KEYS  # stands for keys and values past the end
 ADDRESSES = ZEROS + 4 * MAX_HEAD_DIM  # of the keys and values of this block and the next
 KEY_WISHES = ADDRESSES + 32 * KEYS
@@ -92,6 +97,17 @@ class AttentionTask(NamedTuple):
     part: int  # a sequence's parts are consecutive tasks
     parts: int
     first_record: int
+    is_picked: bool  # then `first_position` is its place among its picks
+    # For a window: the sequence's first token in this step, and the slot whose ring has those before it.
+    start: int
+    slot: int
+
+
+class Window(NamedTuple):
+    size: int = 0
+    rings: int = 0  # the layer's, in the first slot
+    slot_bytes: int = 0
+    keys: Buffer = NO_BUFFER  # the step's own
 
 
 class AttendArgs(NamedTuple):
@@ -101,6 +117,9 @@ class AttendArgs(NamedTuple):
     head_dim: int
     scale: float
     tasks: int  # [AttentionTask]
+    sinks: int = 0  # a float for each head
+    picks: Buffer = NO_BUFFER  # for each row, indices in the pool
+    window: Window = Window()
     passes: int = WHOLE
     records: int = 0  # [block][query], for each sequence and KV head
     maxima: int = 0  # [task][MAX_SHARED_QUERIES]: the highest scores among its own keys
@@ -115,7 +134,25 @@ def _head_of(buffer: Buffer, work: AttentionTask, query: int, head_dim: int) -> 
 
 @inlined
 def _record_of(args: AttendArgs, work: AttentionTask, block: int, query: int) -> int:
-    return args.records + 4 * RECORD_FLOATS * (work.first_record + block * work.tokens * work.heads + query)
+    earlier_blocks = block - _first_block(args, work.first_position)
+    number = work.first_record + earlier_blocks * work.tokens * work.heads + query
+    return args.records + 4 * record_floats(args.head_dim) * number  # type: ignore[no-any-return]
+
+
+@inlined
+def record_floats(head_dim: int) -> int:
+    return SUMS_AT + (head_dim + 63) // 64 * 64
+
+
+@inlined
+def _first_block(args: AttendArgs, position: int) -> int:
+    return max(0, position + 1 - args.window.size) // KEYS if args.window.size else 0
+
+
+@inlined
+def _first_denominator(args: AttendArgs) -> Vec:
+    """A sink is the first score, and so the highest yet."""
+    return keep_first(splat(1.0), 1 if args.sinks else 0, 0.0)
 
 
 @inlined
@@ -123,18 +160,25 @@ def _blocks_up_to(position: int) -> int:
     return position // KEYS + 1
 
 
+@inlined
+def pack_query(source: Pointer, query: int, head_dim: int, scale: float, scratch: int) -> None:
+    tile = scratch + QUERIES + 4 * (query // FLOAT_ROWS * FLOAT_ROWS * head_dim)
+    packed = floats(tile + 4 * (query % FLOAT_ROWS * 16))
+    for i in range(0, head_dim, 16):
+        store(packed, i * FLOAT_ROWS, load(source, i) * splat(scale))
+
+
 @helper
 def _begin(args: AttendArgs, work: AttentionTask, task: int, scratch: int) -> None:
     head_dim = args.head_dim
     for query in range(work.tokens * work.heads):
-        source = _head_of(args.q, work, query, head_dim)
-        tile = scratch + QUERIES + 4 * (query // FLOAT_ROWS * FLOAT_ROWS * head_dim)
-        packed = floats(tile + 4 * (query % FLOAT_ROWS * 16))
+        pack_query(_head_of(args.q, work, query, head_dim), query, head_dim, args.scale, scratch)
         for i in range(0, head_dim, 16):
-            store(packed, i * FLOAT_ROWS, load(source, i) * splat(args.scale))
             store(floats(scratch + SUMS), query * SUM_STRIDE + i, splat(0.0))
-        store(floats(scratch + DENOMINATORS), 16 * query, splat(0.0))
+        store(floats(scratch + DENOMINATORS), 16 * query, _first_denominator(args))
         highest = np.float32(LOWEST)
+        if args.sinks:
+            highest = floats(args.sinks)[work.kv_head * work.heads + query % work.heads]
         if args.passes == WEIGH:
             for earlier in range(task - work.part, task):
                 highest = max(highest, floats(args.maxima)[earlier * MAX_SHARED_QUERIES + query])
@@ -144,8 +188,10 @@ def _begin(args: AttendArgs, work: AttentionTask, task: int, scratch: int) -> No
 
 
 @inlined
-def _highest(scores: Pointer, visible: int) -> Vec:
-    """Also hides the keys that come after the query."""
+def _highest(scores: Pointer, hidden: int, visible: int) -> Vec:
+    """Also hides the keys outside [hidden, visible): those before the window, and those after the query."""
+    for i in range(min(hidden, KEYS)):
+        scores[i] = -np.inf
     if visible < KEYS:
         for i in range(0, KEYS, 16):
             store(scores, i, keep_first(load(scores, i), visible - i, -np.inf))
@@ -178,10 +224,11 @@ def _merge(args: AttendArgs, work: AttentionTask, scratch: int) -> None:
     for strip in range(all_strips * work.part // work.parts, all_strips * (work.part + 1) // work.parts):
         query = strip // strips
         start = strip % strips * 64
-        denominator = splat(0.0)
+        denominator = _first_denominator(args)
         for i in range(0, 64, 16):
             store(sums, i, splat(0.0))
-        for block in range(_blocks_up_to(work.first_position + query // work.heads)):
+        position = work.first_position + query // work.heads
+        for block in range(_first_block(args, position), _blocks_up_to(position)):
             record = floats(_record_of(args, work, block, query))
             rescale = load(record, RESCALE_AT)
             denominator = fma(denominator, rescale, load(record, ADDED_AT))
@@ -209,8 +256,40 @@ def _end(args: AttendArgs, work: AttentionTask, task: int, scratch: int) -> None
             _write_mean(_head_of(args.out, work, query, args.head_dim), sums, args.head_dim, denominator)
 
 
+@helper
+def _locate_block(args: AttendArgs, work: AttentionTask, block: int, scratch: int) -> int:
+    """Lists where its keys and values are, and returns the list."""
+    addresses = scratch + ADDRESSES + 16 * KEYS * (block % 2)
+    row_bytes = args.head_dim * args.kv.value_bytes
+    stop = work.first_position + work.tokens
+    window = args.window
+    if window.size:
+        first_row = work.first_row + work.start - work.first_position
+        in_window = WindowKeys(
+            ring=window.rings + work.slot * window.slot_bytes + 2 * work.kv_head * window.size * row_bytes,
+            window=window.size,
+            row_bytes=row_bytes,
+            start=work.start,
+            fresh=window.keys.address + 4 * first_row * window.keys.stride + 2 * work.kv_head * row_bytes,
+            fresh_stride_bytes=4 * window.keys.stride,
+            stop=stop,
+        )
+        locate_in_window(addresses, in_window, block * KEYS, scratch + ZEROS)
+        return addresses
+    keys = Keys(
+        kv=args.kv,
+        head_offset=2 * work.kv_head * args.kv.extent_tokens * row_bytes,
+        row_bytes=row_bytes,
+        pages=args.picks.address + 4 * work.first_row * args.picks.stride if work.is_picked else work.pages,
+        page_size=1 if work.is_picked else args.kv.page_size,
+        stop=stop,
+    )
+    locate(addresses, keys, block * KEYS, scratch + ZEROS)
+    return addresses
+
+
 @inlined
-def _bring_block(args: AttendArgs, keys: Keys, block: int, queries: int, scratch: int) -> int:
+def _bring_block(args: AttendArgs, work: AttentionTask, block: int, queries: int, scratch: int) -> int:
     """Gathers a block, and asks for the next: at once, or through the products if those will fetch it.
 
     Returns the list of its values' addresses if they are to be read where they lie, and otherwise 0.
@@ -218,25 +297,20 @@ def _bring_block(args: AttendArgs, keys: Keys, block: int, queries: int, scratch
     is_fetched = 0 < queries % FLOAT_ROWS <= WISHING_ROWS
     is_scattered = queries <= MAX_SHARED_QUERIES and args.kv.value_bytes == 2
     here = scratch + ADDRESSES + 16 * KEYS * (block % 2)
-    upcoming = scratch + ADDRESSES + 16 * KEYS * ((block + 1) % 2)
-    locate(upcoming, keys, (block + 1) * KEYS, scratch + ZEROS)
+    upcoming = _locate_block(args, work, block + 1, scratch)
+    row_bytes = args.head_dim * args.kv.value_bytes
     if args.passes & SCORE:
-        gather_keys(scratch + KEY_PANELS, here, keys.row_bytes, _key_panel_bytes(keys))
-        list_wishes(scratch + KEY_WISHES, args.head_dim, upcoming, keys.row_bytes)
+        gather_keys(scratch + KEY_PANELS, here, row_bytes)
+        list_wishes(scratch + KEY_WISHES, args.head_dim, upcoming, row_bytes)
         if not is_fetched:
-            prefetch_rows(upcoming, keys.row_bytes)
+            prefetch_rows(upcoming, row_bytes)
     if args.passes & WEIGH:
         if not is_scattered:
             gather_values(scratch + VALUE_PANELS, here + 8 * KEYS, args.head_dim, args.kv.value_bytes)
-        list_wishes(scratch + VALUE_WISHES, args.head_dim, upcoming + 8 * KEYS, keys.row_bytes)
+        list_wishes(scratch + VALUE_WISHES, args.head_dim, upcoming + 8 * KEYS, row_bytes)
         if not is_fetched:
-            prefetch_rows(upcoming + 8 * KEYS, keys.row_bytes)
+            prefetch_rows(upcoming + 8 * KEYS, row_bytes)
     return here + 8 * KEYS if is_scattered else 0
-
-
-@inlined
-def _key_panel_bytes(keys: Keys) -> int:
-    return 16 * ((keys.row_bytes + 63) // 64 * 64) + 64
 
 
 def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
@@ -249,32 +323,34 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
         is_whole = args.passes == WHOLE
         queries = work.tokens * work.heads
         stop = work.first_position + work.tokens
-        row_bytes = head_dim * args.kv.value_bytes
-        head_offset = 2 * work.kv_head * args.kv.extent_tokens * row_bytes
-        keys = Keys(kv=args.kv, head_offset=head_offset, row_bytes=row_bytes, pages=work.pages, stop=stop)
-        blocks = _blocks_up_to(stop - 1)
-        first_block = blocks * work.part // work.parts
+        record_stride = SUMS_AT if is_whole else record_floats(head_dim)
+        lowest = _first_block(args, work.first_position)
+        blocks = _blocks_up_to(stop - 1) - lowest
+        first_block = lowest + blocks * work.part // work.parts
 
         _begin(args, work, task, scratch)
-        locate(scratch + ADDRESSES + 16 * KEYS * (first_block % 2), keys, first_block * KEYS, scratch + ZEROS)
-        for block in range(first_block, blocks * (work.part + 1) // work.parts):
+        _locate_block(args, work, first_block, scratch)
+        for block in range(first_block, lowest + blocks * (work.part + 1) // work.parts):
             start = block * KEYS
-            scattered = _bring_block(args, keys, block, queries, scratch)
-            all_visible = work.first_position + 1 >= start + KEYS
+            scattered = _bring_block(args, work, block, queries, scratch)
+            is_in_window = not args.window.size or start >= stop - args.window.size
+            all_visible = work.first_position + 1 >= start + KEYS and is_in_window
             for query in range(0, queries, FLOAT_ROWS):
                 rows = min(FLOAT_ROWS, queries - query)
                 if work.first_position + (query + rows - 1) // work.heads < start:
                     continue  # the block comes after every query of this tile
+                if block < _first_block(args, work.first_position + query // work.heads):
+                    continue  # or before the window of each
                 records = scratch + RECORDS if is_whole else _record_of(args, work, block, query)
                 if args.passes & SCORE:
                     scores = Operands(
                         weights=scratch + KEY_PANELS,
-                        panel_bytes=_key_panel_bytes(keys),
+                        panel_bytes=key_panel_bytes(head_dim * args.kv.value_bytes),
                         tile=scratch + QUERIES + 4 * query * head_dim,
                         rows=rows,
                         depth=head_dim,
                         out=records,
-                        out_stride=RECORD_FLOATS,
+                        out_stride=record_stride,
                         keep=0,
                         wishes=scratch + KEY_WISHES,
                         first_panel=0,
@@ -283,11 +359,13 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                     multiply_block(key_format, False, scores)
                 for row in range(rows):
                     visible = KEYS
+                    hidden = 0
                     if not all_visible:
                         visible = work.first_position + (query + row) // work.heads + 1 - start
-                    record = floats(records + 4 * row * RECORD_FLOATS)
+                        hidden = visible - args.window.size if args.window.size else 0
+                    record = floats(records + 4 * row * record_stride)
                     old_max = floats(scratch + MAXIMA)[query + row]
-                    new_max = max(old_max, _highest(record, visible))
+                    new_max = max(old_max, _highest(record, hidden, visible))
                     floats(scratch + MAXIMA)[query + row] = new_max
                     if args.passes & WEIGH:
                         _weigh(scratch, record, row, query + row, old_max, new_max)
@@ -300,7 +378,7 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                         rows=rows,
                         depth=KEYS,
                         out=own_sums if is_whole else records + 4 * (SUMS_AT + i),
-                        out_stride=SUM_STRIDE if is_whole else RECORD_FLOATS,
+                        out_stride=SUM_STRIDE if is_whole else record_stride,
                         keep=scratch + RESCALES if is_whole else 0,
                         wishes=scratch + VALUE_WISHES + 8 * i,
                         first_panel=0,

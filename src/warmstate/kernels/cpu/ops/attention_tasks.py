@@ -11,12 +11,12 @@ from warmstate.kernels.cpu.ops.attention import (
     MAX_QUERIES,
     MAX_SHARED_QUERIES,
     MERGE,
-    RECORD_FLOATS,
     SCORE,
     WEIGH,
     AttendArgs,
     AttentionTask,
     attend,
+    record_floats,
 )
 from warmstate.kernels.cpu.ops.key_blocks import KEYS
 from warmstate.kernels.cpu.runtime.program import Program
@@ -39,7 +39,6 @@ class AttentionTasks:
         self._cut = cut
         self._table = new_table(AttentionTask, cut.tasks)
         self.address = self._table.ctypes.data
-        self._page_tables: list[NDArray[np.int32]] = []  # kept alive, since the tasks point to them
 
     def add_stages(self, program: Program, args: AttendArgs, variant: str) -> None:
         tasks, records = self._cut
@@ -48,50 +47,79 @@ class AttentionTasks:
             return
         with program.scope():
             args = args._replace(
-                records=program.reserve(4 * RECORD_FLOATS * records),
+                records=program.reserve(4 * record_floats(args.head_dim) * records),
                 maxima=program.reserve(4 * MAX_SHARED_QUERIES * tasks),
             )
             for passes in (SCORE, WEIGH, MERGE):
                 program.add(attend, tasks, args._replace(passes=passes), variant)
 
-    def fill(self, batch: Batch, planned: list[AttentionTask]) -> None:
-        self._page_tables = [np.ascontiguousarray(sequence.pages) for sequence in batch.sequences]
+    def fill(self, planned: list[AttentionTask], page_tables: NDArray[np.int64]) -> None:
         self._table[:] = planned
-        self._table["pages"] = np.array([pages.ctypes.data for pages in self._page_tables])[
-            self._table["pages"]
-        ]
+        self._table["pages"] = page_tables[self._table["pages"]]
+
+
+class _Queries(NamedTuple):
+    """Consecutive rows of a sequence, which read the same list of keys."""
+
+    sequence: int
+    first_row: int
+    start: int  # the first one's place in that list
+    rows: int
+    slot: int
+    is_picked: bool = False
+
+    def blocks(self, window: int) -> int:
+        hidden = max(0, self.start + 1 - window) if window else 0
+        return -(-(self.start + self.rows) // KEYS) - hidden // KEYS
+
+    def task(self, skipped: int, tokens: int, kv_head: int, heads: int) -> AttentionTask:
+        first = (self.sequence, self.first_row + skipped, self.start + skipped)
+        return AttentionTask(*first, tokens, kv_head, heads, 0, 1, 0, self.is_picked, self.start, self.slot)
 
 
 def plan_attention(
     shape: AttentionShape, batch: Batch, threads: int
 ) -> tuple[AttentionCut, list[AttentionTask]]:
     """In place of its page table, a task has its sequence's number until `fill`."""
-    if not _shares_keys(shape, batch, threads):
+    runs = list(_runs(shape, batch))
+    if not _shares_keys(shape, runs, threads):
         # The longest come first, so that no thread begins one when the others are about to finish.
-        tasks = sorted(_by_queries(shape, batch, threads), key=_cost, reverse=True)
+        tasks = sorted(_by_queries(shape, runs, threads), key=_cost, reverse=True)
         return AttentionCut(len(tasks), 0), tasks
     tasks = []
     records = 0
     group = shape.heads // shape.kv_heads
-    parts = -(-2 * threads // (len(batch.sequences) * shape.kv_heads))
-    for number, sequence in enumerate(batch.sequences):
+    parts = -(-2 * threads // (len(runs) * shape.kv_heads))
+    for run in runs:
         for kv_head in range(shape.kv_heads):
-            whole = (number, sequence.first_row, sequence.start, sequence.rows, kv_head, group)
-            tasks += [AttentionTask(*whole, part, parts, records) for part in range(parts)]
-            records += -(-sequence.stop // KEYS) * sequence.rows * group
+            whole = run.task(0, run.rows, kv_head, group)
+            tasks += [whole._replace(part=part, parts=parts, first_record=records) for part in range(parts)]
+            records += run.blocks(shape.window) * run.rows * group
     # In powers of two, so that a program lasts while the context grows.
     return AttentionCut(len(tasks), 1 << records.bit_length()), tasks
 
 
-def _shares_keys(shape: AttentionShape, batch: Batch, threads: int) -> bool:
-    """Whether the queries are few, and one task for each sequence's KV head would leave threads idle."""
-    tasks = len(batch.sequences) * shape.kv_heads
-    most_queries = max(sequence.rows for sequence in batch.sequences) * shape.heads // shape.kv_heads
+def _runs(shape: AttentionShape, batch: Batch) -> Iterator[_Queries]:
+    for number, sequence in enumerate(batch.sequences):
+        slot = sequence.spans[0].source
+        dense_rows = sequence.rows
+        if indexer := shape.indexer:
+            dense_rows = min(sequence.rows, max(0, indexer.first_sparse - sequence.start))
+            for row in range(dense_rows, sequence.rows):
+                picks = indexer.budget + (sequence.start + row + 1) % indexer.group
+                yield _Queries(number, sequence.first_row + row, picks - 1, 1, slot, is_picked=True)
+        if dense_rows:
+            yield _Queries(number, sequence.first_row, sequence.start, dense_rows, slot)
+
+
+def _shares_keys(shape: AttentionShape, runs: list[_Queries], threads: int) -> bool:
+    """Whether the queries are few, and one task for each run's KV head would leave threads idle."""
+    tasks = len(runs) * shape.kv_heads
     return (
-        most_queries <= MAX_SHARED_QUERIES
-        and tasks % threads != 0
+        tasks % threads != 0
         and tasks < ENOUGH_TASKS_PER_THREAD * threads
-        and max(sequence.stop for sequence in batch.sequences) > (MIN_SHARED_BLOCKS - 1) * KEYS
+        and max(run.rows for run in runs) * shape.heads // shape.kv_heads <= MAX_SHARED_QUERIES
+        and max(run.blocks(shape.window) for run in runs) >= MIN_SHARED_BLOCKS
     )
 
 
@@ -99,21 +127,11 @@ def _cost(task: AttentionTask) -> int:
     return task.tokens * (task.first_position + task.tokens)
 
 
-def _by_queries(shape: AttentionShape, batch: Batch, threads: int) -> Iterator[AttentionTask]:
+def _by_queries(shape: AttentionShape, runs: list[_Queries], threads: int) -> Iterator[AttentionTask]:
     group = shape.heads // shape.kv_heads
-    for number, sequence in enumerate(batch.sequences):
-        fair_share = max(MAX_SHARED_QUERIES // group, -(-sequence.rows * shape.kv_heads // threads))
+    for run in runs:
+        fair_share = max(MAX_SHARED_QUERIES // group, -(-run.rows * shape.kv_heads // threads))
         task_tokens = max(1, min(MAX_QUERIES // group, fair_share))
-        for start in range(0, sequence.rows, task_tokens):
+        for skipped in range(0, run.rows, task_tokens):
             for kv_head in range(shape.kv_heads):
-                yield AttentionTask(
-                    pages=number,
-                    first_row=sequence.first_row + start,
-                    first_position=sequence.start + start,
-                    tokens=min(task_tokens, sequence.rows - start),
-                    kv_head=kv_head,
-                    heads=group,
-                    part=0,
-                    parts=1,
-                    first_record=0,
-                )
+                yield run.task(skipped, min(task_tokens, run.rows - skipped), kv_head, group)

@@ -4,14 +4,22 @@ A *pair* is a row with one of its chosen experts, numbered row * top_k + rank. I
 experts' outputs, which are sorted by expert.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from warmstate.kernels.cpu.matmul.multiply import RowGroup
 from warmstate.kernels.cpu.matmul.products import Products, Tiling, tile_rows_of
-from warmstate.kernels.cpu.ops.rowwise import AddGatedArgs, add_gated, row_tasks, task_rows
-from warmstate.kernels.cpu.runtime.program import Buffer, Program, row_of
+from warmstate.kernels.cpu.ops.rowwise import (
+    AddBiasArgs,
+    AddGatedArgs,
+    add_bias,
+    add_gated,
+    row_tasks,
+    task_rows,
+)
+from warmstate.kernels.cpu.runtime.program import Buffer, Program, address_of, row_of
 from warmstate.kernels.cpu.runtime.simd import (
     Pointer,
     exp,
@@ -23,11 +31,13 @@ from warmstate.kernels.cpu.runtime.simd import (
     load,
     longs,
     maximum,
+    sigmoid,
     splat,
     store,
 )
 from warmstate.kernels.cpu.runtime.struct_access import write
 from warmstate.kernels.cpu.runtime.structs import encoding_of
+from warmstate.kernels.matrix import Floats
 from warmstate.kernels.ops import Experts
 
 
@@ -35,9 +45,12 @@ class ChooseArgs(NamedTuple):
     scores: Buffer
     experts: int
     top_k: int
-    normalise: bool  # the softmax is over the chosen experts, not over all
+    normalise: bool  # `ops.Experts` describes this and the last three
     chosen: int  # out: each pair's expert
     weights: int  # out: each pair's weight
+    choice_bias: int = 0
+    sum_offset: float = 0.0
+    scales: int = 0
 
 
 @inlined
@@ -54,11 +67,35 @@ def _floor(score: Pointer, experts: int, top_k: int) -> np.float32:
     return floor
 
 
+@inlined
+def _softmax_weights(args: ChooseArgs, score: Pointer, best: Pointer, weight: Pointer) -> None:
+    peak = score[best[0]]
+    denominator = np.float32(0)
+    for i in range(args.top_k if args.normalise else args.experts):
+        expert = best[i] if args.normalise else i
+        denominator += first(exp(splat(score[expert] - peak)))
+    for i in range(args.top_k):
+        weight[i] = first(exp(splat(score[best[i]] - peak))) / denominator
+
+
+@inlined
+def _sigmoid_weights(args: ChooseArgs, score: Pointer, best: Pointer, weight: Pointer) -> None:
+    denominator = np.float32(args.sum_offset)
+    for i in range(args.top_k):
+        weight[i] = first(sigmoid(splat(score[best[i]])))
+        denominator += weight[i]
+    for i in range(args.top_k if args.normalise else 0):
+        weight[i] /= denominator
+
+
 def choose(args: ChooseArgs, task: int, scratch: int) -> None:
-    """Each row's best experts, best first and the lower number on a tie, with their softmax weights."""
+    """Each row's best experts, best first and the lower number on a tie, with their weights."""
     top_k = args.top_k
     for row in task_rows(task, args.scores.rows):
-        score = row_of(args.scores, row)
+        given = row_of(args.scores, row)
+        score = floats(scratch) if args.choice_bias else given
+        for i in range(0, args.experts if args.choice_bias else 0, 16):
+            store(score, i, sigmoid(load(given, i)) + load(floats(args.choice_bias), i))
         best = longs(args.chosen + 8 * row * top_k)
         weight = floats(args.weights + 4 * row * top_k)
         floor = _floor(score, args.experts, top_k)
@@ -74,13 +111,12 @@ def choose(args: ChooseArgs, task: int, scratch: int) -> None:
                 rank -= 1
             if rank < top_k:
                 best[rank] = expert
-        peak = score[best[0]]
-        denominator = np.float32(0)
-        for i in range(top_k if args.normalise else args.experts):
-            expert = best[i] if args.normalise else i
-            denominator += first(exp(splat(score[expert] - peak)))
-        for i in range(top_k):
-            weight[i] = first(exp(splat(score[best[i]] - peak))) / denominator
+        if args.choice_bias:
+            _sigmoid_weights(args, given, best, weight)
+        else:
+            _softmax_weights(args, given, best, weight)
+        for i in range(top_k if args.scales else 0):
+            weight[i] *= floats(args.scales)[best[i]]
 
 
 class SortPairsArgs(NamedTuple):
@@ -156,10 +192,26 @@ def combine(args: CombineArgs, task: int, scratch: int) -> None:
                 store(target, column, fma(load(source, column), weight, load(target, column)))
 
 
+class AddExpertBiasArgs(NamedTuple):
+    x: Buffer  # by place
+    bias: int  # [expert][x.width]
+    chosen: int
+    places: int
+
+
+def add_expert_bias(args: AddExpertBiasArgs, task: int, scratch: int) -> None:
+    for pair in task_rows(task, args.x.rows):
+        target = row_of(args.x, longs(args.places)[pair])
+        bias = floats(args.bias + 4 * longs(args.chosen)[pair] * args.x.width)
+        for column in range(0, args.x.width, 16):
+            store(target, column, load(target, column) + load(bias, column))
+
+
 class Routing:
     """Adds the stages that send each row to its experts, and that add their outputs up."""
 
-    def __init__(self, program: Program, scores: Buffer, top_k: int, normalise: bool) -> None:
+    def __init__(self, program: Program, scores: Buffer, experts: Experts) -> None:
+        top_k = experts.top_k
         self._program = program
         self._experts = scores.width
         self._top_k = top_k
@@ -171,11 +223,23 @@ class Routing:
             scores=scores,
             experts=self._experts,
             top_k=top_k,
-            normalise=normalise,
+            normalise=experts.normalise,
             chosen=self._chosen,
             weights=self._weights,
+            choice_bias=address_of(experts.choice_bias),
+            sum_offset=experts.sum_offset,
+            scales=address_of(experts.scales),
         )
+        if experts.router_bias is not None:
+            program.add(
+                add_bias, row_tasks(scores.rows), AddBiasArgs(scores, address_of(experts.router_bias))
+            )
         program.add(choose, row_tasks(scores.rows), args)
+
+    def add_biases(self, outputs: Sequence[Buffer], biases: Sequence[Floats]) -> None:
+        for number, (x, bias) in enumerate(zip(outputs, biases, strict=True)):
+            args = AddExpertBiasArgs(x, address_of(bias), self._chosen, self._places)
+            self._program.add(add_expert_bias, row_tasks(x.rows), args, independent=number > 0)
 
     def combine(self, total: Buffer, outputs: Buffer) -> None:
         args = CombineArgs(
@@ -208,36 +272,39 @@ class Routing:
 
 
 def add_experts(
-    program: Program, products: Products, total: Buffer, x: Buffer, experts: Experts, scale: float
+    program: Program,
+    products: Products,
+    total: Buffer,
+    x: Buffer,
+    routed_by: Buffer,
+    experts: Experts,
+    scale: float,
 ) -> None:
     """The shared expert's stages run beside those of the others that have too few tasks."""
     routed, shared = experts.routed, experts.shared
     gates = [experts.shared_gate] if experts.shared_gate else []
-    shared_inputs = [shared.gate, shared.up] if shared else []
-    scores, *projected = products.project(x, [experts.router, *gates, *shared_inputs])
-    routing = Routing(program, scores, experts.top_k, experts.normalise)
+    shared_inputs = shared.inputs if shared else []
+    scores, *projected = products.project(routed_by, [experts.router, *gates, *shared_inputs])
+    routing = Routing(program, scores, experts)
     # Float and quantised weights have tiles of different heights, and each height needs its own sort.
     by_row = {}
     by_place = {}
-    for tile_rows in {tile_rows_of(weight) for weight in (routed.gate, routed.up, routed.down)}:
+    for tile_rows in {tile_rows_of(weight) for weight in (*routed.inputs, routed.down)}:
         by_row[tile_rows], by_place[tile_rows] = routing.sort(tile_rows)
-    weights = [routed.gate, routed.up]
-    hidden, up = products.project(x, weights, [by_row[tile_rows_of(weight)] for weight in weights])
+    hidden = products.project(x, routed.inputs, [by_row[tile_rows_of(weight)] for weight in routed.inputs])
+    if experts.biases:
+        routing.add_biases(hidden, experts.biases[:2])
     gated = None
     if shared and gates:
-        gate, shared_hidden, shared_up = projected
-        gated = AddGatedArgs(x=program.buffer(x.rows, total.width), gates=gate, out=total)
-        products.project_into(
-            gated.x, shared_hidden, shared_up, shared.down, scale, add=False, independent=True
-        )
-    outputs = program.buffer(hidden.rows, total.width)
+        gated = AddGatedArgs(x=program.buffer(x.rows, total.width), gates=projected[0], out=total)
+        products.project_down(gated.x, projected[1:], shared, scale, add=False, independent=True)
+    outputs = program.buffer(hidden[0].rows, total.width)
     tiling = by_place[tile_rows_of(routed.down)]
-    products.project_into(
-        outputs, hidden, up, routed.down, scale, add=False, tiling=tiling, independent=bool(gated)
-    )
+    products.project_down(outputs, hidden, routed, scale, add=False, tiling=tiling, independent=bool(gated))
+    if experts.biases:
+        routing.add_biases([outputs], experts.biases[2:])
     routing.combine(total, outputs)
     if gated:
         program.add(add_gated, row_tasks(total.rows), gated)
     elif shared:
-        shared_hidden, shared_up = projected
-        products.project_into(total, shared_hidden, shared_up, shared.down, scale, add=True)
+        products.project_down(total, projected, shared, scale, add=True)

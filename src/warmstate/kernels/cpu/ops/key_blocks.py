@@ -40,6 +40,7 @@ class Keys(NamedTuple):
     head_offset: int  # in an extent
     row_bytes: int
     pages: int
+    page_size: int
     stop: int
 
 
@@ -51,14 +52,14 @@ def locate(addresses: int, keys: Keys, start: int, zeros: int) -> None:
     """
     kv = keys.kv
     head = kv.address + keys.head_offset
-    page = start // kv.page_size
-    place = start % kv.page_size
+    page = start // keys.page_size
+    place = start % keys.page_size
     extent = 0
     for key in range(KEYS):
         if start + key < keys.stop:
-            index = ints(keys.pages)[page] * kv.page_size + place
+            index = ints(keys.pages)[page] * keys.page_size + place
             place += 1
-            if place == kv.page_size:
+            if place == keys.page_size:
                 page += 1
                 place = 0
             if not 0 <= index - extent * kv.extent_tokens < kv.extent_tokens:  # division is slow
@@ -69,6 +70,42 @@ def locate(addresses: int, keys: Keys, start: int, zeros: int) -> None:
         else:
             longs(addresses)[key] = zeros
             longs(addresses)[KEYS + key] = zeros
+
+
+class WindowKeys(NamedTuple):
+    """The keys that one task reads in a sliding window. See rings.py."""
+
+    ring: int  # the head's
+    window: int
+    row_bytes: int
+    start: int  # the first that is not in the ring, but among the step's own
+    fresh: int  # where that one is
+    fresh_stride_bytes: int
+    stop: int
+
+
+@helper
+def locate_in_window(addresses: int, keys: WindowKeys, start: int, zeros: int) -> None:
+    """As `locate` does."""
+    place = start % keys.window
+    for key in range(KEYS):
+        token = start + key
+        address = zeros
+        to_value = 0
+        if keys.start <= token < keys.stop:
+            address = keys.fresh + (token - keys.start) * keys.fresh_stride_bytes
+            to_value = keys.row_bytes
+        elif keys.start - keys.window < token < keys.start:
+            address = keys.ring + place * keys.row_bytes
+            to_value = keys.window * keys.row_bytes
+        longs(addresses)[key] = address
+        longs(addresses)[KEYS + key] = address + to_value
+        place = place + 1 if place + 1 < keys.window else 0
+
+
+@inlined
+def key_panel_bytes(row_bytes: int) -> int:
+    return 16 * ((row_bytes + 63) // 64 * 64) + 64
 
 
 @inlined
@@ -123,8 +160,9 @@ def _transposed(b: Builder, square: list[Value]) -> list[Value]:
 
 
 @inlined
-def gather_keys(target: int, addresses: int, row_bytes: int, panel_bytes: int) -> None:
+def gather_keys(target: int, addresses: int, row_bytes: int) -> None:
     """Transposed, the keys have the layout of packed weights."""
+    panel_bytes = key_panel_bytes(row_bytes)
     for panel in range(KEYS // 16):
         for line in range(0, row_bytes, 64):
             _transpose(addresses + 128 * panel, line, target + panel * panel_bytes + 16 * line)

@@ -18,7 +18,7 @@ from warmstate.kernels.cpu.runtime.simd import (
 
 
 @inlined
-def _rotate(head: Pointer, angles: Pointer, pairs: int) -> None:
+def rotate(head: Pointer, angles: Pointer, pairs: int) -> None:
     for i in range(pairs):
         x = head[i]
         y = head[i + pairs]
@@ -29,7 +29,7 @@ def _rotate(head: Pointer, angles: Pointer, pairs: int) -> None:
 
 
 @inlined
-def _store_head(source: Pointer, target: int, head_dim: int, value_bytes: int) -> None:
+def store_head(source: Pointer, target: int, head_dim: int, value_bytes: int) -> None:
     for i in range(0, head_dim, 16):
         if value_bytes == 2:
             store_bfloat16(target + 2 * i, load(source, i))
@@ -58,7 +58,7 @@ def rotate_and_store(args: RotateAndStoreArgs, task: int, scratch: int) -> None:
     for row in task_rows(task, args.q.rows):
         angles = floats(args.angles + 8 * row * args.pairs)
         for head in range(args.heads):
-            _rotate(ahead(row_of(args.q, row), head * head_dim), angles, args.pairs)
+            rotate(ahead(row_of(args.q, row), head * head_dim), angles, args.pairs)
         index = longs(args.kv_indices)[row]
         extent = kv.address + index // kv.extent_tokens * kv.extent_bytes
         first_key = extent + index % kv.extent_tokens * row_bytes
@@ -66,6 +66,6 @@ def rotate_and_store(args: RotateAndStoreArgs, task: int, scratch: int) -> None:
             key = ahead(row_of(args.k, row), head * head_dim)
             value = ahead(row_of(args.v, row), head * head_dim)
             target = first_key + 2 * head * key_to_value
-            _rotate(key, angles, args.pairs)
-            _store_head(key, target, head_dim, kv.value_bytes)
-            _store_head(value, target + key_to_value, head_dim, kv.value_bytes)
+            rotate(key, angles, args.pairs)
+            store_head(key, target, head_dim, kv.value_bytes)
+            store_head(value, target + key_to_value, head_dim, kv.value_bytes)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from warmstate.kernels.cpu.runtime.activations import SILU, Function, gated
 from warmstate.kernels.cpu.runtime.program import Buffer, row_of
 from warmstate.kernels.cpu.runtime.simd import (
     Pointer,
@@ -14,7 +15,6 @@ from warmstate.kernels.cpu.runtime.simd import (
     load,
     longs,
     sigmoid,
-    silu,
     splat,
     store,
     total,
@@ -50,11 +50,12 @@ def inverse_rms(x: Pointer, start: int, width: int, eps: np.float32) -> Vec:
 class RmsNormArgs(NamedTuple):
     x: Buffer
     out: Buffer
-    gates: Buffer  # if it has rows, the result is multiplied by their silu
+    gates: Buffer  # if it has rows, the result is multiplied by their `function`
     group: int  # columns that are normalised together
     weight: int
     weight_length: int
     eps: float
+    function: Function = Function(SILU)
 
 
 @inlined
@@ -67,7 +68,7 @@ def norm_group(args: RmsNormArgs, row: int, start: int) -> None:
     for i in range(0, args.group, 16):
         value = load(source, start + i) * factor * load(weights, i)
         if args.gates.rows:
-            value = value * silu(load(row_of(args.gates, row), start + i))
+            value = gated(args.function, load(row_of(args.gates, row), start + i), value)
         store(target, start + i, value)
 
 
@@ -81,7 +82,7 @@ class GateArgs(NamedTuple):
     x: Buffer
     gates: Buffer
     out: Buffer
-    is_silu: bool
+    function: Function
 
 
 def gate(args: GateArgs, task: int, scratch: int) -> None:
@@ -90,9 +91,49 @@ def gate(args: GateArgs, task: int, scratch: int) -> None:
         gates = row_of(args.gates, row)
         target = row_of(args.out, row)
         for column in range(0, args.x.width, 16):
-            value = load(gates, column)
-            factor = sigmoid(value) * value if args.is_silu else sigmoid(value)
-            store(target, column, load(source, column) * factor)
+            store(target, column, gated(args.function, load(gates, column), load(source, column)))
+
+
+class AddArgs(NamedTuple):
+    x: Buffer
+    out: Buffer
+    scale: float
+
+
+def add(args: AddArgs, task: int, scratch: int) -> None:
+    """out = (out + x) * scale"""
+    for row in task_rows(task, args.out.rows):
+        source = row_of(args.x, row)
+        target = row_of(args.out, row)
+        for column in range(0, args.x.width, 16):
+            store(target, column, (load(target, column) + load(source, column)) * splat(args.scale))
+
+
+class FillArgs(NamedTuple):
+    x: Buffer  # is repeated along each row. With no rows, it stands for zeros
+    out: Buffer
+
+
+def fill(args: FillArgs, task: int, scratch: int) -> None:
+    for row in task_rows(task, args.out.rows):
+        target = row_of(args.out, row)
+        for column in range(0, args.out.width, 16):
+            value = load(row_of(args.x, row), column % args.x.width) if args.x.rows else splat(0.0)
+            store(target, column, value)
+
+
+class SoftCapArgs(NamedTuple):
+    x: Buffer
+    cap: float
+
+
+def soft_cap(args: SoftCapArgs, task: int, scratch: int) -> None:
+    cap = splat(args.cap)
+    slope = splat(2.0) / cap
+    for row in task_rows(task, args.x.rows):
+        target = row_of(args.x, row)
+        for column in range(0, args.x.width, 16):
+            store(target, column, fma(sigmoid(load(target, column) * slope), cap + cap, splat(-args.cap)))
 
 
 class AddBiasArgs(NamedTuple):

@@ -1,6 +1,6 @@
 """The memory behind KV pages and state slots.
 
-An extent of KV is [layer][kv head][K, V][token][head_dim].
+An extent of KV is [layer][kv head][K, V][token][head_dim], and then an indexer's [layer][token][head_dim].
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from warmstate.kernels.cpu.runtime.region import HUGE_PAGE_BYTES, Region, round_up
 from warmstate.kernels.matrix import Bytes
-from warmstate.kernels.ops import MemoryShape
+from warmstate.kernels.ops import MemoryShape, value_bytes
 
 MAX_SLOT_PADDING = 1.05
 
@@ -25,10 +25,11 @@ class KvLayer(NamedTuple):
     value_bytes: int
 
 
-def slot_bytes(shape: MemoryShape) -> int:
+def slot_bytes(shape: MemoryShape, kv_dtype: str) -> int:
     """Whole huge pages where that wastes little: a fresh slot then costs ten faults, not thousands."""
-    padded = round_up(shape.state_bytes, HUGE_PAGE_BYTES)
-    return padded if padded <= MAX_SLOT_PADDING * shape.state_bytes else shape.state_bytes
+    size = shape.state_layout(kv_dtype).end
+    padded = round_up(size, HUGE_PAGE_BYTES)
+    return padded if padded <= MAX_SLOT_PADDING * size else size
 
 
 class Pools:
@@ -36,39 +37,66 @@ class Pools:
         self, shape: MemoryShape, kv_dtype: str, page_size: int, extent_tokens: int, extents: int, slots: int
     ) -> None:
         self.shape = shape
+        self.value_bytes = value_bytes(kv_dtype)
         self._page_size = page_size
         self._extent_tokens = extent_tokens
-        self._value_bytes = 4 if kv_dtype == "float32" else 2
+        self._layout = shape.state_layout(kv_dtype)
         self.kv = Region(extents, extent_tokens * shape.kv_bytes_per_token(kv_dtype), huge_pages=False)
-        self.states = Region(slots, slot_bytes(shape), huge_pages=slot_bytes(shape) % HUGE_PAGE_BYTES == 0)
-        row_bytes = shape.attention.head_dim * self._value_bytes
-        self.kv_rows = self.kv.units.reshape(extents, -1, extent_tokens, row_bytes)
+        size = slot_bytes(shape, kv_dtype)
+        self.states = Region(slots, size, huge_pages=size % HUGE_PAGE_BYTES == 0)
+        layers = shape.attention_layers
+        self._layer_bytes = extent_tokens * shape.attention.kv_values * self.value_bytes
+        own, indexed = np.split(self.kv.units, [layers * self._layer_bytes], axis=1)
+        self.kv_rows = own.reshape(extents, -1, extent_tokens, shape.attention.head_dim * self.value_bytes)
+        self.index_rows = indexed.reshape(
+            extents, layers, extent_tokens, shape.index_values * self.value_bytes
+        )
 
     def kv_layer(self, layer: int) -> KvLayer:
         return KvLayer(
-            address=self.kv.address + layer * (self.kv.unit_bytes // self.shape.attention_layers),
+            address=self.kv.address + layer * self._layer_bytes,
             extent_bytes=self.kv.unit_bytes,
             extent_tokens=self._extent_tokens,
             page_size=self._page_size,
-            value_bytes=self._value_bytes,
+            value_bytes=self.value_bytes,
         )
 
+    def index_layer(self, layer: int) -> KvLayer:
+        return self.kv_layer(0)._replace(address=self.index_rows[0, layer].ctypes.data)
+
     def state_address(self, layer: int) -> int:
-        """In the first slot."""
+        """In the first slot, as are the next two."""
         return self.states.address + 4 * layer * self.shape.layer_state_floats
+
+    def history_address(self, layer: int) -> int:
+        return self.states.address + self._layout.convolutions + 4 * layer * self.shape.history_floats
+
+    def ring_address(self, layer: int) -> int:
+        return self.states.address + self._layout.windows + layer * self.shape.ring_values * self.value_bytes
+
+    def recent_tokens(self, slot: int) -> NDArray[np.int32]:
+        return self.state(slot)[self._layout.recent_tokens :].view(np.int32)
 
     def read_kv(self, indices: NDArray[np.int64]) -> Bytes:
         extents, tokens = np.divmod(indices, self._extent_tokens)
-        rows = self.kv_rows[extents, :, tokens]
-        return rows.reshape(len(indices), self.kv.unit_bytes // self._extent_tokens)
+        own, indexed = (
+            rows[extents, :, tokens].reshape(len(indices), rows.shape[1] * rows.shape[3])
+            for rows in (self.kv_rows, self.index_rows)
+        )
+        return np.concatenate([own, indexed], axis=1) if self.shape.index_values else own
 
     def write_kv(self, indices: NDArray[np.int64], data: Bytes) -> None:
         extents, tokens = np.divmod(indices, self._extent_tokens)
-        rows = data.reshape(len(indices), self.kv_rows.shape[1], self.kv_rows.shape[3])
-        self.kv_rows[extents, :, tokens] = rows
+        start = 0
+        for rows in (self.kv_rows, self.index_rows):
+            _, count, _, width = rows.shape
+            rows[extents, :, tokens] = data[:, start : start + count * width].reshape(
+                len(indices), count, width
+            )
+            start += count * width
 
     def state(self, slot: int) -> Bytes:
-        state: Bytes = self.states.units[slot, : self.shape.state_bytes]
+        state: Bytes = self.states.units[slot, : self._layout.end]
         return state
 
     def release_all(self) -> None:

@@ -35,6 +35,10 @@ def row_of(buffer: Buffer, row: int) -> Pointer:
     return floats(buffer.address + 4 * row * buffer.stride)
 
 
+def address_of(vector: Floats | None) -> int:
+    return 0 if vector is None else vector.ctypes.data
+
+
 def padded_stride(width: int) -> int:
     """An odd number of cache lines, so that rows do not compete for the same cache sets."""
     return round_up(width, PADDED_COLUMNS) + CACHE_LINE_BYTES // 4

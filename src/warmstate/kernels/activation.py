@@ -1,0 +1,24 @@
+"""The functions that gate a value."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Activation:
+    """The last two kinds are x * sigmoid(sharpness * x).
+
+    `clamped` is gpt-oss's: x is at most `limit`, and what it gates is held within that and raised by 1.
+    """
+
+    kind: Literal["identity", "sigmoid", "silu", "gelu", "relu2", "swish", "clamped"]
+    sharpness: float = 1.0
+    limit: float = math.inf
+
+
+IDENTITY = Activation("identity")
+SIGMOID = Activation("sigmoid")
+SILU = Activation("silu")
+GELU = Activation("gelu")  # by its approximation with tanh
+RELU2 = Activation("relu2")

@@ -1,0 +1,92 @@
+"""Attention in torch: over pages, over the keys that an indexer picks, and in a sliding window."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from warmstate.kernels.ops import AttentionShape
+from warmstate.kernels.torch.batch import DeviceBatch
+from warmstate.plan import NO_SLOT
+
+
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """x: [rows, heads, head_dim]"""
+    cosine, sine = angles[:, None].unbind(2)
+    pairs = cosine.shape[-1]
+    first, second, rest = x.tensor_split([pairs, 2 * pairs], dim=2)
+    return torch.cat([first * cosine - second * sine, second * cosine + first * sine, rest], dim=2)
+
+
+def rotated_heads(x: Tensor, shape: AttentionShape, batch: DeviceBatch) -> Tensor:
+    return rotate(x.unflatten(1, (-1, shape.head_dim)), batch.angles(shape.rotation))
+
+
+def keys_and_values(k: Tensor, v: Tensor, shape: AttentionShape, batch: DeviceBatch) -> Tensor:
+    """[rows, kv heads, (K, V), head_dim]"""
+    return torch.stack([rotated_heads(k, shape, batch), v.unflatten(1, (-1, shape.head_dim))], dim=2)
+
+
+def attend(q: Tensor, kv: Tensor, mask: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
+    """q: [sequences, tokens, heads, head_dim], as is the result. mask: [sequences, 1, tokens, keys]."""
+    keys, values = kv.to(q.dtype).transpose(1, 2).unbind(3)
+    if sinks is not None:  # one more key, of zeros, whose score comes from the mask
+        keys, values = (functional.pad(x, (0, 0, 0, 1)) for x in (keys, values))
+        scores = torch.where(mask, 0.0, -torch.inf).expand(-1, len(sinks), -1, -1)
+        mask = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], dim=3).to(q.dtype)
+    mixed = functional.scaled_dot_product_attention(
+        q.transpose(1, 2), keys, values, mask, scale=scale, enable_gqa=True
+    )
+    return mixed.transpose(1, 2)
+
+
+def pick_keys(
+    q: Tensor, k: Tensor, norm: Tensor, eps: float, stored: Tensor, shape: AttentionShape, batch: DeviceBatch
+) -> list[Tensor]:
+    """`stored` is the layer's index, a row for each token of the pool. Returns each sequence group's mask."""
+    assert shape.indexer is not None
+    size, width = shape.indexer.group, shape.indexer.head_dim
+    closing_rows, members, angles = batch.closed_groups(size, shape.rotation)
+    stored[batch.kv_indices] = k.to(stored.dtype)
+    mean = (stored[members[:, :-1]].float().sum(dim=1) + k[closing_rows]) / size
+    pooled = functional.rms_norm(mean, (width,), norm, eps)
+    stored[members[:, -1]] = rotate(pooled[:, None], angles)[:, 0].to(stored.dtype)
+
+    q = rotate(q.unflatten(1, (-1, width)), batch.angles(shape.rotation))
+    masks = []
+    for group in batch.sequence_groups:
+        keys = stored[group.keys[:, size - 1 :: size]].float()
+        scores = torch.einsum("sqhd,skd->sqhk", q[group.rows.indices], keys).relu().sum(dim=2)
+        is_whole = group.mask[:, 0, :, size - 1 :: size]
+        order = scores.masked_fill(~is_whole, -torch.inf).argsort(dim=2, descending=True, stable=True)
+        is_dropped = is_whole.scatter(2, order[..., : shape.indexer.budget // size], False)
+        dropped = is_dropped.repeat_interleave(size, dim=2)
+        masks.append(group.mask & ~functional.pad(dropped, (0, group.keys.shape[1] % size))[:, None])
+    return masks
+
+
+def attend_in_window(
+    q: Tensor, fresh: Tensor, rings: Tensor, shape: AttentionShape, batch: DeviceBatch, sinks: Tensor | None
+) -> Tensor:
+    """rings: [slots, token % window, kv heads, (K, V), head_dim]"""
+    out = torch.empty_like(q)
+    for sequence in batch.sequences:
+        rows = slice(sequence.first_row, sequence.first_row + sequence.rows)
+        earlier = min(sequence.start, shape.window - 1)
+        tokens = torch.arange(sequence.start - earlier, sequence.stop, device=q.device)
+        kv = torch.cat([rings[sequence.spans[0].slot, tokens[:earlier] % shape.window], fresh[rows]])
+        distance = tokens[earlier:, None] - tokens
+        mask = (distance >= 0) & (distance < shape.window)
+        out[rows] = attend(q[None, rows], kv[None], mask[None, None], shape.scale, sinks)[0]
+    return out
+
+
+def slide(fresh: Tensor, rings: Tensor, batch: DeviceBatch) -> None:
+    window = rings.shape[1]
+    for sequence in batch.sequences:
+        for number, span in enumerate(sequence.spans):
+            if span.slot == NO_SLOT:
+                continue
+            if number:  # a first span's slot got its state before the step began
+                rings[span.slot] = rings[span.source]
+            rows = torch.arange(max(span.first_row, span.end_row - window), span.end_row, device=fresh.device)
+            rings[span.slot, (rows - sequence.first_row + sequence.start) % window] = fresh[rows]

@@ -1,0 +1,207 @@
+"""Gemma 4, for text: most layers attend in a sliding window, and the others have wider heads."""
+
+from collections.abc import Collection
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from warmstate.errors import ModelError
+from warmstate.kernels.ops import AttentionShape, Tensor
+from warmstate.models.blocks.attention import Attention
+from warmstate.models.blocks.block import Loader, Mixer, Trunk
+from warmstate.models.blocks.experts import Mixture
+from warmstate.models.blocks.gemma import GemmaLayer, HeldKeys, LayerInputs, LayerPlan
+from warmstate.models.config import Count, Natural, Settings
+from warmstate.models.families.family import SLIDING_TYPE, Config, Family, Scales
+from warmstate.models.files.gguf import Metadata
+from warmstate.models.gguf_layout import GgufLayout, expert_names
+from warmstate.models.rope import Rope
+
+FULL_TYPE = "full_attention"
+USUAL_ROPES: dict[str, dict[str, Any]] = {
+    SLIDING_TYPE: {"rope_theta": 1e4},
+    FULL_TYPE: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+}
+
+
+class _Heads(Settings):
+    head_dim: Natural = 0
+    num_key_value_heads: Natural = 0
+
+
+class Gemma4Config(Config):
+    activation: ClassVar[str] = "gelu_pytorch_tanh"
+    attention_types: ClassVar[tuple[str, ...]] = (FULL_TYPE, SLIDING_TYPE)
+    recurrent_types: ClassVar[tuple[str, ...]] = ()
+
+    hidden_act: str = Field("gelu_pytorch_tanh", validation_alias="hidden_activation")
+    head_dim: Natural = 256
+    sliding_window: Count = 512
+    rope_parameters: dict[str, dict[str, Any]] | None = None
+    global_head_dim: Count = 512
+    num_global_key_value_heads: Natural = 0
+    per_layer_config: dict[str, dict[str, Any]] | None = None  # how transformers saves the last two
+    attention_k_eq_v: bool = False
+    attention_bias: bool = False
+    use_bidirectional_attention: str | None = None
+    num_kv_shared_layers: Natural = 0
+    use_double_wide_mlp: bool = False
+    hidden_size_per_layer_input: Natural = 0
+    final_logit_softcapping: float = Field(0.0, ge=0)
+    enable_moe_block: bool = False
+    num_experts: Natural = 0
+    top_k_experts: Natural = 0
+    moe_intermediate_size: Natural = 0
+
+    @property
+    def scales(self) -> Scales:
+        return Scales(embedding=self.hidden_size**0.5, logit_cap=self.final_logit_softcapping)
+
+    @property
+    def rope_settings(self) -> dict[str, Any]:
+        return (USUAL_ROPES | (self.rope_parameters or {}))[FULL_TYPE]
+
+    def window_rope(self, rope: Rope) -> Rope:
+        return Rope.parse((USUAL_ROPES | (self.rope_parameters or {}))[SLIDING_TYPE])
+
+    def mixers(self) -> list[Mixer]:
+        """Only for their sizes: those that have keys of their own."""
+        return [Attention(plan.attention) for plan in self._plans() if plan.has_keys]
+
+    def load_trunk(self, loader: Loader) -> Trunk:
+        if self.attention_bias or self.use_bidirectional_attention == "all":
+            raise ModelError("Gemma 4 with attention biases, or that attends both ways, is not supported")
+        ops = loader.ops
+        layers = [GemmaLayer(loader, f"layers.{number}", plan) for number, plan in enumerate(self._plans())]
+        layer_inputs = None
+        if self.hidden_size_per_layer_input or "embed_tokens_per_layer.weight" in loader.tensors:
+            width = self.need("hidden_size_per_layer_input")
+            layer_inputs = LayerInputs(loader, len(layers), width, self.vocab_size)
+        norm = loader.norm("norm", loader.hidden)
+
+        def trunk(total: Tensor, all_rows: bool) -> Tensor:
+            inputs = layer_inputs(total) if layer_inputs else [None] * len(layers)
+            held: HeldKeys = {}
+            for layer, own_input in zip(layers, inputs, strict=True):
+                lends_keys = layer.plan.has_keys and not layer.plan.is_last_reader
+                with nullcontext() if lends_keys else ops.scope():
+                    layer.attend(total, held)
+                if layer is layers[-1] and not all_rows:
+                    total = ops.output_rows(total)
+                    own_input = None if own_input is None else ops.output_rows(own_input)
+                with ops.scope():
+                    layer.feed_forward(total, own_input)
+            return ops.rms_norm(total, norm, loader.eps)
+
+        return trunk
+
+    def _plans(self) -> list[LayerPlan]:
+        slides = [*self.sliding_layers(period=6)[:-1], False]  # transformers too makes the last a full one
+        own_keys = max(0, len(slides) - self.num_kv_shared_layers)
+        if set(slides[:own_keys]) != set(slides):
+            raise ModelError("in the model's config, 'num_kv_shared_layers' leaves no keys to share")
+        # A layer without keys reads those of the last of its kind that has some.
+        memories = [
+            (kind, slides[: min(layer + 1, own_keys)].count(kind) - 1) for layer, kind in enumerate(slides)
+        ]
+        sliding = replace(self.attention_shape(scale=1.0), window=self.sliding_window)
+        full = self._full_attention()
+        mixture = None
+        if self.enable_moe_block:
+            mixture = Mixture(
+                self.need("num_experts"), self.need("top_k_experts"), self.need("moe_intermediate_size")
+            )
+        return [
+            LayerPlan(
+                attention=sliding if is_sliding else full,
+                number=number,
+                has_keys=layer < own_keys,
+                is_last_reader=(is_sliding, number) not in memories[layer + 1 :],
+                keys_are_values=self.attention_k_eq_v and not is_sliding,
+                mlp_width=self.intermediate_size
+                * (2 if self.use_double_wide_mlp and layer >= own_keys else 1),
+                mixture=mixture,
+                input_width=self.hidden_size_per_layer_input,
+            )
+            for layer, (is_sliding, number) in enumerate(memories)
+        ]
+
+    def _full_attention(self) -> AttentionShape:
+        kv_heads = self.num_global_key_value_heads if self.attention_k_eq_v else 0
+        heads = _Heads(head_dim=self.global_head_dim, num_key_value_heads=kv_heads)
+        if self.per_layer_config is not None:
+            given = {_Heads.parse(each) for each in self.per_layer_config.values()} - {_Heads()}
+            if len(given) > 1:
+                raise ModelError("full attention layers of different sizes are not supported")
+            heads = given.pop() if given else _Heads()
+        return self.model_copy(update=heads.model_dump(exclude_defaults=True)).attention_shape(scale=1.0)
+
+
+def _settings(settings: Metadata, tensors: Collection[str], layers: int) -> dict[str, Any]:
+    slides = settings.typed("attention.sliding_window_pattern", list)[:layers]
+
+    def size(key: str, layer: int) -> Any:
+        return settings[key][layer] if isinstance(settings[key], list) else settings[key]
+
+    lists = [settings[key] for key in PER_LAYER if isinstance(settings[key], list)]
+    if all(slides) or not any(slides) or any(len(each) < layers for each in (slides, *lists)):
+        raise ModelError("the GGUF file does not describe each of its sliding and full layers")
+    sliding, full = slides.index(True), slides.index(False)
+    return {
+        "layer_types": [SLIDING_TYPE if each else FULL_TYPE for each in slides],
+        "num_key_value_heads": size("attention.head_count_kv", sliding),
+        "per_layer_config": {
+            str(full): {
+                "head_dim": settings["attention.key_length"],
+                "num_key_value_heads": size("attention.head_count_kv", full),
+            }
+        },
+        "head_dim": settings["attention.key_length_swa"],
+        "intermediate_size": size("feed_forward_length", 0),
+        "use_double_wide_mlp": size("feed_forward_length", layers - 1) != size("feed_forward_length", 0),
+        "attention_k_eq_v": not {f"blk.{full}.attn_v.weight", f"blk.{full}.attn_qkv.weight"} & set(tensors),
+        "enable_moe_block": bool(settings.get("expert_count")),
+        "hidden_size_per_layer_input": settings.get("embedding_length_per_layer_input", 0),
+        # The full layers' RoPE is the file's own.
+        "rope_parameters": {
+            FULL_TYPE: {},
+            SLIDING_TYPE: {"rope_theta": settings.get("rope.freq_base_swa", 1e4)},
+        },
+    }
+
+
+PER_LAYER = ("attention.head_count_kv", "feed_forward_length")
+GGUF_SETTINGS = {
+    "attention.sliding_window": "sliding_window",
+    "attention.shared_kv_layers": "num_kv_shared_layers",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "expert_used_count": "top_k_experts",
+}
+GGUF_NAMES = {
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "layer_output_scale.weight": "layer_scalar",
+    "ffn_gate_inp": "router.proj",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    **expert_names("experts"),
+    "per_layer_token_embd": "embed_tokens_per_layer",
+    "per_layer_model_proj": "per_layer_model_projection",
+    "per_layer_proj_norm": "per_layer_projection_norm",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+}
+FAMILY = Family(
+    ("gemma4", "gemma4_unified"),
+    Gemma4Config,
+    GgufLayout({"gemma4": "gemma4"}, GGUF_NAMES, GGUF_SETTINGS, derive=_settings, per_layer=PER_LAYER),
+    sampling={"temperature": 1.0, "top_p": 0.95, "top_k": 64},
+)

@@ -1,0 +1,158 @@
+"""Nemotron-H, such as Nemotron 3 Nano: each layer is one block, of Mamba2, attention, experts or an MLP."""
+
+import math
+from collections.abc import Collection
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AliasChoices, Field
+
+from warmstate.errors import ModelError
+from warmstate.kernels.activation import RELU2
+from warmstate.models.blocks.attention import Attention
+from warmstate.models.blocks.block import FeedForward, Loader, Mixer, Trunk, numbered
+from warmstate.models.blocks.experts import SigmoidMixture
+from warmstate.models.blocks.mamba2 import Mamba
+from warmstate.models.blocks.mlp import DenseMlp, MlpKind
+from warmstate.models.blocks.residual import behind_norm, plain_trunk
+from warmstate.models.config import Count, Limits, Natural, Positive
+from warmstate.models.families import granite
+from warmstate.models.families.family import ATTENTION_TYPES, RECURRENT_TYPES, Config, Family
+from warmstate.models.files.gguf import Metadata
+from warmstate.models.gguf_layout import GgufLayout, expert_names, mlp_names
+
+MLP = MlpKind(RELU2, inputs=("up_proj",))
+LETTERS = dict.fromkeys(RECURRENT_TYPES, "M") | dict.fromkeys(ATTENTION_TYPES, "*") | {"moe": "E", "mlp": "-"}
+
+
+class NemotronHConfig(Config):
+    activation: ClassVar[str] = "relu2"
+    embedding_name: ClassVar[str] = "embeddings"
+
+    hidden_act: str = Field("relu2", validation_alias="mlp_hidden_act")
+    rms_norm_eps: Annotated[float, Field(ge=0)] = Field(
+        1e-5, validation_alias=AliasChoices("layer_norm_epsilon", "rms_norm_eps")
+    )
+    head_dim: Natural = Field(128, validation_alias=AliasChoices("head_dim", "attention_head_dim"))
+    tie_word_embeddings: bool = False
+    hybrid_override_pattern: str = ""
+    mamba_num_heads: Count
+    mamba_head_dim: Count
+    mamba_hidden_act: str = "silu"
+    n_groups: Count = Field(validation_alias=AliasChoices("mamba_n_groups", "n_groups"))
+    ssm_state_size: Count
+    conv_kernel: Count = Field(4, validation_alias=AliasChoices("mamba_d_conv", "conv_kernel"))
+    time_step_limit: Limits = Field([0.0, math.inf])
+    n_routed_experts: Natural = 0
+    num_experts_per_tok: Natural = 0
+    moe_intermediate_size: Natural = 0
+    moe_shared_expert_intermediate_size: Natural = 0
+    moe_latent_size: Natural = 0
+    norm_topk_prob: bool = True
+    routed_scaling_factor: Positive = 1.0
+    n_group: Natural = 1
+    topk_group: Natural = 1
+
+    @property
+    def rotates(self) -> bool:
+        return False
+
+    def mixers(self) -> list[Mixer]:
+        self.check_multiple("mamba_num_heads", of="n_groups")
+        mamba = Mamba(
+            heads=self.mamba_num_heads,
+            inner=self.mamba_num_heads * self.mamba_head_dim,
+            groups=self.n_groups,
+            state_dim=self.ssm_state_size,
+            taps=self.conv_kernel,
+            dt_limits=(self.time_step_limit[0], self.time_step_limit[1]),
+            name="mixer",
+        )
+        kinds: dict[str, Mixer] = {"M": mamba, "*": Attention(self.attention_shape(), name="mixer")}
+        return [kinds[letter] for letter in self._pattern() if letter in kinds]
+
+    def feed_forward(self, layer: int) -> FeedForward:
+        if self._pattern()[layer] == "-":
+            return DenseMlp(self.need("intermediate_size"), "mixer", MLP)
+        if self.n_group > max(1, self.topk_group):
+            raise ModelError("choosing among groups of experts ('n_group') is not supported")
+        return SigmoidMixture(
+            count=self.need("n_routed_experts"),
+            top_k=self.need("num_experts_per_tok"),
+            width=self.need("moe_intermediate_size"),
+            normalise=self.norm_topk_prob,
+            shared_width=self.need("moe_shared_expert_intermediate_size"),
+            name="mixer",
+            kind=MLP,
+            bias_name="gate.e_score_correction_bias",
+            scale=self.routed_scaling_factor,
+            sum_offset=1e-20,
+            latent_width=self.moe_latent_size,
+        )
+
+    def load_trunk(self, loader: Loader) -> Trunk:
+        if self.mamba_hidden_act != "silu":
+            raise ModelError(f"the activation {self.mamba_hidden_act!r} is not supported")
+        mixers = zip(self.mixers(), numbered(self.mixers()), strict=True)
+        blocks = []
+        for layer, letter in enumerate(self._pattern()):
+            name = f"layers.{layer}"
+            if mixes := letter in "M*":
+                mixer, number = next(mixers)
+                forward = mixer.load(loader, name, number)
+            else:
+                forward = self.feed_forward(layer).load(loader, name)
+            blocks.append(behind_norm(loader, loader.norm(f"{name}.norm", loader.hidden), forward, mixes))
+        return plain_trunk(loader, blocks, loader.norm("norm_f", loader.hidden))
+
+    def _pattern(self) -> list[str]:
+        """A letter for each layer."""
+        letters = [LETTERS.get(kind, kind) for kind in self.layer_types or self.hybrid_override_pattern]
+        if unknown := set(letters) - set(LETTERS.values()):
+            raise ModelError(f"layers of type {min(unknown)!r} are not supported")
+        return letters
+
+
+def _settings(settings: Metadata, tensors: Collection[str], layers: int) -> dict[str, Any]:
+    marks = {"ssm_in": "mamba", "attn_output": "attention", "ffn_gate_inp": "moe"}
+    kinds = [
+        next((kind for mark, kind in marks.items() if f"blk.{layer}.{mark}.weight" in tensors), "mlp")
+        for layer in range(layers)
+    ]
+    head_dim = settings.typed("ssm.inner_size", int) // max(1, settings.typed("ssm.time_step_rank", int))
+    return {"layer_types": kinds, "mamba_head_dim": head_dim, "tie_word_embeddings": True}
+
+
+GGUF_SETTINGS = {
+    "ssm.conv_kernel": "conv_kernel",
+    "ssm.state_size": "ssm_state_size",
+    "ssm.group_count": "n_groups",
+    "ssm.time_step_rank": "mamba_num_heads",
+    "expert_count": "n_routed_experts",
+    "expert_shared_feed_forward_length": "moe_shared_expert_intermediate_size",
+    "expert_weights_norm": "norm_topk_prob",
+    "expert_weights_scale": "routed_scaling_factor",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
+    "moe_latent_size": "moe_latent_size",
+}
+GGUF_NAMES = {
+    "token_embd": "embeddings",
+    "output_norm": "norm_f",
+    "attn_norm": "norm",
+    "attn_output": "mixer.o_proj",
+    **{f"attn_{part}": f"mixer.{part}_proj" for part in ("q", "k", "v", "qkv")},
+    **granite.mamba_names("mixer"),
+    **mlp_names("mixer"),
+    **mlp_names("mixer.shared_experts", "_shexp"),
+    **expert_names("mixer.experts"),
+    "ffn_gate_inp": "mixer.gate",
+    "exp_probs_b.bias": "mixer.gate.e_score_correction_bias",
+    "ffn_latent_down": "mixer.fc1_latent_proj",
+    "ffn_latent_up": "mixer.fc2_latent_proj",
+}
+ARCHITECTURES = dict.fromkeys(("nemotron_h", "nemotron_h_moe"), "nemotron_h")
+FAMILY = Family(
+    ("nemotron_h",),
+    NemotronHConfig,
+    GgufLayout(ARCHITECTURES, GGUF_NAMES, GGUF_SETTINGS, derive=_settings, word_split="pixtral"),
+)
