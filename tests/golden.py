@@ -29,6 +29,16 @@ REQUEST = {"max_tokens": 3, "temperature": 0, "ignore_eos": True, "logprobs": 5}
 FOLDERS = [
     *("qwen3_5", "qwen3_5_moe", "qwen3_next", "granite_moe", "granite_dense", "granite_attention"),
     *("qwen2", "qwen3", "qwen3_moe", "llama3"),
+    *(
+        "qwen4_exp",
+        "gemma4_moe",
+        "gemma4_shared",
+        "gpt_oss",
+        "nemotron_h",
+        "nemotron_h_moe",
+        "lfm2",
+        "lfm2_moe",
+    ),
 ]
 # A model, and the options that it runs with.
 CASES = [
@@ -37,11 +47,13 @@ CASES = [
     "models/tiny_weights (arithmetic 2)",
     *(f"gguf/{name}-BF16.gguf" for name in FOLDERS),
     *(f"gguf/{name}.gguf" for name in ("dense-F16", "moe-BF16-00001-of-00002", "llama-F16", "llama-Q4_K_M")),
+    "gguf/gpt_oss-MXFP4.gguf",
     *(f"gguf/types-{name}.gguf" for name in ("plain", "small", "codebook", "ternary")),
 ]
 # It gets its recorded bits only beside the cache folder that they were written to.
 OLDER_ARITHMETIC = "models/tiny_weights"
 STORED = ["models/qwen3_5", "models/granite_moe quantize=int4", "gguf/dense-F16.gguf", OLDER_ARITHMETIC]
+STORED += ["models/qwen4_exp", "models/gemma4_shared", "models/lfm2"]  # each lays its state out another way
 
 
 def start(case, cache_dir):

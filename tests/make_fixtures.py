@@ -7,6 +7,7 @@ The models are random and very small. Files that exist are left alone, since tes
 
 import json
 import shutil
+import string
 import subprocess
 import sys
 import tempfile
@@ -17,17 +18,27 @@ import transformers
 from tokenizers import ByteLevelBPETokenizer
 
 from tests.models import (
+    LFM2_MIXTURE,
     LLAMA3_ROPE,
+    SHARED_KEYS,
     TAGS,
     TEMPLATES,
     YARN,
     add_draft_head,
     attention,
     delta,
+    gemma,
+    gemma_mixture,
     initialise,
+    lfm2,
     mamba,
     mixture,
+    nemotron,
+    nemotron_mixture,
+    ngrams,
+    qwen4,
 )
+from tests.mxfp4 import pack_experts, round_experts
 
 FOLDERS = Path(__file__).parent / "fixtures/models"
 GGUF = Path(__file__).parent / "fixtures/gguf"
@@ -63,12 +74,42 @@ KEPT = {
         PLAIN
         | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True},
     ),
+    "qwen4_exp": (
+        "qwen4_exp_text",
+        qwen4(delta(HYBRID, 2, 4, 16), 16, 32, **mixture(4, 2, 32), **ngrams([1], 64, 2, rows=50)),
+    ),
+    "gemma4_moe": (
+        "gemma4_text",
+        gemma(PLAIN | {"num_key_value_heads": 2}, "SA", 24, 32, **gemma_mixture(4, 2, 32, 1)),
+    ),
+    "gemma4_shared": (
+        "gemma4_text",
+        gemma(
+            PLAIN | {"num_hidden_layers": 4},
+            "SASA",
+            24,
+            32,
+            **SHARED_KEYS | {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": 320},
+        ),
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        PLAIN | UNTIED | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 24},
+    ),
+    "nemotron_h": ("nemotron_h", nemotron(PLAIN, "M*-", 4, 16, 16, 2)),
+    "nemotron_h_moe": ("nemotron_h", nemotron(PLAIN, "ME*", 4, 16, 16, 2, **nemotron_mixture(4, 2, 32))),
+    "lfm2": ("lfm2", lfm2(PLAIN, "CA", block_multiple_of=32)),
+    "lfm2_moe": ("lfm2_moe", lfm2(PLAIN, "CA", **LFM2_MIXTURE | {"num_experts": 4})),
 }
 FUSED = {
     "qwen3_5_moe": ("--fuse-qkv", "--fuse-gate-up-exps"),
     "qwen3_next": ("--fuse-qkv", "--fuse-gate-up-exps"),
     "granite_moe": ("--fuse-qkv",),
     "qwen2": ("--fuse-qkv",),
+    "qwen4_exp": ("--fuse-qkv", "--fuse-gate-up-exps"),
+    "gemma4_moe": ("--fuse-qkv",),
+    "gpt_oss": ("--fuse-qkv",),
+    "nemotron_h_moe": ("--fuse-qkv",),
 }
 
 # Only their GGUF files are kept, and in expected.json what transformers says of them.
@@ -110,8 +151,40 @@ def make_tokenizer():
     return tokenizer
 
 
+def make_gemma_tokenizer():
+    """The converter wants one that falls back to bytes."""
+    pieces = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += ["▁", *string.ascii_letters, "▁a", "ab"]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    tokenizer = transformers.GemmaTokenizer(vocabulary, [("▁", "a"), ("a", "b")])
+    tokenizer.chat_template = (TEMPLATES / "json_calls.jinja").read_text()
+    return tokenizer
+
+
+def write_published_names(file):
+    """The converter goes by those, and transformers saves others."""
+    config = json.loads(file.read_text())
+    kinds = config.get("layer_types") or config.get("layers_block_type")
+    if config["model_type"] == "granitemoehybrid":
+        text = file.read_text().replace("linear_attention", "mamba").replace("full_attention", "attention")
+        config = json.loads(text)
+    elif config["model_type"] == "qwen4_exp_text":
+        config["layer_types"] = [kind.replace("indexed", "full") for kind in kinds]
+    elif config["model_type"] == "lfm2":
+        del config["full_attn_idxs"]
+    elif config["model_type"] == "nemotron_h":
+        letters = {"linear_attention": "M", "full_attention": "*", "moe": "E", "mlp": "-"}
+        config |= {
+            "hybrid_override_pattern": "".join(map(letters.get, kinds)),
+            "num_hidden_layers": len(kinds),
+        }
+        unused = ["layers_block_type", *([] if "moe" in kinds else ["num_experts_per_tok"])]
+        config = {key: value for key, value in config.items() if key not in unused}
+    file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+
+
 def save_model(folder, model_type, settings):
-    tokenizer = make_tokenizer()
+    tokenizer = make_gemma_tokenizer() if model_type == "gemma4_text" else make_tokenizer()
     torch.manual_seed(0)
     common = {"vocab_size": 320, "tie_word_embeddings": True, "eos_token_id": 1}
     config = transformers.AutoConfig.for_model(model_type, **common | settings)
@@ -119,12 +192,11 @@ def save_model(folder, model_type, settings):
     initialise(model, list(range(len(tokenizer))))
     if folder.name == "tiny_weights":  # too many for 12 bits, away from the middle rows
         model.model.layers[0].mlp.up_proj.weight.data[:16, ::2] *= 2.0**-18
+    if model_type == "gpt_oss":
+        round_experts(model)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    if model_type == "granitemoehybrid":  # the published names, which the converter goes by
-        text = (folder / "config.json").read_text()
-        text = text.replace("linear_attention", "mamba").replace("full_attention", "attention")
-        (folder / "config.json").write_text(text)
+    write_published_names(folder / "config.json")
 
 
 class Tools:
@@ -151,6 +223,11 @@ def write_kept(tools):
             tools.convert(FOLDERS / name, GGUF / f"{name}-BF16.gguf", "bf16")
         if name in FUSED:
             tools.convert(FOLDERS / name, GGUF / f"{name}-fused-BF16.gguf", "bf16", *FUSED[name])
+
+
+def write_mxfp4(tools, scratch):
+    pack_experts(shutil.copytree(FOLDERS / "gpt_oss", scratch / "mxfp4"))
+    tools.convert(scratch / "mxfp4", GGUF / "gpt_oss-MXFP4.gguf", "bf16")
 
 
 def write_with_draft_heads(tools):
@@ -182,6 +259,8 @@ def write_judged(tools, scratch):
 
 
 def write_mixed(tools, scratch):
+    if all((GGUF / f"{name}.gguf").exists() for name in MIXED):
+        return
     source, importance, text = scratch / "mixed.gguf", scratch / "imatrix.gguf", scratch / "text.txt"
     save_model(scratch / "mixed", "llama", attention(1, 256, 256, 4, 1, 64) | UNTIED)
     tools.convert(scratch / "mixed", source, "bf16")
@@ -204,6 +283,7 @@ def main(source, binaries):
     with tempfile.TemporaryDirectory() as scratch:
         if not (GGUF / "expected.json").exists():
             write_judged(tools, Path(scratch))
+        write_mxfp4(tools, Path(scratch))
         write_mixed(tools, Path(scratch))
 
 

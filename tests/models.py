@@ -21,6 +21,7 @@ from safetensors.torch import load_file, save_file
 from tests.talking import make_talking_hybrid
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+END_OF_TURN = 2  # in its vocabulary
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 TEMPLATES = Path(__file__).parent / "templates"
 
@@ -247,25 +248,23 @@ def make_model(name, folder, seed=0):
         make_talking_hybrid(SMOLLM2, folder)
         return
     model_type, settings = MODELS[name.removesuffix("+head")]
-    save_random_model(model_type, settings, folder, seed)
+    common = {"vocab_size": 49216, "max_position_embeddings": 262144, "tie_word_embeddings": True}
+    if model_type == "gemma4_text":
+        common["vocab_size_per_layer_input"] = common["vocab_size"]
+    config = transformers.AutoConfig.for_model(model_type, **common | settings, eos_token_id=END_OF_TURN)
+    save_random_model(config, folder, seed)
     if name.endswith("+head"):
         add_draft_head(folder)
 
 
-def save_random_model(model_type, settings, folder, seed=0):
+def save_random_model(config, folder, seed=0):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     tokenizer.add_tokens(TAGS)
-    template = (
-        "xml_calls.jinja" if model_type.startswith(("qwen3_5", "qwen4", "nemotron")) else "json_calls.jinja"
-    )
-    tokenizer.chat_template = (TEMPLATES / template).read_text()
+    writes_xml = config.model_type.startswith(("qwen3_5", "qwen4", "nemotron"))
+    tokenizer.chat_template = (
+        TEMPLATES / ("xml_calls.jinja" if writes_xml else "json_calls.jinja")
+    ).read_text()
     tokenizer.model_max_length = 262144
-    common = {"vocab_size": 49216, "max_position_embeddings": 262144, "tie_word_embeddings": True}
-    if model_type == "gemma4_text":
-        common["vocab_size_per_layer_input"] = common["vocab_size"]
-    config = transformers.AutoConfig.for_model(
-        model_type, **common | settings | {"eos_token_id": tokenizer.eos_token_id}
-    )
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     initialise(model, [i for token, i in tokenizer.get_vocab().items() if re.fullmatch("Ġ[a-z]{3,}", token)])

@@ -1,6 +1,8 @@
 """Every family against transformers in float32, on every backend."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,9 +10,16 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from warmstate import Engine
+from warmstate.drafts.oracle import Oracle, future_among
 from warmstate.worker.local import LocalWorker
 
-HYBRIDS = ["tiny", "moe", "next", "granite", "granite-dense"]
+# Prompts here go past every window and every indexer's budget.
+HYBRIDS = [
+    *("tiny", "moe", "next", "granite", "granite-dense", "qwen4", "qwen4-moe", "qwen4-exp"),
+    *("gemma", "gemma-small", "gemma-unified", "gpt-oss", "nemotron", "nemotron-latent", "lfm2", "lfm2-moe"),
+]
+# One for each kind of memory.
+MEMORIES = ["tiny", "granite", "qwen4-exp", "gemma-small", "gpt-oss", "lfm2"]
 FAMILIES = [*HYBRIDS, "qwen2", "qwen3", "qwen3-moe", "llama3", "yarn", "biased"]
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 BACKENDS = [
@@ -36,7 +45,11 @@ def gap(judge, prompt, completion):
 
 
 def judge_of(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    judge = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    code = sys.modules[type(judge).__module__]
+    if hasattr(code, "select_topk_indices"):  # its indexer breaks ties by position only when asked to
+        code.select_topk_indices = partial(code.select_topk_indices, deterministic=True)
+    return judge
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -51,7 +64,7 @@ def test_log_probabilities_match_transformers_cold_and_from_hits(model, name, ba
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
-@pytest.mark.parametrize("name", ["tiny", "granite"])
+@pytest.mark.parametrize("name", MEMORIES)
 def test_the_torch_backend_batches_rows_and_restores_from_disk(model, name, backend, tmp_path):
     judge, prompts = (
         judge_of(model(name)),
@@ -84,6 +97,26 @@ def test_hits_are_bit_identical(model, name, quantize):
             answers.append([engine.generate(prompt, **GREEDY) for prompt in PROMPTS])
     assert [each.logprobs for each in answers[0]] == [each.logprobs for each in answers[1]]
     assert [sum(each.cached_tokens for each in run) > 0 for run in answers] == [False, True]
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_batched_drafted_and_stored_answers_are_bit_identical(model, name, tmp_path):
+    """The first four replies cross the edge of a window or a budget."""
+    prompts = [BASE[start : start + length] for start, length in enumerate((31, 61, 68, 131, 210))]
+    request = GREEDY | {"max_tokens": 14}
+    with Engine(model(name), cache_memory="64MiB", prefix_cache=False, drafts=False, threads=1) as engine:
+        plain = [engine.generate(prompt, **request) for prompt in prompts]
+        texts = [[*prompt, *reply.tokens] for prompt, reply in zip(prompts, plain, strict=True)]
+        longer = [engine.generate([*text, 7], **GREEDY) for text in texts]
+    options = {"cache_memory": "64MiB", "cache_dir": tmp_path}
+    with Engine(model(name), **options, threads=3) as engine, ThreadPoolExecutor(5) as pool:
+        engine._supervisor.use_drafter(Oracle(future_among(texts), 0.2))
+        drafted = list(pool.map(lambda prompt: engine.generate(prompt, **request), prompts))
+    with Engine(model(name), **options) as engine:
+        stored = [engine.generate([*text, 7], **GREEDY) for text in texts]
+    assert [each.logprobs for each in drafted + stored] == [each.logprobs for each in plain + longer]
+    assert any(each.accepted_drafts for each in drafted) and any(each.rejected_drafts for each in drafted)
+    assert stored[-1].cache.tier == "disk" and stored[-1].cached_tokens >= len(prompts[-1]) - 1
 
 
 @pytest.mark.parametrize("name", HYBRIDS)

@@ -99,7 +99,7 @@ def test_drafts_survive_preemption(model):
     assert all(map(same_answer, drafted, plain)) and sum(reply.accepted_drafts for reply in drafted) > 100
 
 
-@pytest.mark.parametrize("name", ["tiny", "granite"])
+@pytest.mark.parametrize("name", ["tiny", "granite", "qwen4-exp", "gemma-small"])
 def test_the_torch_backend_rolls_its_state_back(model, name):
     options = [{"logprobs": 5, "max_tokens": 20, "temperature": 0, "ignore_eos": True}] * 6
     with Engine(model(name), drafts=False, backend="torch", device="cpu", kv_dtype="float32") as engine:

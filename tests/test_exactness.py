@@ -35,6 +35,7 @@ def logits_seen(folder, at_once, reply=12, poison=False, **options):
         memory, pools = self.cache.allocator, engine._supervisor._core.worker.backend.pools
         free = ~memory.taken.repeat(self.cache.spec.page_size, axis=1)
         pools.kv_rows.transpose(0, 2, 1, 3)[free] = 0xFF  # NaN in both dtypes
+        pools.index_rows.transpose(0, 2, 1, 3)[free] = 0xFF
         owned = {lease.slot for lease in self.cache.leases if lease.linear_state_initialized}
         owned |= {checkpoint.slot for checkpoint in self.cache.table.by_digest.values()}
         pools.states.units[[slot for slot in range(self.cache.spec.max_slots) if slot not in owned]] = 0xFF
@@ -81,6 +82,15 @@ def test_logits_do_not_depend_on_cache_batch_chunks_or_threads(model, cold, name
     seen, counts = logits_seen(model(name), at_once, **options)
     assert seen == cold[name]
     assert counts["reused"] > 0
+
+
+@pytest.mark.parametrize("name", ["qwen4-exp", "gemma", "gpt-oss"])
+def test_nor_do_they_with_a_window_or_an_indexer(model, name):
+    expected, _ = logits_seen(model(name), 1, prefix_cache=False, threads=1)
+    for at_once, options in ((1, {"threads": 7}), (8, {"page_size": 3, "step_tokens": 50})):
+        seen, counts = logits_seen(model(name), at_once, poison=True, cache_memory="2MiB", **options)
+        assert seen == expected
+        assert counts["reused"] > 0
 
 
 def test_rows_sampled_side_by_side_draw_the_same_tokens(model, cold, monkeypatch):

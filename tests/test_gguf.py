@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from tests import gguf_files
 from tests.golden import FIXTURES, FOLDERS, PROMPT, REQUEST
+from tests.mxfp4 import pack_experts
 from tests.servers import Server, cached, run_cli
 from tests.test_conformance import gap, judge_of
 from tests.test_kernels import exact_in_int8, products
@@ -28,7 +29,19 @@ from warmstate.models.files.tensors import Tensors
 FOLDER = FIXTURES / "gguf"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 SPLIT = "moe-BF16-00001-of-00002.gguf"
-FUSED = [f"{name}-fused-BF16.gguf" for name in ("qwen3_5_moe", "qwen3_next", "granite_moe", "qwen2")]
+FUSED = [
+    f"{name}-fused-BF16.gguf"
+    for name in (
+        "qwen3_5_moe",
+        "qwen3_next",
+        "granite_moe",
+        "qwen2",
+        "qwen4_exp",
+        "gemma4_moe",
+        "gpt_oss",
+        "nemotron_h_moe",
+    )
+]
 TYPE_FILES = [f"types-{name}.gguf" for name in ("plain", "small", "codebook", "ternary")]
 
 
@@ -52,6 +65,19 @@ def test_every_family_agrees_with_transformers_fused_or_not(file):
     with Engine(FOLDER / file, kv_dtype="float32", cache_memory="8MiB") as engine:
         cold, warm = (engine.generate(PROMPT, **REQUEST) for _ in range(2))
     assert gap(judge, PROMPT, cold) < 1e-3 and warm.cached_tokens and warm.logprobs == cold.logprobs
+
+
+def test_experts_in_mxfp4_keep_their_values_from_safetensors_and_from_gguf(tmp_path):
+    judge = judge_of(FIXTURES / "models/gpt_oss")
+    folder = pack_experts(shutil.copytree(FIXTURES / "models/gpt_oss", tmp_path / "mxfp4"))
+    answers = []
+    for path in (folder, FOLDER / "gpt_oss-MXFP4.gguf"):
+        with Engine(path, kv_dtype="float32", cache_memory="8MiB", backend="torch", device="cpu") as engine:
+            assert gap(judge, PROMPT, engine.generate(PROMPT, **REQUEST)) < 1e-3
+        with Engine(path, kv_dtype="float32", cache_memory="8MiB") as engine:
+            answers.append(engine.generate(PROMPT, **REQUEST))
+    # The CPU backend rounds the activations that meet quantised weights.
+    assert max(gap(judge, PROMPT, answer) for answer in answers) < 0.05
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "qwen3_next"])

@@ -46,14 +46,9 @@ def test_a_value_of_the_wrong_type_is_named_or_has_no_effect(tmp_path, name):
             except WarmstateError as error:
                 assert f"'{key}'" in str(error)
                 named.add(key)
-    assert named >= {
-        "model_type",
-        "hidden_size",
-        "vocab_size",
-        "rms_norm_eps",
-        "rope_parameters",
-        "eos_token_id",
-    }
+    (eps,) = {"rms_norm_eps", "norm_eps", "layer_norm_epsilon"} & set(good.settings)
+    rope = {"rope_parameters"} if good.config.rotates or name.startswith("granite") else set()
+    assert named >= {"model_type", "hidden_size", "vocab_size", "eos_token_id", eps, *rope}
 
 
 @pytest.mark.parametrize(
@@ -79,14 +74,21 @@ def test_configs_that_people_edit(tmp_path, changes, cause):
             Engine(folder)
 
 
-def test_published_configs_are_sized_or_refused_by_name(shared):
+def test_published_configs_are_sized(shared):
     expected = {"Qwen3-30B-A3B": (98304, 0), "qwen2.5_7b": (57344, 0), "Qwen3.8-27B": (65536, 48)}
     for name, sizes in expected.items():
         shape = read_memory(shared / f"data/configs/{name}.config.json")
         assert (shape.kv_bytes_per_token("bfloat16"), shape.state_layers) == sizes
-    for name in ("LFM2.5-350M", "gpt-oss-20b", "gemma-4-26B-A4B", "Qwen3.8-Flash-Next"):
-        with pytest.raises(WarmstateError, match="the architecture '.*' is not supported"):
-            read_memory(shared / f"data/configs/{name}.config.json")
+    delta_net = 4 * (3 * 10240 + 48 * 128 * 128)
+    expected = {
+        "LFM2.5-350M": (6 * 8 * 64 * 4, 10 * 2 * 1024 * 4),
+        "gpt-oss-20b": (12 * 8 * 64 * 4, 12 * 128 * 8 * 64 * 4),
+        "gemma-4-26B-A4B": (5 * 2 * 512 * 4, 25 * 1024 * 8 * 256 * 4),
+        "Qwen3.8-Flash-Next": (12 * (2 * 256 * 4 + 128 * 2), 36 * delta_net + 9 * 10240 * 4 + 64),
+    }
+    for name, sizes in expected.items():
+        shape = read_memory(shared / f"data/configs/{name}.config.json")
+        assert (shape.kv_bytes_per_token("bfloat16"), shape.state_layout("bfloat16").end) == sizes
 
 
 def test_replay_refuses_a_family_that_it_cannot_size_but_not_one_that_only_cannot_run(tmp_path):

@@ -66,8 +66,8 @@ DRAFT_HEAD_NAMES = {
 OTHER_MODELS = ("v.", "mm.", "mtp.")
 ROPE_DIVISORS = "rope_freqs.weight"
 
-# derive(the file's settings, its tensors' names, the number of layers) gives more settings.
-Derive = Callable[[Metadata, Collection[str], int], dict[str, Any]]
+# derive(the file's settings, its tensors, the number of layers) gives more settings.
+Derive = Callable[[Metadata, Mapping[str, Place], int], dict[str, Any]]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Nemotron-H, such as Nemotron 3 Nano: each layer is one block, of Mamba2, attention, experts or an MLP."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, Field
@@ -18,6 +18,7 @@ from warmstate.models.config import Count, Limits, Natural, Positive
 from warmstate.models.families import granite
 from warmstate.models.families.family import ATTENTION_TYPES, RECURRENT_TYPES, Config, Family
 from warmstate.models.files.gguf import Metadata
+from warmstate.models.files.tensors import Place
 from warmstate.models.gguf_layout import GgufLayout, expert_names, mlp_names
 
 MLP = MlpKind(RELU2, inputs=("up_proj",))
@@ -112,14 +113,21 @@ class NemotronHConfig(Config):
         return letters
 
 
-def _settings(settings: Metadata, tensors: Collection[str], layers: int) -> dict[str, Any]:
+def _settings(settings: Metadata, tensors: Mapping[str, Place], layers: int) -> dict[str, Any]:
     marks = {"ssm_in": "mamba", "attn_output": "attention", "ffn_gate_inp": "moe"}
     kinds = [
         next((kind for mark, kind in marks.items() if f"blk.{layer}.{mark}.weight" in tensors), "mlp")
         for layer in range(layers)
     ]
     head_dim = settings.typed("ssm.inner_size", int) // max(1, settings.typed("ssm.time_step_rank", int))
-    return {"layer_types": kinds, "mamba_head_dim": head_dim, "tie_word_embeddings": True}
+    # The converter can take a model with plain MLPs for one with experts, and then leaves their width out.
+    widths = [place.shape[0] for name, place in tensors.items() if name.endswith(".ffn_up.weight")]
+    return {
+        "layer_types": kinds,
+        "mamba_head_dim": head_dim,
+        "intermediate_size": max(widths, default=0),
+        "tie_word_embeddings": True,
+    }
 
 
 GGUF_SETTINGS = {

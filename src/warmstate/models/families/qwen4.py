@@ -125,7 +125,10 @@ def _settings(settings: Metadata, tensors: Collection[str], layers: int) -> dict
     derived = qwen3_5.delta_net_settings(settings, tensors, layers) | {"tie_word_embeddings": True}
     # llama.cpp has this gate for every such file.
     derived["output_gate_type"] = "sigmoid"
-    derived["indexer_compress_ratio"] = max(settings.typed("attention.compress_ratios", list), default=0)
+    # Beside a transformers that knows Qwen4, the converter writes only zeros. The usual ratio then stands.
+    derived["indexer_compress_ratio"] = (
+        max(settings.typed("attention.compress_ratios", list), default=0) or None
+    )
     if ngram_layers := settings.typed("ple.layers", list, []):
         derived["ple_layer_ids"] = [layer + 1 for layer in ngram_layers]
         heads = len(settings.typed("ple.head_offsets", list))
