@@ -96,4 +96,4 @@ class NgramLayer:
         tensors = loader.tensors
         shards = takewhile(tensors.__contains__, (f"{name}.shard_{number}.weight" for number in count()))
         names = list(shards) or ["embed_ngrams.weight" if loader.from_gguf else f"{name}.weight"]
-        return stack([tensors.matrix(each, tensors.shape(each)[0], columns) for each in names])
+        return stack([tensors.watched(each, columns) for each in names])

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -83,6 +83,19 @@ class Tensors:
                 f"the tensor {name} has rows of {place.shape[-1]}, but the config implies {columns}"
             )
         return Matrix(name, place.dtype, rows, columns, self._reader(place, row_bytes(place.dtype, columns)))
+
+    def watched(self, name: str, columns: int) -> Matrix:
+        """A matrix that is read while the model runs, and is too large for checksums."""
+        matrix, file = self.matrix(name, self.shape(name)[0], columns), self._files[self._places[name].path]
+        written = os.fstat(file).st_mtime_ns
+
+        def read(numbers: Rows) -> Bytes:
+            data = matrix.read(numbers)
+            if os.fstat(file).st_mtime_ns != written:
+                raise ModelError("the model's files have changed while it was running")
+            return data
+
+        return replace(matrix, read=read)
 
     def transposed(self, name: str, count: int, rows: int, columns: int) -> Matrix:
         """`count` matrices, one below the other, that the file has as [count, columns, rows]."""
