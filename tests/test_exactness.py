@@ -84,11 +84,17 @@ def test_logits_do_not_depend_on_cache_batch_chunks_or_threads(model, cold, name
     assert counts["reused"] > 0
 
 
-@pytest.mark.parametrize("name", ["qwen4-exp", "gemma", "gpt-oss"])
+@pytest.mark.parametrize("name", ["qwen4-exp", "gemma", "gemma-small", "gpt-oss"])
 def test_nor_do_they_with_a_window_or_an_indexer(model, name):
     expected, _ = logits_seen(model(name), 1, prefix_cache=False, threads=1)
     for at_once, options in ((1, {"threads": 7}), (8, {"page_size": 3, "step_tokens": 50})):
-        seen, counts = logits_seen(model(name), at_once, poison=True, cache_memory="2MiB", **options)
+        seen, counts = logits_seen(
+            model(name),
+            at_once,
+            poison=True,
+            cache_memory="4MiB" if name == "gemma-small" else "1MiB",
+            **options,
+        )
         assert seen == expected
         assert counts["reused"] > 0
 

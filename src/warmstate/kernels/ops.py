@@ -85,6 +85,7 @@ class MemoryShape:
     # A sliding window cannot be rewound, so its ring of keys and values is state.
     window: AttentionShape | None = None
     window_layers: int = 0
+    shares_keys: bool = False  # the last layers have none of their own, and so need only the output rows
     recent_tokens: int = 0  # whose ids and positions are remembered
 
     @property
@@ -303,7 +304,8 @@ class Ops(Protocol):
     ) -> Tensor:
         """Rotates q and k, stores k and v, and attends causally.
 
-        Without k and v, it reads what the layer has stored. A sink is a head's score for a value of zero.
+        Without k and v, it reads what the layer has stored. If the model `shares_keys`, q may then have
+        only the output rows, as it may in `window_attention`. A sink is a head's score for a value of zero.
         """
 
     def pick_keys(self, q: Tensor, k: Tensor, norm: Vector, eps: float, layer: int) -> Tensor:

@@ -21,14 +21,18 @@ from warmstate.kernels.matrix import Floats
 from warmstate.kernels.ops import AttentionShape, IndexerShape, MemoryShape
 from warmstate.kernels.recent import RecentTokens
 
-NO_TASKS = AttentionCut(tasks=0, records=0)
+
+class Kind(NamedTuple):
+    """Of attention, with tasks and angles of its own."""
+
+    slides: bool
+    only_outputs: bool
 
 
 class Cuts(NamedTuple):
     """All that a program needs to know of an `AttentionPlan`."""
 
-    full: AttentionCut
-    window: AttentionCut
+    kinds: tuple[tuple[Kind, AttentionCut], ...]
     score_tasks: int
     groups: int  # room for each row to score so many
 
@@ -37,11 +41,14 @@ class AttentionPlan:
     """The tasks of one step, for each kind of attention that the model has."""
 
     def __init__(self, shape: MemoryShape, batch: Batch, threads: int) -> None:
-        full, self.full = plan_attention(shape.attention, batch, threads)
-        window = NO_TASKS
-        self.window: list[AttentionTask] = []
-        if shape.window:
-            window, self.window = plan_attention(shape.window, batch, threads)
+        self.tasks: dict[Kind, list[AttentionTask]] = {}
+        cuts = []
+        has_fewer_outputs = shape.shares_keys and len(batch.output_rows) < len(batch.tokens)
+        for heads in filter(None, (shape.attention, shape.window)):
+            for only_outputs in (False, True) if has_fewer_outputs else (False,):
+                kind = Kind(heads.window > 0, only_outputs)
+                cut, self.tasks[kind] = plan_attention(heads, batch, threads, only_outputs)
+                cuts.append((kind, cut))
         self.scoring: list[ScoreTask] = []
         groups = 0
         if (index := shape.attention.indexer) and (runs := list(_sparse_rows(index, batch))):
@@ -49,7 +56,7 @@ class AttentionPlan:
             self.scoring = [ScoreTask(*run, part, parts) for run in runs for part in range(parts)]
             longest = max(sequence.stop for sequence in batch.sequences)
             groups = max(KEYS, 1 << (longest // index.group).bit_length())  # so that a program lasts
-        self.cuts = Cuts(full, window, len(self.scoring), groups)
+        self.cuts = Cuts(tuple(cuts), len(self.scoring), groups)
 
 
 def _sparse_rows(shape: IndexerShape, batch: Batch) -> Iterator[tuple[int, int]]:
@@ -60,39 +67,45 @@ def _sparse_rows(shape: IndexerShape, batch: Batch) -> Iterator[tuple[int, int]]
             yield sequence.first_row + row, min(most, sequence.rows - row)
 
 
+class _Tables(NamedTuple):
+    """What one kind's stages read."""
+
+    shape: AttentionShape
+    tasks: AttentionTasks
+    angles: Floats
+
+
 class Attending:
     """It must live as long as its program, whose stages point into it."""
 
     def __init__(self, program: Program, pools: Pools, rows: int, cuts: Cuts) -> None:
-        def angles(shape: AttentionShape | None) -> Floats:
-            return np.zeros((rows, 2, len(shape.rotation.frequencies) if shape else 0), np.float32)
-
         self._program = program
         self._pools = pools
         self._cuts = cuts
         self._variant = "F32" if pools.value_bytes == 4 else "BF16"
-        self._full = pools.shape.attention
-        self._full_tasks = AttentionTasks(cuts.full)
-        self._angles = angles(self._full)
+        self._kinds: dict[Kind, _Tables] = {}
+        for kind, cut in cuts.kinds:
+            shape = pools.shape.window if kind.slides else pools.shape.attention
+            assert shape is not None
+            angles = np.zeros((rows, 2, len(shape.rotation.frequencies)), np.float32)
+            self._kinds[kind] = _Tables(shape, AttentionTasks(cut), angles)
+        self._rows = np.arange(rows, dtype=np.int64)
         self._kv_indices = np.zeros(rows, np.int64)
         self._page_tables: list[NDArray[np.int32]] = []  # kept alive, since tasks point to them
-        self._window = pools.shape.window
-        self._window_tasks = AttentionTasks(cuts.window)
-        self._window_angles = angles(self._window)
-        self._rows = np.arange(rows, dtype=np.int64)
+        # For the indexer:
+        self._full, _, self._angles = self._kinds[Kind(slides=False, only_outputs=False)]
         self._tokens = new_table(indexer.Token, rows)
         self._score_tasks = new_table(ScoreTask, cuts.score_tasks)
-        self._group_angles = angles(self._full if self._full.indexer else None)
+        self._group_angles = np.zeros(self._angles.shape, np.float32)
 
     def fill(self, batch: Batch, plan: AttentionPlan, recent: RecentTokens | None) -> None:
         self._page_tables = [np.ascontiguousarray(sequence.pages) for sequence in batch.sequences]
         addresses = np.array([pages.ctypes.data for pages in self._page_tables])
         self._kv_indices[:] = batch.kv_indices
-        self._angles[:] = self._full.rotation.angles(batch.positions)
-        self._full_tasks.fill(plan.full, addresses)
-        if self._window:
-            self._window_angles[:] = self._window.rotation.angles(batch.positions)
-            self._window_tasks.fill(plan.window, addresses)
+        for kind, tables in self._kinds.items():
+            positions = batch.positions[batch.output_rows] if kind.only_outputs else batch.positions
+            tables.angles[: len(positions)] = tables.shape.rotation.angles(positions)
+            tables.tasks.fill(plan.tasks[kind], addresses)
         if index := self._full.indexer:
             assert recent is not None
             self._group_angles[:] = self._full.rotation.angles(recent.positions(back=index.group - 1))
@@ -103,32 +116,26 @@ class Attending:
 
     def store(self, q: Buffer, k: Buffer, v: Buffer, layer: int) -> None:
         """Also rotates q. Either that or the others may have no columns."""
-        self._rotate_and_store(self._full, q, k, v, self._pools.kv_layer(layer))
+        self._rotate_and_store(self._kind_of(q, slides=False), q, k, v, self._pools.kv_layer(layer))
 
     def attend(self, q: Buffer, layer: int, sinks: Floats | None, picks: Buffer) -> Buffer:
-        args = self._attend_args(self._full, self._full_tasks, q, layer, sinks)._replace(picks=picks)
-        self._full_tasks.add_stages(self._program, args, self._variant)
-        return args.out
+        return self._attend(self._kind_of(q, slides=False), q, layer, sinks, picks, Window())
 
     def window_keys(self, k: Buffer, v: Buffer) -> Buffer:
-        assert self._window is not None
-        size = self._pools.value_bytes
-        keys = self._program.buffer(k.rows, self._window.kv_values * size // 4)
+        tables, size = self._kind_of(k, slides=True), self._pools.value_bytes
+        keys = self._program.buffer(k.rows, tables.shape.kv_values * size // 4)
         # Each row is laid out as an extent of one token would be.
         rows = KvLayer(
             keys.address, extent_bytes=4 * keys.stride, extent_tokens=1, page_size=1, value_bytes=size
         )
-        self._rotate_and_store(self._window, k._replace(width=0), k, v, rows)
+        self._rotate_and_store(tables, k._replace(width=0), k, v, rows)
         return keys
 
     def attend_in_window(self, q: Buffer, keys: Buffer, layer: int, sinks: Floats | None) -> Buffer:
-        assert self._window is not None
-        pools = self._pools
-        self._rotate_and_store(self._window, q, NO_BUFFER, NO_BUFFER, pools.kv_layer(0))
-        window = Window(self._window.window, pools.ring_address(layer), pools.states.unit_bytes, keys)
-        args = self._attend_args(self._window, self._window_tasks, q, 0, sinks)._replace(window=window)
-        self._window_tasks.add_stages(self._program, args, self._variant)
-        return args.out
+        tables, pools = self._kind_of(q, slides=True), self._pools
+        self._rotate_and_store(tables, q, NO_BUFFER, NO_BUFFER, pools.kv_layer(0))
+        window = Window(tables.shape.window, pools.ring_address(layer), pools.states.unit_bytes, keys)
+        return self._attend(tables, q, 0, sinks, NO_BUFFER, window)
 
     def pick_keys(self, q: Buffer, k: Buffer, norm: Floats, eps: float, layer: int) -> Buffer:
         program, shape = self._program, self._full.indexer
@@ -149,15 +156,23 @@ class Attending:
             program.add(indexer.pick, row_tasks(picks.rows), indexer.PickArgs(index, scores, picks))
         return picks
 
-    def _attend_args(
-        self, shape: AttentionShape, tasks: AttentionTasks, q: Buffer, layer: int, sinks: Floats | None
-    ) -> AttendArgs:
+    def _kind_of(self, x: Buffer, slides: bool) -> _Tables:
+        return self._kinds[Kind(slides, only_outputs=x.rows < len(self._rows))]
+
+    def _attend(
+        self, tables: _Tables, q: Buffer, layer: int, sinks: Floats | None, picks: Buffer, window: Window
+    ) -> Buffer:
+        shape, tasks, _ = tables
         out = self._program.buffer(q.rows, q.width)
         kv = self._pools.kv_layer(layer)
-        return AttendArgs(q, out, kv, shape.head_dim, shape.scale, tasks.address, address_of(sinks))
+        args = AttendArgs(
+            q, out, kv, shape.head_dim, shape.scale, tasks.address, address_of(sinks), picks, window
+        )
+        tasks.add_stages(self._program, args, self._variant)
+        return out
 
-    def _rotate_and_store(self, shape: AttentionShape, q: Buffer, k: Buffer, v: Buffer, kv: KvLayer) -> None:
-        angles = self._window_angles if shape.window else self._angles
+    def _rotate_and_store(self, tables: _Tables, q: Buffer, k: Buffer, v: Buffer, kv: KvLayer) -> None:
+        shape, _, angles = tables
         args = RotateAndStoreArgs(
             q=q,
             k=k,

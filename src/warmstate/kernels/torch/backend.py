@@ -276,6 +276,8 @@ class TorchBackend:
         sinks: Tensor | None = None,
         picks: list[Tensor] | None = None,
     ) -> Tensor:
+        if len(q) < len(self._batch.tokens):
+            return self.output_rows(self.attention(self._in_all_rows(q), k, v, layer, sinks))
         shape, groups = self._shape.attention, self._batch.sequence_groups
         out = torch.empty_like(q)
         if k is not None and v is not None:
@@ -298,6 +300,8 @@ class TorchBackend:
         return attention.keys_and_values(k, v, self._shape.window, self._batch).to(self._kv_dtype)
 
     def window_attention(self, q: Tensor, keys: Tensor, layer: int, sinks: Tensor | None = None) -> Tensor:
+        if len(q) < len(self._batch.tokens):
+            return self.output_rows(self.window_attention(self._in_all_rows(q), keys, layer, sinks))
         shape = self._shape.window
         assert shape is not None
         q = attention.rotated_heads(q, shape, self._batch).to(self._dtype)
@@ -334,6 +338,10 @@ class TorchBackend:
             return recurrence.short_convolution(x, convolution, states, self._batch.span_groups)
 
         return self._with_journal(recur, x)
+
+    def _in_all_rows(self, x: Tensor) -> Tensor:
+        """The output rows, with zeros between them."""
+        return x.new_zeros(len(self._batch.tokens), x.shape[1]).index_copy_(0, self._batch.output_rows, x)
 
     def _begin(self, batch: Batch) -> None:
         if self._layout.end:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from warmstate.errors import ModelError
-from warmstate.kernels.ops import AttentionShape, Tensor
+from warmstate.kernels.ops import AttentionShape, MemoryShape, Tensor
 from warmstate.models.blocks.attention import Attention
 from warmstate.models.blocks.block import Loader, Mixer, Trunk
 from warmstate.models.blocks.experts import Mixture
@@ -70,6 +70,9 @@ class Gemma4Config(Config):
         """Only for their sizes: those that have keys of their own."""
         return [Attention(plan.attention) for plan in self._plans() if plan.has_keys]
 
+    def memory(self, rope: Rope | None = None) -> MemoryShape:
+        return replace(super().memory(rope), shares_keys=self.num_kv_shared_layers > 0)
+
     def load_trunk(self, loader: Loader) -> Trunk:
         if self.attention_bias or self.use_bidirectional_attention == "all":
             raise ModelError("Gemma 4 with attention biases, or that attends both ways, is not supported")
@@ -80,18 +83,22 @@ class Gemma4Config(Config):
             width = self.need("hidden_size_per_layer_input")
             layer_inputs = LayerInputs(loader, len(layers), width, self.vocab_size)
         norm = loader.norm("norm", loader.hidden)
+        last_with_keys = [layer for layer in layers if layer.plan.has_keys][-1]
 
         def trunk(total: Tensor, all_rows: bool) -> Tensor:
             inputs = layer_inputs(total) if layer_inputs else [None] * len(layers)
             held: HeldKeys = {}
+            has_all_rows = True
             for layer, own_input in zip(layers, inputs, strict=True):
                 lends_keys = layer.plan.has_keys and not layer.plan.is_last_reader
                 with nullcontext() if lends_keys else ops.scope():
                     layer.attend(total, held)
-                if layer is layers[-1] and not all_rows:
-                    total = ops.output_rows(total)
-                    own_input = None if own_input is None else ops.output_rows(own_input)
+                if layer is last_with_keys and not all_rows:
+                    total = ops.output_rows(total)  # nothing after it reaches another token
+                    has_all_rows = False
                 with ops.scope():
+                    if own_input is not None and not has_all_rows:
+                        own_input = ops.output_rows(own_input)
                     layer.feed_forward(total, own_input)
             return ops.rms_norm(total, norm, loader.eps)
 

@@ -98,8 +98,9 @@ class AttentionTask(NamedTuple):
     parts: int
     first_record: int
     is_picked: bool  # then `first_position` is its place among its picks
-    # For a window: the sequence's first token in this step, and the slot whose ring has those before it.
+    # For a window: the sequence's first token in this step, its row, and the slot with the earlier ones.
     start: int
+    start_row: int
     slot: int
 
 
@@ -264,13 +265,14 @@ def _locate_block(args: AttendArgs, work: AttentionTask, block: int, scratch: in
     stop = work.first_position + work.tokens
     window = args.window
     if window.size:
-        first_row = work.first_row + work.start - work.first_position
         in_window = WindowKeys(
             ring=window.rings + work.slot * window.slot_bytes + 2 * work.kv_head * window.size * row_bytes,
             window=window.size,
             row_bytes=row_bytes,
             start=work.start,
-            fresh=window.keys.address + 4 * first_row * window.keys.stride + 2 * work.kv_head * row_bytes,
+            fresh=window.keys.address
+            + 4 * work.start_row * window.keys.stride
+            + 2 * work.kv_head * row_bytes,
             fresh_stride_bytes=4 * window.keys.stride,
             stop=stop,
         )

@@ -1,12 +1,13 @@
 """Cuts a step's attention into tasks. No cut changes a result."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmstate.kernels.batch import Batch
+from warmstate.kernels.batch import Batch, SequenceRows
 from warmstate.kernels.cpu.ops.attention import (
     MAX_QUERIES,
     MAX_SHARED_QUERIES,
@@ -54,18 +55,19 @@ class AttentionTasks:
                 program.add(attend, tasks, args._replace(passes=passes), variant)
 
     def fill(self, planned: list[AttentionTask], page_tables: NDArray[np.int64]) -> None:
-        self._table[:] = planned
+        if planned:
+            self._table[:] = planned
         self._table["pages"] = page_tables[self._table["pages"]]
 
 
-class _Queries(NamedTuple):
+class _Run(NamedTuple):
     """Consecutive rows of a sequence, which read the same list of keys."""
 
-    sequence: int
+    number: int
+    sequence: SequenceRows
     first_row: int
     start: int  # the first one's place in that list
     rows: int
-    slot: int
     is_picked: bool = False
 
     def blocks(self, window: int) -> int:
@@ -73,15 +75,16 @@ class _Queries(NamedTuple):
         return -(-(self.start + self.rows) // KEYS) - hidden // KEYS
 
     def task(self, skipped: int, tokens: int, kv_head: int, heads: int) -> AttentionTask:
-        first = (self.sequence, self.first_row + skipped, self.start + skipped)
-        return AttentionTask(*first, tokens, kv_head, heads, 0, 1, 0, self.is_picked, self.start, self.slot)
+        first = (self.number, self.first_row + skipped, self.start + skipped)
+        window = (self.sequence.start, self.sequence.first_row, self.sequence.spans[0].source)
+        return AttentionTask(*first, tokens, kv_head, heads, 0, 1, 0, self.is_picked, *window)
 
 
 def plan_attention(
-    shape: AttentionShape, batch: Batch, threads: int
+    shape: AttentionShape, batch: Batch, threads: int, only_outputs: bool
 ) -> tuple[AttentionCut, list[AttentionTask]]:
     """In place of its page table, a task has its sequence's number until `fill`."""
-    runs = list(_runs(shape, batch))
+    runs = list(_output_runs(batch) if only_outputs else _runs(shape, batch))
     if not _shares_keys(shape, runs, threads):
         # The longest come first, so that no thread begins one when the others are about to finish.
         tasks = sorted(_by_queries(shape, runs, threads), key=_cost, reverse=True)
@@ -99,20 +102,27 @@ def plan_attention(
     return AttentionCut(len(tasks), 1 << records.bit_length()), tasks
 
 
-def _runs(shape: AttentionShape, batch: Batch) -> Iterator[_Queries]:
+def _runs(shape: AttentionShape, batch: Batch) -> Iterator[_Run]:
     for number, sequence in enumerate(batch.sequences):
-        slot = sequence.spans[0].source
         dense_rows = sequence.rows
         if indexer := shape.indexer:
             dense_rows = min(sequence.rows, max(0, indexer.first_sparse - sequence.start))
             for row in range(dense_rows, sequence.rows):
                 picks = indexer.budget + (sequence.start + row + 1) % indexer.group
-                yield _Queries(number, sequence.first_row + row, picks - 1, 1, slot, is_picked=True)
+                yield _Run(number, sequence, sequence.first_row + row, picks - 1, 1, is_picked=True)
         if dense_rows:
-            yield _Queries(number, sequence.first_row, sequence.start, dense_rows, slot)
+            yield _Run(number, sequence, sequence.first_row, sequence.start, dense_rows)
 
 
-def _shares_keys(shape: AttentionShape, runs: list[_Queries], threads: int) -> bool:
+def _output_runs(batch: Batch) -> Iterator[_Run]:
+    """Their rows are numbered among the output rows. A sequence's are its last, if it has any."""
+    for number, sequence in enumerate(batch.sequences):
+        first = bisect_left(batch.output_rows, sequence.first_row)
+        if rows := bisect_left(batch.output_rows, sequence.first_row + sequence.rows) - first:
+            yield _Run(number, sequence, first, sequence.stop - rows, rows)
+
+
+def _shares_keys(shape: AttentionShape, runs: list[_Run], threads: int) -> bool:
     """Whether the queries are few, and one task for each run's KV head would leave threads idle."""
     tasks = len(runs) * shape.kv_heads
     return (
@@ -127,7 +137,7 @@ def _cost(task: AttentionTask) -> int:
     return task.tokens * (task.first_position + task.tokens)
 
 
-def _by_queries(shape: AttentionShape, runs: list[_Queries], threads: int) -> Iterator[AttentionTask]:
+def _by_queries(shape: AttentionShape, runs: list[_Run], threads: int) -> Iterator[AttentionTask]:
     group = shape.heads // shape.kv_heads
     for run in runs:
         fair_share = max(MAX_SHARED_QUERIES // group, -(-run.rows * shape.kv_heads // threads))
