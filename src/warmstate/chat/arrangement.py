@@ -23,12 +23,18 @@ class Habits:
     several_calls: bool  # in one message
     repeated_roles: bool
     reply_first: bool  # beside tools: some put them into the first message, taking it for the user's
+    lone_results: bool  # that follow no call
+    names_results: bool  # by their own call, and not by the latest
 
 
 def arrange(messages: list[Message], tools: list[Json], habits: Habits) -> tuple[list[Message], list[Json]]:
-    messages = _place_system_messages(messages, habits.late_system)
+    if habits.tools and not habits.lone_results:
+        messages = _without_lone_results(messages)
+    messages = _place_system_messages(messages, habits)
     if not habits.tools:
         messages, tools = _spell_out_tools(messages, tools), []
+    elif not habits.names_results:
+        messages = _each_call_by_its_result(messages)
     elif not habits.several_calls:
         messages = [part for message in messages for part in _one_call_each(message)]
     first = int(messages[0].role == "system")
@@ -56,28 +62,66 @@ class _Turn:
         return replace(self.like, content=JOINT.join(part.content for part in self.parts), keeps=keeps)
 
 
-def _place_system_messages(messages: list[Message], late_system: bool) -> list[Message]:
+def _place_system_messages(messages: list[Message], habits: Habits) -> list[Message]:
     turns: list[_Turn] = []
     notes: list[Message] = []
     for message in messages:
         if message.role == "system" and len(turns) == 1 and turns[0].like.role == "system":
             turns[0].parts.append(message)
-        elif message.role == "system" and turns and not late_system:
+        elif message.role == "system" and turns and not habits.late_system:
             notes.append(_wrap(message, "<system-note>\n", "\n</system-note>"))
             if turns[-1].like.role != "assistant":  # there it stays, whatever comes later
-                _attach_to_last(turns, notes)
+                _attach_to_last(turns, notes, habits)
         else:
             if message.role == "assistant":
-                _attach_to_last(turns, notes)
+                _attach_to_last(turns, notes, habits)
             turns.append(_Turn(message, [*notes, message]))
             notes.clear()
-    _attach_to_last(turns, notes)
+    _attach_to_last(turns, notes, habits)
     return [turn.joined() for turn in turns]
 
 
 def _one_call_each(message: Message) -> list[Message]:
     others = [Message("assistant", calls=[call], number=message.number) for call in message.calls[1:]]
     return [replace(message, calls=message.calls[:1]), *others]
+
+
+def _each_call_by_its_result(messages: list[Message]) -> list[Message]:
+    """Results may come in any order. One that names no waiting call answers the first."""
+    arranged: list[Message] = []
+    waiting: list[Message] = []
+    for message in messages:
+        if message.role != "tool":
+            arranged += waiting
+            waiting = _one_call_each(message) if len(message.calls) > 1 else []
+            if not waiting:
+                arranged.append(message)
+            continue
+        if waiting:
+            call_id = message.extra.get("tool_call_id")
+            place = next((n for n, each in enumerate(waiting) if each.calls[0].id == call_id), 0)
+            # The first message holds the thought and the text, so it stays first, with the other's call.
+            first, answered = waiting[0], waiting[place]
+            waiting[place] = replace(answered, calls=first.calls)
+            arranged.append(replace(first, calls=answered.calls))
+            del waiting[0]
+        arranged.append(message)
+    return arranged + waiting
+
+
+def _without_lone_results(messages: list[Message]) -> list[Message]:
+    kept = []
+    follows_call = False
+    for message in messages:
+        if message.role in ("user", "assistant"):
+            follows_call = bool(message.calls)
+        is_lone = message.role == "tool" and not follows_call
+        kept.append(_result_as_question(message) if is_lone else message)
+    return kept
+
+
+def _result_as_question(message: Message) -> Message:
+    return replace(_wrap(message, "<tool_response>\n", "\n</tool_response>"), role="user")
 
 
 def _alternate(messages: list[Message]) -> list[Message]:
@@ -97,10 +141,12 @@ def _wrap(message: Message, before: str, after: str) -> Message:
     return replace(message, content=before + message.content + after, keeps=keeps)
 
 
-def _attach_to_last(turns: list[_Turn], notes: list[Message]) -> None:
+def _attach_to_last(turns: list[_Turn], notes: list[Message], habits: Habits) -> None:
     if notes and turns[-1].like.role == "assistant":
         # Not a user turn: templates render earlier replies differently once a new question follows them.
-        turns.append(_Turn(replace(notes[0], role="tool"), list(notes)))
+        # But a template that has no place for a lone result leaves no choice.
+        role = "user" if habits.tools and not habits.lone_results else "tool"
+        turns.append(_Turn(replace(notes[0], role=role), list(notes)))
     elif notes:
         turns[-1].parts += notes
     notes.clear()
@@ -112,12 +158,7 @@ def _spell_out_tools(messages: list[Message], tools: list[Json]) -> list[Message
     for message in messages:
         parts = [message.content, *(JsonTags().write(call.name, call.arguments) for call in message.calls)]
         message = replace(message, content="\n".join(filter(None, parts)), calls=[])
-        is_result = message.role == "tool"
-        spelled.append(
-            replace(_wrap(message, "<tool_response>\n", "\n</tool_response>"), role="user")
-            if is_result
-            else message
-        )
+        spelled.append(_result_as_question(message) if message.role == "tool" else message)
     if not tools:
         return spelled
     listing = "\n".join(dump(tool["function"]) for tool in tools)

@@ -4,18 +4,16 @@ import hashlib
 import re
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from warmstate.chat.dialects.base import CallReader, Dialect, Ending, Reading, Tool
 from warmstate.chat.dialects.json_tags import JsonTags
 from warmstate.chat.dialects.qwen_xml import QwenXml
 from warmstate.chat.literals import dump
+from warmstate.chat.markdown import Place
 from warmstate.chat.messages import Json, ToolCall
 from warmstate.chat.schema import read_schema
 from warmstate.chat.text_stream import partial_suffix
-
-FENCE = re.compile(r"\s*(?:```[^`]*|~~~.*)\Z")
-MENTIONED_AFTER = " \t`'\"([{*_:=>"  # a tag that follows one of these is probably being talked about
 
 Admits = Callable[[str], bool]  # whether the grammar allows a call's body
 
@@ -81,6 +79,7 @@ class CallScanner:
     ) -> None:
         self.opened = 0  # calls that were sure to be calls when they began
         self.done = False
+        self.count = 0  # of the calls that have begun to go out
         self._tools, self._options, self._in_thought, self._admits = tools, options, in_thought, admits
         self._dialect = dialect = options.dialect
         self._id_seed = id_seed or secrets.token_hex(8)
@@ -91,14 +90,17 @@ class CallScanner:
         self._candidate: _Candidate | None = None
         self._drafts: list[tuple[_Candidate, Json]] = []
         self._drafts_text = ""
-        self._line, self._fenced, self._has_text = "", False, False  # of the text that has gone out
+        self._place, self._has_text = Place(), False  # of the text that has gone out
         self._after_call = False
         self._after_broken_call = False  # what follows may be one of its values
-        self._count = 0
 
     @property
     def in_call(self) -> bool:
         return self._candidate is not None
+
+    @property
+    def in_code(self) -> bool:
+        return self._place.after(self._buffer).in_code
 
     @property
     def call_so_far(self) -> str | None:
@@ -116,6 +118,7 @@ class CallScanner:
         if ending is Ending.STOPPED:
             for candidate, arguments in self._drafts:
                 self._give(parsed, candidate, arguments)
+            self._drafts, self._drafts_text = [], ""
         elif ending is Ending.CUT and any(candidate.quoted for candidate, _ in self._drafts):
             parsed.text += self._drafts_text
         return parsed
@@ -158,15 +161,15 @@ class CallScanner:
 
     def _open(self, parsed: Parsed, start: str) -> None:
         position = self._buffer.index(start)
-        line, fenced = self._where(self._buffer[:position])
+        place = self._place.after(self._buffer[:position])
         has_opener = start == self._dialect.opener
-        begins_line = not line or self._after_call or not self._has_text
+        begins_line = not place.line or self._after_call or not self._has_text
         if (not has_opener and not begins_line) or (self._options.first_only and self._has_text):
             self._say(parsed, position + len(start))
             return
-        quoted = self._in_thought or fenced or line.count("`") % 2 == 1
+        quoted = self._in_thought or place.in_code
         trusted = not (quoted or self._drafts or self._after_broken_call)
-        sure = trusted and has_opener and (begins_line or line[-1] not in MENTIONED_AFTER)
+        sure = trusted and has_opener and (begins_line or place.line[-1] not in self._dialect.mentioned_after)
         may_be_sure = trusted and (has_opener or not (self._dialect.needs_opener or self._has_text))
         body = position + len(start) if has_opener else position
         self._candidate = _Candidate(body, has_opener, quoted, sure, may_be_sure)
@@ -196,7 +199,9 @@ class CallScanner:
             # A bare start that stayed in the buffer would be found again and again.
             self._say(parsed, end if candidate.has_opener else max(end, candidate.start + 1))
         else:
-            self._accept(parsed, candidate, reading.end, reading.arguments)
+            is_taken = self._accept(parsed, candidate, reading.end, reading.arguments)
+            if is_taken and reading.goes_on:
+                self._candidate = replace(candidate, start=0, reader=None, sent=None)
         return True
 
     def _choose_reader(self, candidate: _Candidate) -> Reading | None:
@@ -204,11 +209,12 @@ class CallScanner:
         lead = self._openers.match(self._buffer, candidate.start)
         assert lead is not None
         body = self._buffer[lead.end() :]
+        if any(each.startswith(body) and each != body for each in (self._dialect.opener, QwenXml.body_start)):
+            return None
         dialects = (self._dialect, QwenXml(), JsonTags())
         candidate.dialect = next((each for each in dialects if body.startswith(each.body_start)), None)
         if candidate.dialect is None:
-            unfinished = any(start.startswith(body) for start in (self._dialect.opener, QwenXml.body_start))
-            return None if unfinished else Reading(candidate.start, None)
+            return Reading(candidate.start, None)
         if candidate.has_opener and "\n" not in lead[0]:
             candidate.may_be_sure = False
         candidate.start = lead.end()
@@ -216,16 +222,18 @@ class CallScanner:
         candidate.reader = candidate.dialect.reader(self._tools, lead.end(), is_doubtful)
         return None
 
-    def _accept(self, parsed: Parsed, candidate: _Candidate, end: int, arguments: Json) -> None:
+    def _accept(self, parsed: Parsed, candidate: _Candidate, end: int, arguments: Json) -> bool:
         if not self._is_valid(candidate, end, arguments):
             self._say(parsed, end)
-            return
+            return False
         if candidate.sure:
             self._give(parsed, candidate, arguments)
         else:
             self._drafts.append((candidate, arguments))
             self._drafts_text += self._buffer[:end]
-        self._buffer, self._after_call, self._line = self._buffer[end:], True, ""
+        self._buffer, self._after_call = self._buffer[end:], True
+        self._place = self._place._replace(line="")
+        return True
 
     def _is_valid(self, candidate: _Candidate, end: int, arguments: Json) -> bool:
         reader, dialect = candidate.reader, self._dialect
@@ -238,7 +246,7 @@ class CallScanner:
         if not (self._tools[reader.name].strict and self._admits):
             return True
         # Not every call was written under the grammar: one in a thought, say.
-        if not reader.repaired and self._admits(dialect.gap + body):
+        if not reader.repaired and self._admits(dialect.alone(body)):
             return True
         return self._admits(dialect.write(reader.name, arguments).removeprefix(dialect.opener))
 
@@ -252,8 +260,8 @@ class CallScanner:
         assert candidate.reader is not None and candidate.reader.name is not None
         first = candidate.sent is None
         if first:
-            candidate.index = self._count
-            self._count += 1
+            candidate.index = self.count
+            self.count += 1
         digest = hashlib.sha256(f"{self._id_seed} {candidate.index}".encode()).hexdigest()
         new, candidate.sent = so_far[len(candidate.sent or "") :], so_far
         delta = CallDelta(candidate.index, f"call_{digest[:24]}", candidate.reader.name, new, first, last)
@@ -266,12 +274,6 @@ class CallScanner:
         if length:
             text = self._drafts_text + self._buffer[:length]
             self._buffer, self._drafts, self._drafts_text = self._buffer[length:], [], ""
-            self._line, self._fenced = self._where(text)
+            self._place = self._place.after(text)
             self._has_text, self._after_call = True, False
             parsed.text += text
-
-    def _where(self, text: str) -> tuple[str, bool]:
-        """The line so far, and whether it is in a fenced block, once this text has followed."""
-        *lines, line = (self._line + text).split("\n")
-        fences = sum(FENCE.match(each) is not None for each in lines)
-        return line, self._fenced != (fences % 2 == 1)

@@ -38,7 +38,9 @@ class _TagsAsText:
         self.tokens = [self._own.decode_bytes([token]) for token in range(size)]
         # Padding, and the byte 0xFF, have only their number for a text.
         textless = [token for token, text in enumerate(self.tokens) if text == b"<[%d]>" % token]
-        self.special_token_ids = sorted({*tokenizer.hidden, *stop_tokens, *textless})
+        self.special_token_ids = sorted(
+            {*(tokenizer.hidden - tokenizer.control_tags), *stop_tokens, *textless}
+        )
 
     def __call__(self, text: bytes) -> list[int]:
         return self._own.tokenize_bytes(text)

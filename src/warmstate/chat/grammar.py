@@ -12,10 +12,9 @@ from warmstate.chat.grammar_limits import parser_limits
 from warmstate.chat.literals import dump
 from warmstate.chat.messages import Conversation, Json
 from warmstate.chat.output_format import OutputFormat
-from warmstate.chat.patterns import ANY_TEXT
 from warmstate.chat.schema import read_schema
 from warmstate.chat.schema_rules import DroppedKeyword, SchemaRules
-from warmstate.chat.tags import THINK_CLOSE
+from warmstate.chat.thinking import Opening, reply_opening
 from warmstate.errors import RequestError, first_line
 
 MAX_GRAMMAR_CHARS = 1 << 20
@@ -38,13 +37,14 @@ class GrammarSource:
     chat: Conversation | None = None
     dialect: Dialect | None = None
     in_reasoning: bool = False
+    opening: Opening = Opening.ANSWER
 
     @classmethod
     def of_chat(
         cls, chat: Conversation, wanted: OutputFormat | None, dialect: Dialect, in_reasoning: bool
     ) -> "GrammarSource":
         without_text = replace(chat, messages=[], template_options={}, reply_start="", thought_start="")
-        return cls(wanted, without_text, dialect, in_reasoning)
+        return cls(wanted, without_text, dialect, in_reasoning, reply_opening(chat, constrained=True))
 
     @property
     def field(self) -> str:
@@ -66,7 +66,7 @@ class GrammarSource:
     def write(self) -> Grammars:
         if self.chat is None or self.dialect is None:
             return for_text(self.format)
-        return for_chat(self.chat, self.format, self.dialect, self.in_reasoning)
+        return for_chat(self.chat, self.format, self.dialect, self.in_reasoning, self.opening)
 
 
 def try_out(grammars: Grammars, field: str) -> None:
@@ -88,7 +88,11 @@ def for_text(output_format: OutputFormat | None) -> Grammars:
 
 
 def for_chat(
-    chat: Conversation, output_format: OutputFormat | None, dialect: Dialect, in_reasoning: bool
+    chat: Conversation,
+    output_format: OutputFormat | None,
+    dialect: Dialect,
+    in_reasoning: bool,
+    opening: Opening = Opening.ANSWER,
 ) -> Grammars:
     tools = read_tools(chat.callable_tools(), frozenset(chat.strict_tools)).values()
     forced, rules, answers = chat.tool_choice == "required", [], []
@@ -101,28 +105,36 @@ def for_chat(
             rules += dialect.loose_rules(f"tool{number}", tool)
         else:
             rules += _exact(f"tool{number}", tool, dialect, dropped)
+    in_text = opening is Opening.TEXT and not in_reasoning
     call = None
     if tools:
-        rules.append(f"call: {dump(dialect.gap)} ({' | '.join(f'tool{n}' for n in range(len(tools)))})")
+        any_tool = f"({' | '.join(f'tool{n}' for n in range(len(tools)))})"
+        rules += [f"call: {dialect.call_rule(any_tool, chat.parallel_calls)}", *dialect.common_rules]
         call = "\n".join(["start: call", *rules])
-        opened = f"{dump(dialect.opener)} call" if dialect.needs_opener else "call"
-        answers.append(f'{opened} ("\\n" {opened})*' if chat.parallel_calls else opened)
+        answers.append(
+            f"{dump(dialect.text_end if in_text else '')} {dialect.calls_rule(chat.parallel_calls)}"
+        )
     if is_free:
         return Grammars(None, call, tuple(dropped))
     if output_format and not forced:
         rules.append(f"formatted: {_formatted(output_format, dropped)}")
-        answers.append("formatted")
+        answers.append("formatted" if in_text else f"{dialect.text_start_rule} formatted")
+    thoughts = dialect.thoughts
     thought = ""
-    if in_reasoning:
-        rules.append(f"thought[lazy]: /{ANY_TEXT}/ {dump(THINK_CLOSE)}")
-        thought = 'thought "\\n\\n" '
-    return Grammars("\n".join([f"start: {thought}({' | '.join(answers)})", *rules]), call, tuple(dropped))
+    if in_reasoning or (thoughts.opened_by_model and opening is Opening.ANYTHING):
+        rules.append(f"thought[lazy]: {thoughts.rule}")
+        thought = f"thought {dump(thoughts.after)}"
+        if not in_reasoning:
+            thought = f"({dump(thoughts.opener + thoughts.label)} {thought})?"
+    return Grammars("\n".join([f"start: {thought} ({' | '.join(answers)})", *rules]), call, tuple(dropped))
 
 
 def _exact(rule: str, tool: Tool, dialect: Dialect, dropped: list[DroppedKeyword]) -> list[str]:
     schemas, body = SchemaRules(removes_repeats=tool.strict), f"{rule}_body"
     rules = dialect.exact_rules(body, tool, schemas)
-    problem = _problem([f"start: {body}", *rules]) if tool.shapes else "its parameters are not an object"
+    problem = "its parameters are not an object"
+    if tool.shapes:
+        problem = _problem([f"start: {body}", *rules, *dialect.common_rules])
     if tool.strict:
         _insist(schemas, problem, f"the strict tool {tool.name!r}", "tools")
     if problem:

@@ -4,6 +4,8 @@ import re
 
 from llguidance import regex_to_lark
 
+from warmstate.chat.literals import dump
+
 ANY_TEXT = "(?s:.*)"
 
 _YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
@@ -39,6 +41,11 @@ FORMATS = {
     "uuid": f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
     "uri": rf"[A-Za-z][A-Za-z0-9+.-]*:(?:[A-Za-z0-9._~:/?#\[\]@!$&'()*+,;=-]|%{_HEX}{{2}})+",
 }
+
+
+def text_without(*tags: str) -> str:
+    """A Lark terminal for the texts that hold none of them."""
+    return f"(/{ANY_TEXT}/ & ~(/{ANY_TEXT}/ ({' | '.join(map(dump, tags))}) /{ANY_TEXT}/))"
 
 
 def whole_match(pattern: str) -> str:

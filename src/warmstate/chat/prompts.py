@@ -8,11 +8,12 @@ from typing import Any
 
 from warmstate.cache import Keep, PromptLayout
 from warmstate.cache.tokens import Ids, as_ids
+from warmstate.chat.boundaries import message_starts
 from warmstate.chat.messages import Conversation, Json, Message
 from warmstate.chat.plain_text import PlainText
-from warmstate.chat.tags import THINK_CLOSE, THINK_OPEN
 from warmstate.chat.template import ChatTemplate
 from warmstate.chat.text_size import check_length, check_size
+from warmstate.chat.thinking import Opening, reply_opening
 from warmstate.chat.tokenizer import Tokenizer
 from warmstate.errors import RequestError
 
@@ -55,7 +56,7 @@ class PromptBuilder:
         # Before the other renderings, which a prompt that is too long is spared.
         encoding = self._tokenizer.encode(text, limit=self._max_tokens)
         contents = self._content_starts(messages, tools, options, history)
-        starts = self._message_starts(len(messages), contents, history)
+        starts = message_starts([each.role for each in messages], contents, history, self.template.seams)
 
         def position(offset: int) -> int:
             return _tokens_before(encoding, offset, len(text))
@@ -73,7 +74,7 @@ class PromptBuilder:
             message_starts=tuple(positions[1:]),
             system_end=positions[first_turn] if first_turn or tools else None,
             next_turn=position(self._shared_with_next_turn(messages, tools, options, text)),
-            call_opener=tuple(self._tokenizer.encode(self.template.dialect.opener).ids)
+            call_opener=tuple(self._tokenizer.encode(self.template.dialect.call_lead).ids)
             if conversation.tools
             else (),
             keep=tuple(keeps),
@@ -102,18 +103,21 @@ class PromptBuilder:
 
     def _begin_reply(self, text: str, chat: Conversation, constrained: bool) -> tuple[str, bool]:
         """Adds what the reply goes on from. Also returns whether that is a thought."""
+        template, thoughts = self.template, self.template.dialect.thoughts
         if chat.thought_is_open:
-            return self.template.with_thought(text, is_open=True) + chat.thought_start, True
+            return template.with_thought(text, is_open=True) + chat.thought_start, True
+        opening = reply_opening(chat, constrained)
         if chat.thought_start:
-            thought = f"{chat.thought_start.strip()}\n{THINK_CLOSE}\n\n"
-            return self.template.with_thought(text, is_open=True) + thought + chat.reply_start, False
-        if chat.reply_start:
-            return self.template.with_thought(text, is_open=False) + chat.reply_start, False
-        if constrained and self.template.thinking_is_optional:
-            # A constrained answer comes at once, unless the client asked for thinking first.
-            thinks = chat.template_options.get("enable_thinking", bool(chat.thinking_budget))
-            text = self.template.with_thought(text, is_open=bool(thinks))
-        return text, text.rstrip().endswith(THINK_OPEN)
+            text = template.with_thought(text, is_open=True) + chat.thought_start.strip() + thoughts.end
+        elif chat.reply_start:
+            text = template.with_thought(text, is_open=False)
+        elif constrained and template.thinking_is_optional:
+            text = template.with_thought(text, is_open=opening is Opening.ANYTHING)
+        if thoughts.is_open(text):
+            return text, True
+        if opening is Opening.TEXT:
+            text += template.dialect.text_start + chat.reply_start
+        return text, False
 
     def next_turn(self, conversation: Conversation, reply: Message) -> Prompt:
         """What the next request will begin with: the history and this reply, as the template will
@@ -122,7 +126,9 @@ class PromptBuilder:
         replies = [message for message in conversation.messages if message.role == "assistant"]
         if replies and not any(message.reasoning for message in replies):
             reply = replace(reply, reasoning=None)  # this client does not send reasoning back
-        follower = Message("tool" if reply.calls else "user", "?")
+        follower = Message("user", "?")
+        if reply.calls:
+            follower = Message("tool", "?", extra={"tool_call_id": reply.calls[0].id})
         messages = [*conversation.messages, reply, follower]
         prompt = self.build(
             Conversation(messages, conversation.tools, template_options=conversation.template_options)
@@ -152,24 +158,6 @@ class PromptBuilder:
         for before, number_text in zip(pieces[::2], pieces[1::2], strict=False):
             offset += len(before)
             starts[int(number_text)] = offset
-        return starts
-
-    def _message_starts(self, count: int, contents: dict[int, int], text: str) -> list[int]:
-        """For each message, and for the reply: the last point that any other message there would share."""
-        seam, starts, cursor = self.template.seam, [], 0
-        for number in range(count + 1):
-            if number == count:
-                found, fallback = text.rfind(seam, cursor), len(text)
-            elif number in contents:
-                # With no seam before it, as between two tool results, it starts just before its content.
-                found, fallback = (
-                    text.rfind(seam, cursor, contents[number]),
-                    max(cursor, contents[number] - 2),
-                )
-            else:
-                found, fallback = text.find(seam, cursor) if number else -1, cursor
-            starts.append(found + len(seam) if found >= 0 and seam else fallback)
-            cursor = max(starts[-1], contents.get(number, 0))
         return starts
 
     def _shared_with_next_turn(

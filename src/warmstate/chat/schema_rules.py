@@ -30,6 +30,7 @@ LIMITS = {
     "number": NUMBER_LIMITS,
     "array": ("minItems", "maxItems"),
 }
+FIXED_VALUES: dict[str | None, list[Any]] = {"boolean": [True, False], "null": [None]}
 NEVER_ENFORCED = (
     *("not", "if", "contains", "unevaluatedItems", "dependencies", "dependentRequired", "dependentSchemas"),
     *("$dynamicRef", "$recursiveRef"),
@@ -70,6 +71,18 @@ class SchemaRules:
             else:
                 terminals.append(f"/(?s:.{{{limit.get('minLength', 0)},{limit.get('maxLength', '')}}})/")
         return f"({' & '.join(terminals)})" if terminals else None
+
+    def item_counts(self, choice: Choice, path: str) -> Json:
+        """An array's `minItems` and `maxItems`, where it has them."""
+        counts: Json = {}
+        limits = self._limits(choice, path)
+        for keyword, tightest in (("minItems", max), ("maxItems", min)):
+            if stated := [limit[keyword] for limit in limits if keyword in limit]:
+                counts[keyword] = tightest(stated)
+        can_shrink = self._removes_repeats and counts.get("minItems", 0) <= 1 and not choice.tuple_length
+        if True in choice.stated("uniqueItems") and not can_shrink:
+            self.drop(["uniqueItems"], path)
+        return counts
 
     def choices(self, schema: Schema, path: str) -> list[Choice]:
         self._spend(len(schema.choices) + schema.steps, path)
@@ -165,15 +178,7 @@ class SchemaRules:
 
     def _array(self, choice: Choice, path: str) -> Json:
         *leading, rest = (self._reference(choice.item(n), path) for n in range(choice.tuple_length + 1))
-        written: Json = {"type": "array", "prefixItems": leading, "items": rest}
-        limits = self._limits(choice, path)
-        for keyword, tightest in (("minItems", max), ("maxItems", min)):
-            if counts := [limit[keyword] for limit in limits if keyword in limit]:
-                written[keyword] = tightest(counts)
-        can_shrink = self._removes_repeats and written.get("minItems", 0) <= 1 and not leading
-        if True in choice.stated("uniqueItems") and not can_shrink:
-            self.drop(["uniqueItems"], path)
-        return written
+        return {"type": "array", "prefixItems": leading, "items": rest, **self.item_counts(choice, path)}
 
     def _limits(self, choice: Choice, path: str) -> list[Json]:
         """Those that llguidance takes together, one keyword each. It is asked, since only it knows."""

@@ -4,19 +4,27 @@ import contextlib
 import logging
 import re
 import secrets
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import date
+from functools import cached_property, partial
 from os.path import commonprefix
 from typing import Any
 
 from warmstate.chat.arrangement import Habits, arrange
+from warmstate.chat.boundaries import Seams
 from warmstate.chat.calls import CallOptions
 from warmstate.chat.dialects.base import Dialect
+from warmstate.chat.dialects.gemma4 import Gemma4
+from warmstate.chat.dialects.harmony import Harmony
 from warmstate.chat.dialects.json_tags import JsonTags
 from warmstate.chat.dialects.llama3 import Llama3
+from warmstate.chat.dialects.pythonic import Pythonic
 from warmstate.chat.dialects.qwen_xml import QwenXml
 from warmstate.chat.messages import Json, Message, ToolCall
-from warmstate.chat.parser import ReplyParser
-from warmstate.chat.tags import THINK_CLOSE, THINK_OPEN
+from warmstate.chat.parser import make_parser
+from warmstate.chat.repairs import Repairs, find_repairs
+from warmstate.chat.tags import CALL_CLOSE, THINK_CLOSE
 from warmstate.chat.thinking import EFFORTS
 from warmstate.chat.tokenizer import Tokenizer
 from warmstate.errors import ModelError, RequestError
@@ -29,8 +37,10 @@ RESERVED_OPTIONS = (
     *("continue_final_message", "tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs"),
     *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
 )
+KEEP_THINKING = {"preserve_thinking": True, "truncate_history_thinking": False}
 DROPS_OLD_THINKING = re.compile(r"loop\.index0\s*>\s*\w+\.\w+")
 PROBE_CALL = ToolCall("call_0001", "PROBE", {"yes": True, "no": False, "nothing": None, "text": "SOME TEXT"})
+PROBE_RESULT = Message("tool", "RESULT", extra={"tool_call_id": PROBE_CALL.id})
 PROBE_TOOL = {"type": "function", "function": {"name": "PROBE", "description": "", "parameters": {}}}
 
 
@@ -49,7 +59,8 @@ class ChatTemplate:
         if "messages" not in self._source:  # a template's name, say, or one in Ollama's language
             raise NoTemplateError("the chat template never reads the messages")
         self._stand_in = secrets.token_hex(16)  # a question that no message can hold
-        self._options: Json = {"preserve_thinking": True} if preserve_thinking else {}
+        self._options: Json = dict(KEEP_THINKING) if preserve_thinking else {}
+        self._repairs = Repairs()
         if preserve_thinking and "preserve_thinking" not in self._source:
             self._source = DROPS_OLD_THINKING.sub(r"(preserve_thinking or \g<0>)", self._source)
 
@@ -60,11 +71,17 @@ class ChatTemplate:
             raise ModelError(str(error)) from error
         if "QUESTION" not in asking:
             raise NoTemplateError("the chat template drops the user's message")
+        own_dialect = self._find_dialect(question, asking, tokenizer)
+        self.dialect = self._with_its_spacing(own_dialect or JsonTags(), self._probe([question, answer]))
+        self._repairs = find_repairs(self.dialect, self._probe_as_json)
+
         twice = self._probe([question, answer, question])
         # A message ends with the terminator, and the next begins with the opener, whatever its role.
         terminator = alone.rpartition("QUESTION")[2]
         next_header = twice.rpartition("ANSWER")[2].removeprefix(terminator)
-        self.seam = terminator + commonprefix([asking[len(alone) :], next_header])
+        self.seams = self._find_seams(
+            question, terminator + commonprefix([asking[len(alone) :], next_header])
+        )
         if preserve_thinking and "THOUGHT" in self._probe([question, answer]) and "THOUGHT" not in twice:
             raise ModelError(
                 "--preserve-thinking cannot change this template; pass one that keeps it with --chat-template"
@@ -74,17 +91,17 @@ class ChatTemplate:
             self._probe([question, Message("user", self._stand_in)]).removeprefix(alone) or self._stand_in
         )
         noted = self._probe([question, answer, Message("system", "NOTE"), question])
-        own_dialect = self._find_dialect(question, asking)
-        self.dialect = own_dialect or JsonTags()
+        both = self._probe([question, Message("assistant", calls=[PROBE_CALL] * 2)], [PROBE_TOOL])
         unasked = self._probe([Message("assistant", calls=[PROBE_CALL])], [PROBE_TOOL])
         self._habits = Habits(
             late_system="NOTE" in noted.partition("ANSWER")[2],
             tools=own_dialect is not None,
-            several_calls=bool(
-                self._probe([question, Message("assistant", calls=[PROBE_CALL] * 2)], [PROBE_TOOL])
-            ),
+            several_calls=bool(both),
             repeated_roles=self._stand_in_turn != self._stand_in,
             reply_first=not unasked or PROBE_CALL.arguments["text"] in unasked,
+            lone_results="RESULT" in self._probe([question, answer, PROBE_RESULT]),
+            # One that drops a message's second call counts on there being only one.
+            names_results=both.count(PROBE_CALL.arguments["text"]) != 1,
         )
 
     def render(
@@ -97,6 +114,8 @@ class ChatTemplate:
         options = dict(options or {})
         if (effort := options.get("reasoning_effort")) in EFFORTS:
             options["reasoning_effort"] = self._nearest_effort(effort)
+        if options.get("current_date") is not None and "strftime_now" in self._source:
+            options["strftime_now"] = _fixed_clock(options["current_date"])
         try:
             return self._render(messages, tools, options, generation_prompt)
         except RequestError:
@@ -122,14 +141,19 @@ class ChatTemplate:
         )
         if present is not None:
             prompt = prompt.removesuffix(present) + (thinking if is_open else skipping)
-        if prompt.rstrip().endswith(THINK_OPEN) == is_open:
+        thoughts = self.dialect.thoughts
+        if thoughts.is_open(prompt) == is_open:
             return prompt
-        return prompt + (f"{THINK_OPEN}\n" if is_open else f"\n{THINK_CLOSE}\n\n")
+        return prompt + (thoughts.start if is_open else thoughts.end)
 
     @property
     def thinking_is_optional(self) -> bool:
+        """Whether a prompt may open a thought, or skip it, where the template would not."""
         thinking, skipping = self._reply_headers
-        return thinking != skipping and THINK_OPEN in thinking + skipping
+        thoughts = self.dialect.thoughts
+        return (
+            thinking != skipping and thoughts.opener in thinking + skipping and not thoughts.opened_by_model
+        )
 
     @cached_property
     def _reply_headers(self) -> tuple[str, str]:
@@ -152,6 +176,8 @@ class ChatTemplate:
 
     @cached_property
     def _known_efforts(self) -> list[int]:
+        if self.dialect.thoughts.efforts:
+            return [EFFORTS.index(effort) for effort in self.dialect.thoughts.efforts]
         question = [Message("user", "QUESTION")]
         return [
             level
@@ -159,17 +185,19 @@ class ChatTemplate:
             if self._probe(question, options={"enable_thinking": True, "reasoning_effort": effort})
         ]
 
-    def _find_dialect(self, question: Message, asking: str) -> Dialect | None:
+    def _find_dialect(self, question: Message, asking: str, tokenizer: Tokenizer) -> Dialect | None:
         """The one that reads back a call as the template wrote it. None if it has no such way with tools."""
         called = self._probe([question, Message("assistant", calls=[PROBE_CALL])], [PROBE_TOOL])
         header, reply = asking.rpartition("QUESTION")[2], called.rpartition("QUESTION")[2]
         if "PROBE" not in reply:
-            return None
+            # The older templates of LFM2 list the tools, and leave it to the client to write the calls.
+            return Pythonic() if "PROBE" in called and Pythonic.opener in tokenizer.tags.values() else None
         reply = reply.rpartition(THINK_CLOSE)[2].removeprefix(header)
-        for dialect in (QwenXml(python_literals="\nTrue\n" in reply), JsonTags(), Llama3()):
+        xml = QwenXml(python_literals="\nTrue\n" in reply, ends_line=f"{CALL_CLOSE}\n" in reply)
+        for dialect in (xml, JsonTags(), Llama3(), Gemma4(), Pythonic(), Harmony()):
             opening = f"{dialect.opener}{dialect.body_start}" if dialect.needs_opener else dialect.body_start
             if opening in "".join(reply.split()):
-                calls = ReplyParser(False, [PROBE_TOOL], CallOptions(dialect)).push(reply, final=True).calls
+                calls = make_parser(False, [PROBE_TOOL], CallOptions(dialect)).push(reply, final=True).calls
                 if [call.arguments for call in calls] == [PROBE_CALL.arguments]:
                     return dialect
         log.warning(
@@ -177,6 +205,27 @@ class ChatTemplate:
             "as JSON in <tool_call> tags instead; the model may call them poorly"
         )
         return None
+
+    @staticmethod
+    def _with_its_spacing(dialect: Dialect, answered: str) -> Dialect:
+        """Nemotron's template has one newline after a thought, where Qwen's have two."""
+        if f"{THINK_CLOSE}\nANSWER" in answered:
+            return replace(dialect, thoughts=replace(dialect.thoughts, after="\n"))
+        return dialect
+
+    def _find_seams(self, question: Message, usual: str) -> Seams:
+        loop = [question, Message("assistant", reasoning="THOUGHT", calls=[PROBE_CALL]), PROBE_RESULT]
+        before, result, after = self._probe([*loop, question], [PROBE_TOOL]).partition("RESULT")
+        reply, call, gap = before.rpartition(PROBE_CALL.arguments["text"])
+        if not (result and call):
+            return Seams(usual)
+        ending = self._probe(loop, [PROBE_TOOL]).partition("RESULT")[2]
+        return Seams(
+            usual,
+            before_result=usual in gap,
+            after_result=None if usual in after.partition("QUESTION")[0] else ending,
+            inside_reply=usual in reply.partition("THOUGHT")[2],
+        )
 
     def _render(
         self,
@@ -187,9 +236,15 @@ class ChatTemplate:
     ) -> str:
         if reserved := [name for name in options or () if name in RESERVED_OPTIONS]:
             raise RequestError(f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs")
+        apply = partial(self._apply, options=options, generation_prompt=generation_prompt)
+        return self._repairs.render(apply, [_as_json(message) for message in messages], tools or [])
+
+    def _apply(
+        self, messages: list[Json], tools: list[Json], options: Json | None, generation_prompt: bool
+    ) -> str:
         try:
             text: str = self._hf.apply_chat_template(
-                [_as_json(message) for message in messages],
+                messages,
                 tools=tools or None,
                 chat_template=self._source,
                 add_generation_prompt=generation_prompt,
@@ -200,6 +255,12 @@ class ChatTemplate:
             raise RequestError(f"the chat template failed: {error}", "messages") from error
         return text
 
+    def _probe_as_json(self, messages: list[Json], tools: list[Json]) -> str:
+        try:
+            return self._apply(messages, tools, None, generation_prompt=False)
+        except RequestError:
+            return ""
+
     def _probe(
         self, messages: list[Message], tools: list[Json] | None = None, options: Json | None = None
     ) -> str:
@@ -207,6 +268,14 @@ class ChatTemplate:
             return self._render(messages, tools, options, generation_prompt=False)
         except RequestError:
             return ""
+
+
+def _fixed_clock(day: Any) -> Callable[[str], str]:
+    """A template that prints today's date would change every prompt at midnight."""
+    try:
+        return date.fromisoformat(day).strftime
+    except (TypeError, ValueError):
+        raise RequestError("current_date must be like 2026-01-31", "chat_template_kwargs") from None
 
 
 def _as_json(message: Message) -> Json:

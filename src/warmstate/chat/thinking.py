@@ -1,6 +1,7 @@
 """Reads whether, how hard and for how long to think. Every protocol takes all the others' fields."""
 
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
 from warmstate.chat.messages import Conversation, Json, optional
@@ -14,7 +15,27 @@ BUDGET_FIELDS = (
     "reasoning_budget_tokens",
     "thinking_budget",
 )
-NO_BUDGET = -1
+NO_BUDGET = -1  # in a request
+# The budget of a conversation with thinking off. Where the prompt cannot say so, it closes a thought at once.
+UNWANTED = -2
+
+
+class Opening(Enum):
+    """What the prompt leaves for a reply to begin with, unless it ends inside a thought."""
+
+    ANYTHING = "anything"
+    ANSWER = "answer"  # text or calls
+    TEXT = "text"
+
+
+def reply_opening(chat: Conversation, constrained: bool) -> Opening:
+    """A constrained answer comes at once, unless the client asked for thinking first."""
+    if chat.reply_start:
+        return Opening.TEXT
+    by_default = not constrained or (chat.thinking_budget or 0) > 0
+    if chat.template_options.get("enable_thinking", by_default) and not chat.thought_start:
+        return Opening.ANYTHING
+    return Opening.ANSWER if chat.callable_tools() else Opening.TEXT
 
 
 def read_thinking(conversation: Conversation, body: Mapping[str, Any], default: bool | None = None) -> None:
@@ -41,6 +62,8 @@ def read_thinking(conversation: Conversation, body: Mapping[str, Any], default: 
         if (enabled := optional(holder, name, bool, where)) is not None:
             options["enable_thinking"] = enabled
     conversation.template_options = options | given_options
+    if conversation.template_options.get("enable_thinking") is False:
+        conversation.thinking_budget = UNWANTED
 
     budgets = {name: body.get(name) for name in BUDGET_FIELDS}
     budgets["reasoning.max_tokens"] = reasoning.get("max_tokens")

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from warmstate.chat.tags import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN
+from warmstate.chat.tags import CALL_CLOSE, CALL_OPEN, CONTROL_TAGS, THINK_CLOSE, THINK_OPEN
 from warmstate.errors import ContextLengthError, ModelError, RequestError, first_line
 from warmstate.models.gguf_tokenizer import GgufTokenizer
 
@@ -74,6 +74,7 @@ class Tokenizer:
         self.hidden = frozenset(
             i for i, token in added.items() if token.special and token.content not in markers
         )
+        self.control_tags = frozenset(i for i, token in added.items() if token.content in CONTROL_TAGS)
         self.tags: dict[int, str] = {
             i: token.content
             for i, token in added.items()

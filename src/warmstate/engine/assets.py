@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from warmstate.chat.constraint import Vocabulary
+from warmstate.chat.tags import REPLY_ENDS
 from warmstate.chat.tokenizer import Tokenizer
 from warmstate.engine.footprint import approve_download
 from warmstate.engine.options import EngineOptions
@@ -24,5 +25,6 @@ class Assets:
         ends = [tokenizer.single_token(tokenizer.hf.eos_token or ""), *model.end_tokens]
         if model.gguf_tokenizer:
             ends += model.gguf_tokenizer.end_tokens(tokenizer.backend)
+        ends += [token for token, text in tokenizer.tags.items() if text in REPLY_ENDS]
         self.stop_tokens = list(dict.fromkeys(t for t in ends if t is not None and 0 <= t < tokenizer.size))
         self.vocabulary = Vocabulary(tokenizer, model.config.vocab_size, self.stop_tokens)

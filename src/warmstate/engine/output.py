@@ -3,10 +3,11 @@
 import numpy as np
 
 from warmstate.chat.calls import Parsed
+from warmstate.chat.channels import ChannelParser
 from warmstate.chat.constraint import Constraint
-from warmstate.chat.parser import ReplyParser
-from warmstate.chat.tags import THINK_CLOSE
+from warmstate.chat.parser import make_parser
 from warmstate.chat.text_stream import StopStrings, TextStream
+from warmstate.chat.thinking import UNWANTED
 from warmstate.engine.assets import Assets
 from warmstate.engine.jobs import Job
 from warmstate.errors import RequestError
@@ -30,6 +31,7 @@ class Output:
         self._count = 0
         self._thought_tokens = 0
         self._thought_ends_line = False
+        self._closed_thoughts = 0  # by the budget
         self._forced: list[int] = []
 
         self._reply = Constraint(assets.vocabulary, job.grammar) if job.grammar else None
@@ -42,12 +44,19 @@ class Output:
                 raise RequestError("the last assistant message does not begin the format that was asked for")
 
         hidden = self._tokenizer.hidden if job.hides_special_tokens else frozenset()
+        if job.grammar:  # it takes them for text
+            hidden -= self._tokenizer.control_tags
         self._parser = None
+        self._budget = None
         if chat := job.chat:
+            dialect = chat.calls.dialect
             admits = self._call.admits if self._call else None
-            self._parser = ReplyParser(chat.in_reasoning, chat.tools, chat.calls, admits, job.id)
-            if chat.tools:
-                hidden -= {self._tokenizer.single_token(chat.calls.dialect.opener)}
+            self._parser = make_parser(chat.in_reasoning, chat.tools, chat.calls, admits, job.id)
+            call_tags = (dialect.opener, *dialect.call_tags) if chat.tools else ()
+            hidden -= set(map(self._tokenizer.single_token, (*dialect.thought_tags, *call_tags)))
+            self._budget = chat.thinking_budget
+            if self._budget == UNWANTED:
+                self._budget = 0 if dialect.thoughts.opened_by_model else None
         self._text = TextStream(self._tokenizer, hidden)
 
     @property
@@ -79,9 +88,8 @@ class Output:
 
     def allowed(self) -> Mask | None:
         """For the next token. None allows any."""
-        if not self._forced and self._is_out_of_thought():
-            newline = "" if self._thought_ends_line else "\n"
-            self._forced = self._tokenizer.encode(f"{newline}{THINK_CLOSE}\n\n").ids
+        if not self._forced and (text := self._text_to_force()):
+            self._forced = self._tokenizer.encode(text).ids
         if self._forced:
             return self._mask_of([self._forced[0]])
         mask = None
@@ -121,11 +129,26 @@ class Output:
             elif self._in_constrained_call:
                 self._call.advance(token)
 
+    def _text_to_force(self) -> str:
+        chat, parser = self._job.chat, self._parser
+        if chat is None or parser is None:
+            return ""
+        dialect = chat.calls.dialect
+        if parser.in_thought and self._is_out_of_thought():
+            self._closed_thoughts += 1
+            end = dialect.thoughts.end
+            return end.removeprefix(dialect.thoughts.padding) if self._thought_ends_line else end
+        if isinstance(parser, ChannelParser) and parser.awaits_channel and not self._reply:
+            # It could think on for ever, or call a tool: no token of a call is its own, to be banned.
+            may_not_call = not chat.tools and bool(self._job.layout.call_opener or self._closed_thoughts)
+            if may_not_call or self._closed_thoughts > 1:
+                return dialect.text_start
+        return ""
+
     def _is_out_of_thought(self) -> bool:
-        budget = self._job.chat.thinking_budget if self._job.chat else None
-        if budget is None or not (self._parser and self._parser.in_thought):
+        if self._budget is None:
             return False
-        return self._thought_tokens >= budget + (MAX_CHARACTER_TOKENS if self._text.in_character else 0)
+        return self._thought_tokens >= self._budget + (MAX_CHARACTER_TOKENS if self._text.in_character else 0)
 
     def _mask_of(self, tokens: list[int]) -> Mask:
         bits = np.zeros(self._mask_words * 32, np.uint8)

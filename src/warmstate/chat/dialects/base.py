@@ -2,15 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from typing import Any, ClassVar
 
+from warmstate.chat.dialects.thoughts import Thoughts
 from warmstate.chat.literals import dump
 from warmstate.chat.messages import Json
 from warmstate.chat.schema import Choice, Schema, without_repeats
 from warmstate.chat.schema_rules import SchemaRules
+
+QUOTING_MARKS = "`'\"([{"
 
 
 class Ending(Enum):
@@ -48,6 +51,7 @@ class Tool:
 class Reading:
     end: int  # in the text
     arguments: Json | None  # None if that text is no call
+    goes_on: bool = False  # another call follows, behind the same opener
 
 
 class CallReader(ABC):
@@ -82,6 +86,8 @@ class CallReader(ABC):
 class Dialect(ABC):
     """A call is `opener`, `gap`, a body, `gap` and `closer`."""
 
+    thoughts: Thoughts = field(default=Thoughts(), kw_only=True)
+
     opener: ClassVar[str]
     closer: ClassVar[str]
     gap: ClassVar[str]
@@ -89,6 +95,16 @@ class Dialect(ABC):
     bare_starts: ClassVar[tuple[str, ...]]  # by which a call without its opener is known
     needs_opener: ClassVar[bool] = True
     leftovers: ClassVar[tuple[str, ...]]  # what may trail a call and mean nothing
+    between_calls: ClassVar[str] = "\n"
+    mentioned_after: ClassVar[str] = (
+        f" \t{QUOTING_MARKS}*_:=>"  # an opener there is probably being talked about
+    )
+    # Special tokens whose text the parser needs: in any reply, and beside the opener in one that may call.
+    thought_tags: ClassVar[tuple[str, ...]] = ()
+    call_tags: ClassVar[tuple[str, ...]] = ()
+    # Where the answer's text is a message of its own.
+    text_start: ClassVar[str] = ""
+    text_end: ClassVar[str] = ""
 
     @abstractmethod
     def body(self, name: str, arguments: Json) -> str:
@@ -108,6 +124,33 @@ class Dialect(ABC):
     def write(self, name: str, arguments: Json) -> str:
         opener = self.opener if self.needs_opener else ""
         return f"{opener}{self.gap}{self.body(name, arguments)}{self.gap}{self.closer}"
+
+    def alone(self, body: str) -> str:
+        """A body that was read, as it would follow the opener if it were the only call."""
+        return self.gap + body
+
+    @property
+    def call_lead(self) -> str:
+        """The last of a reply that is sure to be rendered as it was written, if a call follows."""
+        return self.opener
+
+    @property
+    def common_rules(self) -> list[str]:
+        """Lark rules that those of the tools refer to."""
+        return []
+
+    def call_rule(self, any_tool: str, several: bool) -> str:
+        """What follows an opener. The grammar names it `call`."""
+        return f"{dump(self.gap)} {any_tool}"
+
+    def calls_rule(self, several: bool) -> str:
+        """An answer that is all calls."""
+        opened = f"{dump(self.opener)} call" if self.needs_opener else "call"
+        return f"{opened} ({dump(self.between_calls)} {opened})*" if several else opened
+
+    @property
+    def text_start_rule(self) -> str:
+        return ""
 
     @property
     def closing_rule(self) -> str:

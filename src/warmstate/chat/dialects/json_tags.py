@@ -14,7 +14,7 @@ from typing import ClassVar
 from warmstate.chat.dialects.base import CallReader, Dialect, Ending, Reading, Tool
 from warmstate.chat.literals import dump, load_literal
 from warmstate.chat.messages import Json
-from warmstate.chat.schema import read_schema
+from warmstate.chat.schema import Choice, read_schema
 from warmstate.chat.schema_rules import SchemaRules
 from warmstate.chat.tags import CALL_CLOSE, CALL_OPEN
 
@@ -29,6 +29,15 @@ CHARACTERS = re.compile(
     r"|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})*+"
 )
 STRUCTURE = re.compile(r"""\\.|["'{}<]""", re.DOTALL)
+
+
+def argument_shapes(tool: Tool, schemas: SchemaRules) -> list[Choice]:
+    return [
+        # A tool that names no parameter takes none.
+        replace(choice, type="object", nodes=(*choice.nodes, {"properties": {}}))
+        for choice in schemas.choices(tool.schema, tool.name)
+        if choice.type in ("object", None)
+    ]
 
 
 @dataclass(frozen=True)
@@ -48,13 +57,6 @@ class JsonTags(Dialect):
         return JsonReader(tools, start, self.closer)
 
     def exact_rules(self, rule: str, tool: Tool, schemas: SchemaRules) -> list[str]:
-        shapes = [
-            # A tool that names no parameter takes none.
-            replace(choice, type="object", nodes=(*choice.nodes, {"properties": {}}))
-            for choice in schemas.choices(tool.schema, tool.name)
-            if choice.type in ("object", None)
-        ]
-
         # All of it as JSON, or llguidance could not tell a call from an answer that also begins with a brace.
         def around(arguments: Json) -> Json:
             members = {"name": {"const": tool.name}, self.arguments_key: arguments}
@@ -65,7 +67,7 @@ class JsonTags(Dialect):
                 "additionalProperties": False,
             }
 
-        return [f"{rule}: {schemas.json(shapes, tool.name, around)}"]
+        return [f"{rule}: {schemas.json(argument_shapes(tool, schemas), tool.name, around)}"]
 
     def loose_rules(self, rule: str, tool: Tool) -> list[str]:
         anything = Tool(tool.name, read_schema({"additionalProperties": not tool.takes_nothing}))

@@ -22,12 +22,11 @@ from warmstate.chat.literals import JSON_NAMES, dump, load_literal
 from warmstate.chat.messages import Json
 from warmstate.chat.patterns import ANY_TEXT
 from warmstate.chat.schema import TYPE_NAMES, Choice, Schema
-from warmstate.chat.schema_rules import SchemaRules
+from warmstate.chat.schema_rules import FIXED_VALUES, SchemaRules
 from warmstate.chat.tags import CALL_CLOSE, CALL_OPEN
 
 VALUE_CLOSE = "\n</parameter>"
 VALUE_END = dump(f"{VALUE_CLOSE}\n")
-FIXED_VALUES: dict[str | None, list[Any]] = {"boolean": [True, False], "null": [None]}
 ANY_KEY = r"/[^<>\n]{1,256}/"
 MAX_UNORDERED = 64  # parameters: llguidance keeps track of them in one word
 # A string runs to the first closing tag that is not part of a quoted call.
@@ -64,6 +63,7 @@ NEXT_CALL = re.compile(rf"\s*(?:\Z|(?:<tool_call>\s*)*<function={_NAME})")
 @dataclass(frozen=True)
 class QwenXml(Dialect):
     python_literals: bool = False  # the template writes True and None
+    ends_line: bool = False  # and a newline after the last call too
 
     opener = CALL_OPEN
     closer = CALL_CLOSE
@@ -100,6 +100,11 @@ class QwenXml(Dialect):
             rf'{rule}: {header} ({empty} | "<parameter=" {ANY_KEY} ">\n" {rule}_rest /{ANY_TEXT}/)',
             f'{rule}_rest[lazy]: /{ANY_TEXT}/ ("</function>" | "</tool_call>")',
         ]
+
+    def calls_rule(self, several: bool) -> str:
+        calls = super().calls_rule(several)
+        # A model that ends its line would otherwise have to go on to another call, and another.
+        return rf'{calls} "\n"?' if self.ends_line else calls
 
     def _parameters(self, rule: str, shape: Choice, path: str, schemas: SchemaRules, rules: list[str]) -> str:
         """Each at most once, in any order. Adds to `rules`, and returns what stands for the list."""

@@ -1,0 +1,170 @@
+"""Works around what the published templates of Gemma 4, gpt-oss and LFM2 refuse, drop or garble."""
+
+import re
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from warmstate.chat.dialects.base import Dialect
+from warmstate.chat.dialects.gemma4 import CALL, Gemma4
+from warmstate.chat.dialects.harmony import PREAMBLE, Harmony
+from warmstate.chat.dialects.pythonic import Pythonic, escaped
+from warmstate.chat.literals import dump
+from warmstate.chat.messages import Json
+from warmstate.chat.tokenizer import PLAIN_MARK
+
+Render = Callable[[list[Json], list[Json]], str]  # of messages and tools, as the template takes them
+QUESTION = {"role": "user", "content": "QUESTION"}
+SCHEMA_WORDS = ("description", "type", "properties", "required", "nullable")
+
+
+class Repairs:
+    """For the templates that need none."""
+
+    def render(self, render: Render, messages: list[Json], tools: list[Json]) -> str:
+        return render(messages, tools)
+
+
+def find_repairs(dialect: Dialect, probe: Render) -> Repairs:
+    """`probe` returns an empty text where the template fails."""
+    if isinstance(dialect, Harmony):
+        return _HarmonyRepairs(dialect)
+    if isinstance(dialect, Gemma4):
+        return _GemmaRepairs(dialect, probe)
+    if isinstance(dialect, Pythonic):
+        return _PythonicRepairs(dialect, probe)
+    return Repairs()
+
+
+class _HarmonyRepairs(Repairs):
+    """It refuses a call with both a thought and text, a tool with no description, and some defaults."""
+
+    def __init__(self, dialect: Harmony) -> None:
+        self._before_preamble = dialect.thoughts.end + PREAMBLE
+
+    def render(self, render: Render, messages: list[Json], tools: list[Json]) -> str:
+        messages = [self._with_preamble(_with_thinking(message)) for message in messages]
+        return render(messages, [tool | {"function": self._function(tool["function"])} for tool in tools])
+
+    def _with_preamble(self, message: Json) -> Json:
+        """The text goes where the model wrote it: into a message of its own, after the thought."""
+        if not ("tool_calls" in message and "thinking" in message and message["content"]):
+            return message
+        return message | {
+            "thinking": message["thinking"] + self._before_preamble + message["content"],
+            "content": "",
+        }
+
+    @staticmethod
+    def _function(function: Json) -> Json:
+        function = function | {"description": function.get("description") or ""}
+        properties = (function.get("parameters") or {}).get("properties")
+        if not isinstance(properties, dict):
+            return function
+        repaired = dict(properties)
+        for name, schema in properties.items():
+            is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+            if is_choice and not isinstance(schema.get("default", ""), str):
+                repaired[name] = schema | {"default": dump(schema["default"])}
+        return function | {"parameters": function["parameters"] | {"properties": repaired}}
+
+
+class _GemmaRepairs(Repairs):
+    """It puts the text that came before a call after the call's results, and ends the turn there, so the
+    model takes it for its answer. And it leaves out each parameter that is named like a word of a schema.
+    """
+
+    def __init__(self, dialect: Gemma4, probe: Render) -> None:
+        self._mark = secrets.token_hex(16)  # that no message can hold
+        self._marked = re.compile(rf"({re.escape(dialect.opener + CALL)})?{self._mark}([0-9]+);")
+        called = probe([QUESTION, _calling({}) | {"content": "PREAMBLE"}], [])
+        self._moves_text = "PREAMBLE" in called.rpartition(dialect.opener)[2]
+        schema = {"type": "object", "properties": {"type": {"type": "string", "description": "SHOWN"}}}
+        tool = {"type": "function", "function": {"name": "PROBE", "description": "", "parameters": schema}}
+        self._hides_parameters = "SHOWN" not in probe([QUESTION], [tool])
+
+    def render(self, render: Render, messages: list[Json], tools: list[Json]) -> str:
+        if self._hides_parameters:
+            tools = [tool | {"function": _with_marked_names(tool["function"])} for tool in tools]
+        if not self._moves_text:
+            return render(messages, tools)
+
+        def put_back(mark: re.Match[str]) -> str:
+            return messages[int(mark[2])]["content"].strip() + mark[1] if mark[1] else ""
+
+        marked = [self._without_text(message, number) for number, message in enumerate(messages)]
+        return self._marked.sub(put_back, render(marked, tools))
+
+    def _without_text(self, message: Json, number: int) -> Json:
+        """A mark in the first call's name says where the text belongs."""
+        if not (message["role"] == "assistant" and "tool_calls" in message and message["content"]):
+            return message
+        first, *others = message["tool_calls"]
+        function = first["function"] | {"name": f"{self._mark}{number};{first['function']['name']}"}
+        return message | {"content": "", "tool_calls": [first | {"function": function}, *others]}
+
+
+class _PythonicRepairs(Repairs):
+    """Older ones write no calls at all. Newer ones escape nothing in a string, which a model would copy."""
+
+    def __init__(self, dialect: Pythonic, probe: Render) -> None:
+        self._dialect = dialect
+        called = probe([QUESTION, _calling({"text": "A'B"})], [])
+        self._writes_calls = dialect.opener in called
+        self._escapes = "'A'B'" not in called
+
+    def render(self, render: Render, messages: list[Json], tools: list[Json]) -> str:
+        return render([self._message(_with_thinking(message)) for message in messages], tools)
+
+    def _message(self, message: Json) -> Json:
+        if "tool_calls" not in message:
+            return message
+        if not self._writes_calls:
+            functions = [call["function"] for call in message["tool_calls"]]
+            listing = self._dialect.listing([(each["name"], each["arguments"]) for each in functions])
+            return message | {
+                "content": message["content"] + self._dialect.opener + listing + self._dialect.closer
+            }
+        calls = []
+        for call in message["tool_calls"]:
+            arguments = {key: self._value(value) for key, value in call["function"]["arguments"].items()}
+            calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+        return message | {"tool_calls": calls}
+
+    def _value(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return _MarkedList(value)
+        return escaped(value) if isinstance(value, str) and not self._escapes else value
+
+
+class _MarkedList(list[Any]):
+    """Python would print a plain-text mark in it as escapes, which the tokenizer would not drop."""
+
+    def __str__(self) -> str:
+        return repr(self).replace(repr(PLAIN_MARK)[1:-1], PLAIN_MARK)
+
+
+def _calling(arguments: Json) -> Json:
+    call = {"id": "call_0001", "type": "function", "function": {"name": "PROBE", "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def _with_thinking(message: Json) -> Json:
+    """Their key for a reply's reasoning."""
+    return (
+        message | {"thinking": message["reasoning_content"]} if message.get("reasoning_content") else message
+    )
+
+
+def _with_marked_names(holder: Json) -> Json:
+    """The mark hides a name from the template's filter, and the tokenizer drops it."""
+    marked = dict(holder)
+    for keyword in ("parameters", "items"):
+        if isinstance(holder.get(keyword), dict):
+            marked[keyword] = _with_marked_names(holder[keyword])
+    if isinstance(holder.get("properties"), dict):
+        marked["properties"] = {}
+        for name, schema in holder["properties"].items():
+            shown = name + PLAIN_MARK if name in SCHEMA_WORDS else name
+            marked["properties"][shown] = _with_marked_names(schema) if isinstance(schema, dict) else schema
+    return marked
