@@ -28,6 +28,10 @@ class Player:
     def message(self, role, tokens):
         return {"role": role, "content": self.text(tokens)}
 
+    def pause(self):
+        """While the user reads."""
+        time.sleep(2)
+
     def ask(self, messages, reply_tokens=8, counted=True, **options):
         started = time.perf_counter()
         first_token = None
@@ -57,7 +61,7 @@ def chat(player):
     for turn in range(5):
         history.append(player.message("user", 24))
         history.append(player.ask(history, reply_tokens=160, counted=turn > 0))
-        time.sleep(2)
+        player.pause()
 
 
 def document(player):

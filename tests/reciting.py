@@ -16,6 +16,8 @@ from pathlib import Path
 
 from tests.servers import Server
 
+RESULT = re.compile(r"<tool_response>|>ipython<|<\|tool_response>|<\|start\|>functions\.|<\|im_start\|>tool")
+
 
 class RecitingServer(Server):
     def __init__(self, model, *flags):
@@ -84,7 +86,7 @@ def main():
             if named is None:
                 return job
             script, seed = json.loads((scripts / named[1]).read_text()), next(seeds)
-            turn = len(re.findall(r"<tool_response>|>ipython<", prompt[named.end() :]))
+            turn = len(RESULT.findall(prompt[named.end() :]))
             text = script["replies"][min(turn, len(script["replies"]) - 1)]
             if job.chat and not job.chat.in_reasoning and not script["unruly"]:
                 text = text.split("</think>\n\n", 1)[-1]

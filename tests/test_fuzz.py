@@ -10,8 +10,12 @@ import pytest
 
 from tests.test_chat import TOOLS
 from tests.test_parser import SAMPLES, read
+from tests.test_untidy_replies import UNTIDY
+from warmstate.chat.dialects.gemma4 import Gemma4
+from warmstate.chat.dialects.harmony import Harmony
 from warmstate.chat.dialects.json_tags import JsonTags
 from warmstate.chat.dialects.llama3 import Llama3
+from warmstate.chat.dialects.pythonic import Pythonic
 from warmstate.chat.dialects.qwen_xml import QwenXml
 
 ROUNDS = int(os.environ.get("WARMSTATE_FUZZ_ROUNDS", 1))
@@ -144,13 +148,20 @@ def damage_reply(text, donors):
     return text[:start] + piece + text[random.choice([start, min(stop, start + 3), stop]) :]
 
 
-@pytest.mark.parametrize("dialect", [QwenXml(), JsonTags(), Llama3()], ids=lambda each: type(each).__name__)
+@pytest.mark.parametrize(
+    "dialect",
+    [QwenXml(), JsonTags(), Llama3(), Gemma4(), Pythonic(), Harmony()],
+    ids=lambda each: type(each).__name__,
+)
 def test_a_damaged_reply_reads_the_same_however_it_is_cut(dialect):
     """`read` also checks that what was streamed of a call is its arguments."""
     arguments = {"path": "a\n", "count": 1, "labels": ["é", '"'], "options": {"a": [None, 1.5]}}
     call = dialect.write("save", arguments)
     good = [call, f"Saving.\n{call}\n{call}", f"Hm.\n</think>\n\n{call}"]
     donors = good + [case["text"] for case in SAMPLES]
+    if dialect in UNTIDY:
+        good[2] = f"{dialect.thoughts.start}Hm.{dialect.thoughts.end} {call}"
+        donors = good + [reply for reply, _ in UNTIDY[dialect]]
     replies_with_calls = 0
     for _ in range(1500 * ROUNDS):
         reply = random.choice(random.choice([good, donors]))

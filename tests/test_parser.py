@@ -11,7 +11,7 @@ from warmstate.chat.calls import CallOptions
 from warmstate.chat.dialects.json_tags import JsonTags
 from warmstate.chat.dialects.llama3 import Llama3
 from warmstate.chat.dialects.qwen_xml import QwenXml
-from warmstate.chat.parser import ReplyParser
+from warmstate.chat.parser import make_parser
 from warmstate.chat.text_stream import StopStrings, TextStream
 from warmstate.chat.tokenizer import Tokenizer
 
@@ -41,7 +41,7 @@ def tagged(body):
 
 def read(pieces, in_reasoning=False, tools=TOOLS, cut=False, **options):
     """Reasoning, text and calls. What was streamed of each call must be its arguments, or never close."""
-    parser = ReplyParser(in_reasoning, tools, CallOptions(**options))
+    parser = make_parser(in_reasoning, tools, CallOptions(**options))
     parsed = [*map(parser.push, pieces), parser.push("", final=True, cut=cut)]
     calls, streamed = [call for each in parsed for call in each.calls], {}
     for piece in (piece for each in parsed for piece in each.call_deltas):
@@ -213,7 +213,7 @@ def test_a_call_cut_by_the_limit_is_absent_and_leaves_no_markup(dialect):
 @pytest.mark.parametrize("dialect", [QwenXml(), JsonTags(), Llama3()])
 def test_a_string_streams_before_its_call_ends(dialect):
     reply = dialect.write("write", {"lines": 1, "code": "one two three"}).partition(" three")[0]
-    parser = ReplyParser(False, TOOLS, CallOptions(dialect))
+    parser = make_parser(False, TOOLS, CallOptions(dialect))
     sent = "".join(piece.arguments for each in reply for piece in parser.push(each).call_deltas)
     assert sent == '{"lines": 1, "code": "one two'
 

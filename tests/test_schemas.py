@@ -20,16 +20,20 @@ from warmstate import RequestError
 from warmstate.chat import grammar
 from warmstate.chat.calls import CallOptions
 from warmstate.chat.constraint import Constraint, Vocabulary
+from warmstate.chat.dialects.gemma4 import Gemma4
+from warmstate.chat.dialects.harmony import Harmony
 from warmstate.chat.dialects.json_tags import JsonTags
 from warmstate.chat.dialects.llama3 import Llama3
+from warmstate.chat.dialects.pythonic import Pythonic
 from warmstate.chat.dialects.qwen_xml import QwenXml
 from warmstate.chat.openai_format import read_conversation
 from warmstate.chat.output_format import read_output_format
-from warmstate.chat.parser import ReplyParser
+from warmstate.chat.parser import make_parser
 from warmstate.chat.tokenizer import Tokenizer
 
 EOS = 2
-DIALECTS = [QwenXml(python_literals=True), JsonTags(), Llama3()]
+DIALECTS = [QwenXml(python_literals=True), JsonTags(), Llama3(), Gemma4(), Pythonic(), Harmony()]
+NAMES = ["xml", "json", "llama", "gemma", "python", "harmony"]
 
 
 class Colour(enum.Enum):
@@ -120,10 +124,15 @@ def grammars(schema, dialect, strict=False, choice="required"):
     return grammar.for_chat(read_conversation(body), None, dialect, in_reasoning=False)
 
 
+def written(dialect, name, arguments):
+    """gpt-oss's call goes on from `assistant`."""
+    return (" " if dialect == Harmony() else "") + dialect.write(name, arguments)
+
+
 def walk(tokenizer, vocabulary, rules):
     """A random text that the grammar allows. It leans towards whatever closes something."""
-    closers = [tokenizer.encode(text).ids[0] for text in ('"', "]", "}", ",")]
-    value_end = tokenizer.encode("\n</parameter>\n").ids
+    closers = [tokenizer.encode(text).ids[0] for text in ('"', "'", "]", "}", ")", ",", ":", "=")]
+    value_end = tokenizer.encode('<|"|>' if '"call:' in rules else "\n</parameter>\n").ids
     constraint, tokens = Constraint(vocabulary, rules), []
     while len(tokens) < 3000:
         allowed = np.flatnonzero(np.unpackbits(constraint.allowed().view(np.uint8), bitorder="little"))
@@ -146,27 +155,27 @@ def random_calls(tokenizer, vocabulary, schema, dialect, count):
     for _ in range(count):
         reply = walk(tokenizer, vocabulary, made.reply)
         options, admits = CallOptions(dialect, frozenset(["run"])), Constraint(vocabulary, made.call).admits
-        calls = ReplyParser(False, [tool("run", schema)], options, admits).push(reply, final=True).calls
+        calls = make_parser(False, [tool("run", schema)], options, admits).push(reply, final=True).calls
         assert len(calls) == 1, reply
         jsonschema.validate(calls[0].arguments, schema)
         yield calls[0].arguments
 
 
-@pytest.mark.parametrize("dialect", DIALECTS[:2], ids=["xml", "json"])
+@pytest.mark.parametrize("dialect", [*DIALECTS[:2], *DIALECTS[3:5]], ids=[*NAMES[:2], *NAMES[3:5]])
 @pytest.mark.parametrize(("kind", "example"), TYPES + LOOSE_TYPES, ids=lambda each: str(each)[:24])
 def test_pydantic_types(tokenizer, vocabulary, dialect, kind, example):
     model = create_model("Arguments", value=(kind, ...))
     schema = model.model_json_schema()
-    reply = dialect.write("run", {"value": example})
+    reply = written(dialect, "run", {"value": example})
     assert Constraint(vocabulary, grammars(schema, dialect).reply).admits(reply)
-    (call,) = ReplyParser(False, [tool("run", schema)], CallOptions(dialect)).push(reply, final=True).calls
+    (call,) = make_parser(False, [tool("run", schema)], CallOptions(dialect)).push(reply, final=True).calls
     assert call.arguments == {"value": example}
     if (kind, example) in TYPES:
         for arguments in random_calls(tokenizer, vocabulary, schema, dialect, 2):
             TypeAdapter(model).validate_json(json.dumps(arguments))
 
 
-@pytest.mark.parametrize("dialect", DIALECTS, ids=["xml", "json", "llama"])
+@pytest.mark.parametrize("dialect", DIALECTS, ids=NAMES)
 @pytest.mark.parametrize("schema", SCHEMAS, ids=range(len(SCHEMAS)))
 def test_references_unions_and_cycles(tokenizer, vocabulary, dialect, schema):
     assert list(random_calls(tokenizer, vocabulary, schema, dialect, 2))
@@ -178,10 +187,12 @@ def test_a_schema_that_includes_itself(vocabulary):
     assert constraint.admits(xml_call("run", a=True)) and not constraint.admits(xml_call("run", a=1))
 
 
-@pytest.mark.parametrize("dialect", DIALECTS, ids=["xml", "json", "llama"])
+@pytest.mark.parametrize("dialect", DIALECTS, ids=NAMES)
 def test_no_key_is_invented(vocabulary, dialect):
     def admits(schema, **arguments):
-        return Constraint(vocabulary, grammars(schema, dialect).reply).admits(dialect.write("run", arguments))
+        return Constraint(vocabulary, grammars(schema, dialect).reply).admits(
+            written(dialect, "run", arguments)
+        )
 
     assert admits(fields(a=fields(b=FLAG)), a={"b": True})
     assert not admits(fields(a=fields(b=FLAG)), a={"b": True}, c=1)
@@ -191,12 +202,17 @@ def test_no_key_is_invented(vocabulary, dialect):
     assert admits({}) and not admits({}, c=1)
 
 
-@pytest.mark.parametrize("dialect", DIALECTS, ids=["xml", "json", "llama"])
+@pytest.mark.parametrize("dialect", DIALECTS, ids=NAMES)
 def test_a_reply_with_a_format_may_call_a_tool_instead(vocabulary, dialect):
     chat = read_conversation({"tools": [tool("run", fields(a=FLAG)), tool("rest", {})]})
     wanted = read_output_format({"json_schema": fields(note=FLAG)})
     constraint = Constraint(vocabulary, grammar.for_chat(chat, wanted, dialect, in_reasoning=False).reply)
-    replies = ['{"note": true}', dialect.write("run", {"a": True}), dialect.write("rest", {}), "Hello"]
+    replies = [
+        dialect.text_start + '{"note": true}',
+        written(dialect, "run", {"a": True}),
+        written(dialect, "rest", {}),
+        "Hello",
+    ]
     assert [constraint.admits(each) for each in replies] == [True, True, True, False]
 
 

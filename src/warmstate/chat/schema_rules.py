@@ -110,9 +110,9 @@ class SchemaRules:
             raise _too_large(path)
 
     def _takes(self, schema: Json, path: str) -> bool:
-        return self._compiles(f"%json {json.dumps(schema)}", path)
+        return self.compiles(f"%json {json.dumps(schema)}", path)
 
-    def _compiles(self, rule: str, path: str) -> bool:
+    def compiles(self, rule: str, path: str) -> bool:
         self._spend(1 if rule in self._verdicts else STEPS_TO_COMPILE, path)
         if rule not in self._verdicts:
             self._verdicts[rule] = not LLMatcher.validate_grammar(f"start: {rule}")
@@ -192,7 +192,7 @@ class SchemaRules:
                     continue
                 limit = _limit(keyword, node)
                 works = self._takes({"type": choice.type, "allOf": [*kept, limit]}, path)
-                if works and ("pattern" not in limit or self._compiles(whole_match(limit["pattern"]), path)):
+                if works and ("pattern" not in limit or self.compiles(whole_match(limit["pattern"]), path)):
                     kept.append(limit)
                 else:
                     self.drop([keyword], path)

@@ -63,6 +63,9 @@ class GemmaNotation(Notation):
     def any_key(self, is_parameter: bool) -> str:
         return f'(/{BARE_KEY}/ | {self.any_string}) ":"'
 
+    def limited_key(self, text: str) -> str:
+        return f'(({text} & /{BARE_KEY}/) | {self.limited_string(text, "")[0]}) ":"'
+
     def limited_string(self, text: str, as_json: str) -> tuple[str, list[str]]:
         return _quoted(f"({text} & {text_without(GEMMA_QUOTE)})"), []
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from warmstate.chat.dialects.base import QUOTING_MARKS, CallReader, Dialect, Reading, Tool
 from warmstate.chat.dialects.thoughts import Thoughts
-from warmstate.chat.dialects.value_reader import NoCallError, Steps, ValueReader
+from warmstate.chat.dialects.value_reader import SPACE, NoCallError, Steps, ValueReader
 from warmstate.chat.dialects.value_rules import BARE_KEY, Notation, ValueRules, is_bare
 from warmstate.chat.literals import dump
 from warmstate.chat.messages import Json
@@ -49,6 +49,9 @@ class PythonNotation(Notation):
 
     def any_key(self, is_parameter: bool) -> str:
         return f'/{BARE_KEY}/ "="' if is_parameter else f'{_PLAIN_KEY} ": "'
+
+    def limited_key(self, text: str) -> str:
+        return f'{_PLAIN_KEY} ": " & (/["\']/ {text} /["\']: /)'
 
     def limited_string(self, text: str, as_json: str) -> tuple[str, list[str]]:
         return rf""" "'" ({text} & /[^'\\]*/) "'" """, [as_json]
@@ -110,6 +113,7 @@ class PythonReader(ValueReader):
 
     def _call(self) -> Steps[Reading]:
         yield from self._take("[")
+        yield from self._run(SPACE)
         name = (yield from self._run(NAME)).strip()
         if not (yield from self._take("(")):
             raise NoCallError

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from warmstate.chat.literals import dump
+from warmstate.chat.patterns import whole_match
 from warmstate.chat.schema import Choice, Schema
 from warmstate.chat.schema_rules import FIXED_VALUES, SchemaRules
 
@@ -28,6 +29,10 @@ class Notation(ABC):
     @abstractmethod
     def any_key(self, is_parameter: bool) -> str:
         """A terminal, which spells a key in no way that `key_spellings` lacks."""
+
+    @abstractmethod
+    def limited_key(self, text: str) -> str:
+        """A terminal for the keys of an inner object that match the terminal `text`."""
 
     @abstractmethod
     def limited_string(self, text: str, as_json: str) -> tuple[str, list[str]]:
@@ -114,8 +119,11 @@ class ValueRules:
         return " | ".join([self._rule(terminal, is_terminal=True), *map(self._rule, others)])
 
     def _members(self, shape: Choice, path: str, is_parameter: bool) -> str:
-        counting = ("patternProperties", "minProperties", "maxProperties")
-        self._schemas.drop([keyword for keyword in counting if shape.stated(keyword)], path)
+        self._schemas.drop([word for word in ("minProperties", "maxProperties") if shape.stated(word)], path)
+        if not is_parameter and (member := self._patterned_member(shape, path)):
+            return f"({member} ({self._comma} {member})*)?"
+        if shape.stated("patternProperties"):
+            self._schemas.drop(["patternProperties"], path)
         members, named = [], []
         required = set(shape.required)
         for key in self._notation.in_order(list(shape.properties)):
@@ -135,6 +143,17 @@ class ValueRules:
             return '""'
         some, is_needed = self._some_of(members)
         return some if is_needed else f"({some})?"
+
+    def _patterned_member(self, shape: Choice, path: str) -> str | None:
+        """Of a map whose keys all match one pattern."""
+        patterns = [pair for stated in shape.stated("patternProperties", dict) for pair in stated.items()]
+        if len(patterns) != 1 or shape.properties or shape.other_properties:
+            return None
+        pattern, node = patterns[0]
+        if not self._schemas.compiles(whole_match(pattern), path):
+            return None
+        key = self._rule(self._notation.limited_key(whole_match(pattern)), is_terminal=True)
+        return f"{key} {self._reference(shape.document.part([node]), path)}"
 
     def _some_of(self, members: list[tuple[str, bool]]) -> tuple[str, bool]:
         """At least one, in order, and whether any is required. By halves, so that rules stay few and flat."""

@@ -1,0 +1,72 @@
+"""`tiny` with the special tokens, and the published template, of a family that has tags of its own."""
+
+import json
+import shutil
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+SPECIAL_TOKENS = {
+    "gemma_4": [
+        *(
+            "<bos>",
+            "<eos>",
+            "<|turn>",
+            "<turn|>",
+            "<|think|>",
+            "<|channel>",
+            "<channel|>",
+            "<|tool>",
+            "<tool|>",
+        ),
+        *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>', "<|image|>"),
+    ],
+    "gpt_oss": [
+        *("<|startoftext|>", "<|return|>", "<|constrain|>", "<|channel|>", "<|start|>", "<|end|>"),
+        *("<|message|>", "<|call|>"),
+    ],
+    "lfm2_5": ["<|startoftext|>", "<|im_end|>", "<|tool_call_start|>", "<|tool_call_end|>"],
+    "nemotron_3_nano": ["<s>", "<|im_end|>"],
+    "qwen3_8": ["<|endoftext|>", "<|im_end|>"],
+}  # BOS and EOS come first
+
+
+def like_sentencepiece(source):
+    """The same words under the same ids, built as Gemma's tokenizer is. All but ASCII falls back to bytes."""
+    stored = json.loads(source.to_str())["model"]
+    spare = iter([*(f"<0x{byte:02X}>" for byte in range(256)), *(f"<unused{n}>" for n in range(9999))])
+
+    def spelled(token):
+        return (
+            source.decoder.decode([token]).replace(" ", "▁")
+            if source.decoder.decode([token]).isascii()
+            else None
+        )
+
+    vocabulary = {spelled(token) or next(spare): number for token, number in stored["vocab"].items()}
+    merges = [(spelled(a), spelled(b)) for a, b in stored["merges"] if spelled(a) and spelled(b)]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    return tokenizer
+
+
+def make_tagged_model(tiny, template, folder):
+    folder.mkdir()
+    tokenizer, special = Tokenizer.from_file(str(tiny / "tokenizer.json")), SPECIAL_TOKENS[template.stem]
+    if template.stem == "gemma_4":
+        tokenizer = like_sentencepiece(tokenizer)
+    tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in special])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"bos_token": special[0], "eos_token": special[1]})
+    )
+    (folder / "chat_template.jinja").write_text(template.read_text())
+    config = json.loads((tiny / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"eos_token_id": tokenizer.token_to_id(special[1])})
+    )
+    shutil.copy(tiny / "model.safetensors", folder)
+    return folder
