@@ -2,9 +2,10 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from datetime import date
 from functools import cache
 from os.path import commonprefix
+from statistics import mean
 
 import jsonschema
 import pytest
@@ -15,12 +16,12 @@ from tests.reciting import RecitingServer
 from tests.servers import NO_THINKING, words
 from tests.tagged_models import SPECIAL_TOKENS, make_tagged_model
 from tests.test_history import READERS
+from warmstate import Engine
 from warmstate.cache.placement import RUNGS
 from warmstate.chat.messages import Message, ToolCall
 from warmstate.chat.prompts import PromptBuilder
 from warmstate.chat.template import ChatTemplate
 from warmstate.engine.assets import Assets, find_model
-from warmstate.errors import RequestError
 
 TEXT = {"type": "string"}
 SAVE = tool("save", fields(body=TEXT, path=TEXT))
@@ -105,12 +106,14 @@ def family(families, name):
 
 @pytest.fixture(scope="module")
 def servers(families):
-    flags = ["--cache-memory", "256MiB", "--threads", 1, "--no-prewarm"]
-    folders = [families(name).folder for name in SPECIAL_TOKENS]
-    with ExitStack() as stack:
-        with ThreadPoolExecutor(2) as pool:
-            started = pool.map(lambda folder: stack.enter_context(RecitingServer(folder, *flags)), folders)
-        yield dict(zip(SPECIAL_TOKENS, started, strict=True))
+    """They start and stop side by side, which is most of what they cost."""
+    flags = ["--cache-memory", "64MiB", "--threads", 1]
+    with ThreadPoolExecutor(len(WRITES)) as pool:
+        starts = {name: pool.submit(RecitingServer, families(name).folder, *flags) for name in WRITES}
+        try:
+            yield {name: start.result() for name, start in starts.items()}
+        finally:
+            list(pool.map(lambda start: start.exception() or start.result().__exit__(), starts.values()))
 
 
 @pytest.fixture
@@ -356,8 +359,7 @@ def test_gpt_oss_takes_three_efforts_and_a_fixed_date(family):
     assert "Current date: 2025-03-04\n" in family.render(
         [QUESTION], chat_template_kwargs={"current_date": "2025-03-04"}
     )
-    with pytest.raises(RequestError, match="current_date"):
-        family.render([QUESTION], chat_template_kwargs={"current_date": 5})
+    assert f"Current date: {date.today()}" in family.render([QUESTION])
 
 
 @pytest.mark.parametrize("name", ["gemma_4", "lfm2_5", "nemotron_3_nano"])
@@ -371,7 +373,8 @@ def test_preserve_thinking_keeps_the_thoughts_of_an_earlier_tool_loop(family):
 @pytest.mark.parametrize("name", ["lfm2_5"])
 def test_an_lfm2_template_that_writes_no_calls_gets_them_in_its_own_form(family):
     source = (
-        "{{ tools | tojson }}{% for each in messages %}<|im_start|>{{ each.role }}\n{{ each.content }}<|im_end|>"
+        "{{ tools | tojson }}{% for each in messages %}"
+        "<|im_start|>{{ each.role }}\n{{ each.content }}<|im_end|>"
         "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
     template = ChatTemplate(family.tokenizer, source)
@@ -385,28 +388,28 @@ def test_an_lfm2_template_that_writes_no_calls_gets_them_in_its_own_form(family)
 
 
 class Auditor(workload.Player):
-    """Notes what each request would compute with a cache that keeps every token, and the state after each."""
+    """Notes what a request computes beyond a cache that keeps every token, and the state after each."""
 
-    def __init__(self, server, family):
-        super().__init__(server.openai, seed=1)
-        self.needed = []
-        self._family, self._seen = family, []
+    def __init__(self, engine, family):
+        super().__init__(None, seed=1)
+        self.extra = []
+        self._engine, self._family, self._seen = engine, family, []
 
     def pause(self):
-        """The server does not prewarm."""
+        """Nothing is prewarmed."""
 
     def ask(self, messages, reply_tokens=8, counted=True, **options):
         prompt = self._family.prompt(messages, options.get("tools", ()), **NO_THINKING).tokens.tolist()
-        reply = super().ask(messages, reply_tokens, counted, **options)
+        reply = self._engine.chat(messages, max_tokens=reply_tokens, temperature=0, **NO_THINKING, **options)
         known = max((len(commonprefix([prompt, old])) for old in self._seen), default=0)
-        self._seen.append(prompt + self._family.tokenizer.encode(reply["content"]).ids)
+        self._seen.append(prompt + list(reply.tokens))
         if counted:
-            self.needed.append(len(prompt) - min(known, len(prompt) - 1))
-        return reply
+            self.extra.append(min(known, len(prompt) - 1) - reply.cached_tokens)
+        return {"role": "assistant", "content": reply.text}
 
 
 @pytest.mark.parametrize("name", SPECIAL_TOKENS)
-def test_the_workload_stays_within_8_tokens_a_request_of_a_perfect_cache(family, server, shared, name):
+def test_the_workload_stays_within_8_tokens_a_request_of_a_perfect_cache(family, shared, name):
     folder = shared / "data/transcripts"
     lines = (folder / "tau_bench_airline_gpt4o.jsonl").read_text().splitlines()[:2]
     tools = json.loads((folder / "tau_bench_airline_tools.json").read_text())
@@ -414,14 +417,15 @@ def test_the_workload_stays_within_8_tokens_a_request_of_a_perfect_cache(family,
     def airline(player):
         workload.recorded(player, [json.loads(line)["messages"] for line in lines], tools)
 
-    player, worst = Auditor(server, family), {}
-    for scenario in (*workload.SCENARIOS.values(), airline):
-        player.turns, player.needed = [], []
-        scenario(player)
-        pairs = zip(player.turns, player.needed, strict=True)
-        extra = [turn.computed_tokens - needed for turn, needed in pairs]
-        # The requests of a burst end in any order.
-        worst[scenario.__name__] = sum(extra) / len(extra) if scenario is workload.burst else max(extra)
+    worst = {}
+    with Engine(family.folder, prewarm=False, cache_memory="256MiB", threads=1) as engine:
+        player = Auditor(engine, family)
+        for scenario in (*workload.SCENARIOS.values(), airline):
+            player.extra = []
+            scenario(player)
+            # Any request of a burst may be the one that computes what they share.
+            is_burst = scenario is workload.burst
+            worst[scenario.__name__] = mean(player.extra) if is_burst else max(player.extra)
     print(name, worst)
     assert worst.pop("document") <= RUNGS[0]  # its prompts part inside a message
     assert max(worst.values()) <= 8, worst

@@ -9,7 +9,7 @@ from warmstate.chat.dialects.base import Dialect
 from warmstate.chat.dialects.gemma4 import CALL, Gemma4
 from warmstate.chat.dialects.harmony import PREAMBLE, Harmony
 from warmstate.chat.dialects.pythonic import Pythonic, escaped
-from warmstate.chat.literals import dump
+from warmstate.chat.literals import dump, map_strings
 from warmstate.chat.messages import Json
 from warmstate.chat.tokenizer import PLAIN_MARK
 
@@ -43,17 +43,15 @@ class _HarmonyRepairs(Repairs):
         self._before_preamble = dialect.thoughts.end + PREAMBLE
 
     def render(self, render: Render, messages: list[Json], tools: list[Json]) -> str:
-        messages = [self._with_preamble(_with_thinking(message)) for message in messages]
+        messages = [self._with_preamble(message) for message in messages]
         return render(messages, [tool | {"function": self._function(tool["function"])} for tool in tools])
 
     def _with_preamble(self, message: Json) -> Json:
         """The text goes where the model wrote it: into a message of its own, after the thought."""
-        if not ("tool_calls" in message and "thinking" in message and message["content"]):
+        if not ("tool_calls" in message and message.get("reasoning_content") and message["content"]):
             return message
-        return message | {
-            "thinking": message["thinking"] + self._before_preamble + message["content"],
-            "content": "",
-        }
+        thought = message["reasoning_content"] + self._before_preamble + message["content"]
+        return message | {"reasoning_content": thought, "content": ""}
 
     @staticmethod
     def _function(function: Json) -> Json:
@@ -109,12 +107,13 @@ class _PythonicRepairs(Repairs):
 
     def __init__(self, dialect: Pythonic, probe: Render) -> None:
         self._dialect = dialect
+        self._mark = secrets.token_hex(16)
         called = probe([QUESTION, _calling({"text": "A'B"})], [])
         self._writes_calls = dialect.opener in called
         self._escapes = "'A'B'" not in called
 
     def render(self, render: Render, messages: list[Json], tools: list[Json]) -> str:
-        return render([self._message(_with_thinking(message)) for message in messages], tools)
+        return render([self._message(message) for message in messages], tools).replace(self._mark, PLAIN_MARK)
 
     def _message(self, message: Json) -> Json:
         if "tool_calls" not in message:
@@ -132,28 +131,14 @@ class _PythonicRepairs(Repairs):
         return message | {"tool_calls": calls}
 
     def _value(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return _MarkedList(value)
+        if isinstance(value, list):  # Python prints it, and would spell a plain-text mark out as escapes
+            return map_strings(value, lambda text: text.replace(PLAIN_MARK, self._mark))
         return escaped(value) if isinstance(value, str) and not self._escapes else value
-
-
-class _MarkedList(list[Any]):
-    """Python would print a plain-text mark in it as escapes, which the tokenizer would not drop."""
-
-    def __str__(self) -> str:
-        return repr(self).replace(repr(PLAIN_MARK)[1:-1], PLAIN_MARK)
 
 
 def _calling(arguments: Json) -> Json:
     call = {"id": "call_0001", "type": "function", "function": {"name": "PROBE", "arguments": arguments}}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
-
-
-def _with_thinking(message: Json) -> Json:
-    """Their key for a reply's reasoning."""
-    return (
-        message | {"thinking": message["reasoning_content"]} if message.get("reasoning_content") else message
-    )
 
 
 def _with_marked_names(holder: Json) -> Json:

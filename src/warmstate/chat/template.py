@@ -4,9 +4,7 @@ import contextlib
 import logging
 import re
 import secrets
-from collections.abc import Callable
 from dataclasses import replace
-from datetime import date
 from functools import cached_property, partial
 from os.path import commonprefix
 from typing import Any
@@ -39,6 +37,7 @@ RESERVED_OPTIONS = (
 )
 KEEP_THINKING = {"preserve_thinking": True, "truncate_history_thinking": False}
 DROPS_OLD_THINKING = re.compile(r"loop\.index0\s*>\s*\w+\.\w+")
+TODAY = re.compile(r"strftime_now\([^()]*\)")
 PROBE_CALL = ToolCall("call_0001", "PROBE", {"yes": True, "no": False, "nothing": None, "text": "SOME TEXT"})
 PROBE_RESULT = Message("tool", "RESULT", extra={"tool_call_id": PROBE_CALL.id})
 PROBE_TOOL = {"type": "function", "function": {"name": "PROBE", "description": "", "parameters": {}}}
@@ -63,6 +62,10 @@ class ChatTemplate:
         self._repairs = Repairs()
         if preserve_thinking and "preserve_thinking" not in self._source:
             self._source = DROPS_OLD_THINKING.sub(r"(preserve_thinking or \g<0>)", self._source)
+        if (
+            "current_date" not in self._source
+        ):  # so that a client can keep its prompts from changing at midnight
+            self._source = TODAY.sub(r"(current_date or \g<0>)", self._source)
 
         question, answer = Message("user", "QUESTION"), Message("assistant", "ANSWER", reasoning="THOUGHT")
         try:
@@ -114,8 +117,6 @@ class ChatTemplate:
         options = dict(options or {})
         if (effort := options.get("reasoning_effort")) in EFFORTS:
             options["reasoning_effort"] = self._nearest_effort(effort)
-        if options.get("current_date") is not None and "strftime_now" in self._source:
-            options["strftime_now"] = _fixed_clock(options["current_date"])
         try:
             return self._render(messages, tools, options, generation_prompt)
         except RequestError:
@@ -268,14 +269,6 @@ class ChatTemplate:
             return self._render(messages, tools, options, generation_prompt=False)
         except RequestError:
             return ""
-
-
-def _fixed_clock(day: Any) -> Callable[[str], str]:
-    """A template that prints today's date would change every prompt at midnight."""
-    try:
-        return date.fromisoformat(day).strftime
-    except (TypeError, ValueError):
-        raise RequestError("current_date must be like 2026-01-31", "chat_template_kwargs") from None
 
 
 def _as_json(message: Message) -> Json:
