@@ -21,6 +21,7 @@ from warmstate.cache.placement import RUNGS
 from warmstate.chat.messages import Message, ToolCall
 from warmstate.chat.prompts import PromptBuilder
 from warmstate.chat.template import ChatTemplate
+from warmstate.engine.api import chat_generation
 from warmstate.engine.assets import Assets, find_model
 
 TEXT = {"type": "string"}
@@ -390,17 +391,19 @@ def test_an_lfm2_template_that_writes_no_calls_gets_them_in_its_own_form(family)
 class Auditor(workload.Player):
     """Notes what a request computes beyond a cache that keeps every token, and the state after each."""
 
-    def __init__(self, engine, family):
+    def __init__(self, engine):
         super().__init__(None, seed=1)
         self.extra = []
-        self._engine, self._family, self._seen = engine, family, []
+        self._engine, self._seen = engine, []
 
     def pause(self):
         """Nothing is prewarmed."""
 
     def ask(self, messages, reply_tokens=8, counted=True, **options):
-        prompt = self._family.prompt(messages, options.get("tools", ()), **NO_THINKING).tokens.tolist()
-        reply = self._engine.chat(messages, max_tokens=reply_tokens, temperature=0, **NO_THINKING, **options)
+        body = {"max_tokens": reply_tokens, "temperature": 0, **NO_THINKING, **options}
+        prepared = self._engine._frontend.prepare(chat_generation(messages, body))
+        (reply,) = self._engine._run_together([prepared])
+        prompt = prepared.prompt.tokens.tolist()
         known = max((len(commonprefix([prompt, old])) for old in self._seen), default=0)
         self._seen.append(prompt + list(reply.tokens))
         if counted:
@@ -419,7 +422,7 @@ def test_the_workload_stays_within_8_tokens_a_request_of_a_perfect_cache(family,
 
     worst = {}
     with Engine(family.folder, prewarm=False, cache_memory="256MiB", threads=1) as engine:
-        player = Auditor(engine, family)
+        player = Auditor(engine)
         for scenario in (*workload.SCENARIOS.values(), airline):
             player.extra = []
             scenario(player)
