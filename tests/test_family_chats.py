@@ -1,6 +1,7 @@
 """Chats with the templates and special tokens of Gemma 4, gpt-oss, LFM2.5, Nemotron 3 Nano and Qwen4."""
 
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from functools import cache
@@ -334,9 +335,34 @@ def test_each_result_is_named_by_its_own_call_and_none_is_lost(family, named):
     text = family.render([QUESTION, both, result("THREE", 1), result("SAVED", 0)], TOOLS)
     assert named.format("count", "THREE") in text and named.format("save", "SAVED") in text
     assert text.index("THOUGHT") < min(text.index("a b"), text.rindex("tags"))
+    without_ids = [{"role": "tool", "content": content} for content in ("SAVED", "THREE")]
+    text = family.render([QUESTION, both, *without_ids], TOOLS)
+    assert named.format("count", "THREE") in text and named.format("save", "SAVED") in text
     late = [{"role": "assistant", "content": "Yes."}, {"role": "developer", "content": "NOTE"}]
     text = family.render([QUESTION, result("LONE"), *late], TOOLS)
     assert "LONE" in text and "NOTE" in text
+
+
+@each_family
+def test_a_long_history_is_the_templates_own_text_in_linear_time(family):
+    def history(rounds):
+        loop = [calling(("count", COUNTED), reasoning="Hm."), result("ok")] * rounds
+        answered = [QUESTION, {"role": "assistant", "content": "Yes."}] * rounds
+        return [QUESTION, *loop, *answered, QUESTION, *loop]
+
+    def seconds(rounds):
+        started = time.thread_time()
+        family.builder.count(READERS["chat"](body_for("chat", history(rounds), [COUNT])))
+        return time.thread_time() - started
+
+    assert seconds(400) < 25 * seconds(40)
+    messages, tools = json.loads(json.dumps(history(2))), [tool("count", {}, description="Counts.")]
+    ours = family.render(messages, tools)
+    for call in (call for message in messages for call in message.get("tool_calls", ())):
+        call["function"]["arguments"] = COUNTED
+    assert ours == family.tokenizer.hf.apply_chat_template(
+        messages, tools, add_generation_prompt=True, tokenize=False
+    )
 
 
 @each_family

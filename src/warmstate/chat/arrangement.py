@@ -1,10 +1,11 @@
 """Puts a conversation into a shape that a template can render, without changing its earlier turns."""
 
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 from warmstate.chat.dialects.json_tags import JsonTags
 from warmstate.chat.literals import dump
-from warmstate.chat.messages import Json, Message
+from warmstate.chat.messages import Json, Message, ToolCall
 from warmstate.chat.tags import CALL_CLOSE, CALL_OPEN
 
 JOINT = "\n\n"
@@ -87,26 +88,26 @@ def _one_call_each(message: Message) -> list[Message]:
 
 
 def _each_call_by_its_result(messages: list[Message]) -> list[Message]:
-    """Results may come in any order. One that names no waiting call answers the first."""
-    arranged: list[Message] = []
-    waiting: list[Message] = []
+    turns: list[tuple[Message, list[Message]]] = []  # each message with the results that follow it
     for message in messages:
-        if message.role != "tool":
-            arranged += waiting
-            waiting = _one_call_each(message) if len(message.calls) > 1 else []
-            if not waiting:
-                arranged.append(message)
-            continue
-        if waiting:
-            call_id = message.extra.get("tool_call_id")
-            place = next((n for n, each in enumerate(waiting) if each.calls[0].id == call_id), 0)
-            # The first message holds the thought and the text, so it stays first, with the other's call.
-            first, answered = waiting[0], waiting[place]
-            waiting[place] = replace(answered, calls=first.calls)
-            arranged.append(replace(first, calls=answered.calls))
-            del waiting[0]
-        arranged.append(message)
-    return arranged + waiting
+        if message.role == "tool" and turns:
+            turns[-1][1].append(message)
+        else:
+            turns.append((message, []))
+    arranged = []
+    for message, results in turns:
+        calls = _in_order_of(results, message.calls)
+        pairs = zip_longest(_one_call_each(replace(message, calls=calls)), results)
+        arranged += [each for pair in pairs for each in pair if each is not None]
+    return arranged
+
+
+def _in_order_of(results: list[Message], calls: list[ToolCall]) -> list[ToolCall]:
+    """Results may come in any order. Where their ids do not tell, they are taken to have the calls'."""
+    places = {result.extra.get("tool_call_id"): place for place, result in enumerate(results)}
+    if not set(places) <= {call.id for call in calls}:
+        return calls
+    return sorted(calls, key=lambda call: places.get(call.id, len(results)))
 
 
 def _without_lone_results(messages: list[Message]) -> list[Message]:

@@ -17,6 +17,22 @@ Render = Callable[[list[Json], list[Json]], str]  # of messages and tools, as th
 QUESTION = {"role": "user", "content": "QUESTION"}
 SCHEMA_WORDS = ("description", "type", "properties", "required", "nullable")
 
+# For each message these scan all the others, which takes seconds in a long conversation.
+SHORTCUTS = {
+    "{%- set prev_nt.found = true -%}": "{%- set prev_nt.found = true -%}{%- break -%}",
+    "{%- set ns_tool_scan.stopped = true -%}": "{%- set ns_tool_scan.stopped = true -%}{%- break -%}",
+    "{%- for future_message in loop_messages[loop.index:] %}": (
+        "{%- for future_message in (message.next_answer if message.next_answer is defined "
+        "else loop_messages[loop.index:]) %}"
+    ),
+}
+
+
+def with_shortcuts(source: str) -> str:
+    for slow, fast in SHORTCUTS.items():
+        source = source.replace(slow, fast)
+    return source
+
 
 class Repairs:
     """For the templates that need none."""
@@ -43,7 +59,7 @@ class _HarmonyRepairs(Repairs):
         self._before_preamble = dialect.thoughts.end + PREAMBLE
 
     def render(self, render: Render, messages: list[Json], tools: list[Json]) -> str:
-        messages = [self._with_preamble(message) for message in messages]
+        messages = _with_next_answers([self._with_preamble(message) for message in messages])
         return render(messages, [tool | {"function": self._function(tool["function"])} for tool in tools])
 
     def _with_preamble(self, message: Json) -> Json:
@@ -77,6 +93,8 @@ class _GemmaRepairs(Repairs):
         self._marked = re.compile(rf"({re.escape(dialect.opener + CALL)})?{self._mark}([0-9]+);")
         called = probe([QUESTION, _calling({}) | {"content": "PREAMBLE"}], [])
         self._moves_text = "PREAMBLE" in called.rpartition(dialect.opener)[2]
+        responses = {"tool_responses": [{"name": "PROBE", "response": "RESULT"}]}
+        self._takes_responses = "RESULT" in probe([QUESTION, _calling({}) | responses], [])
         schema = {"type": "object", "properties": {"type": {"type": "string", "description": "SHOWN"}}}
         tool = {"type": "function", "function": {"name": "PROBE", "description": "", "parameters": schema}}
         self._hides_parameters = "SHOWN" not in probe([QUESTION], [tool])
@@ -84,6 +102,8 @@ class _GemmaRepairs(Repairs):
     def render(self, render: Render, messages: list[Json], tools: list[Json]) -> str:
         if self._hides_parameters:
             tools = [tool | {"function": _with_marked_names(tool["function"])} for tool in tools]
+        if self._takes_responses:
+            messages = _with_responses(messages)
         if not self._moves_text:
             return render(messages, tools)
 
@@ -139,6 +159,35 @@ class _PythonicRepairs(Repairs):
 def _calling(arguments: Json) -> Json:
     call = {"id": "call_0001", "type": "function", "function": {"name": "PROBE", "arguments": arguments}}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def _with_next_answers(messages: list[Json]) -> list[Json]:
+    """For the shortcut through gpt-oss's template, which drops the thoughts that an answer has followed."""
+    noted: list[Json] = []
+    next_answer: list[Json] = []
+    for message in reversed(messages):
+        noted.append(message | {"next_answer": next_answer} if "tool_calls" in message else message)
+        if message["role"] == "assistant" and "tool_calls" not in message:
+            next_answer = [{"role": "assistant", "content": ""}]
+    return noted[::-1]
+
+
+def _with_responses(messages: list[Json]) -> list[Json]:
+    """Results inside the message that called. Gemma 4's first template knows no other form, and the next one
+    fails on a result whose id is missing.
+    """
+    folded: list[Json] = []
+    names: dict[str, str] = {}
+    for message in messages:
+        if message["role"] == "tool" and names:
+            calls, responses = folded[-1]["tool_calls"], folded[-1]["tool_responses"]
+            in_its_place = calls[min(len(responses), len(calls) - 1)]["function"]["name"]
+            name = names.get(message.get("tool_call_id", "")) or message.get("name") or in_its_place
+            responses.append({"name": name, "response": message["content"]})
+        else:
+            names = {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
+            folded.append(message | {"tool_responses": []} if names else message)
+    return folded
 
 
 def _with_marked_names(holder: Json) -> Json:

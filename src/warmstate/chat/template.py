@@ -21,7 +21,7 @@ from warmstate.chat.dialects.pythonic import Pythonic
 from warmstate.chat.dialects.qwen_xml import QwenXml
 from warmstate.chat.messages import Json, Message, ToolCall
 from warmstate.chat.parser import make_parser
-from warmstate.chat.repairs import Repairs, find_repairs
+from warmstate.chat.repairs import Repairs, find_repairs, with_shortcuts
 from warmstate.chat.tags import CALL_CLOSE, THINK_CLOSE
 from warmstate.chat.thinking import EFFORTS
 from warmstate.chat.tokenizer import Tokenizer
@@ -54,7 +54,7 @@ class ChatTemplate:
         self._hf = tokenizer.hf
         if not source and not self._hf.chat_template:
             raise NoTemplateError("the model has no chat template")
-        self._source = source or self._hf.get_chat_template()
+        self._source = with_shortcuts(source or self._hf.get_chat_template())
         if "messages" not in self._source:  # a template's name, say, or one in Ollama's language
             raise NoTemplateError("the chat template never reads the messages")
         self._stand_in = secrets.token_hex(16)  # a question that no message can hold

@@ -31,6 +31,8 @@ THOUGHTS = Thoughts(
     never_holds=(START, CHANNEL),
     efforts=("low", "medium", "high"),
 )
+# In the model's own spacing.
+ANY_OBJECT = {"type": "object", "x-guidance": {"json_allow_general_unicode_escapes": True}}
 UP_TO_TAG = re.compile(r"[^<{\n]*")
 CONTENT_TYPE = re.compile(r"\s+(?:json|code)\Z")
 
@@ -69,7 +71,7 @@ class Harmony(Dialect):
         content_type = f'(" " | " "? {dump(CONSTRAIN)} " "?) ("json" | "code")'
         return [
             f"HEADER_END: ({channel})? ({content_type})? {dump(MESSAGE)}",
-            'any_arguments: %json {"type": "object"}',  # in the model's own spacing
+            f"any_arguments: %json {dump(ANY_OBJECT)}",
         ]
 
     def calls_rule(self, several: bool) -> str:
