@@ -164,6 +164,18 @@ def test_a_reply_is_read_and_comes_back_as_it_was_written(family, server, protoc
     assert answered.startswith(asked + reply) and "DONE" in answered[len(asked + reply) :]
 
 
+@pytest.mark.parametrize("name", ["gemma_4", "gpt_oss"])
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_second_thought_may_follow_some_text(family, server, protocol):
+    reply = family.thought("One.") + family.preamble("So:") + family.thought("Two.") + family.save
+    for streamed in (False, True):
+        assert recited(server, reply, TOOLS, protocol, streamed, **THINKING) == (
+            "One.\n\nTwo.",
+            "So:",
+            [SAVED],
+        )
+
+
 @each_family
 def test_grammars_hold_calls_and_formats_after_a_thought(family, server):
     thought = family.thought("Hm.")

@@ -12,7 +12,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from tests.tagged_models import SPECIAL_TOKENS, like_sentencepiece
 from warmstate.chat.constraint import Constraint, Vocabulary
 from warmstate.chat.text_stream import TextStream
-from warmstate.chat.tokenizer import Tokenizer
+from warmstate.chat.tokenizer import PLAIN_MARK, Tokenizer
 from warmstate.models.files.gguf import read_gguf
 from warmstate.models.gguf_tokenizer import GgufTokenizer
 
@@ -80,6 +80,8 @@ def test_gemmas_tokenizer_falls_back_to_bytes_and_streams_whole_characters(tmp_p
     assert tokenizer.encode(TEXT, special_tokens=True).ids == [tokenizer.single_token("<bos>"), *tokens]
     assert {"<eos>", "<turn|>", "<|tool_response>"} <= ends
     assert set(map(tokenizer.single_token, special)) == tokenizer.hidden
+    plain = tokenizer.encode(f"a <{PLAIN_MARK}turn|> b").ids
+    assert tokenizer.decode(plain) == "a <turn|> b" and tokenizer.hidden.isdisjoint(plain)
 
     stream = TextStream(tokenizer)
     pieces = [stream.push(token) for token in tokens]

@@ -7,12 +7,14 @@ import ipaddress
 import json
 import random
 import uuid
+from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import jsonschema
 import numpy as np
 import pytest
+from jsonschema import Draft202012Validator as Validator
 from pydantic import AnyUrl, BaseModel, Field, TypeAdapter, create_model
 
 from tests.protocols import fields, tool, xml_call
@@ -221,6 +223,25 @@ def test_a_huge_schema_is_refused():
     schema = fields(**{f"p{number}": {"$ref": "#/$defs/union"} for number in range(9999)})
     with pytest.raises(RequestError, match="too large"):
         grammars(schema | {"$defs": {"union": union}}, QwenXml())
+
+
+@pytest.mark.parametrize("dialect", DIALECTS[3:5], ids=NAMES[3:5])
+def test_arrays_keep_their_counts_and_objects_their_required_keys(vocabulary, dialect):
+    def admitted(schema, values):
+        constraint = Constraint(vocabulary, grammars(fields(a=schema), dialect, strict=True).reply)
+        return [value for value in values if constraint.admits(dialect.write("run", {"a": value}))]
+
+    arrays = [[True] * length for length in range(6)] + [[1], [True, 1], [True, 1, True], [True, 1, 1]]
+    for counts in ({}, {"minItems": 2}, {"maxItems": 0}, {"maxItems": 1}, {"minItems": 3, "maxItems": 4}):
+        for items in ({"items": FLAG}, {"prefixItems": [FLAG, {"type": "integer"}], "items": FLAG}):
+            schema = {"type": "array", **counts, **items}
+            assert admitted(schema, arrays) == list(filter(Validator(schema).is_valid, arrays)), schema
+    objects = [dict.fromkeys(keys, True) for count in range(5) for keys in combinations("abcd", count)]
+    for required in ([], ["a"], ["c"], ["b", "d"]):
+        schema = fields(**dict.fromkeys("abcd", FLAG)) | {"required": required}
+        assert admitted(schema, objects) == list(filter(Validator(schema).is_valid, objects)), required
+    with pytest.raises(RequestError, match="too large"):
+        grammars(fields(a={"type": "array", "prefixItems": [FLAG] * 3000}), dialect)
 
 
 def test_xml_parameters_come_in_any_order_and_may_quote_calls(vocabulary):

@@ -87,7 +87,7 @@ class SchemaRules:
     def choices(self, schema: Schema, path: str) -> list[Choice]:
         self._spend(len(schema.choices) + schema.steps, path)
         if schema.document.is_spent:
-            raise _too_large(path)
+            raise too_large(path)
         for choice in schema.choices:
             self.drop([word for word in NEVER_ENFORCED if choice.stated(word)], path)
             for names in choice.stated("propertyNames"):
@@ -107,7 +107,7 @@ class SchemaRules:
     def _spend(self, steps: int, path: str) -> None:
         self._steps += steps
         if self._steps > MAX_STEPS:
-            raise _too_large(path)
+            raise too_large(path)
 
     def _takes(self, schema: Json, path: str) -> bool:
         return self.compiles(f"%json {json.dumps(schema)}", path)
@@ -199,7 +199,7 @@ class SchemaRules:
         return kept
 
 
-def _too_large(path: str) -> RequestError:
+def too_large(path: str) -> RequestError:
     return RequestError(f"the schema of {path.partition('.')[0]} is too large to enforce")
 
 

@@ -81,7 +81,7 @@ class Gemma4(Dialect):
     closer = GEMMA_CALL_CLOSE
     gap = ""
     body_start = ""  # `call:` is sometimes left out
-    bare_starts = (CALL,)
+    bare_starts = ()
     leftovers = (GEMMA_CALL_CLOSE, "}")
     between_calls = ""
     mentioned_after = QUOTING_MARKS

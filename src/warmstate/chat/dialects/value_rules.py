@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 from warmstate.chat.literals import dump
 from warmstate.chat.patterns import whole_match
 from warmstate.chat.schema import Choice, Schema
-from warmstate.chat.schema_rules import FIXED_VALUES, SchemaRules
+from warmstate.chat.schema_rules import FIXED_VALUES, SchemaRules, too_large
 
 BARE_KEY = r"""[^\s\x00-\x20:=,{}\[\]()<>'"]+"""  # one that needs no quotes, to Python's `re` and to Lark
 NUMBER = r"/-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,2})?/"
+MAX_TUPLE_ITEMS = 256  # each is a rule inside the one before, and llguidance follows them on its stack
 NOTHING = r"/[^\s\S]/"  # no text matches it
 
 
@@ -169,6 +170,8 @@ class ValueRules:
         return self._rule(" | ".join(options)), needs_first or needs_second
 
     def _items(self, choice: Choice, path: str) -> str:
+        if choice.tuple_length > MAX_TUPLE_ITEMS:
+            raise too_large(path)
         counts = self._schemas.item_counts(choice, path)
         least = int(counts.get("minItems", 0))
         most = int(counts["maxItems"]) if "maxItems" in counts else None
