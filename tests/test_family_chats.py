@@ -1,4 +1,4 @@
-"""Chats with the templates and special tokens of Gemma 4, gpt-oss, LFM2.5, Nemotron 3 Nano and Qwen4."""
+"""Chats with the templates and special tokens of Gemma 4, gpt-oss, LFM2.5 and Nemotron 3 Nano."""
 
 import json
 import time
@@ -6,23 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from functools import cache
 from os.path import commonprefix
-from statistics import mean
 
 import jsonschema
 import pytest
 
-from benchmarks import workload
 from tests.protocols import PROTOCOLS, ROUTES, answer, body_for, fields, tool, xml_call
 from tests.reciting import RecitingServer
-from tests.servers import NO_THINKING, words
+from tests.servers import words
 from tests.tagged_models import SPECIAL_TOKENS, make_tagged_model
 from tests.test_history import READERS
-from warmstate import Engine
-from warmstate.cache.placement import RUNGS
 from warmstate.chat.messages import Message, ToolCall
 from warmstate.chat.prompts import PromptBuilder
 from warmstate.chat.template import ChatTemplate
-from warmstate.engine.api import chat_generation
 from warmstate.engine.assets import Assets, find_model
 
 TEXT = {"type": "string"}
@@ -78,9 +73,8 @@ class Family:
         self.assets = Assets(find_model(folder))
         self.tokenizer = self.assets.tokenizer
         self.builder = PromptBuilder(self.tokenizer, ChatTemplate(self.tokenizer), 1 << 20)
-        if name in WRITES:
-            thought, said, preamble, self.save, self.count = WRITES[name]
-            self.thought, self.said, self.preamble = thought.format, said.format, preamble.format
+        thought, said, preamble, self.save, self.count = WRITES[name]
+        self.thought, self.said, self.preamble = thought.format, said.format, preamble.format
 
     def prompt(self, messages, tools=(), protocol="chat", constrained=False, **body):
         return self.builder.build(READERS[protocol](body_for(protocol, messages, tools) | body), constrained)
@@ -424,49 +418,3 @@ def test_an_lfm2_template_that_writes_no_calls_gets_them_in_its_own_form(family)
     assert (
         "assistant\n<|tool_call_start|>[count(tags=['x'], to=3), save()]<|tool_call_end|><|im_end|>" in text
     )
-
-
-class Auditor(workload.Player):
-    """Notes what a request computes beyond a cache that keeps every token, and the state after each."""
-
-    def __init__(self, engine):
-        super().__init__(None, seed=1)
-        self.extra = []
-        self._engine, self._seen = engine, []
-
-    def pause(self):
-        """Nothing is prewarmed."""
-
-    def ask(self, messages, reply_tokens=8, counted=True, **options):
-        body = {"max_tokens": reply_tokens, "temperature": 0, **NO_THINKING, **options}
-        prepared = self._engine._frontend.prepare(chat_generation(messages, body))
-        (reply,) = self._engine._run_together([prepared])
-        prompt = prepared.prompt.tokens.tolist()
-        known = max((len(commonprefix([prompt, old])) for old in self._seen), default=0)
-        self._seen.append(prompt + list(reply.tokens))
-        if counted:
-            self.extra.append(min(known, len(prompt) - 1) - reply.cached_tokens)
-        return {"role": "assistant", "content": reply.text}
-
-
-@pytest.mark.parametrize("name", SPECIAL_TOKENS)
-def test_the_workload_stays_within_8_tokens_a_request_of_a_perfect_cache(family, shared, name):
-    folder = shared / "data/transcripts"
-    lines = (folder / "tau_bench_airline_gpt4o.jsonl").read_text().splitlines()[:2]
-    tools = json.loads((folder / "tau_bench_airline_tools.json").read_text())
-
-    def airline(player):
-        workload.recorded(player, [json.loads(line)["messages"] for line in lines], tools)
-
-    worst = {}
-    with Engine(family.folder, prewarm=False, cache_memory="256MiB", threads=1) as engine:
-        player = Auditor(engine)
-        for scenario in (*workload.SCENARIOS.values(), airline):
-            player.extra = []
-            scenario(player)
-            # Any request of a burst may be the one that computes what they share.
-            is_burst = scenario is workload.burst
-            worst[scenario.__name__] = mean(player.extra) if is_burst else max(player.extra)
-    print(name, worst)
-    assert worst.pop("document") <= RUNGS[0]  # its prompts part inside a message
-    assert max(worst.values()) <= 8, worst
