@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstate.images.placed import Image, ImageRows
 from warmstate.sampling import Sampling
 from warmstate.scores import Scores
 
@@ -59,7 +60,7 @@ class Chunk:
 
     sequence: int  # the number under which the worker remembers it
     tokens: NDArray[np.int32]
-    positions: NDArray[np.int32]  # for rotary embeddings; where the KV goes is for the spans to say
+    positions: NDArray[np.int32]  # rotary ones, as in `Batch`; where the KV goes is for the spans to say
     spans: list[Span]  # consecutive, each starting from the state that the one before saved
     output_rows: tuple[int, ...] = ()  # those that need logits; a token is sampled after the last
     mask: Mask | None = None  # the tokens allowed there, or None for any
@@ -69,6 +70,7 @@ class Chunk:
     scored_tokens: NDArray[np.int32] | None = None  # those next tokens
     new_sequence: NewSequence | None = None
     page_change: PageChange | None = None
+    images: tuple[ImageRows, ...] = ()  # only of those that the last step's result called ready
 
     @property
     def start(self) -> int:
@@ -116,6 +118,7 @@ class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     replays: list[Chunk] = field(default_factory=list)  # accepted drafts, to go from journal to state
+    images: list[Image] = field(default_factory=list)  # to be encoded beside the chunks, or kept if they are
     ended_sequences: list[int] = field(default_factory=list)
     loads: list[Transfer] = field(default_factory=list)
     stores: list[Transfer] = field(default_factory=list)
@@ -154,6 +157,8 @@ class StepResult:
     chunks: list[ChunkResult] = field(default_factory=list)  # one for each chunk, check or replay
     fault: str | None = None  # the forward pass raised this, so no chunk's pages or slots can be trusted
     transfers: list[TransferResult] = field(default_factory=list)  # those that ended since the last step
+    ready_images: frozenset[bytes] = frozenset()  # of the plan's, by digest: the next step may use them
+    encoded_images: int = 0
     state_copies: int = 0
     seconds: float = 0.0
     forward_seconds: float = 0.0  # of those, in the forward pass or the replay

@@ -4,10 +4,12 @@ A client sends its history again with every turn, so one refused item would end 
 text is rendered, and the same way each time.
 """
 
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from warmstate.chat.image_parts import ImagePart, InlineImage
 from warmstate.chat.json_size import JsonBudget
 from warmstate.chat.literals import dump, load_literal
 from warmstate.chat.messages import Json, Message, ToolCall, add_keep, checked_name
@@ -15,6 +17,7 @@ from warmstate.chat.sealed import unseal
 from warmstate.errors import RequestError
 
 IMAGE_PLACEHOLDER = "[An image was here. This model reads only text.]"
+IMAGE_CHARACTER = "\ufffc"  # only `Message.images` makes it one
 FILE_PLACEHOLDER = "[A file was here. This model reads only text.]"
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text")
 IMAGE_PARTS = ("image_url", "input_image", "image", "computer_screenshot")
@@ -30,9 +33,12 @@ TEXT_FIELDS = (
 
 @dataclass(frozen=True)
 class ContentReader:
-    placeholders: bool  # for images
+    placeholders: bool  # for images, which are otherwise kept with their message
     separator: str  # between parts
     _budget: JsonBudget = field(default_factory=lambda: JsonBudget("the calls' arguments"))
+    # Images may lie deep in a part. While its text is gathered, this mark, which nobody can guess, stands in.
+    _mark: str = field(default_factory=lambda: secrets.token_hex(16))
+    _marked: list[ImagePart] = field(default_factory=list)
 
     def add(self, message: Message, content: Any, where: str, is_new: bool = False) -> Message:
         """`is_new` marks the user's last message. What cannot be read there is refused, not passed over."""
@@ -40,6 +46,9 @@ class ContentReader:
             return message
         is_list = isinstance(content, list | tuple)
         parts = content if is_list else [content]
+        parts = [
+            {"type": "image", "image": each} if isinstance(each, InlineImage) else each for each in parts
+        ]
         if message.role == "tool" and not all(map(_is_part, parts)):
             parts = [dump(content)]  # the result itself, where its JSON text was due
         for number, part in enumerate(parts):
@@ -62,16 +71,33 @@ class ContentReader:
                 text = dump(
                     {key: value for key, value in part.items() if not str(key).startswith(OPAQUE_FIELDS)}
                 )
-            message.extend("content", self.separator + text if message.content and text else text)
+            self._extend(message, text)
         add_keep(message, part, where)
+
+    def _extend(self, message: Message, text: str) -> None:
+        """No separator goes beside an image, as in the models' own templates."""
+        if message.role not in ("user", "tool"):
+            self._refuse_images()
+        first, *others = text.split(self._mark)
+        follows_image = message.images and message.images[-1][0] == len(message.content) - 1
+        is_joined = message.content and first and not follows_image
+        message.extend("content", self.separator + first if is_joined else first)
+        for image, after in zip(self._marked, others, strict=True):
+            message.images.append((len(message.content), image))
+            message.extend("content", IMAGE_CHARACTER + after)
+        self._marked.clear()
+
+    def _refuse_images(self) -> None:
+        if self._marked:
+            raise self._marked[0].refusal(" outside user messages and tool results")
 
     def _part_text(self, part: Mapping[str, Any], where: str, is_new: bool = False) -> str:
         kind, source = part.get("type") or "text", part.get("source")
         if kind in IMAGE_PARTS:
             if self.placeholders:
                 return IMAGE_PLACEHOLDER
-            advice = "--images placeholder replaces images with a note"
-            raise RequestError(f"{where}: {kind!r} content is not supported, only text ({advice})", where)
+            self._marked.append(ImagePart(part, where))
+            return self._mark
         if part.get("type") in TEXT_PARTS or set(part) <= {"text", "cache_control"}:
             text = part.get("refusal" if kind == "refusal" else "text", part.get("data"))
             if is_new and not isinstance(text, str):
@@ -81,16 +107,21 @@ class ContentReader:
         if kind in FILE_PARTS or (kind == "document" and is_binary):
             text = "" if is_new and not self.placeholders else FILE_PLACEHOLDER
         else:
-            text = self.text_of([part.get(name) for name in TEXT_FIELDS], where)
+            text = self._gather([part.get(name) for name in TEXT_FIELDS], where)
         if is_new and not text:
             raise RequestError(f"{where}: {kind!r} content is not supported, only text", where)
         return text
 
     def text_of(self, value: Any, where: str) -> str:
+        text = self._gather(value, where)
+        self._refuse_images()
+        return text
+
+    def _gather(self, value: Any, where: str) -> str:
         if isinstance(value, Mapping):
             return self._part_text(value, where)
         if isinstance(value, list):
-            return "\n".join(filter(None, (self.text_of(member, where) for member in value)))
+            return "\n".join(filter(None, (self._gather(member, where) for member in value)))
         return value if isinstance(value, str) else ""
 
     def call(self, call_id: Any, name: Any, arguments: Any) -> ToolCall:

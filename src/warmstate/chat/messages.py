@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from warmstate.chat.image_parts import ImagePart
 from warmstate.errors import RequestError
 
 DEFAULT_KEEP_SECONDS = 300.0
@@ -31,6 +32,7 @@ class Message:
     extra: Json = field(default_factory=dict)  # for the template: name, tool_call_id
     keeps: list[tuple[int, float]] = field(default_factory=list)  # characters of the content, and seconds
     number: int | None = None  # in the client's own list
+    images: list[tuple[int, ImagePart]] = field(default_factory=list)  # each stands for one character
 
     def extend(self, field_name: Literal["content", "reasoning"], more: str) -> None:
         """In linear time overall: Python grows a string in place only if one local name alone holds it."""

@@ -7,7 +7,9 @@ seeing the token, and is then dropped by the tokenizer's normaliser.
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 
+from warmstate.chat.image_parts import IMAGE_TAGS
 from warmstate.chat.literals import map_strings, whole_characters
 from warmstate.chat.messages import Conversation, Message, ToolCall
 from warmstate.chat.tokenizer import PLAIN_MARK, Tokenizer
@@ -16,9 +18,21 @@ from warmstate.chat.tokenizer import PLAIN_MARK, Tokenizer
 class PlainText:
     def __init__(self, tokenizer: Tokenizer, trust_special_tokens: bool = False) -> None:
         tags = {} if trust_special_tokens else tokenizer.tags
-        self._escape = _escaper(list(tags.values()))
         # Tags such as <tool_call> stay tokens in the model's own replies: that is how it wrote them.
-        self._escape_reply = _escaper([text for token, text in tags.items() if token in tokenizer.hidden])
+        in_replies = [text for token, text in tags.items() if token in tokenizer.hidden]
+        self._without_images = _Escaping(list(tags.values()), in_replies)
+        # Not even trusted text may pass for one of a conversation's images.
+        self._with_images = _Escaping([*tags.values(), *IMAGE_TAGS], [*in_replies, *IMAGE_TAGS])
+
+    def apply(self, conversation: Conversation) -> Conversation:
+        has_images = any(message.images for message in conversation.messages)
+        return (self._with_images if has_images else self._without_images).apply(conversation)
+
+
+class _Escaping:
+    def __init__(self, tags: list[str], tags_in_replies: list[str]) -> None:
+        self._escape = _escaper(tags)
+        self._escape_reply = _escaper(tags_in_replies)
 
     def apply(self, conversation: Conversation) -> Conversation:
         return replace(
@@ -36,10 +50,15 @@ class PlainText:
             ToolCall(escape(call.id), escape(call.name), map_strings(call.arguments, escape))
             for call in message.calls
         ]
-        content = escape(message.content)
+
+        def written(length: int) -> str:
+            cuts = [-1, *(offset for offset, _ in message.images if offset < length), length]
+            return "".join(IMAGE_TAGS).join(escape(message.content[a + 1 : b]) for a, b in pairwise(cuts))
+
+        content = written(len(message.content))
 
         def moved(offset: int) -> int:
-            return offset if content == message.content else len(escape(message.content[:offset]))
+            return offset if content == message.content else len(written(offset))
 
         return replace(
             message,

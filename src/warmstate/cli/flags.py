@@ -53,6 +53,10 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="load a model that seems too large",
     )
+    add = parser.add_argument_group("images").add_argument
+    add("--images", choices=CHOICES["images"], help="default: auto, which reads them if the model can")
+    add("--mmproj", metavar="FILE", help="a vision tower in GGUF; default: the model's own, or one beside it")
+    add("--image-max-tokens", **number, help="larger images are scaled down; default: 4096")
     add = parser.add_argument_group("cache").add_argument
     add(
         "--cache-memory",

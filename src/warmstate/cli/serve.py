@@ -31,7 +31,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="KEY",
         help="repeatable; or WARMSTATE_API_KEY, separated by commas",
     )
-    add("--images", choices=("reject", "placeholder"), default="reject", help="default: %(default)s")
     add("--record", type=Path, metavar="FILE", help="append a trace for `warmstate replay`: hashes, no text")
     add("--replicas", type=positive, metavar="N", help="run on Ray Serve (needs the extra `ray`)")
     add("--ray-address", metavar="ADDRESS", help="default: start a local Ray")
@@ -73,13 +72,15 @@ def run(arguments: argparse.Namespace) -> None:
             from warmstate.server.run import serve
 
             log.info("sampling defaults: %s", model.describe_sampling())
-            server = ServerOptions(arguments.model, keys, arguments.images == "placeholder", recorder)
+            server = ServerOptions(arguments.model, keys, options.images == "placeholder", recorder)
             serve(listener, Frontend(service, assets, options), server)
 
 
 def _start_cluster(model: str, arguments: argparse.Namespace, options: EngineOptions) -> "Service":
     from warmstate.cluster.local_ray import prepare_environment
 
+    if options.mmproj and not arguments.ray_address:  # a replica has another working folder
+        options = replace(options, mmproj=Path(options.mmproj).expanduser().absolute())
     prepare_environment(local=not arguments.ray_address)
     try:
         from warmstate.cluster.service import Cluster

@@ -31,7 +31,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="JSON Lines of requests, or a .txt file with a prompt on each line",
     )
     parser.add_argument("--api-key", metavar="KEY", help="the key under which the server will be asked")
-    parser.add_argument("--images", choices=("reject", "placeholder"), default="reject", help="as for serve")
     parser.add_argument("--cache-salt", metavar="SALT", help="for requests that name none")
 
 

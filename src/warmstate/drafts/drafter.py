@@ -118,6 +118,8 @@ class Drafter:
             text = np.concatenate([text, as_ids(chain.tokens)])
         chance = 1.0
         for token, evidence in islice(continuation(text), draftee.room - len(chain.tokens)):
+            if token < 0:  # an image followed, which no model can write
+                break
             if chance < LEAST_CHANCE or not (chain.tokens or _allows(draftee.allowed, token)):
                 break
             chain.tokens.append(token)

@@ -40,6 +40,7 @@ class Engine:
         """`model` and the options are those of `warmstate serve`."""
         settings = EngineOptions(**options)
         self._batch_size = settings.max_running
+        self._placeholders = settings.images == "placeholder"
         read_template(settings)  # a bad one should fail before the weights are read
         self._supervisor = Supervisor(find_model(model, settings), settings)
         self._finaliser = weakref.finalize(self, self._supervisor.close)
@@ -55,17 +56,17 @@ class Engine:
 
     def chat(self, messages: Messages, **options: Any) -> Completion:
         """Answer messages in Chat Completions form."""
-        return _last(self._run(self._frontend.prepare(chat_generation(messages, options))))
+        return _last(
+            self._run(self._frontend.prepare(chat_generation(messages, options, self._placeholders)))
+        )
 
     def stream(self, prompt: str | Sequence[int] | Messages, **options: Any) -> Iterator[Delta]:
         """`generate` or `chat`, piece by piece. Leaving the loop early stops the work."""
         is_chat = len(prompt) > 0 and isinstance(prompt[0], Mapping)
         given: Any = prompt
-        return self._run(
-            self._frontend.prepare(
-                chat_generation(given, options) if is_chat else Generation(given, Settings.of(**options))
-            )
-        )
+        if is_chat:
+            return self._run(self._frontend.prepare(chat_generation(given, options, self._placeholders)))
+        return self._run(self._frontend.prepare(Generation(given, Settings.of(**options))))
 
     @overload
     def score(self, prompt: str | Sequence[int], logprobs: int = 0, **options: Any) -> Completion: ...
@@ -123,8 +124,8 @@ class Engine:
             submission.cancel()
 
 
-def chat_generation(messages: Messages, options: Mapping[str, Any]) -> Generation:
-    conversation = read_conversation({"messages": messages, **options})
+def chat_generation(messages: Messages, options: Mapping[str, Any], placeholders: bool = False) -> Generation:
+    conversation = read_conversation({"messages": messages, **options}, placeholders)
     settings = Settings.of(**{name: value for name, value in options.items() if name not in CHAT_OPTIONS})
     return Generation(conversation, settings, format=read_output_format(options))
 

@@ -34,6 +34,7 @@ class Client:
             self._output.stop_tokens,
             allowed,
             scores=np.zeros(len(job.tokens), SCORE) if job.scores_prompt else None,
+            images=job.images,
         )
 
     @property

@@ -36,4 +36,6 @@ class Core:
         elif plan.chunks:
             self._faults = 0
         progress = self.scheduler.commit(result, self._clock())
-        return Step(progress, worked=bool(result.chunks or plan.spare_slots or result.transfers))
+        return Step(
+            progress, worked=bool(result.chunks or plan.images or plan.spare_slots or result.transfers)
+        )

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warmstate.cache import CacheSpec
@@ -13,10 +14,13 @@ from warmstate.errors import ModelError
 from warmstate.kernels.matrix import row_bytes
 from warmstate.models.families import family_of
 from warmstate.models.files.choices import quantisation_of
+from warmstate.models.files.projectors import UnwantedError
 from warmstate.models.inventory import WeightSizes, has_draft_head, weight_sizes
 from warmstate.models.model import Model, read_settings
+from warmstate.models.tower import Tower, find_tower
 from warmstate.plan import MAX_STEP_DRAFTS
 from warmstate.sizes import available_memory, format_size, parse_size
+from warmstate.worker.protocol import EMBEDDING_CACHE_BYTES, LARGEST_IMAGES_AT_ONCE
 
 if TYPE_CHECKING:
     from warmstate.models.files.hub import Download
@@ -43,6 +47,7 @@ class Footprint:
     available_bytes: int
     note: str = ""
     draft_head: bool = False  # the weights include the model's own
+    tower: Tower | None = None  # and this
 
     def describe(self) -> str:
         return (
@@ -60,25 +65,48 @@ def cache_spec(token_bytes: int, state_bytes: int, budget_bytes: int, page_size:
 
 
 def check_fit(model: Model, options: EngineOptions, threads: int) -> Footprint:
+    """Where memory is short, the draft head is left out, and then a vision tower that was not named."""
+    mmproj = Path(options.mmproj).expanduser().absolute() if options.mmproj else None
+    tower = find_tower(model, mmproj, options.image_max_tokens) if options.images == "auto" else None
+    try:
+        return _fit_with(model, options, threads, tower)
+    except ModelError:
+        if tower is None or mmproj:
+            raise
+    footprint = _fit_with(model, options, threads, None)
+    log.warning(
+        "the vision tower is left out, since it does not fit in memory: try a lower --image-max-tokens"
+    )
+    return footprint
+
+
+def _fit_with(model: Model, options: EngineOptions, threads: int, tower: Tower | None) -> Footprint:
     if options.drafts and has_draft_head(model):
         with contextlib.suppress(ModelError):  # the model may still fit without
-            return _fit(model, options, threads, draft_head=True)
-    return _fit(model, options, threads, draft_head=False)
+            return _fit(model, options, threads, tower, draft_head=True)
+    return _fit(model, options, threads, tower, draft_head=False)
 
 
-def _fit(model: Model, options: EngineOptions, threads: int, draft_head: bool) -> Footprint:
+def _fit(
+    model: Model, options: EngineOptions, threads: int, tower: Tower | None, draft_head: bool
+) -> Footprint:
     memory = replace(model.memory, attention_layers=model.memory.attention_layers + draft_head)
     sizes, available = weight_sizes(model, draft_head), available_memory()
     token_bytes, in_main_memory = memory.kv_bytes_per_token(options.kv_dtype), _in_main_memory(options)
-    choices = sizes.packed_bytes
+    choices = {
+        how: size + (tower.packed_bytes[how] if tower else 0) for how, size in sizes.packed_bytes.items()
+    }
     if options.backend == "torch":  # which computes in float32 on a CPU
-        choices = {None: 4 * sizes.values if in_main_memory else 0}
+        choices = {None: 4 * (sizes.values + (tower.values if tower else 0)) if in_main_memory else 0}
     weights = choices[options.quantize]
     floats = options.step_tokens * ACTIVATION_FLOATS * model.config.hidden_size
     # Logits: of a step's drafts too, or of a slice of a prompt that is scored.
     floats += (options.max_running + MAX_STEP_DRAFTS) * model.config.vocab_size
     floats += MAX_STEP_DRAFTS * memory.state_layers * memory.conv_channels  # the journal
     working = PROCESS_BYTES + VOCABULARY_BYTES * model.config.vocab_size + threads * THREAD_BYTES + 4 * floats
+    if tower:
+        largest = LARGEST_IMAGES_AT_ONCE * tower.sizing.max_tokens
+        working += EMBEDDING_CACHE_BYTES + tower.config.working_bytes(largest)
 
     least = 2 * memory.state_bytes + max(MIN_DEFAULT_TOKENS, options.page_size) * token_bytes
     cache = max(least, int(CACHE_SHARE * (available - weights - working)))
@@ -93,11 +121,15 @@ def _fit(model: Model, options: EngineOptions, threads: int, draft_head: bool) -
         if (room := available - weights - working) < cache:
             log.warning("memory would run out before the cache is full: %s would fit", format_size(room))
     note = _widening(sizes) if options.backend == "cpu" else ""
-    return Footprint(weights, working, cache, available, note, draft_head)
+    return Footprint(weights, working, cache, available, note, draft_head, tower)
 
 
 def approve_download(options: EngineOptions, download: "Download") -> None:
     """Refuses only what surely cannot run or fit. `check_fit` has the exact sizes afterwards."""
+    if download.is_projector:
+        if options.images != "auto" or options.mmproj:
+            raise UnwantedError
+        return
     if download.folder:
         settings = read_settings(download.folder / "config.json")
         config = family_of(settings).config.parse(settings)

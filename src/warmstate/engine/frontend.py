@@ -11,6 +11,7 @@ from warmstate.cache import Keep, PromptLayout
 from warmstate.cache.tokens import as_ids
 from warmstate.chat.calls import CallOptions
 from warmstate.chat.grammar import GrammarSource
+from warmstate.chat.image_prompts import ImagePrompts
 from warmstate.chat.messages import MAX_KEEP_SECONDS, Conversation, Message
 from warmstate.chat.output_format import OutputFormat
 from warmstate.chat.prompts import Prompt, PromptBuilder
@@ -23,6 +24,7 @@ from warmstate.engine.options import EngineOptions
 from warmstate.engine.reply import Reply
 from warmstate.engine.results import Completion
 from warmstate.errors import ContextLengthError, RequestError
+from warmstate.images.placed import NO_IMAGES, PromptImages
 from warmstate.sampling import MAX_LOGPROBS, Sampling, check_number
 
 log = logging.getLogger("warmstate")
@@ -43,6 +45,7 @@ class Frontend:
     def __init__(self, service: Service, assets: Assets, options: EngineOptions) -> None:
         self.service, self.assets, self.limits = service, assets, service.limits
         self._prewarms = options.prewarm and options.prefix_cache
+        self._images = ImagePrompts(assets.tokenizer, self.limits.sight, self.limits.max_model_len)
         self._builder = None
         try:
             template = ChatTemplate(assets.tokenizer, read_template(options), options.preserve_thinking)
@@ -60,15 +63,22 @@ class Frontend:
             raise RequestError(NO_TEMPLATE, "messages")
         return self._builder
 
-    def _prompt(self, generation: Generation) -> Prompt:
+    def _prompt(self, generation: Generation) -> tuple[Prompt, PromptImages]:
         if not isinstance(chat := generation.input, Conversation):
-            return self._raw_prompt(chat, generation.settings.add_special_tokens)
-        return self.builder.build(chat, generation.is_constrained)
+            return self._raw_prompt(chat, generation.settings.add_special_tokens), NO_IMAGES
+        images = self._images.read(chat, generation.salt)
+        return self._images.place(self.builder.build(chat, generation.is_constrained), chat, images)
+
+    def has_new_images(self, generation: Generation) -> bool:
+        """Whether preparing it will decode any, which even a small file can make slow."""
+        chat = generation.input
+        return isinstance(chat, Conversation) and self._images.needs_decoding(chat, generation.salt)
 
     def count_tokens(self, generation: Generation) -> int:
         """Of a conversation, which need not fit the context."""
         assert isinstance(generation.input, Conversation)
-        return self.builder.count(generation.input, generation.is_constrained)
+        extra = self._images.extra_tokens(generation.input)
+        return extra + self.builder.count(generation.input, generation.is_constrained)
 
     def prepare(self, generation: Generation) -> Reply:
         reply = self.without_grammars(generation)
@@ -92,7 +102,7 @@ class Frontend:
         self._check_tokens(settings.stop_token_ids, "stop_token_ids")
         if settings.prompt_logprobs is not None:
             check_number("prompt_logprobs", settings.prompt_logprobs, 0, MAX_LOGPROBS, whole=True)
-        prompt = self._prompt(generation)
+        prompt, images = self._prompt(generation)
         layout = replace(prompt.layout, keep=prompt.layout.keep + _keeps(settings, len(prompt.tokens)))
         job = Job(
             prompt.tokens,
@@ -107,6 +117,7 @@ class Frontend:
             stop_tokens=tuple(settings.stop_token_ids),
             ignore_eos=settings.ignore_eos,
             hides_special_tokens=settings.skip_special_tokens,
+            images=images,
         )
         if isinstance(chat := generation.input, Conversation):
             job = self._as_chat(job, chat, generation.format, prompt)
@@ -158,14 +169,15 @@ class Frontend:
             chat.thought_start + completion.reasoning or None,
             list(completion.tool_calls),
         )
+        seen = [each.image for each in reply.job.images.placed]
         try:
-            upcoming = self.builder.next_turn(chat, said)
+            upcoming, images = self._images.place(self.builder.next_turn(chat, said), chat, seen)
         except RequestError:
             return  # there can be no next turn
         if 0 < len(upcoming.tokens) < self.limits.max_model_len:
             shared = min(reply.prompt.layout.next_turn or 0, *reply.prompt.layout.message_starts[-1:])
             self.service.prewarm(
-                Job(upcoming.tokens, reply.job.salt, upcoming.layout, id=reply.job.id), shared
+                Job(upcoming.tokens, reply.job.salt, upcoming.layout, images=images, id=reply.job.id), shared
             )
 
     def _raw_prompt(self, given: Any, special_tokens: bool) -> Prompt:

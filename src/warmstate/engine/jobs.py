@@ -11,6 +11,8 @@ from warmstate.cache.tokens import Ids
 from warmstate.chat.calls import CallOptions, Parsed
 from warmstate.chat.messages import Json
 from warmstate.errors import OverloadedError, RequestError
+from warmstate.images.placed import NO_IMAGES, PromptImages
+from warmstate.images.sizing import Sight
 from warmstate.plan import Sample
 from warmstate.sampling import Sampling
 from warmstate.scores import Scores
@@ -44,6 +46,7 @@ class Job:
     grammar: str | None = None  # for the whole reply
     grammar_start: str = ""  # the part of that which the prompt has already written
     call_grammar: str | None = None  # for each call that the reply opens
+    images: PromptImages = NO_IMAGES
     id: str = field(default_factory=lambda: secrets.token_hex(8))  # a prewarm has that of the job it follows
 
 
@@ -73,6 +76,7 @@ class Update:
 class Limits:
     max_model_len: int
     vocab_size: int
+    sight: Sight | None = None  # None without a vision tower
 
 
 class Room:

@@ -11,6 +11,7 @@ from warmstate.engine.footprint import cache_spec, check_fit
 from warmstate.engine.jobs import Limits
 from warmstate.engine.options import EngineOptions
 from warmstate.errors import ModelError
+from warmstate.images.sizing import Sight
 from warmstate.models.model import Model
 from warmstate.scheduler.disk import DiskTier
 from warmstate.scheduler.scheduler import Scheduler
@@ -42,8 +43,9 @@ class Launcher:
             options.progress,
             self._disk.fingerprints() if self._disk else frozenset(),
             self._footprint.draft_head,
+            self._footprint.tower,
         )
-        self._fingerprint: str | None = None
+        self._fingerprints: tuple[str, str | None] | None = None
         self._spec: CacheSpec | None = None
         self._worker: Worker | None = None
         self.limits: Limits
@@ -85,14 +87,15 @@ class Launcher:
             self._disk.close()
 
     def _check_fingerprint(self, info: ModelInfo) -> None:
-        if self._fingerprint not in (None, info.fingerprint):  # replies would go on with another model
+        fingerprints = (info.fingerprint, info.tower_fingerprint)
+        if self._fingerprints not in (None, fingerprints):  # replies would go on with another model
             raise ModelError(f"{self._setup.name} has changed since it was loaded: start again to use it")
-        if self._fingerprint is None and self._disk and info.older_arithmetic:
+        if self._fingerprints is None and self._disk and info.older_arithmetic:
             log.warning(
                 "running arithmetic version %d, which wrote this model's cache; to move on, delete %s",
                 info.older_arithmetic, self._disk.files / info.fingerprint,
             )  # fmt: skip
-        self._fingerprint = info.fingerprint
+        self._fingerprints = fingerprints
 
     def _new_worker(self) -> Worker:
         if self._isolated:
@@ -120,7 +123,11 @@ class Launcher:
                 "a cache budget of %s cannot hold a context of %d tokens: max-model-len is lowered to %d",
                 format_size(budget), length, spec.max_tokens,
             )  # fmt: skip
-        self.limits = Limits(min(length, spec.max_tokens), info.vocab_size)
+        sight = None
+        if (tower := self._setup.tower) and info.tower_fingerprint:
+            sight = Sight(tower.sizing, info.tower_fingerprint)
+            log.info("images take up to %d tokens, with the tower in %s", tower.sizing.max_tokens, tower.path)
+        self.limits = Limits(min(length, spec.max_tokens), info.vocab_size, sight)
         log.info(
             "cache budget %s, context %d tokens, %d threads, %s",
             format_size(budget),

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from warmstate.images.sizing import LEAST_MAX_TOKENS
 from warmstate.sizes import parse_size
 
 CHOICES = {
     "kv_dtype": ("bfloat16", "float32"),
     "quantize": (None, "int8", "int4"),
     "backend": ("cpu", "torch"),
+    "images": ("auto", "placeholder", "reject"),
 }
 
 
@@ -29,6 +31,9 @@ class EngineOptions:
     preserve_thinking: bool = False
     trust_special_tokens: bool = False
     chat_template: str | Path | None = None  # a file
+    images: str = "auto"
+    mmproj: str | Path | None = None  # a file
+    image_max_tokens: int = 4096
     cache_dir: str | Path | None = None
     cache_disk: int | str = "20GiB"
     backend: str = "cpu"
@@ -46,6 +51,10 @@ class EngineOptions:
                 raise ValueError(
                     f"{name} must be one of {', '.join(filter(None, choices))}, not {getattr(self, name)!r}"
                 )
+        if not isinstance(self.image_max_tokens, int) or self.image_max_tokens < LEAST_MAX_TOKENS:
+            raise ValueError(f"image_max_tokens must be a whole number, and at least {LEAST_MAX_TOKENS}")
+        if self.mmproj and self.images != "auto":
+            raise ValueError(f"mmproj has no use where images is {self.images}")
         parse_size(self.cache_disk)
         parse_size(self.cache_memory or 0)
         if self.backend == "torch" and self.quantize:

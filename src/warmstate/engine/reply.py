@@ -54,7 +54,8 @@ class Reply:
         prompt_logprobs: Sequence[TokenLogprob] = ()
         if update.scores is not None:
             alternatives = self.generation.settings.prompt_logprobs or 0
-            prompt_logprobs = PromptLogprobs(self.prompt.tokens, update.scores, alternatives)
+            tokens = self.job.images.model_tokens(self.job.tokens, 0, len(self.job.tokens))
+            prompt_logprobs = PromptLogprobs(tokens, update.scores, alternatives)
             self._prompt_logprobs = prompt_logprobs
         parsed = update.parsed
         whole = self._whole

@@ -101,7 +101,7 @@ class Supervisor:
         )
 
     def prewarm(self, job: Job, conversation_length: int) -> None:
-        request = Request(TokenList(job.tokens), 0, job.salt, job.layout, prewarm=True)
+        request = Request(TokenList(job.tokens), 0, job.salt, job.layout, prewarm=True, images=job.images)
         self._commands.post(lambda: self._scheduler.prewarms.add(request, conversation_length))
 
     def snapshot(self) -> Status:

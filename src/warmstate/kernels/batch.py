@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstate.images.placed import ImageRows
 from warmstate.kernels.matrix import Floats
 from warmstate.plan import NO_SLOT, Chunk, Span
 
@@ -46,6 +47,7 @@ class Batch:
         self.draft_rows: list[int] = []  # their recurrent inputs go to the journal, in this order
         self.is_scored = any(chunk.scored_rows for chunk in chunks)
         self.inputs: Floats | None = None  # for a network that takes activations in place of tokens
+        self.images: list[ImageRows] = []  # the worker fills `image_rows` from them
         self.image_rows: list[tuple[int, Floats]] = []  # from each row on, these replace the embeddings
         tokens = []
         positions = []
@@ -59,17 +61,20 @@ class Batch:
             tokens.append(chunk.tokens)
             positions.append(chunk.positions)
             self.output_rows += [first_row + row for row in chunk.output_rows]
+            self.images += [each._replace(row=first_row + each.row) for each in chunk.images]
             drafts = len(chunk.drafts)
             if drafts:
                 last = spans[-1]
                 spans.append(BatchSpan(last.end_row, last.end_row + drafts, NO_SLOT, source=last.slot))
                 tokens.append(np.array(chunk.drafts, np.int32))
-                positions.append(chunk.positions[-1] + np.arange(1, drafts + 1, dtype=np.int32))
+                positions.append(chunk.positions[-1].max() + np.arange(1, drafts + 1, dtype=np.int32))
                 self.output_rows += range(last.end_row, last.end_row + drafts)
                 self.draft_rows += range(last.end_row, last.end_row + drafts)
             self.sequences.append(SequenceRows(first_row, chunk.start, chunk.stop + drafts, pages, spans))
             first_row = spans[-1].end_row
         self.tokens = np.concatenate(tokens)
+        if any(each.ndim > 1 for each in positions):
+            positions = [np.broadcast_to(each.reshape(len(each), -1), (len(each), 3)) for each in positions]
         self.positions = np.concatenate(positions)  # [rows], or [rows, (time, height, width)]
         self.kv_indices = np.concatenate(
             [token_indices(each.pages, page_size, each.start, each.stop) for each in self.sequences]

@@ -48,6 +48,7 @@ class Model:
     sampling_source: str
     end_tokens: list[int]
     gguf_tokenizer: GgufTokenizer | None = None
+    projector: Path | None = None
 
     @property
     def from_gguf(self) -> bool:
@@ -105,12 +106,29 @@ def _from_gguf(location: Location) -> Model:
     family = family_of_gguf(metadata.typed("general.architecture", str))
     assert family.gguf is not None
     settings, places = family.gguf.translate(metadata, stored)
-    config, rope = _parse(family, settings)
+    config, rope = _parse(family, _gguf_axes(metadata) | settings)
     sampling, source = _gguf_sampling(metadata, location, family)
     tokenizer = GgufTokenizer(metadata, family.gguf.word_split)
     return Model(
-        location.name, location.path, settings, config, rope, places, sampling, source, [], tokenizer
+        location.name,
+        location.path,
+        settings,
+        config,
+        rope,
+        places,
+        sampling,
+        source,
+        [],
+        tokenizer,
+        location.projector,
     )
+
+
+def _gguf_axes(metadata: Metadata) -> dict[str, Any]:
+    """They matter only to images, so they stay out of the settings, and of the fingerprint."""
+    sections = metadata.get(f"{metadata['general.architecture']}.rope.dimension_sections")
+    is_sound = isinstance(sections, list) and all(type(each) is int and each >= 0 for each in sections)
+    return {"mrope_section": sections[:3]} if sections and is_sound and len(sections) >= 3 else {}
 
 
 def _parse(family: Family, settings: Mapping[str, Any]) -> tuple[Config, Rope]:

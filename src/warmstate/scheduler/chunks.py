@@ -1,11 +1,13 @@
 """Makes chunks that tell the worker only what it does not know yet."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
 
 from warmstate.cache.tokens import Ids, common_length
+from warmstate.images.placed import Image
 from warmstate.plan import Check, Chunk, NewSequence, PageChange, Span
 from warmstate.scheduler.request import Request
 
@@ -23,20 +25,28 @@ class ChunkMaker:
         self._known: dict[Request, _Known] = {}
         self._numbers = count()
         self._ended: list[int] = []
+        self.ready_images: frozenset[bytes] = frozenset()
 
     def make(self, request: Request, spans: list[Span]) -> Chunk:
         assert request.lease is not None
         start = spans[0].start
         stop = spans[-1].stop
         tokens = request.tokens.ids
+        images = request.images
         new_sequence = None
         if request not in self._known:
             self._known[request] = _Known(next(self._numbers), np.empty(0, np.int32))
-            earlier_tokens = tokens[:start] if request.sampling.has_penalties else None
+            earlier_tokens = images.model_tokens(tokens, 0, start) if request.sampling.has_penalties else None
             new_sequence = NewSequence(request.sampling, request.prompt_length, earlier_tokens)
         known = self._known[request]
-        positions = np.arange(start, stop, dtype=np.int32)
-        chunk = Chunk(known.sequence, tokens[start:stop], positions, spans, new_sequence=new_sequence)
+        chunk = Chunk(
+            known.sequence,
+            images.model_tokens(tokens, start, stop),
+            images.positions(start, stop),
+            spans,
+            new_sequence=new_sequence,
+            images=images.rows(start, stop),
+        )
         if stop == len(tokens) and request.max_tokens:
             chunk.output_rows = (stop - start - 1,)
             chunk.mask = request.allowed
@@ -44,7 +54,7 @@ class ChunkMaker:
             rows = range(request.scored - 1 - start, min(stop, request.prompt_length - 1) - start)
             if rows:
                 chunk.scored_rows = rows
-                chunk.scored_tokens = tokens[request.scored : request.scored + len(rows)]
+                chunk.scored_tokens = images.model_tokens(tokens, request.scored, request.scored + len(rows))
         pages = request.lease.pages
         if pages is not known.pages:  # a lease's page table is replaced, never changed in place
             kept = common_length(known.pages, pages)
@@ -64,3 +74,13 @@ class ChunkMaker:
         ended = self._ended
         self._ended = []
         return ended
+
+
+def next_images(requests: Iterable[Request | None]) -> list[Image]:
+    """For each request, the first that the cache has not spared it."""
+    found = (
+        request.images.next_from(request.lease.computed)
+        for request in requests
+        if request and request.lease and not request.loading
+    )
+    return list(filter(None, found))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from warmstate.cache import Lease, Match, PromptLayout
 from warmstate.cache.tokens import TokenList
+from warmstate.images.placed import NO_IMAGES, PromptImages
 from warmstate.plan import Mask
 from warmstate.sampling import Sampling
 from warmstate.scores import Scores
@@ -25,6 +26,7 @@ class Request:
     prewarm: bool = False
     scores: Scores | None = None  # to be filled, for each token of the prompt
     forced: Sequence[int] = ()  # the next tokens, where a grammar leaves no other text
+    images: PromptImages = NO_IMAGES
 
     prompt_length: int = field(init=False)
     arrival: int = 0  # in tokens that the scheduler had computed by then

@@ -11,7 +11,7 @@ from warmstate.cache.scores import cached_scores, keep_scores
 from warmstate.drafts.drafter import Drafter
 from warmstate.plan import ChunkResult, Mask, Sample, StepPlan, StepResult
 from warmstate.scheduler import prewarm
-from warmstate.scheduler.chunks import ChunkMaker
+from warmstate.scheduler.chunks import ChunkMaker, next_images
 from warmstate.scheduler.disk import DiskTier
 from warmstate.scheduler.drafting import Drafting
 from warmstate.scheduler.request import Request
@@ -110,6 +110,7 @@ class Scheduler:
             self._check_or_replay(plan)
         else:
             self._plan_work(plan, now)
+        plan.images = next_images([*self.running, self._prewarming])
         plan.release_extents, plan.release_slots = self.cache.allocator.trim(self.cache.spec.budget_bytes)
         plan.ended_sequences = self._chunks.take_ended()
         return plan
@@ -138,6 +139,8 @@ class Scheduler:
         for request in stepped:
             self._settle(request)
         self.cache.counts["state_copies"] += result.state_copies
+        self.cache.counts["encoded_images"] += result.encoded_images
+        self._chunks.ready_images = result.ready_images
         if self.disk:
             if self._plan.chunks:
                 self.disk.record_step(self._work_done - work_before, result.seconds)
@@ -261,6 +264,9 @@ class Scheduler:
         lease = _lease_of(request)
         start = lease.computed
         stop = min(len(request.tokens), start + limit)
+        stop = request.images.stop_at_unready(start, stop, self._chunks.ready_images)
+        if stop == start:
+            return 0
         page_boundary = stop - stop % self.cache.spec.page_size
         if stop < len(request.tokens) and page_boundary > start:
             stop = page_boundary  # so that an abort here can still save

@@ -45,6 +45,7 @@ COUNTERS = {  # name: description, label, and the engine's count for each of the
                 "failed_restores",
                 "worker_restarts",
                 "disk_errors",
+                "encoded_images",
             )
         },
     ),

@@ -23,6 +23,7 @@ GRAMMAR_SECONDS_PER_TOOL = 0.004
 MAX_GRAMMAR_SECONDS = 6.0
 
 T = TypeVar("T")
+_Prompts = tuple[list[Reply], GrammarSource, Grammars | None]
 
 
 class Preparation:
@@ -30,6 +31,7 @@ class Preparation:
         self._frontend = frontend
         self._bodies = Bodies()
         self._lanes = {size: Lane() for size in LANE_BYTES}
+        self._image_lane = Lane()
         self._quick_grammars = _GrammarLane()
         self._slow_grammars = _GrammarLane()
 
@@ -49,16 +51,21 @@ class Preparation:
     async def _replies(
         self, body: bytearray, kind: type[Adapter], context: Context
     ) -> tuple[Adapter, list[Reply]]:
-        def read() -> tuple[Adapter, list[Reply], GrammarSource, Grammars | None]:
+        def read() -> tuple[Adapter, _Prompts | None]:
             adapter = kind(parse_body(body), context)
+            is_slow = any(map(self._frontend.has_new_images, adapter.generations))
+            return adapter, None if is_slow else prompts(adapter)
+
+        def prompts(adapter: Adapter) -> _Prompts:
             free = []
             for generation in adapter.generations:
                 free.append(self._frontend.without_grammars(generation))
                 adapter.note_prompt(free[-1])
             source = self._frontend.grammar_source(free[0])  # several prompts share one format
-            return adapter, free, source, source.write() if source.is_plain else None
+            return free, source, source.write() if source.is_plain else None
 
-        adapter, free, source, grammars = await self._in_lane(body, read)
+        adapter, made = await self._in_lane(body, read)
+        free, source, grammars = made or await self._image_lane.run(partial(prompts, adapter))
         grammars = grammars or await self._write_apart(source)
         replies = [reply.held_to(grammars) for reply in free]
         return adapter, [reply.again(number) for reply in replies for number in range(adapter.choices)]

@@ -7,6 +7,7 @@ token. So whatever the cache does with a page or a slot, it does for both.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,15 @@ LEAST_VOCABULARY = 65_536
 VOCABULARY_PER_LAYER_WIDTH = 2
 
 Ids = NDArray[np.int32]
+
+
+class _Run(NamedTuple):
+    """Consecutive tokens of a sequence."""
+
+    start: int
+    tokens: Ids
+    positions: Ids  # rotary ones
+    pages: Ids  # the sequence's page table
 
 
 class HeadDrafts:
@@ -57,7 +67,8 @@ class HeadDrafts:
         self._vocabulary = min(self._vocabulary, setup.known_tokens)
         self._last_states = np.zeros((setup.slots, self._hidden), np.float32)
         # One row through every kernel compiles them all.
-        batch = self._batch([(1, np.zeros(1, np.int32), np.zeros(2, np.int32))], self._last_states[:1])
+        zeros = np.zeros(2, np.int32)
+        batch = self._batch([_Run(1, zeros[:1], zeros[:1], zeros)], self._last_states[:1])
         self.backend.run(self._head.forward, batch)
         self.backend.release([0], [])
 
@@ -73,7 +84,10 @@ class HeadDrafts:
             earlier.append(states[first : end - 1])
             skipped = 0 if sequence.start else 1
             if first + skipped < end:
-                runs.append((sequence.start + skipped, batch.tokens[first + skipped : end], sequence.pages))
+                rows = slice(first + skipped, end)
+                runs.append(
+                    _Run(sequence.start + skipped, batch.tokens[rows], batch.positions[rows], sequence.pages)
+                )
             for span in spans:
                 self._last_states[span.slot] = states[span.end_row - 1]
         if runs:
@@ -86,7 +100,15 @@ class HeadDrafts:
         tokens[:, 0] = [chunk.tokens[0] for chunk in chunks]
         for depth in range(tokens.shape[1] - 1):
             going = [number for number, chunk in enumerate(chunks) if chunk.head_drafts > depth]
-            runs = [(chunks[n].start + depth, tokens[n, depth : depth + 1], page_tables[n]) for n in going]
+            runs = [
+                _Run(
+                    chunks[n].start + depth,
+                    tokens[n, depth : depth + 1],
+                    chunks[n].positions + depth,
+                    page_tables[n],
+                )
+                for n in going
+            ]
             states[going] = self.backend.run(self._head.forward, self._batch(runs, states[going]))
             tokens[going, depth + 1] = self._logits(states[going], self._vocabulary).argmax(axis=1)
         return [
@@ -106,15 +128,14 @@ class HeadDrafts:
             data = np.zeros((len(indices), self.kv_bytes_per_token), np.uint8)
         self.backend.write_kv(indices, data)
 
-    def _batch(self, runs: Sequence[tuple[int, Ids, Ids]], earlier_states: Floats) -> Batch:
-        """A run is a position, the tokens from there on, and their sequence's page table."""
+    def _batch(self, runs: Sequence[_Run], earlier_states: Floats) -> Batch:
         chunks = []
         tables = []
-        for start, tokens, pages in runs:
+        for start, tokens, positions, pages in runs:
             stop = start + len(tokens)
             # A sequence's first token has no row here, so attention gets a page table that begins after it.
             span = Span(start - 1, stop - 1, LinearStateCacheOp(), linear_state_initialized=False)
-            chunks.append(Chunk(0, tokens, np.arange(start, stop, dtype=np.int32), [span]))
+            chunks.append(Chunk(0, tokens, positions, [span]))
             if self._page_size > 1:
                 pages = token_indices(pages, self._page_size, 0, stop).astype(np.int32)
             tables.append(pages[1:])

@@ -14,12 +14,15 @@ from warmstate.errors import ModelError
 from warmstate.kernels.batch import Batch
 from warmstate.kernels.matrix import Floats
 from warmstate.kernels.ops import Backend, Origin
+from warmstate.kernels.vision_ops import VisionBackend
 from warmstate.models.decoder import Decoder
 from warmstate.models.files.locate import Location
 from warmstate.models.files.tensors import Tensors
 from warmstate.models.model import read_model
+from warmstate.models.tower import tower_quantisation
 from warmstate.plan import NO_SLOT, Chunk, LinearStateCacheOp, Span, StepPlan, StepResult
 from warmstate.worker.head_drafts import HeadDrafts
+from warmstate.worker.image_encoder import ImageEncoder
 from warmstate.worker.protocol import ModelInfo, PoolSetup, WorkerSetup
 from warmstate.worker.runner import Runner
 from warmstate.worker.transfers import Transfers
@@ -41,6 +44,16 @@ def make_backend(setup: WorkerSetup) -> Backend:
     return TorchBackend(setup.threads, setup.kv_dtype, setup.device)
 
 
+def _make_vision_backend(setup: WorkerSetup) -> VisionBackend:
+    if setup.backend == "cpu":
+        from warmstate.kernels.cpu.vision import CpuVision
+
+        return CpuVision(setup.threads, tower_quantisation(setup.quantize), setup.progress)
+    from warmstate.kernels.torch.vision import TorchVision
+
+    return TorchVision(make_backend(setup))
+
+
 def _digest(described: object) -> str:
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]
 
@@ -57,6 +70,7 @@ class LocalWorker:
         self._samplers: DaemonPool | None = None
         self._decoder: Decoder | None = None
         self._head: HeadDrafts | None = None
+        self._images: ImageEncoder | None = None
         # The trunk's final states in the last step, if the head or a score needs them.
         self._states: Floats
         self._draft_states: Floats
@@ -75,6 +89,10 @@ class LocalWorker:
             self._head.finish_loading(origin)
             kv_bytes_per_token += self._head.kv_bytes_per_token
             state_bytes += self._head.state_bytes
+        tower_fingerprint = None
+        if self._setup.tower:
+            self._images = ImageEncoder(self._setup.tower, _make_vision_backend(self._setup))
+            tower_fingerprint = _digest(self._images.load(self._setup.name))
         return ModelInfo(
             kv_bytes_per_token=kv_bytes_per_token,
             state_bytes=state_bytes,
@@ -83,6 +101,7 @@ class LocalWorker:
             fingerprint=fingerprint,
             free_device_bytes=self.backend.free_device_bytes(),
             older_arithmetic=older,
+            tower_fingerprint=tower_fingerprint,
         )
 
     def _choose_arithmetic(self, origin: Origin) -> tuple[str, int | None]:
@@ -123,6 +142,8 @@ class LocalWorker:
 
     def forward(self, batch: Batch) -> Floats:
         assert self._decoder is not None
+        if self._images:
+            batch.image_rows = [(each.row, self._images.embeddings(each)) for each in batch.images]
         if not (self._head or batch.is_scored):
             return self.backend.run(self._decoder.forward, batch)
         self._states = self.backend.run(self._decoder.hidden_states, batch).copy()
@@ -162,7 +183,12 @@ class LocalWorker:
         if self._transfers:
             result.transfers = self._transfers.collect()
         result.seconds = time.perf_counter() - started
+        if self._images:
+            result.ready_images, result.encoded_images = self._images.work(plan.images, result.seconds)
         return result
+
+    def progress(self) -> int:
+        return self.backend.progress() + (self._images.backend.progress() if self._images else 0)
 
     def interrupt(self) -> None:
         """A kernel cannot be stopped from inside its process, so the step runs to its end."""
@@ -176,5 +202,8 @@ class LocalWorker:
         if self._head:
             self._head.backend.close()
         self._head = None
+        if self._images:
+            self._images.close()
+        self._images = None
         self.backend.close()
         self._tensors.close()

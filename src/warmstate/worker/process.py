@@ -91,7 +91,7 @@ def _serve(connection: Connection, heartbeat: Heartbeat) -> None:
         worker.allocate(connection.recv())
         connection.send(None)
         steps = 0
-        heartbeat.progress = lambda: (steps, worker.backend.progress())
+        heartbeat.progress = lambda: (steps, worker.progress())
         while True:
             result = worker.run(connection.recv())
             connection.send(result)

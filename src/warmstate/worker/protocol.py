@@ -5,7 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from warmstate.models.tower import Tower
 from warmstate.plan import StepPlan, StepResult
+
+EMBEDDING_CACHE_BYTES = 256 << 20  # of images; they serve where the prefix cache cannot
+LARGEST_IMAGES_AT_ONCE = 2  # the room for images that are being encoded
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class WorkerSetup:
     progress: bool = False
     stored_fingerprints: frozenset[str] = frozenset()  # of the cache folder's entries
     draft_head: bool = False
+    tower: Tower | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class ModelInfo:
     fingerprint: str  # equal only where the cached bits would be
     free_device_bytes: int | None = None  # None if the cache lives in main memory
     older_arithmetic: int | None = None  # the version that runs for the cache folder's sake
+    tower_fingerprint: str | None = None
 
 
 @dataclass(frozen=True)

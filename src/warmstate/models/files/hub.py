@@ -14,6 +14,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 from warmstate.errors import ModelError, first_line
 from warmstate.models.files.choices import choose_gguf_files, gguf_choices
 from warmstate.models.files.hub_names import HubName
+from warmstate.models.files.projectors import UnwantedError, rank_projectors, takes_projector
 from warmstate.models.files.safetensors import weight_files
 from warmstate.sizes import format_size, free_disk
 
@@ -34,6 +35,7 @@ class Download:
     folder: Path | None = None  # of safetensors, with the config already in it
     choice: str = ""  # of GGUF, and the size of every choice
     choice_bytes: dict[str, int] = field(default_factory=dict)
+    is_projector: bool = False
 
 
 Approve = Callable[[Download], None]
@@ -73,7 +75,10 @@ class _Repository:
             parts = choose_gguf_files(files, name.repository, name.choice)
             sizes = {label: self._size(each) for label, each in gguf_choices(files).items()}
             download = Download(name.repository, self._size(parts), choice=parts[0], choice_bytes=sizes)
-            return self._fetch_weights(parts, download, approve) / parts[0]
+            path = self._fetch_weights(parts, download, approve) / parts[0]
+            if weights:
+                self._fetch_projector(path, approve)
+            return path
         if "config.json" not in files:
             raise ModelError(f"{name.repository} has neither a config.json nor a model's GGUF file")
         folder = self._fetch([file for file in files if _is_small(file)])
@@ -82,6 +87,18 @@ class _Repository:
         if not (shards := weight_files(folder, files)):
             raise ModelError(f"{name.repository} has no safetensors weights")
         return self._fetch_weights(shards, Download(name.repository, self._size(shards), folder), approve)
+
+    def _fetch_projector(self, model: Path, approve: Approve) -> None:
+        """The model runs without it, so nothing here is an error."""
+        names = rank_projectors((name for name in self._files if "/" not in name), model.name)[:1]
+        try:
+            if names and takes_projector(model):
+                download = Download(self._name.repository, self._size(names), is_projector=True)
+                self._fetch_weights(names, download, approve)
+        except UnwantedError:
+            pass
+        except Exception as error:
+            log.warning("cannot download %s, which images need: %s", names[0], first_line(error))
 
     def _size(self, names: list[str]) -> int:
         return sum(self._files[name].size or 0 for name in names if name in self._files)

@@ -18,6 +18,7 @@ class Location:
     name: str  # for messages
     path: Path  # a folder of safetensors, or a GGUF file
     sampling: dict[str, Any] = field(default_factory=dict)  # defaults that are kept apart from the model
+    projector: Path | None = None  # likewise, an mmproj
 
 
 def locate(model: str, approve: "Approve" = lambda download: None, weights: bool = True) -> Location:

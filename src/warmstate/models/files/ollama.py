@@ -15,8 +15,8 @@ SERVICE_STORES = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/m
 LAYER = "application/vnd.ollama.image."
 
 
-def find_in_ollama(name: str) -> tuple[Path, dict[str, Any]]:
-    """The GGUF file, and the sampling parameters that go with it."""
+def find_in_ollama(name: str) -> tuple[Path, dict[str, Any], Path | None]:
+    """The GGUF file, and the sampling parameters and the projector that go with it."""
     chosen = os.environ.get("OLLAMA_MODELS")
     stores = (
         [Path(chosen).expanduser()]
@@ -52,7 +52,7 @@ def _short_name(manifest: Path) -> str:
     return f"{path}:{manifest.name}"
 
 
-def _read_manifest(manifest: Path, store: Path, name: str) -> tuple[Path, dict[str, Any]]:
+def _read_manifest(manifest: Path, store: Path, name: str) -> tuple[Path, dict[str, Any], Path | None]:
     try:
         layers = {
             layer["mediaType"].removeprefix(LAYER): store / "blobs" / layer["digest"].replace(":", "-")
@@ -69,4 +69,4 @@ def _read_manifest(manifest: Path, store: Path, name: str) -> tuple[Path, dict[s
     parameters = read_json(layers["params"]) if "params" in layers else {}
     if "repeat_penalty" in parameters:
         parameters["repetition_penalty"] = parameters["repeat_penalty"]
-    return layers["model"], parameters
+    return layers["model"], parameters, layers.get("projector")

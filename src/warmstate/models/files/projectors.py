@@ -1,0 +1,47 @@
+"""Which `mmproj` GGUF file, holding a vision tower, goes with a model's."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from warmstate.models.files.choices import quantisation_of
+from warmstate.models.files.gguf import read_gguf
+
+SEEING_ARCHITECTURES = ("qwen35", "qwen4")
+BEST_TYPES = ("BF16", "F16", "F32", "Q8_0")  # the towers are trained in the first
+
+
+class UnwantedError(Exception):
+    """Declines a projector's download."""
+
+
+def takes_projector(model: Path) -> bool:
+    return str(read_gguf(model)[0].get("general.architecture")).startswith(SEEING_ARCHITECTURES)
+
+
+def rank_projectors(names: Iterable[str], model: str) -> list[str]:
+    """Best first. A folder may hold several models, so what their names share counts before the type."""
+    own = _words(model)
+
+    def rank(name: str) -> tuple[int, int, int, str]:
+        words, kind = _words(name), quantisation_of(name)
+        place = BEST_TYPES.index(kind) if kind in BEST_TYPES else len(BEST_TYPES)
+        return len(words - own), -len(words & own), place, name
+
+    return sorted((name for name in names if re.search(r"mmproj[^/]*\.gguf$", name, re.I)), key=rank)
+
+
+def projectors_beside(model: Path) -> list[Path]:
+    folders = [model.parent]
+    if quantisation_of(model.parent.name) == model.parent.name.upper():  # as repositories keep split files
+        folders.append(model.parent.parent)
+    return [
+        folder / name
+        for folder in folders
+        for name in rank_projectors((path.name for path in folder.glob("*")), model.name)
+    ]
+
+
+def _words(name: str) -> set[str]:
+    stem = PurePosixPath(name).stem.upper().replace(quantisation_of(name) or "MMPROJ", "")
+    return set(re.findall(r"[A-Z0-9]+", stem)) - {"MMPROJ", "MODEL"}

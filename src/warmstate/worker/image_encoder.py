@@ -1,0 +1,145 @@
+"""Turns images into embeddings, a little in each step, so that other requests go on meanwhile.
+
+The tower has a backend of its own, so it is no part of the language model's packed weights or fingerprint.
+Its own fingerprint goes into each image's digest instead.
+"""
+
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import replace
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from warmstate.daemons import DaemonPool
+from warmstate.errors import WarmstateError, first_line
+from warmstate.images import pixels
+from warmstate.images.placed import Image, ImageRows
+from warmstate.kernels.matrix import Floats
+from warmstate.kernels.vision_ops import VisionBackend
+from warmstate.models.blocks.vision import VisionTransformer
+from warmstate.models.files.tensors import Tensors
+from warmstate.models.tower import Tower
+from warmstate.worker.protocol import EMBEDDING_CACHE_BYTES, LARGEST_IMAGES_AT_ONCE
+
+log = logging.getLogger("warmstate")
+
+MIN_TURN_SECONDS = 0.1
+POLL_SECONDS = 0.005
+
+
+class ImageEncoder:
+    def __init__(self, tower: Tower, backend: VisionBackend) -> None:
+        self.backend = backend
+        self._tower = tower
+        self._tensors = Tensors(tower.places)
+        self._network: VisionTransformer | None = None
+        self._decoder = DaemonPool(1, "warmstate-images")  # a file can be slow to decode
+        self._decoding: Future[NDArray[np.uint8]] | None = None
+        self._under_way: OrderedDict[bytes, Generator[None, None, Floats]] = OrderedDict()  # by their turns
+        self._done: OrderedDict[bytes, Floats] = OrderedDict()  # the one used longest ago first
+        self._failed: dict[bytes, str] = {}
+
+    def load(self, name: str) -> str:
+        """Returns the fingerprint."""
+        origin = self._tensors.origin(f"{name} (vision tower)")
+        settings = self._tower.config.model_dump_json()
+        self._network = VisionTransformer(self._tower.config, self._tensors, self.backend)
+        arithmetic = self.backend.finish_loading(replace(origin, stamp=f"{origin.stamp} {settings}"))
+        side = self._tower.sizing.token_side
+        for _ in self._network.encode(np.zeros((side, side, 3), np.uint8)):  # compiles every kernel
+            pass
+        return f"{arithmetic} {xxhash.xxh3_128_hexdigest(self._network.learned_positions.data)} {settings}"
+
+    def embeddings(self, rows: ImageRows) -> Floats:
+        if rows.digest in self._failed:
+            raise RuntimeError(f"an image could not be encoded: {self._failed[rows.digest]}")
+        return self._done[rows.digest][rows.start : rows.stop]
+
+    def work(self, images: Sequence[Image], others_seconds: float) -> tuple[frozenset[bytes], int]:
+        """Takes as long as the rest of the step did. Returns which images are ready, and how many are new.
+
+        One that failed counts as ready: the chunk that needs it then fails, as for any other fault.
+        """
+        wanted = {image.digest: image for image in images}
+        for digest in self._under_way.keys() - wanted.keys():
+            del self._under_way[digest]
+        self._failed = {digest: cause for digest, cause in self._failed.items() if digest in wanted}
+        self._begin(wanted)
+        earlier = len(self._done)
+        deadline = time.perf_counter() + max(MIN_TURN_SECONDS, others_seconds)
+        while self._under_way and time.perf_counter() < deadline:
+            self._run_piece()
+        encoded = len(self._done) - earlier
+        self._evict(wanted)
+        return frozenset(filter(self._is_ready, wanted)), encoded
+
+    def close(self) -> None:
+        self._under_way.clear()
+        self._done.clear()
+        self._network = None
+        self._decoder.shutdown()
+        self.backend.close()
+        self._tensors.close()
+
+    def _is_ready(self, digest: bytes) -> bool:
+        return digest in self._done or digest in self._failed
+
+    def _begin(self, wanted: dict[bytes, Image]) -> None:
+        """In order, as far as memory allows."""
+        if (
+            sum(self._done[digest].nbytes for digest in wanted if digest in self._done)
+            > EMBEDDING_CACHE_BYTES
+        ):
+            return  # until the language model has caught up
+        room = LARGEST_IMAGES_AT_ONCE * self._tower.sizing.max_tokens
+        room -= sum(wanted[digest].tokens for digest in self._under_way)
+        for digest, image in wanted.items():
+            if self._is_ready(digest) or digest in self._under_way:
+                continue
+            room -= image.tokens
+            if room < 0 and self._under_way:
+                return
+            self._under_way[digest] = self._encode(image)
+
+    def _run_piece(self) -> None:
+        digest, encoding = self._under_way.popitem(last=False)
+        try:
+            next(encoding)
+        except StopIteration as end:
+            self._done[digest] = end.value
+        except WarmstateError:
+            raise  # the model's files are at fault, and no request is
+        except Exception as error:
+            log.exception("an image could not be encoded")
+            self._failed[digest] = first_line(error)
+        else:
+            self._under_way[digest] = encoding
+
+    def _encode(self, image: Image) -> Generator[None, None, Floats]:
+        assert self._network is not None
+        side = self._tower.sizing.token_side
+
+        def decode() -> NDArray[np.uint8]:
+            return np.asarray(
+                pixels.scale(pixels.decode(image.file), image.rows * side, image.columns * side)
+            )
+
+        while self._decoding and not wait([self._decoding], POLL_SECONDS).done:  # so that none pile up
+            yield
+        decoding = self._decoding = self._decoder.submit(decode)
+        while not wait([decoding], POLL_SECONDS).done:
+            yield
+        return (yield from self._network.encode(decoding.result()))
+
+    def _evict(self, wanted: dict[bytes, Image]) -> None:
+        for digest in wanted:
+            if digest in self._done:
+                self._done.move_to_end(digest)
+        excess = sum(each.nbytes for each in self._done.values()) - EMBEDDING_CACHE_BYTES if wanted else 0
+        while excess > 0 and (oldest := next(iter(self._done))) not in wanted:
+            excess -= self._done.pop(oldest).nbytes
