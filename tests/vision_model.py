@@ -1,16 +1,30 @@
-"""A small Qwen3.5 with a vision tower, laid out as the published ones are, and pictures to show it."""
+"""A small Qwen3.5 with a vision tower, laid out as the published ones are, and pictures to show it.
+
+    python -m tests.vision_model LLAMA_CPP_SOURCE
+
+writes tests/fixtures/vision.
+"""
 
 import base64
 import io
 import json
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
 from PIL import Image
 
-IMAGE_TAGS = {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>", "image": "<|image_pad|>"}
+FIXTURES = Path(__file__).parent / "fixtures/vision"
+TAGS = {
+    "vision_start": "<|vision_start|>",
+    "vision_end": "<|vision_end|>",
+    "image": "<|image_pad|>",
+    "video": "<|video_pad|>",
+}
 # As in the larger published towers, neither the head size nor the MLP's width is a multiple of 32.
 TOWER = {
     "depth": 2,
@@ -31,40 +45,74 @@ PROCESSOR = {
 }
 
 
-def make_vision_model(folder, seed=0, text="tiny", **tower):
-    """`text` names a model of tests/models.py, and `tower` changes the vision config."""
-    from tests import models  # it imports this module
+def make_vision_model(folder, seed=0):
+    from tests import models  # late, since it imports this module
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(models.SMOLLM2)
     tokenizer.add_tokens(models.TAGS)
-    tokenizer.add_tokens([*IMAGE_TAGS.values(), "<|video_pad|>"], special_tokens=True)
     tokenizer.chat_template = (models.TEMPLATES / "xml_calls.jinja").read_text()
     tokenizer.model_max_length = 262144
-    model_type, settings = models.MODELS[text]
-    # A low base, so that even the positions within a small image turn every pair.
-    rope = settings["rope_parameters"] | {"rope_theta": 50.0, "partial_rotary_factor": 0.5}
-    rope["mrope_section"] = [4, 2, 2]  # not what the default gives
-    common = {"vocab_size": 49216, "max_position_embeddings": 262144, "eos_token_id": tokenizer.eos_token_id}
-    ids = {f"{name}_token_id": tokenizer.convert_tokens_to_ids(tag) for name, tag in IMAGE_TAGS.items()}
-    config = transformers.AutoConfig.for_model(
-        model_type.removesuffix("_text"),
-        text_config=common | settings | {"rope_parameters": rope, "tie_word_embeddings": True},
-        vision_config=TOWER | {"out_hidden_size": settings["hidden_size"]} | tower,
-        video_token_id=tokenizer.convert_tokens_to_ids("<|video_pad|>"),
-        tie_word_embeddings=True,
-        **ids,
-    )
-    torch.manual_seed(seed)
-    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
     words = [number for token, number in tokenizer.get_vocab().items() if re.fullmatch("Ġ[a-z]{3,}", token)]
-    models.initialise(model, words)
+    text = models.MODELS["tiny"][1] | {"vocab_size": 49216, "max_position_embeddings": 262144}
+    torch.manual_seed(seed)
+    _save(folder, tokenizer, words, text, TOWER, PROCESSOR)
+
+
+def vision_folder(tmp_path_factory):
+    """Made once in a run of the tests."""
+    folder = tmp_path_factory.getbasetemp() / "vision"
+    if not folder.exists():
+        make_vision_model(folder)
+    return folder
+
+
+def write_fixtures(llama_cpp_source):
+    """A far smaller model, and what llama.cpp's converter makes of it."""
+    from tests.make_fixtures import HYBRID, Tools, delta, make_tokenizer
+
+    text = delta(HYBRID, 2, 4, 16, vocab_size=320)
+    tower = TOWER | {"hidden_size": 32, "intermediate_size": 64, "patch_size": 4}
+    # An mmproj does not state the bounds, so they are the published ones.
+    processor = PROCESSOR | {"patch_size": 4, "size": {"shortest_edge": 1 << 16, "longest_edge": 1 << 24}}
+    torch.manual_seed(0)
+    _save(FIXTURES / "model", make_tokenizer(), list(range(300)), text, tower, processor)
+    tools = Tools(llama_cpp_source, "")
+    (FIXTURES / "gguf").mkdir(exist_ok=True)
+    tools.convert(FIXTURES / "model", FIXTURES / "gguf/m-BF16.gguf", "bf16")
+    for kind in ("bf16", "q8_0"):
+        command = [
+            sys.executable,
+            f"{llama_cpp_source}/convert_hf_to_gguf.py",
+            FIXTURES / "model",
+            "--mmproj",
+        ]
+        file = FIXTURES / f"gguf/mmproj-{kind.upper()}.gguf"
+        subprocess.run([*command, "--outfile", file, "--outtype", kind], check=True)
+
+
+def _save(folder, tokenizer, words, text, tower, processor):
+    from tests.models import initialise
+
+    tokenizer.add_tokens(list(TAGS.values()), special_tokens=True)
+    # A low base, so that even the positions within a small image turn every pair, and unusual sections.
+    rope = {"rope_theta": 50.0, "partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]}
+    own = {"rope_parameters": text["rope_parameters"] | rope, "eos_token_id": tokenizer.eos_token_id}
+    config = transformers.AutoConfig.for_model(
+        "qwen3_5",
+        text_config=text | own | {"tie_word_embeddings": True},
+        vision_config=tower | {"out_hidden_size": text["hidden_size"]},
+        tie_word_embeddings=True,
+        **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(tag) for name, tag in TAGS.items()},
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    initialise(model, words)
     with torch.no_grad():
         patches = model.model.visual.patch_embed.proj.weight
         patches.normal_(std=patches[0].numel() ** -0.5)
         model.model.visual.pos_embed.weight.normal_(std=0.5)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSOR, indent=2))
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor, indent=2) + "\n")
 
 
 def picture(width, height, seed=0):
@@ -116,7 +164,7 @@ class Judge:
         """The tokens of one user message, and what else the model needs for it."""
         inputs = self.processor([each for each in parts if not isinstance(each, str)], return_tensors="pt")
         counts = iter((inputs["image_grid_thw"].prod(dim=1) // 4).tolist())
-        start, end, pad = IMAGE_TAGS.values()
+        start, end, pad, _ = TAGS.values()
         text = "".join(each if isinstance(each, str) else start + pad * next(counts) + end for each in parts)
         rendered = self.tokenizer.apply_chat_template(
             [{"role": "user", "content": text}],
@@ -138,3 +186,7 @@ class Judge:
         ).logits
         rows = zip(logits[0].log_softmax(dim=-1), completion.logprobs, strict=True)
         return max(abs(float(row[token]) - value) for row, entry in rows for token, value in entry.top)
+
+
+if __name__ == "__main__":
+    write_fixtures(sys.argv[1])

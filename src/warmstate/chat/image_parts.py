@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
-from urllib.parse import unquote_to_bytes
 
 from PIL import Image
 
@@ -45,9 +44,9 @@ class ImagePart:
             if isinstance(source, InlineImage):
                 return as_file(source) if isinstance(source, Image.Image) else bytes(source)
             if isinstance(source, str) and source.lstrip()[:5].lower() == "data:":
-                return _from_data_url(source)
+                return _from_base64(source.partition(",")[2])
             if isinstance(source, str) and name in BASE64_FIELDS and "://" not in source:
-                return _from_base64(source.encode())
+                return _from_base64(source)
         except BadImageError as error:
             raise self.error(str(error)) from error
         except ValueError as error:
@@ -66,13 +65,7 @@ class ImagePart:
         return self.error(f"{self.part.get('type')!r} content is not supported{why} ({advice})")
 
 
-def _from_data_url(url: str) -> bytes:
-    header, _, body = url.partition(",")
-    data = unquote_to_bytes(body)
-    return _from_base64(data) if header.rstrip().lower().endswith("base64") else data
-
-
-def _from_base64(text: bytes) -> bytes:
+def _from_base64(text: str) -> bytes:
     """With or without line breaks and padding, in either alphabet."""
-    text = text.translate(URL_SAFE, delete=b" \t\r\n").rstrip(b"=")
-    return base64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
+    bare = text.encode().translate(URL_SAFE, delete=b" \t\r\n").rstrip(b"=")
+    return base64.b64decode(bare + b"=" * (-len(bare) % 4), validate=True)

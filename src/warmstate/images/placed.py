@@ -31,7 +31,7 @@ class Image:
     def placeholders(self) -> Ids:
         """For its opening marker and each of its tokens."""
         spelled = hashlib.shake_128(self.digest).digest(4 * (1 + self.tokens))
-        return np.frombuffer(spelled, "<i4") | np.int32(-(1 << 31))
+        return np.asarray(np.frombuffer(spelled, "<i4") | np.int32(-(1 << 31)), np.int32)
 
 
 class PlacedImage(NamedTuple):

@@ -76,11 +76,7 @@ class ChunkMaker:
         return ended
 
 
-def next_images(requests: Iterable[Request | None]) -> list[Image]:
+def next_images(requests: Iterable[Request]) -> list[Image]:
     """For each request, the first that the cache has not spared it."""
-    found = (
-        request.images.next_from(request.lease.computed)
-        for request in requests
-        if request and request.lease and not request.loading
-    )
+    found = (each.images.next_from(each.lease.computed) for each in requests if each.lease)
     return list(filter(None, found))

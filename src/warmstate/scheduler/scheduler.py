@@ -110,7 +110,6 @@ class Scheduler:
             self._check_or_replay(plan)
         else:
             self._plan_work(plan, now)
-        plan.images = next_images([*self.running, self._prewarming])
         plan.release_extents, plan.release_slots = self.cache.allocator.trim(self.cache.spec.budget_bytes)
         plan.ended_sequences = self._chunks.take_ended()
         return plan
@@ -230,6 +229,7 @@ class Scheduler:
         ready = [request for request in self.running if self._can_run(request)]
         if suspect := next((request for request in ready if request.suspect), None):
             ready = [suspect]
+        plan.images = next_images(ready)
         decoding = [request for request in ready if request.generated and request.remaining == 1]
         # A step with prompt tokens is busy multiplying, so there a draft would cost as much as a token.
         may_draft = decoding and len(decoding) == len(ready) and not suspect
@@ -260,7 +260,7 @@ class Scheduler:
         return not request.loading and capacity >= len(request.tokens)
 
     def _add_chunk(self, plan: StepPlan, request: Request, limit: int) -> int:
-        """Returns the chunk's length."""
+        """Returns the chunk's length. There is none while the request waits for an image."""
         lease = _lease_of(request)
         start = lease.computed
         stop = min(len(request.tokens), start + limit)
@@ -379,6 +379,7 @@ class Scheduler:
             else:
                 self.prewarms.discard(request)
         if self._prewarming:
+            plan.images = next_images([self._prewarming])
             self._add_chunk(plan, self._prewarming, min(prewarm.STEP_TOKENS, self._step_tokens))
 
     def _pause_prewarm(self) -> None:

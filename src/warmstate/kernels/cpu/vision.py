@@ -126,10 +126,10 @@ class CpuVision:
 
     def attend(self, heads: _Heads, rows: range) -> Buffer:
         stored = heads.stored
-        out = self._program.buffer(len(rows), stored.count * stored.dim)
+        out = self._program.buffer(len(rows), stored.heads * stored.dim)
         args = patch_attention.AttendPatchesArgs(stored, rows.start, out, scale=stored.dim**-0.5)
         self._program.add(
-            patch_attention.attend_patches, patch_attention_tasks(stored.count, len(rows)), args
+            patch_attention.attend_patches, patch_attention_tasks(stored.heads, len(rows)), args
         )
         return out
 

@@ -203,5 +203,5 @@ class VisionTransformer:
 
 def _patch_places(rows: int, columns: int, merge: int) -> Places:
     """The patches of one token follow each other."""
-    places = np.stack(np.mgrid[:rows, :columns], axis=-1).astype(np.int32)
+    places = np.indices((rows, columns), np.int32).transpose(1, 2, 0)
     return places.reshape(rows // merge, merge, columns // merge, merge, 2).swapaxes(1, 2).reshape(-1, 2)

@@ -90,7 +90,7 @@ class _Repository:
 
     def _fetch_projector(self, model: Path, approve: Approve) -> None:
         """The model runs without it, so nothing here is an error."""
-        names = rank_projectors((name for name in self._files if "/" not in name), model.name)[:1]
+        names = rank_projectors([name for name in self._files if "/" not in name], model.name)[:1]
         try:
             if names and takes_projector(model):
                 download = Download(self._name.repository, self._size(names), is_projector=True)

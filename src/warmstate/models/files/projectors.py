@@ -1,13 +1,14 @@
 """Which `mmproj` GGUF file, holding a vision tower, goes with a model's."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
-from warmstate.models.files.choices import quantisation_of
+from warmstate.models.files.choices import gguf_choices, quantisation_of
 from warmstate.models.files.gguf import read_gguf
 
 SEEING_ARCHITECTURES = ("qwen35", "qwen4")
+PROJECTOR = re.compile(r"mmproj[^/]*\.gguf$", re.IGNORECASE)
 BEST_TYPES = ("BF16", "F16", "F32", "Q8_0")  # the towers are trained in the first
 
 
@@ -19,16 +20,21 @@ def takes_projector(model: Path) -> bool:
     return str(read_gguf(model)[0].get("general.architecture")).startswith(SEEING_ARCHITECTURES)
 
 
-def rank_projectors(names: Iterable[str], model: str) -> list[str]:
-    """Best first. A folder may hold several models, so what their names share counts before the type."""
+def rank_projectors(names: Collection[str], model: str) -> list[str]:
+    """Best first. A folder may hold several models, so one that is named more like another is left out."""
     own = _words(model)
+    others = [_words(parts[0]) for parts in gguf_choices(names).values()]
+
+    def may_be_own(name: str) -> bool:
+        words = _words(name)
+        return all(len(words - own) <= len(words - other) for other in others)
 
     def rank(name: str) -> tuple[int, int, int, str]:
         words, kind = _words(name), quantisation_of(name)
         place = BEST_TYPES.index(kind) if kind in BEST_TYPES else len(BEST_TYPES)
         return len(words - own), -len(words & own), place, name
 
-    return sorted((name for name in names if re.search(r"mmproj[^/]*\.gguf$", name, re.I)), key=rank)
+    return sorted(filter(may_be_own, filter(PROJECTOR.search, names)), key=rank)
 
 
 def projectors_beside(model: Path) -> list[Path]:
@@ -38,7 +44,7 @@ def projectors_beside(model: Path) -> list[Path]:
     return [
         folder / name
         for folder in folders
-        for name in rank_projectors((path.name for path in folder.glob("*")), model.name)
+        for name in rank_projectors([path.name for path in folder.glob("*")], model.name)
     ]
 
 

@@ -57,7 +57,7 @@ GROUP_FLOATS = FADES_AT + QUERIES
 
 class StoredHeads(NamedTuple):
     address: int  # [(queries, keys, values)][head][padded_rows][padded_dim], with zeros for padding
-    count: int
+    heads: int
     rows: int
     padded_rows: int
     dim: int
@@ -65,16 +65,16 @@ class StoredHeads(NamedTuple):
 
 
 @inlined
-def _stored(heads: StoredHeads, part: int, head: int, row: int) -> Pointer:
-    offset = ((part * heads.count + head) * heads.padded_rows + row) * heads.padded_dim
-    return floats(heads.address + 4 * offset)
+def _row(stored: StoredHeads, part: int, head: int, row: int) -> Pointer:
+    offset = ((part * stored.heads + head) * stored.padded_rows + row) * stored.padded_dim
+    return floats(stored.address + 4 * offset)
 
 
 class StoreHeadsArgs(NamedTuple):
     q: Buffer
     k: Buffer
     v: Buffer
-    heads: StoredHeads
+    stored: StoredHeads
     first_row: int
     angles: int  # [rows][(cosines, sines)][dim / 2]
 
@@ -88,21 +88,21 @@ def _rotate(source: Pointer, target: Pointer, angles: Pointer, pairs: int) -> No
 
 
 def store_heads(args: StoreHeadsArgs, task: int, scratch: int) -> None:
-    heads = args.heads
+    stored = args.stored
     for own_row in task_rows(task, args.q.rows):
         row = args.first_row + own_row
-        angles = floats(args.angles + 4 * row * heads.dim)
-        for head in range(heads.count):
-            column = head * heads.dim
+        angles = floats(args.angles + 4 * row * stored.dim)
+        for head in range(stored.heads):
+            column = head * stored.dim
             _rotate(
-                ahead(row_of(args.q, own_row), column), _stored(heads, 0, head, row), angles, heads.dim // 2
+                ahead(row_of(args.q, own_row), column), _row(stored, 0, head, row), angles, stored.dim // 2
             )
             _rotate(
-                ahead(row_of(args.k, own_row), column), _stored(heads, 1, head, row), angles, heads.dim // 2
+                ahead(row_of(args.k, own_row), column), _row(stored, 1, head, row), angles, stored.dim // 2
             )
             source = ahead(row_of(args.v, own_row), column)
-            target = _stored(heads, 2, head, row)
-            for i in range(heads.dim):
+            target = _row(stored, 2, head, row)
+            for i in range(stored.dim):
                 target[i] = source[i]
 
 
@@ -179,7 +179,7 @@ def _add_block(group: Pointer, scores: Pointer, keys: Pointer, values: Pointer, 
 
 
 class AttendPatchesArgs(NamedTuple):
-    heads: StoredHeads
+    stored: StoredHeads
     first_row: int
     out: Buffer
     scale: float
@@ -191,7 +191,7 @@ def patch_attention_tasks(heads: int, rows: int) -> int:
 
 def attend_patches(args: AttendPatchesArgs, task: int, scratch: int) -> None:
     """A task is one head, and up to TASK_GROUPS groups of queries."""
-    heads = args.heads
+    stored = args.stored
     tasks_per_head = (args.out.rows + TASK_GROUPS * QUERIES - 1) // (TASK_GROUPS * QUERIES)
     head = task // tasks_per_head
     first = task % tasks_per_head * TASK_GROUPS * QUERIES
@@ -200,7 +200,7 @@ def attend_patches(args: AttendPatchesArgs, task: int, scratch: int) -> None:
     memory = floats(scratch)
     for number in range(groups):
         group = ahead(memory, number * GROUP_FLOATS)
-        for i in range(0, heads.padded_dim * QUERIES, 16):
+        for i in range(0, stored.padded_dim * QUERIES, 16):
             store(group, i, splat(0.0))
             store(group, SUMS_AT + i, splat(0.0))
         for lane in range(0, QUERIES, 16):
@@ -208,21 +208,21 @@ def attend_patches(args: AttendPatchesArgs, task: int, scratch: int) -> None:
             store(group, TOTALS_AT + lane, splat(0.0))
     for row in range(rows):
         lane_start = ahead(memory, row // QUERIES * GROUP_FLOATS + row % QUERIES)
-        query = _stored(heads, 0, head, args.first_row + first + row)
-        for i in range(heads.dim):
+        query = _row(stored, 0, head, args.first_row + first + row)
+        for i in range(stored.dim):
             lane_start[i * QUERIES] = query[i] * args.scale
 
     scores = ahead(memory, TASK_GROUPS * GROUP_FLOATS)
-    for key in range(0, heads.rows, KEYS):
-        keys = _stored(heads, 1, head, key)
-        values = _stored(heads, 2, head, key)
+    for key in range(0, stored.rows, KEYS):
+        keys = _row(stored, 1, head, key)
+        values = _row(stored, 2, head, key)
         for number in range(groups):
             group = ahead(memory, number * GROUP_FLOATS)
-            _add_block(group, scores, keys, values, min(KEYS, heads.rows - key), heads.padded_dim)
+            _add_block(group, scores, keys, values, min(KEYS, stored.rows - key), stored.padded_dim)
 
     for row in range(rows):
         lane_start = ahead(memory, row // QUERIES * GROUP_FLOATS + row % QUERIES)
         share = np.float32(1) / lane_start[TOTALS_AT]
-        target = ahead(row_of(args.out, first + row), head * heads.dim)
-        for i in range(heads.dim):
+        target = ahead(row_of(args.out, first + row), head * stored.dim)
+        for i in range(stored.dim):
             target[i] = lane_start[SUMS_AT + i * QUERIES] * share

@@ -1,0 +1,142 @@
+"""From a part of a message to pixels: odd files give what a viewer shows, and bad ones a clear error."""
+
+import base64
+import random
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.vision_model import base64_of, data_url, file_of, picture
+from warmstate import RequestError
+from warmstate.chat.image_parts import ImagePart
+from warmstate.images import pixels
+from warmstate.images.sizing import MIN_TOKENS, Sizing
+
+PICTURE = picture(48, 32)
+WHITE = (255, 255, 255)
+
+
+def shown(image, kind="PNG", **options):
+    return np.asarray(pixels.decode(file_of(image, kind, **options))).astype(int)
+
+
+def claiming(width, height):
+    """A PNG file whose header states this size."""
+    file = file_of(PICTURE)
+    header = b"IHDR" + struct.pack(">II", width, height) + file[24:29]
+    return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+def test_exif_turns_an_image_upright(kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    assert np.array_equal(shown(PICTURE, kind, exif=exif), np.rot90(shown(PICTURE, kind), -1))
+    assert shown(PICTURE, kind, exif=b"Exif\0\0damaged").shape == (32, 48, 3)
+
+
+def test_a_programs_own_picture_is_turned_too_and_left_as_it_is():
+    own, exif = PICTURE.copy(), Image.Exif()
+    exif[0x0112] = 8
+    own.info["exif"] = exif.tobytes()
+    assert np.array_equal(pixels.decode(pixels.as_file(own)), np.rot90(np.asarray(PICTURE)))
+    assert own.size == PICTURE.size
+
+
+def test_what_is_transparent_is_white():
+    assert (shown(Image.new("RGBA", (4, 4), (9, 9, 9, 0))) == WHITE).all()
+    assert (shown(Image.new("LA", (4, 4), (0, 128))) == 127).all()
+    assert (shown(Image.new("RGB", (4, 4), (1, 2, 3)), transparency=(1, 2, 3)) == WHITE).all()
+    for kind in ("PNG", "GIF"):
+        assert (shown(Image.new("P", (4, 4), 0), kind, transparency=0) == WHITE).all()
+
+
+def test_other_colour_modes_and_animations():
+    grey = np.asarray(PICTURE.convert("L"))
+    assert np.array_equal(shown(Image.fromarray(grey.astype(np.uint16) * 257))[..., 1], grey)
+    assert np.abs(shown(PICTURE.convert("CMYK"), "JPEG", quality=100) - PICTURE).max() < 8
+    for mode in ("P", "1"):
+        assert np.array_equal(shown(PICTURE.convert(mode)), PICTURE.convert(mode).convert("RGB"))
+    red, blue = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
+    for kind in ("GIF", "PNG", "WEBP"):
+        assert (shown(red, kind, save_all=True, append_images=[blue], lossless=True) == (255, 0, 0)).all()
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [
+        (b"", "not an image"),
+        (file_of(PICTURE, "TIFF"), "not an image in one of PNG"),
+        (claiming(9000, 9000), "more than 67,108,864 pixels"),
+        (claiming(12000, 12000), "more than 67,108,864 pixels"),
+        (claiming(60000, 60000), "more than 67,108,864 pixels"),
+        (claiming(1, 201), "200 times"),
+    ],
+    ids=["empty", "tiff", "large", "larger", "bomb", "thin"],
+)
+def test_what_the_header_refuses(file, cause):
+    with pytest.raises(pixels.BadImageError, match=cause):
+        pixels.size_of(file)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", pixels.FORMATS)
+def test_a_damaged_file_is_decoded_or_refused(kind):
+    file = file_of(PICTURE, kind)
+    with pytest.raises(pixels.BadImageError):
+        pixels.decode(file[: len(file) // 2])
+    for _ in range(60):
+        damaged = bytearray(file)
+        damaged[random.randrange(100)] = random.randrange(256)
+        try:
+            assert pixels.decode(bytes(damaged)).mode == "RGB"
+        except pixels.BadImageError as error:
+            assert "image" in str(error)
+
+
+def test_base64_as_clients_write_it():
+    file = file_of(PICTURE)
+    for part in [
+        {"image_url": {"url": " DATA:image/jpeg;charset=utf-8;BASE64," + base64.encodebytes(file).decode()}},
+        {"source": {"type": "base64", "data": base64.urlsafe_b64encode(file).decode().rstrip("=")}},
+        {"source": {"type": "base64", "data": data_url(file)}},
+        {"source": {"type": "url", "url": data_url(file)}},
+        {"data": base64_of(file), "mimeType": "image/gif"},
+        {"image_url": data_url(file), "file_id": None},
+    ]:
+        assert ImagePart(part, "here").file == file
+
+
+@pytest.mark.parametrize(
+    ("part", "cause"),
+    [
+        ({"image_url": {"url": "https://example.com/a.png"}}, "URLs"),
+        ({"source": {"type": "url", "url": "file:///a.png"}}, "URLs"),
+        ({"image": __file__}, "paths"),
+        ({"source": {"type": "file", "file_id": "abcd"}}, "file ids"),
+        ({"image_url": 3}, "inline"),
+        ({"image_url": {}}, "holds no image"),
+        ({"data": "a?b=é"}, "not valid base64"),
+    ],
+)
+def test_what_is_not_inline_is_refused(part, cause):
+    with pytest.raises(RequestError, match=f"^here: .*{cause}"):
+        _ = ImagePart(part, "here").file
+
+
+def test_sizes_are_those_of_transformers_and_never_too_few_tokens():
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+    for _ in range(3000):
+        height = int(2 ** random.uniform(0, 13))
+        width = max(1, int(height * 100 ** random.uniform(-1, 1)))
+        sizing = Sizing(32, random.choice([1, 3136, 65536]), 1 << 24).at_most(random.choice([16, 300, 4096]))
+        rows, columns = sizing.grid(height, width)
+        assert (32 * rows, 32 * columns) == smart_resize(
+            height, width, 32, sizing.min_pixels, sizing.max_pixels
+        )
+        assert rows * columns >= MIN_TOKENS and sizing.grid(width, height) == (columns, rows)
