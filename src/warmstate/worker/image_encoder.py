@@ -9,7 +9,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xxhash
@@ -32,6 +32,12 @@ MIN_TURN_SECONDS = 0.1
 POLL_SECONDS = 0.005
 
 
+@dataclass
+class _Encoding:
+    pieces: Generator[None, None, Floats]
+    seconds: float  # the one with the fewest goes next, so a small image does not wait for a large one
+
+
 class ImageEncoder:
     def __init__(self, tower: Tower, backend: VisionBackend) -> None:
         self.backend = backend
@@ -40,7 +46,7 @@ class ImageEncoder:
         self._network: VisionTransformer | None = None
         self._decoder = DaemonPool(1, "warmstate-images")  # a file can be slow to decode
         self._decoding: Future[NDArray[np.uint8]] | None = None
-        self._under_way: OrderedDict[bytes, Generator[None, None, Floats]] = OrderedDict()  # by their turns
+        self._under_way: dict[bytes, _Encoding] = {}
         self._done: OrderedDict[bytes, Floats] = OrderedDict()  # the one used longest ago first
         self._failed: dict[bytes, str] = {}
 
@@ -104,12 +110,15 @@ class ImageEncoder:
             room -= image.tokens
             if room < 0 and self._under_way:
                 return
-            self._under_way[digest] = self._encode(image)
+            seconds = min((each.seconds for each in self._under_way.values()), default=0.0)
+            self._under_way[digest] = _Encoding(self._encode(image), seconds)
 
     def _run_piece(self) -> None:
-        digest, encoding = self._under_way.popitem(last=False)
+        digest = min(self._under_way, key=lambda each: self._under_way[each].seconds)
+        encoding = self._under_way.pop(digest)
+        started = time.perf_counter()
         try:
-            next(encoding)
+            next(encoding.pieces)
         except StopIteration as end:
             self._done[digest] = end.value
         except WarmstateError:
@@ -118,6 +127,7 @@ class ImageEncoder:
             log.exception("an image could not be encoded")
             self._failed[digest] = first_line(error)
         else:
+            encoding.seconds += time.perf_counter() - started
             self._under_way[digest] = encoding
 
     def _encode(self, image: Image) -> Generator[None, None, Floats]:
