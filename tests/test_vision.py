@@ -8,7 +8,7 @@ import pytest
 
 from tests.models import add_draft_head
 from tests.servers import wait_until, words
-from tests.vision_model import TAGS, Judge, data_url, file_of, picture, user, vision_folder
+from tests.vision_model import TAGS, Judge, data_url, file_of, make_vision_model, picture, user, vision_folder
 from warmstate import Engine, RequestError, WarmstateError
 from warmstate.cache.tokens import TokenList
 from warmstate.drafts.drafter import Draftee, Drafter, Proposal
@@ -63,6 +63,14 @@ def test_two_images_match_transformers(chat, judge):
 def test_they_do_on_the_torch_backend(folder, judge):
     with Engine(folder, **OPTIONS, backend="torch", device="cpu", step_tokens=50) as engine:
         assert judge.gap(PARTS, engine.chat(ASKED, **GREEDY)) < 1e-3
+
+
+def test_they_do_in_qwen4_past_its_indexers_budget(tmp_path):
+    make_vision_model(tmp_path, language_model="qwen4-exp")
+    judge = Judge(tmp_path)
+    for backend in ("cpu", "torch"):
+        with Engine(tmp_path, **OPTIONS, backend=backend, device="cpu", step_tokens=50) as engine:
+            assert judge.gap(PARTS, engine.chat(ASKED, **GREEDY)) < 1e-3
 
 
 def test_tiny_thin_and_transparent_images_match_transformers(chat, judge):

@@ -45,7 +45,7 @@ PROCESSOR = {
 }
 
 
-def make_vision_model(folder, seed=0):
+def make_vision_model(folder, seed=0, language_model="tiny"):
     from tests import models  # late, since it imports this module
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(models.SMOLLM2)
@@ -53,9 +53,10 @@ def make_vision_model(folder, seed=0):
     tokenizer.chat_template = (models.TEMPLATES / "xml_calls.jinja").read_text()
     tokenizer.model_max_length = 262144
     words = [number for token, number in tokenizer.get_vocab().items() if re.fullmatch("Ġ[a-z]{3,}", token)]
-    text = models.MODELS["tiny"][1] | {"vocab_size": 49216, "max_position_embeddings": 262144}
+    model_type, text = models.MODELS[language_model]
+    text = text | {"vocab_size": 49216, "max_position_embeddings": 262144}
     torch.manual_seed(seed)
-    _save(folder, tokenizer, words, text, TOWER, PROCESSOR)
+    _save(folder, tokenizer, words, text, TOWER, PROCESSOR, model_type.removesuffix("_text"))
 
 
 def vision_folder(tmp_path_factory):
@@ -90,7 +91,7 @@ def write_fixtures(llama_cpp_source):
         subprocess.run([*command, "--outfile", file, "--outtype", kind], check=True)
 
 
-def _save(folder, tokenizer, words, text, tower, processor):
+def _save(folder, tokenizer, words, text, tower, processor, model_type="qwen3_5"):
     from tests.models import initialise
 
     tokenizer.add_tokens(list(TAGS.values()), special_tokens=True)
@@ -98,7 +99,7 @@ def _save(folder, tokenizer, words, text, tower, processor):
     rope = {"rope_theta": 50.0, "partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]}
     own = {"rope_parameters": text["rope_parameters"] | rope, "eos_token_id": tokenizer.eos_token_id}
     config = transformers.AutoConfig.for_model(
-        "qwen3_5",
+        model_type,
         text_config=text | own | {"tie_word_embeddings": True},
         vision_config=tower | {"out_hidden_size": text["hidden_size"]},
         tie_word_embeddings=True,

@@ -1,11 +1,11 @@
 """A vision tower's kernels that treat each row alone."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from warmstate.kernels.cpu.ops.rowwise import task_rows
+from warmstate.kernels.cpu.runtime.activations import GELU_SLOPE
 from warmstate.kernels.cpu.runtime.program import Buffer, row_of
 from warmstate.kernels.cpu.runtime.simd import (
     Vec,
@@ -22,7 +22,6 @@ from warmstate.kernels.cpu.runtime.simd import (
     where_less,
 )
 
-TANH_FACTOR = 2 * math.sqrt(2 / math.pi)
 # erfc(x) as a polynomial in 1 / (1 + p x), times exp(-x^2), to 1.5e-7 (Abramowitz and Stegun, 7.1.26).
 ERFC_P = 0.3275911
 ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
@@ -59,8 +58,7 @@ def layer_norm(args: LayerNormArgs, task: int, scratch: int) -> None:
 
 @inlined
 def _gelu_tanh(x: Vec) -> Vec:
-    """(1 + tanh(y)) / 2 is sigmoid(2 y)."""
-    return x * sigmoid(x * fma(x * x, splat(0.044715 * TANH_FACTOR), splat(TANH_FACTOR)))
+    return x * sigmoid(x * fma(x * x, splat(0.044715 * GELU_SLOPE), splat(GELU_SLOPE)))
 
 
 @inlined
