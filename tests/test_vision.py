@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -65,7 +66,11 @@ def test_they_do_on_the_torch_backend(folder, judge):
         assert judge.gap(PARTS, engine.chat(ASKED, **GREEDY)) < 1e-3
 
 
-def test_they_do_in_qwen4_past_its_indexers_budget(tmp_path):
+def test_they_do_in_qwen4_past_its_indexers_budget(tmp_path, monkeypatch):
+    from transformers.models.qwen4_exp import modeling_qwen4_exp as code
+
+    # Its indexer breaks ties by position only when asked to.
+    monkeypatch.setattr(code, "select_topk_indices", partial(code.select_topk_indices, deterministic=True))
     make_vision_model(tmp_path, language_model="qwen4-exp")
     judge = Judge(tmp_path)
     for backend in ("cpu", "torch"):
