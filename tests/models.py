@@ -4,8 +4,8 @@
 
 Their text is nonsense, and their arithmetic is the real models'. Decay gates remember 20 to 2,000 tokens:
 default weights forget at once, and would hide a wrongly restored state. Greedy decoding emits whole
-words and never EOS. The tokenizer is SmolLM2's. The name `talking` gives the model of talking.py.
-With `+head` after its name, a Qwen hybrid gets a draft head.
+words and never EOS. The tokenizer is SmolLM2's. `talking` and `vision` are the models of talking.py and
+vision_model.py. With `+head` after its name, a Qwen hybrid gets a draft head.
 """
 
 import json
@@ -19,6 +19,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.talking import make_talking_hybrid
+from tests.vision_model import make_vision_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END_OF_TURN = 2  # in its vocabulary
@@ -246,6 +247,9 @@ def initialise(model, word_ids):
 def make_model(name, folder, seed=0):
     if name == "talking":
         make_talking_hybrid(SMOLLM2, folder)
+        return
+    if name == "vision":
+        make_vision_model(folder, seed)
         return
     model_type, settings = MODELS[name.removesuffix("+head")]
     common = {"vocab_size": 49216, "max_position_embeddings": 262144, "tie_word_embeddings": True}

@@ -1,14 +1,13 @@
 """Every family against transformers in float32, on every backend."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from tests.ties import with_ties_by_position
 from warmstate import Engine
 from warmstate.drafts.oracle import Oracle, future_among
 from warmstate.worker.local import LocalWorker
@@ -45,11 +44,7 @@ def gap(judge, prompt, completion):
 
 
 def judge_of(folder):
-    judge = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    code = sys.modules[type(judge).__module__]
-    if hasattr(code, "select_topk_indices"):  # its indexer breaks ties by position only when asked to
-        code.select_topk_indices = partial(code.select_topk_indices, deterministic=True)
-    return judge
+    return with_ties_by_position(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.servers import NO_THINKING, Server, cached, run_cli, wait_until
 from tests.test_image_files import claiming
-from tests.vision_model import base64_of, data_url, file_of, image_part, picture, user, vision_folder
+from tests.vision_model import base64_of, data_url, file_of, image_part, picture, user
 
 SHOT, OTHER = picture(320, 200), picture(96, 160)
 ASKED = [user("Compare", SHOT, OTHER, "please.")]
@@ -22,9 +22,9 @@ def files(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def seeing(tmp_path_factory, files):
+def seeing(model, files):
     """Its cache folder has been warmed."""
-    folder, flags = vision_folder(tmp_path_factory), [*FLAGS, "--cache-dir", files / "cache"]
+    folder, flags = model("vision"), [*FLAGS, "--cache-dir", files / "cache"]
     (files / "saved.jsonl").write_text(json.dumps({"messages": ASKED, "cache_salt": "warm"} | NO_THINKING))
     warmed = run_cli("warm", folder, files / "saved.jsonl", *flags)
     assert warmed.returncode == 0, warmed.stderr

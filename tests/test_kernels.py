@@ -20,7 +20,8 @@ from warmstate.kernels.cpu.runtime.stages import Stages
 from warmstate.kernels.cpu.runtime.structs import pack
 from warmstate.kernels.cpu.weights import compact
 from warmstate.kernels.matrix import BLOCK_SIZES, FLOAT_TYPES, QUANTISED_TYPES, Matrix, row_bytes
-from warmstate.kernels.ops import AttentionShape, MemoryShape, Origin
+from warmstate.kernels.memory import AttentionShape, MemoryShape
+from warmstate.kernels.ops import Origin
 from warmstate.plan import Chunk, LinearStateCacheOp, Span
 
 # Where a block's float16 values are, if it is not one at the start.

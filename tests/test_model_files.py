@@ -88,7 +88,7 @@ def test_published_configs_are_sized(shared):
     }
     for name, sizes in expected.items():
         shape = read_memory(shared / f"data/configs/{name}.config.json")
-        assert (shape.kv_bytes_per_token("bfloat16"), shape.state_layout("bfloat16").end) == sizes
+        assert (shape.kv_bytes_per_token("bfloat16"), shape.state_bytes("bfloat16")) == sizes
 
 
 def test_replay_refuses_a_family_that_it_cannot_size_but_not_one_that_only_cannot_run(tmp_path):

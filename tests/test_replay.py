@@ -32,7 +32,7 @@ FORMS = {
 
 def of_27b(shared, gibibytes):
     shape = read_memory(shared / "data/configs/Qwen3.5-27B.config.json")
-    return CacheSpec(shape.kv_bytes_per_token("bfloat16"), shape.state_bytes, gibibytes << 30)
+    return CacheSpec(shape.kv_bytes_per_token("bfloat16"), shape.state_bytes("bfloat16"), gibibytes << 30)
 
 
 @cache

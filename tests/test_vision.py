@@ -2,14 +2,13 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
 
 from tests.models import add_draft_head
 from tests.servers import wait_until, words
-from tests.vision_model import TAGS, Judge, data_url, file_of, make_vision_model, picture, user, vision_folder
+from tests.vision_model import TAGS, Judge, data_url, file_of, make_vision_model, picture, user
 from warmstate import Engine, RequestError, WarmstateError
 from warmstate.cache.tokens import TokenList
 from warmstate.drafts.drafter import Draftee, Drafter, Proposal
@@ -26,8 +25,8 @@ ASKED = [user(*PARTS)]
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return vision_folder(tmp_path_factory)
+def folder(model):
+    return model("vision")
 
 
 @pytest.fixture(scope="module")
@@ -66,11 +65,7 @@ def test_they_do_on_the_torch_backend(folder, judge):
         assert judge.gap(PARTS, engine.chat(ASKED, **GREEDY)) < 1e-3
 
 
-def test_they_do_in_qwen4_past_its_indexers_budget(tmp_path, monkeypatch):
-    from transformers.models.qwen4_exp import modeling_qwen4_exp as code
-
-    # Its indexer breaks ties by position only when asked to.
-    monkeypatch.setattr(code, "select_topk_indices", partial(code.select_topk_indices, deterministic=True))
+def test_they_do_in_qwen4_past_its_indexers_budget(tmp_path):
     make_vision_model(tmp_path, language_model="qwen4-exp")
     judge = Judge(tmp_path)
     for backend in ("cpu", "torch"):

@@ -18,6 +18,8 @@ import torch
 import transformers
 from PIL import Image
 
+from tests.ties import with_ties_by_position
+
 FIXTURES = Path(__file__).parent / "fixtures/vision"
 TAGS = {
     "vision_start": "<|vision_start|>",
@@ -57,14 +59,6 @@ def make_vision_model(folder, seed=0, language_model="tiny"):
     text = text | {"vocab_size": 49216, "max_position_embeddings": 262144}
     torch.manual_seed(seed)
     _save(folder, tokenizer, words, text, TOWER, PROCESSOR, model_type.removesuffix("_text"))
-
-
-def vision_folder(tmp_path_factory):
-    """Made once in a run of the tests."""
-    folder = tmp_path_factory.getbasetemp() / "vision"
-    if not folder.exists():
-        make_vision_model(folder)
-    return folder
 
 
 def write_fixtures(llama_cpp_source):
@@ -157,7 +151,8 @@ class Judge:
     def __init__(self, folder):
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-        self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+        model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+        self.model = with_ties_by_position(model)
         self.processor = Qwen2VLImageProcessorPil.from_pretrained(folder)
         self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
 

@@ -25,7 +25,7 @@ from warmstate.sizes import format_size
 
 if TYPE_CHECKING:
     from warmstate.chat.tokenizer import Tokenizer
-    from warmstate.kernels.ops import MemoryShape
+    from warmstate.kernels.memory import MemoryShape
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.plot and not find_spec("matplotlib"):
         raise WarmstateError("--plot needs matplotlib: install the extra `plot`")
     shape, load_tokenizer = _read_model(arguments.model)
-    sizes = shape.kv_bytes_per_token(arguments.kv_dtype), shape.state_bytes
+    sizes = shape.kv_bytes_per_token(arguments.kv_dtype), shape.state_bytes(arguments.kv_dtype)
     try:
         specs = [CacheSpec(*sizes, budget, arguments.page_size) for budget in arguments.cache_memory]
     except ValueError as error:

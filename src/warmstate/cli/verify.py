@@ -79,9 +79,10 @@ def run(arguments: argparse.Namespace) -> int:
     rejected = sum(each.rejected_drafts for each in drafted)
     compare("drafted", drafted, min(accepted, rejected) > 0, f"{accepted} accepted, {rejected} rejected")
 
-    if arguments.no_transformers or not find_spec("torch") or model.from_gguf:
+    is_unquantised = not model.from_gguf and not model.settings.get("quantization_config")
+    if arguments.no_transformers or not find_spec("torch") or not is_unquantised:
         print(
-            "skip transformers: it needs torch and safetensors weights"
+            "skip transformers: it needs torch and unquantised safetensors weights"
             + ", and was turned off" * arguments.no_transformers
         )
     else:

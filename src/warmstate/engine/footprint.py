@@ -102,17 +102,18 @@ def _fit(
     floats = options.step_tokens * ACTIVATION_FLOATS * model.config.hidden_size
     # Logits: of a step's drafts too, or of a slice of a prompt that is scored.
     floats += (options.max_running + MAX_STEP_DRAFTS) * model.config.vocab_size
-    floats += MAX_STEP_DRAFTS * memory.state_layers * memory.conv_channels  # the journal
+    floats += MAX_STEP_DRAFTS * memory.journal_floats
     working = PROCESS_BYTES + VOCABULARY_BYTES * model.config.vocab_size + threads * THREAD_BYTES + 4 * floats
     if tower:
         largest = LARGEST_IMAGES_AT_ONCE * tower.sizing.max_tokens
         working += EMBEDDING_CACHE_BYTES + tower.config.working_bytes(largest)
 
-    least = 2 * memory.state_bytes + max(MIN_DEFAULT_TOKENS, options.page_size) * token_bytes
+    state_bytes = memory.state_bytes(options.kv_dtype)
+    least = 2 * state_bytes + max(MIN_DEFAULT_TOKENS, options.page_size) * token_bytes
     cache = max(least, int(CACHE_SHARE * (available - weights - working)))
     if options.cache_memory is not None:
         cache = parse_size(options.cache_memory)
-        cache_spec(token_bytes, memory.state_bytes, cache, options.page_size)  # to refuse it before the load
+        cache_spec(token_bytes, state_bytes, cache, options.page_size)  # to refuse it before the load
     rest = working + min(least, cache)
     if options.memory_check and in_main_memory:
         if weights + rest > available:

@@ -7,7 +7,7 @@ sequence, position, pages and slot each token has.
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,104 +15,12 @@ from numpy.typing import NDArray
 from warmstate.kernels.activation import SILU, Activation
 from warmstate.kernels.batch import Batch
 from warmstate.kernels.matrix import Floats, Matrix, Rows
-from warmstate.kernels.recent import RECENT_TOKEN_BYTES
-from warmstate.kernels.rotation import NO_ROTATION, Rotation
+from warmstate.kernels.memory import MemoryShape
 
 Tensor: TypeAlias = Any  # activations
 Weight: TypeAlias = Any  # a matrix, or a stack of them
 Vector: TypeAlias = Any  # small float32 parameters
 Role = Literal["body", "head", "exact"]  # `--quantize` is gentler on the head, and leaves "exact" alone
-
-CONV_TAPS = 4
-
-
-@dataclass(frozen=True)
-class IndexerShape:
-    """Each query sees the whole groups of tokens that an indexer scores highest, and its unfinished one."""
-
-    heads: int
-    head_dim: int
-    group: int  # tokens
-    budget: int  # tokens in the chosen groups
-
-    @property
-    def first_sparse(self) -> int:
-        """The first token of a sequence that cannot see all before it."""
-        return self.budget + self.group - 1
-
-
-@dataclass(frozen=True)
-class AttentionShape:
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    rotation: Rotation = NO_ROTATION
-    window: int = 0  # if not 0, a query sees only so many keys, its own included
-    indexer: IndexerShape | None = None
-
-    @property
-    def kv_values(self) -> int:
-        """Of one token in one layer."""
-        return 2 * self.kv_heads * self.head_dim
-
-
-class StateLayout(NamedTuple):
-    """Where the parts of a state begin, in bytes. The recurrent layers come first."""
-
-    convolutions: int
-    windows: int
-    recent_tokens: int
-    end: int
-
-
-def value_bytes(kv_dtype: str) -> int:
-    return 4 if kv_dtype == "float32" else 2
-
-
-@dataclass(frozen=True)
-class MemoryShape:
-    """What a model keeps between steps. Layers of each kind are numbered from 0."""
-
-    attention: AttentionShape
-    attention_layers: int
-    state_layers: int = 0
-    conv_channels: int = 0
-    ssm_floats: int = 0
-    # Convolutions that stand alone, and the inputs that each remembers.
-    convolution_layers: int = 0
-    history_floats: int = 0
-    # A sliding window cannot be rewound, so its ring of keys and values is state.
-    window: AttentionShape | None = None
-    window_layers: int = 0
-    shares_keys: bool = False  # the last layers have none of their own, and so need only the output rows
-    recent_tokens: int = 0  # whose ids and positions are remembered
-
-    @property
-    def layer_state_floats(self) -> int:
-        return (CONV_TAPS - 1) * self.conv_channels + self.ssm_floats
-
-    def state_layout(self, kv_dtype: str) -> StateLayout:
-        convolutions = 4 * self.state_layers * self.layer_state_floats
-        windows = convolutions + 4 * self.convolution_layers * self.history_floats
-        recent_tokens = windows + self.window_layers * self.ring_values * value_bytes(kv_dtype)
-        cache_lines = -(-self.recent_tokens * RECENT_TOKEN_BYTES // 64)
-        return StateLayout(convolutions, windows, recent_tokens, recent_tokens + 64 * cache_lines)
-
-    @property
-    def ring_values(self) -> int:
-        return self.window.window * self.window.kv_values if self.window else 0
-
-    @property
-    def index_values(self) -> int:
-        return self.attention.indexer.head_dim if self.attention.indexer else 0
-
-    @property
-    def state_bytes(self) -> int:
-        return self.state_layout("bfloat16").end
-
-    def kv_bytes_per_token(self, kv_dtype: str) -> int:
-        return self.attention_layers * (self.attention.kv_values + self.index_values) * value_bytes(kv_dtype)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from warmstate.errors import ModelError
-from warmstate.kernels.ops import MemoryShape
+from warmstate.kernels.memory import MemoryShape
 from warmstate.models.config import Settings
 from warmstate.models.families import family_of, family_of_gguf
 from warmstate.models.families.family import Config, Family

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from warmstate.kernels.batch import Batch, initial_state, token_indices
 from warmstate.kernels.matrix import Bytes, Floats
-from warmstate.kernels.ops import Backend, MemoryShape, Origin
+from warmstate.kernels.memory import MemoryShape
+from warmstate.kernels.ops import Backend, Origin
 from warmstate.models.draft_head import DraftHead
 from warmstate.models.files.tensors import Tensors
 from warmstate.models.model import Model

@@ -18,7 +18,7 @@ from warmstate.kernels.cpu.runtime.pools import KvLayer, Pools
 from warmstate.kernels.cpu.runtime.program import NO_BUFFER, Buffer, Program, address_of
 from warmstate.kernels.cpu.runtime.structs import new_table
 from warmstate.kernels.matrix import Floats
-from warmstate.kernels.ops import AttentionShape, IndexerShape, MemoryShape
+from warmstate.kernels.memory import AttentionShape, IndexerShape, MemoryShape
 from warmstate.kernels.recent import RecentTokens
 
 

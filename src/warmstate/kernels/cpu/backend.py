@@ -33,11 +33,11 @@ from warmstate.kernels.cpu.runtime.threads import Threads
 from warmstate.kernels.cpu.tables import Embedding, StepShape, Tables, shape_of
 from warmstate.kernels.cpu.weights.store import Packed, WeightStore
 from warmstate.kernels.matrix import Bytes, Floats, Matrix
+from warmstate.kernels.memory import MemoryShape
 from warmstate.kernels.ops import (
     DeltaRule,
     Experts,
     Mamba2,
-    MemoryShape,
     Mlp,
     NgramTable,
     Origin,

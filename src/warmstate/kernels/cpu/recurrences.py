@@ -17,7 +17,8 @@ from warmstate.kernels.cpu.runtime.activations import function_of
 from warmstate.kernels.cpu.runtime.pools import Pools
 from warmstate.kernels.cpu.runtime.program import NO_BUFFER, Buffer, Program
 from warmstate.kernels.cpu.runtime.structs import new_table
-from warmstate.kernels.ops import AttentionShape, DeltaRule, Mamba2, ShortConvolution
+from warmstate.kernels.memory import AttentionShape
+from warmstate.kernels.ops import DeltaRule, Mamba2, ShortConvolution
 
 BUSY_ENOUGH = 0.85
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warmstate.kernels.ops import AttentionShape
+from warmstate.kernels.memory import AttentionShape
 from warmstate.kernels.torch.batch import DeviceBatch
 from warmstate.plan import NO_SLOT
 

@@ -15,11 +15,11 @@ from warmstate.errors import ModelError, first_line
 from warmstate.kernels.activation import Activation
 from warmstate.kernels.batch import Batch
 from warmstate.kernels.matrix import Bytes, Floats, Matrix
+from warmstate.kernels.memory import MemoryShape
 from warmstate.kernels.ops import (
     DeltaRule,
     Experts,
     Mamba2,
-    MemoryShape,
     Mlp,
     NgramTable,
     Origin,
@@ -89,7 +89,7 @@ class TorchBackend:
         return torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else None
 
     def slot_bytes(self, shape: MemoryShape) -> int:
-        return shape.state_layout(self._kv_name).end
+        return shape.state_bytes(self._kv_name)
 
     def allocate(
         self, shape: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warmstate.kernels.ops import CONV_TAPS, DeltaRule, Mamba2, ShortConvolution
+from warmstate.kernels.memory import CONV_TAPS
+from warmstate.kernels.ops import DeltaRule, Mamba2, ShortConvolution
 from warmstate.kernels.torch.batch import SpanGroup
 from warmstate.kernels.torch.feed_forward import activate
 from warmstate.kernels.torch.scan import chunked_scan, delta_scan

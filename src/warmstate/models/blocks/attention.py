@@ -7,7 +7,8 @@ import numpy as np
 
 from warmstate.kernels.activation import SIGMOID
 from warmstate.kernels.matrix import Rows
-from warmstate.kernels.ops import AttentionShape, IndexerShape, Tensor, Vector, Weight
+from warmstate.kernels.memory import AttentionShape, IndexerShape
+from warmstate.kernels.ops import Tensor, Vector, Weight
 from warmstate.models.blocks.block import Loader
 
 

@@ -7,7 +7,8 @@ from typing import Protocol
 
 from warmstate.errors import ModelError
 from warmstate.kernels.matrix import Floats, Matrix
-from warmstate.kernels.ops import AttentionShape, Ops, Role, Tensor, Vector, Weight
+from warmstate.kernels.memory import AttentionShape
+from warmstate.kernels.ops import Ops, Role, Tensor, Vector, Weight
 from warmstate.models.files.tensors import Tensors
 
 # forward(total, x) adds a block's output for the normalised x to the residual stream `total`.

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from warmstate.kernels.activation import GELU
-from warmstate.kernels.ops import AttentionShape, Experts, Tensor, Vector
+from warmstate.kernels.memory import AttentionShape
+from warmstate.kernels.ops import Experts, Tensor, Vector
 from warmstate.models.blocks.block import Loader
 from warmstate.models.blocks.experts import Mixture
 from warmstate.models.blocks.mlp import MlpKind, load_mlp

@@ -3,7 +3,8 @@
 import numpy as np
 
 from warmstate.errors import ModelError
-from warmstate.kernels.ops import CONV_TAPS, Vector
+from warmstate.kernels.memory import CONV_TAPS
+from warmstate.kernels.ops import Vector
 from warmstate.models.blocks.block import Loader
 
 

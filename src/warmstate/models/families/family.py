@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AliasChoices, Field
 
 from warmstate.errors import ModelError
-from warmstate.kernels.ops import AttentionShape, MemoryShape
+from warmstate.kernels.memory import AttentionShape, MemoryShape
 from warmstate.models.blocks.block import (
     FeedForward,
     HistoryShape,

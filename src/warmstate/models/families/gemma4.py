@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from warmstate.errors import ModelError
-from warmstate.kernels.ops import AttentionShape, MemoryShape, Tensor
+from warmstate.kernels.memory import AttentionShape, MemoryShape
+from warmstate.kernels.ops import Tensor
 from warmstate.models.blocks.attention import Attention
 from warmstate.models.blocks.block import Loader, Mixer, Trunk
 from warmstate.models.blocks.experts import Mixture

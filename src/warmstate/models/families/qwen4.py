@@ -9,7 +9,8 @@ from pydantic import Field
 
 from warmstate.errors import ModelError
 from warmstate.kernels.activation import Activation
-from warmstate.kernels.ops import AttentionShape, IndexerShape, MemoryShape, NgramTable, Tensor
+from warmstate.kernels.memory import AttentionShape, IndexerShape, MemoryShape
+from warmstate.kernels.ops import NgramTable, Tensor
 from warmstate.models.blocks.block import FeedForward, Forward, Loader, Mixer, Trunk, numbered
 from warmstate.models.blocks.delta_rule import DeltaNet
 from warmstate.models.blocks.mlp import DenseMlp

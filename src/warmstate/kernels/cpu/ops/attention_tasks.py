@@ -22,7 +22,7 @@ from warmstate.kernels.cpu.ops.attention import (
 from warmstate.kernels.cpu.ops.key_blocks import KEYS
 from warmstate.kernels.cpu.runtime.program import Program
 from warmstate.kernels.cpu.runtime.structs import new_table
-from warmstate.kernels.ops import AttentionShape
+from warmstate.kernels.memory import AttentionShape
 
 MIN_SHARED_BLOCKS = 3  # with fewer, two more phases cost more than they save
 ENOUGH_TASKS_PER_THREAD = 4

@@ -10,7 +10,7 @@ from warmstate.kernels.batch import BatchSpan
 from warmstate.kernels.cpu.ops.scan import BUFFER_BYTES, MAX_STATE_DIM
 from warmstate.kernels.cpu.runtime.simd import floats, helper, inlined, load, longs, splat, store
 from warmstate.kernels.cpu.runtime.threads import SCRATCH_BYTES
-from warmstate.kernels.ops import CONV_TAPS
+from warmstate.kernels.memory import CONV_TAPS
 from warmstate.plan import NO_SLOT
 
 HISTORY = CONV_TAPS - 1

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from warmstate.kernels.cpu.runtime.region import HUGE_PAGE_BYTES, Region, round_up
 from warmstate.kernels.matrix import Bytes
-from warmstate.kernels.ops import MemoryShape, value_bytes
+from warmstate.kernels.memory import MemoryShape, value_bytes
 
 MAX_SLOT_PADDING = 1.05
 
@@ -27,7 +27,7 @@ class KvLayer(NamedTuple):
 
 def slot_bytes(shape: MemoryShape, kv_dtype: str) -> int:
     """Whole huge pages where that wastes little: a fresh slot then costs ten faults, not thousands."""
-    size = shape.state_layout(kv_dtype).end
+    size = shape.state_bytes(kv_dtype)
     padded = round_up(size, HUGE_PAGE_BYTES)
     return padded if padded <= MAX_SLOT_PADDING * size else size
 
