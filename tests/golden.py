@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from warmstate import Engine
 from warmstate.kernels.cpu.runtime.host import HOST
@@ -40,6 +41,7 @@ FOLDERS = [
         "lfm2_moe",
     ),
 ]
+SEEING = "vision/model"  # it is shown an image that needs no scaling
 # A model, and the options that it runs with.
 CASES = [
     *(f"models/{name}{options}" for name in FOLDERS for options in ("", " quantize=int8", " quantize=int4")),
@@ -48,6 +50,7 @@ CASES = [
     *(f"gguf/{name}-BF16.gguf" for name in FOLDERS),
     *(f"gguf/{name}.gguf" for name in ("dense-F16", "moe-BF16-00001-of-00002", "llama-F16", "llama-Q4_K_M")),
     "gguf/gpt_oss-MXFP4.gguf",
+    SEEING,
     *(f"gguf/types-{name}.gguf" for name in ("plain", "small", "codebook", "ternary")),
 ]
 # It gets its recorded bits only beside the cache folder that they were written to.
@@ -59,6 +62,8 @@ STORED += ["models/qwen4_exp", "models/gemma4_shared", "models/lfm2"]  # each la
 def start(case, cache_dir):
     model, *options = case.split()
     chosen = dict(option.split("=") for option in options if "=" in option)
+    if case == SEEING:
+        chosen["image_max_tokens"] = 16
     return Engine(FIXTURES / model, cache_dir=cache_dir, cache_memory="4MiB", threads=2, **chosen)
 
 
@@ -72,7 +77,11 @@ def run(case, cache_dir, **request):
 
     with pytest.MonkeyPatch.context() as patch, start(case, cache_dir) as engine:
         patch.setattr(runner, "sample", recording)
-        completion = engine.generate(PROMPT, **REQUEST, **request)
+        if case == SEEING:
+            image = Image.frombytes("RGB", (32, 32), bytes(range(256)) * 12)
+            completion = engine.chat([{"role": "user", "content": [image]}], **REQUEST, **request)
+        else:
+            completion = engine.generate(PROMPT, **REQUEST, **request)
     return digest.hexdigest()[:32], completion
 
 
@@ -89,7 +98,7 @@ def main():
                 logits, _ = run(case, folder)
                 (entry[width],) = fingerprints(folder)
             assert entry.setdefault("logits", logits) == logits, case
-            if case in STORED:
+            if case in (*STORED, SEEING):
                 run(case, CACHE)
     RECORD.write_text(json.dumps(record, indent=1, sort_keys=True) + "\n")
 

@@ -30,6 +30,12 @@ def test_a_released_cache_folder_hits_with_the_same_bits(case, tmp_path):
     assert logits == RECORD[case]["logits"]
 
 
+def test_a_released_cache_folder_hits_on_an_image(tmp_path):
+    logits, completion = golden.run(golden.SEEING, shutil.copytree(golden.CACHE, tmp_path / "cache"))
+    assert completion.cache.tier == "disk" and completion.prompt_tokens - completion.cached_tokens < 16
+    assert logits == RECORD[golden.SEEING]["logits"]
+
+
 def test_an_older_arithmetic_runs_for_its_cache_folder_and_says_how_to_move_on(tmp_path, caplog):
     case, folder = golden.OLDER_ARITHMETIC, shutil.copytree(golden.CACHE, tmp_path / "cache")
     logits, completion = golden.run(case, folder, cache_salt="cold")

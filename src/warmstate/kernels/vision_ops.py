@@ -13,7 +13,7 @@ from warmstate.kernels.ops import Origin, Role, Tensor, Vector, Weight
 
 Kept: TypeAlias = Any  # activations that outlive a piece
 Heads: TypeAlias = Any  # and so do the queries, keys and values of all rows
-Activation = Literal["none", "gelu", "gelu_tanh"]
+Gelu = Literal["none", "gelu", "gelu_tanh"]
 
 MAX_PATCH_HEAD_DIM = 256
 
@@ -55,7 +55,7 @@ class VisionOps(Protocol):
     def layer_norm(self, x: Tensor, norm: Affine, eps: float, joined: int = 1) -> Tensor:
         """Each `joined` rows of the result then lie side by side, as one."""
 
-    def linear(self, x: Tensor, *layers: Affine, activation: Activation = "none") -> Sequence[Tensor]: ...
+    def linear(self, x: Tensor, *layers: Affine, activation: Gelu = "none") -> Sequence[Tensor]: ...
 
     def add_linear(self, total: Tensor, x: Tensor, layer: Affine) -> None: ...
 

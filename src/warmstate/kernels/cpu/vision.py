@@ -20,7 +20,7 @@ from warmstate.kernels.cpu.runtime.threads import Threads
 from warmstate.kernels.cpu.weights.store import Packed, WeightStore
 from warmstate.kernels.matrix import Floats, Matrix
 from warmstate.kernels.ops import Origin, Role
-from warmstate.kernels.vision_ops import Activation, Affine
+from warmstate.kernels.vision_ops import Affine, Gelu
 
 ARITHMETIC_VERSION = 1  # part of each image's digest; raise it with any change that could move a bit
 
@@ -106,7 +106,7 @@ class CpuVision:
         self._program.add(patch_rows.layer_norm, row_tasks(x.rows), args)
         return out
 
-    def linear(self, x: Buffer, *layers: Affine, activation: Activation = "none") -> list[Buffer]:
+    def linear(self, x: Buffer, *layers: Affine, activation: Gelu = "none") -> list[Buffer]:
         outputs = self._products.project(x, [layer.weight for layer in layers])
         for number, (out, layer) in enumerate(zip(outputs, layers, strict=True)):
             if activation == "none":

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from warmstate.kernels.matrix import Floats, Matrix
 from warmstate.kernels.ops import Backend, Origin, Role
-from warmstate.kernels.vision_ops import Activation, Affine
+from warmstate.kernels.vision_ops import Affine, Gelu
 
 ARITHMETIC_VERSION = 1
 
@@ -78,7 +78,7 @@ class TorchVision:
     def layer_norm(self, x: Tensor, norm: Affine, eps: float, joined: int = 1) -> Tensor:
         return functional.layer_norm(x, x.shape[1:], norm.weight, norm.bias, eps).view(len(x) // joined, -1)
 
-    def linear(self, x: Tensor, *layers: Affine, activation: Activation = "none") -> list[Tensor]:
+    def linear(self, x: Tensor, *layers: Affine, activation: Gelu = "none") -> list[Tensor]:
         outputs = [functional.linear(x.to(each.weight.dtype), each.weight) + each.bias for each in layers]
         if activation == "none":
             return outputs

@@ -7,22 +7,22 @@ from typing import Annotated, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 
 from warmstate.errors import ModelError
 from warmstate.kernels.matrix import Floats, Matrix
 from warmstate.kernels.ops import Role
 from warmstate.kernels.rotation import Rotation
-from warmstate.kernels.vision_ops import MAX_PATCH_HEAD_DIM, Activation, Affine, VisionOps
+from warmstate.kernels.vision_ops import MAX_PATCH_HEAD_DIM, Affine, Gelu, VisionOps
 from warmstate.models.config import Count, Positive, Settings
 from warmstate.models.files.tensors import Tensors
 
 EPS = 1e-6
 PIECE_TOKENS = 120  # their patches fill whole tiles of every kernel
-ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
+ACTIVATIONS: dict[str, Gelu] = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 PATCH_WEIGHT = "patch_embed.proj.weight"
 
-Colour = Annotated[list[float], Field(min_length=3, max_length=3)]
+Colour = Annotated[list[FiniteFloat], Field(min_length=3, max_length=3)]
 Places = NDArray[np.int32]  # of patches: [rows, (height, width)]
 
 

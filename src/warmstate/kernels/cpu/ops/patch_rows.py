@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmstate.kernels.cpu.ops.rowwise import task_rows
-from warmstate.kernels.cpu.runtime.activations import GELU_SLOPE
+from warmstate.kernels.cpu.runtime.activations import gelu_tanh
 from warmstate.kernels.cpu.runtime.program import Buffer, row_of
 from warmstate.kernels.cpu.runtime.simd import (
     Vec,
@@ -15,7 +15,6 @@ from warmstate.kernels.cpu.runtime.simd import (
     fma,
     inlined,
     load,
-    sigmoid,
     splat,
     store,
     total,
@@ -57,11 +56,6 @@ def layer_norm(args: LayerNormArgs, task: int, scratch: int) -> None:
 
 
 @inlined
-def _gelu_tanh(x: Vec) -> Vec:
-    return x * sigmoid(x * fma(x * x, splat(0.044715 * GELU_SLOPE), splat(GELU_SLOPE)))
-
-
-@inlined
 def _gelu(x: Vec) -> Vec:
     t = splat(1.0) / fma(absolute(x), splat(ERFC_P * 0.5**0.5), splat(1.0))
     series = splat(0.0)
@@ -83,4 +77,4 @@ def biased_gelu(args: BiasedGeluArgs, task: int, scratch: int) -> None:
         target = row_of(args.x, row)
         for column in range(0, args.x.width, 16):
             value = load(target, column) + load(floats(args.bias), column)
-            store(target, column, _gelu_tanh(value) if args.is_tanh else _gelu(value))
+            store(target, column, gelu_tanh(value) if args.is_tanh else _gelu(value))

@@ -22,6 +22,11 @@ def function_of(activation: Activation) -> Function:
 
 
 @inlined
+def gelu_tanh(x: Vec) -> Vec:
+    return x * sigmoid(x * (splat(GELU_SLOPE) + splat(0.044715 * GELU_SLOPE) * x * x))
+
+
+@inlined
 def activate(function: Function, x: Vec) -> Vec:
     if function.kind == SILU:
         return silu(x)
@@ -33,7 +38,7 @@ def activate(function: Function, x: Vec) -> Vec:
         positive = maximum(x, splat(0.0))
         return positive * positive
     if function.kind == GELU:
-        return x * sigmoid(x * (splat(GELU_SLOPE) + splat(0.044715 * GELU_SLOPE) * x * x))
+        return gelu_tanh(x)
     capped = minimum(x, splat(function.limit))
     return capped * sigmoid(capped * splat(function.sharpness))
 
