@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from warmstate.kernels.matrix import Floats, Matrix
 from warmstate.kernels.ops import Backend, Origin, Role
+from warmstate.kernels.torch.attention import rotate
 from warmstate.kernels.vision_ops import Affine, Gelu
 
 ARITHMETIC_VERSION = 1
@@ -89,13 +90,10 @@ class TorchVision:
         total += self.linear(x, layer)[0]
 
     def store(self, heads: _Heads, rows: range, q: Tensor, k: Tensor, v: Tensor) -> None:
-        cosines, sines = self.rows(heads.angles, rows).unbind(1)
-        for stored, x in zip(heads.stored, (q, k, v), strict=True):
-            by_head = x.view(len(rows), -1, stored.shape[-1]).transpose(0, 1)
-            if x is not v:
-                low, high = by_head.chunk(2, dim=-1)
-                by_head = torch.cat([low * cosines - high * sines, high * cosines + low * sines], dim=-1)
-            stored[0, :, rows.start : rows.stop] = by_head
+        angles = self.rows(heads.angles, rows)
+        q, k, v = (x.view(len(rows), -1, heads.stored.shape[-1]) for x in (q, k, v))
+        for stored, x in zip(heads.stored, (rotate(q, angles), rotate(k, angles), v), strict=True):
+            stored[0, :, rows.start : rows.stop] = x.transpose(0, 1)
 
     def attend(self, heads: _Heads, rows: range) -> Tensor:
         q, k, v = heads.stored
