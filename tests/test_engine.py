@@ -1,5 +1,6 @@
 """The Python API."""
 
+import ctypes
 import gc
 import json
 import shutil
@@ -79,18 +80,23 @@ def test_the_published_layout_stops_on_the_tokenizers_eos_and_the_configs(model)
             assert (completion.tokens, completion.text, completion.finish_reason) == ((token,), "", "stop")
 
 
+def resident_bytes():
+    """Without what malloc keeps for reuse, which depends on the tests that ran before."""
+    ctypes.CDLL(None).malloc_trim(0)
+    return psutil.Process().memory_info().rss
+
+
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 def test_closing_frees_the_pools_at_once(model, backend):
-    process = psutil.Process()
     engine = Engine(model("smollm2"), cache_memory="128MiB", max_model_len=1000, backend=backend)
     for first in range(3):
         engine.generate([first, *range(100, 900)], max_tokens=1)
     held = engine.cache_info()["used_bytes"]
-    before = process.memory_info().rss
+    before = resident_bytes()
     gc.disable()
     try:
         engine.close()
-        freed = before - process.memory_info().rss
+        freed = before - resident_bytes()
     finally:
         gc.enable()
     assert freed > held + WEIGHT_BYTES and held > 50e6

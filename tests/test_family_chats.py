@@ -1,7 +1,7 @@
 """Chats with the templates and special tokens of Gemma 4, gpt-oss, LFM2.5 and Nemotron 3 Nano."""
 
+import cProfile
 import json
-import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from functools import cache
@@ -356,12 +356,14 @@ def test_a_long_history_is_the_templates_own_text_in_linear_time(family):
         answered = [QUESTION, {"role": "assistant", "content": "Yes."}] * rounds
         return [QUESTION, *loop, *answered, QUESTION, *loop]
 
-    def seconds(rounds):
-        started = time.thread_time()
-        family.builder.count(READERS["chat"](body_for("chat", history(rounds), [COUNT])))
-        return time.thread_time() - started
+    def function_calls(rounds):
+        conversation = READERS["chat"](body_for("chat", history(rounds), [COUNT]))
+        with cProfile.Profile() as profile:
+            family.builder.count(conversation)
+        return sum(entry.callcount for entry in profile.getstats())
 
-    assert seconds(400) < 25 * seconds(40)
+    function_calls(1)  # compiles the template
+    assert function_calls(100) < 11 * function_calls(10)
     messages, tools = json.loads(json.dumps(history(2))), [tool("count", {}, description="Counts.")]
     ours = family.render(messages, tools)
     for call in (call for message in messages for call in message.get("tool_calls", ())):
