@@ -5,10 +5,12 @@ from warmstate.cache.allocator import CacheSpec
 from warmstate.cache.lease import Lease, Match
 from warmstate.cache.placement import Keep, Kind, Placement, PromptLayout, Proposal
 from warmstate.cache.prefix_cache import PrefixCache
+from warmstate.cache.signs import Ending, Signs
 from warmstate.plan import LinearStateCacheOp, Span
 
 __all__ = [
     "CacheSpec",
+    "Ending",
     "Keep",
     "Kind",
     "Lease",
@@ -18,6 +20,7 @@ __all__ = [
     "PrefixCache",
     "PromptLayout",
     "Proposal",
+    "Signs",
     "Span",
     "accounts",
 ]

@@ -12,6 +12,7 @@ from itertools import chain, count, islice
 from warmstate.cache.allocator import Allocator
 from warmstate.cache.checkpoints import CheckpointTable
 from warmstate.cache.hints import Hints
+from warmstate.cache.reuse import awaiting
 from warmstate.cache.tree import Node, RadixTree
 from warmstate.cache.value import Policy
 
@@ -36,14 +37,17 @@ class Evictor:
         self._speculative: list[Entry] = []  # and KV that no checkpoint can use
         self._proven: list[Entry] = []
         self._current: OrderedDict[Node, int] = OrderedDict()  # each candidate's latest entry, stalest first
+        self._awaited: OrderedDict[Node, None] = OrderedDict()  # of those, the ends of open conversations
         self._serial = count()
 
     def consider(self, node: Node) -> None:
         """Call after anything that may have made `node` evictable, or worth less."""
-        self._current.pop(node, None)
+        self._drop(node)
         worth = self._worth(node)
         if worth is None:
             return
+        if node.mark and awaiting(node.mark.kind, node.mark.lineage, node.end):
+            self._awaited[node] = None
         proven = node.checkpoint and node.mark and not node.mark.speculative
         self._current[node] = serial = next(self._serial)
         heap = self._proven if proven else self._speculative
@@ -59,8 +63,9 @@ class Evictor:
             self.consider(above)
 
     def refresh_stalest(self) -> None:
-        for node in list(islice(self._current, REFRESHED_PER_REQUEST)):
-            self.consider(node)
+        for candidates in (self._current, self._awaited):  # the worth of the second changes faster
+            for node in list(islice(candidates, REFRESHED_PER_REQUEST)):
+                self.consider(node)
 
     def next_victims(self, limit: int) -> list[tuple[float, int]]:
         """The cheapest leaves, each with its unbranched chain: their worth, and the bytes that they hold."""
@@ -105,12 +110,12 @@ class Evictor:
 
     def evict(self, node: Node) -> None:
         """Drop a node's checkpoint, then the KV that only it could use."""
-        self._current.pop(node, None)
+        self._drop(node)
         if node.checkpoint:
             self._table.remove(node.checkpoint)
             self._counts["evicted_checkpoints"] += bool(self._allocator.spec.state_bytes)
         while node.parent is not None and not (node.live_children or node.lock_ref or node.checkpoint):
-            self._current.pop(node, None)
+            self._drop(node)
             self._counts["evicted_tokens"] += node.length
             self._counts["prewarm_wasted_tokens"] += node.length * node.prewarmed
             self._allocator.free_pages(self._tree.take_pages(node))
@@ -129,6 +134,10 @@ class Evictor:
             for child in list(node.children.values()):
                 if child.pages is None:
                     self._tree.forget(child)
+
+    def _drop(self, node: Node) -> None:
+        self._current.pop(node, None)
+        self._awaited.pop(node, None)
 
     def _could_fit(self, pages: int, slots: int) -> bool:
         """Asked first, so that nothing is evicted for a request that locks and pins rule out anyway."""

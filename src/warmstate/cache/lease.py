@@ -52,7 +52,8 @@ class Lease:
     slot: int
     hasher: PrefixHasher
     lineage: Lineage
-    prewarm: bool
+    page_size: int
+    prewarm: Kind | None  # of the mark at its end, if it is one
     linear_state_initialized: bool = False  # whether the live slot's content is valid
     pinned: Checkpoint | None = None  # where a cold slot will be restored from
     proposals: dict[int, Kind] = field(default_factory=dict)  # in the prompt, and not reached yet

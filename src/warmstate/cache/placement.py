@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from warmstate.cache.signs import Signs
 from warmstate.cache.tokens import Ids
 
 RUNGS = (32, 128, 512)
@@ -29,10 +30,11 @@ class Kind(IntEnum):
     MESSAGE = 9
     LADDER = 10
     STRIDE = 11
+    INTERRUPTION = 12  # the end of a call, as a user's message after it would have it rendered
 
     @property
     def speculative(self) -> bool:
-        return self >= Kind.LADDER
+        return self in (Kind.LADDER, Kind.STRIDE)
 
 
 class Keep(NamedTuple):
@@ -51,6 +53,10 @@ class PromptLayout:
     next_turn: int | None = None
     call_opener: tuple[int, ...] = ()  # the tokens with which a reply begins a tool call
     keep: tuple[Keep, ...] = ()
+    signs: Signs | None = None  # without them, reuse is learned from positions alone
+
+    def turn_position(self, length: int) -> int:
+        return length - 1 if self.next_turn is None else min(self.next_turn, length - 1)
 
 
 class Proposal(NamedTuple):
@@ -68,10 +74,9 @@ class Placement(Protocol):
 
 class DefaultPlacement:
     def in_prompt(self, length: int, layout: PromptLayout) -> Iterator[Proposal]:
-        last = length - 1
-        turn = last if layout.next_turn is None else min(layout.next_turn, last)
+        turn = layout.turn_position(length)
         yield Proposal(turn, Kind.TURN)
-        yield Proposal(last, Kind.PROMPT)
+        yield Proposal(length - 1, Kind.PROMPT)
         if layout.system_end is not None:
             yield Proposal(layout.system_end, Kind.SYSTEM)
         starts = sorted({start for start in layout.message_starts if 0 < start <= length})

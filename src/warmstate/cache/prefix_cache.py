@@ -13,10 +13,12 @@ from warmstate.cache.allocator import Allocator, CacheSpec
 from warmstate.cache.checkpoints import CheckpointTable
 from warmstate.cache.eviction import Evictor
 from warmstate.cache.lease import Lease, Match
+from warmstate.cache.lineage import lineage_of, record_arrival, record_resumption
 from warmstate.cache.matching import MatchResult, match_prefix, survey
 from warmstate.cache.placement import DefaultPlacement, Kind, Placement, PromptLayout
 from warmstate.cache.promotion import Promoter
-from warmstate.cache.reuse import Lineage, ReuseModel, cohort_of
+from warmstate.cache.reuse import ReuseModel
+from warmstate.cache.signs import Ending
 from warmstate.cache.tokens import Ids, PrefixHasher, TokenList, as_ids
 from warmstate.cache.tree import Checkpoint, RadixTree
 from warmstate.cache.value import POLICIES
@@ -71,6 +73,7 @@ class PrefixCache:
         headroom: int = 0,
         resumed_prompt_length: int | None = None,
         prewarm: bool = False,
+        prewarm_kind: Kind = Kind.PREWARM,
         must_run_from: int | None = None,
     ) -> Lease | None:
         """Lock the usable prefix, and take a slot and pages for the rest. None if there is no room now.
@@ -94,8 +97,9 @@ class PrefixCache:
             last_node=found.last_node,
             slot=NO_SLOT,
             hasher=PrefixHasher(salt),
-            lineage=_lineage(found, len(tokens), is_arrival),
-            prewarm=prewarm,
+            lineage=lineage_of(found, len(tokens), is_arrival),
+            page_size=self.spec.page_size,
+            prewarm=prewarm_kind if prewarm else None,
         )
         self.tree.inc_lock_ref(lease.last_node)
         if self._stateful and lease.last_node.checkpoint:
@@ -111,6 +115,8 @@ class PrefixCache:
             self._plan_saves(lease, lease.prompt_length - (must_run_from is not None))
             if is_arrival:
                 self._learn_from(lease, found)
+            elif not prewarm:
+                record_resumption(self.reuse, lease)
         return lease
 
     def reserve(self, lease: Lease, length: int) -> bool:
@@ -189,9 +195,16 @@ class PrefixCache:
         """End a lease, and keep its work. `finished` is False for an abort or a preemption."""
         if lease.step_stop is not None:
             raise ValueError("commit or fail the prepared step first")
-        self.cache_finished_req(
-            lease, Kind.PREWARM if lease.prewarm else Kind.REPLY if finished else Kind.RESUME
-        )
+        visit = lease.lineage.visit
+        if visit and not lease.prewarm and (visit.ended_at is None or visit.ending == Ending.ABORT):
+            self.reuse.returns.end(visit, Ending.ANSWER if finished else Ending.ABORT, self.reuse.now)
+        self.cache_finished_req(lease, lease.prewarm or (Kind.REPLY if finished else Kind.RESUME))
+
+    def record_ending(self, lease: Lease, ending: Ending) -> None:
+        """How the reply to a prompt with signs ended. Call it before `release`, or straight after."""
+        if visit := lease.lineage.visit:
+            self.reuse.returns.end(visit, ending, self.reuse.now)
+            self.evictor.consider_path(lease.last_node)
 
     def clear(self, salt_prefix: str = "") -> None:
         """Drop all that no running sequence needs, hints and ghosts too, under the salts with this prefix."""
@@ -220,7 +233,7 @@ class PrefixCache:
         if length <= lease.cache_protected_len:
             return
         tokens = lease.tokens.ids[:length]
-        lease.last_node, duplicates = self.tree.insert(old, tokens, lease.pages, lease.prewarm)
+        lease.last_node, duplicates = self.tree.insert(old, tokens, lease.pages, bool(lease.prewarm))
         if duplicates:
             # Match again, on KV alone: stopping at a checkpoint would leave freed pages in the table.
             lease.pages = lease.pages.copy()
@@ -261,8 +274,7 @@ class PrefixCache:
         pages = self._missing_pages(lease, length)
         worth = math.inf
         if lease.prewarm:
-            cohort = cohort_of(Kind.PREWARM, lease.lineage)
-            worth = self.evictor.policy.worth_of_save(cohort, length, lease.last_node)
+            worth = self.evictor.policy.worth_of_save(lease.prewarm, lease.lineage, length, lease.last_node)
         alone = len(self.leases) == 1 and not lease.prewarm
         if not self.evictor.make_room(pages, slots, worth, override_hints=alone):
             return False
@@ -275,6 +287,8 @@ class PrefixCache:
             unwanted = lease.prewarm and kind in (Kind.TURN, Kind.PROMPT)
             if not unwanted and (self._stateful or kind != Kind.LADDER):
                 self.propose(lease, position, kind)
+        if lease.prewarm and (end := length - length % self.spec.page_size) in lease.proposals:
+            lease.proposals[end] = lease.prewarm
         if not lease.prewarm and lease.match.seen - lease.computed >= MIN_BRANCH_TOKENS:
             self.propose(lease, lease.match.seen, Kind.BRANCH)
         lease.keep = [
@@ -292,20 +306,9 @@ class PrefixCache:
                 self.evictor.hints.keep(node, keep.seconds)
 
     def _learn_from(self, lease: Lease, found: MatchResult) -> None:
-        self.reuse.tick()
-        if found.deepest_mark:
-            self.reuse.record_reuse(found.deepest_mark)
+        record_arrival(self.reuse, lease, found)
         self.evictor.refresh_stalest()
         for node in lease.last_node.ancestry():
             if node.prewarmed:
                 node.prewarmed = False
                 self.counts["prewarm_used_tokens"] += node.length
-
-
-def _lineage(found: MatchResult, length: int, is_arrival: bool) -> Lineage:
-    """A prompt that is the first to reuse a mark continues that conversation. Later ones only share it."""
-    mark = found.deepest_mark
-    if mark and not is_arrival:
-        return mark.lineage
-    continues = mark is not None and mark.kind not in (Kind.SYSTEM, Kind.BRANCH) and mark.reuses < 2
-    return Lineage(mark.lineage.turn + 1 if mark and continues else 0, length - found.match.seen)

@@ -11,7 +11,7 @@ from warmstate.cache.checkpoints import CheckpointTable
 from warmstate.cache.eviction import Evictor
 from warmstate.cache.lease import Lease, Save
 from warmstate.cache.placement import Kind, Placement, rung_has_expired
-from warmstate.cache.reuse import ReuseModel, cohort_of
+from warmstate.cache.reuse import ReuseModel
 from warmstate.cache.tokens import PrefixKey
 from warmstate.cache.tree import Checkpoint, Node, RadixTree
 from warmstate.plan import NO_SLOT, LinearStateCacheOp, Span
@@ -153,8 +153,8 @@ class Promoter:
         if save.key.digest in self._table.by_digest:
             return "cached"
         if not self._allocator.fits(0, 1):
-            cohort = cohort_of(save.kind, lease.lineage)
-            worth = self._evictor.policy.worth_of_save(cohort, save.key.length, lease.last_node)
+            policy = self._evictor.policy
+            worth = policy.worth_of_save(save.kind, lease.lineage, save.key.length, lease.last_node)
             if not self._evictor.make_room(0, 1, worth, speculative=save.kind.speculative):
                 return "no_slot"
         save.granted, save.replacement = True, self._allocator.take_slot()

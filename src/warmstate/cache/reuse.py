@@ -4,20 +4,23 @@ Every proposed position carries a mark, whether or not its checkpoint was saved 
 so what is learned does not depend on what was kept. A prompt *reuses* the deepest mark on its token
 match. Ages count requests. The estimate is a life table for each kind and reuse count, scaled for the
 conversation's turn and the request's size.
+
+Where requests have signs, the ends of a conversation's latest request are valued by `returns.py`. Once the
+conversation has gone on they are no more than the starts of messages, and here they count as such throughout.
 """
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstate.cache.life_table import AGES, EDGES, HORIZON, Floats, Outlook, bucket_of, prior_hazard
 from warmstate.cache.placement import Kind
+from warmstate.cache.returns import END_KINDS, Returns, Visit
 
-HORIZON = 8192
-AGES = sorted({0, *(round(2 ** (quarter / 4)) for quarter in range(4 * 13 + 1))})  # bucket edges to HORIZON
 REUSE_STEPS = (1, 2, 4)
 TURN_STEPS = (1, 2, 4)
 SIZE_STEPS = (256, 2048, 16384)
@@ -39,6 +42,7 @@ PRIOR_CHANCE = {
     Kind.MESSAGE: 0.02,
     Kind.LADDER: 0.01,
     Kind.STRIDE: 0.005,
+    Kind.INTERRUPTION: 0.05,
 }
 PRIOR_CHANCE_IF_POPULAR = 0.8
 PRIOR_MEDIAN_AGE = 64
@@ -47,6 +51,7 @@ PRIOR_MARKS = 24.0
 PRIOR_REUSES = 4.0
 
 Cohort = tuple[int, int, int, int]
+Measure = Callable[[Outlook, int], float]  # at an age
 
 
 class Evidence(NamedTuple):
@@ -66,6 +71,11 @@ class Lineage(NamedTuple):
 
     turn: int = 0
     new_tokens: int = 0
+    visit: Visit | None = None  # if it had signs
+
+    @property
+    def size(self) -> int:
+        return bisect_right(SIZE_STEPS, self.new_tokens)
 
 
 @dataclass(slots=True, eq=False)
@@ -83,18 +93,25 @@ class Mark:
 
 
 def cohort_of(kind: Kind, lineage: Lineage, reuses: int = 0) -> Cohort:
-    return (
-        int(kind),
-        bisect_right(REUSE_STEPS, reuses),
-        bisect_right(TURN_STEPS, lineage.turn),
-        bisect_right(SIZE_STEPS, lineage.new_tokens),
-    )
+    # A later turn mostly parts from its own last reply, which is no sign that others will.
+    if lineage.visit and (kind in END_KINDS or (kind == Kind.BRANCH and lineage.turn)):
+        kind = Kind.RECENT_MESSAGE
+    return int(kind), bisect_right(REUSE_STEPS, reuses), bisect_right(TURN_STEPS, lineage.turn), lineage.size
+
+
+def awaiting(kind: Kind, lineage: Lineage, position: int) -> Visit | None:
+    """The open visit, if any, whose return may go on from a mark at this position."""
+    if lineage.visit is None or kind not in END_KINDS:
+        return None
+    latest = lineage.visit.latest()
+    # Through a tool loop, the place where a user's next message will go on stays the same.
+    return latest if latest is lineage.visit or position in (latest.next_turn, latest.last) else None
 
 
 class ReuseModel:
     def __init__(self) -> None:
         self.now = 0
-        self._edges = np.array(AGES)
+        self.returns = Returns()
         self._waiting = np.zeros((HORIZON, *SHAPE), np.int16)  # marks not reused yet, by birth
         self._counts = np.zeros((2, len(AGES) - 1, *SHAPE), np.float32)
         self._reused, self._outlived = self._counts
@@ -102,8 +119,8 @@ class ReuseModel:
         self._lent = Evidence(np.zeros_like(self._counts), 0)
         self._requests = 0
         self._lag = 0.0  # ticks behind the replicas' mean
-        self._rates: dict[Cohort, list[float]] = {}
-        self._hazards: dict[tuple[int, int], NDArray[np.float64]] = {}
+        self._outlooks: dict[Cohort, Outlook] = {}
+        self._hazards: dict[tuple[int, int], Floats] = {}
 
     def tick(self) -> None:
         self._requests += 1
@@ -128,16 +145,18 @@ class ReuseModel:
 
     def _advance(self) -> None:
         self.now += 1
-        self._outlived += self._waiting[(self.now - self._edges[1:]) % HORIZON]
+        self._outlived += self._waiting[(self.now - EDGES[1:]) % HORIZON]
         self._waiting[self.now % HORIZON] = 0
         if self.now % REFRESH_REQUESTS == 0:
             self._counts *= 0.5 ** (REFRESH_REQUESTS / HALF_LIFE_REQUESTS)
-            self._rates.clear()
+            self._outlooks.clear()
             self._hazards.clear()
 
     def new_mark(self, kind: Kind, lineage: Lineage) -> Mark:
-        mark = Mark(kind, lineage, self.now, cohort_of(kind, lineage))
+        mark = self.unwatched_mark(kind, lineage)
         self._waiting[self.now % HORIZON][mark.cohort] += 1
+        if lineage.visit and kind in END_KINDS:
+            lineage.visit.kinds.add(kind)
         return mark
 
     def retire(self, mark: Mark) -> None:
@@ -146,12 +165,12 @@ class ReuseModel:
             self._waiting[mark.born % HORIZON][mark.cohort] -= 1
         mark.counted = False
 
-    def record_reuse(self, mark: Mark) -> None:
+    def record_reuse(self, mark: Mark, is_return: bool = False) -> None:
         if not mark.counted:
             return
         age = self.now - mark.born
-        if age < HORIZON:
-            self._reused[bisect_right(AGES, age) - 1][mark.cohort] += 1
+        if age < HORIZON and not (is_return and mark.kind in END_KINDS):
+            self._reused[bucket_of(age)][mark.cohort] += 1
         self.retire(mark)
         mark.reuses += 1
         mark.born, mark.counted = self.now, True
@@ -160,32 +179,35 @@ class ReuseModel:
 
     def rate(self, cohort: Cohort, age: int) -> float:
         """Reuses expected for each request that the entry is held, if it is held for the best span."""
-        rates = self._rates.get(cohort) or self._rates.setdefault(cohort, self._estimate(cohort))
-        if age >= HORIZON:
-            return rates[-1] * HORIZON / age
-        return rates[bisect_right(AGES, age) - 1]
+        return self._outlook(cohort).rate(age)
 
-    def _estimate(self, cohort: Cohort) -> list[float]:
-        base = self._base_hazard(cohort[0], cohort[1])
-        reused, outlived = self._counts[:, :, *cohort] + self._borrowed[:, :, *cohort]
-        prior = PRIOR_TURN_FACTOR[cohort[2]] if cohort[1] == 0 else 1.0
-        factor = (reused.sum() + PRIOR_REUSES * prior) / ((reused + outlived) @ base + PRIOR_REUSES)
-        hazard = np.minimum(1 - (1 - base) ** factor, 0.95)
-        # rate[a] = max over b >= a of (reuses in buckets a..b) / (time held in buckets a..b)
-        alive = np.concatenate([[1.0], np.cumprod(1 - hazard)[:-1]])
-        gains = np.triu(np.broadcast_to(alive * hazard, (len(base), len(base)))).cumsum(axis=1)
-        held = alive * (1 - hazard / 2) * np.diff(self._edges)
-        costs = np.triu(np.broadcast_to(held, gains.shape)).cumsum(axis=1)
-        rates: list[float] = (gains / np.maximum(costs, 1e-300)).max(axis=1).tolist()
-        return rates
+    def expect(self, mark: Mark, position: int, measure: Measure = Outlook.rate) -> float:
+        """Of the mark at this position, or its conversation's return if that promises more."""
+        own = measure(self._outlook(mark.cohort), self.now - mark.born)
+        if visit := awaiting(mark.kind, mark.lineage, position):
+            of_return = measure(*self.returns.outlook(visit, self.now))
+            return max(own, of_return * self.returns.share(visit, mark.kind))
+        return own
 
-    def _base_hazard(self, kind: int, reuse_step: int) -> NDArray[np.float64]:
+    def unwatched_mark(self, kind: Kind, lineage: Lineage) -> Mark:
+        """To value an entry that does not exist yet."""
+        return Mark(kind, lineage, self.now, cohort_of(kind, lineage))
+
+    def _outlook(self, cohort: Cohort) -> Outlook:
+        if cohort not in self._outlooks:
+            base = self._base_hazard(cohort[0], cohort[1])
+            reused, outlived = self._counts[:, :, *cohort] + self._borrowed[:, :, *cohort]
+            prior = PRIOR_TURN_FACTOR[cohort[2]] if cohort[1] == 0 else 1.0
+            factor = (reused.sum() + PRIOR_REUSES * prior) / ((reused + outlived) @ base + PRIOR_REUSES)
+            self._outlooks[cohort] = Outlook(1 - (1 - base) ** factor)
+        return self._outlooks[cohort]
+
+    def _base_hazard(self, kind: int, reuse_step: int) -> Floats:
         if (kind, reuse_step) not in self._hazards:
             chance = PRIOR_CHANCE_IF_POPULAR if reuse_step > 1 else PRIOR_CHANCE[Kind(kind)]
             if reuse_step == 1:
                 chance = max(chance, PRIOR_CHANCE[Kind.PROMPT])
-            unused = 1 - chance * self._edges / (self._edges + PRIOR_MEDIAN_AGE)
-            prior = 1 - unused[1:] / unused[:-1]
+            prior = prior_hazard(chance, PRIOR_MEDIAN_AGE)
             seen = self._counts[:, :, kind, reuse_step] + self._borrowed[:, :, kind, reuse_step]
             reused, outlived = seen.sum(axis=(2, 3))
             self._hazards[kind, reuse_step] = (reused + PRIOR_MARKS * prior) / (

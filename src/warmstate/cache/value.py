@@ -5,18 +5,18 @@ from typing import Protocol
 
 from warmstate.cache.allocator import CacheSpec
 from warmstate.cache.placement import Kind
-from warmstate.cache.reuse import Cohort, ReuseModel
+from warmstate.cache.reuse import Lineage, ReuseModel
 from warmstate.cache.tree import Node
 
 MAX_ANCESTORS = 256  # bounds the cost of one valuation
-CHAIN_ENDS = (Kind.TURN, Kind.REPLY, Kind.PREWARM)
+CHAIN_ENDS = (Kind.TURN, Kind.REPLY, Kind.PREWARM, Kind.INTERRUPTION)
 
 
 class Policy(Protocol):
     def worth(self, node: Node) -> float:
         """Of the checkpoint on `node`, with the KV that would go with it."""
 
-    def worth_of_save(self, cohort: Cohort, position: int, above: Node) -> float:
+    def worth_of_save(self, kind: Kind, lineage: Lineage, position: int, above: Node) -> float:
         """Of a checkpoint that does not exist yet, somewhere below the node `above`."""
 
 
@@ -34,15 +34,15 @@ class ValuePolicy:
         freed = self._state_bytes + (self._kv_bytes * (node.end - fork) if is_leaf else 0)
         return rate * (node.end - (fallback if self._state_bytes else fork)) / freed
 
-    def worth_of_save(self, cohort: Cohort, position: int, above: Node) -> float:
-        rate = self._reuse.rate(cohort, 0)
+    def worth_of_save(self, kind: Kind, lineage: Lineage, position: int, above: Node) -> float:
+        rate = self._reuse.expect(self._reuse.unwatched_mark(kind, lineage), position)
         saved = position - self._look_up(above, rate)[0]
-        kv_bytes = self._kv_bytes * saved if cohort[0] in CHAIN_ENDS else 0
+        kv_bytes = self._kv_bytes * saved if kind in CHAIN_ENDS else 0
         return rate * saved / max(1, self._state_bytes + kv_bytes)
 
     def _rate(self, node: Node) -> float:
         assert node.mark is not None
-        return self._reuse.rate(node.mark.cohort, self._reuse.now - node.mark.born)
+        return self._reuse.expect(node.mark, node.end)
 
     def _look_up(self, node: Node, rate: float) -> tuple[int, int]:
         """Where a reuse would restart without the entry below `node`, and where that entry's own KV begins.
@@ -71,7 +71,7 @@ class LruPolicy:
         assert node.mark is not None
         return node.mark.born + 1.0
 
-    def worth_of_save(self, cohort: Cohort, position: int, above: Node) -> float:
+    def worth_of_save(self, kind: Kind, lineage: Lineage, position: int, above: Node) -> float:
         return self._reuse.now + 1.0
 
 

@@ -94,7 +94,12 @@ class ImagePrompts:
         )
         messages = tuple((moved(start), role, number) for start, role, number in prompt.messages)
         prompt = replace(
-            prompt, tokens=tokens, layout=layout, messages=messages, boilerplate=moved(prompt.boilerplate)
+            prompt,
+            tokens=tokens,
+            layout=layout,
+            messages=messages,
+            boilerplate=moved(prompt.boilerplate),
+            tools=range(moved(prompt.tools.start), moved(prompt.tools.stop)),
         )
         return prompt, PromptImages(tuple(placed), opening, middle)
 

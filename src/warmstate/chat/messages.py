@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from warmstate.chat.image_parts import ImagePart
@@ -62,6 +62,9 @@ class Conversation:
         tools = [] if self.tool_choice == "none" else [*self.tools, *self.later_tools]
         allowed = self.allowed_tools
         return [tool for tool in tools if allowed is None or tool["function"]["name"] in allowed]
+
+    def with_sorted_tools(self) -> "Conversation":
+        return replace(self, tools=sorted(self.tools, key=lambda tool: tool["function"]["name"]))
 
     def define_tool(
         self, definition: Mapping[str, Any], where: str, schema_field: str = "parameters"

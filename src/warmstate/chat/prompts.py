@@ -30,6 +30,7 @@ class Prompt:
     messages: tuple[tuple[int, str, int | None], ...] = ()  # first token, role, number in the client's list
     boilerplate: int = 0  # tokens before the first of the client's own
     in_reasoning: bool = False  # the prompt ends inside a thought
+    tools: range = range(0)  # the tokens that list them
 
     def message_at(self, position: int) -> tuple[str, int | None]:
         index = bisect_right(self.messages, position, key=lambda message: message[0]) - 1
@@ -43,8 +44,10 @@ class PromptBuilder:
         template: ChatTemplate,
         max_tokens: int,
         trust_special_tokens: bool = False,
+        sort_tools: bool = False,
     ) -> None:
         self.template = template
+        self._sorts_tools = sort_tools
         self._tokenizer, self._max_tokens = tokenizer, max_tokens
         self._plain_text = PlainText(tokenizer, trust_special_tokens)
 
@@ -83,7 +86,8 @@ class PromptBuilder:
             (start, m.role, m.number) for start, m in zip([0, *positions[1:]], messages, strict=False)
         )
         boilerplate = 0 if tools else position(contents.get(0, 0))
-        return Prompt(as_ids(encoding.ids), layout, named, boilerplate, in_reasoning)
+        listing = range(*map(position, self._tools_offsets(conversation, history)))
+        return Prompt(as_ids(encoding.ids), layout, named, boilerplate, in_reasoning, listing)
 
     def count(self, conversation: Conversation, constrained: bool = False) -> int:
         conversation, _, _, history = self._render(conversation)
@@ -95,6 +99,8 @@ class PromptBuilder:
         if not given.messages:
             raise RequestError("messages must not be empty", "messages")
         check_size(given)
+        if self._sorts_tools:
+            given = given.with_sorted_tools()
         conversation = self._plain_text.apply(replace(given, messages=_with_last_keeps(given.messages)))
         messages, tools = self.template.arrange(conversation.messages, conversation.tools)
         text = self.template.render(messages, tools, conversation.template_options)
@@ -119,22 +125,43 @@ class PromptBuilder:
             text += template.dialect.text_start + chat.reply_start
         return text, False
 
-    def next_turn(self, conversation: Conversation, reply: Message) -> Prompt:
+    def next_turn(self, conversation: Conversation, reply: Message, interrupted: bool = False) -> Prompt:
         """What the next request will begin with: the history and this reply, as the template will
-        render them.
+        render them. `interrupted` says that a user's message will follow the result of its call.
         """
         replies = [message for message in conversation.messages if message.role == "assistant"]
         if replies and not any(message.reasoning for message in replies):
             reply = replace(reply, reasoning=None)  # this client does not send reasoning back
-        follower = Message("user", "?")
-        if reply.calls:
-            follower = Message("tool", "?", extra={"tool_call_id": reply.calls[0].id})
-        messages = [*conversation.messages, reply, follower]
+        followers = [Message("tool", "?", extra={"tool_call_id": call.id}) for call in reply.calls[:1]]
+        if interrupted or not followers:
+            followers.append(Message("user", "?"))
+        messages = [*conversation.messages, reply, *followers]
         prompt = self.build(
             Conversation(messages, conversation.tools, template_options=conversation.template_options)
         )
-        starts = prompt.layout.message_starts[:-1]
+        starts = prompt.layout.message_starts[: -len(followers)]
         return Prompt(prompt.tokens[: starts[-1]], replace(prompt.layout, message_starts=starts, keep=()))
+
+    def _tools_offsets(self, conversation: Conversation, text: str) -> tuple[int, int]:
+        """Where the text lists the tools: the part of the first messages that is not there without them."""
+        if not conversation.tools:
+            return 0, 0
+        roles = [message.role for message in conversation.messages]
+        first = conversation.messages[: next((n for n, role in enumerate(roles) if role != "system"), 0) + 1]
+        try:
+            listed, plain = (
+                self.template.render(*self.template.arrange(first, tools), conversation.template_options)
+                for tools in (conversation.tools, [])
+            )
+        except RequestError:
+            return 0, 0
+        start = len(commonprefix([listed, plain]))
+        stop = len(listed) - len(commonprefix([listed[start:][::-1], plain[start:][::-1]]))
+        # A template may also mention tools before the system message's text, and list them after it.
+        system = first[0].content.strip() if roles[0] == "system" else ""
+        if system and (found := listed.find(system, start, stop)) >= 0:
+            start = found + len(system)
+        return (start, stop) if text.startswith(listed[:start]) else (0, 0)
 
     def _content_starts(
         self, messages: list[Message], tools: list[Json], options: Json, text: str

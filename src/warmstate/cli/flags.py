@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
@@ -20,6 +21,10 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def add_sort_tools(add: Callable[..., object]) -> None:
+    add("--sort-tools", action="store_true", help="list tools by name, for clients that shuffle them")
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
@@ -66,6 +71,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--page-size", **number, help="tokens in a KV page; default: 1")
     add("--no-prefix-cache", dest="prefix_cache", action="store_false", help="compute every prompt in full")
+    add_sort_tools(add)
     add("--no-prewarm", dest="prewarm", action="store_false", help="do no work while idle")
     add("--cache-dir", metavar="DIR", help="keep the cache on disk too")
     add("--cache-disk", type=size, metavar="SIZE", help="the folder's limit; default: 20GiB")

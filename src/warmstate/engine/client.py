@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from warmstate.cache import Match
+from warmstate.cache import Ending, Match
 from warmstate.cache.tokens import TokenList
 from warmstate.engine.assets import Assets
 from warmstate.engine.jobs import Job, Listener, Update
@@ -21,6 +21,8 @@ class Client:
         self.restarts = 0  # of the worker, while this request ran
         self._told_reuse = False
         self._tokens_read = 0
+        self._has_called = False
+        self._follows_result = bool(job.chat and job.chat.follows_result)
         self._output = Output(job, assets)
         allowed = self._output.allowed()
         if self._output.error:
@@ -67,14 +69,19 @@ class Client:
             if output.error:
                 finish_reason = "error"
                 error = f"the grammar cannot be enforced: {output.error}"
+        self._has_called |= bool(parsed.calls)
+        ending = None
         if finish_reason:
+            ending = self._ending(finish_reason)
             scheduler.finish(request, finish_reason, error)
+            scheduler.record_ending(request, ending)
         return Update(
             parsed=parsed,
             sample=sample,
             match=request.match or Match(),
             from_disk=request.from_disk,
             finish_reason=finish_reason,
+            ending=ending,
             stopped_by=output.stopped_by,
             error=error,
             is_grammar_error=output.error is not None,
@@ -83,3 +90,10 @@ class Client:
             accepted_drafts=request.accepted_tokens,
             rejected_drafts=request.drafted_tokens - request.accepted_tokens,
         )
+
+    def _ending(self, finish_reason: str) -> Ending:
+        if finish_reason != "stop":
+            return Ending.LIMIT if finish_reason == "length" else Ending.ABORT
+        if self._has_called:
+            return Ending.CALL
+        return Ending.LOOP_ANSWER if self._follows_result else Ending.ANSWER

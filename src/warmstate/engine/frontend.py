@@ -7,7 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from warmstate.cache import Keep, PromptLayout
+import numpy as np
+
+from warmstate.cache import Keep, Kind, PromptLayout
 from warmstate.cache.tokens import as_ids
 from warmstate.chat.calls import CallOptions
 from warmstate.chat.grammar import GrammarSource
@@ -15,6 +17,7 @@ from warmstate.chat.image_prompts import ImagePrompts
 from warmstate.chat.messages import MAX_KEEP_SECONDS, Conversation, Message
 from warmstate.chat.output_format import OutputFormat
 from warmstate.chat.prompts import Prompt, PromptBuilder
+from warmstate.chat.signs import signs_of
 from warmstate.chat.template import ChatTemplate, NoTemplateError
 from warmstate.chat.template_file import read_template_file
 from warmstate.engine.assets import Assets
@@ -50,7 +53,11 @@ class Frontend:
         try:
             template = ChatTemplate(assets.tokenizer, read_template(options), options.preserve_thinking)
             self._builder = PromptBuilder(
-                assets.tokenizer, template, self.limits.max_model_len, options.trust_special_tokens
+                assets.tokenizer,
+                template,
+                self.limits.max_model_len,
+                options.trust_special_tokens,
+                options.sort_tools,
             )
         except NoTemplateError:
             if options.chat_template:
@@ -99,11 +106,17 @@ class Frontend:
             raise RequestError(
                 f"cache_salt must be a string of at most {MAX_SALT_CHARS} characters", "cache_salt"
             )
+        if not isinstance(settings.prompt_cache_key or "", str):
+            raise RequestError("prompt_cache_key must be a string", "prompt_cache_key")
         self._check_tokens(settings.stop_token_ids, "stop_token_ids")
         if settings.prompt_logprobs is not None:
             check_number("prompt_logprobs", settings.prompt_logprobs, 0, MAX_LOGPROBS, whole=True)
         prompt, images = self._prompt(generation)
-        layout = replace(prompt.layout, keep=prompt.layout.keep + _keeps(settings, len(prompt.tokens)))
+        layout = replace(
+            prompt.layout,
+            keep=prompt.layout.keep + _keeps(settings, len(prompt.tokens)),
+            signs=signs_of(generation.input, settings.prompt_cache_key),
+        )
         job = Job(
             prompt.tokens,
             generation.salt,
@@ -136,9 +149,11 @@ class Frontend:
             single=not chat.parallel_calls,
             first_only=wanted is not None,
         )
+        roles = (message.role for message in reversed(chat.messages) if message.role != "system")
+        follows_result = next(roles, None) == "tool"
         return replace(
             job,
-            chat=ChatReply(prompt.in_reasoning, chat.thinking_budget, tools, calls),
+            chat=ChatReply(prompt.in_reasoning, chat.thinking_budget, tools, calls, follows_result),
             grammar_start="" if chat.tool_choice == "required" else chat.reply_start,
         )
 
@@ -169,16 +184,26 @@ class Frontend:
             chat.thought_start + completion.reasoning or None,
             list(completion.tool_calls),
         )
-        seen = [each.image for each in reply.job.images.placed]
+        likeliest = self._next_turn(reply, chat, said, Kind.PREWARM)
+        if likeliest is None:
+            return
+        shared = min(reply.prompt.layout.next_turn or 0, *reply.prompt.layout.message_starts[-1:])
+        self.service.prewarm(likeliest, shared)
+        second = self._next_turn(reply, chat, said, Kind.INTERRUPTION) if said.calls else None
+        if second and not np.array_equal(second.tokens, likeliest.tokens):
+            self.service.prewarm(second, shared)
+
+    def _next_turn(self, reply: Reply, chat: Conversation, said: Message, kind: Kind) -> Job | None:
+        """None if there can be no such turn."""
+        job = reply.job
         try:
-            upcoming, images = self._images.place(self.builder.next_turn(chat, said), chat, seen)
+            rendered = self.builder.next_turn(chat, said, interrupted=kind == Kind.INTERRUPTION)
+            prompt, images = self._images.place(rendered, chat, [each.image for each in job.images.placed])
         except RequestError:
-            return  # there can be no next turn
-        if 0 < len(upcoming.tokens) < self.limits.max_model_len:
-            shared = min(reply.prompt.layout.next_turn or 0, *reply.prompt.layout.message_starts[-1:])
-            self.service.prewarm(
-                Job(upcoming.tokens, reply.job.salt, upcoming.layout, images=images, id=reply.job.id), shared
-            )
+            return None
+        if not 0 < len(prompt.tokens) < self.limits.max_model_len:
+            return None
+        return Job(prompt.tokens, job.salt, prompt.layout, images=images, prewarm_kind=kind, id=job.id)
 
     def _raw_prompt(self, given: Any, special_tokens: bool) -> Prompt:
         if isinstance(given, str):

@@ -22,6 +22,7 @@ class Settings:
     add_special_tokens: bool = True  # to a raw prompt; a template writes its own
     prompt_logprobs: int | None = None  # score the prompt, with so many alternatives for each token
     cache_salt: str | None = None
+    prompt_cache_key: str | None = None  # a sign for eviction; it parts no entries
     keep_seconds: float | None = None  # keep the prompt cached for so long
     keep_tokens: int | None = None  # or only so much of it
 

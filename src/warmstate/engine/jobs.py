@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from warmstate.cache import Match, PromptLayout
+from warmstate.cache import Ending, Kind, Match, PromptLayout
 from warmstate.cache.tokens import Ids
 from warmstate.chat.calls import CallOptions, Parsed
 from warmstate.chat.messages import Json
@@ -26,6 +26,7 @@ class ChatReply:
     thinking_budget: int | None
     tools: list[Json]
     calls: CallOptions
+    follows_result: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Job:
     grammar_start: str = ""  # the part of that which the prompt has already written
     call_grammar: str | None = None  # for each call that the reply opens
     images: PromptImages = NO_IMAGES
+    prewarm_kind: Kind = Kind.PREWARM
     id: str = field(default_factory=lambda: secrets.token_hex(8))  # a prewarm has that of the job it follows
 
 
@@ -59,6 +61,7 @@ class Update:
     match: Match = field(default_factory=Match)
     from_disk: bool = False
     finish_reason: str | None = None
+    ending: Ending | None = None
     stopped_by: str | None = None
     error: str | None = None
     is_grammar_error: bool = False

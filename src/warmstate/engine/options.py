@@ -30,6 +30,7 @@ class EngineOptions:
     drafts: bool = True
     preserve_thinking: bool = False
     trust_special_tokens: bool = False
+    sort_tools: bool = False
     chat_template: str | Path | None = None  # a file
     images: str = "auto"
     mmproj: str | Path | None = None  # a file

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from warmstate.cache import Ending
 from warmstate.chat.calls import Parsed
 from warmstate.chat.grammar import Grammars
 from warmstate.chat.prompts import Prompt
@@ -20,6 +21,7 @@ class Reply:
         self.generation = generation
         self.prompt = prompt
         self.job = job
+        self.ending = Ending.ABORT  # until the last update
         self._dropped = dropped
         self._whole = Parsed()
         self._tokens: list[int] = []
@@ -72,6 +74,8 @@ class Reply:
                     sample.token, sample.logprob, tuple(sample.top_logprobs), update.in_text
                 )
                 self._logprobs.append(logprob)
+        if update.ending is not None:
+            self.ending = update.ending
         completion = None
         if finish_reason := update.finish_reason:
             if finish_reason == "stop" and whole.calls:

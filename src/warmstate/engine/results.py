@@ -126,6 +126,9 @@ def explain(prompt: Prompt, match: Match, from_disk: bool, is_scored: bool = Fal
             "history_rerendered",
             f"history re-rendered by the template, from message {number}",
         )
+    elif match.diverged and match.seen in prompt.tools:
+        reason, number = "diverged", None
+        explanation = "diverged in the tools: one of them or their order changed"
     elif match.diverged:
         reason = "diverged"
         explanation = f"diverged at token {match.seen}" if number is None else f"diverged in message {number}"

@@ -101,7 +101,15 @@ class Supervisor:
         )
 
     def prewarm(self, job: Job, conversation_length: int) -> None:
-        request = Request(TokenList(job.tokens), 0, job.salt, job.layout, prewarm=True, images=job.images)
+        request = Request(
+            TokenList(job.tokens),
+            0,
+            job.salt,
+            job.layout,
+            prewarm=True,
+            prewarm_kind=job.prewarm_kind,
+            images=job.images,
+        )
         self._commands.post(lambda: self._scheduler.prewarms.add(request, conversation_length))
 
     def snapshot(self) -> Status:

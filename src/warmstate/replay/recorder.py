@@ -5,13 +5,15 @@ import json
 import logging
 import os
 import secrets
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from warmstate.cache import PromptLayout
-from warmstate.cache.tokens import Ids, as_ids
+from warmstate.cache import Ending, Signs
+from warmstate.cache.tokens import as_ids
+from warmstate.engine.jobs import Job
 from warmstate.errors import WarmstateError
 
 log = logging.getLogger("warmstate")
@@ -27,24 +29,34 @@ class Recorder:
         except OSError as error:
             raise WarmstateError(f"cannot record to {path}: {error.strerror}") from error
 
-    def __call__(self, salt: str, prompt: Ids, layout: PromptLayout, reply: Sequence[int]) -> None:
+    def __call__(self, job: Job, reply: Sequence[int], ending: Ending) -> None:
         if self._file is None:
             return
-        tokens = np.concatenate([prompt, as_ids(reply)])
-        chained = hashlib.blake2b(hashlib.sha256(salt.encode()).digest(), key=self._secret, digest_size=8)
+        tokens = np.concatenate([job.tokens, as_ids(reply)])
+        salt = hashlib.sha256(job.salt.encode()).digest()
+        chained = hashlib.blake2b(salt, key=self._secret, digest_size=8)
+        key = chained.copy()
         hashes = []
         for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
             chained.update(tokens[end - BLOCK_TOKENS : end].data)
             hashes.append(chained.hexdigest())
-        record = {"warmstate_trace": 1, "input_length": len(prompt), "output_length": len(reply)}
-        positions = {name: getattr(layout, name) for name in ("message_starts", "system_end", "next_turn")}
+        signs = job.layout.signs or Signs()
+        key.update(ascii(signs.key).encode())
+        record = {
+            "warmstate_trace": 1,
+            "timestamp": round(1000 * time.time()),
+            "input_length": len(job.tokens),
+            "output_length": len(reply),
+            **{name: getattr(job.layout, name) for name in ("message_starts", "system_end", "next_turn")},
+            "ending": ending.name.lower(),
+            "tools": signs.tools,
+            "system": signs.system,
+            "key": signs.key and key.hexdigest(),
+            "block_size": BLOCK_TOKENS,
+            "hashes": hashes,
+        }
         try:
-            os.write(
-                self._file,
-                (
-                    json.dumps({**record, **positions, "block_size": BLOCK_TOKENS, "hashes": hashes}) + "\n"
-                ).encode(),
-            )
+            os.write(self._file, (json.dumps(record) + "\n").encode())
         except OSError as error:
             log.warning("cannot record (%s); recording is off", error.strerror)
             self._file = None

@@ -1,20 +1,18 @@
 """Runs a trace, one request at a time, through the scheduler and cache that `serve` uses."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from itertools import accumulate
 
-from warmstate.cache import CacheSpec, Match, PrefixCache
+from warmstate.cache import CacheSpec, Match
 from warmstate.cache.reuse import pool_evidence
 from warmstate.cache.summary import summary
-from warmstate.cache.tokens import Ids, TokenList
 from warmstate.cache.tree import RadixTree
 from warmstate.cluster.routing import ROUTERS
-from warmstate.plan import ChunkResult, Sample, StepResult
+from warmstate.replay.replica import Disk, Replica
 from warmstate.replay.traces import TraceRequest
-from warmstate.scheduler.request import Request
-from warmstate.scheduler.scheduler import Scheduler
 
 LOSSES = ("kv_evicted", "checkpoint_evicted", "no_checkpoint", "too_long")
 EXCHANGE_REQUESTS = 4  # for each replica: how often they pool their reuse statistics
@@ -34,6 +32,10 @@ class Outcome:
     router: str
     load_spread: float  # the busiest replica's computed tokens over the mean
     request_spread: float
+    disk_bytes: int  # of all replicas
+    reused_by_tier: dict[str, int]
+    written_bytes: int
+    seconds: float | None  # that the trace spans, if it has timestamps
 
 
 def ceilings(trace: list[TraceRequest]) -> list[int]:
@@ -54,12 +56,16 @@ def replay(
     replicas: int = 1,
     router_name: str = "checkpoint",
     on_request: Callable[[], object] = lambda: None,
+    disk: Disk | None = None,
 ) -> Outcome:
-    schedulers = {
-        str(n): Scheduler(PrefixCache(spec, policy=policy), step_tokens=1 << 30) for n in range(replicas)
-    }
-    names, router, possible = list(schedulers), ROUTERS[router_name](), ceilings(trace)
-    lost, reused = dict.fromkeys(LOSSES, 0), 0
+    """Replicas divide the disk among them, as a server's do."""
+    clock = _clock(trace)
+    own_disk = disk and Disk(
+        disk.limit_bytes // replicas, disk.bytes_per_second / replicas if clock else math.inf
+    )
+    members = {str(number): Replica(spec, policy, own_disk) for number in range(replicas)}
+    names, router, possible = list(members), ROUTERS[router_name](), ceilings(trace)
+    lost, reused = dict.fromkeys(LOSSES, 0), {"memory": 0, "disk": 0}
     computed: Counter[str] = Counter()
     served: Counter[str] = Counter()
     pooled = None
@@ -73,47 +79,54 @@ def replay(
             match = Match()
             lost["too_long"] += ceiling
         else:
-            match = _run_one(schedulers[name], traced, tokens)
+            members[name].idle_until(clock[number] if clock else number)
+            request = members[name].run(traced, tokens)
+            assert request.match is not None
+            match = request.match
+            reused["memory"] += match.restored - request.loaded_tokens
+            reused["disk"] += request.loaded_tokens
             lost["kv_evicted"] += ceiling - match.matched
             lost["checkpoint_evicted" if match.checkpoint_evicted else "no_checkpoint"] += (
                 match.matched - match.restored
             )
-        reused += match.restored
         computed[name] += len(tokens) - match.restored
         served[name] += 1
         if replicas > 1:
             router.finished(str(number))
             reporter = names[number % replicas]  # in turn, so that reports lag as real ones do
-            router.report(reporter, summary(schedulers[reporter].cache))
+            router.report(reporter, summary(members[reporter].cache))
             if number % (EXCHANGE_REQUESTS * replicas) == 0:
-                pooled = pool_evidence([each.cache.reuse.exchange(pooled) for each in schedulers.values()])
+                pooled = pool_evidence([each.cache.reuse.exchange(pooled) for each in members.values()])
         on_request()
+    for member in members.values():
+        member.idle_until(clock[-1] if clock else len(trace))
     total = sum(request.input_length for request in trace)
     spreads = [max(counts.values()) * replicas / counts.total() for counts in (computed, served)]
     return Outcome(
-        spec.budget_bytes,
-        reused / total,
-        sum(possible) / total,
-        len(trace),
-        total,
-        reused,
-        lost,
-        policy,
-        replicas,
-        router_name,
-        *spreads,
+        cache_bytes=spec.budget_bytes,
+        hit_rate=sum(reused.values()) / total,
+        ceiling=sum(possible) / total,
+        requests=len(trace),
+        prompt_tokens=total,
+        reused_tokens=sum(reused.values()),
+        lost_tokens=lost,
+        policy=policy,
+        replicas=replicas,
+        router=router_name,
+        load_spread=spreads[0],
+        request_spread=spreads[1],
+        disk_bytes=disk.limit_bytes if disk else 0,
+        reused_by_tier=reused,
+        written_bytes=sum(member.cache.counts["disk_written_bytes"] for member in members.values()),
+        seconds=clock[-1] if clock else None,
     )
 
 
-def _run_one(scheduler: Scheduler, traced: TraceRequest, tokens: Ids) -> Match:
-    prompt, reply = tokens[: traced.input_length], tokens[traced.input_length :]
-    request = Request(TokenList(prompt), len(reply), traced.salt, traced.layout)
-    scheduler.add(request)
-    samples = list(map(cache(Sample), reply.tolist()))  # a trace's tokens come in long runs of one id
-    # The whole reply but its last token comes at once, and is then run as one chunk.
-    for part in (samples[:-1], samples[-1:]):
-        if part:
-            scheduler.schedule()
-            scheduler.commit(StepResult([ChunkResult(part)]))
-    assert request.match is not None
-    return request.match
+def _clock(trace: list[TraceRequest]) -> list[float] | None:
+    """Each request's seconds since the first. One without a timestamp comes with the one before."""
+    first = next((request.seconds for request in trace if request.seconds is not None), None)
+    if first is None:
+        return None
+    return [
+        seconds - first for seconds in accumulate((each.seconds or 0 for each in trace), max, initial=first)
+    ][1:]

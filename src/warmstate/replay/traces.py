@@ -5,22 +5,24 @@ ones did.
 import json
 import re
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from warmstate.cache import PromptLayout
+from warmstate.cache import Ending, PromptLayout, Signs
 from warmstate.cache.tokens import Ids, as_ids
 from warmstate.chat.messages import Conversation, Json
 from warmstate.chat.saved_requests import SavedRequest, read_request, read_saved
+from warmstate.chat.signs import read_cache_key, signs_of
 from warmstate.errors import RequestError, WarmstateError
 
 MOONCAKE_BLOCK_TOKENS = 512
 DEFAULT_REPLY_TOKENS = 256
 MAX_TOKENS = 1 << 26
+ENDINGS = {ending.name.lower(): ending for ending in Ending}
 
 Render = Callable[[Conversation | str], tuple[Ids, PromptLayout]]
 
@@ -32,16 +34,21 @@ class TraceRequest:
     input_length: int
     layout: PromptLayout
     salt: str = ""
+    ending: Ending = Ending.ANSWER
+    seconds: float | None = None  # by the trace's own clock
 
     def tokens(self) -> Ids:
         return np.repeat(self.ids, self.lengths)
 
 
 class TraceReader:
-    def __init__(self, render: Render | None = None, cut_partial_block: bool = False) -> None:
+    def __init__(
+        self, render: Render | None = None, cut_partial_block: bool = False, sort_tools: bool = False
+    ) -> None:
         """Without `render`, chat requests are split into words, which only approximates a tokenizer."""
         self.approximated = False
         self._render, self._cut = render or self._words, cut_partial_block
+        self._sorts_tools = sort_tools
         self._numbers: dict[Hashable, int] = {}
         self._unique = count(-1, -1)
 
@@ -49,7 +56,7 @@ class TraceReader:
         requests = []
         for where, record in islice(read_saved(path), limit):
             try:
-                requests.append(self._request(record))
+                requests.append(replace(self._request(record), seconds=_seconds(record)))
             except RequestError as error:
                 raise WarmstateError(f"{where}: {error}") from error
         if not requests:
@@ -111,7 +118,13 @@ class TraceReader:
         system_end = _whole(record, "system_end", 0, 0) // size * size
         next_turn = min(_whole(record, "next_turn", 0, length), length - 1) // size * size
         layout = PromptLayout(starts, system_end, next_turn)
-        return _without_empty_runs([*ids, next(self._unique)], [*[size] * len(ids), rest], length, layout)
+        request = _without_empty_runs([*ids, next(self._unique)], [*[size] * len(ids), rest], length, layout)
+        if "ending" not in record:  # earlier releases recorded no signs
+            return request
+        if record["ending"] not in list(ENDINGS):
+            raise RequestError(f"ending must be one of {', '.join(ENDINGS)}, not {record['ending']!r}")
+        signs = Signs(bool(record.get("tools")), bool(record.get("system")), str(record.get("key") or ""))
+        return replace(request, layout=replace(layout, signs=signs), ending=ENDINGS[record["ending"]])
 
     def _saved(self, request: SavedRequest) -> TraceRequest:
         record, given = request.body, request.input
@@ -122,6 +135,8 @@ class TraceReader:
                 raise RequestError("prompt must be a string, or a list of token ids")
             tokens, layout = as_ids(given), PromptLayout()
         else:
+            if self._sorts_tools and isinstance(given, Conversation):
+                given = given.with_sorted_tools()
             tokens, layout = self._render(given)
         if not len(tokens):
             raise RequestError("the prompt is empty")
@@ -133,6 +148,7 @@ class TraceReader:
             as_ids(np.append(tokens, next(self._unique))),
             as_ids(np.append(np.ones(len(tokens)), reply)),
         )
+        layout = replace(layout, signs=signs_of(given, read_cache_key(record)))
         return TraceRequest(ids, lengths, len(tokens), layout, str(record.get("cache_salt") or ""))
 
     def _words(self, conversation: Conversation | str) -> tuple[Ids, PromptLayout]:
@@ -151,6 +167,13 @@ class TraceReader:
     def _number(self, keys: Iterable[Hashable]) -> list[int]:
         numbers = self._numbers
         return [numbers.setdefault(key, len(numbers)) for key in keys]
+
+
+def _seconds(record: Any) -> float | None:
+    milliseconds = record.get("timestamp") if isinstance(record, dict) else None
+    if isinstance(milliseconds, int | float) and 0 <= milliseconds < 2**63:
+        return milliseconds / 1000
+    return None
 
 
 def _split(text: str) -> list[str]:

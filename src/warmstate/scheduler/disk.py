@@ -1,6 +1,7 @@
 """Decides what goes to disk and what comes back. The worker moves the bytes."""
 
 import logging
+import math
 from collections import OrderedDict
 from dataclasses import dataclass, replace
 from itertools import count
@@ -35,7 +36,13 @@ class _Store:
 
 
 class DiskTier:
-    def __init__(self, cache: PrefixCache, index: DiskIndex, writable: bool = True) -> None:
+    def __init__(
+        self,
+        cache: PrefixCache,
+        index: DiskIndex,
+        writable: bool = True,
+        bytes_per_second: float = WRITE_BYTES_PER_SECOND,
+    ) -> None:
         self.index = index
         self.writable = writable
         self.flushing = False  # write what is queued without delay
@@ -45,7 +52,8 @@ class DiskTier:
         self._queued: OrderedDict[Checkpoint, float] = OrderedDict()  # with the time when each is due
         self._ids = count()
         self._now = 0.0
-        self._credit_bytes = float(WRITE_BURST_BYTES)
+        self._bytes_per_second = bytes_per_second
+        self._paid_until = -math.inf  # the time by which the rate allows all that has been written
         self._read_bytes, self._read_seconds = (
             MIN_TIMED_BYTES,
             MIN_TIMED_BYTES / ASSUMED_READ_BYTES_PER_SECOND,
@@ -59,8 +67,6 @@ class DiskTier:
         return bool(self.storing or self.loading or self._queued)
 
     def set_time(self, now: float) -> None:
-        earned = max(0.0, now - self._now) * WRITE_BYTES_PER_SECOND
-        self._credit_bytes = min(WRITE_BURST_BYTES, self._credit_bytes + earned)
         self._now = now
 
     def record_step(self, tokens: int, seconds: float) -> None:
@@ -87,13 +93,17 @@ class DiskTier:
         self.loading[transfer.id] = (request, files)
         request.loading = True
 
+    def next_write_time(self) -> float | None:
+        if not self._queued:
+            return None
+        if self.flushing:
+            return self._now
+        may_be_evicted = self._cache.allocator.used_bytes > CROWDED_SHARE * self._cache.spec.budget_bytes
+        return max(self._paid_until, self._now if may_be_evicted else next(iter(self._queued.values())))
+
     def start_store(self, plan: StepPlan) -> None:
-        while self._queued and not self.storing:
-            checkpoint, due = next(iter(self._queued.items()))
-            may_be_evicted = self._cache.allocator.used_bytes > CROWDED_SHARE * self._cache.spec.budget_bytes
-            if not self.flushing and ((due > self._now and not may_be_evicted) or self._credit_bytes < 0):
-                return
-            del self._queued[checkpoint]
+        while not self.storing and (due := self.next_write_time()) is not None and due <= self._now:
+            checkpoint, _ = self._queued.popitem(last=False)
             if checkpoint.valid:
                 self._store(checkpoint, plan)
 
@@ -115,11 +125,12 @@ class DiskTier:
         self._read_bytes += sum(map(self._file_bytes, files))
         self._read_seconds += result.seconds
         length = files[-1].length
+        loaded = length - lease.computed
         self._cache.adopt(lease, length)
         if request.match and not request.generated:
             matched, seen = max(length, request.match.matched), max(length, request.match.seen)
             request.match = replace(request.match, restored=length, matched=matched, seen=seen)
-            request.from_disk = True
+            request.loaded_tokens = loaded
         return request
 
     def _enqueue(self, checkpoint: Checkpoint) -> None:
@@ -150,7 +161,10 @@ class DiskTier:
         files = [name for name in chain if name not in self.index]
         for name in files:
             self.index.add(name, self._file_bytes(name))
-            self._credit_bytes -= self._file_bytes(name)
+        saved_up = self._now - WRITE_BURST_BYTES / self._bytes_per_second
+        self._paid_until = (
+            max(self._paid_until, saved_up) + sum(map(self._file_bytes, files)) / self._bytes_per_second
+        )
         delete = self._damaged + [name.path for name in self.index.shrink(spare=chain[-1])]
         self._damaged = []
         self._cache.hold(checkpoint)

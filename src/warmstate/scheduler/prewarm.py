@@ -26,10 +26,11 @@ class PrewarmQueue:
         """A later prompt that starts with the first `conversation_length` tokens makes it moot."""
         self._conversation_lengths[request] = conversation_length
         if len(self) > MAX_QUEUED:
-            self.discard(next(iter(self)))
+            self.discard(max(self, key=lambda request: request.prewarm_kind))
 
-    def newest(self) -> Request:
-        return next(reversed(self._conversation_lengths))
+    def most_wanted(self) -> Request:
+        """The newest, but every conversation's likeliest turn before any second likeliest."""
+        return min(reversed(self._conversation_lengths), key=lambda request: request.prewarm_kind)
 
     def discard(self, request: Request) -> None:
         self._conversation_lengths.pop(request, None)

@@ -6,7 +6,7 @@ Once it has been added, only the scheduler changes it.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from warmstate.cache import Lease, Match, PromptLayout
+from warmstate.cache import Kind, Lease, Match, PromptLayout
 from warmstate.cache.tokens import TokenList
 from warmstate.images.placed import NO_IMAGES, PromptImages
 from warmstate.plan import Mask
@@ -24,6 +24,7 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     allowed: Mask | None = None  # the next token's grammar mask
     prewarm: bool = False
+    prewarm_kind: Kind = Kind.PREWARM
     scores: Scores | None = None  # to be filled, for each token of the prompt
     forced: Sequence[int] = ()  # the next tokens, where a grammar leaves no other text
     images: PromptImages = NO_IMAGES
@@ -31,12 +32,13 @@ class Request:
     prompt_length: int = field(init=False)
     arrival: int = 0  # in tokens that the scheduler had computed by then
     lease: Lease | None = None
+    last_lease: Lease | None = None  # how a reply ended is known only after it has been released
     leader: "tuple[Request, int] | None" = None  # who computes a shared prefix for it, and up to where
     loading: bool = False
     paused: bool = False  # its client is not reading
     suspect: bool = False  # it was in a step that failed, so its next chunks run alone
     match: Match | None = None  # what the prompt got from the cache
-    from_disk: bool = False
+    loaded_tokens: int = 0  # of those, from disk
     computed_tokens: int = 0
     scored: int = 1  # so many of `scores` are known; the first token has none
     drafts: tuple[int, ...] = ()  # that have run, and that no sample has been compared with yet
@@ -52,6 +54,10 @@ class Request:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def from_disk(self) -> bool:
+        return self.loaded_tokens > 0
 
     @property
     def needs_scores(self) -> bool:

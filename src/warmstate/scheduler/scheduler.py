@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warmstate.cache import Lease, PrefixCache
+from warmstate.cache import Ending, Lease, PrefixCache
 from warmstate.cache.scores import cached_scores, keep_scores
 from warmstate.drafts.drafter import Drafter
 from warmstate.plan import ChunkResult, Mask, Sample, StepPlan, StepResult
@@ -74,11 +74,12 @@ class Scheduler:
 
     def take_over(self, request: Request) -> None:
         """From a scheduler whose worker is gone. The request goes on from its tokens."""
-        request.lease = None
+        request.lease = request.last_lease = None
         request.leader = None
         request.loading = False
         if not request.generated:
             request.match = None
+            request.loaded_tokens = 0
         self.add(request)
 
     def constrain(self, request: Request, allowed: Mask | None, forced: Sequence[int] = ()) -> None:
@@ -103,6 +104,10 @@ class Scheduler:
             request.finish_reason = reason
             request.error = error
             self._settle(request)
+
+    def record_ending(self, request: Request, ending: Ending) -> None:
+        if request.last_lease:
+            self.cache.record_ending(request.last_lease, ending)
 
     def schedule(self, now: float = 0.0) -> StepPlan:
         plan = self._plan = StepPlan()
@@ -206,6 +211,7 @@ class Scheduler:
             self._short_of_memory = request.lease is None
             if request.lease is None:
                 return  # nobody overtakes it, or a large request might never fit
+            request.last_lease = request.lease
             self.waiting.requests.remove(request)
             self.running.append(request)
             request.match = request.match or request.lease.match
@@ -369,11 +375,17 @@ class Scheduler:
 
     def _prewarm(self, plan: StepPlan) -> None:
         while self._prewarming is None and self.prewarms:
-            request = self.prewarms.newest()
+            request = self.prewarms.most_wanted()
             # A prompt's last token is never restored, so one more stands for the rest of the next turn.
             restored = self.cache.peek(np.append(request.tokens.ids, 0), request.salt).restored
             if len(request.tokens) - restored >= prewarm.MIN_TOKENS + self.cache.spec.page_size - 1:
-                request.lease = self.cache.acquire(request.tokens, request.salt, request.layout, prewarm=True)
+                request.lease = self.cache.acquire(
+                    request.tokens,
+                    request.salt,
+                    request.layout,
+                    prewarm=True,
+                    prewarm_kind=request.prewarm_kind,
+                )
             if request.lease:
                 self._prewarming = request
             else:

@@ -11,10 +11,10 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from warmstate.cache import PromptLayout
-from warmstate.cache.tokens import Ids
+from warmstate.cache import Ending
 from warmstate.chat.messages import Json
 from warmstate.engine.frontend import Frontend
+from warmstate.engine.jobs import Job
 from warmstate.engine.reply import Reply
 from warmstate.engine.results import Completion
 from warmstate.errors import RequestError, WarmstateError
@@ -45,9 +45,7 @@ class ServerOptions:
     model_name: str
     api_keys: Sequence[str] = ()
     image_placeholders: bool = False
-    record: Callable[[str, Ids, PromptLayout, Sequence[int]], None] | None = (
-        None  # salt, prompt, its layout, reply
-    )
+    record: Callable[[Job, Sequence[int], Ending], None] | None = None  # with the reply's tokens
 
 
 class Routes:
@@ -88,8 +86,7 @@ class Routes:
         if adapter.choices == 1:
             self._background.offer("a prewarm", partial(self._frontend.prewarm, reply, completion))
         if self._options.record:
-            job = reply.job
-            record = partial(self._options.record, job.salt, job.tokens, job.layout, completion.tokens)
+            record = partial(self._options.record, reply.job, completion.tokens, reply.ending)
             self._background.submit("recording a request", record)
 
     def _context(self, request: Request) -> Context:

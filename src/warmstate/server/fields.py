@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar, get_type_hints
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from warmstate.chat.messages import Json, keep_seconds
+from warmstate.chat.signs import read_cache_key
 from warmstate.errors import RequestError
 from warmstate.sampling import Sampling
 
@@ -81,6 +82,7 @@ class SharedFields(SettingFields):
         settings: Json = validate(SamplingFields, body).model_dump(exclude_none=True)
         settings |= self.model_dump(include=set(SettingFields.model_fields), exclude_none=True)
         settings.setdefault("repetition_penalty", self.repeat_penalty)
+        settings["prompt_cache_key"] = read_cache_key(body)
         settings["max_tokens"] = self.token_limit()
         settings["seed"] = None if self.seed == UNSET else self.seed
         settings["stop"] = self.stop_sequences or self.stop
