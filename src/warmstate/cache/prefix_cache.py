@@ -21,7 +21,7 @@ from warmstate.cache.reuse import ReuseModel
 from warmstate.cache.signs import Ending
 from warmstate.cache.tokens import Ids, PrefixHasher, TokenList, as_ids
 from warmstate.cache.tree import Checkpoint, RadixTree
-from warmstate.cache.value import POLICIES
+from warmstate.cache.value import POLICIES, IsStored
 from warmstate.plan import NO_SLOT, Span
 
 MIN_BRANCH_TOKENS = 8  # a branch point nearer than this to a checkpoint gets none of its own
@@ -53,9 +53,9 @@ class PrefixCache:
         self._placement = placement or DefaultPlacement()
         ghost_bytes = int(np.clip(GHOST_SHARE * spec.budget_bytes, *GHOST_BYTES_RANGE))
         self.tree = RadixTree(spec.page_size, ghost_bytes, on_forget=self.reuse.retire)
-        self.evictor = Evictor(
-            self.allocator, self.tree, self.table, POLICIES[policy](spec, self.reuse), self.counts
-        )
+        self.is_stored: IsStored = lambda key: False  # a disk tier answers this
+        valuer = POLICIES[policy](spec, self.reuse, lambda key: self.is_stored(key))
+        self.evictor = Evictor(self.allocator, self.tree, self.table, valuer, self.counts)
         self.promoter = Promoter(
             self.allocator, self.tree, self.table, self.evictor, self.reuse, self._placement, self.counts
         )

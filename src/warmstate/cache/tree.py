@@ -46,6 +46,7 @@ class Node:
     keep_ref: int = 0  # the same count for client hints
     checkpoint: Checkpoint | None = None
     mark: Mark | None = None
+    stored: PrefixKey | None = None  # the key under which a lower tier took its checkpoint
     prewarmed: bool = False  # computed ahead of time, and not used yet
     scores: Scores | None = None  # see scores.py
 

@@ -1,29 +1,22 @@
 """Decides what goes to disk and what comes back. The worker moves the bytes."""
 
 import logging
-import math
-from collections import OrderedDict
 from dataclasses import dataclass, replace
 from itertools import count
 
-from warmstate.cache import Kind, PrefixCache
+from warmstate.cache import PrefixCache
+from warmstate.cache.tokens import PrefixKey
 from warmstate.cache.tree import Checkpoint
 from warmstate.plan import Piece, StepPlan, Transfer, TransferResult
 from warmstate.scheduler.request import Request
+from warmstate.scheduler.retention import Retention
+from warmstate.scheduler.writes import MIN_GAIN_TOKENS, WriteQueue
 from warmstate.storage.index import DIRECTORIES_BYTES, DiskIndex
 from warmstate.storage.names import HEADER_BYTES, FileName, charged_bytes, parse_name
 
 log = logging.getLogger("warmstate")
 
-STORED_KINDS = (Kind.TURN, Kind.PREWARM, Kind.SYSTEM, Kind.BRANCH, Kind.REPLY, Kind.RESUME)
-SHARED_KINDS = (Kind.SYSTEM, Kind.BRANCH)
-SETTLE_SECONDS = 0.5  # lets a quick next turn supersede an entry before it is written
-CROWDED_SHARE = 0.25  # of the budget; above it, entries are written without that delay
-MIN_GAIN_TOKENS = 16  # over the deepest stored prefix
-MIN_SUPERSEDED_GAIN_TOKENS = 1024
-MAX_QUEUED = 256
-WRITE_BYTES_PER_SECOND = 100 << 20
-WRITE_BURST_BYTES = 1 << 30
+WRITE_BYTES_PER_SECOND = 2 << 30
 ASSUMED_READ_BYTES_PER_SECOND = 500e6  # until loads have been timed
 MIN_TIMED_BYTES = 64 << 20
 
@@ -49,11 +42,10 @@ class DiskTier:
         self.storing: _Store | None = None
         self.loading: dict[int, tuple[Request, list[FileName]]] = {}
         self._cache = cache
-        self._queued: OrderedDict[Checkpoint, float] = OrderedDict()  # with the time when each is due
+        self._queue = WriteQueue(cache, bytes_per_second)
+        self._retention = Retention(cache, index)
         self._ids = count()
         self._now = 0.0
-        self._bytes_per_second = bytes_per_second
-        self._paid_until = -math.inf  # the time by which the rate allows all that has been written
         self._read_bytes, self._read_seconds = (
             MIN_TIMED_BYTES,
             MIN_TIMED_BYTES / ASSUMED_READ_BYTES_PER_SECOND,
@@ -61,10 +53,11 @@ class DiskTier:
         self._seconds_per_token: float | None = None
         self._damaged: list[str] = []
         cache.promoter.on_save = self._enqueue
+        cache.is_stored = self._is_stored
 
     @property
     def busy(self) -> bool:
-        return bool(self.storing or self.loading or self._queued)
+        return bool(self.storing or self.loading or self._queue)
 
     def set_time(self, now: float) -> None:
         self._now = now
@@ -78,14 +71,16 @@ class DiskTier:
         lease = request.lease
         assert lease is not None
         chain = self.index.deepest(request.salt, lease.tokens.ids[:-1], self._cache.spec.page_size)
-        gain = chain[-1].length - lease.computed if chain else 0
+        if not chain:
+            return
+        self.index.ends.move_to_end(chain[-1])  # it is in use, even if memory has it too
+        gain = chain[-1].length - lease.computed
         if gain < MIN_GAIN_TOKENS or (self.storing and not set(chain).isdisjoint(self.storing.files)):
             return
         files = [name for name in chain if name.length > lease.computed]
         read_seconds = sum(map(self._file_bytes, files)) * self._read_seconds / self._read_bytes
         if self._seconds_per_token is not None and read_seconds > gain * self._seconds_per_token:
             return
-        self.index.ends.move_to_end(chain[-1])
         transfer = Transfer(
             next(self._ids), self._pieces(files), lease.pages, lease.slot, skip=lease.computed
         )
@@ -94,17 +89,13 @@ class DiskTier:
         request.loading = True
 
     def next_write_time(self) -> float | None:
-        if not self._queued:
+        if not self._queue:
             return None
-        if self.flushing:
-            return self._now
-        may_be_evicted = self._cache.allocator.used_bytes > CROWDED_SHARE * self._cache.spec.budget_bytes
-        return max(self._paid_until, self._now if may_be_evicted else next(iter(self._queued.values())))
+        return self._now if self.flushing else self._queue.next_time()
 
     def start_store(self, plan: StepPlan) -> None:
         while not self.storing and (due := self.next_write_time()) is not None and due <= self._now:
-            checkpoint, _ = self._queued.popitem(last=False)
-            if checkpoint.valid:
+            if checkpoint := self._queue.take(self._now):
                 self._store(checkpoint, plan)
 
     def finish(self, result: TransferResult) -> Request | None:
@@ -120,6 +111,7 @@ class DiskTier:
             self._cache.counts["disk_errors"] += 1
             if name := parse_name(result.path or ""):
                 self.index.remove(name)
+                self._retention.forget(name)
                 self._damaged.append(name.path)
             return request
         self._read_bytes += sum(map(self._file_bytes, files))
@@ -134,38 +126,41 @@ class DiskTier:
         return request
 
     def _enqueue(self, checkpoint: Checkpoint) -> None:
-        mark = checkpoint.node.mark
-        if self.writable and mark and mark.kind in STORED_KINDS:
-            self._queued[checkpoint] = self._now + SETTLE_SECONDS
-            if len(self._queued) > MAX_QUEUED:
-                self._queued.popitem(last=False)
+        if self._is_stored(checkpoint.key):
+            self._note_stored(checkpoint)
+        if self.writable:
+            self._queue.add(checkpoint, self._now)
+
+    def _is_stored(self, key: PrefixKey) -> bool:
+        return self.index.end_name(key) in self.index
+
+    def _note_stored(self, checkpoint: Checkpoint) -> None:
+        checkpoint.node.stored = checkpoint.key
+        if mark := checkpoint.node.mark:
+            self._retention.watch(self.index.end_name(checkpoint.key), mark)
 
     def _store(self, checkpoint: Checkpoint, plan: StepPlan) -> None:
-        node, mark = checkpoint.node, checkpoint.node.mark
-        if mark is None or mark.kind not in STORED_KINDS:
-            return
+        node = checkpoint.node
+        assert node.mark is not None
         tokens = node.path_tokens()
         stored = self.index.deepest(node.salt, tokens, self._cache.spec.page_size)
-        superseded = mark.kind not in SHARED_KINDS and any(
-            later.valid and later.node.mark and later.node.mark.lineage.turn > mark.lineage.turn
-            for later in self._queued
-            if node in later.node.ancestry()
-        )
         gain = node.end - (stored[-1].length if stored else 0)
-        if gain < (MIN_SUPERSEDED_GAIN_TOKENS if superseded else MIN_GAIN_TOKENS):
+        if gain < self._queue.least_gain(node):
             return
         chain = self.index.names_for(node.salt, tokens, checkpoint.key)
-        needed = sum(charged_bytes(self._file_bytes(name)) for name in chain)
-        if needed + DIRECTORIES_BYTES > self.index.limit_bytes:
+        if self._charged_bytes(chain) + DIRECTORIES_BYTES > self.index.limit_bytes:
             return
         files = [name for name in chain if name not in self.index]
+        in_use = {loaded[-1] for _, loaded in self.loading.values()}
+        is_full = self.index.used_bytes + self._charged_bytes(files) > self.index.limit_bytes
+        is_mostly_new = 2 * gain > node.end
+        if is_full and is_mostly_new and not self._retention.admits(chain[-1], node.mark, in_use):
+            return
         for name in files:
             self.index.add(name, self._file_bytes(name))
-        saved_up = self._now - WRITE_BURST_BYTES / self._bytes_per_second
-        self._paid_until = (
-            max(self._paid_until, saved_up) + sum(map(self._file_bytes, files)) / self._bytes_per_second
-        )
-        delete = self._damaged + [name.path for name in self.index.shrink(spare=chain[-1])]
+        self._queue.charge(sum(map(self._file_bytes, files)), self._now)
+        self._note_stored(checkpoint)
+        delete = self._damaged + [name.path for name in self._retention.shrink(chain[-1], in_use)]
         self._damaged = []
         self._cache.hold(checkpoint)
         self.storing = _Store(next(self._ids), checkpoint, files)
@@ -181,9 +176,12 @@ class DiskTier:
         log.warning("cannot write to the cache folder (%s); writing is off until restart", result.error)
         self._cache.counts["disk_errors"] += 1
         self.writable = False
-        self._queued.clear()
+        self._queue.clear()
         for name in store.files:
             self.index.remove(name)
+
+    def _charged_bytes(self, files: list[FileName]) -> int:
+        return sum(charged_bytes(self._file_bytes(name)) for name in files)
 
     def _file_bytes(self, name: FileName) -> int:
         spec = self._cache.spec

@@ -89,7 +89,7 @@ class DiskIndex:
             victim = next((end for end in self.ends if end != spare), None)
             if victim is None:
                 return removed + self.sweep()
-            removed += self._remove_with_unused_parents(victim)
+            removed += self.remove_with_unused_parents(victim)
         return removed
 
     def sweep(self) -> list[FileName]:
@@ -98,13 +98,13 @@ class DiskIndex:
         """
         removed: list[FileName] = []
         for end in [end for end in self.ends if self.chain(end) is None]:
-            removed += self._remove_with_unused_parents(end)
+            removed += self.remove_with_unused_parents(end)
         for key, segment in list(self._segments.items()):
             if key not in self._users and segment in self:
-                removed += self._remove_with_unused_parents(segment)
+                removed += self.remove_with_unused_parents(segment)
         return removed
 
-    def _remove_with_unused_parents(self, name: FileName) -> list[FileName]:
+    def remove_with_unused_parents(self, name: FileName) -> list[FileName]:
         removed = [name]
         self.remove(name)
         while (parent := (name.fingerprint, name.parent)) not in self._users and parent in self._segments:
