@@ -7,7 +7,7 @@ from warmstate.images.sizing import LEAST_MAX_TOKENS
 from warmstate.sizes import parse_size
 
 CHOICES = {
-    "kv_dtype": ("bfloat16", "float32"),
+    "kv_dtype": ("bfloat16", "float32", "int8"),
     "quantize": (None, "int8", "int4"),
     "backend": ("cpu", "torch"),
     "images": ("auto", "placeholder", "reject"),
