@@ -49,9 +49,10 @@ def batch_of(start, stop, pages, drafts=0):
 class Stepper:
     """One sequence with `context` tokens behind it."""
 
-    def __init__(self, model, threads, quantize=None, context=16):
+    def __init__(self, model, threads, quantize=None, context=16, **options):
         self.context = context
-        self.worker = LocalWorker(WorkerSetup(model, find_model(model).path, threads, quantize=quantize))
+        setup = WorkerSetup(model, find_model(model).path, threads, quantize=quantize, **options)
+        self.worker = LocalWorker(setup)
         extents = (context + STEP_TOKENS) // EXTENT_TOKENS + 1
         self.worker.allocate(PoolSetup(1, EXTENT_TOKENS, extents, 1, self.worker.load().vocab_size))
         self.pages = np.arange(extents * EXTENT_TOKENS, dtype=np.int32)

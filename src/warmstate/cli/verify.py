@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 REQUEST = {"max_tokens": 10, "temperature": 0, "logprobs": 20, "ignore_eos": True}
 DRAFT_ERROR_RATE = 0.25
 TRANSFORMERS_TOLERANCE = 1e-3
-TORCH_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25}
+TORCH_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25, "int8": 0.25}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

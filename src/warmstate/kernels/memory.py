@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from warmstate.kernels.int8_kv import int8_row_bytes
 from warmstate.kernels.recent import RECENT_TOKEN_BYTES
 from warmstate.kernels.rotation import NO_ROTATION, Rotation
 
@@ -49,7 +50,8 @@ class StateLayout(NamedTuple):
     end: int
 
 
-def value_bytes(kv_dtype: str) -> int:
+def float_bytes(kv_dtype: str) -> int:
+    """Of a value that is kept as a float. With int8, windows and an indexer's keys stay in bfloat16."""
     return 4 if kv_dtype == "float32" else 2
 
 
@@ -78,7 +80,7 @@ class MemoryShape:
     def state_layout(self, kv_dtype: str) -> StateLayout:
         convolutions = 4 * self.state_layers * self.layer_state_floats
         windows = convolutions + 4 * self.convolution_layers * self.history_floats
-        recent_tokens = windows + self.window_layers * self.ring_values * value_bytes(kv_dtype)
+        recent_tokens = windows + self.window_layers * self.ring_values * float_bytes(kv_dtype)
         cache_lines = -(-self.recent_tokens * RECENT_TOKEN_BYTES // 64)
         return StateLayout(convolutions, windows, recent_tokens, recent_tokens + 64 * cache_lines)
 
@@ -101,5 +103,11 @@ class MemoryShape:
     def state_bytes(self, kv_dtype: str) -> int:
         return self.state_layout(kv_dtype).end
 
+    def kv_row_bytes(self, kv_dtype: str) -> int:
+        """Of one head's key, or its value."""
+        head_dim = self.attention.head_dim
+        return int8_row_bytes(head_dim) if kv_dtype == "int8" else head_dim * float_bytes(kv_dtype)
+
     def kv_bytes_per_token(self, kv_dtype: str) -> int:
-        return self.attention_layers * (self.attention.kv_values + self.index_values) * value_bytes(kv_dtype)
+        own = 2 * self.attention.kv_heads * self.kv_row_bytes(kv_dtype)
+        return self.attention_layers * (own + self.index_values * float_bytes(kv_dtype))

@@ -21,6 +21,8 @@ from warmstate.kernels.matrix import Floats
 from warmstate.kernels.memory import AttentionShape, IndexerShape, MemoryShape
 from warmstate.kernels.recent import RecentTokens
 
+KV_FORMATS = {1: "INT8", 2: "BF16", 4: "F32"}  # by a value's bytes
+
 
 class Kind(NamedTuple):
     """Of attention, with tasks and angles of its own."""
@@ -82,7 +84,6 @@ class Attending:
         self._program = program
         self._pools = pools
         self._cuts = cuts
-        self._variant = "F32" if pools.value_bytes == 4 else "BF16"
         self._kinds: dict[Kind, _Tables] = {}
         for kind, cut in cuts.kinds:
             shape = pools.shape.window if kind.slides else pools.shape.attention
@@ -119,23 +120,21 @@ class Attending:
         self._rotate_and_store(self._kind_of(q, slides=False), q, k, v, self._pools.kv_layer(layer))
 
     def attend(self, q: Buffer, layer: int, sinks: Floats | None, picks: Buffer) -> Buffer:
-        return self._attend(self._kind_of(q, slides=False), q, layer, sinks, picks, Window())
+        tables = self._kind_of(q, slides=False)
+        return self._attend(tables, q, self._pools.kv_layer(layer), sinks, picks, Window())
 
     def window_keys(self, k: Buffer, v: Buffer) -> Buffer:
-        tables, size = self._kind_of(k, slides=True), self._pools.value_bytes
-        keys = self._program.buffer(k.rows, tables.shape.kv_values * size // 4)
-        # Each row is laid out as an extent of one token would be.
-        rows = KvLayer(
-            keys.address, extent_bytes=4 * keys.stride, extent_tokens=1, page_size=1, value_bytes=size
-        )
-        self._rotate_and_store(tables, k._replace(width=0), k, v, rows)
+        tables = self._kind_of(k, slides=True)
+        keys = self._program.buffer(k.rows, tables.shape.kv_values * self._pools.float_bytes // 4)
+        self._rotate_and_store(tables, k._replace(width=0), k, v, self._as_layer(keys, tables.shape))
         return keys
 
     def attend_in_window(self, q: Buffer, keys: Buffer, layer: int, sinks: Floats | None) -> Buffer:
         tables, pools = self._kind_of(q, slides=True), self._pools
-        self._rotate_and_store(tables, q, NO_BUFFER, NO_BUFFER, pools.kv_layer(0))
+        kv = self._as_layer(keys, tables.shape)
+        self._rotate_and_store(tables, q, NO_BUFFER, NO_BUFFER, kv)
         window = Window(tables.shape.window, pools.ring_address(layer), pools.states.unit_bytes, keys)
-        return self._attend(tables, q, 0, sinks, NO_BUFFER, window)
+        return self._attend(tables, q, kv, sinks, NO_BUFFER, window)
 
     def pick_keys(self, q: Buffer, k: Buffer, norm: Floats, eps: float, layer: int) -> Buffer:
         program, shape = self._program, self._full.indexer
@@ -152,23 +151,33 @@ class Attending:
         with program.scope():
             scores = program.buffer(picks.rows, self._cuts.groups)
             scoring = indexer.ScoreGroupsArgs(index, q, scores, self._score_tasks.ctypes.data)
-            program.add(indexer.score_groups, self._cuts.score_tasks, scoring, self._variant)
+            program.add(indexer.score_groups, self._cuts.score_tasks, scoring, KV_FORMATS[keys.value_bytes])
             program.add(indexer.pick, row_tasks(picks.rows), indexer.PickArgs(index, scores, picks))
         return picks
 
     def _kind_of(self, x: Buffer, slides: bool) -> _Tables:
         return self._kinds[Kind(slides, only_outputs=x.rows < len(self._rows))]
 
+    def _as_layer(self, keys: Buffer, shape: AttentionShape) -> KvLayer:
+        """Each row of a window's keys is laid out as an extent of one token would be."""
+        return KvLayer(
+            address=keys.address,
+            extent_bytes=4 * keys.stride,
+            extent_tokens=1,
+            page_size=1,
+            value_bytes=self._pools.float_bytes,
+            row_bytes=shape.head_dim * self._pools.float_bytes,
+        )
+
     def _attend(
-        self, tables: _Tables, q: Buffer, layer: int, sinks: Floats | None, picks: Buffer, window: Window
+        self, tables: _Tables, q: Buffer, kv: KvLayer, sinks: Floats | None, picks: Buffer, window: Window
     ) -> Buffer:
         shape, tasks, _ = tables
         out = self._program.buffer(q.rows, q.width)
-        kv = self._pools.kv_layer(layer)
         args = AttendArgs(
             q, out, kv, shape.head_dim, shape.scale, tasks.address, address_of(sinks), picks, window
         )
-        tasks.add_stages(self._program, args, self._variant)
+        tasks.add_stages(self._program, args, KV_FORMATS[kv.value_bytes])
         return out
 
     def _rotate_and_store(self, tables: _Tables, q: Buffer, k: Buffer, v: Buffer, kv: KvLayer) -> None:
@@ -185,4 +194,4 @@ class Attending:
             pairs=angles.shape[2],
             kv_indices=(self._rows if shape.window else self._kv_indices).ctypes.data,
         )
-        self._program.add(rotate_and_store, row_tasks(q.rows), args)
+        self._program.add(rotate_and_store, row_tasks(q.rows), args, KV_FORMATS[kv.value_bytes])

@@ -109,7 +109,7 @@ class Recurrences:
 
     def add_slide(self, shape: AttentionShape, layer: int, keys: Buffer) -> None:
         states = self._layer_states(self._pools.ring_address(layer))
-        row_floats = shape.head_dim * self._pools.value_bytes // 4
+        row_floats = shape.head_dim * self._pools.float_bytes // 4
         args = SlideArgs(states, keys, self._starts.ctypes.data, shape.window, row_floats)
         self.program.add(slide, self._sequences * 2 * shape.kv_heads, args)
 

@@ -28,7 +28,7 @@ from warmstate.kernels.ops import (
     StreamMix,
 )
 from warmstate.kernels.recent import RecentTokens
-from warmstate.kernels.torch import attention, feed_forward, recurrence
+from warmstate.kernels.torch import attention, feed_forward, int8_rows, recurrence
 from warmstate.kernels.torch.batch import DeviceBatch
 from warmstate.kernels.torch.feed_forward import activate, gated, linear, run_mlp
 from warmstate.plan import NO_SLOT
@@ -48,6 +48,7 @@ class TorchBackend:
             raise ModelError(f"cannot use the device {device!r}: {first_line(error)}") from error
         torch.set_num_threads(threads)
         self._kv_name = kv_dtype
+        self._is_int8 = kv_dtype == "int8"
         self._kv_dtype = torch.float32 if kv_dtype == "float32" else torch.bfloat16
         self._dtype = torch.float32 if self._device.type == "cpu" else self._kv_dtype  # CPUs are slow in bf16
         self._prepare = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
@@ -100,9 +101,12 @@ class TorchBackend:
         layout = self._layout = shape.state_layout(self._kv_name)
         self._recent_tokens = np.zeros((slots, (layout.end - layout.recent_tokens) // 4), np.int32)
         try:
-            sizes = extents * extent_tokens, shape.attention_layers, heads.kv_heads, 2, heads.head_dim
-            self.kv = torch.empty(sizes, dtype=self._kv_dtype, device=self._device)
-            self.index = self.kv.new_empty(*sizes[:2], shape.index_values)
+            sizes = extents * extent_tokens, shape.attention_layers
+            rows = *sizes, heads.kv_heads, 2, shape.kv_row_bytes(self._kv_name)
+            self.kv = torch.empty(rows, dtype=torch.int8, device=self._device)
+            if not self._is_int8:
+                self.kv = self.kv.view(self._kv_dtype)
+            self.index = self.kv.new_empty(*sizes, shape.index_values, dtype=self._kv_dtype)
             # One more, which NO_SLOT names as an index: drafts leave their state there, and nobody reads it.
             self.states = torch.empty(slots + 1, layout.recent_tokens // 4, device=self._device)
         except RuntimeError as error:
@@ -164,14 +168,14 @@ class TorchBackend:
         """Device memory is resident from the start."""
 
     def read_kv(self, indices: NDArray[np.int64]) -> Bytes:
-        parts = [pool[torch.from_numpy(indices)].flatten(1) for pool in (self.kv, self.index)]
-        return torch.cat(parts, dim=1).view(torch.uint8).cpu().numpy()
+        parts = [pool[torch.from_numpy(indices)].flatten(1) for pool in self._pools_as_bytes()]
+        return torch.cat(parts, dim=1).cpu().numpy()
 
     def write_kv(self, indices: NDArray[np.int64], data: Bytes) -> None:
         if len(indices):
-            rows = torch.from_numpy(data).view(self._kv_dtype).to(self._device)
-            parts = rows.tensor_split([self.kv[0].numel()], dim=1)
-            for pool, part in zip((self.kv, self.index), parts, strict=True):
+            pools = self._pools_as_bytes()
+            parts = torch.from_numpy(data).to(self._device).split([pool[0].numel() for pool in pools], dim=1)
+            for pool, part in zip(pools, parts, strict=True):
                 pool[torch.from_numpy(indices)] = part.reshape(len(indices), *pool.shape[1:])
 
     def read_state(self, slot: int) -> Bytes:
@@ -282,15 +286,23 @@ class TorchBackend:
         out = torch.empty_like(q)
         if k is not None and v is not None:
             self.store_kv(k, v, layer)
-        q = attention.rotated_heads(q, shape, self._batch).to(self._dtype)
+        q = attention.rotated_heads(q, shape, self._batch)
+        if self._is_int8:
+            q = int8_rows.mix(q, is_key=False)
+        q = q.to(self._dtype)
         for group, mask in zip(groups, picks or [group.mask for group in groups], strict=True):
             kv = self.kv[group.keys, layer]
+            if self._is_int8:
+                kv = int8_rows.load(kv, self._dtype)
             group.rows.scatter(out, attention.attend(q[group.rows.indices], kv, mask, shape.scale, sinks))
         return out
 
     def store_kv(self, k: Tensor, v: Tensor, layer: int) -> None:
         kv = attention.keys_and_values(k, v, self._shape.attention, self._batch)
-        self.kv[self._batch.kv_indices, layer] = kv.to(self._kv_dtype)
+        if self._is_int8:
+            kv[:, :, 0] = int8_rows.mix(kv[:, :, 0], is_key=True)
+            kv = int8_rows.store(kv)
+        self.kv[self._batch.kv_indices, layer] = kv.to(self.kv.dtype)
 
     def pick_keys(self, q: Tensor, k: Tensor, norm: Tensor, eps: float, layer: int) -> list[Tensor]:
         return attention.pick_keys(q, k, norm, eps, self.index[:, layer], self._shape.attention, self._batch)
@@ -339,6 +351,9 @@ class TorchBackend:
 
         return self._with_journal(recur, x)
 
+    def _pools_as_bytes(self) -> list[Tensor]:
+        return [pool.view(torch.uint8) for pool in (self.kv, self.index) if pool.numel()]
+
     def _in_all_rows(self, x: Tensor) -> Tensor:
         """The output rows, with zeros between them."""
         return x.new_zeros(len(self._batch.tokens), x.shape[1]).index_copy_(0, self._batch.output_rows, x)
@@ -360,7 +375,8 @@ class TorchBackend:
     def _rings(self, layer: int) -> Tensor:
         shape = self._shape.window
         assert shape is not None
-        states = self._layer_states(self._layout.windows, self._shape.ring_values * self.kv.itemsize, layer)
+        ring_bytes = self._shape.ring_values * self._kv_dtype.itemsize
+        states = self._layer_states(self._layout.windows, ring_bytes, layer)
         return states.view(self._kv_dtype).view(-1, shape.window, shape.kv_heads, 2, shape.head_dim)
 
     def _with_journal(self, recur: Callable[..., T], *inputs: Tensor) -> T:

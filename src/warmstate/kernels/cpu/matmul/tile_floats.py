@@ -1,5 +1,6 @@
 """The register tiles for float weights."""
 
+from collections.abc import Callable
 from itertools import product
 
 from llvmlite import ir
@@ -34,7 +35,7 @@ from warmstate.kernels.cpu.runtime.simd import (
 from warmstate.kernels.cpu.weights.formats import BLOCK, FORMATS, PANEL
 
 
-def _add_products(b: Builder, sums: Sums, columns: list[Value], inputs: Value, k: int) -> None:
+def add_products(b: Builder, sums: Sums, columns: list[Value], inputs: Value, k: int) -> None:
     """Of each row's input `k`, counted from `inputs`."""
     for row, row_sums in enumerate(sums):
         value = broadcast(b, b.load(at(b, inputs, 64 * row + 4 * k, F32)), HOST.lanes)
@@ -42,36 +43,45 @@ def _add_products(b: Builder, sums: Sums, columns: list[Value], inputs: Value, k
             b.store(emit_fma(b, value, column, b.load(running)), running)
 
 
+def four_inputs(b: Builder, x: Value, first: Value, panels: int, wishes: Value | None) -> Value:
+    """Where the tile's inputs from `first` on are. It also prefetches their share of the wishes."""
+    piece_x = b.gep(x, [b.mul(b.udiv(first, I64(16)), I64(64 * FLOAT_ROWS))])
+    if wishes is not None:
+        prefetch_wishes(b, wishes, b.udiv(first, I64(4)), 4 * panels * PANEL // BLOCK)
+    return b.gep(piece_x, [b.mul(b.urem(first, I64(16)), I64(4))])
+
+
+def bfloat16_columns(b: Builder, block: Value, first: Value, panels: int) -> list[Value]:
+    """Of one input's weights, from that panel on."""
+    lanes = HOST.lanes
+    reals = ir.VectorType(F32, lanes)
+    words = ir.VectorType(I32, lanes)
+    start = at(b, block, b.mul(first, I64(2 * PANEL)), I16)
+    halves = [
+        b.load(at(b, start, lane, ir.VectorType(I16, lanes)), align=2)
+        for lane in range(0, panels * PANEL, lanes)
+    ]
+    return [b.bitcast(b.shl(b.zext(each, words), constant(words, 16)), reals) for each in halves]
+
+
 def emit_scattered_sums(
     b: Builder,
     addresses: Value,
-    offset: Value,
+    columns_at: Callable[[Value], list[Value]],
     panels: int,
     x: Value,
     depth: Value,
     rows: int,
     wishes: Value | None,
 ) -> Sums:
-    """For bfloat16 weights that are not packed: each input's lie at `offset` from an address of its own."""
-    lanes = HOST.lanes
-    reals = ir.VectorType(F32, lanes)
-    words = ir.VectorType(I32, lanes)
-    sums = new_sums(b, reals, rows, panels * PANEL // lanes)
+    """For weights that are not packed: each input's lie at an address of its own."""
+    sums = new_sums(b, ir.VectorType(F32, HOST.lanes), rows, panels * PANEL // HOST.lanes)
     with cgutils.for_range(b, b.udiv(depth, I64(4))) as loop:
         first = b.mul(loop.index, I64(4))
-        piece_x = b.gep(x, [b.mul(b.udiv(first, I64(16)), I64(64 * FLOAT_ROWS))])
-        inputs = b.gep(piece_x, [b.mul(b.urem(first, I64(16)), I64(4))])
-        if wishes is not None:
-            prefetch_wishes(b, wishes, loop.index, 4 * panels * PANEL // BLOCK)
+        inputs = four_inputs(b, x, first, panels, wishes)
         for k in range(4):
             address = b.load(at(b, addresses, b.add(first, I64(k)), I64))
-            start = b.inttoptr(b.add(address, offset), I16.as_pointer())
-            halves = [
-                b.load(at(b, start, lane, ir.VectorType(I16, lanes)), align=2)
-                for lane in range(0, panels * PANEL, lanes)
-            ]
-            columns = [b.bitcast(b.shl(b.zext(each, words), constant(words, 16)), reals) for each in halves]
-            _add_products(b, sums, columns, inputs, k)
+            add_products(b, sums, columns_at(address), inputs, k)
     return sums
 
 
@@ -131,7 +141,7 @@ def emit_float_sums(
             for first, k in product(range(0, len(columns), together), range(slice_inputs)):
                 some = slice(first, first + together)
                 loaded = [weights(start, codes, k, lane) for start, codes, lane in columns[some]]
-                _add_products(b, [each[some] for each in sums], loaded, inputs, k)
+                add_products(b, [each[some] for each in sums], loaded, inputs, k)
     if lead_bytes:  # the panel begins with a scale for each output
         leads = [slice_at(b, panel, I64(0), lead_bytes) for panel in panels]
         scales = [

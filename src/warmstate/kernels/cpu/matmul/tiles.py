@@ -13,7 +13,8 @@ from numba.extending import intrinsic
 
 from warmstate.kernels.cpu.matmul.byte_weights import stored_columns
 from warmstate.kernels.cpu.matmul.tile_bytes import emit_byte_sums
-from warmstate.kernels.cpu.matmul.tile_floats import emit_float_sums, emit_scattered_sums
+from warmstate.kernels.cpu.matmul.tile_floats import bfloat16_columns, emit_float_sums, emit_scattered_sums
+from warmstate.kernels.cpu.matmul.tile_int8_kv import emit_key_sums, int8_columns
 from warmstate.kernels.cpu.matmul.tile_parts import (
     Panel,
     Sums,
@@ -34,12 +35,13 @@ from warmstate.kernels.cpu.runtime.simd import (
 from warmstate.kernels.cpu.weights.formats import BLOCK, FORMATS, PANEL, WEAVE
 
 WISHING_ROWS = HOST.float_tiles[-2][0]
+SCATTERED = {"BF16_SCATTERED": bfloat16_columns, "INT8_SCATTERED": int8_columns}
 
 
 class Operands(NamedTuple):
     """For one block of weights and one tile of packed rows: out[r] = keep[r] * out[r] + weights(tile[r])."""
 
-    weights: int  # for BF16_SCATTERED, a list with an address for each input
+    weights: int  # for a scattered format, a list with an address for each input
     panel_bytes: int  # and then the block's offset from each
     tile: int
     rows: int
@@ -104,11 +106,17 @@ def _emit_sums(
     if weave == 1 and height <= WISHING_ROWS:
         earlier = b.udiv(b.mul(first, given.depth), I64(BLOCK // PANEL))
         wishes = b.gep(b.inttoptr(given.wishes, I64.as_pointer()), [earlier])
-    if name == "BF16_SCATTERED":
+    if name in SCATTERED:
+
+        def columns_at(address: Value) -> list[Value]:
+            block = b.inttoptr(b.add(address, given.panel_bytes), I8.as_pointer())
+            return SCATTERED[name](b, block, first, width)
+
         addresses = b.inttoptr(given.weights, I64.as_pointer())
-        offset = b.add(given.panel_bytes, b.mul(first, I64(2 * PANEL)))
-        return emit_scattered_sums(b, addresses, offset, width, tile, given.depth, height, wishes)
+        return emit_scattered_sums(b, addresses, columns_at, width, tile, given.depth, height, wishes)
     panels = tile_panels(b, given.weights, given.panel_bytes, first, width, weave)
+    if name == "INT8":
+        return emit_key_sums(b, panels, tile, given.depth, height, wishes)
     layout = FORMATS[name]
     if layout.quantised:
         streams = is_streaming(height, width, weave)

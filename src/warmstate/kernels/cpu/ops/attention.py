@@ -53,6 +53,7 @@ from warmstate.kernels.cpu.runtime.simd import (
 )
 from warmstate.kernels.cpu.runtime.struct_access import read
 from warmstate.kernels.cpu.weights.formats import BLOCK, PANEL
+from warmstate.kernels.int8_kv import STRIP_BYTES
 
 MAX_HEAD_DIM = 512
 MAX_QUERIES = 180 // FLOAT_ROWS * FLOAT_ROWS  # in one task: whole tiles
@@ -261,7 +262,7 @@ def _end(args: AttendArgs, work: AttentionTask, task: int, scratch: int) -> None
 def _locate_block(args: AttendArgs, work: AttentionTask, block: int, scratch: int) -> int:
     """Lists where its keys and values are, and returns the list."""
     addresses = scratch + ADDRESSES + 16 * KEYS * (block % 2)
-    row_bytes = args.head_dim * args.kv.value_bytes
+    row_bytes = args.kv.row_bytes
     stop = work.first_position + work.tokens
     window = args.window
     if window.size:
@@ -297,10 +298,10 @@ def _bring_block(args: AttendArgs, work: AttentionTask, block: int, queries: int
     Returns the list of its values' addresses if they are to be read where they lie, and otherwise 0.
     """
     is_fetched = 0 < queries % FLOAT_ROWS <= WISHING_ROWS
-    is_scattered = queries <= MAX_SHARED_QUERIES and args.kv.value_bytes == 2
+    is_scattered = queries <= MAX_SHARED_QUERIES and args.kv.value_bytes < 4
     here = scratch + ADDRESSES + 16 * KEYS * (block % 2)
     upcoming = _locate_block(args, work, block + 1, scratch)
-    row_bytes = args.head_dim * args.kv.value_bytes
+    row_bytes = args.kv.row_bytes
     if args.passes & SCORE:
         gather_keys(scratch + KEY_PANELS, here, row_bytes)
         list_wishes(scratch + KEY_WISHES, args.head_dim, upcoming, row_bytes)
@@ -316,6 +317,10 @@ def _bring_block(args: AttendArgs, work: AttentionTask, block: int, queries: int
 
 
 def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
+    is_int8 = key_format == "INT8"
+    scattered_format = "INT8_SCATTERED" if is_int8 else "BF16_SCATTERED"
+    strip_bytes = STRIP_BYTES if is_int8 else 2 * 64
+
     def kernel(args: AttendArgs, task: int, scratch: int) -> None:
         work = read(AttentionTask, args.tasks, task)
         if args.passes == MERGE:
@@ -347,7 +352,7 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                 if args.passes & SCORE:
                     scores = Operands(
                         weights=scratch + KEY_PANELS,
-                        panel_bytes=key_panel_bytes(head_dim * args.kv.value_bytes),
+                        panel_bytes=key_panel_bytes(args.kv.row_bytes),
                         tile=scratch + QUERIES + 4 * query * head_dim,
                         rows=rows,
                         depth=head_dim,
@@ -375,7 +380,7 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                     own_sums = scratch + SUMS + 4 * (query * SUM_STRIDE + i)
                     sums = Operands(
                         weights=scattered or scratch + VALUE_PANELS + i // 16 * VALUE_PANEL_BYTES,
-                        panel_bytes=2 * i if scattered else VALUE_PANEL_BYTES,
+                        panel_bytes=i // 64 * strip_bytes if scattered else VALUE_PANEL_BYTES,
                         tile=scratch + WEIGHTS,
                         rows=rows,
                         depth=KEYS,
@@ -387,7 +392,7 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                         end_panel=BLOCK // PANEL,
                     )
                     if scattered:
-                        multiply_block("BF16_SCATTERED", False, sums)
+                        multiply_block(scattered_format, False, sums)
                     else:
                         multiply_block("F32", False, sums)
         _end(args, work, task, scratch)

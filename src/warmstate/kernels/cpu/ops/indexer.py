@@ -73,7 +73,7 @@ def _key_of(index: Index, pages: int, token: int) -> int:
     keys = index.keys
     place = _pool_index(index, pages, token)
     extent = keys.address + place // keys.extent_tokens * keys.extent_bytes
-    return extent + place % keys.extent_tokens * index.head_dim * keys.value_bytes  # type: ignore[no-any-return]
+    return extent + place % keys.extent_tokens * keys.row_bytes  # type: ignore[no-any-return]
 
 
 class StoreIndexArgs(NamedTuple):
@@ -152,7 +152,7 @@ def score_groups(key_format: str) -> Callable[[ScoreGroupsArgs, int, int], None]
         last = read(Token, index.tokens, work.first_row + work.rows - 1)
         heads = args.q.width // index.head_dim
         queries = work.rows * heads
-        row_bytes = index.head_dim * index.keys.value_bytes
+        row_bytes = index.keys.row_bytes
         for query in range(queries):
             source = ahead(row_of(args.q, work.first_row + query // heads), query % heads * index.head_dim)
             pack_query(source, query, index.head_dim, 1.0, scratch)

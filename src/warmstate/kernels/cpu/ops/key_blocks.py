@@ -5,7 +5,7 @@ from typing import NamedTuple
 from llvmlite import ir
 from numba import types
 
-from warmstate.kernels.cpu.matmul.tile_parts import WISH_BYTES
+from warmstate.kernels.cpu.ops.int8_rows import load_int8
 from warmstate.kernels.cpu.runtime.host import HOST
 from warmstate.kernels.cpu.runtime.pools import KvLayer
 from warmstate.kernels.cpu.runtime.simd import (
@@ -112,7 +112,7 @@ def key_panel_bytes(row_bytes: int) -> int:
 def list_wishes(wishes: int, count: int, addresses: int, row_bytes: int) -> None:
     """`count` addresses, evenly through a block's keys or values, for a product to prefetch."""
     per_row = (count + KEYS - 1) // KEYS
-    step = max(WISH_BYTES, row_bytes // per_row)
+    step = row_bytes // per_row
     for key in range(KEYS):
         for piece in range(per_row):
             longs(wishes)[key * per_row + piece] = longs(addresses)[key] + piece * step
@@ -173,5 +173,10 @@ def gather_values(target: int, addresses: int, head_dim: int, value_bytes: int) 
     for key in range(KEYS):
         value = longs(addresses)[key]
         for i in range(0, head_dim, 16):
-            loaded = load_bfloat16(value + 2 * i) if value_bytes == 2 else load(floats(value), i)
+            if value_bytes == 1:
+                loaded = load_int8(value, i)
+            elif value_bytes == 2:
+                loaded = load_bfloat16(value + 2 * i)
+            else:
+                loaded = load(floats(value), i)
             store(floats(target + i // 16 * VALUE_PANEL_BYTES), 16 * key, loaded)

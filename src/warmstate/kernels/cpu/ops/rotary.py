@@ -1,7 +1,9 @@
 """Rotates a step's queries and keys, and stores its keys and values in the pool."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+from warmstate.kernels.cpu.ops.int8_rows import mix, store_int8_row
 from warmstate.kernels.cpu.ops.rowwise import task_rows
 from warmstate.kernels.cpu.runtime.pools import KvLayer
 from warmstate.kernels.cpu.runtime.program import Buffer, row_of
@@ -50,22 +52,34 @@ class RotateAndStoreArgs(NamedTuple):
     kv_indices: int  # each row's token in the pool
 
 
-def rotate_and_store(args: RotateAndStoreArgs, task: int, scratch: int) -> None:
-    kv = args.kv
-    head_dim = args.head_dim
-    row_bytes = head_dim * kv.value_bytes
-    key_to_value = kv.extent_tokens * row_bytes
-    for row in task_rows(task, args.q.rows):
-        angles = floats(args.angles + 8 * row * args.pairs)
-        for head in range(args.heads):
-            rotate(ahead(row_of(args.q, row), head * head_dim), angles, args.pairs)
-        index = longs(args.kv_indices)[row]
-        extent = kv.address + index // kv.extent_tokens * kv.extent_bytes
-        first_key = extent + index % kv.extent_tokens * row_bytes
-        for head in range(args.kv_heads):
-            key = ahead(row_of(args.k, row), head * head_dim)
-            value = ahead(row_of(args.v, row), head * head_dim)
-            target = first_key + 2 * head * key_to_value
-            rotate(key, angles, args.pairs)
-            store_head(key, target, head_dim, kv.value_bytes)
-            store_head(value, target + key_to_value, head_dim, kv.value_bytes)
+def rotate_and_store(kv_format: str) -> Callable[[RotateAndStoreArgs, int, int], None]:
+    is_int8 = kv_format == "INT8"
+
+    def kernel(args: RotateAndStoreArgs, task: int, scratch: int) -> None:
+        kv = args.kv
+        head_dim = args.head_dim
+        key_to_value = kv.extent_tokens * kv.row_bytes
+        for row in task_rows(task, args.q.rows):
+            angles = floats(args.angles + 8 * row * args.pairs)
+            for head in range(args.heads):
+                query = ahead(row_of(args.q, row), head * head_dim)
+                rotate(query, angles, args.pairs)
+                if is_int8:
+                    mix(query, head_dim, False)
+            index = longs(args.kv_indices)[row]
+            extent = kv.address + index // kv.extent_tokens * kv.extent_bytes
+            first_key = extent + index % kv.extent_tokens * kv.row_bytes
+            for head in range(args.kv_heads):
+                key = ahead(row_of(args.k, row), head * head_dim)
+                value = ahead(row_of(args.v, row), head * head_dim)
+                target = first_key + 2 * head * key_to_value
+                rotate(key, angles, args.pairs)
+                if is_int8:
+                    mix(key, head_dim, True)
+                    store_int8_row(key, target, head_dim)
+                    store_int8_row(value, target + key_to_value, head_dim)
+                else:
+                    store_head(key, target, head_dim, kv.value_bytes)
+                    store_head(value, target + key_to_value, head_dim, kv.value_bytes)
+
+    return kernel

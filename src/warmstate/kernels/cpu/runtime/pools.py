@@ -1,6 +1,6 @@
 """The memory behind KV pages and state slots.
 
-An extent of KV is [layer][kv head][K, V][token][head_dim], and then an indexer's [layer][token][head_dim].
+An extent of KV is [layer][kv head][K, V][token][row], and then an indexer's [layer][token][row].
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from warmstate.kernels.cpu.runtime.region import HUGE_PAGE_BYTES, Region, round_up
 from warmstate.kernels.matrix import Bytes
-from warmstate.kernels.memory import MemoryShape, value_bytes
+from warmstate.kernels.memory import MemoryShape, float_bytes
 
 MAX_SLOT_PADDING = 1.05
 
@@ -22,7 +22,8 @@ class KvLayer(NamedTuple):
     extent_bytes: int
     extent_tokens: int
     page_size: int
-    value_bytes: int
+    value_bytes: int  # 1 for int8, whose rows also hold scales
+    row_bytes: int
 
 
 def slot_bytes(shape: MemoryShape, kv_dtype: str) -> int:
@@ -37,7 +38,9 @@ class Pools:
         self, shape: MemoryShape, kv_dtype: str, page_size: int, extent_tokens: int, extents: int, slots: int
     ) -> None:
         self.shape = shape
-        self.value_bytes = value_bytes(kv_dtype)
+        self.float_bytes = float_bytes(kv_dtype)
+        self._value_bytes = 1 if kv_dtype == "int8" else self.float_bytes
+        self._row_bytes = shape.kv_row_bytes(kv_dtype)
         self._page_size = page_size
         self._extent_tokens = extent_tokens
         self._layout = shape.state_layout(kv_dtype)
@@ -45,11 +48,11 @@ class Pools:
         size = slot_bytes(shape, kv_dtype)
         self.states = Region(slots, size, huge_pages=size % HUGE_PAGE_BYTES == 0)
         layers = shape.attention_layers
-        self._layer_bytes = extent_tokens * shape.attention.kv_values * self.value_bytes
+        self._layer_bytes = extent_tokens * 2 * shape.attention.kv_heads * self._row_bytes
         own, indexed = np.split(self.kv.units, [layers * self._layer_bytes], axis=1)
-        self.kv_rows = own.reshape(extents, -1, extent_tokens, shape.attention.head_dim * self.value_bytes)
+        self.kv_rows = own.reshape(extents, -1, extent_tokens, self._row_bytes)
         self.index_rows = indexed.reshape(
-            extents, layers, extent_tokens, shape.index_values * self.value_bytes
+            extents, layers, extent_tokens, shape.index_values * self.float_bytes
         )
 
     def kv_layer(self, layer: int) -> KvLayer:
@@ -58,11 +61,15 @@ class Pools:
             extent_bytes=self.kv.unit_bytes,
             extent_tokens=self._extent_tokens,
             page_size=self._page_size,
-            value_bytes=self.value_bytes,
+            value_bytes=self._value_bytes,
+            row_bytes=self._row_bytes,
         )
 
     def index_layer(self, layer: int) -> KvLayer:
-        return self.kv_layer(0)._replace(address=self.index_rows[0, layer].ctypes.data)
+        rows = self.index_rows[0, layer]
+        return self.kv_layer(0)._replace(
+            address=rows.ctypes.data, value_bytes=self.float_bytes, row_bytes=rows.shape[1]
+        )
 
     def state_address(self, layer: int) -> int:
         """In the first slot, as are the next two."""
@@ -72,7 +79,7 @@ class Pools:
         return self.states.address + self._layout.convolutions + 4 * layer * self.shape.history_floats
 
     def ring_address(self, layer: int) -> int:
-        return self.states.address + self._layout.windows + layer * self.shape.ring_values * self.value_bytes
+        return self.states.address + self._layout.windows + layer * self.shape.ring_values * self.float_bytes
 
     def recent_tokens(self, slot: int) -> NDArray[np.int32]:
         return self.state(slot)[self._layout.recent_tokens :].view(np.int32)

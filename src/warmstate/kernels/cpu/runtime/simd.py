@@ -134,13 +134,21 @@ def load_bfloat16(b: Builder, address: Value) -> Value:
     return b.bitcast(b.shl(b.zext(halves, INTS), constant(INTS, 16)), FLOATS)
 
 
-@primitive(types.void, INT, VEC)
-def store_bfloat16(b: Builder, address: Value, value: Value) -> None:
+def _bfloat16_bits(b: Builder, value: Value) -> Value:
     """Rounds to nearest, ties to even."""
     bits = b.bitcast(value, INTS)
     odd = b.and_(b.lshr(bits, constant(INTS, 16)), constant(INTS, 1))
-    rounded = b.lshr(b.add(b.add(bits, constant(INTS, 0x7FFF)), odd), constant(INTS, 16))
-    b.store(b.trunc(rounded, SHORTS), b.inttoptr(address, SHORTS.as_pointer()), align=2)
+    return b.lshr(b.add(b.add(bits, constant(INTS, 0x7FFF)), odd), constant(INTS, 16))
+
+
+@primitive(VEC, VEC)
+def round_to_bfloat16(b: Builder, value: Value) -> Value:
+    return b.bitcast(b.shl(_bfloat16_bits(b, value), constant(INTS, 16)), FLOATS)
+
+
+@primitive(types.void, INT, VEC)
+def store_bfloat16(b: Builder, address: Value, value: Value) -> None:
+    b.store(b.trunc(_bfloat16_bits(b, value), SHORTS), b.inttoptr(address, SHORTS.as_pointer()), align=2)
 
 
 @primitive(types.void, INT, VEC)

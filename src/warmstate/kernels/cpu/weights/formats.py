@@ -105,6 +105,8 @@ FORMATS = {
     "BF12": Format(12, slice_inputs=8, lead_bytes=4 * PANEL),
     "BF12_WIDE": Format(16, slice_inputs=8, lead_bytes=4 * PANEL),  # only ever in scratch memory
     "BF16_SCATTERED": Format(16),  # attention's values, where they are stored
+    "INT8": Format(8),  # attention's keys, transposed. See kernels/int8_kv.py
+    "INT8_SCATTERED": Format(8),
     "F16": Format(16),
     "F32": Format(32),
     "Q8_0": Format(8, "half"),
