@@ -47,6 +47,32 @@ def log_probabilities(model, windows, **options):
     worker.close()
 
 
+def divergence(base, other):
+    pairs = zip(base, other, strict=True)
+    return np.mean([(np.exp(p) * (p - q)).sum(axis=1, dtype=np.float64) for p, q in pairs])
+
+
+class Perplexity:
+    """llama-perplexity, which keeps its base run in the file `saved`."""
+
+    def __init__(self, program, saved):
+        self._command = [program, "-c", str(WINDOW), "--kl-divergence-base", saved]
+        self._saved = saved
+
+    def save_base(self, file, text, windows, *flags):
+        """Returns the tokens that it ran, a row for each window."""
+        self._run("-m", file, "-f", text, "--chunks", str(windows), *flags)
+        count = int(np.fromfile(self._saved, np.int32, 3, offset=8)[2])
+        return np.fromfile(self._saved, np.int32, count * WINDOW, offset=20).reshape(count, WINDOW)
+
+    def divergence(self, file, *flags):
+        return float(re.search(r"Mean\s+KLD:\s+(\S+)", self._run("-m", file, "--kl-divergence", *flags))[1])
+
+    def _run(self, *flags):
+        output = subprocess.run([*self._command, *flags], check=True, capture_output=True, text=True)
+        return output.stdout + output.stderr
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
@@ -58,21 +84,14 @@ def main():
     arguments = parser.parse_intermixed_args()
 
     with tempfile.NamedTemporaryFile() as saved:
-        command = [arguments.llama_perplexity, "-c", str(WINDOW), "--kl-divergence-base", saved.name]
-        subprocess.run(
-            [*command, "-m", arguments.base, "-f", arguments.text, "--chunks", str(arguments.windows)],
-            check=True,
-            capture_output=True,
-        )
-        count = int(np.fromfile(saved.name, np.int32, 3, offset=8)[2])
-        windows = np.fromfile(saved.name, np.int32, count * WINDOW, offset=20).reshape(count, WINDOW)
+        peer = Perplexity(arguments.llama_perplexity, saved.name)
+        windows = peer.save_base(arguments.base, arguments.text, arguments.windows)
         base = list(log_probabilities(arguments.model, windows, kv_dtype="float32"))
 
         def ours(model, **options):
-            pairs = zip(base, log_probabilities(model, windows, **options), strict=True)
-            return np.mean([(np.exp(p) * (p - q)).sum(axis=1, dtype=np.float64) for p, q in pairs])
+            return divergence(base, log_probabilities(model, windows, **options))
 
-        print(f"{count * (WINDOW // 2 - 1)} tokens{'warmstate':>28}{'llama.cpp':>12}")
+        print(f"{len(windows) * len(base)} tokens{'warmstate':>28}{'llama.cpp':>12}")
         for quantize in (None, "int8", "int4"):
             print(
                 f"{'--quantize ' + quantize if quantize else 'unquantised':<28}"
@@ -80,11 +99,7 @@ def main():
                 flush=True,
             )
         for file in arguments.files:
-            output = subprocess.run(
-                [*command, "-m", file, "--kl-divergence"], check=True, capture_output=True, text=True
-            )
-            theirs = float(re.search(r"Mean\s+KLD:\s+(\S+)", output.stdout + output.stderr)[1])
-            print(f"{Path(file).name:<28}{ours(file):>12.5f}{theirs:>12.5f}", flush=True)
+            print(f"{Path(file).name:<28}{ours(file):>12.5f}{peer.divergence(file):>12.5f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ SEEING = "vision/model"  # it is shown an image that needs no scaling
 CASES = [
     *(f"models/{name}{options}" for name in FOLDERS for options in ("", " quantize=int8", " quantize=int4")),
     "models/qwen3_5 kv_dtype=float32",
+    *(f"models/{name} kv_dtype=int8" for name in ("qwen4_exp", "gemma4_shared", "gpt_oss")),
     "models/tiny_weights (arithmetic 2)",
     *(f"gguf/{name}-BF16.gguf" for name in FOLDERS),
     *(f"gguf/{name}.gguf" for name in ("dense-F16", "moe-BF16-00001-of-00002", "llama-F16", "llama-Q4_K_M")),

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
+from tests.attending import attended, heads_of
 from warmstate.kernels.batch import Batch
 from warmstate.kernels.cpu.backend import CpuBackend
 from warmstate.kernels.cpu.ops.experts import ChooseArgs, choose
@@ -150,6 +151,7 @@ def fingerprint_of_results(folder):
                 engine.generate(list(range(100, 200)), max_tokens=3, temperature=0, logprobs=5).logprobs
             ).encode()
         )
+    results.append(attended("cpu", *heads_of(112))[0].tobytes())
     return hashlib.sha256(b"".join(results)).hexdigest()
 
 

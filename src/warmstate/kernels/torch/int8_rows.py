@@ -40,5 +40,5 @@ def load(rows: Tensor, dtype: torch.dtype) -> Tensor:
     padding = -rows.shape[-1] % STRIP_BYTES
     strips = (functional.pad(rows, (0, padding)) if padding else rows).unflatten(-1, (-1, STRIP_BYTES))
     scales = strips[..., :SCALES_BYTES].contiguous().view(torch.bfloat16).to(dtype)
-    heads = (strips[..., SCALES_BYTES:].unflatten(-1, (-1, GROUP)) * scales[..., None]).flatten(-3)
+    heads: Tensor = (strips[..., SCALES_BYTES:].unflatten(-1, (-1, GROUP)) * scales[..., None]).flatten(-3)
     return heads[..., : heads.shape[-1] - padding]

@@ -35,20 +35,12 @@ from warmstate.kernels.cpu.runtime.simd import (
 from warmstate.kernels.cpu.weights.formats import BLOCK, FORMATS, PANEL
 
 
-def add_products(b: Builder, sums: Sums, columns: list[Value], inputs: Value, k: int) -> None:
+def _add_products(b: Builder, sums: Sums, columns: list[Value], inputs: Value, k: int) -> None:
     """Of each row's input `k`, counted from `inputs`."""
     for row, row_sums in enumerate(sums):
         value = broadcast(b, b.load(at(b, inputs, 64 * row + 4 * k, F32)), HOST.lanes)
         for column, running in zip(columns, row_sums, strict=True):
             b.store(emit_fma(b, value, column, b.load(running)), running)
-
-
-def four_inputs(b: Builder, x: Value, first: Value, panels: int, wishes: Value | None) -> Value:
-    """Where the tile's inputs from `first` on are. It also prefetches their share of the wishes."""
-    piece_x = b.gep(x, [b.mul(b.udiv(first, I64(16)), I64(64 * FLOAT_ROWS))])
-    if wishes is not None:
-        prefetch_wishes(b, wishes, b.udiv(first, I64(4)), 4 * panels * PANEL // BLOCK)
-    return b.gep(piece_x, [b.mul(b.urem(first, I64(16)), I64(4))])
 
 
 def bfloat16_columns(b: Builder, block: Value, first: Value, panels: int) -> list[Value]:
@@ -78,10 +70,13 @@ def emit_scattered_sums(
     sums = new_sums(b, ir.VectorType(F32, HOST.lanes), rows, panels * PANEL // HOST.lanes)
     with cgutils.for_range(b, b.udiv(depth, I64(4))) as loop:
         first = b.mul(loop.index, I64(4))
-        inputs = four_inputs(b, x, first, panels, wishes)
+        piece_x = b.gep(x, [b.mul(b.udiv(first, I64(16)), I64(64 * FLOAT_ROWS))])
+        inputs = b.gep(piece_x, [b.mul(b.urem(first, I64(16)), I64(4))])
+        if wishes is not None:
+            prefetch_wishes(b, wishes, loop.index, 4 * panels * PANEL // BLOCK)
         for k in range(4):
             address = b.load(at(b, addresses, b.add(first, I64(k)), I64))
-            add_products(b, sums, columns_at(address), inputs, k)
+            _add_products(b, sums, columns_at(address), inputs, k)
     return sums
 
 
@@ -141,7 +136,7 @@ def emit_float_sums(
             for first, k in product(range(0, len(columns), together), range(slice_inputs)):
                 some = slice(first, first + together)
                 loaded = [weights(start, codes, k, lane) for start, codes, lane in columns[some]]
-                add_products(b, [each[some] for each in sums], loaded, inputs, k)
+                _add_products(b, [each[some] for each in sums], loaded, inputs, k)
     if lead_bytes:  # the panel begins with a scale for each output
         leads = [slice_at(b, panel, I64(0), lead_bytes) for panel in panels]
         scales = [

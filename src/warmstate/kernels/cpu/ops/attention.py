@@ -17,11 +17,13 @@ from typing import NamedTuple
 import numpy as np
 
 from warmstate.kernels.cpu.matmul.tiles import WISHING_ROWS, Operands, multiply_block
+from warmstate.kernels.cpu.ops.int8_rows import round_query, rounded_query_bytes
 from warmstate.kernels.cpu.ops.key_blocks import (
     KEYS,
     VALUE_PANEL_BYTES,
     Keys,
     WindowKeys,
+    gather_int8_values,
     gather_keys,
     gather_values,
     key_panel_bytes,
@@ -174,7 +176,6 @@ def pack_query(source: Pointer, query: int, head_dim: int, scale: float, scratch
 def _begin(args: AttendArgs, work: AttentionTask, task: int, scratch: int) -> None:
     head_dim = args.head_dim
     for query in range(work.tokens * work.heads):
-        pack_query(_head_of(args.q, work, query, head_dim), query, head_dim, args.scale, scratch)
         for i in range(0, head_dim, 16):
             store(floats(scratch + SUMS), query * SUM_STRIDE + i, splat(0.0))
         store(floats(scratch + DENOMINATORS), 16 * query, _first_denominator(args))
@@ -293,12 +294,11 @@ def _locate_block(args: AttendArgs, work: AttentionTask, block: int, scratch: in
 
 @inlined
 def _bring_block(args: AttendArgs, work: AttentionTask, block: int, queries: int, scratch: int) -> int:
-    """Gathers a block, and asks for the next: at once, or through the products if those will fetch it.
+    """Gathers a block's keys, and asks for the next block: at once, or through the products if they fetch it.
 
-    Returns the list of its values' addresses if they are to be read where they lie, and otherwise 0.
+    Returns the list of its values' addresses.
     """
     is_fetched = 0 < queries % FLOAT_ROWS <= WISHING_ROWS
-    is_scattered = queries <= MAX_SHARED_QUERIES and args.kv.value_bytes < 4
     here = scratch + ADDRESSES + 16 * KEYS * (block % 2)
     upcoming = _locate_block(args, work, block + 1, scratch)
     row_bytes = args.kv.row_bytes
@@ -308,16 +308,14 @@ def _bring_block(args: AttendArgs, work: AttentionTask, block: int, queries: int
         if not is_fetched:
             prefetch_rows(upcoming, row_bytes)
     if args.passes & WEIGH:
-        if not is_scattered:
-            gather_values(scratch + VALUE_PANELS, here + 8 * KEYS, args.head_dim, args.kv.value_bytes)
         list_wishes(scratch + VALUE_WISHES, args.head_dim, upcoming + 8 * KEYS, row_bytes)
         if not is_fetched:
             prefetch_rows(upcoming + 8 * KEYS, row_bytes)
-    return here + 8 * KEYS if is_scattered else 0
+    return here + 8 * KEYS
 
 
 def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
-    is_int8 = key_format == "INT8"
+    is_int8 = key_format == "INT8"  # a constant, so each variant compiles only its own branches
     scattered_format = "INT8_SCATTERED" if is_int8 else "BF16_SCATTERED"
     strip_bytes = STRIP_BYTES if is_int8 else 2 * 64
 
@@ -334,12 +332,25 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
         lowest = _first_block(args, work.first_position)
         blocks = _blocks_up_to(stop - 1) - lowest
         first_block = lowest + blocks * work.part // work.parts
+        query_bytes = rounded_query_bytes(head_dim) if is_int8 else 4 * head_dim
+        is_scattered = queries <= MAX_SHARED_QUERIES and args.kv.value_bytes < 4  # values are read in place
 
+        for query in range(queries):
+            source = _head_of(args.q, work, query, head_dim)
+            if is_int8:
+                round_query(source, query, head_dim, args.scale, scratch + QUERIES)
+            else:
+                pack_query(source, query, head_dim, args.scale, scratch)
         _begin(args, work, task, scratch)
         _locate_block(args, work, first_block, scratch)
         for block in range(first_block, lowest + blocks * (work.part + 1) // work.parts):
             start = block * KEYS
-            scattered = _bring_block(args, work, block, queries, scratch)
+            values = _bring_block(args, work, block, queries, scratch)
+            if args.passes & WEIGH and not is_scattered:
+                if is_int8:
+                    gather_int8_values(scratch + VALUE_PANELS, values, head_dim)
+                else:
+                    gather_values(scratch + VALUE_PANELS, values, head_dim, args.kv.value_bytes)
             is_in_window = not args.window.size or start >= stop - args.window.size
             all_visible = work.first_position + 1 >= start + KEYS and is_in_window
             for query in range(0, queries, FLOAT_ROWS):
@@ -353,7 +364,7 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                     scores = Operands(
                         weights=scratch + KEY_PANELS,
                         panel_bytes=key_panel_bytes(args.kv.row_bytes),
-                        tile=scratch + QUERIES + 4 * query * head_dim,
+                        tile=scratch + QUERIES + query * query_bytes,
                         rows=rows,
                         depth=head_dim,
                         out=records,
@@ -379,8 +390,10 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                 for i in range(0, head_dim if args.passes & WEIGH else 0, 64):
                     own_sums = scratch + SUMS + 4 * (query * SUM_STRIDE + i)
                     sums = Operands(
-                        weights=scattered or scratch + VALUE_PANELS + i // 16 * VALUE_PANEL_BYTES,
-                        panel_bytes=i // 64 * strip_bytes if scattered else VALUE_PANEL_BYTES,
+                        weights=values
+                        if is_scattered
+                        else scratch + VALUE_PANELS + i // 16 * VALUE_PANEL_BYTES,
+                        panel_bytes=i // 64 * strip_bytes if is_scattered else VALUE_PANEL_BYTES,
                         tile=scratch + WEIGHTS,
                         rows=rows,
                         depth=KEYS,
@@ -391,7 +404,7 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                         first_panel=0,
                         end_panel=BLOCK // PANEL,
                     )
-                    if scattered:
+                    if is_scattered:
                         multiply_block(scattered_format, False, sums)
                     else:
                         multiply_block("F32", False, sums)

@@ -1,17 +1,20 @@
-"""Writes and reads the rows that kernels/int8_kv.py describes. A short group has 16 values."""
+"""Writes and reads the rows of kernels/int8_kv.py, and rounds their queries. A short group has 16 values."""
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 
-from warmstate.kernels.cpu.matmul.tile_int8_kv import emit_values
+from warmstate.kernels.cpu.matmul.tile_int8_kv import QUERY_GROUP_BYTES, QUERY_SCALES_AT, emit_values
+from warmstate.kernels.cpu.runtime.host import FLOAT_ROWS
 from warmstate.kernels.cpu.runtime.simd import (
     FLOATS,
     I8,
     I16,
     I32,
     INT,
+    INTS,
     LANES,
+    SHORTS,
     VEC,
     Builder,
     Pointer,
@@ -20,6 +23,7 @@ from warmstate.kernels.cpu.runtime.simd import (
     absolute,
     emit_fma,
     first,
+    floats,
     helper,
     inlined,
     ints,
@@ -37,6 +41,8 @@ from warmstate.kernels.cpu.runtime.simd import (
     where_less,
 )
 from warmstate.kernels.int8_kv import GROUP, LARGEST_CODE, LEAST_PEAK, SCALES_BYTES, STRIP, STRIP_BYTES
+
+LARGEST_QUERY_CODE = 32767
 
 
 @primitive(VEC, VEC)
@@ -77,22 +83,57 @@ def _store_scale(b: Builder, address: Value, scale: Value) -> None:
 
 
 @helper
+def _peak(source: Pointer, start: int, stop: int) -> np.float32:
+    """NaN for a group with an infinity or a NaN, which then reads as NaN: rounding must hide no fault."""
+    magnitudes = splat(LEAST_PEAK)
+    faults = splat(0.0)
+    for i in range(start, stop, 16):
+        magnitudes = maximum(magnitudes, absolute(load(source, i)))
+        faults = faults + load(source, i) * splat(0.0)
+    return largest(magnitudes) if total(faults) == 0 else np.float32(np.nan)
+
+
+@inlined
+def _codes(values: Vec, scale: Vec) -> Vec:
+    """Zeros if the scale is NaN."""
+    return where_less(splat(0.0), scale, nearest(values / scale), splat(0.0))
+
+
+@helper
 def store_int8_row(source: Pointer, row: int, head_dim: int) -> None:
-    """A group with an infinity or a NaN reads as NaN, so that rounding hides no fault."""
     ints(row + (head_dim - 1) // STRIP * STRIP_BYTES)[0] = 0  # a scale with no group still goes to disk
     for start in range(0, head_dim, GROUP):
         stop = min(start + GROUP, head_dim)
-        magnitudes = splat(LEAST_PEAK)
-        faults = splat(0.0)
-        for i in range(start, stop, 16):
-            magnitudes = maximum(magnitudes, absolute(load(source, i)))
-            faults = faults + load(source, i) * splat(0.0)
-        peak = largest(magnitudes) if total(faults) == 0 else np.float32(np.nan)
-        scale = round_to_bfloat16(splat(peak / np.float32(LARGEST_CODE)))
+        scale = round_to_bfloat16(splat(_peak(source, start, stop) / np.float32(LARGEST_CODE)))
         _store_scale(_scale_at(row, start), first(scale))
         for i in range(start, stop, 16):
-            codes = nearest(load(source, i) / scale)
-            store_int8(_code_at(row, i), where_less(splat(0.0), scale, codes, splat(0.0)))
+            store_int8(_code_at(row, i), _codes(load(source, i), scale))
+
+
+@primitive(types.void, INT, VEC)
+def _store_pairs(b: Builder, address: Value, whole_numbers: Value) -> None:
+    shorts = b.trunc(b.fptosi(whole_numbers, INTS), SHORTS)
+    evens_first = [four + k for four in range(0, LANES, 4) for k in (0, 2, 1, 3)]
+    b.store(shuffle(b, shorts, shorts, evens_first), b.inttoptr(address, SHORTS.as_pointer()), align=2)
+
+
+@inlined
+def rounded_query_bytes(head_dim: int) -> int:
+    return (head_dim + GROUP - 1) // GROUP * QUERY_GROUP_BYTES
+
+
+@helper
+def round_query(source: Pointer, query: int, head_dim: int, factor: float, tiles: int) -> None:
+    """To 16 bits, into its tile. `factor` multiplies its scores."""
+    row = query % FLOAT_ROWS
+    tile = tiles + (query - row) * rounded_query_bytes(head_dim)
+    for start in range(0, head_dim, GROUP):
+        stop = min(start + GROUP, head_dim)
+        group = tile + FLOAT_ROWS * rounded_query_bytes(start)
+        scale = _peak(source, start, stop) / np.float32(LARGEST_QUERY_CODE)
+        floats(group + QUERY_SCALES_AT)[row] = scale * factor
+        for i in range(start, stop, 16):
+            _store_pairs(group + 2 * (GROUP * row + i - start), _codes(load(source, i), splat(scale)))
 
 
 @primitive(VEC, INT, INT)

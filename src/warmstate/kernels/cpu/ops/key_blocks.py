@@ -173,10 +173,13 @@ def gather_values(target: int, addresses: int, head_dim: int, value_bytes: int) 
     for key in range(KEYS):
         value = longs(addresses)[key]
         for i in range(0, head_dim, 16):
-            if value_bytes == 1:
-                loaded = load_int8(value, i)
-            elif value_bytes == 2:
-                loaded = load_bfloat16(value + 2 * i)
-            else:
-                loaded = load(floats(value), i)
+            loaded = load_bfloat16(value + 2 * i) if value_bytes == 2 else load(floats(value), i)
             store(floats(target + i // 16 * VALUE_PANEL_BYTES), 16 * key, loaded)
+
+
+@inlined
+def gather_int8_values(target: int, addresses: int, head_dim: int) -> None:
+    for key in range(KEYS):
+        value = longs(addresses)[key]
+        for i in range(0, head_dim, 16):
+            store(floats(target + i // 16 * VALUE_PANEL_BYTES), 16 * key, load_int8(value, i))
