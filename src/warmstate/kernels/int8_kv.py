@@ -14,7 +14,7 @@ STRIP = 2 * GROUP
 SCALES_BYTES = 4  # of a strip
 STRIP_BYTES = SCALES_BYTES + STRIP
 LARGEST_CODE = 127  # a scale rounds by at most 2^-8 of itself, too little for a code to pass this
-LEAST_PEAK = 1e-30  # keeps the scale of a group of zeros a normal number
+LEAST_PEAK = 1e-30  # a group below it, such as zeros, gets its scale, which is still a normal number
 
 
 def int8_row_bytes(head_dim: int) -> int:

@@ -389,10 +389,9 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                         _weigh(scratch, record, row, query + row, old_max, new_max)
                 for i in range(0, head_dim if args.passes & WEIGH else 0, 64):
                     own_sums = scratch + SUMS + 4 * (query * SUM_STRIDE + i)
+                    gathered = scratch + VALUE_PANELS + i // 16 * VALUE_PANEL_BYTES
                     sums = Operands(
-                        weights=values
-                        if is_scattered
-                        else scratch + VALUE_PANELS + i // 16 * VALUE_PANEL_BYTES,
+                        weights=values if is_scattered else gathered,
                         panel_bytes=i // 64 * strip_bytes if is_scattered else VALUE_PANEL_BYTES,
                         tile=scratch + WEIGHTS,
                         rows=rows,
