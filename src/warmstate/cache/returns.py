@@ -43,17 +43,31 @@ class Values(NamedTuple):
 
     came_back: int  # the conversation has, other than with a tool's result
     opening: int  # each system message with its tools has a number, and so has the start of any other prompt
+    opening_use: int  # of a prompt with neither system message nor tools: its first, or a later one
     key: int
     key_use: int  # none, its first, or a later one
     system: int
     tools: int
+    quotes: int
     size: int
 
 
 def _prior_factors(ending: Ending) -> list[list[float]]:
+    """For each of `Values`. A call is answered whatever else is known."""
     each_its_own = [1.0] * (WINDOW + 1)
-    came_back = 1.0 if ending == Ending.CALL else 3.0
-    return [[1, came_back], each_its_own, each_its_own, [1, 1.5, 1], [1, 1], [1, 1.5], [1] * 4]
+    came_back, templated, quotes = (1.0, 1.0, 1.0) if ending == Ending.CALL else (3.0, 0.4, 0.15)
+    factors: dict[str, list[float]] = {
+        "came_back": [1, came_back],
+        "opening": each_its_own,
+        "opening_use": [1, 1, templated],
+        "key": each_its_own,
+        "key_use": [1, 1.5, 1],
+        "system": [1, 1],
+        "tools": [1, 1.5],
+        "quotes": [1, quotes],
+        "size": [1] * 4,
+    }
+    return [factors[name] for name in Values._fields]
 
 
 @dataclass(slots=True, eq=False)
@@ -111,15 +125,20 @@ class Returns:
 
     def values_of(self, signs: Signs, opening: bytes, key: bytes, size: int, earlier: Visit | None) -> Values:
         key_use = 0 if not signs.key else 2 if key in self._keys else 1
+        is_bare = not (signs.system or signs.tools)
+        opening_use = 0 if earlier or not is_bare else 2 if opening in self._openings else 1
         return Values(
             came_back=int(
                 earlier is not None and (earlier.values.came_back or earlier.ending != Ending.CALL)
             ),
-            opening=self._openings.of(opening),
+            # In a later turn, the start of a bare prompt would only say once more that it came back.
+            opening=self._openings.of(opening) if opening_use or not is_bare else 0,
+            opening_use=opening_use,
             key=self._keys.of(key) if signs.key else 0,
             key_use=key_use,
             system=int(signs.system),
             tools=int(signs.tools),
+            quotes=int(signs.quotes),
             size=size,
         )
 

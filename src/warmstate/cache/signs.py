@@ -9,6 +9,7 @@ class Signs:
     tools: bool = False
     system: bool = False
     key: str = ""  # the client's name for its conversation, or for this sort of request
+    quotes: bool = False  # it is mostly the text of another conversation
 
 
 class Ending(IntEnum):

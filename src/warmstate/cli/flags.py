@@ -27,6 +27,15 @@ def add_sort_tools(add: Callable[..., object]) -> None:
     add("--sort-tools", action="store_true", help="list tools by name, for clients that shuffle them")
 
 
+def add_disk_rate(add: Callable[..., object]) -> None:
+    add(
+        "--cache-disk-rate",
+        type=size,
+        metavar="SIZE",
+        help=f"the most to write in a second, on average; default: {EngineOptions.cache_disk_rate}",
+    )
+
+
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
@@ -75,11 +84,13 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--no-prewarm", dest="prewarm", action="store_false", help="do no work while idle")
     add("--cache-dir", metavar="DIR", help="keep the cache on disk too")
     add("--cache-disk", type=size, metavar="SIZE", help="the folder's limit; default: 20GiB")
+    add_disk_rate(add)
 
 
 def engine_options(arguments: argparse.Namespace) -> EngineOptions:
-    if arguments.cache_disk is not None and arguments.cache_dir is None:
-        raise WarmstateError("--cache-disk needs --cache-dir")
+    for flag, value in ("--cache-disk", arguments.cache_disk), ("--cache-disk-rate", arguments.cache_disk_rate):
+        if value is not None and arguments.cache_dir is None:
+            raise WarmstateError(f"{flag} needs --cache-dir")
     given: dict[str, Any] = {
         field.name: getattr(arguments, field.name, None) for field in fields(EngineOptions)
     }

@@ -16,12 +16,14 @@ from warmstate.cache import CacheSpec, PromptLayout
 from warmstate.cache.tokens import Ids, as_ids
 from warmstate.cache.value import POLICIES
 from warmstate.chat.messages import Conversation
-from warmstate.cli.flags import positive, size
+from warmstate.cli.flags import add_disk_rate, add_sort_tools, positive, size
 from warmstate.cluster.routing import ROUTERS
+from warmstate.engine.options import CHOICES, EngineOptions
 from warmstate.errors import WarmstateError
+from warmstate.replay.replica import Disk
 from warmstate.replay.run import LOSSES, Outcome, replay
 from warmstate.replay.traces import MAX_TOKENS, Render, TraceReader
-from warmstate.sizes import format_size
+from warmstate.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
     from warmstate.chat.tokenizer import Tokenizer
@@ -49,7 +51,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE,...",
         help="budgets to try, for each replica",
     )
-    add("--kv-dtype", choices=("bfloat16", "float32"), default="bfloat16")
+    add("--cache-disk", type=size, metavar="SIZE", help="add a disk tier, which the replicas divide")
+    add_disk_rate(add)
+    add_sort_tools(add)
+    add("--kv-dtype", choices=CHOICES["kv_dtype"], default="bfloat16")
     add("--page-size", type=positive, default=1, metavar="N")
     add("--limit", type=positive, metavar="N", help="only the first N requests")
     add("--policy", choices=POLICIES, default="value", help="default: %(default)s, which `serve` uses")
@@ -63,16 +68,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.plot and not find_spec("matplotlib"):
         raise WarmstateError("--plot needs matplotlib: install the extra `plot`")
+    disk = _disk(arguments)
     shape, load_tokenizer = _read_model(arguments.model)
     sizes = shape.kv_bytes_per_token(arguments.kv_dtype), shape.state_bytes(arguments.kv_dtype)
     try:
         specs = [CacheSpec(*sizes, budget, arguments.page_size) for budget in arguments.cache_memory]
     except ValueError as error:
         raise WarmstateError(str(error)) from error
-    reader = TraceReader(_renderer(load_tokenizer) if load_tokenizer else None, arguments.cut_partial_block)
+    render = _renderer(load_tokenizer) if load_tokenizer else None
+    reader = TraceReader(render, arguments.cut_partial_block, arguments.sort_tools)
     trace = reader.read(arguments.trace, arguments.limit)
     if reader.approximated:
         print("note: --model has no tokenizer, so chat requests were split into words", file=sys.stderr)
+    if disk and all(request.seconds is None for request in trace):
+        print("note: the trace has no timestamps, so no rate limits the writes", file=sys.stderr)
 
     outcomes = []
     for spec in specs:
@@ -84,7 +93,7 @@ def run(arguments: argparse.Namespace) -> None:
             mininterval=0.5,
         ) as bar:
             outcomes.append(
-                replay(trace, spec, arguments.policy, arguments.replicas, arguments.router, bar.update)
+                replay(trace, spec, arguments.policy, arguments.replicas, arguments.router, bar.update, disk)
             )
         if arguments.json:
             print(json.dumps(asdict(outcomes[-1])), flush=True)
@@ -101,6 +110,17 @@ def run(arguments: argparse.Namespace) -> None:
             plot(outcomes, arguments.trace.name, arguments.plot)
         except (OSError, ValueError) as error:
             raise WarmstateError(f"cannot write {arguments.plot}: {error}") from error
+
+
+def _disk(arguments: argparse.Namespace) -> Disk | None:
+    rate = arguments.cache_disk_rate
+    if rate == 0:
+        raise WarmstateError("--cache-disk-rate must be above 0")
+    if arguments.cache_disk is not None:
+        return Disk(arguments.cache_disk, rate or parse_size(EngineOptions.cache_disk_rate))
+    if rate:
+        raise WarmstateError("--cache-disk-rate needs --cache-disk")
+    return None
 
 
 def _sizes(text: str) -> list[int]:
@@ -140,19 +160,27 @@ def _renderer(load_tokenizer: Callable[[], "Tokenizer"]) -> Render:
     return render
 
 
+def _cells(outcome: Outcome) -> dict[str, str]:
+    """A row of the table, by heading."""
+    cells = {"memory": format_size(outcome.cache_bytes), "hit rate": f"{outcome.hit_rate:.2%}"}
+    if outcome.disk_bytes:
+        for tier, tokens in outcome.reused_by_tier.items():
+            cells[f"from {tier}"] = f"{tokens / outcome.prompt_tokens:.2%}"
+        cells["written"] = format_size(outcome.written_bytes)
+        if outcome.seconds:
+            cells["a second"] = format_size(round(outcome.written_bytes / outcome.seconds))
+    cells["ceiling"] = f"{outcome.ceiling:.2%}"
+    several = outcome.replicas > 1
+    losses = "lost: KV evicted" + " or elsewhere" * several, "checkpoint evicted", "no checkpoint", "too long"
+    for heading, reason in zip(losses, LOSSES, strict=True):
+        cells[heading] = f"{outcome.lost_tokens[reason]:,}"
+    if several:
+        cells["busiest / mean load"] = f"{outcome.load_spread:.2f}"
+    return cells
+
+
 def _print_table(outcomes: list[Outcome]) -> None:
-    several = outcomes[0].replicas > 1
-    losses = [
-        "lost: KV evicted" + " or elsewhere" * several,
-        "checkpoint evicted",
-        "no checkpoint",
-        "too long",
-    ]
-    rows = [["memory", "hit rate", "ceiling", *losses, *["busiest / mean load"] * several]]
-    for each in outcomes:
-        rates = [f"{100 * rate:.2f}%" for rate in (each.hit_rate, each.ceiling)]
-        lost = [f"{each.lost_tokens[reason]:,}" for reason in LOSSES]
-        rows.append([format_size(each.cache_bytes), *rates, *lost, *[f"{each.load_spread:.2f}"] * several])
+    rows = [list(_cells(outcomes[0])), *(list(_cells(each).values()) for each in outcomes)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)))

@@ -39,7 +39,12 @@ class Cluster:
         self._closed = threading.Event()
         self._pauses = DaemonPool(1, "warmstate-pauses")  # one thread, which keeps them in order
         self._relays: set[asyncio.Task[Any]] = set()
-        options = replace(options, progress=False, cache_disk=parse_size(options.cache_disk) // replicas)
+        options = replace(
+            options,
+            progress=False,
+            cache_disk=parse_size(options.cache_disk) // replicas,
+            cache_disk_rate=max(1, parse_size(options.cache_disk_rate) // replicas),
+        )
         try:
             if address:
                 ray.init(address, job_config=job_config(), logging_level=logging.ERROR)

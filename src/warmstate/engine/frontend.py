@@ -17,7 +17,7 @@ from warmstate.chat.image_prompts import ImagePrompts
 from warmstate.chat.messages import MAX_KEEP_SECONDS, Conversation, Message
 from warmstate.chat.output_format import OutputFormat
 from warmstate.chat.prompts import Prompt, PromptBuilder
-from warmstate.chat.signs import signs_of
+from warmstate.chat.signs import SignReader
 from warmstate.chat.template import ChatTemplate, NoTemplateError
 from warmstate.chat.template_file import read_template_file
 from warmstate.engine.assets import Assets
@@ -50,6 +50,7 @@ class Frontend:
         self._prewarms = options.prewarm and options.prefix_cache
         self._images = ImagePrompts(assets.tokenizer, self.limits.sight, self.limits.max_model_len)
         self._builder = None
+        self._signs = SignReader()
         try:
             template = ChatTemplate(assets.tokenizer, read_template(options), options.preserve_thinking)
             self._builder = PromptBuilder(
@@ -112,11 +113,11 @@ class Frontend:
         if settings.prompt_logprobs is not None:
             check_number("prompt_logprobs", settings.prompt_logprobs, 0, MAX_LOGPROBS, whole=True)
         prompt, images = self._prompt(generation)
-        layout = replace(
-            prompt.layout,
-            keep=prompt.layout.keep + _keeps(settings, len(prompt.tokens)),
-            signs=signs_of(generation.input, settings.prompt_cache_key),
+        keep = prompt.layout.keep + _keeps(settings, len(prompt.tokens))
+        signs = self._signs.read(
+            generation.input, prompt.tokens, prompt.layout, generation.salt, settings.prompt_cache_key
         )
+        layout = replace(prompt.layout, keep=keep, signs=signs)
         job = Job(
             prompt.tokens,
             generation.salt,

@@ -70,7 +70,8 @@ class Launcher:
         cache = PrefixCache(spec, enabled=options.prefix_cache)
         disk = None
         if self._disk:
-            disk = DiskTier(cache, self._disk.tidy(info.fingerprint, parse_size(options.cache_disk)))
+            index = self._disk.tidy(info.fingerprint, parse_size(options.cache_disk))
+            disk = DiskTier(cache, index, bytes_per_second=parse_size(options.cache_disk_rate))
         drafter = Drafter(self._setup.draft_head) if options.drafts else None
         return Core(Scheduler(cache, options.step_tokens, options.max_running, disk, drafter), self._worker)
 

@@ -37,6 +37,7 @@ class EngineOptions:
     image_max_tokens: int = 4096
     cache_dir: str | Path | None = None
     cache_disk: int | str = "20GiB"
+    cache_disk_rate: int | str = "2GiB"  # written in a second, on average
     backend: str = "cpu"
     device: str | None = None
     memory_check: bool = True
@@ -57,6 +58,8 @@ class EngineOptions:
         if self.mmproj and self.images != "auto":
             raise ValueError(f"mmproj has no use where images is {self.images}")
         parse_size(self.cache_disk)
+        if parse_size(self.cache_disk_rate) < 1:
+            raise ValueError("cache_disk_rate must be above 0")
         parse_size(self.cache_memory or 0)
         if self.backend == "torch" and self.quantize:
             raise ValueError("quantize needs the cpu backend")

@@ -51,6 +51,7 @@ class Recorder:
             "ending": ending.name.lower(),
             "tools": signs.tools,
             "system": signs.system,
+            "quotes": signs.quotes,
             "key": signs.key and key.hexdigest(),
             "block_size": BLOCK_TOKENS,
             "hashes": hashes,

@@ -16,7 +16,7 @@ from warmstate.cache import Ending, PromptLayout, Signs
 from warmstate.cache.tokens import Ids, as_ids
 from warmstate.chat.messages import Conversation, Json
 from warmstate.chat.saved_requests import SavedRequest, read_request, read_saved
-from warmstate.chat.signs import read_cache_key, signs_of
+from warmstate.chat.signs import SignReader, read_cache_key
 from warmstate.errors import RequestError, WarmstateError
 
 MOONCAKE_BLOCK_TOKENS = 512
@@ -49,6 +49,7 @@ class TraceReader:
         self.approximated = False
         self._render, self._cut = render or self._words, cut_partial_block
         self._sorts_tools = sort_tools
+        self._signs = SignReader()
         self._numbers: dict[Hashable, int] = {}
         self._unique = count(-1, -1)
 
@@ -123,7 +124,8 @@ class TraceReader:
             return request
         if record["ending"] not in list(ENDINGS):
             raise RequestError(f"ending must be one of {', '.join(ENDINGS)}, not {record['ending']!r}")
-        signs = Signs(bool(record.get("tools")), bool(record.get("system")), str(record.get("key") or ""))
+        tools, system, quotes = (bool(record.get(name)) for name in ("tools", "system", "quotes"))
+        signs = Signs(tools, system, str(record.get("key") or ""), quotes)
         return replace(request, layout=replace(layout, signs=signs), ending=ENDINGS[record["ending"]])
 
     def _saved(self, request: SavedRequest) -> TraceRequest:
@@ -148,8 +150,9 @@ class TraceReader:
             as_ids(np.append(tokens, next(self._unique))),
             as_ids(np.append(np.ones(len(tokens)), reply)),
         )
-        layout = replace(layout, signs=signs_of(given, read_cache_key(record)))
-        return TraceRequest(ids, lengths, len(tokens), layout, str(record.get("cache_salt") or ""))
+        salt = str(record.get("cache_salt") or "")
+        signs = self._signs.read(given, tokens, layout, salt, read_cache_key(record))
+        return TraceRequest(ids, lengths, len(tokens), replace(layout, signs=signs), salt)
 
     def _words(self, conversation: Conversation | str) -> tuple[Ids, PromptLayout]:
         self.approximated = True

@@ -1,6 +1,7 @@
 """Decides what goes to disk and what comes back. The worker moves the bytes."""
 
 import logging
+import math
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -16,7 +17,6 @@ from warmstate.storage.names import HEADER_BYTES, FileName, charged_bytes, parse
 
 log = logging.getLogger("warmstate")
 
-WRITE_BYTES_PER_SECOND = 2 << 30
 ASSUMED_READ_BYTES_PER_SECOND = 500e6  # until loads have been timed
 MIN_TIMED_BYTES = 64 << 20
 
@@ -34,7 +34,7 @@ class DiskTier:
         cache: PrefixCache,
         index: DiskIndex,
         writable: bool = True,
-        bytes_per_second: float = WRITE_BYTES_PER_SECOND,
+        bytes_per_second: float = math.inf,
     ) -> None:
         self.index = index
         self.writable = writable
