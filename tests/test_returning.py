@@ -1,8 +1,5 @@
 """A real server, short of memory, keeps the conversation that is coming back."""
 
-import json
-import random
-
 import pytest
 
 from tests.protocols import xml_call
@@ -28,7 +25,9 @@ class Conversation:
         self.messages.append({"role": "user", "content": f"{text} {server.script(*replies)}"})
 
     def ask(self):
-        response = self.server.post("/v1/chat/completions", messages=self.messages, max_tokens=900, **self.body)
+        response = self.server.post(
+            "/v1/chat/completions", messages=self.messages, max_tokens=900, **self.body
+        )
         self.messages.append(response["choices"][0]["message"])
         return response
 

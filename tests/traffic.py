@@ -40,7 +40,9 @@ class Conversation:
         prompt = [*self._tokens, *ROLE, *message, *OPENER]
         layout = PromptLayout(tuple(self._starts), self._system_end, len(prompt) - 2, signs=self._signs)
         tokens = as_ids(prompt + traffic.text(20))
-        request = traffic.replica.run(TraceRequest(tokens, tokens, len(prompt), layout, ending=ending), tokens)
+        request = traffic.replica.run(
+            TraceRequest(tokens, tokens, len(prompt), layout, ending=ending), tokens
+        )
         redone, self._computed = max(0, self._computed - request.match.restored), len(prompt) - 2
         self._tokens = tokens.tolist() if ending == Ending.CALL else prompt[:-2] + traffic.text(15)
         return redone

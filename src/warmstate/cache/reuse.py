@@ -181,12 +181,15 @@ class ReuseModel:
         """Reuses expected for each request that the entry is held, if it is held for the best span."""
         return self._outlook(cohort).rate(age)
 
-    def expect(self, mark: Mark, position: int, measure: Measure = Outlook.rate) -> float:
+    def expect(
+        self, mark: Mark, position: int, measure: Measure = Outlook.rate, is_leaf: bool = False
+    ) -> float:
         """Of the mark at this position, or its conversation's return if that promises more."""
         own = measure(self._outlook(mark.cohort), self.now - mark.born)
         if visit := awaiting(mark.kind, mark.lineage, position):
             of_return = measure(*self.returns.outlook(visit, self.now))
-            return max(own, of_return * self.returns.share(visit, mark.kind))
+            serves_all = is_leaf and mark.kind == Kind.TURN  # the later ends lay below it, and are gone
+            return max(own, of_return * (1.0 if serves_all else self.returns.share(visit, mark.kind)))
         return own
 
     def unwatched_mark(self, kind: Kind, lineage: Lineage) -> Mark:

@@ -53,7 +53,7 @@ class ValuePolicy:
 
     def _rate(self, node: Node) -> float:
         assert node.mark is not None
-        return self._reuse.expect(node.mark, node.end)
+        return self._reuse.expect(node.mark, node.end, is_leaf=not node.live_children)
 
     def _look_up(self, node: Node, rate: float) -> tuple[int, int, int]:
         """For the entry below `node`: where a reuse would restart without it, where its own KV begins, and

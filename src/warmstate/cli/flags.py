@@ -88,7 +88,10 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def engine_options(arguments: argparse.Namespace) -> EngineOptions:
-    for flag, value in ("--cache-disk", arguments.cache_disk), ("--cache-disk-rate", arguments.cache_disk_rate):
+    for flag, value in (
+        ("--cache-disk", arguments.cache_disk),
+        ("--cache-disk-rate", arguments.cache_disk_rate),
+    ):
         if value is not None and arguments.cache_dir is None:
             raise WarmstateError(f"{flag} needs --cache-dir")
     given: dict[str, Any] = {
