@@ -5,6 +5,7 @@ python -m tests.simulation --steps 1000000 [--seed N]
 
 import argparse
 import logging
+import math
 import random
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -13,7 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from tests.fake_worker import INJECTED_FAULT, VOCABULARY, FakeWorker, true_continuation, true_predictions
-from warmstate.cache import CacheSpec, Keep, PrefixCache, PromptLayout, accounts
+from warmstate.cache import CacheSpec, Ending, Keep, Kind, PrefixCache, PromptLayout, Signs, accounts
 from warmstate.cache.audit import audit
 from warmstate.cache.tokens import TokenList
 from warmstate.drafts.drafter import Drafter
@@ -49,7 +50,7 @@ class Simulation:
             index = DiskIndex("0" * 32, self.disk_limit, self.listing())
             for name in index.sweep() + index.shrink():
                 del self.files[name.path]
-            self.disk = DiskTier(self.cache, index)
+            self.disk = DiskTier(self.cache, index, bytes_per_second=pick.choice([math.inf, 1e8]))
         oracles = [Oracle(self.future, error_rate, pick.random()) for error_rate in (0, 0.2, 1)]
         drafter = pick.choice([None, Drafter(), *oracles])
         step_tokens, max_running = pick.choice([3, 16, 64, 512]), pick.choice([2, 8])
@@ -84,11 +85,15 @@ class Simulation:
         pick, tokens = self.random, self.prompt()
         spots = [pick.randint(0, len(tokens)) for _ in range(4)]
         keep = (Keep(spots[3], pick.choice([1, 1000])),) if pick.random() < 0.15 else ()
-        layout = PromptLayout(tuple(spots[: pick.randint(0, 3)]), spots[0], spots[1], (1, 2), keep)
+        tools, system, quotes = pick.choices([False, True], k=3)
+        signs = Signs(tools, system, pick.choice(["", "key"]), quotes) if pick.random() < 0.7 else None
+        layout = PromptLayout(tuple(spots[: pick.randint(0, 3)]), spots[0], spots[1], (1, 2), keep, signs)
         salt = pick.choice(["", "", "", "other"])
         self.history.append(tokens)
         if pick.random() < 0.15:
-            self.scheduler.prewarms.add(Request(TokenList(tokens), 0, salt, layout, prewarm=True), spots[2])
+            kind = pick.choice([Kind.PREWARM, Kind.INTERRUPTION])
+            prewarm = Request(TokenList(tokens), 0, salt, layout, prewarm=True, prewarm_kind=kind)
+            self.scheduler.prewarms.add(prewarm, spots[2])
             return
         reply = min(pick.choice([0, 1, 3, 12, 130]), self.spec.max_tokens - len(tokens))
         scored_share = 0.7 if len(tokens) < 100 else 0.03  # a long one takes time
@@ -136,6 +141,7 @@ class Simulation:
                 likeliest = request.scores["top_tokens"][1:, 0].tolist()
                 assert likeliest == true_predictions(got[: request.prompt_length])
                 self.counts["scored_hits"] += request.match.restored > 0
+            self.scheduler.record_ending(request, self.random.choice(list(Ending)))
             self.history.append(got)
             self.counts[request.finish_reason] += 1
             self.counts["hits"] += bool(request.match and request.match.restored)

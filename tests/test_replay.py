@@ -19,6 +19,9 @@ ROWS = [
     {"input_length": 1600, "output_length": 9, "hash_ids": [0, 1, 3, 4]},
 ]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
+RECORDED = dict(
+    warmstate_trace=1, input_length=5, output_length=1, message_starts=[], block_size=16, hashes=[]
+)
 SPEC = CacheSpec(100, 1000, 1 << 24)
 FORMS = {
     "plain": LINES.encode(),
@@ -60,6 +63,7 @@ def test_every_form_of_a_file_gives_the_same_result(tmp_path, form):
         (b'{"input_length": -1, "hash_ids": []}', "input_length"),
         (b'{"input_length": 5, "output_length": 1, "hash_ids": [1, 2]}', "2 hash_ids do not fit"),
         (b'{"input_length": 5, "output_length": 1, "block_size": 2, "hash_runs": [[1]]}', "hash_runs"),
+        (json.dumps(RECORDED | {"ending": "done"}).encode(), "ending must be one of"),
     ],
 )
 def test_a_bad_line_is_named_by_its_number(tmp_path, line, cause):

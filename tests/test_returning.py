@@ -1,12 +1,18 @@
 """A real server, short of memory, keeps the conversation that is coming back."""
 
+import json
+
 import pytest
 
 from tests.protocols import xml_call
 from tests.reciting import RecitingServer
-from tests.servers import cached, computed, words
+from tests.servers import cached, computed, run_cli, wait_until, words
 
 SMALL = ["--cache-memory", "4MiB", "--threads", 1]
+RELEASED_FIELDS = (
+    *("warmstate_trace", "input_length", "output_length", "message_starts", "system_end", "next_turn"),
+    *("block_size", "hashes"),
+)
 
 
 def tool(name):
@@ -40,12 +46,22 @@ class Conversation:
 
 
 @pytest.fixture
-def small(model):
-    with RecitingServer(model("tiny"), *SMALL) as running:
+def small(model, tmp_path):
+    with RecitingServer(model("tiny"), *SMALL, "--record", tmp_path / "recording") as running:
         yield running
 
 
-def test_an_agent_outlasts_its_sub_agents(small):
+def read_recording(path, requests):
+    wait_until(lambda: path.read_text().count("\n") == requests)
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def replay(records, path, model):
+    path.write_text(json.dumps(records))
+    return json.loads(run_cli("replay", path, "--model", model, *SMALL[:2], "--json").stdout)
+
+
+def test_an_agent_outlasts_its_sub_agents_and_so_it_does_in_a_replay(small, model, tmp_path):
     call, tools = thinking(10, xml_call("read", path="a")), [tool("read")]
     agent = Conversation(small, words(3200), words(1000), [call], tools=tools)
     assert computed(agent.ask()) > 4200
@@ -59,6 +75,31 @@ def test_an_agent_outlasts_its_sub_agents(small):
                 assert computed(helper.ask()) <= 200
         agent.answer_call()
         assert computed(agent.ask()) <= 200
+
+    records = read_recording(tmp_path / "recording", 13)
+    assert [record["ending"] for record in records[:5]] == ["call", "answer", "call", "loop_answer", "call"]
+    released = [{name: record[name] for name in RELEASED_FIELDS} for record in records]
+    with_signs, without = (replay(each, tmp_path / "trace", model("tiny")) for each in (records, released))
+    assert sum(with_signs["lost_tokens"].values()) <= 3 * 200  # for each of the agent's turns
+    assert without["ceiling"] == with_signs["ceiling"] > without["hit_rate"] > 0
+
+
+def test_a_recording_has_each_protocols_signs_but_not_the_key_itself(small, tmp_path):
+    asked = [{"role": "user", "content": f"Hello. {small.script(thinking(5, 'Hi.'))}"}]
+    small.post("/v1/chat/completions", messages=asked, tools=[tool("read")], prompt_cache_key="secret")
+    small.post("/v1/responses", input=asked, instructions="Be brief.", prompt_cache_key="other")
+    small.post("/v1/messages", messages=asked, max_tokens=2, metadata={"user_id": "secret"})
+    small.post("/v1/chat/completions", messages=asked, metadata={"session_id": 7})
+    records = read_recording(tmp_path / "recording", 4)
+    assert [(each["tools"], each["system"], each["ending"]) for each in records] == [
+        (True, False, "answer"),
+        (False, True, "answer"),
+        (False, False, "limit"),
+        (False, False, "answer"),
+    ]
+    first, second, third, fourth = (each["key"] for each in records)
+    assert first == third != second != fourth == ""
+    assert "secret" not in json.dumps(records)
 
 
 def test_a_chat_outlasts_the_requests_that_quote_it(small):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.traffic import Traffic
-from warmstate.cache import Ending
+from warmstate.cache import CacheSpec, Ending, PrefixCache, PromptLayout, Signs
 from warmstate.chat.quotes import Quotes
 
 
@@ -112,3 +112,20 @@ def test_a_quote_is_the_same_text_at_another_place_in_the_same_namespace():
     assert not observe(task, text[:300], draw.integers(0, 50000, 2000))
     assert not observe(task, text, salt="another")
     assert not observe(task)
+
+
+def test_a_request_may_end_after_another_has_gone_on_from_it():
+    cache, layout = PrefixCache(CacheSpec(8, 100, 10_000)), PromptLayout(signs=Signs())
+
+    def run(tokens, finished=True):
+        lease = cache.acquire(tokens, layout=layout)
+        cache.prepare(lease)
+        cache.commit(lease)
+        cache.release(lease, finished)
+        return lease
+
+    preempted = run(range(50), finished=False)
+    run(range(60))
+    run(range(100, 150))
+    cache.record_ending(preempted, Ending.ANSWER)
+    assert run(range(70)).match.restored == 60

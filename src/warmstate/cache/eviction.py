@@ -166,7 +166,7 @@ class Evictor:
             worth, serial, node = heap[0]
             if self._current.get(node) != serial:
                 heapq.heappop(heap)
-            elif node in checked or not self.policy.drifts:
+            elif node in checked or (not self.policy.drifts and self._worth(node) == worth):
                 return node if worth <= limit else None
             else:
                 checked.add(node)

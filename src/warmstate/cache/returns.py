@@ -150,6 +150,8 @@ class Returns:
         return visit
 
     def end(self, visit: Visit, ending: Ending, now: int) -> None:
+        if visit.successor:  # another prompt went on from it while it was preempted
+            return
         visit.ending, visit.ended_at = ending, now
         if self._count - visit.number <= WINDOW:
             self._endings[visit.number % WINDOW], self._ended_at[visit.number % WINDOW] = ending, now

@@ -20,6 +20,7 @@ from warmstate.chat.prompts import Prompt, PromptBuilder
 from warmstate.chat.signs import SignReader
 from warmstate.chat.template import ChatTemplate, NoTemplateError
 from warmstate.chat.template_file import read_template_file
+from warmstate.chat.tool_lists import ToolLists
 from warmstate.engine.assets import Assets
 from warmstate.engine.generation import Generation, Settings
 from warmstate.engine.jobs import ChatReply, Job, Service
@@ -51,6 +52,7 @@ class Frontend:
         self._images = ImagePrompts(assets.tokenizer, self.limits.sight, self.limits.max_model_len)
         self._builder = None
         self._signs = SignReader()
+        self._tool_lists = ToolLists()
         try:
             template = ChatTemplate(assets.tokenizer, read_template(options), options.preserve_thinking)
             self._builder = PromptBuilder(
@@ -113,6 +115,7 @@ class Frontend:
         if settings.prompt_logprobs is not None:
             check_number("prompt_logprobs", settings.prompt_logprobs, 0, MAX_LOGPROBS, whole=True)
         prompt, images = self._prompt(generation)
+        prompt = self._tool_lists.observe(prompt, generation.salt)
         keep = prompt.layout.keep + _keeps(settings, len(prompt.tokens))
         signs = self._signs.read(
             generation.input, prompt.tokens, prompt.layout, generation.salt, settings.prompt_cache_key
