@@ -19,9 +19,14 @@ ROWS = [
     {"input_length": 1600, "output_length": 9, "hash_ids": [0, 1, 3, 4]},
 ]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
-RECORDED = dict(
-    warmstate_trace=1, input_length=5, output_length=1, message_starts=[], block_size=16, hashes=[]
-)
+RECORDED = {
+    "warmstate_trace": 1,
+    "input_length": 5,
+    "output_length": 1,
+    "message_starts": [],
+    "block_size": 16,
+    "hashes": [],
+}
 SPEC = CacheSpec(100, 1000, 1 << 24)
 FORMS = {
     "plain": LINES.encode(),
