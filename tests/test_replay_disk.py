@@ -81,6 +81,8 @@ def test_the_command_reports_hits_by_tier_and_bytes_written(model, tmp_path):
     assert outcome["hit_rate"] == outcome["ceiling"] and outcome["disk_bytes"] == 1 << 30
     assert outcome["written_bytes"] > 256 * outcome["reused_by_tier"]["disk"] > 0
     assert "--cache-disk-rate needs --cache-disk" in run_cli(*command, "--cache-disk-rate", "1GiB").stderr
+    write_trace(trace, 2, 0.5)
+    assert "milliseconds, the trace lasts 23.5 s" in run_cli(*command, "--cache-disk", "1GiB").stderr
 
 
 @pytest.mark.parametrize(("trace", "limit"), [("mooncake_conversation_trace", 4000), ("coding_agents", None)])

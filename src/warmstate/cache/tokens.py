@@ -68,7 +68,8 @@ class PrefixHasher:
         anchor_length = length - length % ANCHOR_TOKENS
         if anchor_length > self._length:
             self._anchor = self._advance(tokens, anchor_length)
-        return PrefixKey(length, self._advance(tokens, length), self._anchor)
+        digest = self._anchor if length == anchor_length else self._advance(tokens, length)
+        return PrefixKey(length, digest, self._anchor)
 
     def fork(self) -> "PrefixHasher":
         other = object.__new__(PrefixHasher)

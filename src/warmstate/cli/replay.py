@@ -22,7 +22,7 @@ from warmstate.engine.options import CHOICES, EngineOptions
 from warmstate.errors import WarmstateError
 from warmstate.replay.replica import Disk
 from warmstate.replay.run import LOSSES, Outcome, replay
-from warmstate.replay.traces import MAX_TOKENS, Render, TraceReader
+from warmstate.replay.traces import MAX_TOKENS, Render, TraceReader, TraceRequest
 from warmstate.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
@@ -80,8 +80,8 @@ def run(arguments: argparse.Namespace) -> None:
     trace = reader.read(arguments.trace, arguments.limit)
     if reader.approximated:
         print("note: --model has no tokenizer, so chat requests were split into words", file=sys.stderr)
-    if disk and all(request.seconds is None for request in trace):
-        print("note: the trace has no timestamps, so no rate limits the writes", file=sys.stderr)
+    if disk:
+        print(f"note: {_describe_clock(trace)}", file=sys.stderr)
 
     outcomes = []
     for spec in specs:
@@ -121,6 +121,14 @@ def _disk(arguments: argparse.Namespace) -> Disk | None:
     if rate:
         raise WarmstateError("--cache-disk-rate needs --cache-disk")
     return None
+
+
+def _describe_clock(trace: list[TraceRequest]) -> str:
+    """So that timestamps in another unit are noticed."""
+    times = [request.seconds for request in trace if request.seconds is not None]
+    if not times:
+        return "the trace has no timestamps, so no rate limits the writes"
+    return f"with its timestamps read as milliseconds, the trace lasts {max(times) - times[0]:,.1f} s"
 
 
 def _sizes(text: str) -> list[int]:
