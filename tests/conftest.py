@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import random
@@ -10,6 +11,17 @@ from tests.reciting import RecitingServer
 from tests.servers import Server
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_configure():
+    # torch's idle threads would spin on the core that the other worker needs.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+def pytest_collection_finish():
+    """Spares the collector the objects of torch and transformers, which live to the end."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -12,6 +12,7 @@ import json
 import math
 import re
 import sys
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -261,19 +262,34 @@ def make_model(name, folder, seed=0):
         add_draft_head(folder)
 
 
-def save_random_model(config, folder, seed=0):
+@cache
+def tagged_tokenizer():
+    """With the ids of its whole words."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     tokenizer.add_tokens(TAGS)
+    tokenizer.model_max_length = 262144
+    return tokenizer, [i for token, i in tokenizer.get_vocab().items() if re.fullmatch("Ġ[a-z]{3,}", token)]
+
+
+def list_added_tokens(tokenizer, folder):
+    """As published models do. Without the list, transformers parses the whole vocabulary twice."""
+    path = Path(folder) / "tokenizer_config.json"
+    added = {number: token.__getstate__() for number, token in tokenizer.added_tokens_decoder.items()}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": added}, indent=2))
+
+
+def save_random_model(config, folder, seed=0):
+    tokenizer, word_ids = tagged_tokenizer()
     writes_xml = config.model_type.startswith(("qwen3_5", "qwen4", "nemotron"))
     tokenizer.chat_template = (
         TEMPLATES / ("xml_calls.jinja" if writes_xml else "json_calls.jinja")
     ).read_text()
-    tokenizer.model_max_length = 262144
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    initialise(model, [i for token, i in tokenizer.get_vocab().items() if re.fullmatch("Ġ[a-z]{3,}", token)])
+    initialise(model, word_ids)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    list_added_tokens(tokenizer, folder)
 
 
 def add_draft_head(folder):
