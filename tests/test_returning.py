@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.protocols import xml_call
+from tests.protocols import tool, xml_call
 from tests.reciting import RecitingServer
 from tests.servers import cached, computed, run_cli, wait_until, words
 
@@ -15,9 +15,8 @@ RELEASED_FIELDS = (
 )
 
 
-def tool(name):
-    parameters = {"type": "object", "properties": {"path": {"type": "string"}}}
-    return {"type": "function", "function": {"name": name, "description": words(9), "parameters": parameters}}
+def read_tool():
+    return tool("read", {"type": "object", "properties": {"path": {"type": "string"}}}, description=words(9))
 
 
 def thinking(length, then):
@@ -62,7 +61,7 @@ def replay(records, path, model):
 
 
 def test_an_agent_outlasts_its_sub_agents_and_so_it_does_in_a_replay(small, model, tmp_path):
-    call, tools = thinking(10, xml_call("read", path="a")), [tool("read")]
+    call, tools = thinking(10, xml_call("read", path="a")), [read_tool()]
     agent = Conversation(small, words(3200), words(1000), [call], tools=tools)
     assert computed(agent.ask()) > 4200
     for _ in range(3):
@@ -86,7 +85,7 @@ def test_an_agent_outlasts_its_sub_agents_and_so_it_does_in_a_replay(small, mode
 
 def test_a_recording_has_each_protocols_signs_but_not_the_key_itself(small, tmp_path):
     asked = [{"role": "user", "content": f"Hello. {small.script(thinking(5, 'Hi.'))}"}]
-    small.post("/v1/chat/completions", messages=asked, tools=[tool("read")], prompt_cache_key="secret")
+    small.post("/v1/chat/completions", messages=asked, tools=[read_tool()], prompt_cache_key="secret")
     small.post("/v1/responses", input=asked, instructions="Be brief.", prompt_cache_key="other")
     small.post("/v1/messages", messages=asked, max_tokens=2, metadata={"user_id": "secret"})
     small.post("/v1/chat/completions", messages=asked, metadata={"session_id": 7})
@@ -118,7 +117,7 @@ def test_a_chat_outlasts_the_requests_that_quote_it(small):
 @pytest.mark.parametrize("sends_result", [True, False])
 def test_a_message_in_the_middle_of_a_tool_loop_finds_the_history_ready(small, sends_result):
     replies = [thinking(100, xml_call("read", path=name)) for name in "abcd"]
-    agent = Conversation(small, words(400), words(100), replies, tools=[tool("read")])
+    agent = Conversation(small, words(400), words(100), replies, tools=[read_tool()])
     for _ in replies[1:]:
         agent.ask()
         agent.answer_call(850)

@@ -21,8 +21,8 @@ from warmstate.cluster.routing import ROUTERS
 from warmstate.engine.options import CHOICES, EngineOptions
 from warmstate.errors import WarmstateError
 from warmstate.replay.replica import Disk
-from warmstate.replay.run import LOSSES, Outcome, replay
-from warmstate.replay.traces import MAX_TOKENS, Render, TraceReader, TraceRequest
+from warmstate.replay.run import LOSSES, Outcome, clock_of, replay
+from warmstate.replay.traces import MAX_TOKENS, Render, TraceReader
 from warmstate.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def run(arguments: argparse.Namespace) -> None:
     if reader.approximated:
         print("note: --model has no tokenizer, so chat requests were split into words", file=sys.stderr)
     if disk:
-        print(f"note: {_describe_clock(trace)}", file=sys.stderr)
+        print(f"note: {_describe_clock(clock_of(trace))}", file=sys.stderr)
 
     outcomes = []
     for spec in specs:
@@ -123,12 +123,11 @@ def _disk(arguments: argparse.Namespace) -> Disk | None:
     return None
 
 
-def _describe_clock(trace: list[TraceRequest]) -> str:
+def _describe_clock(clock: list[float] | None) -> str:
     """So that timestamps in another unit are noticed."""
-    times = [request.seconds for request in trace if request.seconds is not None]
-    if not times:
+    if clock is None:
         return "the trace has no timestamps, so no rate limits the writes"
-    return f"with its timestamps read as milliseconds, the trace lasts {max(times) - times[0]:,.1f} s"
+    return f"with its timestamps read as milliseconds, the trace lasts {clock[-1]:,.1f} s"
 
 
 def _sizes(text: str) -> list[int]:

@@ -59,7 +59,7 @@ def replay(
     disk: Disk | None = None,
 ) -> Outcome:
     """Replicas divide the disk among them, as a server's do."""
-    clock = _clock(trace)
+    clock = clock_of(trace)
     own_disk = disk and Disk(
         disk.limit_bytes // replicas, disk.bytes_per_second / replicas if clock else math.inf
     )
@@ -122,7 +122,7 @@ def replay(
     )
 
 
-def _clock(trace: list[TraceRequest]) -> list[float] | None:
+def clock_of(trace: list[TraceRequest]) -> list[float] | None:
     """Each request's seconds since the first. One without a timestamp comes with the one before."""
     first = next((request.seconds for request in trace if request.seconds is not None), None)
     if first is None:
