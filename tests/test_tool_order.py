@@ -17,7 +17,8 @@ from warmstate.chat.tool_lists import ToolLists
 from warmstate.engine.results import explain
 
 TOOLS = [tool(name, fields(**{f"{name}_path": {"type": "string"}})) for name in ("read", "edit", "list")]
-SYSTEM, QUESTION = {"role": "system", "content": words(90)}, {"role": "user", "content": words(90)}
+SYSTEM = {"role": "system", "content": f"{words(60, seed=1)}\n\n{words(30, seed=2)}"}
+QUESTION = {"role": "user", "content": f"{words(60, seed=3)}\n\n{words(30, seed=4)}"}
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +47,9 @@ def test_a_miss_is_laid_to_the_tools_only_if_they_changed(request, tokenizer, na
         reuse = explained(messages, tools)
         assert (reuse.reason, reuse.message) == ("diverged", None) and "the tools" in reuse.explanation
     for number, message in enumerate(messages):
-        for text in (message["content"][:200], "Other words."):
+        whole = message["content"]
+        cuts = (*range(195, 205), whole.index("\n"))  # inside words, after them, and after a paragraph
+        for text in (*(whole[:cut] for cut in cuts), "Other words."):
             edited = [*messages[:number], message | {"content": text}, *messages[number + 1 :]]
             assert explained(edited, TOOLS).explanation == f"diverged in message {number}"
 

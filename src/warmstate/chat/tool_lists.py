@@ -1,12 +1,14 @@
-"""Remembers recent lists of tools, since one prompt alone does not show that its last tool was dropped."""
+"""Remembers recent lists of tools, since one prompt alone does not show what changed at a list's edge."""
 
 import threading
 from collections import OrderedDict
 from dataclasses import replace
 
+from warmstate.cache.tokens import Ids
 from warmstate.chat.prompts import Prompt
 
-MAX_LISTS = 1024
+MAX_NAMES = 2048  # two for each list
+OPENING_TOKENS = 3  # of a list, that the message before it may have gone on with
 SHARED_TOKENS = 4  # that what follows a list may have in common with one more tool
 
 
@@ -16,15 +18,22 @@ class ToolLists:
         self._lock = threading.Lock()
 
     def observe(self, prompt: Prompt, salt: str) -> Prompt:
-        """If its list is new, a prompt that leaves another just after the list does so for its tools."""
-        tools = prompt.tools
-        if not tools:
+        """Moves the edges of `prompt.tools`, between which a miss is laid to the tools."""
+        if not prompt.tools:
             return prompt
-        name = hash((salt, prompt.tokens[: tools.stop].tobytes()))
+        start, stop = prompt.tools.start, prompt.tools.stop
+        if not self._is_new(prompt.tokens[start + OPENING_TOKENS : stop], salt):
+            start += OPENING_TOKENS  # a miss here is that of a message that has been cut short
+        if self._is_new(prompt.tokens[:stop], salt):
+            stop += SHARED_TOKENS  # and one here is that of a last tool that has been dropped
+        return replace(prompt, tools=range(start, stop))
+
+    def _is_new(self, tokens: Ids, salt: str) -> bool:
+        name = hash((salt, tokens.tobytes()))
         with self._lock:
             is_new = name not in self._known
             self._known[name] = None
             self._known.move_to_end(name)
-            if len(self._known) > MAX_LISTS:
+            if len(self._known) > MAX_NAMES:
                 self._known.popitem(last=False)
-        return replace(prompt, tools=range(tools.start, tools.stop + SHARED_TOKENS)) if is_new else prompt
+        return is_new
