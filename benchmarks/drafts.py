@@ -18,13 +18,12 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
-from tqdm import tqdm
-
 from warmstate import Engine
 from warmstate.chat.messages import Conversation
 from warmstate.chat.prompts import PromptBuilder
 from warmstate.chat.saved_requests import read_request, read_saved
 from warmstate.errors import WarmstateError
+from warmstate.progress import ProgressBar
 from warmstate.worker import runner
 
 PASSAGE_TOKENS = 320
@@ -111,7 +110,7 @@ def play(engine, piece, drafter):
 def measure(engine, transcript, context, deadline):
     drafter, total, turns = engine._supervisor.use_drafter(None), Counter(), count()
     longest = 0.0
-    with tqdm(unit=" tokens", disable=None) as bar:
+    with ProgressBar(desc="writing", unit=" tokens") as bar:
         for passage in transcript.passages(context):
             for piece in passage:
                 started = time.monotonic()

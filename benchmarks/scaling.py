@@ -62,7 +62,7 @@ def seconds_to_prepare(frontend, protocol, body):
     """From the body's bytes to a request that the scheduler could take."""
     data = json.dumps(body | {"max_tokens": 1}).encode()
     assets = frontend.assets
-    context = Context("model", assets.tokenizer, "", False, frontend.limits.max_model_len, {})
+    context = Context("model", assets.tokenizer, "", False, frontend.limits.max_model_len, frontend.defaults)
     started = time.perf_counter()
     adapter = ADAPTERS[ROUTES[protocol]](parse_body(data), context)
     Client(frontend.prepare(adapter.generations[0]).job, print, assets)

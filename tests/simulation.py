@@ -11,7 +11,6 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
-from tqdm import tqdm
 
 from tests.fake_worker import INJECTED_FAULT, VOCABULARY, FakeWorker, true_continuation, true_predictions
 from warmstate.cache import CacheSpec, Ending, Keep, Kind, PrefixCache, PromptLayout, Signs, accounts
@@ -19,6 +18,7 @@ from warmstate.cache.audit import audit
 from warmstate.cache.tokens import TokenList
 from warmstate.drafts.drafter import Drafter
 from warmstate.drafts.oracle import Oracle
+from warmstate.progress import ProgressBar
 from warmstate.scheduler.disk import DiskTier
 from warmstate.scheduler.request import Request
 from warmstate.scheduler.scheduler import Scheduler
@@ -200,7 +200,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     with ProcessPoolExecutor(initializer=logging.disable) as pool:
         try:
-            with tqdm(total=arguments.steps, unit=" steps") as bar:
+            with ProgressBar(desc="simulating", total=arguments.steps, unit=" steps") as bar:
                 print(dict(simulate(arguments.seed, arguments.steps, pool.map, bar.update)))
         finally:
             pool.shutdown(cancel_futures=True)

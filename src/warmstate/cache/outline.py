@@ -1,32 +1,47 @@
 """The prefix tree as the status page draws it. It holds no tokens."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmstate.cache.prefix_cache import PrefixCache
+from warmstate.cache.tokens import Ids
 from warmstate.cache.tree import Node
 
 MAX_BRANCHES = 200
 
 
-def outline(cache: PrefixCache, salt_prefix: str) -> list[dict[str, Any]]:
-    """The live tree under some salts as unbranched runs, depth first, and the latest used first."""
+class TokenPath(NamedTuple):
+    salt: str
+    tokens: Ids
+
+
+def outline(cache: PrefixCache, salt_prefix: str, path: TokenPath | None = None) -> list[dict[str, Any]]:
+    """The live tree under some salts as unbranched runs, depth first, and the latest used first.
+
+    Those that `path` runs through are never left out, and say where it leaves them.
+    """
     roots = [root for salt, root in cache.tree.roots.items() if salt.startswith(salt_prefix)]
     tops = [child for root in roots for child in _live_children(root)]
     last_uses = _last_uses(tops, cache.reuse.now)
+    reached: dict[Node, int] = {}
+    if path and path.salt in cache.tree.roots:
+        reached = dict(cache.tree.walk(cache.tree.roots[path.salt], path.tokens))
     pending = [(top, 0) for top in sorted(tops, key=last_uses.__getitem__)]
     branches: list[dict[str, Any]] = []
-    while pending and len(branches) < MAX_BRANCHES:
+    while pending:
         node, depth = pending.pop()
-        start = node.end - node.length
-        checkpoints = []
+        if len(branches) >= MAX_BRANCHES and node not in reached:
+            continue
+        branch: dict[str, Any] = {"depth": depth, "start": node.end - node.length, "checkpoints": []}
         while True:
             if node.checkpoint and node.mark and cache.spec.state_bytes:
-                checkpoints.append({"position": node.end, "kind": node.mark.kind.name.lower()})
+                branch["checkpoints"].append({"position": node.end, "kind": node.mark.kind.name.lower()})
+            if node in reached:
+                branch["path_end"] = reached[node]
             children = _live_children(node)
             if len(children) != 1:
                 break
             node = children[0]
-        branches.append({"depth": depth, "start": start, "end": node.end, "checkpoints": checkpoints})
+        branches.append(branch | {"end": node.end})
         pending += [(child, depth + 1) for child in sorted(children, key=last_uses.__getitem__)]
     return branches
 

@@ -13,6 +13,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from warmstate.cache.tokens import Ids, as_ids
 from warmstate.chat.image_parts import IMAGE_TAGS, ImagePart
 from warmstate.chat.messages import Conversation
 from warmstate.chat.prompts import Prompt
@@ -47,6 +48,16 @@ class ImagePrompts:
         """Beyond those of the rendered text. Only headers are read."""
         return sum(self._tokens(part) - 1 for part in self._parts(chat))
 
+    def widen(self, tokens: list[int], chat: Conversation) -> list[int]:
+        """The rendered text's tokens, with each image's at its full length. Only headers are read."""
+        widths = [self._tokens(part) for part in self._parts(chat)]
+        if not widths:
+            return tokens
+        repeats = np.ones(len(tokens), np.intp)
+        repeats[self._find(as_ids(tokens), len(widths))] = widths
+        widened: list[int] = np.repeat(tokens, repeats).tolist()
+        return widened
+
     def read(self, chat: Conversation, salt: str) -> list[Image]:
         """Every limit is checked before any image is decoded."""
         known = [(part, self._recall(part, salt)) for part in self._parts(chat)]
@@ -66,9 +77,7 @@ class ImagePrompts:
         if not images:
             return prompt, NO_IMAGES
         opening, middle, _ = self._tags
-        found = np.flatnonzero(prompt.tokens == middle).tolist()
-        if len(found) != len(images) or any(prompt.tokens[at - 1] != opening for at in found):
-            raise RequestError("the chat template does not keep each image in its place", "messages")
+        found = self._find(prompt.tokens, len(images))
         added = list(accumulate((image.tokens - 1 for image in images), initial=0))
 
         def moved(position: int) -> int:
@@ -102,6 +111,13 @@ class ImagePrompts:
             tools=range(moved(prompt.tools.start), moved(prompt.tools.stop)),
         )
         return prompt, PromptImages(tuple(placed), opening, middle)
+
+    def _find(self, tokens: Ids, count: int) -> list[int]:
+        opening, middle, _ = self._tags
+        found: list[int] = np.flatnonzero(tokens == middle).tolist()
+        if len(found) != count or any(tokens[at - 1] != opening for at in found):
+            raise RequestError("the chat template does not keep each image in its place", "messages")
+        return found
 
     def _parts(self, chat: Conversation) -> list[ImagePart]:
         parts = [part for message in chat.messages for _, part in message.images]

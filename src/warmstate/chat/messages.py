@@ -53,6 +53,8 @@ class Conversation:
     later_tools: list[Json] = field(default_factory=list)  # described in a message, not in the prompt's list
     template_options: Json = field(default_factory=dict)
     thinking_budget: int | None = None  # in tokens
+    names_thinking: bool = False  # the request itself turns it on or off
+    names_budget: bool = False
     reply_start: str = ""  # text that the reply goes on from
     thought_start: str = ""  # and the reasoning before that text
     thought_is_open: bool = False  # the reply goes on from the reasoning

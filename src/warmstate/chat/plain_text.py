@@ -29,6 +29,11 @@ class PlainText:
         return (self._with_images if has_images else self._without_images).apply(conversation)
 
 
+def text_escaper(tokenizer: Tokenizer) -> Callable[[str], str]:
+    """For text outside a conversation."""
+    return _escaper(list(tokenizer.tags.values()))
+
+
 class _Escaping:
     def __init__(self, tags: list[str], tags_in_replies: list[str]) -> None:
         self._escape = _escaper(tags)

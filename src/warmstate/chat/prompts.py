@@ -62,7 +62,7 @@ class PromptBuilder:
         starts = message_starts([each.role for each in messages], contents, history, self.template.seams)
 
         def position(offset: int) -> int:
-            return _tokens_before(encoding, offset, len(text))
+            return tokens_before(encoding, offset, len(text))
 
         positions = [position(start) for start in starts]
         keeps = []
@@ -90,11 +90,16 @@ class PromptBuilder:
         return Prompt(as_ids(encoding.ids), layout, named, boilerplate, in_reasoning, listing)
 
     def count(self, conversation: Conversation, constrained: bool = False) -> int:
-        conversation, _, _, history = self._render(conversation)
-        text, _ = self._begin_reply(history, conversation, constrained)
-        return self._tokenizer.count(text, self._max_tokens)
+        return self._tokenizer.count(self.text(conversation, constrained), self._max_tokens)
 
-    def _render(self, given: Conversation) -> tuple[Conversation, list[Message], list[Json], str]:
+    def text(self, conversation: Conversation, constrained: bool, generation_prompt: bool = True) -> str:
+        """As it is tokenised: with PLAIN_MARK in what only looks like a control token."""
+        conversation, _, _, history = self._render(conversation, generation_prompt)
+        return self._begin_reply(history, conversation, constrained)[0] if generation_prompt else history
+
+    def _render(
+        self, given: Conversation, generation_prompt: bool = True
+    ) -> tuple[Conversation, list[Message], list[Json], str]:
         """The conversation as plain text, its messages and tools as the template gets them, and the text."""
         if not given.messages:
             raise RequestError("messages must not be empty", "messages")
@@ -103,7 +108,7 @@ class PromptBuilder:
             given = given.with_sorted_tools()
         conversation = self._plain_text.apply(replace(given, messages=_with_last_keeps(given.messages)))
         messages, tools = self.template.arrange(conversation.messages, conversation.tools)
-        text = self.template.render(messages, tools, conversation.template_options)
+        text = self.template.render(messages, tools, conversation.template_options, generation_prompt)
         check_length(len(text))
         return conversation, messages, tools, text
 
@@ -209,8 +214,12 @@ def _with_last_keeps(messages: list[Message]) -> list[Message]:
     return trimmed[::-1]
 
 
-def _tokens_before(encoding: Any, offset: int, text_length: int) -> int:
+def tokens_before(encoding: Any, offset: int, text_length: int) -> int:
     """How many tokens end at or before a character offset."""
     if offset >= text_length:
         return len(encoding)
-    return bisect_right(range(len(encoding)), offset, key=lambda token: encoding.token_to_chars(token)[1])
+
+    def end(token: int) -> int:  # a token that the tokenizer adds is in no place
+        return int((encoding.token_to_chars(token) or (0, 0))[1])
+
+    return bisect_right(range(len(encoding)), offset, key=end)

@@ -1,6 +1,7 @@
 """Reads whether, how hard and for how long to think. Every protocol takes all the others' fields."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from enum import Enum
 from typing import Any
 
@@ -43,7 +44,7 @@ def read_thinking(conversation: Conversation, body: Mapping[str, Any], default: 
     thinking, reasoning = _switch_or_object(body, "thinking"), _switch_or_object(body, "reasoning")
     output = optional(body, "output_config", dict, "request") or {}
     given_options = optional(body, "chat_template_kwargs", dict, "request") or {}
-    options: Json = {} if default is None else {"enable_thinking": default}
+    options: Json = {}
     if effort := _effort(output.get("effort"), "output_config.effort"):
         options["reasoning_effort"] = effort  # here it does not turn thinking on
     for given, where in (
@@ -62,16 +63,31 @@ def read_thinking(conversation: Conversation, body: Mapping[str, Any], default: 
         if (enabled := optional(holder, name, bool, where)) is not None:
             options["enable_thinking"] = enabled
     conversation.template_options = options | given_options
+    conversation.names_thinking = "enable_thinking" in conversation.template_options
+    if default is not None:
+        conversation.template_options.setdefault("enable_thinking", default)
     if conversation.template_options.get("enable_thinking") is False:
         conversation.thinking_budget = UNWANTED
 
     budgets = {name: body.get(name) for name in BUDGET_FIELDS}
     budgets["reasoning.max_tokens"] = reasoning.get("max_tokens")
     budgets["thinking.budget_tokens"] = thinking.get("budget_tokens")
+    conversation.names_budget = any(budget is not None for budget in budgets.values())
     for name, budget in budgets.items():
         if budget is not None and budget != NO_BUDGET:
             check_number(name, budget, 0, float("inf"), whole=True)
             conversation.thinking_budget = budget
+
+
+def with_template_defaults(chat: Conversation, defaults: Mapping[str, Any]) -> Conversation:
+    """A server's defaults yield to what the request says, and override what only its protocol assumes."""
+    options = {**defaults, **chat.template_options}
+    budget = chat.thinking_budget
+    if "enable_thinking" in defaults and not chat.names_thinking:
+        options["enable_thinking"] = defaults["enable_thinking"]
+        if budget in (None, UNWANTED):
+            budget = UNWANTED if options["enable_thinking"] is False else None
+    return replace(chat, template_options=options, thinking_budget=budget)
 
 
 def _switch_or_object(body: Mapping[str, Any], name: str) -> Json:

@@ -64,7 +64,7 @@ class Tokenizer:
             self.hf, self.backend = _from_gguf(gguf) if gguf else _from_folder(path)
         except Exception as error:  # transformers has no one class for a bad tokenizer
             raise ModelError(f"cannot load the tokenizer in {path}: {first_line(error)}") from error
-        added = self.backend.get_added_tokens_decoder()
+        added = self.added_tokens = self.backend.get_added_tokens_decoder()
         if self.backend.get_vocab_size() <= len(added):
             raise ModelError(f"{path} has no tokenizer files")
         self.backend.no_truncation()

@@ -7,7 +7,9 @@ import sys
 from importlib.metadata import version
 
 from warmstate.cli import cache, chat, models, replay, serve, verify, warm
+from warmstate.cli.parser import CommandParser
 from warmstate.errors import WarmstateError
+from warmstate.logs import log_to_stderr
 
 
 def main() -> int:
@@ -15,19 +17,29 @@ def main() -> int:
         prog="warmstate", description="Serve hybrid language models with an exact prefix cache."
     )
     parser.add_argument("--version", action="version", version=f"warmstate {version('warmstate')}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(
+        dest="command", required=True, metavar="COMMAND", parser_class=CommandParser
+    )
+    known_flags: set[str] = set()
     for module in (serve, chat, warm, cache, models, verify, replay):
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(
-            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
+            name, help=module.__doc__, description=module.__doc__, known_flags=known_flags
+        )
+        command.add_argument("--config", is_config_file=True, metavar="FILE", help="flags in TOML")
+        command.add_argument(
+            "--log-level",
+            type=str.lower,
+            choices=("debug", "info", "warning", "error"),
+            default="info" if module is serve else "warning",
+            help="default: %(default)s",
         )
         module.configure(command)
+        command.share_flags()
         command.set_defaults(run=module.run)
     arguments = parser.parse_args()
 
-    handler, log = logging.StreamHandler(), logging.getLogger("warmstate")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    log.handlers, log.propagate = [handler], False
-    log.setLevel(logging.INFO if arguments.command == "serve" else logging.WARNING)
+    log_to_stderr(logging.getLevelNamesMapping()[arguments.log_level.upper()])
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if arguments.command != "verify" and getattr(arguments, "backend", None) != "torch":
         # transformers imports torch if it finds it, which costs seconds and 200 MB for nothing.

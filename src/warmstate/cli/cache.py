@@ -4,10 +4,9 @@ import argparse
 import contextlib
 from pathlib import Path
 
-from tqdm import tqdm
-
 from warmstate.cli.flags import size
 from warmstate.errors import StorageError
+from warmstate.progress import ProgressBar
 from warmstate.sizes import format_size
 from warmstate.storage.files import FORMAT_VERSION, DamagedFileError, read_file
 from warmstate.storage.folder import CacheFolder, delete_files
@@ -57,7 +56,7 @@ def _info(folder: CacheFolder) -> None:
 
 def _damaged(folder: CacheFolder) -> list[str]:
     damaged = []
-    for name, _ in tqdm(folder.listing(), desc="checking", unit=" files", delay=1.0):
+    for name, _ in ProgressBar(folder.listing(), desc="checking", unit=" files", delay=1.0):
         try:
             read_file(folder.files / name.path)
         except FileNotFoundError:

@@ -1,79 +1,119 @@
 """Chat with a running server, and see what each turn reused."""
 
 import argparse
+import contextlib
 import json
-import os
 import sys
 import urllib.error
 import urllib.request
+from collections.abc import Iterator
 from http.client import HTTPException
 from typing import Any
 
 from warmstate.cli.flags import positive
 from warmstate.errors import RequestError, WarmstateError
 
+HELP = "/clear starts a new chat, /exit or Ctrl-D leaves, and Ctrl-C stops a reply."
+PASSING_STATUSES = (400, 413, 429, 503)  # after which the chat can go on
+PROGRESS_MS = 500  # a shorter prefill shows nothing
+CLEAR_LINE = "\r\x1b[K"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
-    parser.add_argument("--api-key", help="default: the first in WARMSTATE_API_KEY")
+    parser.add_argument("--url", help="default: http://127.0.0.1:PORT")
+    parser.add_argument("--port", type=positive, default=8000, help="default: %(default)s")
+    parser.add_argument("--api-key", action="append", metavar="KEY", help="of several, the first is used")
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument("--max-tokens", type=positive, default=1024, metavar="N", help="default: %(default)s")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    history = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    while True:
-        try:
-            question = {"role": "user", "content": input("> ")}
-        except EOFError:
-            print()
-            return
-        if question["content"].strip():
-            try:
-                history += [question, _ask(arguments, [*history, question])]
-            except RequestError as error:
-                print(f"error: {error}", file=sys.stderr)
+    opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    history = list(opening)
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 - it gives `input` line editing and a history
+        print(HELP)
+    while (text := _read_line()).strip() != "/exit":
+        if text.strip() == "/clear":
+            history = list(opening)
+            print("[a new chat]")
+        elif text.strip() == "/help":
+            print(HELP)
+        elif text.strip():
+            history += _turn(arguments, history, {"role": "user", "content": text})
 
 
-def _ask(arguments: argparse.Namespace, messages: list[dict[str, str]]) -> dict[str, str]:
-    url = arguments.url.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
-    key = arguments.api_key or os.environ.get("WARMSTATE_API_KEY", "").split(",")[0]
-    body = json.dumps({"messages": messages, "max_tokens": arguments.max_tokens, "stream": True}).encode()
+def _read_line() -> str:
+    try:
+        return input("> ")
+    except EOFError:
+        print()
+        return "/exit"
+
+
+def _turn(
+    arguments: argparse.Namespace, history: list[dict[str, str]], question: dict[str, str]
+) -> list[dict[str, str]]:
+    """What it adds to the history: nothing if it failed, or was stopped before any text."""
     reply = {"role": "assistant", "content": "", "reasoning_content": ""}
     try:
-        request = urllib.request.Request(
-            url, body, {"content-type": "application/json", "authorization": f"Bearer {key}"}
-        )
-        with urllib.request.urlopen(request) as stream:
+        for chunk in _ask(arguments, [*history, question]):
+            _show(chunk, reply)
+    except RequestError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return []
+    except KeyboardInterrupt:
+        print("\n[stopped]")
+        return [question, reply] if reply["content"] else []
+    return [question, reply]
+
+
+def _ask(arguments: argparse.Namespace, messages: list[dict[str, str]]) -> Iterator[dict[str, Any]]:
+    server = arguments.url or f"http://127.0.0.1:{arguments.port}"
+    url = server.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
+    key = arguments.api_key[0] if arguments.api_key else ""
+    body = {"messages": messages, "max_tokens": arguments.max_tokens, "stream": True, "return_progress": True}
+    try:
+        headers = {"content-type": "application/json", "authorization": f"Bearer {key}"}
+        with urllib.request.urlopen(
+            urllib.request.Request(url, json.dumps(body).encode(), headers)
+        ) as stream:
             for line in stream:
                 if line.startswith(b"data: {"):
-                    _show(json.loads(line[6:]), reply)
+                    yield json.loads(line[6:])
     except urllib.error.HTTPError as error:
-        answer = error.read().decode(errors="replace")
-        message = (
-            json.loads(answer)["error"]["message"]
-            if answer.startswith('{"error"')
-            else f"status {error.code}"
-        )
-        raise (RequestError if error.code in (400, 413, 429) else WarmstateError)(message) from error
+        try:
+            message = json.load(error)["error"]["message"]
+        except (ValueError, LookupError, TypeError):
+            message = f"status {error.code}"
+        raise (RequestError if error.code in PASSING_STATUSES else WarmstateError)(message) from error
     except (OSError, ValueError, HTTPException) as error:
-        raise WarmstateError(
-            f"no server answers at {arguments.url}: {getattr(error, 'reason', error)}"
-        ) from error
-    return reply
+        raise WarmstateError(f"no server answers at {server}: {getattr(error, 'reason', error)}") from error
 
 
 def _show(chunk: dict[str, Any], reply: dict[str, str]) -> None:
     if "error" in chunk:
         raise RequestError(chunk["error"]["message"])
+    progress = chunk.get("prompt_progress")
+    if progress and progress["time_ms"] > PROGRESS_MS and sys.stdout.isatty():
+        is_done = progress["processed"] == progress["total"]
+        line = "" if is_done else f"[read {progress['processed']} of {progress['total']} tokens]"
+        print(CLEAR_LINE + line, end="", flush=True)
     for field in ("reasoning_content", "content"):
         if text := chunk["choices"][0]["delta"].get(field):
-            gap = "\n\n" * (field == "content" and not reply["content"] and bool(reply["reasoning_content"]))
+            if field == "content" and not reply["content"] and reply["reasoning_content"]:
+                print("\n")
             dim = field == "reasoning_content" and sys.stdout.isatty()
-            print(gap + (f"\x1b[2m{text}\x1b[0m" if dim else text), end="", flush=True)
+            print(f"\x1b[2m{text}\x1b[0m" if dim else text, end="", flush=True)
             reply[field] += text
     if report := chunk.get("warmstate"):
         print(
             f"\n[reused {report['restored_tokens']} of {report['prompt_tokens']} prompt tokens: "
             f"{report['explanation']}]"
+        )
+    if timings := chunk.get("timings"):
+        print(
+            f"[computed {timings['prompt_n']} at {timings['prompt_per_second']:.1f} tokens/s, "
+            f"generated {timings['predicted_n']} at {timings['predicted_per_second']:.1f} tokens/s]"
         )

@@ -9,12 +9,19 @@ from warmstate.engine.options import CHOICES, EngineOptions
 from warmstate.errors import WarmstateError
 from warmstate.sizes import parse_size
 
+MODEL_HELP = "a folder, a GGUF file, a hub id or link, REPOSITORY:QUANTISATION or ollama:NAME"
+
 
 def size(text: str) -> int:
     try:
         return parse_size(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def comma_list(values: list[str] | None) -> list[str]:
+    """Of a flag that may be repeated, and whose values may hold commas."""
+    return [part.strip() for value in values or () for part in value.split(",") if part.strip()]
 
 
 def positive(text: str) -> int:
@@ -36,25 +43,37 @@ def add_disk_rate(add: Callable[..., object]) -> None:
     )
 
 
+def add_model(parser: argparse.ArgumentParser) -> None:
+    """As an argument or as a flag, so that a file or a variable can give it."""
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("-m", "--model", dest="model_flag", metavar="MODEL", help="the same, as a flag")
+
+
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model",
-        metavar="MODEL",
-        help="a folder, a GGUF file, a hub id or link, REPOSITORY:QUANTISATION or ollama:NAME",
-    )
     add = parser.add_argument_group("engine").add_argument
     number: dict[str, Any] = {"type": positive, "metavar": "N"}
-    add("--threads", **number, help="default: the physical cores available")
-    add("--max-model-len", **number, help="default: the model's context, or what the cache budget holds")
+    add("-t", "--threads", **number, help="default: the physical cores available")
+    add(
+        "-c",
+        "--max-model-len",
+        "--ctx-size",
+        **number,
+        help="default: the model's context, or what the cache budget holds",
+    )
     add("--quantize", choices=CHOICES["quantize"][1:], help="round the weights at load")
     add("--kv-dtype", choices=CHOICES["kv_dtype"], help="default: bfloat16")
     add("--backend", choices=CHOICES["backend"], help="default: cpu")
     add("--device", help="for the torch backend; default: cuda if there is one")
     add("--step-tokens", **number, help="prompt tokens in one step; default: 512")
-    add("--max-running", **number, help="requests in one step; default: 32")
+    add("-np", "--max-running", "--parallel", **number, help="requests in one step; default: 32")
     add("--max-queue", **number, help="requests that may wait beyond those; default: 256")
     add("--no-drafts", dest="drafts", action="store_false", help="make one token a step, and guess none")
-    add("--chat-template", metavar="FILE", help="a Jinja template to use in place of the model's")
+    add(
+        "--chat-template",
+        "--chat-template-file",
+        metavar="FILE",
+        help="a Jinja template to use in place of the model's",
+    )
     add("--preserve-thinking", action="store_true", help="keep earlier reasoning in the prompt")
     add(
         "--trust-special-tokens",
@@ -85,6 +104,12 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--cache-dir", metavar="DIR", help="keep the cache on disk too")
     add("--cache-disk", type=size, metavar="SIZE", help="the folder's limit; default: 20GiB")
     add_disk_rate(add)
+
+
+def model_name(arguments: argparse.Namespace) -> str:
+    if name := arguments.model or arguments.model_flag:
+        return str(name)
+    raise WarmstateError("name a MODEL, or set `model` in --config or WARMSTATE_MODEL")
 
 
 def engine_options(arguments: argparse.Namespace) -> EngineOptions:

@@ -10,8 +10,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tqdm import tqdm
-
 from warmstate.cache import CacheSpec, PromptLayout
 from warmstate.cache.tokens import Ids, as_ids
 from warmstate.cache.value import POLICIES
@@ -20,6 +18,7 @@ from warmstate.cli.flags import add_disk_rate, add_sort_tools, positive, size
 from warmstate.cluster.routing import ROUTERS
 from warmstate.engine.options import CHOICES, EngineOptions
 from warmstate.errors import WarmstateError
+from warmstate.progress import ProgressBar
 from warmstate.replay.replica import Disk
 from warmstate.replay.run import LOSSES, Outcome, clock_of, replay
 from warmstate.replay.traces import MAX_TOKENS, Render, TraceReader
@@ -85,7 +84,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     outcomes = []
     for spec in specs:
-        with tqdm(
+        with ProgressBar(
             total=len(trace),
             desc=format_size(spec.budget_bytes),
             unit=" requests",

@@ -3,25 +3,31 @@
 import argparse
 import contextlib
 import logging
-import os
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from warmstate.cli.flags import add_engine_flags, engine_options, positive
+from warmstate.cli.default_flags import add_reply_flags, add_template_flags, request_defaults
+from warmstate.cli.flags import add_engine_flags, add_model, comma_list, engine_options, model_name, positive
 from warmstate.engine.options import EngineOptions
 from warmstate.errors import WarmstateError
+from warmstate.progress import Stage, announce
 
 if TYPE_CHECKING:
+    from warmstate.engine.assets import Assets
     from warmstate.engine.jobs import Service
+    from warmstate.models.model import Model
 
 log = logging.getLogger("warmstate")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
     add_engine_flags(parser)
+    add_template_flags(parser)
+    add_reply_flags(parser)
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8000, help="default: %(default)s; 0 takes a free one")
@@ -31,49 +37,80 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="KEY",
         help="repeatable; or WARMSTATE_API_KEY, separated by commas",
     )
+    add("-a", "--alias", action="append", metavar="NAME", help="the model's names in the API, with commas")
+    add(
+        "--cors-origins",
+        action="append",
+        metavar="ORIGINS",
+        help="web pages that may use the server, such as https://example.com, with commas; or *",
+    )
     add("--record", type=Path, metavar="FILE", help="append a trace for `warmstate replay`: hashes, no text")
     add("--replicas", type=positive, metavar="N", help="run on Ray Serve (needs the extra `ray`)")
     add("--ray-address", metavar="ADDRESS", help="default: start a local Ray")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from warmstate.engine.assets import Assets, find_model
-    from warmstate.engine.frontend import Frontend, read_template
-    from warmstate.engine.supervisor import Supervisor
-    from warmstate.replay.recorder import Recorder
-    from warmstate.server.listener import bind
+    from warmstate.server.listener import listen
+    from warmstate.server.origins import read_origin
+    from warmstate.server.run import HttpServer
 
-    options = engine_options(arguments)
-    keys = arguments.api_key or [
-        key.strip() for key in os.environ.get("WARMSTATE_API_KEY", "").split(",") if key.strip()
-    ]
+    name = model_name(arguments)
+    options = replace(engine_options(arguments), progress=log.isEnabledFor(logging.INFO))
+    defaults = request_defaults(arguments)
+    origins = [read_origin(origin) for origin in comma_list(arguments.cors_origins)]
+    keys = arguments.api_key or []
     if not all(keys):
         raise WarmstateError("--api-key must not be empty")
     if arguments.ray_address and not arguments.replicas:
         raise WarmstateError("--ray-address needs --replicas")
     if not 0 <= arguments.port < 65536:
         raise WarmstateError(f"the port must be from 0 to 65535, not {arguments.port}")
-    read_template(options)
-    with bind(arguments.host, arguments.port) as listener:
-        recorder = Recorder(arguments.record) if arguments.record else None
-        # A remote Ray's machines check their own memory.
-        here = replace(options, memory_check=False) if arguments.ray_address else options
-        model = find_model(arguments.model, here)
-        service: Service
-        if arguments.replicas:
-            assets, service = Assets(model), _start_cluster(model.name, arguments, options)
-        else:
-            # The web framework is slow to import, and the first line of progress should not wait for it.
-            import_server = partial(import_module, "warmstate.server.run")
-            service = supervisor = Supervisor(model, options, isolated=True, meanwhile=import_server)
-            assets = supervisor.assets
-        with contextlib.closing(service):
-            from warmstate.server.app import ServerOptions
-            from warmstate.server.run import serve
+    with (
+        listen(arguments.host, arguments.port) as listener,
+        Stage("finding the model") as stage,
+        HttpServer(listener, stage, origins) as http,
+    ):
+        from warmstate.engine.frontend import Frontend, read_template
+        from warmstate.replay.recorder import Recorder
 
+        host, port = listener.getsockname()[:2]
+        read_template(options)
+        recorder = Recorder(arguments.record.expanduser()) if arguments.record else None
+        model, service, assets = _start_engine(name, arguments, options)
+        with contextlib.closing(service):
+            from warmstate.server.app import ServerOptions, make_app
+
+            frontend = Frontend(service, assets, options, defaults)
             log.info("sampling defaults: %s", model.describe_sampling())
-            server = ServerOptions(arguments.model, keys, options.images == "placeholder", recorder)
-            serve(listener, Frontend(service, assets, options), server)
+            if defaults.sampling:
+                log.info(
+                    "flags override them: %s", ", ".join(f"{k} {v}" for k, v in defaults.sampling.items())
+                )
+            if "*" in origins and not keys:
+                log.warning("with --cors-origins * and no --api-key, any web page can use this server")
+            names = list(dict.fromkeys(comma_list(arguments.alias))) or [name]
+            server = ServerOptions(names, keys, origins, options.images == "placeholder", recorder)
+            app = make_app(frontend, server)
+            log.info("serving %s at http://%s:%d", names[0], f"[{host}]" if ":" in host else host, port)
+            http.take_requests(app, service)
+
+
+def _start_engine(
+    name: str, arguments: argparse.Namespace, options: EngineOptions
+) -> tuple["Model", "Service", "Assets"]:
+    from warmstate.engine.assets import Assets, find_model
+    from warmstate.engine.supervisor import Supervisor
+
+    # A remote Ray's machines check their own memory.
+    model = find_model(name, replace(options, memory_check=False) if arguments.ray_address else options)
+    if arguments.replicas:
+        assets = Assets(model)
+        announce("starting the replicas")
+        return model, _start_cluster(model.name, arguments, options), assets
+    # The web framework is slow to import, and the first line of progress should not wait for it.
+    import_app = partial(import_module, "warmstate.server.app")
+    supervisor = Supervisor(model, options, isolated=True, meanwhile=import_app)
+    return model, supervisor, supervisor.assets
 
 
 def _start_cluster(model: str, arguments: argparse.Namespace, options: EngineOptions) -> "Service":

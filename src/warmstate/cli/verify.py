@@ -1,6 +1,7 @@
 """Check, on this model and machine, that neither the cache nor drafts change an answer."""
 
 import argparse
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from warmstate.cli.flags import add_engine_flags, engine_options
+from warmstate.cli.flags import add_engine_flags, add_model, engine_options, model_name
 from warmstate.drafts.oracle import Oracle, future_among
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ TORCH_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25, "int8": 0.25}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
     add_engine_flags(parser)
     parser.add_argument(
         "--no-transformers",
@@ -35,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     from warmstate.engine.api import Engine
     from warmstate.engine.assets import find_model
 
-    model = find_model(arguments.model, given := engine_options(arguments))
+    model = find_model(model_name(arguments), given := engine_options(arguments))
     options = asdict(given) | {"cache_dir": None}
     tolerance = 0.0 if options["backend"] == "cpu" else TORCH_TOLERANCE[str(options["kv_dtype"])]
     base = np.random.default_rng(0).integers(100, min(model.config.need("vocab_size"), 20000), 400).tolist()
@@ -109,7 +111,10 @@ def _difference(first: "Completion", second: "Completion") -> float:
 def _gap_to_transformers(folder: Path, prompt: list[int], ours: "Completion") -> float:
     import torch
     from transformers import AutoModelForCausalLM
+    from transformers.utils.logging import disable_progress_bar
 
+    if not sys.stderr.isatty():
+        disable_progress_bar()
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
         logits = model(

@@ -6,31 +6,37 @@ import queue
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tqdm import tqdm
-
 from warmstate.chat.messages import Conversation, Message
 from warmstate.chat.output_format import read_output_format
 from warmstate.chat.saved_requests import read_request, read_saved
-from warmstate.cli.flags import add_engine_flags, engine_options
+from warmstate.cli.default_flags import add_template_flags, template_options
+from warmstate.cli.flags import MODEL_HELP, add_engine_flags, engine_options
+from warmstate.engine.defaults import Defaults
 from warmstate.errors import RequestError, StorageError, WarmstateError
+from warmstate.progress import ProgressBar
 
 if TYPE_CHECKING:
     from warmstate.engine.generation import Generation
     from warmstate.engine.reply import Reply
     from warmstate.engine.supervisor import Supervisor
 
-PROGRESS_SECONDS = 0.5
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     add_engine_flags(parser)
+    add_template_flags(parser)
     parser.add_argument(
         "file",
         type=Path,
         metavar="FILE",
         help="JSON Lines of requests, or a .txt file with a prompt on each line",
     )
-    parser.add_argument("--api-key", metavar="KEY", help="the key under which the server will be asked")
+    parser.add_argument(
+        "--api-key",
+        action="append",
+        metavar="KEY",
+        help="the key under which the server will be asked; of several, the first",
+    )
     parser.add_argument("--cache-salt", metavar="SALT", help="for requests that name none")
 
 
@@ -46,14 +52,16 @@ def run(arguments: argparse.Namespace) -> None:
         raise WarmstateError(f"{arguments.file} holds no prompts")
     read_template(options)
     with contextlib.closing(Supervisor(find_model(arguments.model, options), options)) as supervisor:
-        frontend, replies = Frontend(supervisor, supervisor.assets, options), []
+        defaults = Defaults(template_options=template_options(arguments))
+        frontend = Frontend(supervisor, supervisor.assets, options, defaults)
+        replies = []
         for where, record in records:  # all are checked before any is computed
             try:
                 replies.append(frontend.prepare(_generation(record, arguments)))
             except RequestError as error:
                 raise WarmstateError(f"{where}: {error}") from error
         total = sum(len(reply.job.tokens) for reply in replies)
-        with tqdm(total=total, desc="warming", unit=" tokens") as bar:
+        with ProgressBar(total=total, desc="warming", unit=" tokens") as bar:
             cached = sum(_compute(supervisor, reply, bar) for reply in replies)
         status = supervisor.status()
         if not status["disk_writable"]:
@@ -73,22 +81,16 @@ def _generation(record: Any, arguments: argparse.Namespace) -> "Generation":
     if isinstance(given, Conversation) and {message.role for message in given.messages} == {"system"}:
         given.messages.append(Message("user", "?"))  # most templates want a question
     settings = Settings(max_tokens=0, cache_salt=request.body.get("cache_salt") or arguments.cache_salt)
-    namespace = key_namespace(arguments.api_key) if arguments.api_key else ""
+    namespace = key_namespace(arguments.api_key[0]) if any(arguments.api_key or ()) else ""
     return Generation(given, settings, namespace, read_output_format(request.body))
 
 
-def _compute(supervisor: "Supervisor", reply: "Reply", bar: "tqdm[Any]") -> int:
-    def computed() -> int:
-        return int(supervisor.snapshot()["counts"].get("computed_tokens", 0))
-
+def _compute(supervisor: "Supervisor", reply: "Reply", bar: ProgressBar) -> int:
     updates: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    start, before, update = bar.n, computed(), None
+    start = bar.n
     supervisor.submit([(reply.job, updates.put)])
-    while update is None or update.is_early:
-        try:
-            update = updates.get(timeout=PROGRESS_SECONDS)
-        except queue.Empty:
-            bar.update(start + computed() - before - bar.n)
+    while (update := updates.get()).is_early:
+        bar.update(start + update.timings.cache_n + update.timings.prompt_n - bar.n)
     cached = reply.read(update).cache.restored_tokens
     supervisor.flush()
     bar.update(start + len(reply.job.tokens) - bar.n)

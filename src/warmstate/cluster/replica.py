@@ -11,6 +11,7 @@ from typing import Any
 
 from ray import serve
 
+from warmstate.cache.outline import TokenPath
 from warmstate.cache.reuse import Evidence
 from warmstate.cluster.local_ray import confine_replica
 from warmstate.engine.assets import find_model
@@ -75,8 +76,8 @@ class Replica:
     async def snapshot(self) -> dict[str, Any]:
         return self._supervisor.snapshot()
 
-    async def status(self, salt_prefix: str | None, own_only: bool) -> dict[str, Any]:
-        return await asyncio.to_thread(self._supervisor.status, salt_prefix, own_only)
+    async def status(self, salt_prefix: str | None, own_only: bool, path: TokenPath | None) -> dict[str, Any]:
+        return await asyncio.to_thread(self._supervisor.status, salt_prefix, own_only, path)
 
     async def clear(self, salt_prefix: str) -> None:
         await asyncio.to_thread(self._supervisor.clear, salt_prefix)

@@ -12,6 +12,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from warmstate.cache.outline import TokenPath
 from warmstate.cache.reuse import pool_evidence
 from warmstate.cluster.local_ray import job_config, start_local_ray
 from warmstate.cluster.ray_router import router_config
@@ -122,8 +123,10 @@ class Cluster:
     def snapshot(self) -> dict[str, Any]:
         return _add_up(self._call_all("snapshot"))
 
-    def status(self, salt_prefix: str | None = None, own_only: bool = False) -> dict[str, Any]:
-        return _add_up(self._call_all("status", salt_prefix, own_only))
+    def status(
+        self, salt_prefix: str | None = None, own_only: bool = False, path: TokenPath | None = None
+    ) -> dict[str, Any]:
+        return _add_up(self._call_all("status", salt_prefix, own_only, path))
 
     def clear(self, salt_prefix: str = "") -> None:
         self._call_all("clear", salt_prefix)

@@ -1,22 +1,35 @@
 """The Python API. docs/python.md describes it."""
 
-import queue
+import asyncio
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+    Sized,
+)
+from contextlib import aclosing, closing
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, overload
 
 from warmstate.chat.openai_format import read_conversation
 from warmstate.chat.output_format import read_output_format
 from warmstate.engine.assets import find_model
+from warmstate.engine.batch import Batch
 from warmstate.engine.frontend import Frontend, read_template
 from warmstate.engine.generation import Generation, Settings
-from warmstate.engine.jobs import Update
 from warmstate.engine.options import EngineOptions
 from warmstate.engine.reply import Reply
 from warmstate.engine.results import Completion, Delta
 from warmstate.engine.supervisor import Supervisor
+from warmstate.errors import RequestError
+from warmstate.progress import ProgressBar
 
 CHAT_OPTIONS = (
     "tools",
@@ -30,6 +43,7 @@ CHAT_OPTIONS = (
     "chat_template_kwargs",
 )
 
+Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
 
@@ -39,7 +53,7 @@ class Engine:
     def __init__(self, model: str | Path, **options: Any) -> None:
         """`model` and the options are those of `warmstate serve`."""
         settings = EngineOptions(**options)
-        self._batch_size = settings.max_running
+        self._window = min(2 * settings.max_running, settings.max_running + settings.max_queue)
         self._placeholders = settings.images == "placeholder"
         read_template(settings)  # a bad one should fail before the weights are read
         self._supervisor = Supervisor(find_model(model, settings), settings)
@@ -50,42 +64,75 @@ class Engine:
             self.close()
             raise
 
-    def generate(self, prompt: str | Sequence[int], **options: Any) -> Completion:
-        """Continue a text, or a list of token ids."""
-        return _last(self._run(self._frontend.prepare(Generation(prompt, Settings.of(**options)))))
+    @overload
+    def generate(self, prompt: Prompt, **options: Any) -> Completion: ...
 
-    def chat(self, messages: Messages, **options: Any) -> Completion:
-        """Answer messages in Chat Completions form."""
-        return _last(
-            self._run(self._frontend.prepare(chat_generation(messages, options, self._placeholders)))
-        )
+    @overload
+    def generate(self, prompt: Sequence[Prompt], **options: Any) -> list[Completion]: ...
 
-    def stream(self, prompt: str | Sequence[int] | Messages, **options: Any) -> Iterator[Delta]:
+    def generate(self, prompt: Any, *, progress: bool = True, **options: Any) -> Any:
+        """Continue a text or a list of token ids, or each of a list of those."""
+        return self._complete(self._prepare_prompts(prompt, options), progress)
+
+    @overload
+    def chat(self, messages: Messages, **options: Any) -> Completion: ...
+
+    @overload
+    def chat(self, messages: Sequence[Messages], **options: Any) -> list[Completion]: ...
+
+    def chat(self, messages: Any, *, progress: bool = True, **options: Any) -> Any:
+        """Answer messages in Chat Completions form, or each of a list of conversations."""
+        return self._complete(self._prepare_chats(messages, options), progress)
+
+    @overload
+    def score(self, prompt: Prompt, logprobs: int = 0, **options: Any) -> Completion: ...
+
+    @overload
+    def score(self, prompt: Sequence[Prompt], logprobs: int = 0, **options: Any) -> list[Completion]: ...
+
+    def score(self, prompt: Any, logprobs: int = 0, *, progress: bool = False, **options: Any) -> Any:
+        """Fill `prompt_logprobs` for a prompt, or for each of a list of prompts, and generate nothing."""
+        return self._complete(self._prepare_scores(prompt, logprobs, options), progress)
+
+    def stream(self, prompt: Prompt | Messages, **options: Any) -> Iterator[Delta]:
         """`generate` or `chat`, piece by piece. Leaving the loop early stops the work."""
-        is_chat = len(prompt) > 0 and isinstance(prompt[0], Mapping)
-        given: Any = prompt
-        if is_chat:
-            return self._run(self._frontend.prepare(chat_generation(given, options, self._placeholders)))
-        return self._run(self._frontend.prepare(Generation(given, Settings.of(**options))))
+        return self._stream(self._prepare_one(prompt, options))
 
     @overload
-    def score(self, prompt: str | Sequence[int], logprobs: int = 0, **options: Any) -> Completion: ...
+    async def agenerate(self, prompt: Prompt, **options: Any) -> Completion: ...
 
     @overload
-    def score(
-        self, prompt: Sequence[str | Sequence[int]], logprobs: int = 0, **options: Any
+    async def agenerate(self, prompt: Sequence[Prompt], **options: Any) -> list[Completion]: ...
+
+    async def agenerate(self, prompt: Any, *, progress: bool = True, **options: Any) -> Any:
+        return await self._acomplete(partial(self._prepare_prompts, prompt, options), progress)
+
+    @overload
+    async def achat(self, messages: Messages, **options: Any) -> Completion: ...
+
+    @overload
+    async def achat(self, messages: Sequence[Messages], **options: Any) -> list[Completion]: ...
+
+    async def achat(self, messages: Any, *, progress: bool = True, **options: Any) -> Any:
+        return await self._acomplete(partial(self._prepare_chats, messages, options), progress)
+
+    @overload
+    async def ascore(self, prompt: Prompt, logprobs: int = 0, **options: Any) -> Completion: ...
+
+    @overload
+    async def ascore(
+        self, prompt: Sequence[Prompt], logprobs: int = 0, **options: Any
     ) -> list[Completion]: ...
 
-    def score(self, prompt: Any, logprobs: int = 0, **options: Any) -> Completion | list[Completion]:
-        """Fill `prompt_logprobs` for a prompt, or for each of a list of prompts, and generate nothing."""
-        settings = Settings.of(**options, prompt_logprobs=logprobs, max_tokens=0)
-        is_several = not isinstance(prompt, str) and all(isinstance(each, Sized) for each in prompt)
-        prompts = prompt if is_several else [prompt]
-        replies = [self._frontend.prepare(Generation(each, settings)) for each in prompts]
-        completions: list[Completion] = []
-        for start in range(0, len(replies), self._batch_size):
-            completions += self._run_together(replies[start : start + self._batch_size])
-        return completions if is_several else completions[0]
+    async def ascore(self, prompt: Any, logprobs: int = 0, *, progress: bool = False, **options: Any) -> Any:
+        return await self._acomplete(partial(self._prepare_scores, prompt, logprobs, options), progress)
+
+    async def astream(self, prompt: Prompt | Messages, **options: Any) -> AsyncIterator[Delta]:
+        async with aclosing(
+            self._astream(await asyncio.to_thread(self._prepare_one, prompt, options))
+        ) as deltas:
+            async for delta in deltas:
+                yield delta
 
     def cache_info(self) -> dict[str, Any]:
         return self._supervisor.status()
@@ -103,25 +150,85 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run_together(self, replies: list[Reply]) -> list[Completion]:
-        updates: list[queue.SimpleQueue[Update]] = [queue.SimpleQueue() for _ in replies]
-        pairs = list(zip(replies, updates, strict=True))
-        submission = self._supervisor.submit([(reply.job, own.put) for reply, own in pairs])
-        try:
-            return [_last(_deltas(reply, own)) for reply, own in pairs]
-        finally:
-            submission.cancel()
+    def _prepare_one(self, given: Any, options: dict[str, Any]) -> Reply:
+        if len(given) > 0 and isinstance(given[0], Mapping):
+            return self._prepare_chat(given, options)
+        return self._prepare_prompt(given, options)
 
-    def _run(self, reply: Reply) -> Iterator[Delta]:
-        updates: queue.SimpleQueue[Update] = queue.SimpleQueue()
-        submission = self._supervisor.submit([(reply.job, updates.put)])
-        try:
-            for delta in _deltas(reply, updates):
+    def _prepare_prompt(self, prompt: Any, options: dict[str, Any]) -> Reply:
+        return self._frontend.prepare(Generation(prompt, Settings.of(**options)))
+
+    def _prepare_chat(self, messages: Any, options: dict[str, Any]) -> Reply:
+        return self._frontend.prepare(chat_generation(messages, options, self._placeholders))
+
+    def _prepare_prompts(self, given: Any, options: dict[str, Any]) -> Reply | list[Reply]:
+        given = given if isinstance(given, Sized) else list(given)
+        if not isinstance(given, str) and len(given) and all(isinstance(each, Sized) for each in given):
+            return _each("prompt", given, partial(self._prepare_prompt, options=options))
+        return self._prepare_prompt(given, options)
+
+    def _prepare_chats(self, given: Any, options: dict[str, Any]) -> Reply | list[Reply]:
+        if isinstance(given, Sequence) and given and isinstance(given[0], list | tuple):
+            return _each("conversation", given, partial(self._prepare_chat, options=options))
+        return self._prepare_chat(given, options)
+
+    def _prepare_scores(self, given: Any, logprobs: int, options: dict[str, Any]) -> Reply | list[Reply]:
+        if isinstance(given, Sized) and not isinstance(given, str) and not len(given):
+            return []
+        return self._prepare_prompts(given, dict(**options, prompt_logprobs=logprobs, max_tokens=0))
+
+    def _complete(self, replies: Reply | list[Reply], progress: bool) -> Any:
+        if isinstance(replies, Reply):
+            return deque(self._stream(replies), maxlen=1)[0].completion
+        with _Completions(len(replies), progress) as done, closing(self._batch(replies).deltas()) as deltas:
+            for index, delta in deltas:
+                done.add(index, delta)
+        return done.in_order
+
+    async def _acomplete(self, prepare: Callable[[], Reply | list[Reply]], progress: bool) -> Any:
+        replies = await asyncio.to_thread(prepare)
+        if isinstance(replies, Reply):
+            return [delta.completion async for delta in self._astream(replies)][-1]
+        with _Completions(len(replies), progress) as done:
+            async for index, delta in self._batch(replies).async_deltas():
+                done.add(index, delta)
+        return done.in_order
+
+    def _stream(self, reply: Reply) -> Iterator[Delta]:
+        with closing(self._batch([reply]).deltas()) as deltas:
+            for _, delta in deltas:
                 if delta.completion:
                     self._frontend.prewarm(reply, delta.completion)
                 yield delta
-        finally:
-            submission.cancel()
+
+    async def _astream(self, reply: Reply) -> AsyncGenerator[Delta, None]:
+        async with aclosing(self._batch([reply]).async_deltas()) as deltas:
+            async for _, delta in deltas:
+                if delta.completion:
+                    await asyncio.to_thread(self._frontend.prewarm, reply, delta.completion)
+                yield delta
+
+    def _batch(self, replies: list[Reply]) -> Batch:
+        return Batch(self._supervisor, replies, self._window)
+
+
+class _Completions:
+    """Those of a list, as they come."""
+
+    def __init__(self, count: int, progress: bool) -> None:
+        self.in_order: list[Completion | None] = [None] * count
+        self._bar = ProgressBar(total=count, desc="running", unit=" prompts", delay=1, shown=progress)
+
+    def add(self, index: int, delta: Delta) -> None:
+        if delta.completion:
+            self.in_order[index] = delta.completion
+            self._bar.update()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._bar.close()
 
 
 def chat_generation(messages: Messages, options: Mapping[str, Any], placeholders: bool = False) -> Generation:
@@ -130,14 +237,12 @@ def chat_generation(messages: Messages, options: Mapping[str, Any], placeholders
     return Generation(conversation, settings, format=read_output_format(options))
 
 
-def _deltas(reply: Reply, updates: queue.SimpleQueue[Update]) -> Iterator[Delta]:
-    while (delta := reply.read(update := updates.get())).completion is None:
-        if not update.is_early:
-            yield delta
-    yield delta
-
-
-def _last(deltas: Iterator[Delta]) -> Completion:
-    completion = deque(deltas, maxlen=1)[0].completion
-    assert completion is not None
-    return completion
+def _each(kind: str, items: Iterable[Any], prepare: Callable[[Any], Reply]) -> list[Reply]:
+    """All are checked before any runs."""
+    replies = []
+    for number, item in enumerate(items):
+        try:
+            replies.append(prepare(item))
+        except RequestError as error:
+            raise type(error)(f"{kind} {number}: {error}", error.param) from error
+    return replies

@@ -1,5 +1,7 @@
 """One job inside the engine: its request, the text that its tokens make, and whom to tell."""
 
+import time
+
 import numpy as np
 
 from warmstate.cache import Ending, Match
@@ -7,6 +9,7 @@ from warmstate.cache.tokens import TokenList
 from warmstate.engine.assets import Assets
 from warmstate.engine.jobs import Job, Listener, Update
 from warmstate.engine.output import Output
+from warmstate.engine.timings import Timings
 from warmstate.errors import RequestError
 from warmstate.plan import Sample
 from warmstate.scheduler.request import Request
@@ -19,7 +22,9 @@ class Client:
         """Compiles the grammars, so call it off the engine's thread."""
         self.listener = listener
         self.restarts = 0  # of the worker, while this request ran
-        self._told_reuse = False
+        self._started: float | None = None
+        self._first_token_time: float | None = None
+        self._told_computed = -1
         self._tokens_read = 0
         self._has_called = False
         self._follows_result = bool(job.chat and job.chat.follows_result)
@@ -37,6 +42,7 @@ class Client:
             allowed,
             scores=np.zeros(len(job.tokens), SCORE) if job.scores_prompt else None,
             images=job.images,
+            branches=job.branches,
         )
 
     @property
@@ -45,12 +51,20 @@ class Client:
         return self.request.finish_reason is None and self._tokens_read == self.request.generated
 
     def early_update(self) -> Update | None:
-        """Once a long prompt's first chunk has run, its reuse is certain, and worth telling."""
+        """Call it as each of the request's steps begins. None if its prompt has come no further."""
         request = self.request
-        if self._told_reuse or not request.computed_tokens or request.generated:
+        if request.generated:
             return None
-        self._told_reuse = True
-        return Update(match=request.match or Match(), from_disk=request.from_disk)
+        self._started = self._started or time.monotonic()
+        match = request.match or Match()
+        computed = 0
+        if request.computed_tokens:
+            computed = max(0, request.prompt_length - request.remaining - match.restored)
+        if computed <= self._told_computed:
+            return None
+        self._told_computed = computed
+        timings = Timings(match.restored, computed, 1000 * (time.monotonic() - self._started))
+        return Update(match=match, from_disk=request.from_disk, timings=timings)
 
     def read(self, sample: Sample | None, scheduler: Scheduler) -> Update:
         """Also tells the scheduler to stop, or what may come next."""
@@ -62,7 +76,7 @@ class Client:
         error = request.error
         parsed = output.push(sample.token if sample else None, finish_reason)
         if output.is_over:
-            finish_reason = "stop"
+            finish_reason = "length" if output.is_cut else "stop"
         elif finish_reason is None:
             allowed = output.allowed()
             scheduler.constrain(request, allowed, output.forced() if scheduler.drafting.drafter else ())
@@ -87,8 +101,23 @@ class Client:
             is_grammar_error=output.error is not None,
             in_text=output.in_text,
             scores=scores,
-            accepted_drafts=request.accepted_tokens,
-            rejected_drafts=request.drafted_tokens - request.accepted_tokens,
+            timings=self._timings(),
+        )
+
+    def _timings(self) -> Timings:
+        """Once the prompt has run."""
+        request = self.request
+        now = time.monotonic()
+        self._first_token_time = self._first_token_time or now
+        restored = request.match.restored if request.match else 0
+        return Timings(
+            cache_n=restored,
+            prompt_n=request.prompt_length - restored,
+            prompt_ms=1000 * (self._first_token_time - (self._started or self._first_token_time)),
+            predicted_n=self._tokens_read,
+            predicted_ms=1000 * (now - self._first_token_time),
+            draft_n=request.drafted_tokens,
+            draft_n_accepted=request.accepted_tokens,
         )
 
     def _ending(self, finish_reason: str) -> Ending:

@@ -14,20 +14,23 @@ from warmstate.cache.tokens import as_ids
 from warmstate.chat.calls import CallOptions
 from warmstate.chat.grammar import GrammarSource
 from warmstate.chat.image_prompts import ImagePrompts
+from warmstate.chat.infill import Infill, InfillPrompts
 from warmstate.chat.messages import MAX_KEEP_SECONDS, Conversation, Message
 from warmstate.chat.output_format import OutputFormat
 from warmstate.chat.prompts import Prompt, PromptBuilder
 from warmstate.chat.signs import SignReader
 from warmstate.chat.template import ChatTemplate, NoTemplateError
 from warmstate.chat.template_file import read_template_file
+from warmstate.chat.thinking import with_template_defaults
 from warmstate.chat.tool_lists import ToolLists
 from warmstate.engine.assets import Assets
+from warmstate.engine.defaults import NO_DEFAULTS, Defaults
 from warmstate.engine.generation import Generation, Settings
 from warmstate.engine.jobs import ChatReply, Job, Service
 from warmstate.engine.options import EngineOptions
 from warmstate.engine.reply import Reply
 from warmstate.engine.results import Completion
-from warmstate.errors import ContextLengthError, RequestError
+from warmstate.errors import ContextLengthError, ModelError, RequestError
 from warmstate.images.placed import NO_IMAGES, PromptImages
 from warmstate.sampling import MAX_LOGPROBS, Sampling, check_number
 
@@ -46,10 +49,16 @@ def read_template(options: EngineOptions) -> str | None:
 
 
 class Frontend:
-    def __init__(self, service: Service, assets: Assets, options: EngineOptions) -> None:
+    def __init__(
+        self, service: Service, assets: Assets, options: EngineOptions, defaults: Defaults = NO_DEFAULTS
+    ) -> None:
+        self.defaults = replace(defaults, sampling={**assets.sampling_defaults, **defaults.sampling})
         self.service, self.assets, self.limits = service, assets, service.limits
         self._prewarms = options.prewarm and options.prefix_cache
         self._images = ImagePrompts(assets.tokenizer, self.limits.sight, self.limits.max_model_len)
+        self._infills = InfillPrompts(
+            assets.tokenizer, self.limits.max_model_len, options.trust_special_tokens
+        )
         self._builder = None
         self._signs = SignReader()
         self._tool_lists = ToolLists()
@@ -66,6 +75,11 @@ class Frontend:
             if options.chat_template:
                 raise
             log.warning("%s. Until then it only continues raw prompts", NO_TEMPLATE)
+        if self._builder and defaults.template_options:
+            try:
+                self.text(Generation(Conversation([Message("user", "?")])))
+            except RequestError as error:  # every chat would fail
+                raise ModelError(f"--reasoning or --chat-template-kwargs cannot be used: {error}") from error
 
     @property
     def builder(self) -> PromptBuilder:
@@ -74,6 +88,8 @@ class Frontend:
         return self._builder
 
     def _prompt(self, generation: Generation) -> tuple[Prompt, PromptImages]:
+        if isinstance(generation.input, Infill):
+            return self._infills.build(generation.input, generation.settings.add_special_tokens), NO_IMAGES
         if not isinstance(chat := generation.input, Conversation):
             return self._raw_prompt(chat, generation.settings.add_special_tokens), NO_IMAGES
         images = self._images.read(chat, generation.salt)
@@ -86,9 +102,24 @@ class Frontend:
 
     def count_tokens(self, generation: Generation) -> int:
         """Of a conversation, which need not fit the context."""
+        chat = self._conversation(generation)
+        return self._images.extra_tokens(chat) + self.builder.count(chat, generation.is_constrained)
+
+    def text(self, generation: Generation, generation_prompt: bool = True) -> str:
+        """Of a conversation, as `PromptBuilder.text` gives it."""
+        return self.builder.text(self._conversation(generation), generation.is_constrained, generation_prompt)
+
+    def tokens(self, generation: Generation, generation_prompt: bool, limit: int) -> list[int]:
+        """Of a conversation, which need not fit the context."""
+        tokens = self.assets.tokenizer.encode(self.text(generation, generation_prompt), limit=limit).ids
+        chat = self._conversation(generation)
+        if self._images.extra_tokens(chat) > limit:
+            raise ContextLengthError(f"the images take more than {limit:,} tokens", "messages")
+        return self._images.widen(tokens, chat)
+
+    def _conversation(self, generation: Generation) -> Conversation:
         assert isinstance(generation.input, Conversation)
-        extra = self._images.extra_tokens(generation.input)
-        return extra + self.builder.count(generation.input, generation.is_constrained)
+        return with_template_defaults(generation.input, self.defaults.template_options)
 
     def prepare(self, generation: Generation) -> Reply:
         reply = self.without_grammars(generation)
@@ -103,6 +134,8 @@ class Frontend:
 
     def without_grammars(self, generation: Generation) -> Reply:
         """A server writes those in another process."""
+        if isinstance(generation.input, Conversation):
+            generation = replace(generation, input=self._conversation(generation))
         settings = generation.settings
         sampling = self._sampling(settings)
         if not isinstance(settings.cache_salt or "", str) or len(settings.cache_salt or "") > MAX_SALT_CHARS:
@@ -111,7 +144,7 @@ class Frontend:
             )
         if not isinstance(settings.prompt_cache_key or "", str):
             raise RequestError("prompt_cache_key must be a string", "prompt_cache_key")
-        self._check_tokens(settings.stop_token_ids, "stop_token_ids")
+        self.check_tokens(settings.stop_token_ids, "stop_token_ids")
         if settings.prompt_logprobs is not None:
             check_number("prompt_logprobs", settings.prompt_logprobs, 0, MAX_LOGPROBS, whole=True)
         prompt, images = self._prompt(generation)
@@ -138,6 +171,9 @@ class Frontend:
         )
         if isinstance(chat := generation.input, Conversation):
             job = self._as_chat(job, chat, generation.format, prompt)
+        elif isinstance(infill := generation.input, Infill):
+            ends = () if job.ignore_eos else self._infills.stop_tokens
+            job = replace(job, stop_tokens=job.stop_tokens + ends, line_limits=infill.line_limits)
         return Reply(generation, prompt, job)
 
     def _as_chat(self, job: Job, chat: Conversation, wanted: OutputFormat | None, prompt: Prompt) -> Job:
@@ -155,9 +191,12 @@ class Frontend:
         )
         roles = (message.role for message in reversed(chat.messages) if message.role != "system")
         follows_result = next(roles, None) == "tool"
+        budget = chat.thinking_budget
+        if budget is None and not chat.names_budget:
+            budget = self.defaults.thinking_budget
         return replace(
             job,
-            chat=ChatReply(prompt.in_reasoning, chat.thinking_budget, tools, calls, follows_result),
+            chat=ChatReply(prompt.in_reasoning, budget, tools, calls, follows_result),
             grammar_start="" if chat.tool_choice == "required" else chat.reply_start,
         )
 
@@ -218,12 +257,12 @@ class Frontend:
             )
         else:
             tokens = given.tolist() if hasattr(given, "tolist") else list(given)
-            self._check_tokens(tokens, "prompt")
+            self.check_tokens(tokens, "prompt")
         if not tokens:
             raise RequestError("the prompt is empty", "prompt")
         return Prompt(as_ids(tokens), PromptLayout())
 
-    def _check_tokens(self, tokens: Sequence[Any], name: str) -> None:
+    def check_tokens(self, tokens: Sequence[Any], name: str) -> None:
         for token in tokens:
             if type(token) is not int or not 0 <= token < self.limits.vocab_size:
                 raise RequestError(
@@ -232,8 +271,8 @@ class Frontend:
                 )
 
     def _sampling(self, settings: Settings) -> Sampling:
-        self._check_tokens(list(settings.sampling.get("logit_bias", ())), "logit_bias")
-        defaults = {"seed": secrets.randbits(63), **self.assets.sampling_defaults}
+        self.check_tokens(list(settings.sampling.get("logit_bias", ())), "logit_bias")
+        defaults = {"seed": secrets.randbits(63), **self.defaults.sampling}
         return Sampling(**{**defaults, **settings.sampling})
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
+from warmstate.chat.infill import Infill
 from warmstate.chat.messages import Conversation
 from warmstate.chat.output_format import OutputFormat
 from warmstate.sampling import Sampling
@@ -37,7 +38,7 @@ class Settings:
 class Generation:
     """The one internal request."""
 
-    input: Conversation | str | Sequence[int]
+    input: Conversation | Infill | str | Sequence[int]
     settings: Settings = field(default_factory=Settings)
     namespace: str = ""  # of the API key; a salt only subdivides it
     format: OutputFormat | None = None

@@ -7,9 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from warmstate.cache import Ending, Kind, Match, PromptLayout
+from warmstate.cache.outline import TokenPath
 from warmstate.cache.tokens import Ids
 from warmstate.chat.calls import CallOptions, Parsed
 from warmstate.chat.messages import Json
+from warmstate.chat.text_stream import LineLimits
+from warmstate.engine.timings import Timings
 from warmstate.errors import OverloadedError, RequestError
 from warmstate.images.placed import NO_IMAGES, PromptImages
 from warmstate.images.sizing import Sight
@@ -41,6 +44,7 @@ class Job:
     stop: tuple[str, ...] = ()
     keeps_stop: bool = False  # the text includes the string that stopped it
     stop_tokens: tuple[int, ...] = ()  # beside the model's own
+    line_limits: LineLimits | None = None
     ignore_eos: bool = False
     hides_special_tokens: bool = True
     chat: ChatReply | None = None
@@ -48,13 +52,14 @@ class Job:
     grammar_start: str = ""  # the part of that which the prompt has already written
     call_grammar: str | None = None  # for each call that the reply opens
     images: PromptImages = NO_IMAGES
+    branches: tuple[int, ...] = ()  # where prompts that are known to follow will part from this one
     prewarm_kind: Kind = Kind.PREWARM
     id: str = field(default_factory=lambda: secrets.token_hex(8))  # a prewarm has that of the job it follows
 
 
 @dataclass(frozen=True)
 class Update:
-    """One token, or the end, or both. With neither, it tells a long prompt's reuse early."""
+    """One token, or the end, or both. With neither, it tells how far the prompt has come."""
 
     parsed: Parsed = field(default_factory=Parsed)
     sample: Sample | None = None
@@ -67,12 +72,16 @@ class Update:
     is_grammar_error: bool = False
     in_text: bool = False  # the token belongs to the answer's text
     scores: Scores | None = None  # the prompt's, with the first update that is not early
-    accepted_drafts: int = 0  # so far
-    rejected_drafts: int = 0
+    timings: Timings = field(default_factory=Timings)  # so far
 
     @property
     def is_early(self) -> bool:
         return self.sample is None and self.finish_reason is None
+
+    @property
+    def knows_reuse(self) -> bool:
+        """Until the first chunk has run, a restore may still fail."""
+        return not self.is_early or self.timings.prompt_n > 0
 
 
 @dataclass(frozen=True)
@@ -137,8 +146,13 @@ class Service(Protocol):
     def snapshot(self) -> dict[str, Any]:
         """The status as of the last step. It never waits for the one that is running."""
 
-    def status(self, salt_prefix: str | None = None, own_only: bool = False) -> dict[str, Any]:
-        """With a prefix, also the tree under the salts that have it. `own_only` counts nothing else."""
+    def status(
+        self, salt_prefix: str | None = None, own_only: bool = False, path: TokenPath | None = None
+    ) -> dict[str, Any]:
+        """With a prefix, also the tree under the salts that have it, and `path` marked in it.
+
+        `own_only` counts nothing else.
+        """
 
     def clear(self, salt_prefix: str = "") -> None: ...
 

@@ -13,6 +13,7 @@ from warmstate.engine.options import EngineOptions
 from warmstate.errors import ModelError
 from warmstate.images.sizing import Sight
 from warmstate.models.model import Model
+from warmstate.progress import announce
 from warmstate.scheduler.disk import DiskTier
 from warmstate.scheduler.scheduler import Scheduler
 from warmstate.sizes import available_cores, format_size, parse_size
@@ -56,6 +57,7 @@ class Launcher:
         options = self._options
         if self._worker:
             self._worker.close()
+        announce("starting the worker")
         self._worker = self._new_worker()
         tokens = known_tokens()
         info = self._worker.load()

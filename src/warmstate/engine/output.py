@@ -6,7 +6,7 @@ from warmstate.chat.calls import Parsed
 from warmstate.chat.channels import ChannelParser
 from warmstate.chat.constraint import Constraint
 from warmstate.chat.parser import make_parser
-from warmstate.chat.text_stream import StopStrings, TextStream
+from warmstate.chat.text_stream import LineStops, StopStrings, TextStream
 from warmstate.chat.thinking import UNWANTED
 from warmstate.engine.assets import Assets
 from warmstate.engine.jobs import Job
@@ -24,10 +24,11 @@ class Output:
         self._mask_words = assets.vocabulary.mask_words
         model_stops = () if job.ignore_eos and not job.grammar else assets.stop_tokens
         self.stop_tokens = frozenset((*model_stops, *job.stop_tokens))
-        self.is_over = False  # by a stop string, or after the only call that was allowed
+        self.is_over = False  # by a stop string or a line limit, or after the only call that was allowed
         self.in_text = False  # the last token belongs to the answer's text
         self.error: str | None = None
         self._stops = StopStrings(job.stop, job.keeps_stop)
+        self._lines = LineStops(job.line_limits) if job.line_limits else None
         self._count = 0
         self._thought_tokens = 0
         self._thought_ends_line = False
@@ -63,6 +64,11 @@ class Output:
     def stopped_by(self) -> str | None:
         return self._stops.stopped_by
 
+    @property
+    def is_cut(self) -> bool:
+        """By a line limit."""
+        return bool(self._lines and self._lines.has_stopped and self.stopped_by is None)
+
     def push(self, token: int | None, finish_reason: str | None) -> Parsed:
         """`token` is None if the reply ends without one."""
         final = finish_reason is not None
@@ -80,8 +86,11 @@ class Output:
             self._thought_tokens += 1
             self._thought_ends_line = text.endswith("\n")
         if self._count > self._job.min_tokens:
-            parsed.text = self._stops.push(parsed.text, final or bool(parsed.call_deltas))
-        self.is_over = self.stopped_by is not None or bool(self._parser and self._parser.answer.done)
+            if self._lines:
+                parsed.text = self._lines.push(parsed.text)
+            parsed.text = self._stops.push(parsed.text, final or self.is_cut or bool(parsed.call_deltas))
+        has_last_call = bool(self._parser and self._parser.answer.done)
+        self.is_over = self.stopped_by is not None or self.is_cut or has_last_call
         if token is not None and not (final or self.is_over):
             self._advance(token)
         return parsed

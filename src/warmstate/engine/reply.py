@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from warmstate.cache import Ending
+from warmstate.cache.outline import TokenPath
+from warmstate.cache.tokens import as_ids
 from warmstate.chat.calls import Parsed
 from warmstate.chat.grammar import Grammars
 from warmstate.chat.prompts import Prompt
@@ -11,6 +15,7 @@ from warmstate.chat.schema_rules import DroppedKeyword
 from warmstate.engine.generation import Generation
 from warmstate.engine.jobs import Job, Update
 from warmstate.engine.results import CacheReport, Completion, Delta, PromptLogprobs, TokenLogprob, explain
+from warmstate.engine.timings import Timings
 from warmstate.errors import EngineError, RequestError
 
 
@@ -22,13 +27,19 @@ class Reply:
         self.prompt = prompt
         self.job = job
         self.ending = Ending.ABORT  # until the last update
+        self.timings = Timings()  # so far
+        self.report: CacheReport | None = None  # None while it waits
+        self.finish_reason: str | None = None
         self._dropped = dropped
         self._whole = Parsed()
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprob] = []
         self._prompt_logprobs: Sequence[TokenLogprob] = ()
         self._reasoning_tokens = 0
-        self._report: CacheReport | None = None
+
+    def path(self) -> TokenPath:
+        """The prompt, and the reply so far."""
+        return TokenPath(self.job.salt, np.concatenate([self.job.tokens, as_ids(self._tokens)]))
 
     def again(self, number: int) -> "Reply":
         """Another choice for the same prompt."""
@@ -51,14 +62,15 @@ class Reply:
             raise RequestError(update.error)
         if update.error:
             raise EngineError(update.error)
-        if self._report is None or not self._tokens:
-            self._report = explain(self.prompt, update.match, update.from_disk, self.job.scores_prompt)
+        if self.report is None or not self._tokens:
+            self.report = explain(self.prompt, update.match, update.from_disk, self.job.scores_prompt)
         prompt_logprobs: Sequence[TokenLogprob] = ()
         if update.scores is not None:
             alternatives = self.generation.settings.prompt_logprobs or 0
             tokens = self.job.images.model_tokens(self.job.tokens, 0, len(self.job.tokens))
             prompt_logprobs = PromptLogprobs(tokens, update.scores, alternatives)
             self._prompt_logprobs = prompt_logprobs
+        timings = self.timings = update.timings
         parsed = update.parsed
         whole = self._whole
         logprob = None
@@ -80,6 +92,7 @@ class Reply:
         if finish_reason := update.finish_reason:
             if finish_reason == "stop" and whole.calls:
                 finish_reason = "tool_calls"
+            self.finish_reason = finish_reason
             completion = Completion(
                 text=whole.text,
                 reasoning=whole.reasoning,
@@ -89,13 +102,22 @@ class Reply:
                 finish_reason=finish_reason,
                 stop_string=update.stopped_by,
                 reasoning_tokens=self._reasoning_tokens,
-                cache=self._report,
+                cache=self.report,
                 dropped_keywords=self._dropped,
                 prompt_logprobs=self._prompt_logprobs,
-                accepted_drafts=update.accepted_drafts,
-                rejected_drafts=update.rejected_drafts,
+                accepted_drafts=timings.draft_n_accepted,
+                rejected_drafts=timings.draft_n - timings.draft_n_accepted,
+                timings=timings,
             )
         calls, pieces = tuple(parsed.calls), tuple(parsed.call_deltas)
         return Delta(
-            parsed.text, parsed.reasoning, calls, logprob, self._report, completion, pieces, prompt_logprobs
+            parsed.text,
+            parsed.reasoning,
+            calls,
+            logprob,
+            self.report,
+            completion,
+            pieces,
+            prompt_logprobs,
+            timings,
         )

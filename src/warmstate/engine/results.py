@@ -10,6 +10,7 @@ from warmstate.chat.calls import CallDelta
 from warmstate.chat.messages import ToolCall
 from warmstate.chat.prompts import Prompt
 from warmstate.chat.schema_rules import DroppedKeyword
+from warmstate.engine.timings import Timings
 from warmstate.scores import NO_TOKEN, Scores
 
 Reason = Literal["never_seen", "diverged", "history_rerendered", "checkpoint_evicted", "kv_evicted"]
@@ -82,6 +83,7 @@ class Completion:
     # They depend on the machine's timing, and the answer does not depend on them.
     accepted_drafts: int = field(default=0, compare=False)
     rejected_drafts: int = field(default=0, compare=False)
+    timings: Timings = field(default=Timings(), compare=False)
 
     @property
     def prompt_tokens(self) -> int:
@@ -104,6 +106,7 @@ class Delta:
     completion: Completion | None
     call_deltas: tuple[CallDelta, ...] = ()
     prompt_logprobs: Sequence[TokenLogprob] = ()  # in the first one, if asked for
+    timings: Timings = field(default=Timings(), compare=False)  # so far
 
 
 def explain(prompt: Prompt, match: Match, from_disk: bool, is_scored: bool = False) -> CacheReport:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import cache, partial
 
-from warmstate.cache.outline import outline
+from warmstate.cache.outline import TokenPath, outline
 from warmstate.cache.reuse import Evidence
 from warmstate.cache.summary import Summary, summary
 from warmstate.cache.tokens import TokenList
@@ -117,11 +117,13 @@ class Supervisor:
         # Requests that arrived during the running step are waiting too.
         return snapshot | {"waiting": max(0, self._room.taken - snapshot["running"])}
 
-    def status(self, salt_prefix: str | None = None, own_only: bool = False) -> Status:
+    def status(
+        self, salt_prefix: str | None = None, own_only: bool = False, path: TokenPath | None = None
+    ) -> Status:
         def read() -> Status:
             if salt_prefix is None:
                 return whole_status(self._scheduler, self._earlier_counts)
-            tree = {"tree": outline(self._scheduler.cache, salt_prefix)}
+            tree = {"tree": outline(self._scheduler.cache, salt_prefix, path)}
             if own_only:
                 return status_under(self._scheduler, salt_prefix) | tree
             return whole_status(self._scheduler, self._earlier_counts) | tree
@@ -218,18 +220,21 @@ class Supervisor:
 
     def _step(self) -> float:
         """Returns how long the thread may sleep."""
-        worked = self._step_core(meanwhile=self._send_updates)
+        worked = self._step_core(meanwhile=self._as_step_begins)
         while self._scheduler.is_checking:  # checks take no time, so their tokens go out together
             worked = self._step_core()
-        for request in self._scheduler.running:
-            client = self._clients.get(request)
-            if client and (update := client.early_update()):
-                self._outbox.append((client, update))
         self._take_snapshot()
         if worked:  # the updates go out once the next step has begun, which they would otherwise delay
             return 0.0
         self._send_updates()
         return POLL_SECONDS if self._scheduler.has_work else PING_SECONDS
+
+    def _as_step_begins(self) -> None:
+        for request in self._scheduler.running:
+            client = self._clients.get(request)
+            if client and (update := client.early_update()):
+                self._outbox.append((client, update))
+        self._send_updates()
 
     def _step_core(self, meanwhile: Callable[[], None] = lambda: None) -> bool:
         step = self._core.step(meanwhile)

@@ -28,6 +28,7 @@ class Request:
     scores: Scores | None = None  # to be filled, for each token of the prompt
     forced: Sequence[int] = ()  # the next tokens, where a grammar leaves no other text
     images: PromptImages = NO_IMAGES
+    branches: Sequence[int] = ()  # where prompts that are known to follow will part from this one
 
     prompt_length: int = field(init=False)
     arrival: int = 0  # in tokens that the scheduler had computed by then

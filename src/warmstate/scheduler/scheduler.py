@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warmstate.cache import Ending, Lease, PrefixCache
+from warmstate.cache import Ending, Kind, Lease, PrefixCache
 from warmstate.cache.scores import cached_scores, keep_scores
 from warmstate.drafts.drafter import Drafter
 from warmstate.plan import ChunkResult, Mask, Sample, StepPlan, StepResult
@@ -212,6 +212,8 @@ class Scheduler:
             if request.lease is None:
                 return  # nobody overtakes it, or a large request might never fit
             request.last_lease = request.lease
+            for position in request.branches:
+                self.cache.propose(request.lease, position, Kind.BRANCH)
             self.waiting.requests.remove(request)
             self.running.append(request)
             request.match = request.match or request.lease.match

@@ -5,14 +5,16 @@ import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
 from warmstate.chat.calls import CallDelta
+from warmstate.chat.infill import Infill
 from warmstate.chat.messages import Conversation, Json
 from warmstate.chat.output_format import read_output_format
 from warmstate.chat.tokenizer import Tokenizer
+from warmstate.engine.defaults import Defaults
 from warmstate.engine.generation import Generation, Settings
 from warmstate.engine.reply import Reply
 from warmstate.engine.results import Completion, Delta, TokenLogprob
@@ -37,7 +39,7 @@ class Context:
     namespace: str
     image_placeholders: bool
     max_model_len: int
-    sampling_defaults: Mapping[str, Any]
+    defaults: Defaults
 
 
 class Adapter(ABC):
@@ -50,7 +52,7 @@ class Adapter(ABC):
         self.context = context
         self.id, self.created = f"{self.id_prefix}{secrets.token_hex(12)}", int(time.time())
         self.shared = validate(SharedFields, body)
-        self._settings = self.shared.settings(body)
+        self._settings = self.shared.settings(body) | {"max_tokens": self.token_limit()}
         refuse(body, **{name: values for name, values in UNSUPPORTED.items() if name not in self.own_fields})
         self._format = read_output_format(body)
         self.choices = 1  # for each generation
@@ -76,6 +78,10 @@ class Adapter(ABC):
         """For when there is nothing to send. Agents need an event: their timers ignore comments."""
         return ": keep-alive\n\n"
 
+    @abstractmethod
+    def progress(self, index: int, fields: Json) -> str:
+        """An event that adds nothing to the reply, and carries these fields."""
+
     def closing(self, completions: list[Completion]) -> Iterator[str]:
         yield from ()
 
@@ -93,7 +99,11 @@ class Adapter(ABC):
             }
         }
 
-    def generation(self, given: Conversation | str | list[int], **settings: Any) -> Generation:
+    def token_limit(self, protocol_default: int | None = None) -> int | None:
+        default = self.context.defaults.max_tokens or protocol_default
+        return self.shared.token_limit(default and max(default, self.shared.min_tokens or 0))
+
+    def generation(self, given: Conversation | Infill | str | list[int], **settings: Any) -> Generation:
         return Generation(
             given, Settings.of(**self._settings | settings), self.context.namespace, self._format
         )
@@ -123,7 +133,17 @@ def extension(completion: Completion) -> Json:
     report = asdict(completion.cache)
     if completion.dropped_keywords:
         report["dropped_keywords"] = [asdict(each) for each in completion.dropped_keywords]
-    return {"warmstate": report}
+    return {"warmstate": report, "timings": completion.timings.as_json()}
+
+
+def prompt_progress(delta: Delta) -> Json:
+    timings = delta.timings
+    return {
+        "total": delta.cache.prompt_tokens,
+        "cache": timings.cache_n,
+        "processed": timings.cache_n + timings.prompt_n,
+        "time_ms": round(timings.prompt_ms),
+    }
 
 
 def to_json(data: Json, is_long: bool = False) -> str:

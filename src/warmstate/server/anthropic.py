@@ -69,6 +69,9 @@ class Messages(Adapter):
     def keep_alive(self) -> str:
         return _event("ping")
 
+    def progress(self, index: int, fields: Json) -> str:
+        return _event("ping", **fields)
+
     def frames(self, index: int, delta: Delta) -> Iterator[str]:
         if not self._started:  # not sooner, since it must say how much was read from the cache
             self._started = True
@@ -126,7 +129,7 @@ class Messages(Adapter):
         is_full = completion.prompt_tokens + made >= self.context.max_model_len
         if completion.stop_string:
             reason = "stop_sequence"
-        elif reason == "max_tokens" and is_full and made != self.shared.token_limit():
+        elif reason == "max_tokens" and is_full and made != self.token_limit():
             reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": completion.stop_string}
 

@@ -10,6 +10,7 @@ from functools import partial
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from warmstate.cache import Ending
 from warmstate.chat.messages import Json
@@ -22,28 +23,35 @@ from warmstate.server.adapter import Adapter, Context
 from warmstate.server.anthropic import Messages
 from warmstate.server.background import Background
 from warmstate.server.completions import ChatCompletions
-from warmstate.server.exchange import Exchange, error_response, json_response
+from warmstate.server.exchange import ErrorResponse, Exchange, json_response
 from warmstate.server.guards import Keys
+from warmstate.server.infill import Infills
 from warmstate.server.middleware import AccessCheck, FailureReport, protocol_of
 from warmstate.server.observer import Observer
+from warmstate.server.origins import with_cors
+from warmstate.server.page import add_page
 from warmstate.server.preparation import Preparation
+from warmstate.server.request_log import RequestLog
 from warmstate.server.responses import Responses
 from warmstate.server.status import StatusRoutes
 from warmstate.server.text_completions import TextCompletions
+from warmstate.server.text_routes import TextRoutes
 
 ADAPTERS: dict[str, type[Adapter]] = {
     "/v1/chat/completions": ChatCompletions,
     "/v1/completions": TextCompletions,
     "/v1/messages": Messages,
     "/v1/responses": Responses,
+    "/infill": Infills,
 }
-MAX_USER_CHARS = 256  # that the list of recent requests keeps
+MAX_USER_CHARS = 80  # that the list of recent requests keeps
 
 
 @dataclass(frozen=True)
 class ServerOptions:
-    model_name: str
+    model_names: Sequence[str]  # responses give the first
     api_keys: Sequence[str] = ()
+    cors_origins: Sequence[str] = ()
     image_placeholders: bool = False
     record: Callable[[Job, Sequence[int], Ending], None] | None = None  # with the reply's tokens
 
@@ -58,31 +66,39 @@ class Routes:
 
     def generate(self, kind: type[Adapter]) -> Callable[[Request], Awaitable[Response]]:
         async def route(request: Request) -> Response:
-            arrived = time.monotonic()
+            record = request.scope["record"]
             adapter, replies = await self._preparation.replies(request, kind, self._context(request))
+            record.id = adapter.id
+            record.user = (adapter.shared.user or "")[:MAX_USER_CHARS]
+            record.replies = replies
+            self._observer.histories[record.namespace].begin(record)
             on_finish = partial(self._on_finish, adapter)
-            return Exchange(adapter, replies, self._service, arrived, on_finish, self._long_responses)
+            return Exchange(adapter, record, self._service, on_finish, self._long_responses)
 
         return route
 
-    async def count_tokens(self, request: Request) -> Response:
-        count = await self._preparation.count_tokens(request, Messages, self._context(request))
-        return json_response({"input_tokens": count})
+    def answer(self, method: Callable[[Json, Context], Json]) -> Callable[[Request], Awaitable[Response]]:
+        async def route(request: Request) -> Response:
+            context = self._context(request)
+            body = await self._preparation.answer(request, lambda body: method(body, context))
+            return Response(body, media_type="application/json")
+
+        return route
 
     async def models(self) -> Response:
-        ends = dict.fromkeys(("first_id", "last_id"), self._options.model_name)
-        return json_response({"object": "list", "data": [self._model()], "has_more": False, **ends})
+        names = self._options.model_names
+        listing = {"object": "list", "data": [self._model(name) for name in names]}
+        return json_response(listing | {"has_more": False, "first_id": names[0], "last_id": names[-1]})
 
     async def model(self, name: str) -> Response:
-        return json_response(self._model())
+        names = self._options.model_names
+        return json_response(self._model(name if name in names else names[0]))
 
     def wait_for_prewarms(self) -> None:
         """Until those of finished replies have been handed to the engine."""
         self._background.wait()
 
-    def _on_finish(self, adapter: Adapter, reply: Reply, completion: Completion, wait: float) -> None:
-        user = adapter.shared.user and adapter.shared.user[:MAX_USER_CHARS]
-        self._observer.record(adapter.id, reply.generation.namespace, user, completion, wait)
+    def _on_finish(self, adapter: Adapter, reply: Reply, completion: Completion) -> None:
         if adapter.choices == 1:
             self._background.offer("a prewarm", partial(self._frontend.prewarm, reply, completion))
         if self._options.record:
@@ -91,16 +107,16 @@ class Routes:
 
     def _context(self, request: Request) -> Context:
         return Context(
-            self._options.model_name,
+            self._options.model_names[0],
             self._frontend.assets.tokenizer,
-            request.scope["namespace"],
+            request.scope["record"].namespace,
             self._options.image_placeholders,
             self._frontend.limits.max_model_len,
-            self._frontend.assets.sampling_defaults,
+            self._frontend.defaults,
         )
 
-    def _model(self) -> Json:
-        name, length = self._options.model_name, self._frontend.limits.max_model_len
+    def _model(self, name: str) -> Json:
+        length = self._frontend.limits.max_model_len
         return {
             "id": name,
             "object": "model",
@@ -120,30 +136,39 @@ class Routes:
 
 async def _on_error(request: Request, error: Exception) -> Response:
     protocol = protocol_of(request.url.path)
+    if isinstance(error, ClientDisconnect):
+        request.scope["record"].end("cancelled")
     if isinstance(error, HTTPException):
-        return error_response(
+        return ErrorResponse(
             protocol, RequestError(f"{error.detail}: {request.method} {request.url.path}"), error.status_code
         )
-    response = error_response(protocol, error)
+    response = ErrorResponse(protocol, error)
     if response.status_code == 408:
         response.headers["connection"] = "close"
     return response
 
 
-def make_app(frontend: Frontend, options: ServerOptions) -> FastAPI:
+def make_app(frontend: Frontend, options: ServerOptions) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     observer = Observer()
     routes = Routes(frontend, options, observer)
-    app.add_middleware(AccessCheck, keys=Keys(options.api_keys))
+    app.add_middleware(AccessCheck, keys=Keys(options.api_keys), cors_origins=options.cors_origins)
     app.add_middleware(FailureReport)
     for error in (WarmstateError, HTTPException, ClientDisconnect):
         app.add_exception_handler(error, _on_error)
     for path, adapter in ADAPTERS.items():
         app.post(path)(routes.generate(adapter))
-    app.post("/v1/messages/count_tokens")(routes.count_tokens)
+    text = TextRoutes(frontend)
+    app.post("/v1/messages/count_tokens")(routes.answer(text.count_tokens))
+    app.post("/tokenize")(routes.answer(text.tokenize))
+    app.post("/detokenize")(routes.answer(text.detokenize))
+    app.post("/apply-template")(routes.answer(text.apply_template))
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
     shared = len(set(options.api_keys)) > 1
-    status = StatusRoutes(frontend.service, observer, options.model_name, shared, routes.wait_for_prewarms)
+    status = StatusRoutes(
+        frontend.service, observer, options.model_names[0], shared, routes.wait_for_prewarms
+    )
     status.add_to(app)
-    return app
+    add_page(app)
+    return RequestLog(with_cors(app, options.cors_origins), observer.end)

@@ -34,6 +34,7 @@ class ChatFields(Fields):
 
 class OpenAIAdapter(Adapter):
     objects: ClassVar[tuple[str, str]]  # whole, and streamed
+    no_content: ClassVar[Json]
 
     @abstractmethod
     def choice(self, index: int, completion: Completion) -> Json: ...
@@ -46,22 +47,25 @@ class OpenAIAdapter(Adapter):
         choices = [self.choice(index, completion) for index, completion in enumerate(completions)]
         return self._envelope(self.objects[0], choices) | self._totals(completions)
 
-    def chunk(self, index: int, content: Json, completion: Completion | None = None) -> str:
-        choice = {
-            "index": index,
-            "logprobs": None,
-            **content,
-            "finish_reason": completion and completion.finish_reason,
-        }
-        return frame(
-            self._envelope(self.objects[1], [choice]) | (extension(completion) if completion else {}),
-            is_long=self.is_long,
-        )
+    def chunk(self, index: int, content: Json, delta: Delta | None = None, is_last: bool = False) -> str:
+        """`delta` is the one that it comes from."""
+        completion = delta.completion if delta and is_last else None
+        fields = extension(completion) if completion else {}
+        if delta and self.shared.timings_per_token:
+            fields["timings"] = delta.timings.as_json()
+        return self._frame(index, content, completion.finish_reason if completion else None, fields)
+
+    def progress(self, index: int, fields: Json) -> str:
+        return self._frame(index, self.no_content, None, fields)
 
     def closing(self, completions: list[Completion]) -> Iterator[str]:
         if self._streams_usage:
             yield frame(self._envelope(self.objects[1], []) | self._totals(completions))
         yield "data: [DONE]\n\n"
+
+    def _frame(self, index: int, content: Json, finish_reason: str | None, fields: Json) -> str:
+        choice = {"index": index, "logprobs": None, **content, "finish_reason": finish_reason}
+        return frame(self._envelope(self.objects[1], [choice]) | fields, is_long=self.is_long)
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
@@ -98,6 +102,7 @@ class OpenAIAdapter(Adapter):
 
 class ChatCompletions(OpenAIAdapter):
     id_prefix, objects = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
+    no_content: ClassVar[Json] = {"delta": {}}
 
     def read(self, body: Json) -> list[Generation]:
         fields = validate(ChatFields, body)
@@ -141,7 +146,7 @@ class ChatCompletions(OpenAIAdapter):
             yield self.chunk(index, {"delta": {"role": "assistant", "content": ""}})
 
     def keep_alive(self) -> str:
-        return self.chunk(0, {"delta": {}})
+        return self.chunk(0, self.no_content)
 
     def frames(self, index: int, delta: Delta) -> Iterator[str]:
         before, after = split_calls(delta)
@@ -155,10 +160,11 @@ class ChatCompletions(OpenAIAdapter):
             yield self.chunk(
                 index,
                 {"delta": content, "logprobs": self._logprobs([delta.logprob] if delta.logprob else [])},
+                delta,
             )
         yield from self._call_chunks(index, after)
         if delta.completion:
-            yield self.chunk(index, {"delta": {}}, delta.completion)
+            yield self.chunk(index, self.no_content, delta, is_last=True)
 
     def _call_chunks(self, index: int, pieces: list[CallDelta]) -> Iterator[str]:
         for piece in pieces:

@@ -1,6 +1,7 @@
 """How HTTP connections are kept."""
 
 import asyncio
+import logging
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -50,7 +51,8 @@ def http_config(app: ASGIApp) -> uvicorn.Config:
         http=_Connection,
         ws="none",
         h11_max_incomplete_event_size=MAX_HEADER_BYTES,
-        log_level="warning",
+        interface="asgi3",
+        log_level=max(logging.WARNING, logging.getLogger("warmstate").getEffectiveLevel()),
         lifespan="off",
         timeout_keep_alive=IDLE_SECONDS,
     )

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor
@@ -17,9 +16,8 @@ from warmstate.engine.jobs import Service, Submission, Update
 from warmstate.engine.reply import Reply
 from warmstate.engine.results import Completion, Delta
 from warmstate.errors import WarmstateError
-from warmstate.server.adapter import Adapter, status_of, to_json
-
-log = logging.getLogger("warmstate")
+from warmstate.server.adapter import Adapter, prompt_progress, status_of, to_json
+from warmstate.server.request_log import RequestRecord
 
 KEEP_ALIVE_SECONDS = 2.0
 MAX_UNSENT_UPDATES = 64  # beyond what the connection buffers; with more, the request is paused
@@ -31,35 +29,39 @@ STREAM_HEADERS = [
 ]
 
 T = TypeVar("T")
-OnFinish = Callable[[Reply, Completion, float], None]  # also gets the seconds until the first token
+OnFinish = Callable[[Reply, Completion], None]
 
 
 def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(to_json(body), status, headers, media_type="application/json")
 
 
-def error_response(adapter: type[Adapter], error: Exception, status: int | None = None) -> Response:
-    status = status or status_of(error)
-    return json_response(
-        adapter.error_body(status, error), status, {"retry-after": "1"} if status == 429 else None
-    )
+class ErrorResponse(Response):
+    def __init__(self, adapter: type[Adapter], error: Exception, status: int | None = None) -> None:
+        status = status or status_of(error)
+        headers = {"retry-after": "1"} if status == 429 else None
+        super().__init__(to_json(adapter.error_body(status, error)), status, headers, "application/json")
+        self._problem = str(error)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["record"].end_with_error(self.status_code, self._problem)
+        await super().__call__(scope, receive, send)
 
 
 class Exchange(Response):
     def __init__(
         self,
         adapter: Adapter,
-        replies: list[Reply],
+        record: RequestRecord,
         service: Service,
-        arrived: float,
         on_finish: OnFinish,
         long_responses: Executor,
     ) -> None:
         super().__init__()
         self._adapter = adapter
-        self._replies = replies
+        self._record = record
+        self._replies = record.replies
         self._service = service
-        self._arrived = arrived
         self._on_finish = on_finish
         self._long_responses = long_responses
         self._submission: Submission
@@ -67,7 +69,6 @@ class Exchange(Response):
         self._paused = False
         self._updates: asyncio.Queue[tuple[int, Update]] = asyncio.Queue()
         self._completions: dict[int, Completion] = {}
-        self._first_token_seconds: dict[int, float] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop = asyncio.get_running_loop()
@@ -85,7 +86,7 @@ class Exchange(Response):
                 await asyncio.to_thread(submit) if job.grammar or job.call_grammar else submit()
             )
         except WarmstateError as error:
-            return await error_response(type(self._adapter), error)(scope, receive, send)
+            return await ErrorResponse(type(self._adapter), error)(scope, receive, send)
         answering = self._stream(send) if self._adapter.shared.stream else self._answer(scope, receive, send)
         tasks = [asyncio.ensure_future(answering), asyncio.ensure_future(_disconnection(receive))]
         try:
@@ -93,9 +94,7 @@ class Exchange(Response):
             for task in done:
                 task.result()
         except TimeoutError:
-            log.warning(
-                "%s: dropped, since its client has read nothing for %d s", self._adapter.id, UNREAD_SECONDS
-            )
+            self._record.end("cancelled", f"its client has read nothing for {UNREAD_SECONDS} s")
         finally:
             self._submission.cancel()
             for task in tasks:
@@ -107,25 +106,45 @@ class Exchange(Response):
             self._paused = True
             self._submission.pause()
 
-    async def _deltas(self) -> AsyncIterator[tuple[int, Delta | None]]:
+    async def _next_updates(self) -> AsyncIterator[tuple[int, Update | None]]:
         """None stands for a while of silence."""
         while len(self._completions) < len(self._replies):
             if self._paused and self._updates.empty():
                 self._paused = False
                 self._submission.resume()
+            update: Update | None
             try:
                 async with asyncio.timeout(KEEP_ALIVE_SECONDS):
                     index, update = await self._updates.get()
             except TimeoutError:
-                yield 0, None
-                continue
-            delta = self._replies[index].read(update)
-            if not update.is_early:
-                self._first_token_seconds.setdefault(index, time.monotonic() - self._arrived)
-            if delta.completion:
-                self._completions[index] = delta.completion
-                self._on_finish(self._replies[index], delta.completion, self._first_token_seconds[index])
-            yield index, delta
+                index, update = 0, None
+            yield index, update
+
+    def _read(self, index: int, update: Update) -> Delta:
+        record = self._record
+        delta = self._replies[index].read(update)
+        if update.is_early:
+            record.note_progress(index)
+        else:
+            record.first_token_seconds.setdefault(index, record.seconds)
+        if delta.completion:
+            self._completions[index] = delta.completion
+            self._on_finish(self._replies[index], delta.completion)
+            if len(self._completions) == len(self._replies):
+                record.end("finished")
+        return delta
+
+    async def _frames(self, index: int, update: Update) -> str:
+        adapter = self._adapter
+        was_in_prompt = index not in self._record.first_token_seconds
+        delta = self._read(index, update)
+        text = ""
+        if was_in_prompt and adapter.shared.return_progress:
+            text = adapter.progress(index, {"prompt_progress": prompt_progress(delta)})
+        if update.knows_reuse:
+            frames = partial("".join, adapter.frames(index, delta))
+            text += await self._make(frames, adapter.is_long and bool(delta.prompt_logprobs))
+        return text
 
     def _in_order(self) -> list[Completion]:
         return [self._completions[index] for index in range(len(self._replies))]
@@ -141,11 +160,12 @@ class Exchange(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async for _ in self._deltas():
-                pass
+            async for index, update in self._next_updates():
+                if update:
+                    self._read(index, update)
             response = await self._make(self._whole, self._adapter.is_long)
         except WarmstateError as error:
-            response = error_response(type(self._adapter), error)
+            response = ErrorResponse(type(self._adapter), error)
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
@@ -160,17 +180,15 @@ class Exchange(Response):
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         await write("".join(adapter.opening()))
         try:
-            async for index, delta in self._deltas():
-                text = ""
-                if delta:
-                    frames = partial("".join, adapter.frames(index, delta))
-                    text = await self._make(frames, adapter.is_long and bool(delta.prompt_logprobs))
+            async for index, update in self._next_updates():
+                text = await self._frames(index, update) if update else ""
                 # Also while tokens come but nothing can be sent yet, as inside a tool call.
-                if text or not delta or time.monotonic() - written > KEEP_ALIVE_SECONDS:
+                if text or not update or time.monotonic() - written > KEEP_ALIVE_SECONDS:
                     await write(text or adapter.keep_alive())
                     written = time.monotonic()
             await write("".join(adapter.closing(self._in_order())), more=False)
         except WarmstateError as error:
+            self._record.end_with_error(status_of(error), str(error))
             await write(adapter.failure(error), more=False)
 
 

@@ -58,6 +58,8 @@ class SettingFields(BaseModel):
 class SharedFields(SettingFields):
     model: str | None = None
     stream: bool | None = None
+    return_progress: bool | None = None
+    timings_per_token: bool | None = None
     user: str | None = None
     seed: int | None = None
     repeat_penalty: float | None = None
@@ -83,7 +85,6 @@ class SharedFields(SettingFields):
         settings |= self.model_dump(include=set(SettingFields.model_fields), exclude_none=True)
         settings.setdefault("repetition_penalty", self.repeat_penalty)
         settings["prompt_cache_key"] = read_cache_key(body)
-        settings["max_tokens"] = self.token_limit()
         settings["seed"] = None if self.seed == UNSET else self.seed
         settings["stop"] = self.stop_sequences or self.stop
         settings["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()}

@@ -7,11 +7,8 @@ from warmstate.errors import WarmstateError
 UNSENT_BYTES = 16 << 10
 
 
-def bind(host: str, port: int) -> socket.socket:
-    """Done before the model loads, so that a busy port fails at once.
-
-    Connections are refused until it serves.
-    """
+def listen(host: str, port: int) -> socket.socket:
+    """Done before the model loads, so that a busy port fails at once."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
@@ -19,10 +16,8 @@ def bind(host: str, port: int) -> socket.socket:
         # Otherwise the system takes megabytes of a stream before we learn that nobody reads it.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
         listener.bind(address)
+        listener.listen()
     except (OSError, OverflowError) as error:
-        raise cannot_listen(host, port, error) from error
+        cause = getattr(error, "strerror", None) or error
+        raise WarmstateError(f"cannot listen on {host} port {port}: {cause}") from error
     return listener
-
-
-def cannot_listen(host: str, port: int, error: Exception) -> WarmstateError:
-    return WarmstateError(f"cannot listen on {host} port {port}: {getattr(error, 'strerror', None) or error}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -11,9 +12,10 @@ from warmstate.errors import RequestError, WarmstateError
 from warmstate.server.adapter import Adapter
 from warmstate.server.anthropic import Messages
 from warmstate.server.completions import ChatCompletions
-from warmstate.server.exchange import error_response
+from warmstate.server.exchange import ErrorResponse
 from warmstate.server.guards import Keys
 from warmstate.server.origins import is_foreign
+from warmstate.server.page import is_page
 
 log = logging.getLogger("warmstate")
 
@@ -32,8 +34,9 @@ def protocol_of(path: str) -> type[Adapter]:
 
 
 class AccessCheck:
-    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+    def __init__(self, app: ASGIApp, keys: Keys, cors_origins: Sequence[str]) -> None:
         self._app = app
+        self._cors_origins = cors_origins
         self._keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -43,16 +46,32 @@ class AccessCheck:
     def _refusal(self, scope: Scope) -> Response | None:
         path = scope["path"]
         headers = Headers(scope=scope)
-        origin = headers.get("origin")
-        if origin and not self._keys.are_needed and is_foreign(origin, headers.get("host", "")):
-            problem = f"a web page at {origin} may use this server only if it is started with --api-key"
-            return error_response(protocol_of(path), ForeignOriginError(problem), 403)
-        scope["namespace"] = self._keys.namespace(headers)
-        if scope["namespace"] is not None or path == "/health":
+        if problem := self._origin_problem(scope["method"], headers):
+            return ErrorResponse(protocol_of(path), ForeignOriginError(problem), 403)
+        namespace = scope["record"].namespace = self._keys.namespace(headers)
+        if namespace is not None or path == "/health":
             return None
-        response = error_response(protocol_of(path), InvalidKeyError("the API key is missing or wrong"), 401)
-        response.headers["www-authenticate"] = 'Basic realm="warmstate"' if path == "/" else "Bearer"
+        response = ErrorResponse(protocol_of(path), InvalidKeyError("the API key is missing or wrong"), 401)
+        response.headers["www-authenticate"] = 'Basic realm="warmstate"' if is_page(path) else "Bearer"
         return response
+
+    def _origin_problem(self, method: str, headers: Headers) -> str | None:
+        origin = headers.get("origin")
+        if not origin or origin in self._cors_origins or "*" in self._cors_origins:
+            return None
+        if not is_foreign(origin, headers.get("host", "")):
+            return None
+        if not self._keys.are_needed:
+            return (
+                f"a web page at {origin} may use this server only if --cors-origins names it; "
+                "the server's own page under a public name needs --api-key"
+            )
+        # A browser adds the password that it remembers to any page's form, but asks first before JSON.
+        is_remembered = headers.get("authorization", "").lower().startswith("basic")
+        is_json = headers.get("content-type", "").lower().startswith("application/json")
+        if method == "POST" and is_remembered and not is_json:
+            return f"a web page at {origin} must send its request as application/json"
+        return None
 
 
 class FailureReport:
@@ -76,4 +95,4 @@ class FailureReport:
                 raise  # uvicorn logs it, and closes the connection
             log.exception("%s %r failed", scope["method"], scope["path"])
             error = WarmstateError("the server failed on this request; its log has the cause")
-            await error_response(protocol_of(scope["path"]), error, 500)(scope, receive, send)
+            await ErrorResponse(protocol_of(scope["path"]), error, 500)(scope, receive, send)

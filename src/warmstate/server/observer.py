@@ -1,20 +1,17 @@
-"""What finished requests leave behind: a log line, metrics, and a short history for the page."""
+"""What requests leave behind: metrics, and each key's history."""
 
-import logging
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from warmstate.chat.messages import Json
-from warmstate.engine.results import Completion
+from warmstate.server.history import History
+from warmstate.server.request_log import Outcome, RequestRecord
 
-log = logging.getLogger("warmstate")
-
-RECENT_REQUESTS = 200
 FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 BYTE_KINDS = ("budget", "kv", "checkpoint", "live_state", "kept", "disk")
 COUNTERS = {  # name: description, label, and the engine's count for each of the label's values
@@ -71,13 +68,6 @@ class _EngineMetrics:
             yield counter
 
 
-@dataclass
-class _History:
-    prompt_tokens: int = 0
-    restored_tokens: int = 0
-    recent: deque[Json] = field(default_factory=lambda: deque(maxlen=RECENT_REQUESTS))
-
-
 class Observer:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
@@ -96,42 +86,35 @@ class Observer:
             self._drafts.labels(outcome)
         for tier in ("memory", "disk", "computed"):
             self._prompt_tokens.labels(tier)
-        self._by_namespace: defaultdict[str, _History] = defaultdict(_History)
+        self._requests = Counter(
+            "warmstate_requests", "Requests, but for polls", ["outcome"], registry=registry
+        )
+        for outcome in get_args(Outcome):
+            self._requests.labels(outcome)
+        self._seconds = Counter(
+            "warmstate_request_seconds", "Time that requests have run", ["phase"], registry=registry
+        )
+        for phase in ("prompt", "generation"):
+            self._seconds.labels(phase)
+        self.histories: defaultdict[str, History] = defaultdict(History)  # by namespace
 
-    def record(
-        self,
-        request_id: str,
-        namespace: str,
-        user: str | None,
-        completion: Completion,
-        first_token_seconds: float,
-    ) -> None:
-        report = completion.cache
-        log.info(
-            "%s: prompt %d, matched %d, restored %d from %s (%s); generated %d, first token after %.2f s; "
-            "drafts: %d accepted, %d rejected",
-            request_id, report.prompt_tokens, report.matched_tokens, report.restored_tokens,
-            report.tier or "nowhere", report.explanation, len(completion.tokens), first_token_seconds,
-            completion.accepted_drafts, completion.rejected_drafts,
-        )  # fmt: skip
-        self._first_token.observe(first_token_seconds)
-        self._prompt_tokens.labels(report.tier or "memory").inc(report.restored_tokens)
-        self._prompt_tokens.labels("computed").inc(report.prompt_tokens - report.restored_tokens)
-        self._generated.inc(len(completion.tokens))
-        self._drafts.labels("accepted").inc(completion.accepted_drafts)
-        self._drafts.labels("rejected").inc(completion.rejected_drafts)
-        history = self._by_namespace[namespace]
-        history.prompt_tokens += report.prompt_tokens
-        history.restored_tokens += report.restored_tokens
-        entry = {"id": request_id, "user": (user or "")[:80], "first_token_seconds": first_token_seconds}
-        history.recent.appendleft(entry | asdict(report))
-
-    def summary(self, namespace: str) -> dict[str, Any]:
-        history = self._by_namespace[namespace]
-        return {
-            "hit_rate": history.restored_tokens / max(1, history.prompt_tokens),
-            "recent": list(history.recent),
-        }
+    def end(self, record: RequestRecord) -> None:
+        if record.is_poll:
+            return
+        self._requests.labels(record.outcome).inc()
+        for seconds in record.first_token_seconds.values():
+            self._first_token.observe(seconds)
+        for reply in record.replies:
+            timings = reply.timings
+            self._prompt_tokens.labels((reply.report and reply.report.tier) or "memory").inc(timings.cache_n)
+            self._prompt_tokens.labels("computed").inc(timings.prompt_n)
+            self._generated.inc(timings.predicted_n)
+            self._drafts.labels("accepted").inc(timings.draft_n_accepted)
+            self._drafts.labels("rejected").inc(timings.draft_n - timings.draft_n_accepted)
+            self._seconds.labels("prompt").inc(timings.prompt_ms / 1000)
+            self._seconds.labels("generation").inc(timings.predicted_ms / 1000)
+        if record.namespace is not None and record.method == "POST":
+            self.histories[record.namespace].end(record)
 
     def metrics(self, status: Json) -> bytes:
         return generate_latest(self._registry) + generate_latest(_EngineMetrics(status))

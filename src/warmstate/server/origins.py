@@ -1,10 +1,44 @@
-"""Which callers may use a server that has no key. Any web page can make a browser post to it."""
+"""Which web pages may use the server. Any page can make a browser post to it."""
 
+import re
+from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from urllib.parse import urlsplit
 
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from warmstate.errors import WarmstateError
+
 WEB_SCHEMES = ("http", "https", "ftp", "ipfs", "ipns")  # any other is that of an installed program
 PRIVATE_DOMAINS = (".local", ".internal", ".lan", ".home.arpa")  # not in the public DNS
+DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+
+
+def read_origin(text: str) -> str:
+    """From how people write one, to how a browser sends it."""
+    if text == "*":
+        return text
+    found = re.fullmatch(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.:\[\]-]+)/?", text.lower())
+    if not found:
+        raise WarmstateError(
+            f"--cors-origins takes * or origins like https://example.com:8443, with no path, not {text!r}"
+        )
+    scheme, host = found.groups()
+    return f"{scheme}://{host.removesuffix(DEFAULT_PORTS.get(scheme, ''))}"
+
+
+def with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
+    if not origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=origins,
+        allow_methods=("GET", "POST", "DELETE"),
+        allow_headers=("*",),  # the vendors' clients add many of their own
+        allow_private_network=True,
+        expose_headers=("retry-after",),
+    )
 
 
 def is_foreign(origin: str, host: str) -> bool:

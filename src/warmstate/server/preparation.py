@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 from starlette.requests import ClientDisconnect, Request
 
 from warmstate.chat.grammar import Grammars, GrammarSource
+from warmstate.chat.messages import Json
 from warmstate.engine.frontend import Frontend
 from warmstate.engine.reply import Reply
-from warmstate.server.adapter import Adapter, Context
+from warmstate.server.adapter import Adapter, Context, to_json
 from warmstate.server.bodies import Bodies
 from warmstate.server.grammar_process import GrammarProcess, TooSlowError
 from warmstate.server.guards import MAX_BODY_BYTES, parse_body
@@ -41,12 +42,14 @@ class Preparation:
         async with self._bodies.read(request) as body:
             return await _while_connected(request, self._replies(body, kind, context))
 
-    async def count_tokens(self, request: Request, kind: type[Adapter], context: Context) -> int:
-        def count() -> int:
-            return self._frontend.count_tokens(kind(parse_body(body), context).generations[0])
+    async def answer(self, request: Request, route: Callable[[Json], Json]) -> str:
+        """For a route that needs no engine."""
+
+        def work() -> str:
+            return to_json(route(parse_body(body)), is_long=True)
 
         async with self._bodies.read(request) as body:
-            return await _while_connected(request, self._in_lane(body, count))
+            return await _while_connected(request, self._in_lane(body, work))
 
     async def _replies(
         self, body: bytearray, kind: type[Adapter], context: Context

@@ -42,7 +42,7 @@ class Responses(Adapter):
             reader.conversation, logprobs=(fields.top_logprobs or 0) if wants_logprobs else None
         )
         self._tool_fields = reader.tool_fields
-        self._echo = echo(body, generation.settings, self.context.sampling_defaults)
+        self._echo = echo(body, generation.settings, self.context.defaults.sampling)
         self._sequence = count()
         self._items: list[Json] = []
         self._open: Json | None = None  # the item that is growing
@@ -68,14 +68,17 @@ class Responses(Adapter):
         yield self.keep_alive()
 
     def keep_alive(self) -> str:
-        return self._event("in_progress", response=self._response(None))
+        return self.progress(0, {})
+
+    def progress(self, index: int, fields: Json) -> str:
+        return self._event("in_progress", response=self._response(None), **fields)
 
     def frames(self, index: int, delta: Delta) -> Iterator[str]:
         return self._frames(delta, [delta.logprob] if delta.logprob else [])
 
     def closing(self, completions: list[Completion]) -> Iterator[str]:
         response = self._response(completions[0])
-        yield self._event(response["status"], response=response)
+        yield self._event(response["status"], response=response, timings=response["timings"])
 
     def failure(self, error: Exception) -> str:
         failed = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}

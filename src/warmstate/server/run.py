@@ -1,45 +1,74 @@
-"""Serving, and an orderly end."""
+"""Serving, from before the model loads to an orderly end."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
 
 import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from warmstate.engine.frontend import Frontend
 from warmstate.errors import EngineError
-from warmstate.server.app import ServerOptions, make_app
+from warmstate.progress import Stage
 from warmstate.server.connections import http_config
-from warmstate.server.listener import cannot_listen
+from warmstate.server.loading import Loading
+from warmstate.server.origins import with_cors
+from warmstate.server.request_log import RequestLog
+
+if TYPE_CHECKING:
+    from warmstate.engine.jobs import Service
 
 log = logging.getLogger("warmstate")
 
 DRAIN_SECONDS = 10
 LAST_WORDS_SECONDS = 1  # for sending the errors of requests that did not finish
 EXIT_SECONDS = 25  # the drain, the engine's flush, and a little more
+SIGNAL_SECONDS = 0.5  # a signal that reaches another thread does not wake this one
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, frontend: Frontend) -> None:
-        super().__init__(config)
-        self._service = frontend.service
+class HttpServer(uvicorn.Server):
+    """On a thread of its own, so that it answers while the main thread loads the model."""
 
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        # Uvicorn's own raises the signal again at the end, which would cut the flush short.
+    def __init__(self, listener: socket.socket, stage: Stage, cors_origins: Sequence[str]) -> None:
+        super().__init__(http_config(self._dispatch))
+        self._app: ASGIApp = RequestLog(with_cors(Loading(stage), cors_origins))
+        self._service: Service | None = None
+        self._thread = threading.Thread(
+            target=self.run, args=([listener],), name="warmstate-http", daemon=True
+        )
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.should_exit = True
+        self._thread.join()
+
+    def take_requests(self, app: ASGIApp, service: "Service") -> None:
+        """From the main thread. Returns once a signal has ended the server."""
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self.handle_exit)
-        yield
+        self._service = service
+        self._app = app
+        while self._thread.is_alive():
+            self._thread.join(SIGNAL_SECONDS)
+        if service.failure or not self.should_exit:
+            raise EngineError(service.failure or "the HTTP server has stopped")
+
+    async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
 
     async def on_tick(self, counter: int) -> bool:
-        return self._service.failure is not None or await super().on_tick(counter)
+        return bool(self._service and self._service.failure) or await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._service is None:  # the model did not load
+            return
         last_resort = threading.Timer(EXIT_SECONDS, _exit_now)
         last_resort.daemon = True
         last_resort.start()
@@ -57,16 +86,3 @@ def _exit_now() -> None:
     """The cache folder is safe against a kill, and the worker ends with this process."""
     log.error("still not shut down after %d s: exiting at once", EXIT_SECONDS)
     os._exit(1)
-
-
-def serve(listener: socket.socket, frontend: Frontend, options: ServerOptions) -> None:
-    host, port = listener.getsockname()[:2]
-    try:
-        listener.listen(2048)
-    except OSError as error:  # someone took it while the model was loading
-        raise cannot_listen(host, port, error) from error
-    config = http_config(make_app(frontend, options))
-    log.info("serving %s at http://%s:%d", options.model_name, f"[{host}]" if ":" in host else host, port)
-    _Server(config, frontend).run([listener])
-    if frontend.service.failure:
-        raise EngineError(frontend.service.failure)

@@ -3,19 +3,14 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from importlib.resources import files
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from warmstate.engine.jobs import Service
+from warmstate.errors import RequestError
 from warmstate.server.exchange import json_response
 from warmstate.server.observer import Observer
-
-PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
-    "connect-src 'self'; img-src data:"
-)
 
 
 class StatusRoutes:
@@ -41,7 +36,6 @@ class StatusRoutes:
         app.get("/metrics")(self.metrics)
         app.get("/v1/cache")(self.cache)
         app.delete("/v1/cache")(self.clear_cache)
-        app.api_route("/", methods=["GET", "HEAD"])(self.page)
 
     def health(self) -> Response:
         ready = self._service.ready
@@ -51,20 +45,23 @@ class StatusRoutes:
         return Response(self._observer.metrics(self._service.snapshot()), media_type=CONTENT_TYPE_LATEST)
 
     async def cache(self, request: Request) -> Response:
-        namespace = request.scope["namespace"]
+        namespace = request.scope["record"].namespace
+        history = self._observer.histories[namespace]
+        choice = request.query_params.get("choice", "0")
+        if not (choice.isascii() and choice.isdecimal() and len(choice) < 10):
+            raise RequestError("choice must be a whole number", "choice")
+        path = history.path(request.query_params.get("request", ""), int(choice))
         status = await asyncio.wrap_future(
-            self._waiting_for_engine.submit(self._service.status, f"{namespace}/", self._shared)
+            self._waiting_for_engine.submit(self._service.status, f"{namespace}/", self._shared, path)
         )
-        return json_response({"model": self._model_name} | status | self._observer.summary(namespace))
+        if path:
+            status["path_tokens"] = len(path.tokens)
+        return json_response({"model": self._model_name} | status | history.summary())
 
     async def clear_cache(self, request: Request) -> Response:
         def clear() -> None:
             self._wait_for_prewarms()  # or one that is on its way would refill the cache
-            self._service.clear(f"{request.scope['namespace']}/")
+            self._service.clear(f"{request.scope['record'].namespace}/")
 
         await asyncio.wrap_future(self._waiting_for_engine.submit(clear))
         return await self.cache(request)
-
-    def page(self) -> Response:
-        html = files("warmstate.server").joinpath("static/index.html").read_bytes()
-        return Response(html, media_type="text/html", headers={"content-security-policy": PAGE_POLICY})

@@ -4,8 +4,9 @@ import codecs
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
+from warmstate.chat.infill import Infill
 from warmstate.chat.messages import Json
 from warmstate.engine.generation import Generation
 from warmstate.engine.reply import Reply
@@ -23,6 +24,7 @@ LONG_SCORES = 4096
 
 class TextFields(Fields):
     prompt: str | list[Any]
+    suffix: str | None = None
     logprobs: int | None = None
     echo: bool | None = None
     prompt_logprobs: int | None = None
@@ -43,14 +45,19 @@ class _Offsets:
 
 class TextCompletions(OpenAIAdapter):
     id_prefix, objects = "cmpl-", ("text_completion", "text_completion")
+    no_content: ClassVar[Json] = {"text": ""}
     own_fields = ("echo", "prompt_logprobs")
 
     def read(self, body: Json) -> list[Generation]:
         fields = self._fields = validate(TextFields, body)
-        refuse(body, suffix=("",), best_of=(1, fields.n), tools=([],))
+        refuse(body, best_of=(1, fields.n), tools=([],))
         prompt = fields.prompt
         several = isinstance(prompt, list) and prompt and all(isinstance(each, str | list) for each in prompt)
         prompts: list[Any] = list(prompt) if several else [prompt]
+        if fields.suffix:
+            if fields.echo or not all(isinstance(each, str) for each in prompts):
+                raise RequestError("suffix needs a prompt that is text, and cannot go with echo", "suffix")
+            prompts = [Infill(each, fields.suffix) for each in prompts]
         self.read_choices(fields)
         if len(prompts) * self.choices > MAX_PROMPTS:
             raise RequestError(f"prompts times n must be at most {MAX_PROMPTS}", "prompt")
@@ -61,7 +68,7 @@ class TextCompletions(OpenAIAdapter):
         settings = {
             "logprobs": fields.logprobs,
             "prompt_logprobs": max((count for count in self._asked if count is not None), default=None),
-            "max_tokens": self.shared.token_limit(max(DEFAULT_TOKENS, self.shared.min_tokens or 0)),
+            "max_tokens": self.token_limit(DEFAULT_TOKENS),
         }
         if fields.prompt_logprobs is not None:
             check_number("prompt_logprobs", fields.prompt_logprobs, 0, MAX_LOGPROBS, whole=True)
@@ -88,7 +95,7 @@ class TextCompletions(OpenAIAdapter):
         if delta.text or delta.logprob or delta.completion or delta.prompt_logprobs:
             logprobs = [delta.logprob] if delta.logprob else []
             content = self._content(index, delta.text, logprobs, delta.prompt_logprobs)
-            yield self.chunk(index, content, delta.completion)
+            yield self.chunk(index, content, delta, is_last=True)
 
     def _content(
         self, index: int, text: str, entries: Sequence[TokenLogprob], scores: Sequence[TokenLogprob]

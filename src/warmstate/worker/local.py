@@ -21,6 +21,7 @@ from warmstate.models.files.tensors import Tensors
 from warmstate.models.model import read_model
 from warmstate.models.tower import tower_quantisation
 from warmstate.plan import NO_SLOT, Chunk, LinearStateCacheOp, Span, StepPlan, StepResult
+from warmstate.progress import announce
 from warmstate.worker.head_drafts import HeadDrafts
 from warmstate.worker.image_encoder import ImageEncoder
 from warmstate.worker.protocol import ModelInfo, PoolSetup, WorkerSetup
@@ -76,6 +77,7 @@ class LocalWorker:
         self._draft_states: Floats
 
     def load(self) -> ModelInfo:
+        announce("reading weights")
         origin = self._tensors.origin(self._setup.name)
         # The settings decide which rows of a tensor go where.
         origin = replace(origin, stamp=f"{origin.stamp} {_digest(self._model.settings)}")
@@ -133,6 +135,7 @@ class LocalWorker:
             self._head.allocate(setup)
         if setup.cache_files:
             self._transfers = Transfers(self.backend, self._head, setup.cache_files, setup.page_size)
+        announce("loading kernels")
         # One token and one draft through every kernel compile them all.
         zero = np.zeros(1, np.int32)
         span = Span(0, 1, LinearStateCacheOp(0 if setup.slots else NO_SLOT), linear_state_initialized=False)

@@ -13,7 +13,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from warmstate.errors import WarmstateError
+from warmstate.logs import log_to_stderr
 from warmstate.plan import StepPlan, StepResult
+from warmstate.progress import Stage
 from warmstate.worker.protocol import ModelInfo, PoolSetup, WorkerDiedError, WorkerSetup
 from warmstate.worker.watchdog import Heartbeat, Watchdog
 
@@ -27,9 +29,10 @@ class WorkerProcess:
         self._connection, their_connection = Pipe()
         beats, their_beats = Pipe()
         descriptors = [their_connection.fileno(), their_beats.fileno()]
+        log_level = logging.getLogger("warmstate").getEffectiveLevel()
         self._process = subprocess.Popen(
             # -P keeps the current folder off the import path.
-            [sys.executable, "-P", "-m", "warmstate.worker.process", *map(str, descriptors)],
+            [sys.executable, "-P", "-m", "warmstate.worker.process", *map(str, [*descriptors, log_level])],
             stdin=subprocess.DEVNULL,
             pass_fds=descriptors,
             env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # no kernel uses BLAS, so it needs no pool
@@ -108,16 +111,19 @@ def _main() -> None:
     # A signal to the whole process group is for the server, which drains and then ends the worker.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    logging.basicConfig(format="%(message)s")
-    connection, beats = (Connection(int(descriptor)) for descriptor in sys.argv[1:])
-    heartbeat = Heartbeat(beats)
+    *descriptors, log_level = map(int, sys.argv[1:])
+    log_to_stderr(log_level)
+    connection, beats = (Connection(descriptor) for descriptor in descriptors)
+    stage = Stage("")
+    heartbeat = Heartbeat(beats, stage)
 
     def exit_with_parent() -> None:
         heartbeat.run()
         os._exit(0)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
-    _serve(connection, heartbeat)
+    with stage:
+        _serve(connection, heartbeat)
 
 
 if __name__ == "__main__":

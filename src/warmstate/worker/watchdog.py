@@ -6,15 +6,18 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
+from warmstate.progress import Stage, announce
+
 BEAT_SECONDS = 1.0
 
 
 class Heartbeat:
-    """The worker's end. It beats only if `progress` has changed."""
+    """The worker's end. It beats only if `progress` has changed. A beat names the stage of loading."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, stage: Stage) -> None:
         # Loading may wait long for another process's packing, so until then being alive is enough.
         self.progress: Callable[[], object] = time.monotonic
+        self._stage = stage
         self._connection = connection
 
     def run(self) -> None:
@@ -23,7 +26,7 @@ class Heartbeat:
         with contextlib.suppress(OSError):
             while not self._connection.poll(BEAT_SECONDS):  # nothing is ever sent this way
                 if (progress := self.progress()) != reported:
-                    self._connection.send_bytes(b"")
+                    self._connection.send_bytes(self._stage.text.encode())
                     reported = progress
 
 
@@ -43,7 +46,8 @@ class Watchdog:
         with self._connection, contextlib.suppress(EOFError, OSError):
             while not self.found_frozen:
                 if self._connection.poll(BEAT_SECONDS):
-                    self._connection.recv_bytes()
+                    if stage := self._connection.recv_bytes():
+                        announce(stage.decode())
                     silent_seconds = 0.0
                 elif (limit := self.limit_seconds) is None:
                     silent_seconds = 0.0

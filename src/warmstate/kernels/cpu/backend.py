@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from warmstate.errors import ModelError
 from warmstate.kernels.activation import Activation
@@ -46,6 +45,7 @@ from warmstate.kernels.ops import (
     StreamMix,
 )
 from warmstate.kernels.recent import RecentTokens
+from warmstate.progress import ProgressBar
 
 # Stored cache entries are keyed on it. A change that could move a bit makes a new version, and keeps the old.
 # 2: a bf16 matrix that 12 bits would make larger stays in 16, and so adds its tiny weights in their order.
@@ -85,7 +85,7 @@ class CpuBackend:
     def __init__(self, threads: int, kv_dtype: str, quantize: str | None, progress: bool) -> None:
         self._kv_dtype = kv_dtype
         self._shows_progress = progress
-        self._bar: tqdm[Any] | None = None
+        self._bar: ProgressBar | None = None
         self._compiler = Compiler(self._show_compiling)
         self._threads = Threads(threads, self._compiler)
         self._store = WeightStore(quantize, self._compiler, self._threads, progress)
@@ -144,8 +144,9 @@ class CpuBackend:
         _check_attention(shape)
         self._pools = Pools(shape, self._kv_dtype, page_size, extent_tokens, extents, slots)
         self._forget_programs()
-        if self._shows_progress:
-            self._bar = tqdm(desc="compiling kernels", unit=" kernels", delay=1.0)
+        self._bar = ProgressBar(
+            desc="compiling kernels", unit=" kernels", delay=1, shown=self._shows_progress
+        )
 
     def run(self, forward: Callable[[], Buffer], batch: Batch) -> Floats:
         plan = AttentionPlan(self.pools.shape, batch, self._threads.count)

@@ -7,15 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfApi, RepoFile, constants, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 
 from warmstate.errors import ModelError, first_line
 from warmstate.models.files.choices import choose_gguf_files, gguf_choices
 from warmstate.models.files.hub_names import HubName
 from warmstate.models.files.projectors import UnwantedError, rank_projectors, takes_projector
 from warmstate.models.files.safetensors import weight_files
+from warmstate.progress import ProgressBar
 from warmstate.sizes import format_size, free_disk
 
 log = logging.getLogger("warmstate")
@@ -129,7 +132,22 @@ class _Repository:
         if all((self._snapshot / each).exists() for each in names) and _commit(name) == self._snapshot.name:
             return self._snapshot
         patterns = [glob.escape(each) for each in names]
-        return Path(snapshot_download(name.repository, revision=name.revision, allow_patterns=patterns))
+        bar: Any = _DownloadBar  # the hub's annotation asks for more than a tqdm
+        return Path(
+            snapshot_download(
+                name.repository, revision=name.revision, allow_patterns=patterns, tqdm_class=bar
+            )
+        )
+
+
+class _DownloadBar(ProgressBar):
+    """Of the hub client's several bars, only the one that counts bytes received."""
+
+    def __init__(self, *arguments: Any, desc: str = "", **options: Any) -> None:
+        options.pop("name", None)
+        options.pop("bar_format", None)
+        options |= {"desc": "downloading", "disable": not desc.startswith("Downloading")}
+        super().__init__(*arguments, shown=not are_progress_bars_disabled(), **options)
 
 
 def _is_small(name: str) -> bool:

@@ -6,10 +6,8 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from warmstate import derived
 from warmstate.errors import ModelError
@@ -26,6 +24,7 @@ from warmstate.kernels.cpu.weights.packed_file import (
 from warmstate.kernels.cpu.weights.packer import Packer, Trailer, row_checksums
 from warmstate.kernels.matrix import FLOAT_TYPES, Bytes, Matrix, Rows
 from warmstate.kernels.ops import Origin, Role
+from warmstate.progress import ProgressBar
 from warmstate.sizes import available_memory, format_size, free_disk
 
 log = logging.getLogger("warmstate")
@@ -194,7 +193,7 @@ class WeightStore:
             address += layout.total_bytes
             stray_starts += 8 * layout.experts * layout.blocks
 
-    def _bar(self, doing: str, size_bytes: int) -> "tqdm[Any]":
-        return tqdm(
-            total=size_bytes, desc=doing, unit="B", unit_scale=True, disable=not self._progress, delay=1
+    def _bar(self, doing: str, size_bytes: int) -> ProgressBar:
+        return ProgressBar(
+            total=size_bytes, desc=doing, unit="B", unit_scale=True, shown=self._progress, delay=1
         )

@@ -1,0 +1,137 @@
+"""Reads flags from the command line, from WARMSTATE_* variables and from a TOML file, in that order."""
+
+import argparse
+import json
+import os
+import re
+import sys
+import tomllib
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from functools import partial
+from typing import Any, NoReturn, TextIO
+
+import configargparse
+
+PREFIX = "WARMSTATE_"
+OTHER_VARIABLES = ("WARMSTATE_HOME", "WARMSTATE_HOME_SIZE")
+JSON_KEYS = ("chat-template-kwargs",)
+MAX_FILE_CHARS = 1 << 20
+VARIABLE_LIKENESS = 0.8
+
+
+class TomlReader(configargparse.ConfigFileParser):  # type: ignore[misc]
+    """A key is a flag's long name. One file may serve several commands, and each takes its own keys."""
+
+    def __init__(self, own: Mapping[str, str], known: Iterable[str]) -> None:
+        """`own` gives each of a flag's names its first one."""
+        self._own = own
+        self._known = known
+
+    def parse(self, stream: TextIO) -> dict[str, Any]:
+        try:
+            text = stream.read(MAX_FILE_CHARS + 1)
+            if len(text) > MAX_FILE_CHARS:
+                raise ValueError(f"it has more than {MAX_FILE_CHARS:,} characters")
+            return self._flags(tomllib.loads(text))
+        except (ValueError, TypeError, RecursionError) as error:
+            cause = "it is not UTF-8" if isinstance(error, UnicodeError) else error
+            if isinstance(error, tomllib.TOMLDecodeError):
+                cause = f"it is not valid TOML: {error}"
+            raise configargparse.ConfigFileParserException(f"{stream.name}: {cause}") from error
+
+    def get_syntax_description(self) -> str:
+        return ""
+
+    def _flags(self, table: dict[str, Any]) -> dict[str, Any]:
+        flags: dict[str, Any] = {}
+        for given, value in table.items():
+            key = given.replace("_", "-")
+            if isinstance(value, dict) and key not in JSON_KEYS:
+                raise ValueError(
+                    f"[{given}] is a table, but flags go at the top level{_suggestion(key, JSON_KEYS)}"
+                )
+            if key not in self._known or key == "config":
+                raise ValueError(f"unknown key {given!r}{_suggestion(key, set(self._known) - {'config'})}")
+            if name := self._own.get(key):
+                if name in flags:
+                    raise ValueError(f"{name} is set twice")
+                flags[name] = value if isinstance(value, list) else _as_text(value)
+        return flags
+
+
+class CommandParser(configargparse.ArgumentParser):  # type: ignore[misc]
+    def __init__(self, known_flags: set[str], **options: Any) -> None:
+        """`known_flags` is shared by all commands, and each adds its own with `share_flags`."""
+        self._first_names: dict[str, str] = {}
+        self._known_flags = known_flags
+        super().__init__(
+            config_file_parser_class=TomlReader(self._first_names, known_flags),
+            config_file_open_func=partial(open, encoding="utf-8-sig"),
+            add_config_file_help=False,
+            add_env_var_help=False,
+            epilog=f"Each flag can also be a variable, such as {PREFIX}LOG_LEVEL, or a key in --config.",
+            **options,
+        )
+
+    def share_flags(self) -> None:
+        """Call it after the last `add_argument`."""
+        for action in self._actions:
+            names = [flag[2:] for flag in action.option_strings if flag.startswith("--") and flag != "--help"]
+            if names:
+                action.env_var = _variable(names[0])
+                self._first_names |= dict.fromkeys(names, names[0])
+        self._known_flags.update(self._first_names)
+
+    def parse_known_args(
+        self, args: Any = None, namespace: Any = None
+    ) -> tuple[argparse.Namespace, list[str]]:
+        self._warn_of_misspelt_variables()
+        arguments, unknown = super().parse_known_args(args, namespace, env_vars=self._variables())
+        if flag := next((each.partition("=")[0] for each in unknown if each.startswith("--")), None):
+            self.error(f"unknown flag {flag}{_suggestion(flag, [f'--{name}' for name in self._first_names])}")
+        return arguments, unknown
+
+    def error(self, message: str) -> NoReturn:
+        """Says where a bad value came from. The usage would bury that."""
+        named = re.findall(r"--[a-z-]+", message.partition(":")[0])
+        for source, settings in getattr(self, "_source_to_settings", {}).items():
+            for key, (action, _) in settings.items():
+                if action and set(named) & set(action.option_strings):
+                    message += f" (from {source.partition('|')[2] or key})"
+        print(f"{self.prog}: error: {message}", file=sys.stderr)
+        sys.exit(2)
+
+    def _variables(self) -> dict[str, str]:
+        """Under each flag's first name. An empty one counts as unset."""
+        found = {
+            _variable(first): value
+            for name, first in reversed(self._first_names.items())
+            if (value := os.environ.get(_variable(name), "").strip())
+        }
+        if "://" in found.get(f"{PREFIX}PORT", ""):  # Kubernetes sets it for a service named warmstate
+            del found[f"{PREFIX}PORT"]
+        if keys := found.get(f"{PREFIX}API_KEY"):
+            found[f"{PREFIX}API_KEY"] = json.dumps([key.strip() for key in keys.split(",") if key.strip()])
+        return found
+
+    def _warn_of_misspelt_variables(self) -> None:
+        """No error, since other programs may set variables with this prefix."""
+        known = [name.removeprefix(PREFIX) for name in (*map(_variable, self._known_flags), *OTHER_VARIABLES)]
+        for name in os.environ:
+            short = name.removeprefix(PREFIX)
+            if short != name and short not in known:
+                for meant in get_close_matches(short, known, 1, VARIABLE_LIKENESS):
+                    print(f"warmstate: {name} is not read; did you mean {PREFIX}{meant}?", file=sys.stderr)
+
+
+def _variable(flag_name: str) -> str:
+    return PREFIX + flag_name.upper().replace("-", "_")
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, dict | bool) else str(value)
+
+
+def _suggestion(given: str, known: Iterable[str]) -> str:
+    return "".join(f"; did you mean {each}?" for each in get_close_matches(given.lower(), list(known), 1))

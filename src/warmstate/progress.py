@@ -1,0 +1,87 @@
+"""Progress bars that suit a file as well as a terminal, and the stage that loading has reached."""
+
+import logging
+import sys
+import time
+from typing import Any, Self, TextIO
+
+from tqdm import tqdm
+
+LINE_SECONDS = 10.0
+
+# Stages travel as log records, so that whoever loads need not know who listens.
+stages = logging.getLogger("warmstate.stage")
+
+
+class Stage(logging.Handler):
+    """While it is entered, its `text` is the stage that this process last announced."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__()
+        self.text = text
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.text = record.getMessage()
+
+    def __enter__(self) -> Self:
+        stages.setLevel(logging.DEBUG)
+        stages.propagate = False
+        stages.addHandler(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        stages.removeHandler(self)
+
+
+def announce(stage: str) -> None:
+    if stages.handlers:
+        stages.debug(stage)
+
+
+class ProgressBar(tqdm):  # type: ignore[type-arg]
+    """Outside a terminal it writes a whole line now and then. It announces its stage even if not shown."""
+
+    def __init__(self, *arguments: Any, shown: bool = True, **options: Any) -> None:
+        self._writes_lines = not (shown and sys.stderr and _redraws(sys.stderr))
+        if self._writes_lines:
+            lines = _Lines(sys.stderr if shown else None)
+            options |= {"file": lines, "position": 0, "miniters": 1, "mininterval": LINE_SECONDS}
+        super().__init__(*arguments, **options)
+
+    def __str__(self) -> str:
+        if not self._writes_lines:
+            return super().__str__()
+        form = "{n_fmt}{unit}"
+        if self.total:
+            form = "{percentage:.0f}%, {n_fmt} of {total_fmt}{unit}, {remaining} left"
+        figures: dict[str, Any] = {**self.format_dict, "bar_format": "{desc}: " + form, "ncols": None}
+        return self.format_meter(**figures)
+
+    def update(self, n: float | None = 1) -> bool | None:
+        was_drawn = super().update(n)
+        if stages.handlers and not self.disable:
+            announce(f"{self.desc}, {self.n / self.total:.0%}" if self.total else self.desc)
+        return was_drawn
+
+
+def _redraws(stream: TextIO) -> bool:
+    """A terminal does, and so does a notebook."""
+    return stream.isatty() or type(stream).__module__.startswith("ipykernel")
+
+
+class _Lines:
+    """Takes what tqdm would draw over itself. Short work leaves no line."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream
+        self._last = ""
+        self._silent_until = time.monotonic() + LINE_SECONDS
+
+    def write(self, text: str) -> None:
+        line = text.strip()
+        if self._stream and line and line != self._last and time.monotonic() >= self._silent_until:
+            print(line, file=self._stream, flush=True)
+            self._last = line
+
+    def flush(self) -> None:
+        pass

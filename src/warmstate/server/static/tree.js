@@ -1,0 +1,136 @@
+// Draws the prefix tree over a token axis. Each leaf has a row, and a branch's first child goes on in its row.
+
+import {byId, draw, setText} from "./dom.js";
+import {count} from "./format.js";
+
+const ROW = 20;
+const MARGIN = 8;
+const BEND = 7;
+const AXIS_HEIGHT = 18;
+const TICK_SPACING = 64;
+const GUESSES = ["ladder", "stride"]; // checkpoints that take only spare memory
+
+export class Tree {
+  #branches = [];
+  #drawn = "";
+  #chosenKey = "";
+
+  constructor() {
+    byId("spread").addEventListener("change", () => this.#draw());
+    new ResizeObserver(() => this.#draw()).observe(byId("tree"));
+  }
+
+  show(branches, chosen, pathTokens) {
+    this.#branches = branches;
+    this.#draw();
+    setText(byId("caption"), caption(branches, chosen, pathTokens));
+    const key = JSON.stringify(chosen);
+    if (key !== this.#chosenKey) scrollToPath();
+    this.#chosenKey = key;
+  }
+
+  #draw() {
+    const width = byId("tree").clientWidth;
+    const isSpread = byId("spread").checked;
+    const picture = JSON.stringify([this.#branches, width, isSpread]);
+    if (picture === this.#drawn) return; // or a tooltip would close at each poll
+    this.#drawn = picture;
+    if (!this.#branches.length) {
+      byId("axis").replaceChildren();
+      byId("tree").replaceChildren();
+      return;
+    }
+    const branches = inRows(this.#branches);
+    const {x, ticks} = (isSpread ? spreadAxis : evenAxis)(branches, width - 2 * MARGIN);
+    const height = ROW * (branches.at(-1).row + 1);
+    const labels = ticks.map(tick => {
+      const anchor = tick === 0 ? "start" : x(tick) > width - TICK_SPACING / 2 ? "end" : "middle";
+      return draw("text", {x: x(tick), y: AXIS_HEIGHT - 5, "text-anchor": anchor}, tick ? count(tick) : "token 0");
+    });
+    byId("axis").replaceChildren(draw("svg", {width, height: AXIS_HEIGHT, "aria-hidden": true}, ...labels));
+
+    const grid = ticks.map(tick => draw("path", {class: "grid", d: `M${x(tick)} 0V${height}`}));
+    const lines = branches.map(branch => draw("path", {class: "branch", d: outline(branch, branch.end, x)},
+      draw("title", {}, `tokens ${count(branch.start)} to ${count(branch.end)}`)));
+    const path = branches.filter(branch => branch.path_end)
+      .map(branch => draw("path", {class: "path", d: outline(branch, branch.path_end, x)}));
+    const marks = branches.flatMap(branch => branch.checkpoints.map(each => diamond(each, x, middle(branch.row))));
+    const label = `${height / ROW} cached prefixes, with ${marks.length} checkpoints`;
+    byId("tree").replaceChildren(
+      draw("svg", {width, height, role: "img", "aria-label": label}, ...grid, ...lines, ...path, ...marks));
+  }
+}
+
+const middle = row => ROW * (row + 0.5);
+
+// Branches come depth first. Those at the top all hang from the first row.
+function inRows(branches) {
+  const rowAtDepth = [];
+  let row = -1;
+  return branches.map((branch, index) => {
+    const isFirstChild = index > 0 && branch.depth > branches[index - 1].depth;
+    if (!isFirstChild) row += 1;
+    rowAtDepth[branch.depth] = row;
+    return {...branch, row, parentRow: rowAtDepth[branch.depth - 1] ?? 0};
+  });
+}
+
+function outline({start, row, parentRow}, end, x) {
+  const left = x(start);
+  const y = middle(row);
+  if (row === parentRow) return `M${left} ${y}H${x(end)}`;
+  const right = Math.max(x(end), left + 3); // a short branch still shows
+  return `M${left} ${middle(parentRow)}V${y - BEND}Q${left} ${y} ${Math.min(left + BEND, right)} ${y}H${right}`;
+}
+
+function diamond({position, kind}, x, y) {
+  const isGuess = GUESSES.includes(kind);
+  const reach = isGuess ? 3.5 : 6;
+  const d = `M${x(position)} ${y - reach}l${reach} ${reach}l${-reach} ${reach}l${-reach} ${-reach}Z`;
+  return draw("path", {class: isGuess ? "checkpoint guess" : "checkpoint", d},
+    draw("title", {}, `${kind.replace("_", " ")} at ${count(position)}`));
+}
+
+function evenAxis(branches, width) {
+  const longest = Math.max(...branches.map(branch => branch.end));
+  const least = Math.max(1, longest * TICK_SPACING / width);
+  const power = 10 ** Math.floor(Math.log10(least));
+  const step = [1, 2, 5, 10].map(each => each * power).find(each => each >= least);
+  return {
+    x: position => MARGIN + width * position / longest,
+    ticks: Array.from({length: Math.floor(longest / step) + 1}, (_, index) => index * step),
+  };
+}
+
+// From one fork or end to the next, the width grows only with the logarithm of the tokens.
+function spreadAxis(branches, width) {
+  const stops = [...new Set(branches.flatMap(branch => [branch.start, branch.end]))].sort((a, b) => a - b);
+  const offsets = [0];
+  stops.slice(1).forEach((stop, index) => offsets.push(offsets[index] + Math.log2(1 + stop - stops[index])));
+  function x(position) {
+    const next = Math.max(1, stops.findIndex(stop => stop >= position));
+    const share = (position - stops[next - 1]) / (stops[next] - stops[next - 1]);
+    return MARGIN + width * (offsets[next - 1] + share * (offsets[next] - offsets[next - 1])) / offsets.at(-1);
+  }
+  const ticks = [0];
+  for (const stop of stops) {
+    if (x(stop) - x(ticks.at(-1)) >= TICK_SPACING) ticks.push(stop);
+  }
+  return {x, ticks};
+}
+
+function scrollToPath() {
+  const tree = byId("tree");
+  const box = [...tree.querySelectorAll(".path")].at(-1)?.getBBox();
+  if (box) tree.scrollTop = box.y + box.height - tree.clientHeight / 2;
+}
+
+function caption(branches, chosen, pathTokens) {
+  if (!chosen) return branches.length ? "Choose a request to see its path." : "Nothing is cached yet.";
+  if (!pathTokens) return "This request has no path: it never ran, or has been forgotten.";
+  const lit = branches.filter(branch => branch.path_end);
+  const held = Math.max(0, ...lit.map(branch => branch.path_end));
+  const forks = [...new Set(lit.map(branch => branch.start))].filter(Boolean).map(count);
+  const text = `${count(held)} of this request's ${count(pathTokens)} tokens are in the tree.`;
+  return forks.length ? `${text} It passes forks at ${forks.join("; ")}.` : text;
+}
