@@ -1,6 +1,7 @@
 """A real server process, for tests and benchmarks."""
 
 import contextlib
+import json
 import random
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import anthropic
 import httpx
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 WARMSTATE = [sys.executable, "-m", "warmstate"]
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -71,7 +73,7 @@ class Process:
 
     @property
     def log(self):
-        return Path(self._log.name).read_text(errors="replace")
+        return Path(self._log.name).read_bytes().decode(errors="replace")  # carriage returns stay
 
     @property
     def children(self):
@@ -120,6 +122,19 @@ class Server(Process):
 
     def cache(self):
         return self.http.get("/v1/cache").json()
+
+    def events(self, path, **body):
+        """Those of a stream."""
+        response = self.http.post(path, json=body | {"stream": True})
+        assert response.status_code == 200, response.text
+        return [json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {")]
+
+    def metrics(self):
+        """By name and labels' values."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return {
+            (each.name, *each.labels.values()): each.value for family in families for each in family.samples
+        }
 
     def settle(self):
         """Waits until nothing runs, and no prewarm or write is pending."""

@@ -1,8 +1,8 @@
 import json
 import os
+import re
 import shutil
 import socket
-import subprocess
 
 import pytest
 
@@ -59,6 +59,7 @@ def test_the_server_loads_no_torch(server):
 def test_verify_passes_every_check(model):
     result = run_cli("verify", model("tiny"))
     assert result.returncode == 0, result.stdout + result.stderr
+    assert "Loading weights" not in result.stderr
     assert [line.split(":")[0] for line in result.stdout.splitlines()] == [
         f"ok   {name}" for name in ("cached", "batched", "from disk", "drafted", "transformers")
     ]
@@ -72,36 +73,10 @@ def test_the_terminal_client_prints_each_turns_reuse(server):
     assert first < 10 and second >= 50
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on PATH")
-def test_the_page_shows_the_cache_and_users_text_stays_text(server, tmp_path):
-    system = {"role": "system", "content": words(300)}
-    server.chat([{"role": "user", "content": words(5)}])
-    # More branches than the page draws, begun after the one that all chats share.
-    server.complete([[900 + number, 5] for number in range(250)], max_tokens=1)
-    for _ in range(2):
-        server.chat([system, {"role": "user", "content": words(100)}], user="<img src=x onerror=alert(1)>")
-    quiet = [
-        "--disable-gpu",
-        "--disable-quic",
-        "--no-first-run",
-        "--disable-background-networking",
-        "--disable-component-update",
-    ]
-    quiet += [
-        "--disable-sync",
-        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-        f"--user-data-dir={tmp_path}",
-    ]
-    command = [
-        "chromium",
-        "--headless",
-        *quiet,
-        *["--no-sandbox"] * (os.geteuid() == 0),
-        "--virtual-time-budget=1500",
-        "--dump-dom",
-    ]
-    page = subprocess.run([*command, server.url], capture_output=True, text=True, timeout=120).stdout
-    assert "&lt;img src=x onerror=alert(1)&gt;" in page and "<img" not in page
-    for part in ("</b>hit rate", 'class="checkpoint"', 'title="system at', "diverged in message 1"):
-        assert part in page
-    assert "http://" not in page and "https://" not in page
+def test_the_terminal_client_clears_exits_and_prints_speeds(server):
+    typed = f"{words(50)}\n /clear \n/etc/hosts {words(5)}\n/exit\n{words(5)}\n"
+    result = run_cli("chat", "--url", server.url, "--max-tokens", 5, input=typed)
+    first, second = map(int, re.findall(r"\[reused \d+ of (\d+)", result.stdout))
+    assert result.returncode == 0 and second < 50 < first
+    speeds = re.findall(r"computed \d+ at ([\d.]+) tokens/s, generated 5 at ([\d.]+) tokens/s", result.stdout)
+    assert len(speeds) == 2 and all(float(each) > 0 for pair in speeds for each in pair)

@@ -9,7 +9,6 @@ import time
 
 import httpx
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.servers import Server, cached, wait_until, words
 from tests.test_chat import TOOLS
@@ -125,10 +124,7 @@ def test_evictions_are_explained_and_counted(guarded):
     assert guarded.complete(prompt)["warmstate"]["reason"] == "kv_evicted"
     guarded.complete(long := words(7600))
     assert guarded.complete(long[: len(long) // 2] + " Zebra")["warmstate"]["reason"] == "checkpoint_evicted"
-    families = text_string_to_metric_families(guarded.http.get("/metrics").text)
-    samples = {
-        (each.name, *each.labels.values()): each.value for family in families for each in family.samples
-    }
+    samples = guarded.metrics()
     for name in (
         ("warmstate_evictions_total", "checkpoint"),
         ("warmstate_skipped_saves_total", "no_slot"),

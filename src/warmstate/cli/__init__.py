@@ -12,7 +12,7 @@ from warmstate.errors import WarmstateError
 from warmstate.logs import log_to_stderr
 
 
-def main() -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="warmstate", description="Serve hybrid language models with an exact prefix cache."
     )
@@ -37,8 +37,11 @@ def main() -> int:
         module.configure(command)
         command.share_flags()
         command.set_defaults(run=module.run)
-    arguments = parser.parse_args()
+    return parser
 
+
+def main() -> int:
+    arguments = make_parser().parse_args()
     log_to_stderr(logging.getLevelNamesMapping()[arguments.log_level.upper()])
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if arguments.command != "verify" and getattr(arguments, "backend", None) != "torch":

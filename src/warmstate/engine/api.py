@@ -42,6 +42,7 @@ CHAT_OPTIONS = (
     "continue_final_message",
     "chat_template_kwargs",
 )
+BAR_DELAY_SECONDS = 1
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -53,7 +54,7 @@ class Engine:
     def __init__(self, model: str | Path, **options: Any) -> None:
         """`model` and the options are those of `warmstate serve`."""
         settings = EngineOptions(**options)
-        self._window = min(2 * settings.max_running, settings.max_running + settings.max_queue)
+        self._window = 2 * settings.max_running  # of a list: as one ends, the next is already waiting
         self._placeholders = settings.images == "placeholder"
         read_template(settings)  # a bad one should fail before the weights are read
         self._supervisor = Supervisor(find_model(model, settings), settings)
@@ -195,7 +196,7 @@ class Engine:
         return done.in_order
 
     def _stream(self, reply: Reply) -> Iterator[Delta]:
-        with closing(self._batch([reply]).deltas()) as deltas:
+        with closing(self._batch([reply], past_limit=False).deltas()) as deltas:
             for _, delta in deltas:
                 if delta.completion:
                     self._frontend.prewarm(reply, delta.completion)
@@ -208,8 +209,8 @@ class Engine:
                     await asyncio.to_thread(self._frontend.prewarm, reply, delta.completion)
                 yield delta
 
-    def _batch(self, replies: list[Reply]) -> Batch:
-        return Batch(self._supervisor, replies, self._window)
+    def _batch(self, replies: list[Reply], past_limit: bool = True) -> Batch:
+        return Batch(self._supervisor, replies, self._window, past_limit)
 
 
 class _Completions:
@@ -217,7 +218,9 @@ class _Completions:
 
     def __init__(self, count: int, progress: bool) -> None:
         self.in_order: list[Completion | None] = [None] * count
-        self._bar = ProgressBar(total=count, desc="running", unit=" prompts", delay=1, shown=progress)
+        self._bar = ProgressBar(
+            total=count, desc="running", unit=" prompts", delay=BAR_DELAY_SECONDS, shown=progress
+        )
 
     def add(self, index: int, delta: Delta) -> None:
         if delta.completion:

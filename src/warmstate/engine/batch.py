@@ -11,10 +11,10 @@ from functools import partial
 from itertools import pairwise
 
 from warmstate.cache.tokens import common_length
-from warmstate.engine.jobs import Job, Service, Submission, Update
+from warmstate.engine.jobs import Job, Submission, Update
 from warmstate.engine.reply import Reply
 from warmstate.engine.results import Delta
-from warmstate.errors import OverloadedError
+from warmstate.engine.supervisor import Supervisor
 from warmstate.scheduler.waiting import MIN_SHARED_TOKENS
 
 Event = tuple[int, Update]  # with the reply's place in the list
@@ -23,9 +23,9 @@ Event = tuple[int, Update]  # with the reply's place in the list
 class Batch:
     """Iterate over it once, in either way. Closing the iterator stops the work."""
 
-    def __init__(self, service: Service, replies: list[Reply], window: int) -> None:
-        """At most `window` of them are in the engine at once."""
-        self._service = service
+    def __init__(self, supervisor: Supervisor, replies: list[Reply], window: int, past_limit: bool) -> None:
+        """At most `window` of them are in the engine at once. With `past_limit` a full queue refuses none."""
+        self._submit_jobs = partial(supervisor.submit, past_limit=past_limit)
         self._replies = replies
         self._window = window
         self._unsent = deque(_in_prefix_order([reply.job for reply in replies]))
@@ -74,15 +74,8 @@ class Batch:
             with self._lock:
                 if not self._has_room:
                     return
-                index, job = self._unsent[0]
-                try:
-                    self._running[index] = self._service.submit([(job, partial(listen, index))])
-                except OverloadedError:  # other callers fill the queue, so it makes do with what it has
-                    if not self._running:
-                        raise
-                    self._window = len(self._running)
-                    return
-                self._unsent.popleft()
+                index, job = self._unsent.popleft()
+                self._running[index] = self._submit_jobs([(job, partial(listen, index))])
 
     def _read(self, index: int, update: Update) -> Delta:
         if update.finish_reason:

@@ -99,13 +99,13 @@ class Room:
         self._capacity = capacity
         self._lock = threading.Lock()
 
-    def take(self, count: int) -> None:
+    def take(self, count: int, past_limit: bool = False) -> None:
         if count > self._capacity:  # trying again would never help
             raise RequestError(
                 f"n (times the number of prompts) is {count}, but the queue holds {self._capacity}", "n"
             )
         with self._lock:
-            if self.taken + count > self._capacity:
+            if self.taken + count > self._capacity and not past_limit:
                 raise OverloadedError(f"the queue is full ({self._capacity} requests): try again shortly")
             self.taken += count
 

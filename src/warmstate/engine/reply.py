@@ -38,8 +38,8 @@ class Reply:
         self._reasoning_tokens = 0
 
     def path(self) -> TokenPath:
-        """The prompt, and the reply so far."""
-        return TokenPath(self.job.salt, np.concatenate([self.job.tokens, as_ids(self._tokens)]))
+        """The prompt and the reply so far, without the last token, which has not run."""
+        return TokenPath(self.job.salt, np.concatenate([self.job.tokens, as_ids(self._tokens[:-1])]))
 
     def again(self, number: int) -> "Reply":
         """Another choice for the same prompt."""

@@ -79,9 +79,9 @@ class Supervisor:
     def _scheduler(self) -> Scheduler:
         return self._core.scheduler
 
-    def submit(self, jobs: list[tuple[Job, Listener]]) -> Submission:
+    def submit(self, jobs: list[tuple[Job, Listener]], past_limit: bool = False) -> Submission:
         clients = [Client(job, listener, self.assets) for job, listener in jobs]
-        self._room.take(len(clients))
+        self._room.take(len(clients), past_limit)
         try:
             self._commands.require(lambda: self._add(clients))
         except WarmstateError:

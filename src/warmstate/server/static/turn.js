@@ -26,7 +26,8 @@ export class Turn {
     this.data = {answer: "", thought: "", ...data};
     this.ask = ask;
     this.showButton = button("Show in tree", () => onShow(this.data.id));
-    this.#actions.append(button("Regenerate", () => ask(this, this.data.question)), this.showButton);
+    const again = button("Regenerate", () => ask(this, this.data.question), {class: "regenerate"});
+    this.#actions.append(again, this.showButton);
     this.element = make("article", {class: "turn"},
       this.#question, this.#folded, this.#answer, this.#error, this.#note, this.#actions);
     this.#thought.firstChild.appendData(this.data.thought);
@@ -103,11 +104,11 @@ export class Turn {
 function note({progress, timings, explanation, isRunning, isStopped, isCut}) {
   if (isRunning && !timings) return progress ? prefill(progress) : "Waiting";
   const parts = [];
-  if (isStopped || isCut) parts.push(isStopped ? "Stopped" : "Cut at its limit");
   if (progress) {
     const why = explanation ? ` (${explanation})` : "";
     parts.push(`Reused ${count(progress.cache)} of ${count(progress.total)} tokens${why}`);
   }
   if (timings) parts.push(speeds(timings));
-  return parts.join("; ");
+  const ending = isStopped ? "Stopped. " : isCut ? "Cut at its limit. " : "";
+  return ending + parts.join("; ");
 }
