@@ -16,6 +16,7 @@ import pytest
 from tests import faulty
 from tests.capped import bystander, capped
 from tests.servers import Server, cached, wait_until, words
+from warmstate.progress import Stage
 from warmstate.server.run import DRAIN_SECONDS
 from warmstate.worker import watchdog
 
@@ -78,7 +79,7 @@ def test_a_slow_step_is_not_taken_for_a_frozen_one(hasty):
 def test_a_worker_that_is_alive_but_stuck_counts_as_frozen(monkeypatch, progress):
     monkeypatch.setattr(watchdog, "BEAT_SECONDS", 0.02)
     ours, theirs = Pipe()
-    heartbeat, frozen = watchdog.Heartbeat(theirs), threading.Event()
+    heartbeat, frozen = watchdog.Heartbeat(theirs, Stage("")), threading.Event()
     heartbeat.progress = progress
     threading.Thread(target=heartbeat.run, daemon=True).start()
     watchdog.Watchdog(ours, frozen.set).limit_seconds = 0.5

@@ -170,10 +170,10 @@ def test_a_bar_writes_whole_lines_to_a_file_and_redraws_on_a_terminal(monkeypatc
                 bar.update()
         return stream.getvalue()
 
-    assert written(io.StringIO()) == ""  # it was over too soon
+    assert written(io.StringIO(), delay=1) == ""  # it was over too soon
     monkeypatch.setattr(progress, "LINE_SECONDS", 0)
     lines = written(io.StringIO()).split("\n")
-    assert [line.rpartition(", ")[0] for line in lines] == [
+    assert [re.sub(r", \S+ left", "", line) for line in lines] == [
         *(f"working: {25 * done}%, {done} of 4 things" for done in range(5)),
         "",
     ]

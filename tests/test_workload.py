@@ -28,7 +28,7 @@ class Auditor(workload.Player):
     def ask(self, messages, reply_tokens=8, counted=True, **options):
         body = {"max_tokens": reply_tokens, "temperature": 0, **NO_THINKING, **options}
         prepared = self._engine._frontend.prepare(chat_generation(messages, body))
-        (reply,) = self._engine._run_together([prepared])
+        (reply,) = self._engine._complete([prepared], progress=False)
         prompt = prepared.prompt.tokens.tolist()
         known = max((len(commonprefix([prompt, old])) for old in self._seen), default=0)
         self._seen.append(prompt + list(reply.tokens))

@@ -44,7 +44,7 @@ class ProgressBar(tqdm):  # type: ignore[type-arg]
     def __init__(self, *arguments: Any, shown: bool = True, **options: Any) -> None:
         self._writes_lines = not (shown and sys.stderr and _redraws(sys.stderr))
         if self._writes_lines:
-            lines = _Lines(sys.stderr if shown else None)
+            lines = _Lines(sys.stderr if shown else None, LINE_SECONDS if options.get("delay") else 0)
             options |= {"file": lines, "position": 0, "miniters": 1, "mininterval": LINE_SECONDS}
         super().__init__(*arguments, **options)
 
@@ -53,7 +53,9 @@ class ProgressBar(tqdm):  # type: ignore[type-arg]
             return super().__str__()
         form = "{n_fmt}{unit}"
         if self.total:
-            form = "{percentage:.0f}%, {n_fmt} of {total_fmt}{unit}, {remaining} left"
+            form = "{percentage:.0f}%, {n_fmt} of {total_fmt}{unit}"
+            if 0 < self.n < self.total:
+                form += ", {remaining} left"
         figures: dict[str, Any] = {**self.format_dict, "bar_format": "{desc}: " + form, "ncols": None}
         return self.format_meter(**figures)
 
@@ -70,12 +72,12 @@ def _redraws(stream: TextIO) -> bool:
 
 
 class _Lines:
-    """Takes what tqdm would draw over itself. Short work leaves no line."""
+    """Takes what tqdm would draw over itself."""
 
-    def __init__(self, stream: TextIO | None) -> None:
+    def __init__(self, stream: TextIO | None, silent_seconds: float) -> None:
         self._stream = stream
         self._last = ""
-        self._silent_until = time.monotonic() + LINE_SECONDS
+        self._silent_until = time.monotonic() + silent_seconds
 
     def write(self, text: str) -> None:
         line = text.strip()

@@ -146,7 +146,7 @@ class _DownloadBar(ProgressBar):
     def __init__(self, *arguments: Any, desc: str = "", **options: Any) -> None:
         options.pop("name", None)
         options.pop("bar_format", None)
-        options |= {"desc": "downloading", "disable": not desc.startswith("Downloading")}
+        options |= {"desc": "downloading", "delay": 1, "disable": not desc.startswith("Downloading")}
         super().__init__(*arguments, shown=not are_progress_bars_disabled(), **options)
 
 
