@@ -34,6 +34,16 @@ def derived_files(tmp_path_factory):
     logging.getLogger("httpx").setLevel(logging.WARNING)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def reused(derived_files):
+    from tests.reuse import reuse_kernels, reuse_tokenizers
+
+    with pytest.MonkeyPatch.context() as patch:
+        reuse_tokenizers(patch)
+        reuse_kernels(patch, os.environ["WARMSTATE_HOME"])
+        yield
+
+
 @pytest.fixture(autouse=True)
 def seeded(request):
     """Each test draws text of its own, and the same on every run."""

@@ -132,7 +132,8 @@ def test_a_request_gets_the_servers_defaults_unless_it_has_its_own(model, server
     config = tmp_path / "flags.toml"
     config.write_text(
         f'chat-template = "{template}"\ncache-dir = "{tmp_path / "cache"}"\ncache-memory = "32MiB"\n'
-        'reasoning = "off"\nchat-template-kwargs = { mood = "calm", size = 1 }\napi-key = "secret"\nctx-size = 999\n'
+        'reasoning = "off"\nchat-template-kwargs = { mood = "calm", size = 1 }\n'
+        'api-key = "secret"\nctx-size = 999\n'
         f'model = "{model("tiny")}"\ntemp = 0.8\ntop-k = 5\nseed = 7\nrepeat-penalty = 1.3\nn-predict = 20\n'
     )
     messages = [{"role": "user", "content": words(300)}]

@@ -98,6 +98,11 @@ def _pop(stack: list[int], count: int) -> list[int]:
     return popped
 
 
+def _without_repeats(values: Ids) -> Ids:
+    """Of each run of equal values, one."""
+    return np.append(values[:-1][values[:-1] != values[1:]], values[-1])
+
+
 class Allocator:
     """The allocator. It never evicts: callers make room first, until `fits` says yes."""
 
@@ -147,11 +152,12 @@ class Allocator:
         if not len(pages):
             return
         taken = self.taken.ravel()
-        assert taken[pages].all(), "a page was freed twice"
-        taken[pages] = False
+        indices = pages.astype(np.intp)  # or each use would convert them
+        assert taken[indices].all(), "a page was freed twice"
+        taken[indices] = False
         self.used_pages -= len(pages)
-        extents = pages // self._extent_pages
-        extents = np.unique(np.append(extents[:-1][extents[:-1] != extents[1:]], extents[-1]))
+        # Pages come in runs, so this is faster than np.unique.
+        extents = _without_repeats(np.sort(_without_repeats(pages // self._extent_pages)))
         in_use = self.taken[extents].any(axis=1)
         emptied = extents[~in_use].tolist()
         for extent in self._partial.keys() & emptied:
