@@ -56,8 +56,8 @@ def test_the_server_loads_no_torch(server):
         assert not [each.path for each in process.memory_maps() if "libtorch" in each.path]
 
 
-def test_verify_passes_every_check(model):
-    result = run_cli("verify", model("tiny"))
+def test_verify_passes_every_check(model, tmp_path):
+    result = run_cli("verify", model("tiny"), "--cache-dir", tmp_path / "not made yet")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Loading weights" not in result.stderr
     assert [line.split(":")[0] for line in result.stdout.splitlines()] == [

@@ -68,7 +68,10 @@ def run(arguments: argparse.Namespace) -> int:
             evidence += " (too few to tell)"
         print(f"{'ok  ' if passed[-1] else 'FAIL'} {name}: {result}; {evidence}", flush=True)
 
-    with tempfile.TemporaryDirectory(prefix="warmstate-verify-", dir=arguments.cache_dir) as disk:
+    # On the cache's own drive, if a server has made that folder yet.
+    cache_dir = Path(arguments.cache_dir or "").expanduser()
+    place = cache_dir if arguments.cache_dir and cache_dir.is_dir() else None
+    with tempfile.TemporaryDirectory(prefix="warmstate-verify-", dir=place) as disk:
         cached = answers(prefix_cache=True, cache_dir=disk)
         compare("cached", cached, any(each.cached_tokens for each in cached))
         compare("batched", answers(batched=True, prefix_cache=True, step_tokens=37), True)
