@@ -51,6 +51,10 @@ def test_keys_streams_and_accounts_are_those_of_one_server(cluster):
         model="m", max_tokens=5, messages=[{"role": "user", "content": "hi"}]
     ) as stream:
         assert stream.get_final_message().usage.output_tokens == 5
+    reply = cluster.complete(words(40))
+    status = cluster.http.get("/v1/cache", params={"request": reply["id"]}).json()
+    assert max(branch.get("path_end", 0) for branch in status["tree"]) == status["path_tokens"] == 43
+    assert reply["timings"]["predicted_per_second"] > 0
     assert "warmstate_cache_bytes" in cluster.http.get("/metrics").text
     assert cluster.http.delete("/v1/cache").json()["used_bytes"] == 0
 

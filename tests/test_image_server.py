@@ -51,6 +51,7 @@ def ask_each(server, chat, messages, responses):
         second = stream.get_final_message()
     assert (second.content[0].text, second.usage.cache_read_input_tokens) == (text, length - 1)
     assert server.anthropic.messages.count_tokens(model="m", messages=messages).input_tokens == length
+    assert server.post("/tokenize", messages=chat, **NO_THINKING)["count"] == length
     third = server.openai.responses.create(
         model="m", input=responses, max_output_tokens=5, temperature=0, extra_body=NO_THINKING
     )

@@ -1,6 +1,8 @@
 """Tokenising, templates and filling in the middle, with transformers as the judge."""
 
+import json
 import shutil
+from itertools import product
 
 import pytest
 from tokenizers import AddedToken, Tokenizer
@@ -92,6 +94,31 @@ def coder(model, tmp_path_factory):
     tokenizer.save(str(folder / "tokenizer.json"))
     with RecitingServer(folder, "--cache-memory", "64MiB") as running:
         yield running
+
+
+def test_no_wrong_type_is_a_500(coder):
+    shared = {"max_tokens": 1, "return_progress": True, "timings_per_token": True, "stream": False}
+    gap = {"input_prefix": "a", "input_suffix": "b", "prompt": "c", "input_extra": [], "n_indent": 1}
+    bodies = [
+        ("/infill", shared | gap | {"t_max_predict_ms": 1, "response_fields": []}),
+        (
+            "/v1/completions",
+            {"prompt": "a", "suffix": "b", "echo": False, "prompt_logprobs": 1, "max_tokens": 1},
+        ),
+        ("/tokenize", {"content": "a", "add_special": True, "parse_special": False, "with_pieces": True}),
+        ("/tokenize", {"prompt": "a", "messages": MESSAGES, "return_token_strs": True}),
+        ("/detokenize", {"tokens": [1]}),
+        (
+            "/apply-template",
+            {"messages": MESSAGES, "add_generation_prompt": False, "continue_final_message": True},
+        ),
+    ]
+    values = [None, True, -1, 10**30, 1.5, "", "\ud800", [], [[]], [""], [-1], [49400], {}, [{"text": 1}]]
+    for route, body in bodies:
+        for name, value in product(body, values):
+            if name != "max_tokens":  # without it a reply would run on
+                response = coder.http.post(route, content=json.dumps(body | {name: value}))
+                assert response.status_code in (200, 400), (route, name, value, coder.log[-2000:])
 
 
 def test_a_gap_is_laid_out_as_the_model_was_trained(coder):

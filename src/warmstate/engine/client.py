@@ -51,7 +51,7 @@ class Client:
         return self.request.finish_reason is None and self._tokens_read == self.request.generated
 
     def early_update(self) -> Update | None:
-        """Call it as each of the request's steps begins. None if its prompt has come no further."""
+        """The first call starts its clock. None if its prompt has come no further."""
         request = self.request
         if request.generated:
             return None

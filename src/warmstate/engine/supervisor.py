@@ -123,6 +123,7 @@ class Supervisor:
         def read() -> Status:
             if salt_prefix is None:
                 return whole_status(self._scheduler, self._earlier_counts)
+            self._send_progress()  # or the page would show its requests a step behind its tree
             tree = {"tree": outline(self._scheduler.cache, salt_prefix, path)}
             if own_only:
                 return status_under(self._scheduler, salt_prefix) | tree
@@ -220,7 +221,7 @@ class Supervisor:
 
     def _step(self) -> float:
         """Returns how long the thread may sleep."""
-        worked = self._step_core(meanwhile=self._as_step_begins)
+        worked = self._step_core(meanwhile=self._send_progress)
         while self._scheduler.is_checking:  # checks take no time, so their tokens go out together
             worked = self._step_core()
         self._take_snapshot()
@@ -229,7 +230,8 @@ class Supervisor:
         self._send_updates()
         return POLL_SECONDS if self._scheduler.has_work else PING_SECONDS
 
-    def _as_step_begins(self) -> None:
+    def _send_progress(self) -> None:
+        """With the updates that are waiting."""
         for request in self._scheduler.running:
             client = self._clients.get(request)
             if client and (update := client.early_update()):

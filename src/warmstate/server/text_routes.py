@@ -88,6 +88,8 @@ class TextRoutes:
         given = fields.prompt if fields.content is None else fields.content
         if given is None:
             raise RequestError("the request needs content, a prompt or messages", "content")
+        if isinstance(given, list) and len(given) > self._limit:
+            raise self._too_long()
         asked = (fields.add_special, fields.add_special_tokens, fields.content is None)
         adds_special = next(each for each in asked if each is not None)
         tokens: list[int] = []

@@ -132,5 +132,5 @@ function caption(branches, chosen, pathTokens) {
   const held = Math.max(0, ...lit.map(branch => branch.path_end));
   const forks = [...new Set(lit.map(branch => branch.start))].filter(Boolean).map(count);
   const text = `${count(held)} of this request's ${count(pathTokens)} tokens are in the tree.`;
-  return forks.length ? `${text} Others part from it at ${forks.join("; ")}.` : text;
+  return forks.length ? `${text} Others part from it at ${new Intl.ListFormat("en").format(forks)}.` : text;
 }
