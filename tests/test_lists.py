@@ -6,7 +6,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from io import StringIO
 
+import numpy as np
 import pytest
+import torch
 
 from tests.servers import wait_until, words
 from warmstate import ContextLengthError, Engine, RequestError, progress
@@ -66,6 +68,14 @@ def test_chats_and_texts_come_back_in_order(engine):
     assert [each.prompt_tokens for each in engine.generate(iter(texts), max_tokens=1)] == [9, 5]
     timings = together[3].timings
     assert timings.cache_n + timings.prompt_n == together[3].prompt_tokens and timings.prompt_per_second > 0
+
+
+def test_an_array_is_one_prompt_or_a_list_of_them(engine):
+    ids = tokens(6)
+    expected = answer(engine.generate(ids, **SAMPLED))
+    for array in (np.array, torch.tensor):
+        assert answer(engine.generate(array(ids), **SAMPLED)) == expected
+        assert list(map(answer, engine.generate(array([ids, ids]), **SAMPLED))) == [expected] * 2
 
 
 def test_a_bad_item_is_named_before_any_runs(engine):

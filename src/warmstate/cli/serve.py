@@ -90,9 +90,9 @@ def run(arguments: argparse.Namespace) -> None:
                 log.warning("with --cors-origins * and no --api-key, any web page can use this server")
             names = list(dict.fromkeys(comma_list(arguments.alias))) or [name]
             server = ServerOptions(names, keys, origins, options.images == "placeholder", recorder)
-            app = make_app(frontend, server)
+            http.take_requests(make_app(frontend, server), service)
             log.info("serving %s at http://%s:%d", names[0], f"[{host}]" if ":" in host else host, port)
-            http.take_requests(app, service)
+            http.wait()
 
 
 def _start_engine(

@@ -129,9 +129,8 @@ class Engine:
         return await self._acomplete(partial(self._prepare_scores, prompt, logprobs, options), progress)
 
     async def astream(self, prompt: Prompt | Messages, **options: Any) -> AsyncIterator[Delta]:
-        async with aclosing(
-            self._astream(await asyncio.to_thread(self._prepare_one, prompt, options))
-        ) as deltas:
+        reply = await asyncio.to_thread(self._prepare_one, prompt, options)
+        async with aclosing(self._astream(reply)) as deltas:
             async for delta in deltas:
                 yield delta
 
@@ -163,8 +162,11 @@ class Engine:
         return self._frontend.prepare(chat_generation(messages, options, self._placeholders))
 
     def _prepare_prompts(self, given: Any, options: dict[str, Any]) -> Reply | list[Reply]:
-        given = given if isinstance(given, Sized) else list(given)
-        if not isinstance(given, str) and len(given) and all(isinstance(each, Sized) for each in given):
+        if not isinstance(given, str):
+            given = (
+                given.tolist() if hasattr(given, "tolist") else list(given)
+            )  # a tensor's items are tensors
+        if not isinstance(given, str) and given and all(isinstance(each, Sized) for each in given):
             return _each("prompt", given, partial(self._prepare_prompt, options=options))
         return self._prepare_prompt(given, options)
 

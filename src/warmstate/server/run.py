@@ -50,15 +50,19 @@ class HttpServer(uvicorn.Server):
         self._thread.join()
 
     def take_requests(self, app: ASGIApp, service: "Service") -> None:
-        """From the main thread. Returns once a signal has ended the server."""
+        """From the main thread."""
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self.handle_exit)
         self._service = service
         self._app = app
+
+    def wait(self) -> None:
+        """Until a signal has ended the server."""
         while self._thread.is_alive():
             self._thread.join(SIGNAL_SECONDS)
-        if service.failure or not self.should_exit:
-            raise EngineError(service.failure or "the HTTP server has stopped")
+        failure = self._service.failure if self._service else None
+        if failure or not self.should_exit:
+            raise EngineError(failure or "the HTTP server has stopped")
 
     async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._app(scope, receive, send)
