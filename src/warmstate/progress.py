@@ -60,7 +60,7 @@ class ProgressBar(tqdm):  # type: ignore[type-arg]
         return self.format_meter(**figures)
 
     def update(self, n: float | None = 1) -> bool | None:
-        was_drawn = super().update(n)
+        was_drawn = super().update(n or 0)
         if stages.handlers and not self.disable:
             announce(f"{self.desc}, {self.n / self.total:.0%}" if self.total else self.desc)
         return was_drawn
