@@ -44,8 +44,8 @@ class ProgressBar(tqdm):  # type: ignore[type-arg]
     def __init__(self, *arguments: Any, shown: bool = True, **options: Any) -> None:
         self._writes_lines = not (shown and sys.stderr and _redraws(sys.stderr))
         if self._writes_lines:
-            lines = _Lines(sys.stderr if shown else None, LINE_SECONDS if options.get("delay") else 0)
-            options |= {"file": lines, "position": 0, "miniters": 1, "mininterval": LINE_SECONDS}
+            lines = _Lines(sys.stderr if shown else None, options.get("delay", 0))
+            options |= {"file": lines, "position": 0, "miniters": 1, "mininterval": min(1, LINE_SECONDS)}
         super().__init__(*arguments, **options)
 
     def __str__(self) -> str:
@@ -84,6 +84,7 @@ class _Lines:
         if self._stream and line and line != self._last and time.monotonic() >= self._silent_until:
             print(line, file=self._stream, flush=True)
             self._last = line
+            self._silent_until = time.monotonic() + LINE_SECONDS
 
     def flush(self) -> None:
         pass
