@@ -48,11 +48,13 @@ class ImagePrompts:
         """Beyond those of the rendered text. Only headers are read."""
         return sum(self._tokens(part) - 1 for part in self._parts(chat))
 
-    def widen(self, tokens: list[int], chat: Conversation) -> list[int]:
+    def widen(self, tokens: list[int], chat: Conversation, limit: int) -> list[int]:
         """The rendered text's tokens, with each image's at its full length. Only headers are read."""
         widths = [self._tokens(part) for part in self._parts(chat)]
         if not widths:
             return tokens
+        if sum(widths) - len(widths) > limit:
+            raise ContextLengthError(f"the images take more than {limit:,} tokens", "messages")
         repeats = np.ones(len(tokens), np.intp)
         repeats[self._find(as_ids(tokens), len(widths))] = widths
         widened: list[int] = np.repeat(tokens, repeats).tolist()

@@ -13,6 +13,8 @@ from typing import Any, NoReturn, TextIO
 
 import configargparse
 
+from warmstate.cli.flags import comma_list
+
 PREFIX = "WARMSTATE_"
 OTHER_VARIABLES = ("WARMSTATE_HOME", "WARMSTATE_HOME_SIZE")
 JSON_KEYS = ("chat-template-kwargs",)
@@ -112,7 +114,7 @@ class CommandParser(configargparse.ArgumentParser):  # type: ignore[misc]
         if "://" in found.get(f"{PREFIX}PORT", ""):  # Kubernetes sets it for a service named warmstate
             del found[f"{PREFIX}PORT"]
         if keys := found.get(f"{PREFIX}API_KEY"):
-            found[f"{PREFIX}API_KEY"] = json.dumps([key.strip() for key in keys.split(",") if key.strip()])
+            found[f"{PREFIX}API_KEY"] = json.dumps(comma_list([keys]))
         return found
 
     def _warn_of_misspelt_variables(self) -> None:

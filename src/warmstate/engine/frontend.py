@@ -112,10 +112,7 @@ class Frontend:
     def tokens(self, generation: Generation, generation_prompt: bool, limit: int) -> list[int]:
         """Of a conversation, which need not fit the context."""
         tokens = self.assets.tokenizer.encode(self.text(generation, generation_prompt), limit=limit).ids
-        chat = self._conversation(generation)
-        if self._images.extra_tokens(chat) > limit:
-            raise ContextLengthError(f"the images take more than {limit:,} tokens", "messages")
-        return self._images.widen(tokens, chat)
+        return self._images.widen(tokens, self._conversation(generation), limit)
 
     def _conversation(self, generation: Generation) -> Conversation:
         assert isinstance(generation.input, Conversation)
