@@ -128,7 +128,7 @@ def test_a_gap_is_laid_out_as_the_model_was_trained(coder):
 
     spelled = coder.complete(
         "<|repo_name|>myproject\n<|file_sep|>a.py\none<|file_sep|>tmp\ntwo<|file_sep|>filename\n"
-        f"<|fim_prefix|>{prefix}<|fim_suffix|>{suffix}<|fim_middle|>def"
+        f"<|fim_prefix|>{prefix}def<|fim_suffix|>{suffix}<|fim_middle|>"
     )
     files = [{"filename": "a.py", "text": "one"}, {"text": "two"}]
     body = {"input_prefix": prefix, "input_suffix": suffix, "input_extra": files, "prompt": "def", **greedy}
@@ -147,7 +147,7 @@ def test_a_gap_is_laid_out_as_the_model_was_trained(coder):
     )
 
 
-def test_an_editors_requests_cost_what_was_typed(coder):
+def test_an_editors_requests_cost_only_the_cursors_line_and_the_suffix(coder):
     """They are llama.vim's."""
     files = [{"filename": "other.py", "text": words(500), "time": [1, 2]}]
     fields = {"input_extra": files, "cache_prompt": True, "stream": False, "t_max_prompt_ms": 500}
@@ -163,7 +163,7 @@ def test_an_editors_requests_cost_what_was_typed(coder):
         return reply["timings/prompt_n"]
 
     assert computed(lines, "time") == 201 + 1 + 50 + 1 + 1
-    assert computed(lines, "year day") == 2
+    assert computed(lines, "year day") == 2 + 1 + 50 + 1
     assert computed(lines + "year day\n", "way") == 3 + 1 + 50 + 1 + 1
     coder.complete(f"{lines}way", suffix=suffix)
     assert cached(coder.complete(f"{lines}day", suffix=suffix)) == 1 + 201

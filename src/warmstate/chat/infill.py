@@ -30,7 +30,6 @@ SNIPPET_MARK = "\n\n--- snippet ---\n\n"
 class Infill:
     prefix: str
     suffix: str
-    middle_start: str = ""
     files: Sequence[tuple[str, str]] | None = None  # name and text. None leaves the repository's frame out
     line_limits: LineLimits | None = None
 
@@ -57,19 +56,13 @@ class InfillPrompts:
         text += prefix_mark
         context_end = len(text)
         prefix = self._escape(infill.prefix)
-        # Typing changes the cursor's line, or with a middle's start only that. A state cannot be rewound.
+        # Typing changes the cursor's line, and a state cannot be rewound.
         line_start = context_end + prefix.rfind("\n") + 1
         text += prefix + suffix_mark + self._escape(infill.suffix) + middle_mark
-        middle_start = len(text)
-        text += self._escape(infill.middle_start)
         encoding = self._tokenizer.encode(text, special_tokens, self._max_tokens)
-        context, line, middle = (
-            tokens_before(encoding, offset, len(text)) for offset in (context_end, line_start, middle_start)
-        )
         layout = PromptLayout(
-            message_starts=(line,) if line > context else (),
-            system_end=context if infill.files else None,
-            next_turn=middle if infill.files is not None else line,
+            system_end=tokens_before(encoding, context_end, len(text)) if infill.files else None,
+            next_turn=tokens_before(encoding, line_start, len(text)),
         )
         return Prompt(as_ids(encoding.ids), layout)
 

@@ -42,8 +42,9 @@ class Infills(Adapter):
             for file, where in objects(fields.input_extra, "input_extra")
         ]
         limits = LineLimits(max(0, fields.n_indent or 0), max(0, fields.t_max_predict_ms or 0) / 1000)
-        infill = Infill(fields.input_prefix, fields.input_suffix, fields.prompt or "", files, limits)
-        return [self.generation(infill)]
+        # Where llama-server puts `prompt`, though its manual says after the middle's mark.
+        prefix = fields.input_prefix + (fields.prompt or "")
+        return [self.generation(Infill(prefix, fields.input_suffix, files, limits))]
 
     def whole(self, completions: list[Completion]) -> Json:
         (completion,) = completions
