@@ -8,6 +8,8 @@ from warmstate.kernels.memory import AttentionShape
 from warmstate.kernels.torch.batch import DeviceBatch
 from warmstate.plan import NO_SLOT
 
+ALIGNMENT = 8  # of a head's width, for the fused kernels
+
 
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
     """x: [rows, heads, head_dim]"""
@@ -28,15 +30,27 @@ def keys_and_values(k: Tensor, v: Tensor, shape: AttentionShape, batch: DeviceBa
 
 def attend(q: Tensor, kv: Tensor, mask: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
     """q: [sequences, tokens, heads, head_dim], as is the result. mask: [sequences, 1, tokens, keys]."""
-    keys, values = kv.to(q.dtype).transpose(1, 2).unbind(3)
-    if sinks is not None:  # one more key, of zeros, whose score comes from the mask
-        keys, values = (functional.pad(x, (0, 0, 0, 1)) for x in (keys, values))
-        scores = torch.where(mask, 0.0, -torch.inf).expand(-1, len(sinks), -1, -1)
-        mask = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], dim=3).to(q.dtype)
-    mixed = functional.scaled_dot_product_attention(
-        q.transpose(1, 2), keys, values, mask, scale=scale, enable_gqa=True
-    )
-    return mixed.transpose(1, 2)
+    head_dim, kv_heads = q.shape[3], kv.shape[2]
+    kv = kv.to(q.dtype)
+    if sinks is not None:
+        q, kv, mask = _with_sinks(q, kv, mask, sinks / scale)
+    bias = q.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf)
+    mixed = []
+    # On CUDA, a mask with `enable_gqa` takes the kernel that keeps every score. Views of one head do not.
+    for queries, head in zip(q.transpose(1, 2).chunk(kv_heads, dim=1), kv.unbind(2), strict=True):
+        keys, values = head[:, None].expand(-1, queries.shape[1], -1, -1, -1).unbind(3)
+        mixed.append(functional.scaled_dot_product_attention(queries, keys, values, bias, scale=scale))
+    return torch.cat(mixed, dim=1).transpose(1, 2)[..., :head_dim]
+
+
+def _with_sinks(q: Tensor, kv: Tensor, mask: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Adds a key whose score is in a new column of the queries, so that all heads still share one mask."""
+    column = q.shape[3]
+    q = functional.pad(q, (0, ALIGNMENT))
+    q[..., column] = scores
+    kv = functional.pad(kv, (0, ALIGNMENT, 0, 0, 0, 0, 0, 1))
+    kv[:, -1, :, 0, column] = 1
+    return q, kv, functional.pad(mask, (0, 1), value=True)
 
 
 def pick_keys(
