@@ -44,7 +44,7 @@ def main() -> int:
     arguments = make_parser().parse_args()
     log_to_stderr(logging.getLevelNamesMapping()[arguments.log_level.upper()])
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if arguments.command != "verify" and getattr(arguments, "backend", None) != "torch":
+    if arguments.command != "verify" and getattr(arguments, "backend", None) in (None, "cpu"):
         # transformers imports torch if it finds it, which costs seconds and 200 MB for nothing.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:

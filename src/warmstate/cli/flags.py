@@ -63,7 +63,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--quantize", choices=CHOICES["quantize"][1:], help="round the weights at load")
     add("--kv-dtype", choices=CHOICES["kv_dtype"], help="default: bfloat16")
     add("--backend", choices=CHOICES["backend"], help="default: cpu")
-    add("--device", help="for the torch backend; default: cuda if there is one")
+    add("--device", help="for the torch and triton backends; default: cuda if there is one")
     add("--step-tokens", **number, help="prompt tokens in one step; default: 512")
     add("-np", "--max-running", "--parallel", **number, help="requests in one step; default: 32")
     add("--max-queue", **number, help="requests that may wait beyond those; default: 256")

@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     model = find_model(model_name(arguments), given := engine_options(arguments))
     options = asdict(given) | {"cache_dir": None}
-    tolerance = 0.0 if options["backend"] == "cpu" else TORCH_TOLERANCE[str(options["kv_dtype"])]
+    tolerance = TORCH_TOLERANCE[str(options["kv_dtype"])] if options["backend"] == "torch" else 0.0
     base = np.random.default_rng(0).integers(100, min(model.config.need("vocab_size"), 20000), 400).tolist()
     prompts = [
         base[:300],

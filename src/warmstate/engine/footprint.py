@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from warmstate.cache import CacheSpec
 from warmstate.engine.options import EngineOptions
@@ -66,6 +66,7 @@ def cache_spec(token_bytes: int, state_bytes: int, budget_bytes: int, page_size:
 
 def check_fit(model: Model, options: EngineOptions, threads: int) -> Footprint:
     """Where memory is short, the draft head is left out, and then a vision tower that was not named."""
+    _check_backend(model.settings, options)
     mmproj = Path(options.mmproj).expanduser().absolute() if options.mmproj else None
     tower = find_tower(model, mmproj, options.image_max_tokens) if options.images == "auto" else None
     try:
@@ -96,8 +97,10 @@ def _fit(
     choices = {
         how: size + (tower.packed_bytes[how] if tower else 0) for how, size in sizes.packed_bytes.items()
     }
-    if options.backend == "torch":  # which computes in float32 on a CPU
-        choices = {None: 4 * (sizes.values + (tower.values if tower else 0)) if in_main_memory else 0}
+    if options.backend != "cpu":  # they compute in float32 on a CPU
+        choices = {
+            options.quantize: 4 * (sizes.values + (tower.values if tower else 0)) if in_main_memory else 0
+        }
     weights = choices[options.quantize]
     floats = options.step_tokens * ACTIVATION_FLOATS * model.config.hidden_size
     # Logits: of a step's drafts too, or of a slice of a prompt that is scored.
@@ -133,6 +136,7 @@ def approve_download(options: EngineOptions, download: "Download") -> None:
         return
     if download.folder:
         settings = read_settings(download.folder / "config.json")
+        _check_backend(settings, options)
         config = family_of(settings).config.parse(settings)
         stated = str(settings.get("dtype") or settings.get("torch_dtype"))
         dtype = {"float16": "F16", "float32": "F32"}.get(stated, "BF16")
@@ -154,10 +158,17 @@ def approve_download(options: EngineOptions, download: "Download") -> None:
         raise _too_large(download.repository, weights, PROCESS_BYTES, available, ways)
 
 
+def _check_backend(settings: Mapping[str, Any], options: EngineOptions) -> None:
+    if options.backend == "triton" and not family_of(settings).has_triton_kernels:
+        raise ModelError(
+            f"the triton backend has no kernels for {settings['model_type']}: use --backend torch"
+        )
+
+
 def _resident_bytes(file_bytes: int, dtype: str | None, backend: str, quantize: str | None) -> float:
     if dtype not in PACKED_BITS:  # a quantised file keeps about its size
         return file_bytes
-    bits = 32 if backend == "torch" else QUANTISED_BITS.get(quantize or "", PACKED_BITS[dtype])
+    bits = 32 if backend != "cpu" else QUANTISED_BITS.get(quantize or "", PACKED_BITS[dtype])
     return file_bytes / row_bytes(dtype, 8) * bits
 
 

@@ -23,7 +23,8 @@ from warmstate.worker.protocol import ModelInfo, PoolSetup, Worker, WorkerSetup
 
 log = logging.getLogger("warmstate")
 
-DEVICE_MEMORY_SHARE = 0.35  # the torch backend reserves KV and states separately, so up to twice this
+# Of what the weights leave. The torch backend reserves KV and states separately, so up to twice its share.
+DEVICE_MEMORY_SHARES = {"torch": 0.35, "triton": 0.6}
 
 
 class Launcher:
@@ -116,7 +117,7 @@ class Launcher:
         options = self._options
         budget = self._footprint.cache_bytes
         if options.cache_memory is None and info.free_device_bytes is not None:
-            budget = int(DEVICE_MEMORY_SHARE * info.free_device_bytes)
+            budget = int(DEVICE_MEMORY_SHARES[options.backend] * info.free_device_bytes)
         spec = cache_spec(info.kv_bytes_per_token, info.state_bytes, budget, options.page_size)
         length = min(options.max_model_len or info.context_length, info.context_length)
         if length < (options.max_model_len or 0):

@@ -9,7 +9,7 @@ from warmstate.sizes import parse_size
 CHOICES = {
     "kv_dtype": ("bfloat16", "float32", "int8"),
     "quantize": (None, "int8", "int4"),
-    "backend": ("cpu", "torch"),
+    "backend": ("cpu", "torch", "triton"),
     "images": ("auto", "placeholder", "reject"),
 }
 
@@ -62,8 +62,10 @@ class EngineOptions:
             raise ValueError("cache_disk_rate must be above 0")
         parse_size(self.cache_memory or 0)
         if self.backend == "torch" and self.quantize:
-            raise ValueError("quantize needs the cpu backend")
+            raise ValueError("quantize needs the cpu backend, or the triton one")
+        if self.backend == "triton" and self.kv_dtype == "int8":
+            raise ValueError("int8 keys and values need the cpu backend, or the torch one")
         if self.backend == "cpu" and self.device not in (None, "cpu"):
-            raise ValueError(f"the device {self.device!r} needs the torch backend")
+            raise ValueError(f"the device {self.device!r} needs the torch backend, or the triton one")
         if self.cache_dir and not self.prefix_cache:
             raise ValueError("a cache folder needs the prefix cache")

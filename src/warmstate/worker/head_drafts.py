@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from warmstate.kernels.batch import Batch, initial_state, token_indices
 from warmstate.kernels.matrix import Bytes, Floats
 from warmstate.kernels.memory import MemoryShape
-from warmstate.kernels.ops import Backend, Origin
+from warmstate.kernels.ops import Backend, Origin, Tensor
 from warmstate.models.draft_head import DraftHead
 from warmstate.models.files.tensors import Tensors
 from warmstate.models.model import Model
@@ -46,7 +46,7 @@ class HeadDrafts:
         tensors: Tensors,
         backend: Backend,
         kv_dtype: str,
-        logits: Callable[[Floats, int], Floats],
+        logits: Callable[[Floats, int], Tensor],
     ) -> None:
         """logits(states, count) applies the trunk's output matrix, for the first `count` tokens."""
         self.backend = backend
@@ -111,7 +111,7 @@ class HeadDrafts:
                 for n in going
             ]
             states[going] = self.backend.run(self._head.forward, self._batch(runs, states[going]))
-            tokens[going, depth + 1] = self._logits(states[going], self._vocabulary).argmax(axis=1)
+            tokens[going, depth + 1] = self._logits(states[going], self._vocabulary).argmax(1).tolist()
         return [
             tuple(row[1 : 1 + chunk.head_drafts]) for row, chunk in zip(tokens.tolist(), chunks, strict=True)
         ]

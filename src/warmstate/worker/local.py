@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from warmstate.daemons import DaemonPool
 from warmstate.errors import ModelError
 from warmstate.kernels.batch import Batch
+from warmstate.kernels.draws import Drawing
 from warmstate.kernels.matrix import Floats
-from warmstate.kernels.ops import Backend, Origin
+from warmstate.kernels.ops import Backend, Origin, Tensor
 from warmstate.kernels.vision_ops import VisionBackend
 from warmstate.models.decoder import Decoder
 from warmstate.models.files.locate import Location
@@ -22,6 +23,7 @@ from warmstate.models.model import read_model
 from warmstate.models.tower import tower_quantisation
 from warmstate.plan import NO_SLOT, Chunk, LinearStateCacheOp, Span, StepPlan, StepResult
 from warmstate.progress import announce
+from warmstate.worker.device_sampler import DeviceSampler
 from warmstate.worker.head_drafts import HeadDrafts
 from warmstate.worker.image_encoder import ImageEncoder
 from warmstate.worker.protocol import ModelInfo, PoolSetup, WorkerSetup
@@ -40,8 +42,14 @@ def make_backend(setup: WorkerSetup) -> Backend:
         return CpuBackend(setup.threads, setup.kv_dtype, setup.quantize, setup.progress)
     try:
         from warmstate.kernels.torch.backend import TorchBackend
+
+        if setup.backend == "triton":
+            from warmstate.kernels.torch.triton.backend import TritonBackend
+
+            return TritonBackend(setup.threads, setup.kv_dtype, setup.device, setup.quantize)
     except ImportError as error:
-        raise ModelError(f"the torch backend needs the extra `torch` ({error})") from error
+        extra = "gpu" if setup.backend == "triton" else "torch"
+        raise ModelError(f"the {setup.backend} backend needs the extra `{extra}` ({error})") from error
     return TorchBackend(setup.threads, setup.kv_dtype, setup.device)
 
 
@@ -52,7 +60,7 @@ def _make_vision_backend(setup: WorkerSetup) -> VisionBackend:
         return CpuVision(setup.threads, tower_quantisation(setup.quantize), setup.progress)
     from warmstate.kernels.torch.vision import TorchVision
 
-    return TorchVision(make_backend(setup))
+    return TorchVision(make_backend(replace(setup, backend="torch")))
 
 
 def _digest(described: object) -> str:
@@ -65,6 +73,7 @@ class LocalWorker:
         self._model = read_model(Location(setup.name, setup.path))
         self._shape = self._model.memory
         self.backend = make_backend(setup)
+        self._drawing = self.backend if isinstance(self.backend, Drawing) else None
         self._tensors = Tensors(self._model.places)
         self._transfers: Transfers | None = None
         self._runner: Runner
@@ -128,9 +137,10 @@ class LocalWorker:
 
     def allocate(self, setup: PoolSetup) -> None:
         self.backend.allocate(self._shape, setup.page_size, setup.extent_tokens, setup.extents, setup.slots)
+        device_sampler = DeviceSampler(self._drawing, setup.known_tokens) if self._drawing else None
         if self._setup.threads > 1 and self._model.config.vocab_size >= MIN_SHARED_VOCABULARY:
             self._samplers = DaemonPool(min(self._setup.threads, MAX_SAMPLERS), "warmstate-sampler")
-        self._runner = Runner(self, setup.page_size, setup.known_tokens, self._samplers)
+        self._runner = Runner(self, setup.page_size, setup.known_tokens, self._samplers, device_sampler)
         if self._head:
             self._head.allocate(setup)
         if setup.cache_files:
@@ -140,15 +150,18 @@ class LocalWorker:
         zero = np.zeros(1, np.int32)
         span = Span(0, 1, LinearStateCacheOp(0 if setup.slots else NO_SLOT), linear_state_initialized=False)
         chunk = Chunk(0, zero, zero, [span], output_rows=(0,), drafts=(0,))
-        self.forward(Batch([chunk], [np.zeros(2, np.int32)], setup.page_size))
+        logits = self.forward(Batch([chunk], [np.zeros(2, np.int32)], setup.page_size))
+        if device_sampler:
+            device_sampler.compile(logits[0])
         self.backend.release([0], [0] if setup.slots else [])
 
-    def forward(self, batch: Batch) -> Floats:
+    def forward(self, batch: Batch) -> Tensor:
         assert self._decoder is not None
         if self._images:
             batch.image_rows = [(each.row, self._images.embeddings(each)) for each in batch.images]
         if not (self._head or batch.is_scored):
-            return self.backend.run(self._decoder.forward, batch)
+            run = self._drawing.run_on_device if self._drawing else self.backend.run
+            return run(self._decoder.forward, batch)
         self._states = self.backend.run(self._decoder.hidden_states, batch).copy()
         if self._head:
             self._head.follow(batch, self._states)
@@ -156,7 +169,8 @@ class LocalWorker:
         return self._logits(self._states[batch.output_rows], self._model.config.vocab_size)
 
     def logits_of(self, rows: range) -> Floats:
-        return self._logits(self._states[rows.start : rows.stop], self._model.config.vocab_size)
+        logits: Floats = self._logits(self._states[rows.start : rows.stop], self._model.config.vocab_size)
+        return self._drawing.to_host(logits) if self._drawing else logits
 
     def draft(self, chunks: list[Chunk], page_tables: list[NDArray[np.int32]]) -> list[tuple[int, ...]]:
         assert self._head is not None
@@ -169,8 +183,10 @@ class LocalWorker:
             parts = [self._draft_states[first : first + sequence.rows] for sequence, first in firsts]
             self._head.follow(batch, np.concatenate(parts))
 
-    def _logits(self, states: Floats, tokens: int) -> Floats:
+    def _logits(self, states: Floats, tokens: int) -> Tensor:
         assert self._decoder is not None
+        if self._drawing:
+            return self._drawing.multiply_on_device(states, self._decoder.head, tokens)
         return self.backend.multiply(states, self._decoder.head, tokens, self._decoder.logit_cap)
 
     def run(self, plan: StepPlan, meanwhile: Callable[[], None] = lambda: None) -> StepResult:

@@ -42,3 +42,13 @@ class History:
             scores[self._seen.ids] = np.where(seen > 0, seen / penalty, seen * penalty)
         generated = self._generated
         scores[generated.ids] -= sampling.presence_penalty + sampling.frequency_penalty * generated.counts
+
+    def changes(self, sampling: Sampling) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+        """`penalise` as data: sorted tokens, and for each its repetition penalty and what is added."""
+        generated = self._generated
+        tokens = generated.ids if sampling.repetition_penalty == 1 else self._seen.ids
+        changes = np.zeros((len(tokens), 2), np.float32)
+        changes[:, 0] = sampling.repetition_penalty
+        penalties = sampling.presence_penalty + sampling.frequency_penalty * generated.counts
+        changes[tokens.searchsorted(generated.ids), 1] = -penalties
+        return tokens, changes

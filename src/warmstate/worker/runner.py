@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
-from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -14,7 +13,9 @@ from warmstate.daemons import DaemonPool
 from warmstate.errors import WarmstateError, first_line
 from warmstate.kernels.batch import Batch, unrestorable_span
 from warmstate.kernels.matrix import Floats
-from warmstate.plan import NO_SLOT, Check, Chunk, ChunkResult, Mask, StepPlan, StepResult
+from warmstate.kernels.ops import Tensor
+from warmstate.plan import NO_SLOT, Check, Chunk, ChunkResult, StepPlan, StepResult
+from warmstate.worker.device_sampler import DeviceSampler, Wanted
 from warmstate.worker.sampler import SamplingError, SamplingRules, sample, score
 from warmstate.worker.sequence import RunDrafts, SequenceState
 
@@ -29,8 +30,8 @@ _Run = Callable[[list[Chunk], list[ChunkResult], StepResult], Batch]
 class Network(Protocol):
     """A model with its KV and states."""
 
-    def forward(self, batch: Batch) -> Floats:
-        """The logits of the output rows. They are valid until the next call of any kind."""
+    def forward(self, batch: Batch) -> Tensor:
+        """The logits of the output rows, where they are sampled. They are valid until the next call."""
 
     def replay(self, batch: Batch, journal_rows: list[int]) -> None: ...
 
@@ -43,7 +44,12 @@ class Network(Protocol):
 
 class Runner:
     def __init__(
-        self, network: Network, page_size: int, known_tokens: int, samplers: DaemonPool | None = None
+        self,
+        network: Network,
+        page_size: int,
+        known_tokens: int,
+        samplers: DaemonPool | None = None,
+        device_sampler: DeviceSampler | None = None,
     ) -> None:
         """With `samplers`, a step's rows are sampled side by side."""
         self.sequences: dict[int, SequenceState] = {}
@@ -51,11 +57,14 @@ class Runner:
         self._page_size = page_size
         self._known_tokens = known_tokens
         self._samplers = samplers
+        self._device_sampler = device_sampler
 
     def run(self, plan: StepPlan) -> StepResult:
         self._update_sequences(plan)
         if plan.checks:
-            return StepResult([self._check(check) for check in plan.checks])
+            wanted = [self._check(check) for check in plan.checks]
+            self._sample_all(wanted, side_by_side=False)
+            return StepResult([each.outcome for each in wanted])
         if plan.replays:
             return self._run_restorable(plan.replays, self._replay)
         return self._run_restorable(plan.chunks, self._forward)
@@ -97,31 +106,33 @@ class Runner:
         logits = self._network.forward(batch)
         result.forward_seconds = time.perf_counter() - started
         journal_row = 0
-        draws = []
+        wanted = []
         for chunk, outcome in zip(chunks, outcomes, strict=True):
             sequence = self.sequences[chunk.sequence]
             sequence.count(chunk.tokens)
             own_rows = len(chunk.output_rows)
             if own_rows:
-                row = logits[own_rows - 1]
-                draws.append(partial(self._sample, sequence, row, chunk.mask, chunk.stop, outcome))
+                rules = SamplingRules(sequence.sampling, sequence.history, chunk.mask)
+                wanted.append(Wanted(logits[own_rows - 1], rules, chunk.stop, outcome))
             all_rows = own_rows + len(chunk.drafts)
             sequence.drafts = RunDrafts(chunk.drafts, chunk.stop, logits[own_rows:all_rows], journal_row)
             outcome.drafts = chunk.drafts
             journal_row += len(chunk.drafts)
             logits = logits[all_rows:]
-        self._run_all(draws)
+        self._sample_all(wanted, side_by_side=len(wanted) > 1)
         for chunk, rows, outcome in zip(chunks, batch.sequences, outcomes, strict=True):
             if chunk.scored_tokens is not None:
                 self._score(chunk.scored_tokens, rows.first_row + chunk.scored_rows.start, outcome)
         return batch
 
-    def _run_all(self, draws: Sequence[Callable[[], None]]) -> None:
-        if self._samplers and len(draws) > 1:
-            wait([self._samplers.submit(draw) for draw in draws])
+    def _sample_all(self, wanted: Sequence[Wanted], side_by_side: bool) -> None:
+        if self._device_sampler and wanted:
+            self._device_sampler.sample(wanted)
+        elif self._samplers and side_by_side:
+            wait([self._samplers.submit(self._sample, each) for each in wanted])
         else:
-            for draw in draws:
-                draw()
+            for each in wanted:
+                self._sample(each)
 
     def _draft_with_head(self, chunks: list[Chunk], outcomes: list[ChunkResult], result: StepResult) -> None:
         asking = [chunk for chunk in chunks if chunk.head_drafts]
@@ -147,15 +158,14 @@ class Runner:
         else:
             outcome.scores = np.concatenate(parts)
 
-    def _check(self, check: Check) -> ChunkResult:
+    def _check(self, check: Check) -> Wanted:
         sequence = self.sequences[check.sequence]
         drafts = sequence.drafts
         row = drafts.accepted
         drafts.accepted += 1
         sequence.count(np.array([drafts.tokens[row]], np.int32))
-        outcome = ChunkResult()
-        self._sample(sequence, drafts.logits[row], check.mask, drafts.start + row + 1, outcome)
-        return outcome
+        rules = SamplingRules(sequence.sampling, sequence.history, check.mask)
+        return Wanted(drafts.logits[row], rules, drafts.start + row + 1, ChunkResult())
 
     def _replay(self, chunks: list[Chunk], outcomes: list[ChunkResult], result: StepResult) -> Batch:
         started = time.perf_counter()
@@ -164,10 +174,8 @@ class Runner:
         result.forward_seconds = time.perf_counter() - started
         return batch
 
-    def _sample(
-        self, sequence: SequenceState, logits: Floats, mask: Mask | None, position: int, outcome: ChunkResult
-    ) -> None:
-        rules = SamplingRules(sequence.sampling, sequence.history, mask)
+    def _sample(self, wanted: Wanted) -> None:
+        logits, rules, position, outcome = wanted
         try:
             outcome.samples = [sample(logits, rules, position, self._known_tokens)]
         except SamplingError as error:

@@ -14,6 +14,7 @@ from warmstate.worker.penalties import History
 Floats = NDArray[np.float32]
 BLOCK = 512
 GREEDY_BELOW = 1e-5
+NOTHING_TO_DRAW = "no token can be drawn: the logits are not finite, or the grammar allows none"
 
 
 class SamplingError(Exception):
@@ -33,16 +34,24 @@ def sample(logits: Floats, rules: SamplingRules, position: int, known_tokens: in
     scores = _adjust(logits, rules, known_tokens)
     peaks = _block_peaks(scores)
     if not np.isfinite(peaks.max()):
-        raise SamplingError("no token can be drawn: the logits are not finite, or the grammar allows none")
-    if sampling.temperature >= GREEDY_BELOW and sampling.top_k != 1:
-        token = _draw(scores, peaks, sampling, _uniform(sampling.seed, position))
-    else:
+        raise SamplingError(NOTHING_TO_DRAW)
+    if is_greedy(sampling):
         start = int(peaks.argmax()) * BLOCK
         token = start + int(scores[start : start + BLOCK].argmax())
+    else:
+        token = _draw(scores, peaks, sampling, uniform_at(sampling.seed, position))
     if sampling.logprobs is None:
         return Sample(token)
+    return with_logprobs(token, logits, sampling.logprobs, known_tokens)
+
+
+def is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature < GREEDY_BELOW or sampling.top_k == 1
+
+
+def with_logprobs(token: int, logits: Floats, alternatives: int, known_tokens: int) -> Sample:
     normaliser = _normaliser(logits)
-    best = _largest(logits[:known_tokens], sampling.logprobs).tolist()
+    best = _largest(logits[:known_tokens], alternatives).tolist()
     top_logprobs = [(other, float(logits[other]) - normaliser) for other in best]
     return Sample(token, float(logits[token]) - normaliser, top_logprobs)
 
@@ -137,6 +146,6 @@ def _first_past(weights: Floats, mass: float) -> int:
     return start
 
 
-def _uniform(seed: int, position: int) -> float:
+def uniform_at(seed: int, position: int) -> float:
     digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from warmstate.kernels.matrix import Floats
+from warmstate.kernels.ops import Tensor
 from warmstate.plan import NewSequence, PageChange
 from warmstate.worker.penalties import History
 
@@ -19,7 +19,7 @@ class RunDrafts:
 
     tokens: tuple[int, ...]
     start: int  # the position of the first
-    logits: Floats  # after each
+    logits: Tensor  # after each
     journal_row: int  # of the first
     accepted: int = 0
 

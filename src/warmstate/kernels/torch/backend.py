@@ -1,7 +1,7 @@
 """The Ops protocol in torch."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
 import numpy as np
@@ -87,7 +87,10 @@ class TorchBackend:
         return []
 
     def free_device_bytes(self) -> int | None:
-        return torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else None
+        if self._device.type != "cuda":
+            return None
+        torch.cuda.empty_cache()  # what loading has left behind
+        return torch.cuda.mem_get_info(self._device)[0]
 
     def slot_bytes(self, shape: MemoryShape) -> int:
         return shape.state_bytes(self._kv_name)
@@ -97,16 +100,10 @@ class TorchBackend:
     ) -> None:
         self._shape = shape
         self._page_size = page_size
-        heads = shape.attention
         layout = self._layout = shape.state_layout(self._kv_name)
         self._recent_tokens = np.zeros((slots, (layout.end - layout.recent_tokens) // 4), np.int32)
         try:
-            sizes = extents * extent_tokens, shape.attention_layers
-            rows = *sizes, heads.kv_heads, 2, shape.kv_row_bytes(self._kv_name)
-            self.kv = torch.empty(rows, dtype=torch.int8, device=self._device)
-            if not self._is_int8:
-                self.kv = self.kv.view(self._kv_dtype)
-            self.index = self.kv.new_empty(*sizes, shape.index_values, dtype=self._kv_dtype)
+            self._reserve_kv(extents * extent_tokens)
             # One more, which NO_SLOT names as an index: drafts leave their state there, and nobody reads it.
             self.states = torch.empty(slots + 1, layout.recent_tokens // 4, device=self._device)
         except RuntimeError as error:
@@ -145,18 +142,13 @@ class TorchBackend:
 
     def restore(self, batch: Batch) -> None:
         """Gives each sequence's first span its state. On CUDA the host waits for none of it."""
-        main = torch.cuda.current_stream(self._device) if self._prepare else None
-        if self._prepare and main:
-            self._prepare.wait_stream(main)
-        with torch.cuda.stream(self._prepare) if self._prepare else nullcontext():
+        with self._preparing():
             for sequence in batch.sequences:
                 span = sequence.spans[0]
                 if span.source == NO_SLOT:
                     self.states[span.slot].zero_()
                 elif span.source != span.slot:
                     self.states[span.slot].copy_(self.states[span.source])
-        if self._prepare and main:
-            main.wait_event(self._prepare.record_event())
 
     def release(self, extents: Sequence[int], slots: Sequence[int]) -> None:
         """Torch cannot hand back part of a tensor."""
@@ -350,6 +342,26 @@ class TorchBackend:
             return recurrence.short_convolution(x, convolution, states, self._batch.span_groups)
 
         return self._with_journal(recur, x)
+
+    def _reserve_kv(self, tokens: int) -> None:
+        sizes = tokens, self._shape.attention_layers
+        rows = *sizes, self._shape.attention.kv_heads, 2, self._shape.kv_row_bytes(self._kv_name)
+        self.kv = torch.empty(rows, dtype=torch.int8, device=self._device)
+        if not self._is_int8:
+            self.kv = self.kv.view(self._kv_dtype)
+        self.index = self.kv.new_empty(*sizes, self._shape.index_values, dtype=self._kv_dtype)
+
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
+        """What is launched inside goes on the prepare stream, which the main one then joins by an event."""
+        if not self._prepare:
+            yield
+            return
+        main = torch.cuda.current_stream(self._device)
+        self._prepare.wait_stream(main)
+        with torch.cuda.stream(self._prepare):
+            yield
+        main.wait_event(self._prepare.record_event())
 
     def _pools_as_bytes(self) -> list[Tensor]:
         return [pool.view(torch.uint8) for pool in (self.kv, self.index) if pool.numel()]

@@ -161,3 +161,4 @@ class Family:
     quantised_safetensors: str | None = None  # the one `quant_method` that it reads
     # Its makers' advice, for a model that has none.
     sampling: Mapping[str, float] = field(default_factory=dict)
+    has_triton_kernels: bool = False

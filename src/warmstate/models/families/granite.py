@@ -115,4 +115,5 @@ FAMILY = Family(
     ("granitemoehybrid",),
     GraniteConfig,
     GgufLayout(ARCHITECTURES, GGUF_NAMES, GGUF_SETTINGS, derive=_settings),
+    has_triton_kernels=True,
 )

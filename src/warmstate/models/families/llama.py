@@ -11,4 +11,4 @@ class LlamaConfig(Config):
         return self.all_layers(Attention(self.attention_shape(), interleaved_in_gguf=True))
 
 
-FAMILY = Family(("llama",), LlamaConfig, GgufLayout({"llama": "llama"}))
+FAMILY = Family(("llama",), LlamaConfig, GgufLayout({"llama": "llama"}), has_triton_kernels=True)

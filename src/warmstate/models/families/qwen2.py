@@ -16,4 +16,5 @@ FAMILY = Family(
     Qwen2Config,
     GgufLayout({"qwen2": "qwen2"}, word_split="qwen2"),
     sampling={"temperature": 0.7, "top_p": 0.8, "top_k": 20},
+    has_triton_kernels=True,
 )

@@ -62,4 +62,5 @@ FAMILY = Family(
         {"qwen3": "qwen3", "qwen3moe": "qwen3_moe"}, GGUF_NAMES, derive=mixture_settings, word_split="qwen2"
     ),
     sampling={"temperature": 0.6, "top_p": 0.95, "top_k": 20},
+    has_triton_kernels=True,
 )

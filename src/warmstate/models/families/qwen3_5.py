@@ -103,4 +103,5 @@ FAMILY = Family(
         word_split="qwen35",
     ),
     sampling={"temperature": 1.0, "top_p": 0.95, "top_k": 20},
+    has_triton_kernels=True,
 )

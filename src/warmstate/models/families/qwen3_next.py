@@ -26,4 +26,5 @@ FAMILY = Family(
         {"qwen3next": "qwen3_next"}, GGUF_NAMES, qwen3_5.GGUF_SETTINGS, derive=_settings, word_split="qwen2"
     ),
     sampling={"temperature": 0.7, "top_p": 0.8, "top_k": 20},
+    has_triton_kernels=True,
 )

@@ -1,0 +1,39 @@
+"""What a backend needs to draw tokens where its logits are, so that they need not come to the host."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmstate.kernels.batch import Batch
+from warmstate.kernels.matrix import Floats
+from warmstate.kernels.ops import Tensor, Weight
+from warmstate.plan import Mask
+
+NO_DRAW = -1  # the best score is not finite
+
+
+class Draw(NamedTuple):
+    temperature: float  # 0 takes the best token
+    top_k: int  # 0 for no limit
+    top_p: float
+    min_p: float
+    uniform: float
+    changed_tokens: NDArray[np.int64]  # each only once
+    changes: Floats  # for each, a repetition penalty and then what is added
+    allowed: Mask | None
+
+
+@runtime_checkable
+class Drawing(Protocol):
+    def run_on_device(self, forward: Callable[[], Tensor], batch: Batch) -> Tensor:
+        """`Backend.run`, with the result left where it is."""
+
+    def multiply_on_device(self, x: Floats, weight: Weight, outputs: int) -> Tensor:
+        """`Backend.multiply`, likewise."""
+
+    def draw(self, rows: Sequence[Tensor], draws: Sequence[Draw], known_tokens: int) -> list[int]:
+        """A token for each row of logits."""
+
+    def to_host(self, x: Tensor) -> Floats: ...

@@ -1,0 +1,1 @@
+"""Triton kernels whose results for a row do not depend on the rest of its batch."""
