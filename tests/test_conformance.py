@@ -129,6 +129,21 @@ def test_a_wrong_state_would_be_detected_64_tokens_later(model, name, monkeypatc
         assert gap(judge_of(model(name)), BASE[:263], engine.generate(BASE[:263], **GREEDY)) > 1e-2
 
 
+@pytest.mark.parametrize("name", ["tiny", "gpt-oss"])
+def test_torch_attends_in_the_form_that_cudas_fused_kernels_take(model, name, monkeypatch):
+    """They need as many key heads as query heads. A mask for each head would be as large as the scores."""
+    calls, attend = [], torch.nn.functional.scaled_dot_product_attention
+
+    def recording(q, k, v, mask, **options):
+        calls.append((k.shape[1] == q.shape[1], k.stride(1), mask.shape[1], options.get("enable_gqa")))
+        return attend(q, k, v, mask, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", recording)
+    with Engine(model(name), **OPTIONS, backend="torch", device="cpu") as engine:
+        engine.generate(BASE, **GREEDY)
+    assert set(calls) == {(True, 0, 1, None)}
+
+
 @NEEDS_CUDA
 def test_a_restore_on_cuda_does_not_make_the_host_wait(model, monkeypatch):
     from warmstate.kernels.torch.backend import TorchBackend

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from warmstate.kernels.memory import AttentionShape
 from warmstate.kernels.torch.triton import tiles
+from warmstate.kernels.torch.triton.dot import dot
 from warmstate.kernels.torch.triton.step import Step
 from warmstate.kernels.torch.triton.tiles import ELEMENTS, AttentionTile, options
 
@@ -99,14 +100,14 @@ def _attend(
         places = kv + lines[:, None] * LINE + kv_head * 2 * WIDTH + columns
         is_stored = (keys < stop)[:, None] & (columns < WIDTH)
         key = tl.load(places, is_stored, 0.0).to(query.dtype)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        scores = dot(query, tl.trans(key), tl.full((QUERIES, KEYS), 0.0, tl.float32)) * scale
         scores = tl.where(keys[None, :] <= (start + tokens)[:, None], scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         fade = tl.where(higher == peak, 1.0, tl.exp(peak - higher))
         weights = tl.exp(scores - higher[:, None])
         mass = mass * fade + tl.sum(weights, 1)
         value = tl.load(places + WIDTH, is_stored, 0.0).to(query.dtype)
-        total = tl.dot(weights.to(query.dtype), value, total * fade[:, None], input_precision="ieee")
+        total = dot(weights.to(query.dtype), value, total * fade[:, None])
         peak = higher
 
     parts = split.to(tl.int64) * count * HEADS + heads

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from warmstate.kernels.torch.triton.dot import dot
 from warmstate.kernels.torch.triton.rowwise import sum_parts
 from warmstate.kernels.torch.triton.tiles import options
 from warmstate.kernels.torch.triton.weights import Planes, Weight, read_group
@@ -28,7 +29,7 @@ def tile_product(
                 wanted = wanted & (inputs < W.depth)
             x = tl.load(x_rows[None, :] + inputs, wanted, 0.0)
             weights = read_group(planes, tile, outputs, step, part, W)
-            total = tl.dot(weights.to(x.dtype), x, total, input_precision="ieee")
+            total = dot(weights.to(x.dtype), x, total)
     return total
 
 
