@@ -2,7 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test test-gpu lint
 
 # make run MODEL=... ARGS="--port 8080"
 run: .venv/base
@@ -13,6 +13,10 @@ test: .venv/dev
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
+# On a GPU if there is one, and else in Triton's interpreter.
+test-gpu: .venv/gpu
+	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/gpu $(ARGS)
+
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -22,6 +26,10 @@ lint: .venv/dev
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/gpu: .venv/dev
+	$(BIN)/pip install --quiet --editable ".[gpu]"
 	touch $@
 
 .venv/dev: .venv/base

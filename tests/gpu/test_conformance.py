@@ -1,6 +1,7 @@
 """Every family that the Triton backend runs, against transformers."""
 
 import pytest
+import torch
 from PIL import Image
 
 from tests.golden import FIXTURES, PROMPT, REQUEST
@@ -87,6 +88,15 @@ def test_a_real_server_answers_and_hits():
 def test_other_families_are_sent_to_the_torch_backend(name):
     with pytest.raises(ModelError, match="use --backend torch"):
         Engine(FIXTURES / "models" / name, **OPTIONS)
+
+
+def test_weights_that_do_not_fit_are_refused_with_advice(monkeypatch):
+    def full(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("warmstate.kernels.torch.triton.backend.load_weight", full)
+    with pytest.raises(ModelError, match="do not fit in the memory of .*--quantize"):
+        Engine(FIXTURES / "models/llama3", **OPTIONS)
 
 
 def test_a_processor_or_int8_keys_are_refused_with_the_reason(monkeypatch):

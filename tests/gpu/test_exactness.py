@@ -103,7 +103,7 @@ def test_a_budget_that_evicts_changes_no_bit():
 
 
 def test_the_heads_logits_match_transformers(monkeypatch):
-    folder, passes, multiply = FIXTURES / "models/qwen3_5_head", [], TritonBackend.multiply_on_device
+    folder, passes, multiply = FIXTURES / "models/qwen3_5_head", [], TritonBackend.multiply_rows
 
     def recording(self, *arguments):
         passes.append(multiply(self, *arguments))
@@ -111,7 +111,7 @@ def test_the_heads_logits_match_transformers(monkeypatch):
 
     with Engine(folder, **OPTIONS, kv_dtype="float32") as engine:
         engine._supervisor.use_drafter(HeadAfter())
-        monkeypatch.setattr(TritonBackend, "multiply_on_device", recording)
+        monkeypatch.setattr(TritonBackend, "multiply_rows", recording)
         reply = engine.generate(PROMPT[:9], max_tokens=3, temperature=0, ignore_eos=True)
     logits = passes[1][0].cpu().numpy()  # the first pass is the trunk's
     expected = Judge(folder).logits([*PROMPT[:9], reply.tokens[0]], [int(logits.argmax())])
@@ -121,8 +121,9 @@ def test_the_heads_logits_match_transformers(monkeypatch):
 def test_only_tokens_come_back_unless_log_probabilities_are_wanted(monkeypatch):
     fetched, to_host = [], TritonBackend.to_host
     monkeypatch.setattr(TritonBackend, "to_host", lambda self, x: fetched.append(x.shape) or to_host(self, x))
-    with Engine(FIXTURES / "models/llama3", **OPTIONS) as engine:
-        engine.generate(PROMPT[:3], max_tokens=2, presence_penalty=1, ignore_eos=True)
+    with Engine(FIXTURES / "models/qwen3_5_head", **OPTIONS) as engine:
+        engine._supervisor.use_drafter(HeadAfter())
+        engine.generate(PROMPT[:3], max_tokens=3, presence_penalty=1, ignore_eos=True)
         assert not fetched
         drawn = engine.generate(PROMPT[:3], max_tokens=2, logprobs=2, ignore_eos=True)
         assert fetched == [(320,)] * 2

@@ -1,7 +1,7 @@
 """One description of a step, for every backend. A row is one token."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +47,7 @@ class Batch:
         self.draft_rows: list[int] = []  # their recurrent inputs go to the journal, in this order
         self.is_scored = any(chunk.scored_rows for chunk in chunks)
         self.inputs: Floats | None = None  # for a network that takes activations in place of tokens
+        self.device_inputs: Any = None  # more columns of those, which are on the backend's device already
         self.images: list[ImageRows] = []  # the worker fills `image_rows` from them
         self.image_rows: list[tuple[int, Floats]] = []  # from each row on, these replace the embeddings
         tokens = []

@@ -1,14 +1,14 @@
 """What a backend needs to draw tokens where its logits are, so that they need not come to the host."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmstate.kernels.batch import Batch
 from warmstate.kernels.matrix import Floats
-from warmstate.kernels.ops import Tensor, Weight
+from warmstate.kernels.ops import Backend, Tensor
+from warmstate.kernels.rows import HostRows, RowStore
 from warmstate.plan import Mask
 
 NO_DRAW = -1  # the best score is not finite
@@ -26,14 +26,10 @@ class Draw(NamedTuple):
 
 
 @runtime_checkable
-class Drawing(Protocol):
-    def run_on_device(self, forward: Callable[[], Tensor], batch: Batch) -> Tensor:
-        """`Backend.run`, with the result left where it is."""
-
-    def multiply_on_device(self, x: Floats, weight: Weight, outputs: int) -> Tensor:
-        """`Backend.multiply`, likewise."""
-
+class Drawing(RowStore, Protocol):
     def draw(self, rows: Sequence[Tensor], draws: Sequence[Draw], known_tokens: int) -> list[int]:
         """A token for each row of logits."""
 
-    def to_host(self, x: Tensor) -> Floats: ...
+
+def rows_of(backend: Backend) -> RowStore:
+    return backend if isinstance(backend, Drawing) else HostRows(backend)

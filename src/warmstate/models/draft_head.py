@@ -41,8 +41,9 @@ class DraftHead:
         self._feed_forward = config.feed_forward(len(mixers)).load(loader, LAYER)
         self._norm = loader.norm("mtp.norm", hidden)
 
-    def inputs(self, tokens: NDArray[np.int32], earlier_states: Floats) -> Floats:
-        return np.concatenate([self._embedding.floats(tokens.astype(np.int64)), earlier_states], axis=1)
+    def embeddings(self, tokens: NDArray[np.int32]) -> Floats:
+        """The first half of its inputs. The second is the earlier states."""
+        return self._embedding.floats(tokens.astype(np.int64))
 
     def forward(self) -> Tensor:
         """[tokens, hidden]"""

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmstate.kernels.batch import Batch, initial_state, token_indices
-from warmstate.kernels.matrix import Bytes, Floats
+from warmstate.kernels.draws import rows_of
+from warmstate.kernels.matrix import Bytes
 from warmstate.kernels.memory import MemoryShape
 from warmstate.kernels.ops import Backend, Origin, Tensor
 from warmstate.models.draft_head import DraftHead
@@ -46,10 +47,11 @@ class HeadDrafts:
         tensors: Tensors,
         backend: Backend,
         kv_dtype: str,
-        logits: Callable[[Floats, int], Tensor],
+        logits: Callable[[Tensor, int], Tensor],
     ) -> None:
         """logits(states, count) applies the trunk's output matrix, for the first `count` tokens."""
         self.backend = backend
+        self._rows = rows_of(backend)
         self._shape = MemoryShape(model.memory.attention, attention_layers=1)
         self._head = DraftHead(model, tensors, backend)
         self._logits = logits
@@ -66,14 +68,14 @@ class HeadDrafts:
         self.backend.allocate(self._shape, 1, setup.extent_tokens, setup.extents, 0)
         self._page_size = setup.page_size
         self._vocabulary = min(self._vocabulary, setup.known_tokens)
-        self._last_states = np.zeros((setup.slots, self._hidden), np.float32)
+        self._last_states = self._rows.from_host(np.zeros((setup.slots, self._hidden), np.float32))
         # One row through every kernel compiles them all.
         zeros = np.zeros(2, np.int32)
         batch = self._batch([_Run(1, zeros[:1], zeros[:1], zeros)], self._last_states[:1])
-        self.backend.run(self._head.forward, batch)
+        self._rows.run_rows(self._head.forward, batch)
         self.backend.release([0], [])
 
-    def follow(self, batch: Batch, states: Floats) -> None:
+    def follow(self, batch: Batch, states: Tensor) -> None:
         """The trunk has run this batch, and `states` are its final ones for each row. Drafts are left out."""
         runs = []
         earlier = []
@@ -92,7 +94,7 @@ class HeadDrafts:
             for span in spans:
                 self._last_states[span.slot] = states[span.end_row - 1]
         if runs:
-            self.backend.run(self._head.store_kv, self._batch(runs, np.concatenate(earlier)))
+            self._rows.run_rows(self._head.store_kv, self._batch(runs, self._rows.join(earlier)))
 
     def draft(self, chunks: list[Chunk], page_tables: list[Ids]) -> list[tuple[int, ...]]:
         """Each chunk is one token, which has not run yet."""
@@ -110,26 +112,25 @@ class HeadDrafts:
                 )
                 for n in going
             ]
-            states[going] = self.backend.run(self._head.forward, self._batch(runs, states[going]))
+            states[going] = self._rows.run_rows(self._head.forward, self._batch(runs, states[going]))
             tokens[going, depth + 1] = self._logits(states[going], self._vocabulary).argmax(1).tolist()
         return [
             tuple(row[1 : 1 + chunk.head_drafts]) for row, chunk in zip(tokens.tolist(), chunks, strict=True)
         ]
 
     def read_state(self, slot: int) -> Bytes:
-        state: Bytes = self._last_states[slot].view(np.uint8)
-        return state
+        return self._rows.to_host(self._last_states[slot]).view(np.uint8)
 
     def write_state(self, slot: int, data: Bytes | None) -> None:
         """What was stored without the head gets zeros, here and in `write_kv`: guesses are then poorer."""
-        self._last_states[slot] = 0 if data is None else data.view(np.float32)
+        self._last_states[slot] = 0 if data is None else self._rows.from_host(data.view(np.float32))
 
     def write_kv(self, indices: NDArray[np.int64], data: Bytes | None) -> None:
         if data is None:
             data = np.zeros((len(indices), self.kv_bytes_per_token), np.uint8)
         self.backend.write_kv(indices, data)
 
-    def _batch(self, runs: Sequence[_Run], earlier_states: Floats) -> Batch:
+    def _batch(self, runs: Sequence[_Run], earlier_states: Tensor) -> Batch:
         chunks = []
         tables = []
         for start, tokens, positions, pages in runs:
@@ -141,5 +142,5 @@ class HeadDrafts:
                 pages = token_indices(pages, self._page_size, 0, stop).astype(np.int32)
             tables.append(pages[1:])
         batch = Batch(chunks, tables, page_size=1)
-        batch.inputs = self._head.inputs(batch.tokens, earlier_states)
+        self._rows.set_inputs(batch, self._head.embeddings(batch.tokens), earlier_states)
         return batch

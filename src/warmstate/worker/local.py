@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from warmstate.daemons import DaemonPool
 from warmstate.errors import ModelError
 from warmstate.kernels.batch import Batch
-from warmstate.kernels.draws import Drawing
+from warmstate.kernels.draws import Drawing, rows_of
 from warmstate.kernels.matrix import Floats
 from warmstate.kernels.ops import Backend, Origin, Tensor
 from warmstate.kernels.vision_ops import VisionBackend
@@ -73,7 +73,7 @@ class LocalWorker:
         self._model = read_model(Location(setup.name, setup.path))
         self._shape = self._model.memory
         self.backend = make_backend(setup)
-        self._drawing = self.backend if isinstance(self.backend, Drawing) else None
+        self._rows = rows_of(self.backend)
         self._tensors = Tensors(self._model.places)
         self._transfers: Transfers | None = None
         self._runner: Runner
@@ -82,8 +82,8 @@ class LocalWorker:
         self._head: HeadDrafts | None = None
         self._images: ImageEncoder | None = None
         # The trunk's final states in the last step, if the head or a score needs them.
-        self._states: Floats
-        self._draft_states: Floats
+        self._states: Tensor
+        self._draft_states: Tensor
 
     def load(self) -> ModelInfo:
         announce("reading weights")
@@ -137,7 +137,9 @@ class LocalWorker:
 
     def allocate(self, setup: PoolSetup) -> None:
         self.backend.allocate(self._shape, setup.page_size, setup.extent_tokens, setup.extents, setup.slots)
-        device_sampler = DeviceSampler(self._drawing, setup.known_tokens) if self._drawing else None
+        device_sampler = (
+            DeviceSampler(self.backend, setup.known_tokens) if isinstance(self.backend, Drawing) else None
+        )
         if self._setup.threads > 1 and self._model.config.vocab_size >= MIN_SHARED_VOCABULARY:
             self._samplers = DaemonPool(min(self._setup.threads, MAX_SAMPLERS), "warmstate-sampler")
         self._runner = Runner(self, setup.page_size, setup.known_tokens, self._samplers, device_sampler)
@@ -160,17 +162,16 @@ class LocalWorker:
         if self._images:
             batch.image_rows = [(each.row, self._images.embeddings(each)) for each in batch.images]
         if not (self._head or batch.is_scored):
-            run = self._drawing.run_on_device if self._drawing else self.backend.run
-            return run(self._decoder.forward, batch)
-        self._states = self.backend.run(self._decoder.hidden_states, batch).copy()
+            return self._rows.run_rows(self._decoder.forward, batch)
+        self._states = self._rows.join([self._rows.run_rows(self._decoder.hidden_states, batch)])
         if self._head:
             self._head.follow(batch, self._states)
             self._draft_states = self._states[batch.draft_rows]
         return self._logits(self._states[batch.output_rows], self._model.config.vocab_size)
 
     def logits_of(self, rows: range) -> Floats:
-        logits: Floats = self._logits(self._states[rows.start : rows.stop], self._model.config.vocab_size)
-        return self._drawing.to_host(logits) if self._drawing else logits
+        logits = self._logits(self._states[rows.start : rows.stop], self._model.config.vocab_size)
+        return self._rows.to_host(logits)
 
     def draft(self, chunks: list[Chunk], page_tables: list[NDArray[np.int32]]) -> list[tuple[int, ...]]:
         assert self._head is not None
@@ -181,13 +182,11 @@ class LocalWorker:
         if self._head:
             firsts = zip(batch.sequences, journal_rows, strict=True)
             parts = [self._draft_states[first : first + sequence.rows] for sequence, first in firsts]
-            self._head.follow(batch, np.concatenate(parts))
+            self._head.follow(batch, self._rows.join(parts))
 
-    def _logits(self, states: Floats, tokens: int) -> Tensor:
+    def _logits(self, states: Tensor, tokens: int) -> Tensor:
         assert self._decoder is not None
-        if self._drawing:
-            return self._drawing.multiply_on_device(states, self._decoder.head, tokens)
-        return self.backend.multiply(states, self._decoder.head, tokens, self._decoder.logit_cap)
+        return self._rows.multiply_rows(states, self._decoder.head, tokens, self._decoder.logit_cap)
 
     def run(self, plan: StepPlan, meanwhile: Callable[[], None] = lambda: None) -> StepResult:
         meanwhile()

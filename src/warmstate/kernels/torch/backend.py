@@ -59,15 +59,12 @@ class TorchBackend:
 
     def matrix(self, source: Matrix, role: Role = "body", experts: int = 1) -> Tensor:
         """[experts, outputs, inputs]"""
-        weight = torch.empty(
-            source.rows,
-            source.columns,
-            dtype=torch.float32 if role == "exact" else self._dtype,
-            device=self._device,
-        )
-        for start in range(0, source.rows, ROWS_PER_READ):
-            stop = min(source.rows, start + ROWS_PER_READ)
-            weight[start:stop] = self.vector(source.floats(np.arange(start, stop)))
+        dtype = torch.float32 if role == "exact" else self._dtype
+        with self._loading("--backend triton keeps quantised weights small"):
+            weight = torch.empty(source.rows, source.columns, dtype=dtype, device=self._device)
+            for start in range(0, source.rows, ROWS_PER_READ):
+                stop = min(source.rows, start + ROWS_PER_READ)
+                weight[start:stop] = self.vector(source.floats(np.arange(start, stop)))
         return weight.view(experts, -1, source.columns)
 
     def table(self, source: Matrix) -> Tensor:
@@ -342,6 +339,13 @@ class TorchBackend:
             return recurrence.short_convolution(x, convolution, states, self._batch.span_groups)
 
         return self._with_journal(recur, x)
+
+    @contextmanager
+    def _loading(self, advice: str) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise ModelError(f"the weights do not fit in the memory of {self._device}: {advice}") from error
 
     def _reserve_kv(self, tokens: int) -> None:
         sizes = tokens, self._shape.attention_layers

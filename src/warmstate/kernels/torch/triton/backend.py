@@ -61,6 +61,7 @@ class TritonBackend(TorchBackend):
         self._step: Step
         self._entries: list[_Entry] = []
         self._has_all_rows = True
+        self._device_inputs: Tensor | None = None
         self._image_rows: Sequence[tuple[int, Floats]] = ()
 
     def _check_device(self) -> None:
@@ -113,9 +114,9 @@ class TritonBackend(TorchBackend):
         self._page_tables = PageTables(self.pool, page_size)
 
     def run(self, forward: Callable[[], Tensor], batch: Batch) -> Floats:
-        return self.to_host(self.run_on_device(forward, batch))
+        return self.to_host(self.run_rows(forward, batch))
 
-    def run_on_device(self, forward: Callable[[], Tensor], batch: Batch) -> Tensor:
+    def run_rows(self, forward: Callable[[], Tensor], batch: Batch) -> Tensor:
         def launch(step: Step) -> _Pass:
             self._step = step
             self._entries = []
@@ -127,6 +128,9 @@ class TritonBackend(TorchBackend):
             if self._page_tables.update(batch.sequences):
                 self._graphs.clear()
             self._image_rows = batch.image_rows
+            self._device_inputs = (
+                None if batch.device_inputs is None else self._graphs.held(batch.device_inputs)
+            )
             self._last = self._graphs.run(
                 None if batch.image_rows else forward, self._prepared(batch), launch
             )
@@ -135,11 +139,18 @@ class TritonBackend(TorchBackend):
         return self._last.output[: len(batch.tokens if self._last.has_all_rows else batch.output_rows)]
 
     def multiply(self, x: Floats, weight: ops.Weight, outputs: int, cap: float = 0.0) -> Floats:
-        return self.to_host(self.multiply_on_device(x, weight, outputs))
+        return self.to_host(self.multiply_rows(self.from_host(x), weight, outputs, cap))
 
-    def multiply_on_device(self, x: Floats, weight: Weight, outputs: int) -> Tensor:
+    def multiply_rows(self, x: Tensor, weight: Weight, outputs: int, cap: float) -> Tensor:
+        assert not cap
         with self._launching():
-            return matmul.product(upload(x, self._device), weight, outputs)
+            return matmul.product(x, weight, outputs)
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts))
+
+    def set_inputs(self, batch: Batch, first_columns: Floats, last_columns: Tensor) -> None:
+        batch.inputs, batch.device_inputs = first_columns, last_columns
 
     def draw(self, rows: Sequence[Tensor], draws: Sequence[Draw], known_tokens: int) -> list[int]:
         with self._launching():
@@ -147,6 +158,9 @@ class TritonBackend(TorchBackend):
 
     def to_host(self, x: Tensor) -> Floats:
         return x.cpu().numpy()
+
+    def from_host(self, x: Floats) -> Tensor:
+        return upload(x, self._device)
 
     def replay(self, batch: Batch, journal_rows: Sequence[int]) -> None:
         if not (self._last and (journal := self._last.journal)):
@@ -210,7 +224,9 @@ class TritonBackend(TorchBackend):
         return rows
 
     def inputs(self, width: int) -> Tensor:
-        return self._step.inputs
+        if self._device_inputs is None:
+            return self._step.inputs
+        return torch.cat([self._step.inputs, self._device_inputs[: len(self._step.inputs)]], dim=1)
 
     def output_rows(self, x: Tensor) -> Tensor:
         self._has_all_rows = False
@@ -273,9 +289,11 @@ class TritonBackend(TorchBackend):
 
     def _load(self, source: Matrix, format_name: str, experts: int, operands: torch.dtype) -> Weight:
         self._digest.update(f"{source.dtype} {format_name}".encode())
-        return load_weight(
-            source, format_name, experts, operands, self._device, lambda data: self._digest.update(data.data)
-        )
+        with self._loading("try --quantize, or a smaller GGUF file"):
+            return load_weight(source, format_name, experts, operands, self._device, self._note_weights)
+
+    def _note_weights(self, data: Bytes) -> None:
+        self._digest.update(data.data)
 
     def _prepared(self, batch: Batch, journal_rows: Sequence[int] = ()) -> dict[str, Table]:
         """Restores the states, and returns the step's tables."""

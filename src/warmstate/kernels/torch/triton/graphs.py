@@ -31,10 +31,20 @@ class Graphs:
         self._captured: dict[Hashable, _Captured] = {}
         self._shared: tuple[Any, torch.cuda.Stream] | None = None
         self._has_compiled = False
+        self._held: Tensor | None = None
 
     def clear(self) -> None:
         self._captured.clear()
         self._shared = self.last_key = None
+
+    def held(self, rows: Tensor) -> Tensor:
+        """A tensor that begins with these rows, and is the same one for every step that may get a graph."""
+        if len(rows) > MOST_ROWS:
+            return rows
+        if self._held is None:
+            self._held = rows.new_zeros(MOST_ROWS, rows.shape[1])
+        self._held[: len(rows)] = rows
+        return self._held
 
     def run(self, kind: Hashable, tables: Mapping[str, Table], launch: Callable[[Step], T]) -> T:
         """Steps of one `kind` launch the same kernels on the same tensors. One of None gets no graph."""
