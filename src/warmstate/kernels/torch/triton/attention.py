@@ -193,7 +193,7 @@ def attend(
         QUERIES=tile.queries,
         KEYS=tile.keys,
         **constants,
-        **options(tile.warps, stages=2),
+        **options(tile.warps, stages=2, registers=tiles.ALL_REGISTERS),
     )
     out = q.new_empty(q.shape)
     block = max(1, ELEMENTS // 2 // columns)

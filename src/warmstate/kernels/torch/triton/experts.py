@@ -116,7 +116,7 @@ def add_experts(total: Tensor, x: Tensor, experts: Experts, scale: float) -> Non
             choices,
             choices_per_row,
             layout,
-            **options(tile.warps, tile.stages),
+            **options(tile.warps, tile.stages, registers=tile.registers),
         )
         return out
 

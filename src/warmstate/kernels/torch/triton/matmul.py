@@ -19,8 +19,8 @@ def tile_product(
 ) -> tl.tensor:
     """[outputs, rows]. The weights are the first operand, which tensor cores can take from registers."""
     STEPS: tl.constexpr = (W.steps + W.splits - 1) // W.splits
-    total = tl.zeros((W.tile.outputs, W.tile.rows), tl.float32)
     outputs = tl.arange(0, W.tile.outputs)
+    total = tl.full((outputs.shape[0], is_row.shape[0]), 0.0, tl.float32)
     for step in range(split * STEPS, tl.minimum(split * STEPS + STEPS, W.steps)):
         for part in tl.static_range(W.tile.depth // W.group):
             inputs = (step * W.tile.depth + part * W.group + tl.arange(0, W.group))[:, None]
@@ -71,7 +71,9 @@ def partial_products(x: Tensor, weight: Weight, outputs: int | None = None) -> T
     parts = x.new_empty(len(x), layout.splits, layout.outputs, dtype=torch.float32)
     grid = triton.cdiv(len(x), tile.rows), triton.cdiv(outputs or layout.outputs, tile.outputs), layout.splits
     x = x.to(weight.operands).contiguous()
-    _product[grid](x, weight.planes, parts, len(x), layout, **options(tile.warps, tile.stages))
+    _product[grid](
+        x, weight.planes, parts, len(x), layout, **options(tile.warps, tile.stages, registers=tile.registers)
+    )
     return parts
 
 

@@ -15,7 +15,7 @@ from warmstate.kernels.memory import CONV_TAPS
 from warmstate.kernels.ops import DeltaRule, Mamba2
 from warmstate.kernels.torch.triton.pool import Pool, state_places
 from warmstate.kernels.torch.triton.step import Step
-from warmstate.kernels.torch.triton.tiles import STRIP_FLOATS, options
+from warmstate.kernels.torch.triton.tiles import ALL_REGISTERS, STRIP_FLOATS, options
 
 HISTORY = tl.constexpr(CONV_TAPS - 1)
 CONVOLVED_ROWS = 16
@@ -249,7 +249,6 @@ def _run(
         scan,
         CONVOLVED_ROWS,
         CONVOLVED_CHANNELS,
-        maxnreg=128,
         **options(),
     )
     out = x.new_zeros(len(x), scan.heads * scan.value_dim)  # so that padded rows all choose the same experts
@@ -257,6 +256,16 @@ def _run(
     strip = min(triton.next_power_of_2(scan.value_dim), max(1, STRIP_FLOATS // keys))
     # One warp, whose sums need no barrier.
     _recur[triton.cdiv(scan.value_dim, strip), scan.heads, len(step.sequences)](
-        mixed, dt, gains, block.decay, block.dt_bias, out, *states, scan, keys, strip, **options(warps=1)
+        mixed,
+        dt,
+        gains,
+        block.decay,
+        block.dt_bias,
+        out,
+        *states,
+        scan,
+        keys,
+        strip,
+        **options(warps=1, registers=ALL_REGISTERS),
     )
     return out

@@ -16,6 +16,7 @@ LEAST_STEPS = 8  # of a split
 RUN_KEYS = 256
 KEY_SPLITS = 32
 
+ALL_REGISTERS = 255
 ELEMENTS = 2048  # in a tile of a kernel that works value by value
 STRIP_FLOATS = 1024  # of a recurrent head's state, in one program: all its keys, and a strip of its values
 
@@ -27,6 +28,7 @@ class ProductTile:
     depth: int
     warps: int
     stages: int
+    registers: int | None = 128  # so that two programs of eight warps share a multiprocessor
 
 
 class AttentionTile(NamedTuple):
@@ -40,11 +42,13 @@ def product_tile(is_half: bool, is_quantised: bool, is_experts: bool) -> Product
     if not is_half:  # no tensor core multiplies in float32
         return ProductTile(outputs=64, rows=32, depth=32, warps=8, stages=2)
     if is_experts:
-        return ProductTile(outputs=64, rows=32, depth=64, warps=4, stages=4)
+        return ProductTile(outputs=64, rows=32, depth=64, warps=4, stages=4, registers=ALL_REGISTERS)
     # A lone row pays for a whole tile of rows, and with fewer bytes to wait for, that would show.
     if is_quantised:
         return ProductTile(outputs=128, rows=64, depth=64, warps=8, stages=4)
-    return ProductTile(outputs=128, rows=128, depth=64, warps=8, stages=3)
+    return ProductTile(
+        outputs=128, rows=128, depth=64, warps=8, stages=3, registers=None
+    )  # Ampere needs more
 
 
 def depth_splits(output_tiles: int, steps: int) -> int:
@@ -64,6 +68,9 @@ def elementwise_tile(width: int) -> tuple[int, int]:
     return ELEMENTS // columns, columns
 
 
-def options(warps: int = 4, stages: int = 1) -> dict[str, Any]:
-    """Of a launch. A compiler that may fuse a product with a sum may do so in only one copy of a loop."""
-    return {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
+def options(warps: int = 4, stages: int = 1, registers: int | None = 128) -> dict[str, Any]:
+    """Of a launch. With no limit on registers, the assembler may spill a few to fit more warps.
+
+    A compiler that may fuse a product with a sum may do so in only one copy of a loop.
+    """
+    return {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "enable_fp_fusion": False}
