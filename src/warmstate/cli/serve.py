@@ -118,7 +118,7 @@ def _start_cluster(model: str, arguments: argparse.Namespace, options: EngineOpt
 
     if options.mmproj and not arguments.ray_address:  # a replica has another working folder
         options = replace(options, mmproj=Path(options.mmproj).expanduser().absolute())
-    prepare_environment(local=not arguments.ray_address)
+    prepare_environment(arguments.ray_address)
     try:
         from warmstate.cluster.service import Cluster
     except ImportError as error:

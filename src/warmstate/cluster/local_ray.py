@@ -1,10 +1,13 @@
-"""Keeps a Ray that we started on loopback, and any Ray out of the current folder.
+"""Keeps a Ray that is on loopback there, and any Ray out of the current folder.
 
-Ray has no settings for three of these steps, so they reach into it.
+Ray has no settings for three of these steps, so they reach into it. docs/scaling.md says why.
 """
 
+import contextlib
+import ipaddress
 import logging
 import os
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -13,13 +16,21 @@ if TYPE_CHECKING:
 OBJECT_STORE_BYTES = 256 << 20
 
 
-def prepare_environment(local: bool) -> None:
-    """Before Ray is imported."""
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def prepare_environment(address: str | None) -> None:
+    """Before Ray is imported. `address` is a cluster's, or None for a Ray that we start."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Otherwise replies over 100 kB go through Ray's object store, where a race in Ray can abort this process.
     os.environ["RAY_SERVE_USE_GRPC_BY_DEFAULT"] = "1"
-    if local:
-        # Despite its name, this is how Ray is told to stay on loopback on any system.
+    if not address or is_loopback(address.rpartition(":")[0]):
+        # Despite its name, this is how Ray is told to stay on loopback on any system. Without it, Ray
+        # replaces a loopback address with this machine's outer one, where nobody may be listening.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 
@@ -30,14 +41,27 @@ def job_config() -> "JobConfig":
     return JobConfig(_client_job=True)
 
 
-def start_local_ray() -> None:
-    import ray
+@contextlib.contextmanager
+def without_dashboard_process() -> Iterator[None]:
+    """Around the start of a head node.
+
+    With the dashboard and usage statistics both off, Ray still starts the dashboard's process, whose one
+    module asks the cloud providers' metadata addresses where it is running. Serve does not need it.
+    """
     from ray._private.node import Node
 
-    # With the dashboard and usage statistics both off, Ray still starts the dashboard's process, whose one
-    # module asks the cloud providers' metadata addresses where it is running. Serve does not need it.
-    start_api_server, Node.start_api_server = Node.start_api_server, lambda *arguments, **options: None
+    start_api_server = Node.start_api_server
+    Node.start_api_server = lambda *arguments, **options: None
     try:
+        yield
+    finally:
+        Node.start_api_server = start_api_server
+
+
+def start_local_ray() -> None:
+    import ray
+
+    with without_dashboard_process():
         ray.init(
             "local",
             job_config=job_config(),
@@ -45,14 +69,15 @@ def start_local_ray() -> None:
             logging_level=logging.ERROR,
             object_store_memory=OBJECT_STORE_BYTES,
         )
-    finally:
-        Node.start_api_server = start_api_server
 
 
 def confine_replica() -> None:
     """In a replica's constructor. Serve is about to open a gRPC port on every interface."""
     from ray.serve._private import replica
+    from ray.util import get_node_ip_address
 
+    if not is_loopback(get_node_ip_address()):  # other machines call this node
+        return
     add_port = replica.add_port_to_grpc_server
     replica.add_port_to_grpc_server = lambda server, address: add_port(
         server, address.replace("[::]", "127.0.0.1")

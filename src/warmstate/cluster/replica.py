@@ -23,9 +23,8 @@ REMEMBERED_ORIGINS = 256
 
 
 class Replica:
-    def __init__(self, model: str, options: EngineOptions, local: bool) -> None:
-        if local:
-            confine_replica()
+    def __init__(self, model: str, options: EngineOptions) -> None:
+        confine_replica()
         self._serial = count()
         self._submissions: dict[str, Submission] = {}  # by job id
         self._origins: deque[str] = deque(maxlen=REMEMBERED_ORIGINS)

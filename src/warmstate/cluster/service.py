@@ -79,7 +79,7 @@ class Cluster:
         try:
             serve.start(proxy_location="Disabled", logging_config=quiet)
             self._handle = serve.run(
-                deployment.bind(model, options, not address),
+                deployment.bind(model, options),
                 name=APPLICATION,
                 route_prefix=None,
                 logging_config=quiet,
