@@ -92,5 +92,5 @@ class Replica:
             raise RuntimeError(self._supervisor.failure)
 
     def __del__(self) -> None:  # Ray Serve calls it on an orderly shutdown
-        if hasattr(self, "_loop"):
+        if hasattr(self, "_supervisor"):  # or the constructor failed
             self._supervisor.close()

@@ -74,6 +74,7 @@ class Cluster:
             },
             request_router_config=router_config(),
             health_check_period_s=2,
+            graceful_shutdown_wait_loop_s=0.1,  # Ray's 2 s would come out of the time for the flush
             logging_config=quiet,
         )
         try:
