@@ -6,11 +6,12 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import islice
 
 from warmstate.cache.outline import TokenPath, outline
 from warmstate.cache.reuse import Evidence
 from warmstate.cache.summary import Summary, summary
-from warmstate.cache.tokens import TokenList
+from warmstate.cache.tokens import PrefixKey, TokenList
 from warmstate.drafts.drafter import Drafter
 from warmstate.engine.assets import Assets
 from warmstate.engine.client import Client
@@ -157,6 +158,17 @@ class Supervisor:
 
     def summary(self) -> Summary:
         return self._commands.call(lambda: summary(self._scheduler.cache))
+
+    def stored_keys(self, count: int) -> list[PrefixKey]:
+        """Of the checkpoints in the cache folder that were used last."""
+
+        def read() -> list[PrefixKey]:
+            if not (disk := self._scheduler.disk):
+                return []
+            own = (end for end in reversed(disk.index.ends) if end.fingerprint == disk.index.fingerprint)
+            return [end.key for end in islice(own, count)]
+
+        return self._commands.call(read)
 
     def exchange_evidence(self, pooled: Evidence | None) -> Evidence:
         return self._commands.call(lambda: self._scheduler.cache.reuse.exchange(pooled))
