@@ -13,6 +13,7 @@ from ray import serve
 
 from warmstate.cache.outline import TokenPath
 from warmstate.cache.reuse import Evidence
+from warmstate.cache.summary import SUMMARY_KEYS, Summary
 from warmstate.cluster.local_ray import confine_replica
 from warmstate.engine.assets import find_model
 from warmstate.engine.jobs import Job, Limits, Submission, Update
@@ -29,10 +30,8 @@ class Replica:
         self._submissions: dict[str, Submission] = {}  # by job id
         self._origins: deque[str] = deque(maxlen=REMEMBERED_ORIGINS)
         if options.cache_dir:
-            rank = serve.get_replica_context().rank
-            options = replace(
-                options, cache_dir=Path(options.cache_dir) / f"replica-{getattr(rank, 'rank', rank)}"
-            )
+            rank = serve.get_replica_context().rank.rank
+            options = replace(options, cache_dir=Path(options.cache_dir) / f"replica-{rank}")
         self._supervisor = Supervisor(find_model(model, options), options, isolated=True)
 
     async def generate(self, job: Job) -> AsyncIterator[list[Update]]:
@@ -85,7 +84,13 @@ class Replica:
         return await asyncio.to_thread(self._supervisor.exchange_evidence, pooled)
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        return {"serial": next(self._serial), "summary": await asyncio.to_thread(self._supervisor.summary)}
+        return {"serial": next(self._serial), "summary": await asyncio.to_thread(self._summary)}
+
+    def _summary(self) -> Summary:
+        """With the cache folder's checkpoints, which are all that there is after a restart."""
+        summary = self._supervisor.summary()
+        keys = dict.fromkeys(summary.keys + self._supervisor.stored_keys(SUMMARY_KEYS))
+        return summary._replace(keys=list(keys)[:SUMMARY_KEYS])
 
     async def check_health(self) -> None:
         if self._supervisor.failure:
