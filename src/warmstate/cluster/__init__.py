@@ -1,1 +1,1 @@
-"""Several replicas behind one API. Only `routing` loads without Ray."""
+"""Several replicas behind one API. `routing`, `placement` and `local_ray` load without Ray."""

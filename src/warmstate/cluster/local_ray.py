@@ -58,12 +58,13 @@ def without_dashboard_process() -> Iterator[None]:
         Node.start_api_server = start_api_server
 
 
-def start_local_ray() -> None:
+def start_local_ray(gpus: int) -> None:
     import ray
 
     with without_dashboard_process():
         ray.init(
             "local",
+            num_gpus=gpus,
             job_config=job_config(),
             include_dashboard=False,
             logging_level=logging.ERROR,

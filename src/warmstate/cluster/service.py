@@ -15,13 +15,14 @@ from ray import serve
 from warmstate.cache.outline import TokenPath
 from warmstate.cache.reuse import pool_evidence
 from warmstate.cluster.local_ray import job_config, start_local_ray
+from warmstate.cluster.placement import Placement, local_gpus, place_locally, place_on_cluster
 from warmstate.cluster.ray_router import router_config
 from warmstate.cluster.replica import Replica
 from warmstate.daemons import DaemonPool
 from warmstate.engine.jobs import Job, Limits, Listener, Room, Submission, Update
 from warmstate.engine.options import EngineOptions
 from warmstate.errors import EngineError, ModelError
-from warmstate.sizes import available_cores, available_memory, parse_size
+from warmstate.sizes import parse_size
 
 log = logging.getLogger("warmstate")
 
@@ -47,48 +48,10 @@ class Cluster:
             cache_disk_rate=max(1, parse_size(options.cache_disk_rate) // replicas),
         )
         try:
-            if address:
-                ray.init(address, job_config=job_config(), logging_level=logging.ERROR)
-            else:  # the replicas share this machine
-                memory = (
-                    available_memory() // (4 * replicas)
-                    if options.cache_memory is None
-                    else options.cache_memory
-                )
-                options = replace(
-                    options,
-                    threads=options.threads or max(1, available_cores() // replicas),
-                    cache_memory=memory,
-                )
-                start_local_ray()
+            placement = _join_ray(options, replicas, address) if address else _start_ray(options, replicas)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise EngineError(f"cannot start or reach Ray: {_last_line(error)}") from error
-        quiet = {"log_level": "ERROR", "enable_access_log": False}
-        deployment = serve.deployment(
-            Replica,
-            num_replicas=replicas,
-            max_ongoing_requests=options.max_running + options.max_queue,
-            ray_actor_options={
-                "num_cpus": (options.threads or 1) if address else 0,
-                "num_gpus": int("cuda" in (options.device or "")),
-            },
-            request_router_config=router_config(),
-            health_check_period_s=2,
-            graceful_shutdown_wait_loop_s=0.1,  # Ray's 2 s would come out of the time for the flush
-            logging_config=quiet,
-        )
-        try:
-            serve.start(proxy_location="Disabled", logging_config=quiet)
-            self._handle = serve.run(
-                deployment.bind(model, options),
-                name=APPLICATION,
-                route_prefix=None,
-                logging_config=quiet,
-            )
-        except RuntimeError as error:
-            serve.delete(APPLICATION)
-            ray.shutdown()
-            raise ModelError(f"a replica could not start: {_last_line(error)}") from error
+        self._handle = _deploy(model, placement, replicas)
         self._streams = self._handle.options(stream=True)
         self.limits: Limits = min(self._call_all("limits"), key=lambda limits: limits.max_model_len)
         self._loop = asyncio.new_event_loop()
@@ -204,6 +167,50 @@ class Cluster:
                 elif update.parsed != sent[position].parsed:
                     raise EngineError("the replica that took over answers differently")
                 position += 1
+
+
+def _start_ray(options: EngineOptions, replicas: int) -> Placement:
+    gpus = local_gpus(options)
+    placement = place_locally(options, replicas, gpus)
+    start_local_ray(gpus)
+    return placement
+
+
+def _join_ray(options: EngineOptions, replicas: int, address: str) -> Placement:
+    ray.init(address, job_config=job_config(), logging_level=logging.ERROR)
+    placement = place_on_cluster(options, ray.cluster_resources().get("GPU", 0))
+    available = ray.available_resources()
+    for name, each in (("CPU", placement.cpus), ("GPU", placement.gpus)):
+        if (free := available.get(name, 0)) < replicas * each:
+            log.warning("waiting for %ss: the replicas need %g, and %g are free", name, replicas * each, free)
+    return placement
+
+
+def _deploy(model: str, placement: Placement, replicas: int) -> Any:
+    """Returns the handle, once every replica runs."""
+    options = placement.options
+    quiet = {"log_level": "ERROR", "enable_access_log": False}
+    deployment = serve.deployment(
+        Replica,
+        num_replicas=replicas,
+        max_ongoing_requests=options.max_running + options.max_queue,
+        ray_actor_options={"num_cpus": placement.cpus, "num_gpus": placement.gpus},
+        request_router_config=router_config(),
+        health_check_period_s=2,
+        graceful_shutdown_wait_loop_s=0.1,  # Ray's 2 s would come out of the time for the flush
+        logging_config=quiet,
+    )
+    try:
+        serve.start(proxy_location="Disabled", logging_config=quiet)
+        return serve.run(
+            deployment.bind(model, options), name=APPLICATION, route_prefix=None, logging_config=quiet
+        )
+    except BaseException as error:  # a signal too, or the replicas would keep their places on the cluster
+        serve.delete(APPLICATION)
+        ray.shutdown()
+        if isinstance(error, RuntimeError):
+            raise ModelError(f"a replica could not start: {_last_line(error)}") from error
+        raise
 
 
 def _add_up(statuses: list[dict[str, Any]]) -> dict[str, Any]:
