@@ -1,19 +1,23 @@
 """All that touches Ray Serve's custom-router API, which is alpha."""
 
+import asyncio
+from collections import OrderedDict
+from functools import partial
 from typing import Any
 
 from ray.serve.config import RequestRouterConfig
 from ray.serve.request_router import RequestRouter
 
 from warmstate.cluster.routing import CheckpointRouter
-from warmstate.engine.jobs import Job
 
 REPORT_SECONDS = 1.0
+REMEMBERED_ORIGINS = 4096
 
 
 class RayRouter(RequestRouter):  # type: ignore[misc]
-    def initialize_state(self, **options: Any) -> None:
-        self._router = CheckpointRouter()
+    def initialize_state(self, capacity: int) -> None:
+        self._router = CheckpointRouter(capacity)
+        self._origins: OrderedDict[str, str] = OrderedDict()  # which replica took each job
         self._serials: dict[str, int] = {}
         self._offered: set[str] = set()
 
@@ -21,9 +25,14 @@ class RayRouter(RequestRouter):  # type: ignore[misc]
         self, candidate_replicas: list[Any], pending_request: Any = None
     ) -> list[list[Any]]:
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
-        job = pending_request.args[0] if pending_request and pending_request.args else None
-        if not isinstance(job, Job) or not replicas:
+        if pending_request is None or not replicas:
             return [candidate_replicas]
+        # Otherwise Ray asks again with no pause, for as long as no replica takes the request.
+        pending_request.routing_context.should_backoff = True
+        job = pending_request.args[0]
+        if pending_request.metadata.call_method == "prewarm":
+            origin = replicas.get(self._origins.get(job.id, ""))
+            return [[origin] if origin else candidate_replicas]  # any other drops it
         request = pending_request.metadata.internal_request_id
         if request in self._offered:  # our choice did not answer
             return [candidate_replicas]
@@ -33,19 +42,25 @@ class RayRouter(RequestRouter):  # type: ignore[misc]
                 self._router.report(name, report["summary"])
         self._serials = {name: replica.routing_stats.get("serial") for name, replica in replicas.items()}
         self._offered.add(request)
-        pending_request.future.add_done_callback(lambda future: self._routed(request, future.cancelled()))
+        pending_request.future.add_done_callback(partial(self._routed, request, job.id))
         return [[replicas[self._router.choose(request, job.tokens, job.salt, job.layout, list(replicas))]]]
 
     def on_request_completed(self, replica_id: Any, internal_request_id: str) -> None:
         self._router.finished(internal_request_id)
 
-    def _routed(self, request: str, cancelled: bool) -> None:
+    def _routed(self, request: str, job_id: str, assignment: asyncio.Future[Any]) -> None:
         self._offered.discard(request)
-        if cancelled:
+        if assignment.cancelled():
             self._router.finished(request)
+            return
+        self._origins[job_id] = assignment.result().replica_id.unique_id
+        if len(self._origins) > REMEMBERED_ORIGINS:
+            self._origins.popitem(last=False)
 
 
-def router_config() -> Any:
+def router_config(capacity: int) -> Any:
     return RequestRouterConfig(
-        request_router_class=f"{__name__}.RayRouter", request_routing_stats_period_s=REPORT_SECONDS
+        request_router_class=f"{__name__}.RayRouter",
+        request_router_kwargs={"capacity": capacity},
+        request_routing_stats_period_s=REPORT_SECONDS,
     )

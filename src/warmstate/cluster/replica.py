@@ -15,12 +15,11 @@ from warmstate.cache.outline import TokenPath
 from warmstate.cache.reuse import Evidence
 from warmstate.cache.summary import SUMMARY_KEYS, Summary
 from warmstate.cluster.local_ray import confine_replica
+from warmstate.cluster.ray_router import REMEMBERED_ORIGINS
 from warmstate.engine.assets import find_model
 from warmstate.engine.jobs import Job, Limits, Submission, Update
 from warmstate.engine.options import EngineOptions
 from warmstate.engine.supervisor import Supervisor
-
-REMEMBERED_ORIGINS = 256
 
 
 class Replica:
@@ -43,7 +42,8 @@ class Replica:
                 loop.call_soon_threadsafe(updates.put_nowait, update)
 
         self._origins.append(job.id)
-        submission = await asyncio.to_thread(self._supervisor.submit, [(job, listen)])
+        # The server bounds the jobs of all replicas together.
+        submission = await asyncio.to_thread(self._supervisor.submit, [(job, listen)], past_limit=True)
         self._submissions[job.id] = submission
         try:
             while True:
@@ -64,7 +64,7 @@ class Replica:
                 submission.resume()
 
     async def prewarm(self, job: Job, conversation_length: int) -> None:
-        """Every replica is told. The one that wrote the reply has the conversation."""
+        """Only the replica that wrote the reply has the conversation."""
         if job.id in self._origins:
             self._supervisor.prewarm(job, conversation_length)
 

@@ -1,5 +1,6 @@
 """Which replica gets a request. `serve` and `replay` share this code."""
 
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,9 @@ MAX_TEXT_ANCHORS = 1 << 18
 class Router:
     """Keeps each replica's load. As it stands, it is round-robin."""
 
-    def __init__(self) -> None:
+    def __init__(self, capacity: float = math.inf) -> None:
+        """`capacity` is the number of requests that fill a replica."""
+        self._capacity = capacity
         self._turn = count()
         self._history: dict[str, float] = {}
         self._in_flight: dict[str, tuple[str, int]] = {}
@@ -39,13 +42,15 @@ class Router:
         """What a replica holds."""
 
     def _balance(self, request: str, length: int, hits: dict[str, int], gains: dict[str, float]) -> str:
-        """The replica with the most gain, less its excess load. Among equals, the least loaded."""
+        """The replica with room and the most gain, less its excess load. Among equals, the least loaded."""
+        requests = Counter(replica for replica, _ in self._in_flight.values())
+        with_room = [replica for replica in gains if requests[replica] < self._capacity] or list(gains)
         loads = {replica: self._history.get(replica, 0.0) for replica in gains}
         for replica, work in self._in_flight.values():
             if replica in loads:
                 loads[replica] += work
         free = FREE_LOAD * sum(loads.values()) / len(loads)
-        chosen = min(loads, key=lambda r: (LOAD_WEIGHT * max(0.0, loads[r] - free) - gains[r], loads[r]))
+        chosen = min(with_room, key=lambda r: (LOAD_WEIGHT * max(0.0, loads[r] - free) - gains[r], loads[r]))
         fade, work = (
             0.5 ** (1 / (HALF_LIFE_REQUESTS * len(loads))),
             length - hits.get(chosen, 0) + REQUEST_TOKENS,
@@ -102,8 +107,8 @@ class _Choice:
 class CheckpointRouter(Router):
     """To the deepest checkpoint that a replica reported, or is about to have."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, capacity: float = math.inf) -> None:
+        super().__init__(capacity)
         self._index = KeyIndex()
         self._holders: dict[PrefixKey, Counter[str]] = {}
         self._reported: dict[str, Summary] = {}

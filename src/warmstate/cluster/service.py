@@ -30,6 +30,7 @@ APPLICATION = "warmstate"
 ATTEMPTS = 3
 NO_REPLICA_SECONDS = 120.0
 CONTROL_SECONDS = 30.0
+CONTROL_CALLS = 64  # at once, on one replica
 EXCHANGE_SECONDS = 2.0
 
 
@@ -82,7 +83,13 @@ class Cluster:
         return Submission(cancel, pause=partial(set_paused, True), resume=partial(set_paused, False))
 
     def prewarm(self, job: Job, conversation_length: int) -> None:
-        self._call_all("prewarm", job, conversation_length)
+        """The router sends it where the reply was written. It waits, so that a later `clear` finds it."""
+        call = self._handle.prewarm.remote(job, conversation_length)
+        try:
+            call.result(timeout_s=CONTROL_SECONDS)
+        except Exception as error:  # as in `_call_all`
+            call.cancel()
+            log.warning("a prewarm was dropped (%s)", _last_line(error))
 
     def snapshot(self) -> dict[str, Any]:
         return _add_up(self._call_all("snapshot"))
@@ -189,13 +196,16 @@ def _join_ray(options: EngineOptions, replicas: int, address: str) -> Placement:
 def _deploy(model: str, placement: Placement, replicas: int) -> Any:
     """Returns the handle, once every replica runs."""
     options = placement.options
+    capacity = options.max_running + options.max_queue
     quiet = {"log_level": "ERROR", "enable_access_log": False}
     deployment = serve.deployment(
         Replica,
         num_replicas=replicas,
-        max_ongoing_requests=options.max_running + options.max_queue,
+        # Ray holds back every call at this limit, even one that would resume the streams that fill it.
+        # So it is out of the jobs' reach, and the router keeps them from a full replica.
+        max_ongoing_requests=replicas * capacity + CONTROL_CALLS,
         ray_actor_options={"num_cpus": placement.cpus, "num_gpus": placement.gpus},
-        request_router_config=router_config(),
+        request_router_config=router_config(capacity),
         health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.1,  # Ray's 2 s would come out of the time for the flush
         logging_config=quiet,
