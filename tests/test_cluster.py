@@ -1,11 +1,12 @@
 import contextlib
-import ipaddress
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import psutil
 import pytest
 
+from tests.ray_nodes import TwoNodes, assert_on_loopback, workers_of
 from tests.servers import NO_THINKING, Server, cached, wait_until, words
 
 pytest.importorskip("ray.serve")
@@ -13,14 +14,26 @@ KEY = "cluster-key"
 
 
 @pytest.fixture(scope="module")
-def cluster(model, decoys):
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="module")
+def cluster(model, decoys, folder):
     flags = ["--replicas", 2, "--cache-memory", "128MiB", "--api-key", KEY, "--no-prewarm"]
     with contextlib.chdir(decoys):
-        running = Server(model("tiny"), *flags, key=KEY)
+        running = Server(model("tiny"), *flags, "--cache-dir", folder, key=KEY)
     with running:
         yield running
-        children = running.children
-    wait_until(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
+        stop(running)
+
+
+def stop(server):
+    if server.process.poll() is None:
+        children = server.children
+        server.process.terminate()
+        assert server.process.wait(60) == 0, server.log
+        wait_until(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
 
 
 def converse(server):
@@ -80,10 +93,7 @@ def test_replicas_import_nothing_from_the_current_folder(cluster, decoys):
 
 
 def test_a_local_ray_listens_only_on_loopback(cluster):
-    for process in cluster.children:
-        for connection in process.net_connections("tcp"):
-            address = ipaddress.ip_address(connection.laddr.ip)
-            assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, process.cmdline()
+    assert_on_loopback(cluster.children)
 
 
 def test_killing_a_replica_under_load_loses_no_request(cluster):
@@ -103,8 +113,63 @@ def test_killing_a_replica_under_load_loses_no_request(cluster):
     with ThreadPoolExecutor(6) as pool:
         answers = [pool.submit(ask, seed) for seed in range(6)]
         wait_until(lambda: all(replica["running"] for replica in cluster.cache()["replicas"]))
-        worker = next(child for child in cluster.children if "warmstate.worker.process" in child.cmdline())
-        psutil.Process(worker.ppid()).kill()
+        workers_of(cluster.children)[0].parent().kill()
         assert cluster.chat([{"role": "user", "content": "still there?"}])["usage"]["completion_tokens"] == 8
         assert [len(answer.result().split()) for answer in answers] == [1500] * 6
     wait_until(lambda: len(cluster.cache()["replicas"]) == 2, 120)
+
+
+class TestOnTwoNodes:
+    """Last, since this server takes over the cache folder of the one above."""
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def stored(cluster):
+        """Prompts and their answers. The server stops before the last ones are due to be written."""
+        prompts = [words(300, seed=1000 + number) for number in range(6)]
+        answers = {prompt: cluster.complete(prompt)["choices"] for prompt in prompts}
+        stop(cluster)
+        return answers
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def nodes(stored):
+        with TwoNodes() as running:
+            yield running
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def joined(nodes, model, folder):
+        flags = ["--cache-memory", "128MiB", "--cache-dir", folder, "--max-running", 1, "--max-queue", 1]
+        with nodes.serve(model("tiny"), *flags, "--api-key", KEY, key=KEY) as running:
+            yield running
+
+    def test_each_node_has_a_replica_and_all_listen_only_on_loopback(self, nodes, joined):
+        assert [len(workers) for workers in nodes.workers()] == [1, 1]
+        assert_on_loopback([*nodes.processes, psutil.Process(joined.process.pid)])
+
+    def test_after_a_restart_every_prompt_hits_from_disk(self, joined, stored, folder):
+        assert sorted(path.name for path in folder.iterdir()) == ["replica-0", "replica-1"]
+        time.sleep(1)  # the replicas' first reports
+        for prompt in sorted(stored):
+            response = joined.complete(prompt)
+            assert (cached(response), response["choices"]) == (299, stored[prompt])
+        assert joined.metrics()["warmstate_prompt_tokens_total", "disk"] == 299 * len(stored)
+
+    def test_a_reply_is_prewarmed_on_its_own_replica(self, joined):
+        def prewarmed():
+            return [each["counts"].get("prewarm_computed_tokens", 0) for each in joined.settle()["replicas"]]
+
+        for _ in range(4):
+            before = prewarmed()
+            joined.chat([{"role": "user", "content": words(100)}])
+            wait_until(lambda before=before: prewarmed() != before, 20)
+            assert 0 < sum(prewarmed()) - sum(before) < 100
+
+    def test_full_replicas_pass_requests_on_and_still_answer(self, joined):
+        def requests():
+            return [each["running"] + each["waiting"] for each in joined.cache()["replicas"]]
+
+        body = {"prompt": words(2000), "n": 4, "max_tokens": 10_000, "ignore_eos": True, "stream": True}
+        with joined.http.stream("POST", "/v1/completions", json=body):
+            wait_until(lambda: requests() == [2, 2], 20)
