@@ -13,22 +13,29 @@ import psutil
 from tests.servers import Server
 
 
+def command_of(process):
+    try:
+        return " ".join(process.cmdline())
+    except psutil.NoSuchProcess:  # it has just ended
+        return ""
+
+
 def workers_of(processes):
-    return [process for process in processes if "warmstate.worker.process" in process.cmdline()]
+    return [process for process in processes if "warmstate.worker.process" in command_of(process)]
 
 
 def assert_on_loopback(processes):
     for process in processes:
-        assert not any(word.endswith("dashboard.py") for word in process.cmdline())
+        assert "dashboard.py" not in command_of(process)
         for connection in process.net_connections("tcp"):
             address = ipaddress.ip_address(connection.laddr.ip)
             assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, process.cmdline()
 
 
 class TwoNodes:
-    """Each has one CPU, so it takes one replica. `gpus` are a number to Ray, and need not exist."""
+    """The head has one CPU. The other node has two, and two GPUs, which to Ray are only a number."""
 
-    def __init__(self, gpus=(0, 0)):
+    def __init__(self):
         self._folder = tempfile.TemporaryDirectory()  # not pytest's, whose name is too long for a socket
         self.env = os.environ | {
             "RAY_TMPDIR": self._folder.name,
@@ -36,7 +43,7 @@ class TwoNodes:
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
         }
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__, *map(str, gpus)],
+            [sys.executable, "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -52,12 +59,15 @@ class TwoNodes:
 
     def workers(self):
         """Those of warmstate, for each node."""
-        raylets = [process for process in self.processes if process.name() == "raylet"]
+        raylets = [process for process in self.processes if "--raylet_socket_name" in command_of(process)]
         return [workers_of(raylet.children(recursive=True)) for raylet in raylets]
 
-    def serve(self, model, *flags, key=None):
-        flags = ["--replicas", 2, "--threads", 1, "--ray-address", self.address, *flags]
-        return Server(model, *flags, key=key, env=self.env)
+    @property
+    def flags(self):
+        return ["--replicas", "2", "--threads", "1", "--ray-address", self.address]
+
+    def serve(self, model, *flags):
+        return Server(model, *self.flags, *flags, env=self.env)
 
     def __enter__(self):
         return self
@@ -67,7 +77,7 @@ class TwoNodes:
         self._folder.cleanup()
 
 
-def run_nodes(gpus):
+def run_nodes():
     """Until the input ends. Not by `ray start`, which always runs the dashboard's process."""
     from warmstate.cluster.local_ray import prepare_environment, without_dashboard_process
 
@@ -76,11 +86,11 @@ def run_nodes(gpus):
 
     with without_dashboard_process():
         cluster = Cluster()  # it stops its nodes when this process exits
-        for count in gpus:
-            cluster.add_node(num_cpus=1, num_gpus=count, include_dashboard=False)
+        cluster.add_node(num_cpus=1, num_gpus=0, include_dashboard=False)
+        cluster.add_node(num_cpus=2, num_gpus=2)
     print(cluster.address, flush=True)
     sys.stdin.read()
 
 
 if __name__ == "__main__":
-    run_nodes(map(int, sys.argv[1:]))
+    run_nodes()

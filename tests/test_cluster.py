@@ -3,10 +3,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
-import psutil
 import pytest
 
-from tests.ray_nodes import TwoNodes, assert_on_loopback, workers_of
+from tests.ray_nodes import assert_on_loopback, workers_of
 from tests.servers import NO_THINKING, Server, cached, wait_until, words
 
 pytest.importorskip("ray.serve")
@@ -96,7 +95,7 @@ def test_a_local_ray_listens_only_on_loopback(cluster):
     assert_on_loopback(cluster.children)
 
 
-def test_killing_a_replica_under_load_loses_no_request(cluster):
+def test_killing_a_replica_under_load_loses_no_request_and_no_stored_prompt(cluster):
     def ask(seed):
         messages = [{"role": "user", "content": words(40, seed)}]
         stream = cluster.openai.chat.completions.create(
@@ -110,6 +109,10 @@ def test_killing_a_replica_under_load_loses_no_request(cluster):
         )
         return "".join(chunk.choices[0].delta.content or "" for chunk in stream)
 
+    stored = [words(300) for _ in range(6)]
+    for prompt in stored:
+        cluster.complete(prompt)
+    cluster.settle()
     with ThreadPoolExecutor(6) as pool:
         answers = [pool.submit(ask, seed) for seed in range(6)]
         wait_until(lambda: all(replica["running"] for replica in cluster.cache()["replicas"]))
@@ -117,59 +120,13 @@ def test_killing_a_replica_under_load_loses_no_request(cluster):
         assert cluster.chat([{"role": "user", "content": "still there?"}])["usage"]["completion_tokens"] == 8
         assert [len(answer.result().split()) for answer in answers] == [1500] * 6
     wait_until(lambda: len(cluster.cache()["replicas"]) == 2, 120)
+    time.sleep(1)  # the new replica's first report
+    assert [cached(cluster.complete(prompt)) for prompt in stored] == [299] * 6
+    assert cluster.metrics()["warmstate_prompt_tokens_total", "disk"] >= 299
 
 
-class TestOnTwoNodes:
-    """Last, since this server takes over the cache folder of the one above."""
-
-    @pytest.fixture(scope="class")
-    @staticmethod
-    def stored(cluster):
-        """Prompts and their answers. The server stops before the last ones are due to be written."""
-        prompts = [words(300, seed=1000 + number) for number in range(6)]
-        answers = {prompt: cluster.complete(prompt)["choices"] for prompt in prompts}
-        stop(cluster)
-        return answers
-
-    @pytest.fixture(scope="class")
-    @staticmethod
-    def nodes(stored):
-        with TwoNodes() as running:
-            yield running
-
-    @pytest.fixture(scope="class")
-    @staticmethod
-    def joined(nodes, model, folder):
-        flags = ["--cache-memory", "128MiB", "--cache-dir", folder, "--max-running", 1, "--max-queue", 1]
-        with nodes.serve(model("tiny"), *flags, "--api-key", KEY, key=KEY) as running:
-            yield running
-
-    def test_each_node_has_a_replica_and_all_listen_only_on_loopback(self, nodes, joined):
-        assert [len(workers) for workers in nodes.workers()] == [1, 1]
-        assert_on_loopback([*nodes.processes, psutil.Process(joined.process.pid)])
-
-    def test_after_a_restart_every_prompt_hits_from_disk(self, joined, stored, folder):
-        assert sorted(path.name for path in folder.iterdir()) == ["replica-0", "replica-1"]
-        time.sleep(1)  # the replicas' first reports
-        for prompt in sorted(stored):
-            response = joined.complete(prompt)
-            assert (cached(response), response["choices"]) == (299, stored[prompt])
-        assert joined.metrics()["warmstate_prompt_tokens_total", "disk"] == 299 * len(stored)
-
-    def test_a_reply_is_prewarmed_on_its_own_replica(self, joined):
-        def prewarmed():
-            return [each["counts"].get("prewarm_computed_tokens", 0) for each in joined.settle()["replicas"]]
-
-        for _ in range(4):
-            before = prewarmed()
-            joined.chat([{"role": "user", "content": words(100)}])
-            wait_until(lambda before=before: prewarmed() != before, 20)
-            assert 0 < sum(prewarmed()) - sum(before) < 100
-
-    def test_full_replicas_pass_requests_on_and_still_answer(self, joined):
-        def requests():
-            return [each["running"] + each["waiting"] for each in joined.cache()["replicas"]]
-
-        body = {"prompt": words(2000), "n": 4, "max_tokens": 10_000, "ignore_eos": True, "stream": True}
-        with joined.http.stream("POST", "/v1/completions", json=body):
-            wait_until(lambda: requests() == [2, 2], 20)
+def test_a_shutdown_writes_what_is_queued_for_the_folder(cluster, folder):
+    """Last, since it stops the server."""
+    cluster.complete(words(333))
+    stop(cluster)
+    assert len(list(folder.glob("replica-[01]/*/*/end-332-*.safetensors"))) == 1
