@@ -84,5 +84,6 @@ def test_a_start_that_waits_says_so_and_leaves_no_replica_when_stopped(nodes, mo
             wait_until(lambda: any(nodes.workers()), 300)
         finally:
             server.terminate()
+    assert server.returncode >= 0, log.read_text()
     assert "waiting for CPUs: the replicas need 4, and 3 are free" in log.read_text()
     wait_until(lambda: not any(nodes.workers()), 10)

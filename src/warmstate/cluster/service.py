@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import signal
 import threading
 from collections import Counter
 from dataclasses import replace
@@ -52,6 +53,9 @@ class Cluster:
             placement = _join_ray(options, replicas, address) if address else _start_ray(options, replicas)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise EngineError(f"cannot start or reach Ray: {_last_line(error)}") from error
+        if threading.current_thread() is threading.main_thread():
+            # Ray has put a native handler before Python's. It would abort us while the replicas are stopping.
+            signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         self._handle = _deploy(model, placement, replicas)
         self._streams = self._handle.options(stream=True)
         self.limits: Limits = min(self._call_all("limits"), key=lambda limits: limits.max_model_len)
