@@ -1,4 +1,4 @@
-"""How both backends keep a head's key or value in int8.
+"""How the CPU and torch backends keep a head's key or value in int8.
 
 A *group* is 32 values with one bfloat16 scale. A *strip* is the scales of two groups, and then their codes.
 A row is as many strips as it takes, and ends with its last code, so its last group may be short.
