@@ -74,6 +74,9 @@ _call0, _call1, _call2 = map(_libc_call, range(3))
 def _pause(b: Builder) -> None:
     if HOST.is_x86:
         call(b, "llvm.x86.sse2.pause", ir.VoidType())
+    elif b.module.triple.startswith(("aarch64", "arm64")):
+        # `isb sy` takes about as long as x86's pause. Most ARM cores treat `yield` as no instruction at all.
+        call(b, "llvm.aarch64.isb", ir.VoidType(), I32(15))
 
 
 @inlined
