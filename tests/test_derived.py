@@ -14,6 +14,7 @@ from tests.servers import WARMSTATE, Server, run_cli, wait_until
 from tests.sparse import sparse_model
 from warmstate import Engine, WarmstateError, derived
 from warmstate.kernels.cpu.weights import store
+from warmstate.system.files import new_file
 
 
 @pytest.fixture(scope="module")
@@ -156,9 +157,9 @@ def test_a_start_that_is_killed_while_packing_leaves_nothing(home, tmp_path):
 
 def test_without_nameless_files_a_partial_one_is_used_and_never_left(tmp_path, monkeypatch):
     monkeypatch.delattr(os, "O_TMPFILE")
-    with derived.new_file(tmp_path / "whole") as file:
+    with new_file(tmp_path / "whole") as file:
         file.write(b"1")
-    with pytest.raises(KeyboardInterrupt), derived.new_file(tmp_path / "cut"):
+    with pytest.raises(KeyboardInterrupt), new_file(tmp_path / "cut"):
         raise KeyboardInterrupt
     assert os.listdir(tmp_path) == ["whole"]
 

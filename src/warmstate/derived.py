@@ -1,7 +1,6 @@
 """Derived files: what is kept between runs only to start sooner. All of it can be rebuilt."""
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -15,6 +14,8 @@ import xxhash
 
 from warmstate.errors import WarmstateError
 from warmstate.sizes import parse_size
+from warmstate.system.files import user_cache_folder
+from warmstate.system.locks import LOCK_FILE, locked_folder, locked_for_removal, mark_in_use
 
 LIMIT_VARIABLE, DEFAULT_LIMIT = "WARMSTATE_HOME_SIZE", "100GiB"
 # By folder: what it holds, and the names that are ours. The home may be a folder with other things in it.
@@ -38,7 +39,7 @@ class Entry:
 def home() -> Path:
     if chosen := os.environ.get("WARMSTATE_HOME"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "warmstate"
+    return user_cache_folder("warmstate")
 
 
 def limit_bytes() -> int:
@@ -86,9 +87,9 @@ def shrink(size_bytes: int) -> int:
 
 
 def _remove(path: Path) -> bool:
-    """Unless a running engine holds its lock."""
+    """Unless a running engine uses it."""
     try:
-        with locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        with locked_for_removal(path):
             if path.is_dir():
                 shutil.rmtree(path)
             else:
@@ -102,50 +103,15 @@ def _remove(path: Path) -> bool:
 def open_in_use(path: Path) -> BinaryIO:
     """`shrink` leaves the file alone while it is open."""
     file = path.open("rb")
-    fcntl.flock(file, fcntl.LOCK_SH)
+    mark_in_use(file)
     return file
-
-
-@contextlib.contextmanager
-def locked(path: Path, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
-    handle = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)  # NFS wants that for this lock
-    try:
-        fcntl.flock(handle, operation)
-        yield
-    finally:
-        os.close(handle)
-
-
-@contextlib.contextmanager
-def new_file(path: Path) -> Iterator[BinaryIO]:
-    """It gets its name only once it is whole. Until then it has none, so even a killed run leaves nothing.
-
-    There is no fsync, so the content needs a checksum.
-    """
-    partial = path.with_suffix(".partial")
-    try:
-        handle, nameless = os.open(path.parent, os.O_TMPFILE | os.O_RDWR, 0o600), True
-    except (AttributeError, OSError):  # not every file system can
-        handle, nameless = os.open(partial, os.O_CREAT | os.O_TRUNC | os.O_RDWR, 0o600), False
-    try:
-        with open(handle, "wb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH)
-            yield file
-            file.flush()
-            if nameless:
-                # Only with a folder's descriptor does Python follow the link. An absolute path ignores it.
-                os.link(f"/proc/self/fd/{handle}", path, src_dir_fd=handle)
-            else:
-                partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def sealed(folder: Path) -> Iterator[None]:
     """For files with no checksum of their own. If they are not as they were left, the folder is emptied."""
     folder.mkdir(parents=True, exist_ok=True)
-    with locked(folder):
+    with locked_folder(folder):
         seal = folder / SEAL
         seal.touch()
         if seal.read_bytes() != _digest(folder):
@@ -156,7 +122,7 @@ def sealed(folder: Path) -> Iterator[None]:
 
 
 def _sealed_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.is_file() and path.name != SEAL)
+    return sorted(path for path in folder.rglob("*") if path.is_file() and path.name not in (SEAL, LOCK_FILE))
 
 
 def _digest(folder: Path) -> bytes:

@@ -10,6 +10,7 @@ from warmstate.cli import cache, chat, models, replay, serve, verify, warm
 from warmstate.cli.parser import CommandParser
 from warmstate.errors import WarmstateError
 from warmstate.logs import log_to_stderr
+from warmstate.system.process import prepare_for_command
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -41,6 +42,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main() -> int:
+    prepare_for_command()
     arguments = make_parser().parse_args()
     log_to_stderr(logging.getLevelNamesMapping()[arguments.log_level.upper()])
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

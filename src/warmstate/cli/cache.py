@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 from pathlib import Path
 
 from warmstate.cli.flags import size
@@ -11,6 +12,7 @@ from warmstate.sizes import format_size
 from warmstate.storage.files import FORMAT_VERSION, DamagedFileError, read_file
 from warmstate.storage.folder import CacheFolder, delete_files
 from warmstate.storage.index import DiskIndex
+from warmstate.system.locks import LOCK_FILE
 
 UNLIMITED = 1 << 62
 
@@ -29,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     with contextlib.closing(
         CacheFolder(arguments.folder, create=False, lock=arguments.action == "prune")
     ) as folder:
-        if not folder.files.is_dir() and any(arguments.folder.iterdir()):
+        if not folder.files.is_dir() and set(os.listdir(arguments.folder)) - {LOCK_FILE}:
             raise StorageError(f"{arguments.folder} is not a cache folder: it has no {folder.files.name}")
         if arguments.action == "verify":
             return _verify(folder)

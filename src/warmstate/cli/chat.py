@@ -12,8 +12,9 @@ from typing import Any
 
 from warmstate.cli.flags import positive
 from warmstate.errors import RequestError, WarmstateError
+from warmstate.system.process import END_OF_INPUT_KEY
 
-HELP = "/clear starts a new chat, /exit or Ctrl-D leaves, and Ctrl-C stops a reply."
+HELP = f"/clear starts a new chat, /exit or {END_OF_INPUT_KEY} leaves, and Ctrl-C stops a reply."
 PASSING_STATUSES = (400, 413, 429, 503)  # after which the chat can go on
 PROGRESS_MS = 500  # a shorter prefill shows nothing
 CLEAR_LINE = "\r\x1b[K"

@@ -15,6 +15,7 @@ from warmstate.cache import Ending, Signs
 from warmstate.cache.tokens import as_ids
 from warmstate.engine.jobs import Job
 from warmstate.errors import WarmstateError
+from warmstate.system.files import open_binary
 
 log = logging.getLogger("warmstate")
 
@@ -25,7 +26,7 @@ class Recorder:
     def __init__(self, path: Path) -> None:
         self._secret = secrets.token_bytes(32)  # never stored, so nobody can test a guess against the hashes
         try:
-            self._file: int | None = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            self._file: int | None = open_binary(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         except OSError as error:
             raise WarmstateError(f"cannot record to {path}: {error.strerror}") from error
 

@@ -6,16 +6,14 @@ stack. None of that can be stopped or survived in a thread. What passes here is 
 
 import os
 import pickle
-import subprocess
-import sys
 import threading
 import traceback
-from multiprocessing.connection import Connection, Pipe
 
 import psutil
 
 from warmstate.chat.grammar import Grammars, GrammarSource, try_out
 from warmstate.errors import RequestError
+from warmstate.system.children import Connection, connect_to_parent, start_child
 
 MAX_RESIDENT_BYTES = 192 << 20
 IDLE_RESIDENT_BYTES = 80 << 20  # a child that has grown past this is not kept
@@ -53,15 +51,8 @@ class GrammarProcess:
 
 class _Child:
     def __init__(self) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
-            # -P keeps the current folder out of its imports, and its own session keeps Ctrl-C from it.
-            self._process = psutil.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+        self._process, (self._connection,) = start_child(__name__, pipes=1, own_session=True)
+        self._usage = psutil.Process(self._process.pid)
         self._connection.recv_bytes()  # it is ready
 
     @property
@@ -70,7 +61,7 @@ class _Child:
 
     @property
     def resident_bytes(self) -> int:
-        return self._process.memory_info().rss
+        return self._usage.memory_info().rss
 
     def ask(self, source: GrammarSource, seconds: float) -> Grammars | Exception:
         deadline = self._processor_seconds() + seconds
@@ -93,7 +84,7 @@ class _Child:
         self._process.wait()
 
     def _processor_seconds(self) -> float:
-        times = self._process.cpu_times()
+        times = self._usage.cpu_times()
         return times.user + times.system
 
 
@@ -117,7 +108,7 @@ def _answer(connection: Connection, source: GrammarSource) -> None:
 
 
 def main() -> None:
-    connection = Connection(int(sys.argv[1]))
+    (connection,), _ = connect_to_parent()
     threading.stack_size(STACK_BYTES)
     try:
         connection.send_bytes(b"")

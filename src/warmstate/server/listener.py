@@ -3,6 +3,7 @@
 import socket
 
 from warmstate.errors import WarmstateError
+from warmstate.system.sockets import limit_unsent, own_address
 
 UNSENT_BYTES = 16 << 10
 
@@ -12,9 +13,9 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        own_address(listener)
         # Otherwise the system takes megabytes of a stream before we learn that nobody reads it.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+        limit_unsent(listener, UNSENT_BYTES)
         listener.bind(address)
         listener.listen()
     except (OSError, OverflowError) as error:

@@ -18,6 +18,7 @@ from warmstate.server.connections import http_config
 from warmstate.server.loading import Loading
 from warmstate.server.origins import with_cors
 from warmstate.server.request_log import RequestLog
+from warmstate.system.process import STOP_SIGNALS
 
 if TYPE_CHECKING:
     from warmstate.engine.jobs import Service
@@ -51,7 +52,7 @@ class HttpServer(uvicorn.Server):
 
     def take_requests(self, app: ASGIApp, service: "Service") -> None:
         """From the main thread."""
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in STOP_SIGNALS:
             signal.signal(number, self.handle_exit)
         self._service = service
         self._app = app

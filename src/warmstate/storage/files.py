@@ -11,6 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from warmstate.storage.names import HEADER_BYTES
+from warmstate.system.files import replace_file
 
 FORMAT_VERSION = 1
 PARTIAL_SUFFIX = ".partial"
@@ -60,7 +61,7 @@ def write_file(path: Path, content: Content) -> None:
             file.write(_header(path, content))
             for data in content.tensors().values():
                 file.write(data.ravel().data)
-        partial.replace(path)
+        replace_file(partial, path)
     except OSError:
         with contextlib.suppress(OSError):
             partial.unlink()

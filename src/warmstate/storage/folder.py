@@ -1,7 +1,6 @@
 """A cache folder: its format version, its lock and its listing."""
 
 import contextlib
-import fcntl
 import os
 import re
 from collections.abc import Iterable
@@ -11,6 +10,7 @@ from warmstate.errors import StorageError
 from warmstate.storage.files import FORMAT_VERSION, PARTIAL_SUFFIX
 from warmstate.storage.index import DiskIndex
 from warmstate.storage.names import FileName, parse_name
+from warmstate.system.locks import locked_folder
 
 
 class CacheFolder:
@@ -18,26 +18,24 @@ class CacheFolder:
 
     def __init__(self, root: Path, create: bool = True, lock: bool = True) -> None:
         self.files = root / f"format-{FORMAT_VERSION}"
+        self._lock = contextlib.ExitStack()
         try:
             if create:
                 root.mkdir(mode=0o700, parents=True, exist_ok=True)
             versions = [
                 int(found[1]) for name in os.listdir(root) if (found := re.fullmatch(r"format-(\d+)", name))
             ]
-            self._handle: int | None = os.open(root, os.O_RDONLY)
-        except OSError as error:
-            raise StorageError(f"cannot use {root} as a cache folder: {error.strerror}") from error
-        try:
             if max(versions, default=0) > FORMAT_VERSION:
                 raise StorageError(
                     f"{root} holds cache format {max(versions)}, which is newer than this warmstate's "
                     f"format {FORMAT_VERSION}: upgrade, or choose another folder"
                 )
             if lock:
-                _lock(self._handle, root)
-        except StorageError:
-            self.close()
-            raise
+                self._lock.enter_context(locked_folder(root, wait=False))
+        except BlockingIOError:
+            raise StorageError(f"the cache folder {root} is in use by another warmstate process") from None
+        except OSError as error:
+            raise StorageError(f"cannot use {root} as a cache folder: {error.strerror}") from error
         if create:
             with contextlib.suppress(OSError):  # the first write will say why, and turn writing off
                 self.files.mkdir(mode=0o700, exist_ok=True)
@@ -64,9 +62,7 @@ class CacheFolder:
         return index
 
     def close(self) -> None:
-        if self._handle is not None:
-            os.close(self._handle)
-            self._handle = None
+        self._lock.close()
 
 
 def delete_files(folder: Path, paths: Iterable[str]) -> None:
@@ -74,10 +70,3 @@ def delete_files(folder: Path, paths: Iterable[str]) -> None:
         with contextlib.suppress(OSError):
             (folder / path).unlink()
             (folder / path).parent.rmdir()  # if that was a model's last file
-
-
-def _lock(handle: int, root: Path) -> None:
-    try:
-        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise StorageError(f"the cache folder {root} is in use by another warmstate process") from None

@@ -5,17 +5,16 @@ import logging
 import os
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
 from typing import Any
 
 from warmstate.errors import WarmstateError
 from warmstate.logs import log_to_stderr
 from warmstate.plan import StepPlan, StepResult
 from warmstate.progress import Stage
+from warmstate.system.children import Connection, connect_to_parent, start_child
+from warmstate.system.process import STOP_SIGNALS
 from warmstate.worker.protocol import ModelInfo, PoolSetup, WorkerDiedError, WorkerSetup
 from warmstate.worker.watchdog import Heartbeat, Watchdog
 
@@ -26,19 +25,13 @@ EXIT_SECONDS = 2  # a process that waits for a dead disk cannot even be killed
 
 class WorkerProcess:
     def __init__(self, setup: WorkerSetup) -> None:
-        self._connection, their_connection = Pipe()
-        beats, their_beats = Pipe()
-        descriptors = [their_connection.fileno(), their_beats.fileno()]
         log_level = logging.getLogger("warmstate").getEffectiveLevel()
-        self._process = subprocess.Popen(
-            # -P keeps the current folder off the import path.
-            [sys.executable, "-P", "-m", "warmstate.worker.process", *map(str, [*descriptors, log_level])],
-            stdin=subprocess.DEVNULL,
-            pass_fds=descriptors,
-            env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # no kernel uses BLAS, so it needs no pool
+        self._process, (self._connection, beats) = start_child(
+            "warmstate.worker.process",
+            pipes=2,
+            arguments=[str(log_level)],
+            variables={"OPENBLAS_NUM_THREADS": "1"},  # no kernel uses BLAS, so it needs no pool
         )
-        their_connection.close()
-        their_beats.close()
         self._watchdog = Watchdog(beats, on_frozen=self.interrupt)
         self._connection.send(setup)  # it starts loading at once
 
@@ -109,11 +102,10 @@ def _serve(connection: Connection, heartbeat: Heartbeat) -> None:
 
 def _main() -> None:
     # A signal to the whole process group is for the server, which drains and then ends the worker.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    *descriptors, log_level = map(int, sys.argv[1:])
-    log_to_stderr(log_level)
-    connection, beats = (Connection(descriptor) for descriptor in descriptors)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    (connection, beats), (log_level,) = connect_to_parent()
+    log_to_stderr(int(log_level))
     stage = Stage("")
     heartbeat = Heartbeat(beats, stage)
 

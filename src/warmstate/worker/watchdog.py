@@ -4,9 +4,9 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 
 from warmstate.progress import Stage, announce
+from warmstate.system.children import Connection
 
 BEAT_SECONDS = 1.0
 

@@ -33,11 +33,11 @@ def locate(model: str, approve: "Approve" = lambda download: None, weights: bool
     from warmstate.models.files.hub_names import parse_hub_name
 
     name = parse_hub_name(model)
-    is_mistyped_path = model.endswith(".gguf") and ":" not in model and os.path.isdir(model.partition("/")[0])
+    has_colon = ":" in os.path.splitdrive(model)[1]
+    is_mistyped_path = model.endswith(".gguf") and not has_colon and os.path.isdir(model.partition("/")[0])
     if name is None or is_mistyped_path:
-        advice = (
-            f" (for a model of Ollama's, write ollama:{model})" if ":" in model and "/" not in model else ""
-        )
+        may_be_ollamas = has_colon and os.path.basename(model) == model
+        advice = f" (for a model of Ollama's, write ollama:{model})" if may_be_ollamas else ""
         raise ModelError(f"no such model folder or file: {model}{advice}")
     return Location(model, fetch(name, approve, weights))
 
@@ -45,8 +45,10 @@ def locate(model: str, approve: "Approve" = lambda download: None, weights: bool
 def _locate_locally(model: str) -> Path | None:
     path, choice = os.path.expanduser(model), None
     if not os.path.exists(path):
-        path, _, choice = path.rpartition(":")
-        if not os.path.isdir(path) or path == "ollama":
+        drive, rest = os.path.splitdrive(path)  # the colon of C: starts no choice
+        rest, colon, choice = rest.rpartition(":")
+        path = drive + rest
+        if not colon or not os.path.isdir(path) or path == "ollama":
             return None
     found = Path(path).absolute()
     if found.suffix == ".safetensors" and found.is_file():

@@ -22,6 +22,7 @@ from warmstate.kernels.matrix import (
     stack,
 )
 from warmstate.kernels.ops import Origin
+from warmstate.system.files import change_time, open_binary, read_at
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Tensors:
         self._transposed_part = lru_cache(maxsize=2)(self._read_transposed)
         for path in sorted({place.path for place in places.values()}):
             try:
-                self._files[path] = os.open(path, os.O_RDONLY)
+                self._files[path] = open_binary(path, os.O_RDONLY)
             except OSError as error:
                 self.close()
                 raise ModelError(f"cannot read {path}: {error.strerror}") from error
@@ -67,8 +68,11 @@ class Tensors:
 
     def _stamp(self) -> str:
         # A copy can keep the old size and modification time, but not the time of the last change.
-        statuses = map(os.fstat, self._files.values())
-        return repr([(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in statuses])
+        stamps = []
+        for file in self._files.values():
+            status = os.fstat(file)
+            stamps.append((status.st_ino, status.st_size, status.st_mtime_ns, change_time(file)))
+        return repr(stamps)
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self._places:
@@ -149,7 +153,7 @@ class Tensors:
             for start, stop in pairwise(starts):
                 run = data[start:stop]
                 try:
-                    length = os.preadv(file, [run.data], place.offset + int(numbers[start]) * size)
+                    length = read_at(file, run.data, place.offset + int(numbers[start]) * size)
                 except OSError as error:
                     raise ModelError(f"cannot read {place.path}: {error.strerror}") from error
                 if length != run.nbytes:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstate.errors import ModelError
 from warmstate.kernels.cpu.runtime.region import HUGE_PAGE_BYTES, Region, round_up
 from warmstate.kernels.matrix import Bytes
 from warmstate.kernels.memory import MemoryShape, float_bytes
@@ -44,9 +45,13 @@ class Pools:
         self._page_size = page_size
         self._extent_tokens = extent_tokens
         self._layout = shape.state_layout(kv_dtype)
-        self.kv = Region(extents, extent_tokens * shape.kv_bytes_per_token(kv_dtype), huge_pages=False)
         size = slot_bytes(shape, kv_dtype)
-        self.states = Region(slots, size, huge_pages=size % HUGE_PAGE_BYTES == 0)
+        try:
+            self.kv = Region(extents, extent_tokens * shape.kv_bytes_per_token(kv_dtype), huge_pages=False)
+            self.states = Region(slots, size, huge_pages=size % HUGE_PAGE_BYTES == 0)
+        except OSError as error:
+            problem = f"cannot reserve the cache's memory ({error.strerror})"
+            raise ModelError(f"{problem}: lower --cache-memory") from error
         layers = shape.attention_layers
         self._layer_bytes = extent_tokens * 2 * shape.attention.kv_heads * self._row_bytes
         own, indexed = np.split(self.kv.units, [layers * self._layer_bytes], axis=1)

@@ -17,7 +17,6 @@ from warmstate.kernels.cpu.runtime.stages import Stage, StageList, Stages, run_t
 from warmstate.kernels.cpu.runtime.struct_access import read, write
 from warmstate.kernels.cpu.runtime.structs import pack
 from warmstate.kernels.cpu.runtime.waiting import (
-    LOCK_BYTES,
     Signal,
     add_to,
     give,
@@ -26,6 +25,7 @@ from warmstate.kernels.cpu.runtime.waiting import (
     wait_a_moment,
     wait_for_next,
 )
+from warmstate.system.sleeping import LOCK_BYTES
 
 SCRATCH_BYTES = 4 << 20
 COUNTER_BYTES = 128  # keeps counters on separate cache lines

@@ -1,6 +1,5 @@
 """How kernels' threads tell each other things, and wait for them, without the GIL."""
 
-import ctypes
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -8,9 +7,9 @@ from numba import types
 
 from warmstate.kernels.cpu.runtime.host import HOST
 from warmstate.kernels.cpu.runtime.simd import I32, I64, INT, Builder, Value, call, helper, inlined, primitive
+from warmstate.system.sleeping import FOREVER, LOCK_BYTES, prepare_sleep
 
 SPINS_BEFORE_YIELD = 200
-LOCK_BYTES = 128  # enough for a mutex, or a condition, on any system
 
 
 class Signal(NamedTuple):
@@ -19,34 +18,19 @@ class Signal(NamedTuple):
     calls: int
     mutex: int
     condition: int
-    # In the C library:
+    # The system's SleepFunctions:
     lock: int
     unlock: int
     wait: int
     wake_all: int
-    sched_yield: int
+    yield_core: int
 
 
 def new_signal(calls: int, memory: int) -> Signal:
     """`memory` is 2 * LOCK_BYTES long."""
-    libc = ctypes.CDLL(None)
-
-    def address_of(name: str) -> int:
-        return ctypes.cast(getattr(libc, name), ctypes.c_void_p).value or 0
-
-    signal = Signal(
-        calls=calls,
-        mutex=memory,
-        condition=memory + LOCK_BYTES,
-        lock=address_of("pthread_mutex_lock"),
-        unlock=address_of("pthread_mutex_unlock"),
-        wait=address_of("pthread_cond_wait"),
-        wake_all=address_of("pthread_cond_broadcast"),
-        sched_yield=address_of("sched_yield"),
-    )
-    libc.pthread_mutex_init(ctypes.c_void_p(signal.mutex), None)
-    libc.pthread_cond_init(ctypes.c_void_p(signal.condition), None)
-    return signal
+    mutex = memory
+    condition = memory + LOCK_BYTES
+    return Signal(calls, mutex, condition, **prepare_sleep(mutex, condition)._asdict())
 
 
 @primitive(INT, INT, INT)
@@ -60,14 +44,14 @@ def observe(b: Builder, counter: Value) -> Value:
     return b.load_atomic(b.inttoptr(counter, I64.as_pointer()), "seq_cst", 8)
 
 
-def _libc_call(count: int) -> Any:
+def _system_call(count: int) -> Any:
     def emit(b: Builder, function: Value, *arguments: Value) -> None:
         b.call(b.inttoptr(function, ir.FunctionType(I32, [I64] * count).as_pointer()), arguments)
 
     return primitive(types.void, *[INT] * (1 + count))(emit)
 
 
-_call0, _call1, _call2 = map(_libc_call, range(3))
+_call0, _call1, _call4 = map(_system_call, (0, 1, 4))
 
 
 @primitive(types.void)
@@ -82,7 +66,7 @@ def _pause(b: Builder) -> None:
 @inlined
 def wait_a_moment(signal: Signal, spins: int) -> None:
     if spins > SPINS_BEFORE_YIELD:
-        _call0(signal.sched_yield)
+        _call0(signal.yield_core)
     _pause()
 
 
@@ -99,6 +83,6 @@ def wait_for_next(signal: Signal, seen: int) -> int:
     """Returns the count, once it is past `seen`."""
     _call1(signal.lock, signal.mutex)
     while observe(signal.calls) == seen:
-        _call2(signal.wait, signal.condition, signal.mutex)
+        _call4(signal.wait, signal.condition, signal.mutex, FOREVER, 0)
     _call1(signal.unlock, signal.mutex)
     return observe(signal.calls)  # type: ignore[no-any-return]

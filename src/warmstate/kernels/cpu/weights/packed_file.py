@@ -17,9 +17,10 @@ import numpy as np
 import xxhash
 
 from warmstate import derived
-from warmstate.kernels.cpu.runtime.region import advise_huge_pages
 from warmstate.kernels.cpu.weights.packer import Summary, Trailer
 from warmstate.kernels.matrix import Bytes
+from warmstate.system.files import new_file
+from warmstate.system.memory import Reservation, advise_huge_pages
 
 CHECKSUM_BYTES = 16
 WRITE_BYTES = 8 << 20  # large, aligned writes let the page cache use huge pages
@@ -54,7 +55,7 @@ def _state(file: BinaryIO) -> tuple[int, int]:
 def write_packed(path: Path, pack: Pack) -> None:
     checksum = xxhash.xxh3_128()
     pending = bytearray()
-    with derived.new_file(path) as file:
+    with new_file(path) as file:
 
         def write(piece: Bytes) -> None:
             checksum.update(piece.data)
@@ -99,7 +100,13 @@ def read_packed(path: Path, advance: Callable[[int], object]) -> PackedWeights |
 
 
 def pack_in_memory(pack: Pack, most_bytes: int) -> PackedWeights:
-    mapping = mmap.mmap(-1, most_bytes, flags=mmap.MAP_PRIVATE)  # only what is written becomes resident
-    advise_huge_pages(mapping)
-    trailer = pack(lambda piece: mapping.write(piece.data))
-    return PackedWeights(np.frombuffer(mapping, np.uint8), trailer)
+    memory = Reservation(most_bytes, huge_pages=True)  # only what is written becomes resident
+    memory.commit(most_bytes)
+    end = 0
+
+    def write(piece: Bytes) -> None:
+        nonlocal end
+        memory.bytes[end : end + piece.nbytes] = np.frombuffer(piece.data, np.uint8)
+        end += piece.nbytes
+
+    return PackedWeights(memory.bytes, pack(write))

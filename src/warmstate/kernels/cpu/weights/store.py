@@ -26,6 +26,7 @@ from warmstate.kernels.matrix import FLOAT_TYPES, Bytes, Matrix, Rows
 from warmstate.kernels.ops import Origin, Role
 from warmstate.progress import ProgressBar
 from warmstate.sizes import available_memory, format_size, free_disk
+from warmstate.system.locks import locked_folder
 
 log = logging.getLogger("warmstate")
 
@@ -140,12 +141,13 @@ class WeightStore:
             return weights  # what had changed was a mode, a time or a setting
         else:
             weights.close()
+            del weights  # Windows deletes no file that is mapped
         path.unlink(missing_ok=True)
         return None
 
     def _rebuild(self, path: Path, origin: Origin, pack: Pack) -> PackedWeights:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with derived.locked(path.parent):  # replicas that start together pack once
+        with locked_folder(path.parent):  # replicas that start together pack once
             if not path.exists():
                 self._make_room(path.parent)
                 write_packed(path, pack)
