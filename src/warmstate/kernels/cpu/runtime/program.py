@@ -46,7 +46,7 @@ def padded_stride(width: int) -> int:
 
 def new_arena() -> Region:
     """For activations. Programs run one at a time, so they all share it."""
-    return Region(1, ARENA_BYTES, huge_pages=True)
+    return Region(1, ARENA_BYTES, huge_pages=True, grows=True)
 
 
 class Program:
@@ -77,6 +77,7 @@ class Program:
         self._used_bytes += round_up(size_bytes, CACHE_LINE_BYTES)
         if self._used_bytes > ARENA_BYTES:
             raise MemoryError("the step is too large: lower --step-tokens")
+        self._arena.grow(self._used_bytes)
         return address
 
     def buffer(self, rows: int, width: int) -> Buffer:
