@@ -7,6 +7,8 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from warmstate.system.sockets import UVICORN_LOOP
+
 IDLE_SECONDS = 120
 HEADER_SECONDS = 15.0
 MAX_HEADER_BYTES = 64 << 10
@@ -49,6 +51,7 @@ def http_config(app: ASGIApp) -> uvicorn.Config:
     return uvicorn.Config(
         app,
         http=_Connection,
+        loop=UVICORN_LOOP,
         ws="none",
         h11_max_incomplete_event_size=MAX_HEADER_BYTES,
         interface="asgi3",
