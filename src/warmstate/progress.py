@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Any, Self, TextIO
 
-from tqdm import tqdm
+from tqdm import std, tqdm
 
 LINE_SECONDS = 10.0
 
@@ -64,6 +64,10 @@ class ProgressBar(tqdm):  # type: ignore[type-arg]
         if stages.handlers and not self.disable:
             announce(f"{self.desc}, {self.n / self.total:.0%}" if self.total else self.desc)
         return was_drawn
+
+
+# tqdm's own lock adds a semaphore, and on macOS a process that warns of it when the worker is killed.
+ProgressBar.set_lock(std.TqdmDefaultWriteLock.th_lock)  # type: ignore[attr-defined]
 
 
 def _redraws(stream: TextIO) -> bool:
