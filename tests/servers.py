@@ -49,14 +49,16 @@ def wait_until(condition, seconds=60):
 class Process:
     """Any server with a /health route. The port is appended to its command."""
 
-    def __init__(self, command, key=None, env=None):
+    def __init__(self, command, key=None, env=None, **options):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._log = Path(self._folder.name, "log")
         self.http = httpx.Client(base_url=self.url, timeout=3600, headers={"x-api-key": key} if key else {})
         started = time.perf_counter()
         command = [*map(str, command), "--port", str(self.port)]
-        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, env=env)
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=env, **options)
         try:
             wait_until(self._started, 600)
         except BaseException:
@@ -73,7 +75,7 @@ class Process:
 
     @property
     def log(self):
-        return Path(self._log.name).read_bytes().decode(errors="replace")  # carriage returns stay
+        return self._log.read_bytes().decode(errors="replace")  # carriage returns stay
 
     @property
     def children(self):
@@ -99,8 +101,8 @@ class Process:
 
 
 class Server(Process):
-    def __init__(self, model, *flags, key=None, env=None, program=WARMSTATE):
-        super().__init__([*program, "serve", model, *flags], key, env)
+    def __init__(self, model, *flags, key=None, env=None, program=WARMSTATE, **options):
+        super().__init__([*program, "serve", model, *flags], key, env, **options)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=key or "none", max_retries=0)
 
