@@ -20,8 +20,13 @@ test-gpu: .venv/gpu
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	printf '%s\n' linux win32 darwin | xargs -P 3 -I {} $(BIN)/mypy --platform {} --cache-dir .mypy_cache/{}
 	$(BIN)/lint-imports
+
+# Needs wine64, binutils and micromamba. ARGS go to pytest, in place of the usual files.
+.PHONY: test-wine
+test-wine:
+	PYTHON=$(PYTHON) tests/wine.sh $(ARGS)
 
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv
