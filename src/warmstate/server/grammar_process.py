@@ -17,6 +17,7 @@ from warmstate.system.children import Connection, connect_to_parent, start_child
 
 MAX_RESIDENT_BYTES = 192 << 20
 IDLE_RESIDENT_BYTES = 80 << 20  # a child that has grown past this is not kept
+IDLE_GROWTH_BYTES = 32 << 20  # unless it has grown by less than this: on some systems it starts larger
 MAX_ANSWER_BYTES = 16 << 20
 STACK_BYTES = 4 << 20  # half of what the server's threads have
 POLL_SECONDS = 0.01
@@ -39,7 +40,7 @@ class GrammarProcess:
             child = _Child()
         try:
             answer = child.ask(source, seconds)
-            if child.resident_bytes < IDLE_RESIDENT_BYTES:
+            if child.resident_bytes < max(IDLE_RESIDENT_BYTES, child.start_bytes + IDLE_GROWTH_BYTES):
                 self._idle = child
         finally:
             if self._idle is None:
@@ -54,6 +55,7 @@ class _Child:
         self._process, (self._connection,) = start_child(__name__, pipes=1, own_session=True)
         self._usage = psutil.Process(self._process.pid)
         self._connection.recv_bytes()  # it is ready
+        self.start_bytes = self.resident_bytes
 
     @property
     def is_alive(self) -> bool:
