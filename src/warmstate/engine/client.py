@@ -55,7 +55,7 @@ class Client:
         request = self.request
         if request.generated:
             return None
-        self._started = self._started or time.monotonic()
+        self._started = self._started or time.perf_counter()
         match = request.match or Match()
         computed = 0
         if request.computed_tokens:
@@ -63,7 +63,7 @@ class Client:
         if computed <= self._told_computed:
             return None
         self._told_computed = computed
-        timings = Timings(match.restored, computed, 1000 * (time.monotonic() - self._started))
+        timings = Timings(match.restored, computed, 1000 * (time.perf_counter() - self._started))
         return Update(match=match, from_disk=request.from_disk, timings=timings)
 
     def read(self, sample: Sample | None, scheduler: Scheduler) -> Update:
@@ -107,7 +107,7 @@ class Client:
     def _timings(self) -> Timings:
         """Once the prompt has run."""
         request = self.request
-        now = time.monotonic()
+        now = time.perf_counter()
         self._first_token_time = self._first_token_time or now
         restored = request.match.restored if request.match else 0
         return Timings(
