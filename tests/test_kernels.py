@@ -97,6 +97,20 @@ def test_every_format_keeps_its_values_in_every_tile_shape(dtype):
         assert np.array_equal(part, whole[: len(part)])
 
 
+@pytest.mark.parametrize("dtype", ["Q8_0", "Q4_0", "Q5_1", "Q6_K", "IQ4_NL"])
+def test_the_largest_codes_and_inputs_overflow_no_sum(dtype):
+    """Some processors add products in 16 bits. Random codes stay far from that limit."""
+    block_values, block_bytes = BLOCK_SIZES[dtype]
+    blocks = np.empty((4, 256 // block_values, block_bytes), np.uint8)
+    blocks[:] = np.array([0x00, 0x7F, 0x80, 0xFF], np.uint8)[:, None, None]
+    for offset in SCALE_OFFSETS.get(dtype, (0,)):
+        blocks[..., offset : offset + 2] = np.ones(1, np.float16).view(np.uint8)
+    matrix = in_memory(blocks.reshape(4, -1), dtype, 256)
+    x = np.resize(np.array([127, -127, -127], np.float32), 100)[:, None].repeat(256, axis=1)
+    for result in products(matrix, x, [100, 4, 2, 1]):
+        assert np.allclose(result, x[: len(result)].astype(np.float64) @ matrix.floats().T, rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize("wild_rows", [range(70), range(150)])
 def test_bf16_weights_of_any_range_keep_their_values(wild_rows):
     """One-hot inputs read each weight back. The middle rows decide whether 12 bits are used."""

@@ -13,7 +13,7 @@ from warmstate.kernels.cpu.matmul.tile_parts import (
     slice_at,
 )
 from warmstate.kernels.cpu.runtime.host import HOST
-from warmstate.kernels.cpu.runtime.simd import F32, I8, I32, I64, Builder, Value, at, call, constant
+from warmstate.kernels.cpu.runtime.simd import F32, I8, I32, I64, Builder, Value, at, call, constant, shuffle
 from warmstate.kernels.cpu.weights.formats import GROUPS_PER_HEADER, PANEL, STEPS, Format, code_fields
 
 LANES = HOST.byte_lanes
@@ -49,7 +49,7 @@ def _look_up(b: Builder, codes: Value, table: list[int]) -> Value:
     if HOST.byte_dot in ("vnni", "maddubs"):
         name = "llvm.x86.avx512.pshuf.b.512" if LANES == 16 else "llvm.x86.avx2.pshuf.b"
         found = call(b, name, BYTES, entries, codes)
-    elif HOST.byte_dot == "sdot":
+    elif HOST.is_arm:
         found = call(b, "llvm.aarch64.neon.tbl1.v16i8", BYTES, entries, codes)
     else:
         found = codes
@@ -88,6 +88,12 @@ class StoredColumn(NamedTuple):
         if layout.table:
             return _look_up(b, codes, [value + code_offset(layout) for value in layout.table])
         return codes
+
+    def paired_codes(self, step: int) -> Value:
+        """For smmla: two steps of two outputs. An even step has the first outputs, and the next the rest."""
+        half = step % 2
+        both = self.codes(step - half), self.codes(step - half + 1)
+        return shuffle(self.b, *both, [2 * half + lane for lane in (0, 4, 1, 5)])
 
     def scale(self, part: int, minimum: bool = False) -> Value:
         """The scale of one part of a group, or its minimum."""
@@ -135,7 +141,10 @@ def stored_columns(
 
 
 class UnpackedColumn(NamedTuple):
-    """In scratch memory: a vector of bytes for each step, then float32 scales, and then minimums."""
+    """In scratch memory: a vector of bytes for each step, then float32 scales, and then minimums.
+
+    For smmla the bytes are kept paired, and only `paired_codes` may read them.
+    """
 
     b: Builder
     layout: Format
@@ -144,12 +153,16 @@ class UnpackedColumn(NamedTuple):
     def codes(self, step: int) -> Value:
         return self.b.load(self._vector(step, WORDS), align=4)
 
+    def paired_codes(self, step: int) -> Value:
+        return self.codes(step)
+
     def scale(self, part: int, minimum: bool = False) -> Value:
         return self.b.load(self._scale_vector(part, minimum), align=4)
 
     def fill(self, stored: StoredColumn) -> None:
+        codes_of = stored.paired_codes if HOST.byte_dot == "smmla" else stored.codes
         for step in range(STEPS):
-            self.b.store(stored.codes(step), self._vector(step, WORDS), align=4)
+            self.b.store(codes_of(step), self._vector(step, WORDS), align=4)
         for part in range(self.layout.scales_per_group):
             for minimum in (False, True) if self.layout.has_minimum else (False,):
                 self.b.store(stored.scale(part, minimum), self._scale_vector(part, minimum), align=4)

@@ -10,6 +10,7 @@ from itertools import product
 from llvmlite import ir
 from numba.core import cgutils
 
+from warmstate.kernels.cpu.matmul.arm_dots import emit_arm_dots
 from warmstate.kernels.cpu.matmul.byte_weights import (
     BYTES,
     LANES,
@@ -25,6 +26,7 @@ from warmstate.kernels.cpu.matmul.tile_parts import Sums, new_sums, pin
 from warmstate.kernels.cpu.runtime.host import BYTE_ROWS, HOST
 from warmstate.kernels.cpu.runtime.simd import (
     F32,
+    I8,
     I16,
     I32,
     I64,
@@ -60,9 +62,6 @@ class _Dot:
         b = self._b
         if HOST.byte_dot == "vnni":
             self._sum = call(b, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, self._sum, codes, inputs)
-        elif HOST.byte_dot == "sdot":
-            operands = b.bitcast(codes, BYTES), b.bitcast(inputs, BYTES)
-            self._sum = call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", WORDS, self._sum, *operands)
         elif HOST.byte_dot == "maddubs":
             self._add_pairs(b.bitcast(codes, BYTES), b.bitcast(inputs, BYTES))
         else:
@@ -72,7 +71,7 @@ class _Dot:
 
     def result(self) -> Value:
         assert self._pairs is None
-        return self._b.sitofp(self._sum, REALS)
+        return self._sum
 
     def _add_pairs(self, codes: Value, inputs: Value) -> None:
         b = self._b
@@ -109,6 +108,8 @@ def emit_byte_sums(
         columns = columns_of(loop.index)
         rounded = b.gep(x, [b.mul(loop.index, I64(ROUNDED_BYTES * BYTE_ROWS))])
         together = PANEL // LANES if streams else len(columns)
+        if HOST.is_arm:  # the sums and the rows' inputs leave registers for no more
+            together = 1
         for first in range(0, len(columns), together):
             some = slice(first, first + together)
             for part in range(layout.scales_per_group):
@@ -118,6 +119,32 @@ def emit_byte_sums(
             for running in row_sums:
                 b.store(b.fmul(b.load(running), constant(REALS, layout.unit)), running)
     return sums
+
+
+def _emit_dots(
+    b: Builder,
+    layout: Format,
+    steps: range,
+    columns: Sequence[Column],
+    rows: list[Value],
+    starts: list[Value],
+) -> list[list[Value]]:
+    """[row][column]. `rows` point to rounded groups."""
+    if HOST.is_arm:
+        (column,) = columns
+        return [[dot] for dot in emit_arm_dots(b, layout, steps, column, rows, starts)]
+    dots = [[_Dot(b, layout, start) for _ in columns] for start in starts]
+    # Where 16 bits hold just two steps, a row takes both at once, so that only its own sums need registers.
+    together = 2 if HOST.byte_dot == "maddubs" and steps_in_16_bits(layout) == 2 else 1
+    for first in steps[::together]:
+        some = range(first, first + together)
+        codes = {step: [column.codes(step) for column in columns] for step in some}
+        for (row, row_dots), step in product(zip(rows, dots, strict=True), some):
+            inputs = broadcast(b, b.load(at(b, row, 4 * step, I32)), LANES)
+            for dot, column_codes in zip(row_dots, codes[step], strict=True):
+                dot.add(column_codes, inputs)
+                dot.flush(last=step == steps[-1])
+    return [[dot.result() for dot in row_dots] for row_dots in dots]
 
 
 def _emit_part(
@@ -132,18 +159,9 @@ def _emit_part(
         field(row, PARTS_AT + 4 * part, I32) if code_offset(layout) else constant(WORDS, 0)
         for row in range(len(sums))
     ]
-    dots = [[_Dot(b, layout, start) for _ in columns] for start in starts]
     count = STEPS // layout.scales_per_group
-    # Where 16 bits hold just two steps, a row takes both at once, so that only its own sums need registers.
-    together = 2 if HOST.byte_dot == "maddubs" and steps_in_16_bits(layout) == 2 else 1
-    for first in range(part * count, (part + 1) * count, together):
-        steps = range(first, first + together)
-        codes = {step: [column.codes(step) for column in columns] for step in steps}
-        for (row, row_dots), step in product(enumerate(dots), steps):
-            inputs = field(row, 4 * step, I32)
-            for dot, column_codes in zip(row_dots, codes[step], strict=True):
-                dot.add(column_codes, inputs)
-                dot.flush(last=step + 1 == (part + 1) * count)
+    rows = [at(b, rounded, row * ROUNDED_BYTES, I8) for row in range(len(sums))]
+    dots = _emit_dots(b, layout, range(part * count, (part + 1) * count), columns, rows, starts)
     scales = [column.scale(part) for column in columns]
     minimums = [column.scale(part, minimum=True) for column in columns if layout.has_minimum]
     sum_offset = SUM_AT if layout.scales_per_group == 1 else PARTS_AT + 4 * part
@@ -151,7 +169,7 @@ def _emit_part(
         row_scale = field(row, SCALE_AT, F32)
         for column, running in enumerate(row_sums):
             scale = b.fmul(scales[column], row_scale)
-            value = emit_fma(b, dots[row][column].result(), scale, b.load(running))
+            value = emit_fma(b, b.sitofp(dots[row][column], REALS), scale, b.load(running))
             if layout.has_minimum:
                 value = emit_fma(b, b.fneg(minimums[column]), field(row, sum_offset, F32), value)
             b.store(value, running)

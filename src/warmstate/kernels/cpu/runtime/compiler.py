@@ -17,6 +17,7 @@ import numba
 from numba import types
 
 from warmstate import derived, kernels
+from warmstate.kernels.cpu.runtime.host import HOST
 from warmstate.kernels.cpu.runtime.struct_access import STRUCT_ADDRESS, numba_type
 from warmstate.kernels.cpu.runtime.structs import Struct
 
@@ -32,6 +33,7 @@ class Kernel(NamedTuple):
 
 def source_digest(package: Path) -> str:
     digest = hashlib.sha256(numba.__version__.encode())
+    digest.update(HOST.arm_features.encode())  # Numba's own key for the processor lacks some of them
     for path in sorted(package.rglob("*.py")):
         digest.update(path.relative_to(package).as_posix().encode())
         digest.update(path.read_bytes())

@@ -4,34 +4,51 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from llvmlite.binding import get_host_cpu_name
+from numba.core import config
 from numba.core.registry import cpu_target
 
+from warmstate.kernels.cpu.runtime.arm_extensions import offered_extensions
+
 Shapes = tuple[tuple[int, int], ...]  # (rows, panels of 16 columns), by rising rows
+ByteDot = Literal["vnni", "maddubs", "smmla", "sdot", "smull", "portable"]
+ARM_TRIPLES = ("aarch64", "arm64")
 
 
 @dataclass(frozen=True)
 class Host:
     lanes: int  # float32 values in a register
     float_tiles: Shapes
-    byte_dot: Literal["vnni", "maddubs", "sdot", "portable"]
+    byte_dot: ByteDot
     byte_lanes: int
     byte_tiles: Shapes
     converts_halves: bool
     is_x86: bool
     reads_ahead: bool = False  # faster by itself than with prefetches, if loads come in order
+    arm_features: str = ""  # for LLVM: those of Numba's target, and those that the system has added
+
+    @property
+    def is_arm(self) -> bool:
+        return self.byte_dot in ("smmla", "sdot", "smull")
+
+
+def _arm_byte_dot(features: set[str]) -> ByteDot:
+    if "dotprod" not in features:
+        return "smull"
+    return "smmla" if "i8mm" in features else "sdot"
 
 
 def describe(triple: str, feature_list: str) -> Host:
     features = {feature[1:] for feature in feature_list.split(",") if feature.startswith("+")}
-    if triple.startswith(("aarch64", "arm64")):
+    if triple.startswith(ARM_TRIPLES):
         return Host(
             lanes=4,
             float_tiles=((1, 2), (2, 2), (4, 1), (6, 1)),
-            byte_dot="sdot" if "dotprod" in features or "apple" in triple else "portable",
+            byte_dot=_arm_byte_dot(features),
             byte_lanes=4,
             byte_tiles=((1, 2), (2, 1), (4, 1)),
             converts_halves=True,
             is_x86=False,
+            arm_features=feature_list,
         )
     avx2 = Host(
         lanes=8,
@@ -62,9 +79,17 @@ def describe(triple: str, feature_list: str) -> Host:
     )
 
 
-_triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
-HOST = describe(_triple, _features)
-if HOST.lanes > 4 and get_host_cpu_name() in ("znver4", "znver5"):
-    HOST = replace(HOST, reads_ahead=True)
+def _detect() -> Host:
+    triple, _, feature_list = cpu_target.target_context.codegen().magic_tuple()
+    if triple.startswith(ARM_TRIPLES) and config.CPU_FEATURES is None:  # NUMBA_CPU_FEATURES has the last word
+        added = [f"+{name}" for name in sorted(offered_extensions())]
+        feature_list = ",".join(filter(None, [feature_list, *added]))
+    host = describe(triple, feature_list)
+    if host.lanes > 4 and get_host_cpu_name() in ("znver4", "znver5"):
+        return replace(host, reads_ahead=True)
+    return host
+
+
+HOST = _detect()
 FLOAT_ROWS = HOST.float_tiles[-1][0]  # in the tallest tile
 BYTE_ROWS = HOST.byte_tiles[-1][0]
