@@ -40,3 +40,8 @@ test-wine:
 .venv/dev: .venv/base
 	$(BIN)/pip install --quiet --editable ".[dev,plot,ray]"
 	touch $@
+
+# Under qemu-user, on Debian. make test-arm ARGS="tests/test_kernels.py -k Q4_K"
+.PHONY: test-arm
+test-arm:
+	PYTHON=$(PYTHON) tests/arm.sh $(ARGS)
