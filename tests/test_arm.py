@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from warmstate.kernels.cpu.runtime import arm_extensions
 from warmstate.kernels.cpu.runtime.host import HOST
+from warmstate.system import arm_extensions
 
 EMULATED = {"cortex-a72": "smull", "neoverse-n1": "sdot", "max": "smmla"}
 

@@ -7,7 +7,7 @@ from llvmlite.binding import get_host_cpu_name
 from numba.core import config
 from numba.core.registry import cpu_target
 
-from warmstate.kernels.cpu.runtime.arm_extensions import offered_extensions
+from warmstate.system.arm_extensions import offered_extensions
 
 Shapes = tuple[tuple[int, int], ...]  # (rows, panels of 16 columns), by rising rows
 ByteDot = Literal["vnni", "maddubs", "smmla", "sdot", "smull", "portable"]
