@@ -36,6 +36,17 @@ def test_a_released_cache_folder_hits_on_an_image(tmp_path):
     assert logits == RECORD[golden.SEEING]["logits"]
 
 
+@pytest.mark.parametrize("lanes", sorted({4, 8, 16} - {HOST.lanes}))
+@pytest.mark.parametrize("case", ["models/qwen3_5", golden.SEEING])
+def test_a_cache_folder_from_another_processor_hits_with_the_same_bits(case, lanes, tmp_path):
+    fingerprint = RECORD[case][f"fingerprint with {lanes} lanes"]
+    shutil.copytree(golden.CACHE / "format-1" / fingerprint, tmp_path / "format-1" / fingerprint)
+    logits, completion = golden.run(case, tmp_path)
+    assert completion.cache.tier == "disk" and completion.prompt_tokens - completion.cached_tokens < 16
+    assert logits == RECORD[case]["logits"]
+    assert golden.fingerprints(tmp_path) == [fingerprint]
+
+
 def test_an_older_arithmetic_runs_for_its_cache_folder_and_says_how_to_move_on(tmp_path, caplog):
     case, folder = golden.OLDER_ARITHMETIC, shutil.copytree(golden.CACHE, tmp_path / "cache")
     logits, completion = golden.run(case, folder, cache_salt="cold")

@@ -1,7 +1,5 @@
 """The worker, in the calling process: a model on a backend."""
 
-import hashlib
-import json
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,6 +22,7 @@ from warmstate.models.tower import tower_quantisation
 from warmstate.plan import NO_SLOT, Chunk, LinearStateCacheOp, Span, StepPlan, StepResult
 from warmstate.progress import announce
 from warmstate.worker.device_sampler import DeviceSampler
+from warmstate.worker.fingerprints import Fingerprint, choose_fingerprint, digest, with_lanes
 from warmstate.worker.head_drafts import HeadDrafts
 from warmstate.worker.image_encoder import ImageEncoder
 from warmstate.worker.protocol import ModelInfo, PoolSetup, WorkerSetup
@@ -63,10 +62,6 @@ def _make_vision_backend(setup: WorkerSetup) -> VisionBackend:
     return TorchVision(make_backend(replace(setup, backend="torch")))
 
 
-def _digest(described: object) -> str:
-    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]
-
-
 class LocalWorker:
     def __init__(self, setup: WorkerSetup) -> None:
         self._setup = setup
@@ -89,7 +84,7 @@ class LocalWorker:
         announce("reading weights")
         origin = self._tensors.origin(self._setup.name)
         # The settings decide which rows of a tensor go where.
-        origin = replace(origin, stamp=f"{origin.stamp} {_digest(self._model.settings)}")
+        origin = replace(origin, stamp=f"{origin.stamp} {digest(self._model.settings)}")
         self._decoder = Decoder(self._model, self._tensors, self.backend)
         fingerprint, older = self._choose_arithmetic(origin)
         kv_bytes_per_token = self._shape.kv_bytes_per_token(self._setup.kv_dtype)
@@ -103,37 +98,39 @@ class LocalWorker:
         tower_fingerprint = None
         if self._setup.tower:
             self._images = ImageEncoder(self._setup.tower, _make_vision_backend(self._setup))
-            tower_fingerprint = _digest(self._images.load(self._setup.name))
+            tower_fingerprint = digest(with_lanes(self._images.load(self._setup.name), fingerprint.lanes))
         return ModelInfo(
             kv_bytes_per_token=kv_bytes_per_token,
             state_bytes=state_bytes,
             vocab_size=self._model.config.vocab_size,
             context_length=self._model.rope.context_length,
-            fingerprint=fingerprint,
+            fingerprint=fingerprint.name,
             free_device_bytes=self.backend.free_device_bytes(),
             older_arithmetic=older,
             tower_fingerprint=tower_fingerprint,
         )
 
-    def _choose_arithmetic(self, origin: Origin) -> tuple[str, int | None]:
+    def _choose_arithmetic(self, origin: Origin) -> tuple[Fingerprint, int | None]:
         """The newest, unless the cache folder has this model's entries only in an older version."""
         stored, newest = self._setup.stored_fingerprints, self._finish_loading(origin, None)
-        if not stored or newest in stored or not (versions := self.backend.older_arithmetic()):
+        if not stored or newest.name in stored or not (versions := self.backend.older_arithmetic()):
             return newest, None
         for version in versions:
-            if (fingerprint := self._finish_loading(origin, version)) in stored:
+            fingerprint = self._finish_loading(origin, version)
+            # Another processor's entries do not hold this one back.
+            if fingerprint.name in stored and fingerprint.lanes is None:
                 return fingerprint, version
         return self._finish_loading(origin, None), None
 
-    def _finish_loading(self, origin: Origin, version: int | None) -> str:
-        """Returns the fingerprint."""
+    def _finish_loading(self, origin: Origin, version: int | None) -> Fingerprint:
         arithmetic = self.backend.finish_loading(origin, version)
         settings = {
             name: value
             for name, value in self._model.settings.items()
             if name not in ("transformers_version", "_name_or_path")
         }
-        return _digest([arithmetic, settings, self._setup.quantize, self._setup.kv_dtype])
+        rest: list[object] = [settings, self._setup.quantize, self._setup.kv_dtype]
+        return choose_fingerprint(arithmetic, rest, self._setup.stored_fingerprints)
 
     def allocate(self, setup: PoolSetup) -> None:
         self.backend.allocate(self._shape, setup.page_size, setup.extent_tokens, setup.extents, setup.slots)
