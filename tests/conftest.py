@@ -53,16 +53,15 @@ def seeded(request):
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """model(name): the folder of one of tests/models.py, of `published`, or of the real `smollm2`."""
-    from huggingface_hub import snapshot_download
-
     from tests.models import SMOLLM2, make_model, publish
+    from warmstate.models.files.locate import locate
 
     root = tmp_path_factory.mktemp("models")
 
     @cache
     def folder(name):
         if name == "smollm2":
-            return Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+            return locate(SMOLLM2).path
         if name == "published":
             publish(folder("tiny"), root / name)
         else:

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 ROUTE = re.compile(
-    r"(/api/models)?/(?P<repository>[^/]+/[^/]+)(/(?P<action>revision|tree|resolve)/(?P<revision>[^/]+)/?(?P<file>.*))?"
+    r"(/api/models)?/(?P<repository>[^/]+/[^/]+)(/(?P<action>revision|resolve)/(?P<revision>[^/]+)/?(?P<file>.*))?"
 )
 
 
@@ -19,6 +19,8 @@ class Hub:
     commits: dict = field(default_factory=dict)  # commit -> {file: its bytes, or only its size}
     gated: set = field(default_factory=set)
     downloads: list = field(default_factory=list)
+    lists_only_names: bool = False  # as some mirrors do
+    unavailable: set = field(default_factory=set)  # listed, but not served
 
     def push(self, repository, files, branch="main"):
         commit = hashlib.sha1(f"{len(self.commits)}".encode()).hexdigest()
@@ -41,6 +43,10 @@ def _digest(content):
     return hashlib.sha1(content if isinstance(content, bytes) else b"%d" % content).hexdigest()
 
 
+def _size(content):
+    return content if isinstance(content, int) else len(content)
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, route = self.server.hub, ROUTE.fullmatch(urlsplit(self.path).path)
@@ -51,22 +57,19 @@ class _Handler(BaseHTTPRequestHandler):
         if commit not in hub.commits:
             return self._send(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
         files = hub.commits[commit]
-        if route["action"] == "tree":
-            listing = [
-                {
-                    "type": "file",
-                    "path": name,
-                    "oid": _digest(each),
-                    "size": each if isinstance(each, int) else len(each),
-                }
-                for name, each in files.items()
-            ]
-            return self._send(200, json.dumps(listing).encode())
         if route["action"] != "resolve":
-            return self._send(200, json.dumps({"id": repository, "sha": commit}).encode())
+            listing = [{"rfilename": name} for name in files]
+            if "blobs=true" in self.path.lower() and not hub.lists_only_names:
+                for entry, content in zip(listing, files.values(), strict=True):
+                    entry |= {"blobId": _digest(content), "size": _size(content)}
+            return self._send(
+                200, json.dumps({"id": repository, "sha": commit, "siblings": listing}).encode()
+            )
         if repository in hub.gated and self.headers.get("Authorization") != "Bearer hf_right":
             return self._send(401, b"{}", {"X-Error-Code": "GatedRepo"})
         content = files[name := unquote(route["file"])]
+        if name in hub.unavailable:
+            return self._send(404, b"{}")
         if self.command == "GET":
             hub.downloads.append(name)
         return self._send(200, content, {"X-Repo-Commit": commit, "ETag": f'"{_digest(content)}"'})
@@ -75,7 +78,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, status, body, headers=None):
         self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+        for name, value in {"Content-Length": _size(body), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":

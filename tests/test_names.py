@@ -183,6 +183,25 @@ def test_what_cannot_be_had_says_what_to_do_before_any_weights_come(hub, environ
     assert find(environment, "o/gated:F16", HF_TOKEN="hf_right")[0].endswith("/m-F16.gguf")
 
 
+def test_a_mirror_that_lists_only_names_serves_and_sizes_are_still_checked(hub, environment):
+    hub.lists_only_names = True
+    hub.unavailable.add("BF16/moe-BF16-00002-of-00002.gguf")
+    names = ["o/folder", "o/gguf:F16", "o/gguf:Q8_0", "o/gguf:BF16"]
+    folder, file, too_large, in_part = find(environment, *names)
+    assert sorted(os.listdir(folder)) == sorted(FOLDER) and file.endswith("/m-F16.gguf")
+    assert "it needs 900 GiB for its weights" in too_large and "cannot be downloaded" in in_part
+    assert sorted(hub.downloads) == sorted([*FOLDER, "m-F16.gguf"])
+    hub.__exit__()
+    assert find(environment, *names[:2]) == [folder, file]
+
+
+def test_weights_that_did_not_come_are_an_error_and_come_at_the_next_start(hub, environment):
+    hub.unavailable.add("model.safetensors")
+    assert "cannot be downloaded" in find(environment, "o/folder")[0]
+    hub.unavailable.clear()
+    assert sorted(os.listdir(find(environment, "o/folder")[0])) == sorted(FOLDER)
+
+
 def test_a_download_that_the_disk_cannot_hold_is_refused(hub, environment, tmp_path):
     hub.push("o/gguf", {"m-F16.gguf": GGUF, "m-Q8_0.gguf": 2 * shutil.disk_usage(tmp_path).total})
     result = run_cli("serve", "o/gguf:Q8_0", "--no-memory-check", "--port", 0, env=environment)

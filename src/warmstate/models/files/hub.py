@@ -1,6 +1,5 @@
 """Downloads from the Hugging Face hub, and finds earlier downloads when it cannot be reached."""
 
-import glob
 import logging
 import threading
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, RepoFile, constants, snapshot_download
+from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 
@@ -59,16 +58,18 @@ def fetch(name: HubName, approve: Approve, weights: bool) -> Path:
 
 class _Repository:
     def __init__(self, name: HubName) -> None:
-        self._name, api = name, HfApi()
+        self._name = name
         notice = threading.Timer(SILENT_SECONDS, log.info, ["asking the hub for %s", name.repository])
         notice.start()
         try:
-            commit = api.model_info(name.repository, revision=name.revision, timeout=TIMEOUT_SECONDS).sha
-            listing = api.list_repo_tree(name.repository, recursive=True, revision=commit)
-            self._files = {entry.path: entry for entry in listing if isinstance(entry, RepoFile)}
+            info = HfApi().model_info(
+                name.repository, revision=name.revision, timeout=TIMEOUT_SECONDS, files_metadata=True
+            )
         finally:
             notice.cancel()
-        self._snapshot = _cache_folder(name) / "snapshots" / str(commit)
+        self._commit = str(info.sha)
+        self._files = {entry.rfilename: entry for entry in info.siblings or []}
+        self._snapshot = _cache_folder(name) / "snapshots" / self._commit
 
     def fetch(self, approve: Approve, weights: bool) -> Path:
         name, files = self._name, self._files
@@ -76,7 +77,8 @@ class _Repository:
         config_will_do = "config.json" in files and (has_safetensors or not weights)
         if name.choice or (gguf_choices(files) and not config_will_do):
             parts = choose_gguf_files(files, name.repository, name.choice)
-            sizes = {label: self._size(each) for label, each in gguf_choices(files).items()}
+            choices = gguf_choices(file for file in files if files[file].size is not None)
+            sizes = {label: self._size(each) for label, each in choices.items()}
             download = Download(name.repository, self._size(parts), choice=parts[0], choice_bytes=sizes)
             path = self._fetch_weights(parts, download, approve) / parts[0]
             if weights:
@@ -104,7 +106,12 @@ class _Repository:
             log.warning("cannot download %s, which images need: %s", names[0], first_line(error))
 
     def _size(self, names: list[str]) -> int:
-        return sum(self._files[name].size or 0 for name in names if name in self._files)
+        entries = [self._files[name] for name in names if name in self._files]
+        for entry in entries:
+            if entry.size is None:  # a mirror may list only names
+                url = hf_hub_url(self._name.repository, entry.rfilename, revision=self._commit)
+                entry.size = get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).size
+        return sum(entry.size or 0 for entry in entries)
 
     def _fetch_weights(self, names: list[str], download: Download, approve: Approve) -> Path:
         if absent := [name for name in names if name not in self._files]:
@@ -124,29 +131,30 @@ class _Repository:
     def _is_stored(self, name: str) -> bool:
         """Perhaps for an earlier commit, which shares its content."""
         entry = self._files[name]
-        blob = _cache_folder(self._name) / "blobs" / (entry.lfs.sha256 if entry.lfs else entry.blob_id)
-        return blob.exists() or (self._snapshot / name).exists()
+        blob = entry.lfs.sha256 if entry.lfs else entry.blob_id
+        is_shared = blob is not None and (_cache_folder(self._name) / "blobs" / blob).exists()
+        return is_shared or (self._snapshot / name).exists()
 
     def _fetch(self, names: list[str]) -> Path:
-        name = self._name
-        if all((self._snapshot / each).exists() for each in names) and _commit(name) == self._snapshot.name:
-            return self._snapshot
-        patterns = [glob.escape(each) for each in names]
+        """One by one: `snapshot_download` needs a listing that mirrors may lack, and can leave files out."""
         bar: Any = _DownloadBar  # the hub's annotation asks for more than a tqdm
-        return Path(
-            snapshot_download(
-                name.repository, revision=name.revision, allow_patterns=patterns, tqdm_class=bar
-            )
-        )
+        for name in names:
+            hf_hub_download(self._name.repository, name, revision=self._commit, tqdm_class=bar)
+        if _commit(self._name) != self._commit:
+            reference = _reference(self._name)
+            reference.parent.mkdir(parents=True, exist_ok=True)
+            reference.write_text(self._commit)
+        return self._snapshot
 
 
 class _DownloadBar(ProgressBar):
-    """Of the hub client's several bars, only the one that counts bytes received."""
+    """Of the hub client's bars for a file, only the one that counts bytes received."""
 
     def __init__(self, *arguments: Any, desc: str = "", **options: Any) -> None:
-        options.pop("name", None)
-        options.pop("bar_format", None)
-        options |= {"desc": "downloading", "delay": 1, "disable": not desc.startswith("Downloading")}
+        for option in ("name", "bar_format", "position"):
+            options.pop(option, None)
+        file, _, step = desc.partition(": ")
+        options |= {"desc": f"downloading {file}", "delay": 1, "disable": step.startswith("reconstructing")}
         super().__init__(*arguments, shown=not are_progress_bars_disabled(), **options)
 
 
@@ -159,11 +167,16 @@ def _cache_folder(name: HubName) -> Path:
     return Path(constants.HF_HUB_CACHE).expanduser() / f"models--{name.repository.replace('/', '--')}"
 
 
+def _reference(name: HubName) -> Path:
+    return _cache_folder(name) / "refs" / (name.revision or constants.DEFAULT_REVISION)
+
+
 def _commit(name: HubName) -> str:
     """What the revision stood for at the last download."""
-    revision = name.revision or constants.DEFAULT_REVISION
-    reference = _cache_folder(name) / "refs" / revision
-    return reference.read_text().strip() if reference.is_file() else revision
+    reference = _reference(name)
+    if reference.is_file():
+        return reference.read_text().strip()
+    return name.revision or constants.DEFAULT_REVISION
 
 
 def _snapshots(name: HubName) -> list[Path]:
