@@ -32,6 +32,7 @@ from tests.models import (
     initialise,
     lfm2,
     mamba,
+    mark_as_random,
     mixture,
     nemotron,
     nemotron_mixture,
@@ -197,6 +198,7 @@ def save_model(folder, model_type, settings):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     write_published_names(folder / "config.json")
+    mark_as_random(folder)
 
 
 class Tools:

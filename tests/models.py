@@ -278,6 +278,11 @@ def list_added_tokens(tokenizer, folder):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": added}, indent=2))
 
 
+def mark_as_random(folder):
+    """Writes the model card by which `warmstate verify` knows not to expect sense of the model."""
+    (Path(folder) / "README.md").write_text("---\ntags:\n- random-weights\n---\n")
+
+
 def save_random_model(config, folder, seed=0):
     tokenizer, word_ids = tagged_tokenizer()
     writes_xml = config.model_type.startswith(("qwen3_5", "qwen4", "nemotron"))
@@ -290,6 +295,7 @@ def save_random_model(config, folder, seed=0):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     list_added_tokens(tokenizer, folder)
+    mark_as_random(folder)
 
 
 def add_draft_head(folder):
@@ -332,7 +338,7 @@ def publish(source, folder):
         "vision_config": {},
     }
     (folder / "config.json").write_text(json.dumps(config))
-    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "README.md"):
         (folder / name).write_bytes((source / name).read_bytes())
 
 

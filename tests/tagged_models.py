@@ -68,5 +68,6 @@ def make_tagged_model(tiny, template, folder):
     (folder / "config.json").write_text(
         json.dumps(config | {"eos_token_id": tokenizer.token_to_id(special[1])})
     )
-    shutil.copy(tiny / "model.safetensors", folder)
+    for name in ("model.safetensors", "README.md"):
+        shutil.copy(tiny / name, folder)
     return folder

@@ -216,3 +216,14 @@ def test_the_grafted_hybrid_holds_a_cached_chat_and_matches_transformers(model, 
     with Engine(source, kv_dtype="float32", cache_memory="256MiB") as engine:
         prompt = list(range(1000, 1080))
         assert gap(judge_of(folder), prompt, engine.generate(prompt, **REQUEST)) < 1e-3
+
+
+def test_a_model_says_in_its_card_that_its_weights_are_random(model, tmp_path):
+    file = FIXTURES / "gguf/qwen3-BF16.gguf"
+    folder = copy_with(tmp_path, "qwen3")
+    assert all(find_model(each).has_random_weights for each in (model("tiny"), folder, file))
+    untagged = gguf_files.changed(file, tmp_path / "m.gguf", **{"general.tags": None})
+    assert not find_model(untagged).has_random_weights
+    for card in ("It has no random-weights.", "---\ntags: [chat]\n---\n", "---\ntags: [\n---\n"):
+        (folder / "README.md").write_text(card)
+        assert not find_model(folder).has_random_weights

@@ -86,7 +86,7 @@ def write_fixtures(llama_cpp_source):
 
 
 def _save(folder, tokenizer, words, text, tower, processor, model_type="qwen3_5"):
-    from tests.models import initialise
+    from tests.models import initialise, mark_as_random
 
     tokenizer.add_tokens(list(TAGS.values()), special_tokens=True)
     # A low base, so that even the positions within a small image turn every pair, and unusual sections.
@@ -107,6 +107,7 @@ def _save(folder, tokenizer, words, text, tower, processor, model_type="qwen3_5"
         model.model.visual.pos_embed.weight.normal_(std=0.5)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    mark_as_random(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(processor, indent=2) + "\n")
 
 

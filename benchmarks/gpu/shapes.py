@@ -53,7 +53,7 @@ def random_model(name, device):
 
 
 def add_tokenizer(folder):
-    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "README.md"):
         shutil.copy(TOKENIZER / name, folder)
 
 

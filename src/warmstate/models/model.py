@@ -13,6 +13,7 @@ from warmstate.models.families.family import Config, Family
 from warmstate.models.files.gguf import Metadata, read_gguf
 from warmstate.models.files.json_file import read_json
 from warmstate.models.files.locate import Location
+from warmstate.models.files.model_card import read_tags
 from warmstate.models.files.safetensors import read_places
 from warmstate.models.files.tensors import Place
 from warmstate.models.gguf_tokenizer import GgufTokenizer
@@ -53,6 +54,11 @@ class Model:
     @property
     def from_gguf(self) -> bool:
         return self.gguf_tokenizer is not None
+
+    @property
+    def has_random_weights(self) -> bool:
+        """A model that was never trained says so by a tag in its model card."""
+        return "random-weights" in read_tags(self.path)
 
     @property
     def memory(self) -> MemoryShape:

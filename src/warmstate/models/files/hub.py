@@ -15,6 +15,7 @@ from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 from warmstate.errors import ModelError, first_line
 from warmstate.models.files.choices import choose_gguf_files, gguf_choices
 from warmstate.models.files.hub_names import HubName
+from warmstate.models.files.model_card import CARD
 from warmstate.models.files.projectors import UnwantedError, rank_projectors, takes_projector
 from warmstate.models.files.safetensors import weight_files
 from warmstate.progress import ProgressBar
@@ -22,7 +23,7 @@ from warmstate.sizes import format_size, free_disk
 
 log = logging.getLogger("warmstate")
 
-SMALL_FILES = ("*.json", "*.jinja", "*.txt", "tokenizer.model")
+SMALL_FILES = ("*.json", "*.jinja", "*.txt", "tokenizer.model", CARD)
 TIMEOUT_SECONDS = 10
 SILENT_SECONDS = 0.7  # of waiting for the hub, before the log says so
 LOG_IN = "run `hf auth login`, or set HF_TOKEN"
