@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import re
 import sys
 import urllib.error
 import urllib.request
@@ -18,6 +19,8 @@ HELP = f"/clear starts a new chat, /exit or {END_OF_INPUT_KEY} leaves, and Ctrl-
 PASSING_STATUSES = (400, 413, 429, 503)  # after which the chat can go on
 PROGRESS_MS = 500  # a shorter prefill shows nothing
 CLEAR_LINE = "\r\x1b[K"
+# These are Unicode's control characters but tab and line feed, and the surrogates, which cannot be printed.
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -88,33 +91,40 @@ def _ask(arguments: argparse.Namespace, messages: list[dict[str, str]]) -> Itera
             message = json.load(error)["error"]["message"]
         except (ValueError, LookupError, TypeError):
             message = f"status {error.code}"
-        raise (RequestError if error.code in PASSING_STATUSES else WarmstateError)(message) from error
+        kind = RequestError if error.code in PASSING_STATUSES else WarmstateError
+        raise kind(_inert(message)) from error
     except (OSError, ValueError, HTTPException) as error:
-        raise WarmstateError(f"no server answers at {server}: {getattr(error, 'reason', error)}") from error
+        reason = _inert(getattr(error, "reason", error))
+        raise WarmstateError(f"no server answers at {server}: {reason}") from error
+
+
+def _inert(text: object) -> str:
+    """Spells out what a terminal would obey. Each character goes by itself, so a code may be cut anywhere.
+
+    Carriage returns are left out, since they mostly come before a line feed.
+    """
+    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(text).replace("\r", ""))
 
 
 def _show(chunk: dict[str, Any], reply: dict[str, str]) -> None:
     if "error" in chunk:
-        raise RequestError(chunk["error"]["message"])
+        raise RequestError(_inert(chunk["error"]["message"]))
     progress = chunk.get("prompt_progress")
     if progress and progress["time_ms"] > PROGRESS_MS and sys.stdout.isatty():
         is_done = progress["processed"] == progress["total"]
         line = "" if is_done else f"[read {progress['processed']} of {progress['total']} tokens]"
-        print(CLEAR_LINE + line, end="", flush=True)
+        print(CLEAR_LINE + _inert(line), end="", flush=True)
     for field in ("reasoning_content", "content"):
         if text := chunk["choices"][0]["delta"].get(field):
             if field == "content" and not reply["content"] and reply["reasoning_content"]:
                 print("\n")
             dim = field == "reasoning_content" and sys.stdout.isatty()
-            print(f"\x1b[2m{text}\x1b[0m" if dim else text, end="", flush=True)
+            print(f"\x1b[2m{_inert(text)}\x1b[0m" if dim else _inert(text), end="", flush=True)
             reply[field] += text
     if report := chunk.get("warmstate"):
-        print(
-            f"\n[reused {report['restored_tokens']} of {report['prompt_tokens']} prompt tokens: "
-            f"{report['explanation']}]"
-        )
+        reused = f"reused {report['restored_tokens']} of {report['prompt_tokens']} prompt tokens"
+        print(_inert(f"\n[{reused}: {report['explanation']}]"))
     if timings := chunk.get("timings"):
-        print(
-            f"[computed {timings['prompt_n']} at {timings['prompt_per_second']:.1f} tokens/s, "
-            f"generated {timings['predicted_n']} at {timings['predicted_per_second']:.1f} tokens/s]"
-        )
+        computed = f"computed {timings['prompt_n']} at {timings['prompt_per_second']:.1f} tokens/s"
+        generated = f"generated {timings['predicted_n']} at {timings['predicted_per_second']:.1f} tokens/s"
+        print(_inert(f"[{computed}, {generated}]"))
