@@ -1,13 +1,16 @@
 """From a part of a message to pixels: odd files give what a viewer shows, and bad ones a clear error."""
 
 import base64
+import io
 import random
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.vision_model import base64_of, data_url, file_of, picture
 from warmstate import RequestError
@@ -19,8 +22,12 @@ PICTURE = picture(48, 32)
 WHITE = (255, 255, 255)
 
 
+def decoded(file):
+    return np.concatenate([strip for _, strip in pixels.decode(file).strips()]).astype(int)
+
+
 def shown(image, kind="PNG", **options):
-    return np.asarray(pixels.decode(file_of(image, kind, **options))).astype(int)
+    return decoded(file_of(image, kind, **options))
 
 
 def claiming(width, height):
@@ -38,11 +45,76 @@ def test_exif_turns_an_image_upright(kind):
     assert shown(PICTURE, kind, exif=b"Exif\0\0damaged").shape == (32, 48, 3)
 
 
+@pytest.mark.parametrize("orientation", range(10))
+def test_strips_give_the_pixels_that_pillow_gives_for_the_whole_image(orientation, monkeypatch):
+    monkeypatch.setattr(pixels, "STRIP_PIXELS", 500)
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    for mode, size in [("RGBA", (70, 45)), ("LA", (45, 70)), ("P", (6, 900)), ("RGB", (900, 6))]:
+        stored = Image.frombytes("RGBA", size, random.randbytes(4 * size[0] * size[1])).convert(mode)
+        file = file_of(stored, exif=exif)
+        upright = ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGBA")
+        whole = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+        assert np.array_equal(decoded(file), whole)
+        for height, width in [(32, 32), (96, 64), (whole.height // 2, whole.width // 3), whole.size[::-1]]:
+            expected = whole.resize((width, height), Image.Resampling.BICUBIC)
+            assert np.array_equal(pixels.scale(pixels.decode(file), height, width), expected)
+
+
+MEASURE_PEAK = """
+import re, sys
+from warmstate.images import pixels
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+file = sys.stdin.buffer.read()
+before = peak()
+pixels.scale(pixels.decode(file), 256, 256)
+print(peak() - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("kind", "mode", "options"),
+    [
+        ("PNG", "RGBA", {"compress_level": 1}),
+        ("PNG", "I;16", {"compress_level": 1, "transparency": 1}),
+        ("GIF", "P", {"transparency": 0}),
+        ("JPEG", "CMYK", {}),
+        ("JPEG", "CMYK", {"progressive": True}),
+        ("WEBP", "RGBA", {"lossless": True, "method": 0}),
+    ],
+)
+def test_decoding_takes_little_more_memory_than_the_header_promises(kind, mode, options):
+    exif, side = Image.Exif(), 3000
+    exif[0x0112] = 6
+    file = file_of(Image.new(mode, (side, side)), kind, exif=exif, **options)
+    peak = int(subprocess.check_output([sys.executable, "-c", MEASURE_PEAK], input=file))
+    assert peak < pixels._decoder_bytes(Image.open(io.BytesIO(file)), file) + 2.5 * side**2
+
+
+def test_a_file_whose_decoder_needs_too_much_is_refused_by_its_header():
+    def jpeg(mode, **options):
+        file = file_of(Image.new(mode, (99, 77)), "JPEG", **options)
+        return file.replace(struct.pack(">HH", 77, 99), struct.pack(">HH", 8192, 8192))
+
+    webp = file_of(PICTURE, "WEBP")
+    one_component_first = jpeg("RGB", subsampling=0).replace(b"\xff\xda\0\x0c\3", b"\xff\xda\0\x08\1")
+    for file in [
+        webp[:26] + struct.pack("<HH", 8192, 8192) + webp[30:],
+        jpeg("CMYK", progressive=True),
+        one_component_first,
+    ]:
+        with pytest.raises(pixels.BadImageError, match="the limit is 512 MiB"):
+            pixels.size_of(file)
+    for file in [claiming(8192, 8192), jpeg("CMYK"), jpeg("RGB", progressive=True)]:
+        assert pixels.size_of(file) == (8192, 8192)
+
+
 def test_a_programs_own_picture_is_turned_too_and_left_as_it_is():
     own, exif = PICTURE.copy(), Image.Exif()
     exif[0x0112] = 8
     own.info["exif"] = exif.tobytes()
-    assert np.array_equal(pixels.decode(pixels.as_file(own)), np.rot90(np.asarray(PICTURE)))
+    assert np.array_equal(decoded(pixels.as_file(own)), np.rot90(np.asarray(PICTURE)))
     assert own.size == PICTURE.size
 
 
@@ -93,7 +165,7 @@ def test_a_damaged_file_is_decoded_or_refused(kind):
         damaged = bytearray(file)
         damaged[random.randrange(100)] = random.randrange(256)
         try:
-            assert pixels.decode(bytes(damaged)).mode == "RGB"
+            assert decoded(bytes(damaged)).shape[2] == 3
         except pixels.BadImageError as error:
             assert "image" in str(error)
 
