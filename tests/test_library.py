@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from examples.transformers_prefix_cache import CachedModel
-from warmstate.cache import CacheSpec, PrefixCache
+from warmstate.cache import CacheSpec, Ending, Kind, PrefixCache, accounts
+from warmstate.cache.audit import audit
 
 
 def test_the_cache_imports_nothing_heavy():
@@ -47,6 +48,32 @@ def test_misuse_is_named():
     cache.prepare(lease)
     with pytest.raises(ValueError, match="commit or fail"):
         cache.release(lease)
+    with pytest.raises(ValueError, match="another cache"):
+        PrefixCache(cache.spec).commit(lease)
+
+
+@pytest.mark.parametrize("end", ["release", "fail", "abandon"])
+def test_a_lease_that_has_ended_is_refused_and_changes_nothing(end):
+    cache = PrefixCache(CacheSpec(8, 100, 10_000))
+    lease = cache.acquire(range(40))
+    cache.prepare(lease, 20)
+    if end == "release":
+        cache.commit(lease)
+    getattr(cache, end)(lease)
+    before = accounts(cache), cache.counts.copy()
+    for method, *arguments in [
+        *([name] for name in ("prepare", "commit", "fail", "abandon", "release", "cache_unfinished_req")),
+        *([name, 30] for name in ("reserve", "reserve_free", "adopt")),
+        ("propose", 30, Kind.BRANCH),
+        ("cache_finished_req", Kind.REPLY),
+    ]:
+        with pytest.raises(ValueError, match="the lease was released"):
+            getattr(cache, method)(lease, *arguments)
+    with pytest.raises(ValueError, match="the lease was released"):
+        lease.extend([1])
+    cache.record_ending(lease, Ending.CALL)  # how a reply ended may be known only afterwards
+    assert (accounts(cache), cache.counts) == before
+    audit(cache)
 
 
 def test_spare_slots_are_few_and_stay_within_the_budget():

@@ -62,6 +62,7 @@ class Lease:
     step_stop: int | None = None  # set from `prepare` until `commit` or `fail`
     step_saves: list[Save] = field(default_factory=list)
     step_spans: list[Span] = field(default_factory=list)
+    ended: bool = False
 
     @property
     def cache_protected_len(self) -> int:
@@ -69,4 +70,9 @@ class Lease:
 
     def extend(self, tokens: list[int]) -> None:
         """Append generated tokens."""
+        self.check_open()
         self.tokens.extend(tokens)
+
+    def check_open(self) -> None:
+        if self.ended:
+            raise ValueError("the lease was released or has failed, and holds no memory: acquire a new one")

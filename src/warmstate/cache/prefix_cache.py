@@ -121,6 +121,7 @@ class PrefixCache:
 
     def reserve(self, lease: Lease, length: int) -> bool:
         """Make sure that the lease has pages for `length` tokens. False if there is no room now."""
+        self._check_held(lease)
         if length <= len(lease.pages) * self.spec.page_size:
             return True
         # A whole extent at a time, so that sequences which decode together do not interleave their pages.
@@ -128,6 +129,7 @@ class PrefixCache:
 
     def reserve_free(self, lease: Lease, length: int) -> int:
         """Like `reserve`, but evicts nothing. Returns how many tokens the lease then has pages for."""
+        self._check_held(lease)
         if length > len(lease.pages) * self.spec.page_size:
             pages = self._missing_pages(lease, length + self.spec.extent_tokens - 1)
             if self.allocator.fits(pages, 0):
@@ -136,12 +138,14 @@ class PrefixCache:
 
     def propose(self, lease: Lease, position: int, kind: Kind) -> None:
         """Ask for a checkpoint at a position, or the page boundary before it, if that is still ahead."""
+        self._check_held(lease)
         position -= position % self.spec.page_size
         if self.enabled and lease.computed < position <= len(lease.tokens):
             lease.proposals[position] = min(kind, lease.proposals.get(position, kind))
 
     def prepare(self, lease: Lease, stop: int | None = None) -> list[Span]:
         """Build and resolve: the spans that take the sequence to `stop`. Run them in order, then `commit`."""
+        self._check_held(lease)
         stop = len(lease.tokens) if stop is None else stop
         capacity = min(len(lease.tokens), len(lease.pages) * self.spec.page_size)
         if lease.step_stop is not None or not lease.computed < stop <= capacity:
@@ -154,6 +158,7 @@ class PrefixCache:
 
     def commit(self, lease: Lease) -> None:
         """The prepared spans ran. This may rewrite `lease.pages`, and give the lease another slot."""
+        self._check_held(lease)
         if lease.step_stop is None:
             raise ValueError("nothing was prepared")
         ran_prompt_tokens = lease.computed < lease.prompt_length
@@ -170,6 +175,7 @@ class PrefixCache:
 
     def fail(self, lease: Lease, invalidate: bool = True) -> None:
         """A prepared span could not be restored. Ends the lease, and caches nothing of that step."""
+        self._check_held(lease)
         self.counts["failed_restores"] += 1
         if invalidate and lease.pinned and lease.pinned.valid:
             self.table.remove(lease.pinned)
@@ -178,11 +184,13 @@ class PrefixCache:
 
     def abandon(self, lease: Lease) -> None:
         """The prepared spans may have run in part. Ends the lease, and caches nothing of that step."""
+        self._check_held(lease)
         self.promoter.cancel(lease.step_saves)
         self._let_go(lease)
 
     def adopt(self, lease: Lease, length: int) -> None:
         """The lease's pages and live slot were filled up to `length` from outside, such as from disk."""
+        self._check_held(lease)
         # As if its last token had just run, so that the state is saved in the usual way.
         lease.computed = length - 1
         lease.linear_state_initialized = self._stateful
@@ -193,6 +201,7 @@ class PrefixCache:
 
     def release(self, lease: Lease, finished: bool = True) -> None:
         """End a lease, and keep its work. `finished` is False for an abort or a preemption."""
+        self._check_held(lease)
         if lease.step_stop is not None:
             raise ValueError("commit or fail the prepared step first")
         visit = lease.lineage.visit
@@ -228,6 +237,7 @@ class PrefixCache:
 
     def cache_unfinished_req(self, lease: Lease) -> None:
         """Hand the computed whole pages to the tree, and move the lock to their end."""
+        self._check_held(lease)
         page_size, old = self.spec.page_size, lease.last_node
         length = lease.computed - lease.computed % page_size
         if length <= lease.cache_protected_len:
@@ -246,6 +256,7 @@ class PrefixCache:
 
     def cache_finished_req(self, lease: Lease, kind: Kind) -> None:
         """Insert what was forwarded, make the last save, free the rest and unlock."""
+        self._check_held(lease)
         if self.enabled:
             self.cache_unfinished_req(lease)
             node = lease.last_node
@@ -259,8 +270,14 @@ class PrefixCache:
                 self.promoter.on_save(node.checkpoint)
         self._let_go(lease)
 
+    def _check_held(self, lease: Lease) -> None:
+        lease.check_open()
+        if lease not in self.leases:
+            raise ValueError("the lease belongs to another cache")
+
     def _let_go(self, lease: Lease) -> None:
         del self.leases[lease]
+        lease.ended = True
         self.promoter.unpin(lease)
         self.allocator.free_slot(lease.slot)
         self.allocator.free_pages(lease.pages[lease.cache_protected_len // self.spec.page_size :])
