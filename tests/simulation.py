@@ -21,12 +21,14 @@ from warmstate.drafts.oracle import Oracle
 from warmstate.progress import ProgressBar
 from warmstate.scheduler.disk import DiskTier
 from warmstate.scheduler.request import Request
-from warmstate.scheduler.scheduler import Scheduler
+from warmstate.scheduler.scheduler import HEADROOM_TOKENS, Scheduler
+from warmstate.scheduler.waiting import WINDOW, _leader_is_working, urgency
 from warmstate.scores import SCORE
 from warmstate.storage.index import DiskIndex
 from warmstate.storage.names import HEADER_BYTES, charged_bytes, parse_name
 
 STEPS_PER_SEED = 400
+ADMISSION_STEPS = 6  # within which the next waiting request must be admitted, if it fits all that time
 
 
 class Simulation:
@@ -53,11 +55,12 @@ class Simulation:
             self.disk = DiskTier(self.cache, index, bytes_per_second=pick.choice([math.inf, 1e8]))
         oracles = [Oracle(self.future, error_rate, pick.random()) for error_rate in (0, 0.2, 1)]
         drafter = pick.choice([None, Drafter(), *oracles])
-        step_tokens, max_running = pick.choice([3, 16, 64, 512]), pick.choice([2, 8])
-        self.scheduler = Scheduler(self.cache, step_tokens, max_running, self.disk, drafter)
+        step_tokens, self.max_running = pick.choice([3, 16, 64, 512]), pick.choice([2, 8])
+        self.scheduler = Scheduler(self.cache, step_tokens, self.max_running, self.disk, drafter)
         self.worker = FakeWorker(
             self.spec, pick.random(), pick.choice([0, 0.03]), self.files, 0.05, pick.choice([0, 0.01])
         )
+        self.passed_over = Counter()
         for request in self.active:
             self.scheduler.take_over(request)
 
@@ -121,9 +124,43 @@ class Simulation:
         if self.disk and self.disk.writable:
             assert sum(charged_bytes(size) for _, size in self.listing()) <= self.disk_limit
 
+    def next_in_line(self):
+        """Returns the most urgent waiting request, leaving out those that wait for a shared prefix."""
+        waiting = self.scheduler.waiting
+        ready = [request for request in waiting.requests if not _leader_is_working(request)][:WINDOW]
+        return min(
+            ready, key=lambda each: urgency(each, len(each.tokens) - waiting._restorable(each)), default=None
+        )
+
+    def surely_fits(self, request):
+        """Recounts what leases, transfers and hints hold, and adds the most that the request could need."""
+        cache, spec = self.cache, self.spec
+        nodes = [node for root in cache.tree.roots.values() for node in root.descendants()]
+        held = [node for node in nodes if node.lock_ref or node.keep_ref]
+        matched = cache.tree.roots.get(request.salt)
+        held += [node for node, _ in cache.tree.walk(matched, request.tokens.ids)] if matched else []
+        pages = [each.pages for each in (*held, *cache.leases) if each.pages is not None]
+        extents = len(set(np.concatenate([[], *pages]) * spec.page_size // spec.extent_tokens))
+        missing = len(request.tokens) - self.scheduler.waiting._restorable(request)
+        headroom = min(HEADROOM_TOKENS, request.max_tokens - request.generated)
+        extents += math.ceil((missing + headroom) / spec.extent_tokens)
+        hinted = cache.evictor.hints.expiry
+        evictable = sum(not (each.pins or each.node in hinted) for each in cache.table.by_digest.values())
+        slots = cache.allocator.slots.used - evictable + 2  # one to run in, and one to restore from
+        needed = extents * spec.extent_bytes + slots * spec.state_bytes
+        return extents <= spec.max_extents and needed <= spec.budget_bytes
+
+    def check_progress(self):
+        request = self.next_in_line() if len(self.scheduler.running) < self.max_running else None
+        fits = request is not None and self.surely_fits(request)
+        self.passed_over = Counter({request: self.passed_over[request] + 1} if fits else {})
+        assert self.passed_over.total() <= ADMISSION_STEPS, "a waiting request fits, and is not admitted"
+
     def step(self):
         self.now += 0.1
         self.maybe_interfere()
+        if not self.scheduler.is_checking:  # the checks of drafts belong to the step that ran them
+            self.check_progress()
         plan = self.scheduler.schedule(self.now)
         memory = self.cache.allocator
         assert memory.extents.resident_bytes + memory.slots.resident_bytes <= self.spec.budget_bytes

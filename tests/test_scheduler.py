@@ -8,8 +8,9 @@ import pytest
 from tests.fake_worker import FakeWorker, run_to_end, true_continuation
 from warmstate.cache import CacheSpec, Keep, PrefixCache, PromptLayout, accounts
 from warmstate.cache.tokens import TokenList
+from warmstate.cache.value import ValuePolicy
 from warmstate.scheduler.request import Request
-from warmstate.scheduler.scheduler import Scheduler
+from warmstate.scheduler.scheduler import RETRY_STEPS, Scheduler
 
 KV, STATE = 10, 8000
 
@@ -228,3 +229,66 @@ def test_prewarm_yields_to_a_request_and_spares_what_is_worth_more():
     assert rig.cache.counts["prewarm_computed_tokens"] == 32
     rig.add(popular)
     assert [len(chunk.tokens) for chunk in rig.step().chunks] == [1]
+
+
+def blocked_rig(**layout):
+    """Returns a rig with a long reply under way, and a request that waits for memory."""
+    rig = Rig(budget=3000 * KV, state=0)
+    rig.ask(rig.text(1000), **layout)
+    rig.add(rig.text(500), reply=900)
+    rig.step()
+    large = rig.add(rig.text(2000 if layout else 2800))
+    for _ in range(10):
+        rig.step()
+    assert large.lease is None and not large.finish_reason
+    return rig, large
+
+
+@pytest.mark.parametrize("event", ["abort", "pause", "none"])
+def test_a_request_that_fits_does_not_wait_for_one_that_found_no_memory(event):
+    rig, large = blocked_rig()
+    if event == "abort":
+        rig.scheduler.finish(large, "abort")
+    elif event == "pause":
+        rig.scheduler.pause(large)
+    small = rig.add(rig.text(10))
+    rig.step()
+    assert small.finish_reason == "length"
+
+
+@pytest.mark.parametrize("event", ["lapse", "clear"])
+def test_a_request_is_admitted_when_a_hint_ends(event):
+    rig, large = blocked_rig(keep=(Keep(1000, 60),))
+    if event == "lapse":
+        rig.now = 100
+    else:
+        rig.scheduler.clear()
+    for _ in range(RETRY_STEPS):
+        rig.step()
+    assert large.match
+
+
+def test_nothing_is_evicted_for_a_request_that_hints_keep_out():
+    rig, _ = blocked_rig(keep=(Keep(1000, 60),))
+    other = rig.text(100)
+    rig.add(other)
+    for _ in range(3 * RETRY_STEPS):
+        rig.step()
+    assert rig.cache.peek(other).restored == 99
+
+
+@pytest.mark.parametrize("state", [0, 160])
+def test_eviction_values_few_entries_for_each_victim_however_many_are_tied(state, monkeypatch):
+    valued = []
+    worth = ValuePolicy.worth
+    monkeypatch.setattr(ValuePolicy, "worth", lambda self, node: valued.append(node) or worth(self, node))
+    messages, length = 500, 5000
+    cache = PrefixCache(CacheSpec(KV, state, 5 * (length * KV + messages * state) // 2))
+    layout = PromptLayout(tuple(range(0, length, length // messages)))
+    for number in range(4):
+        lease = cache.acquire([number] * length, layout=layout)
+        cache.prepare(lease)
+        cache.commit(lease)
+        cache.release(lease)
+    assert cache.counts["evicted_checkpoints" if state else "evicted_tokens"] > messages
+    assert len(valued) < 5 * 4 * messages

@@ -8,6 +8,7 @@ from warmstate.cache.promotion import Promoter
 from warmstate.kernels import batch
 from warmstate.plan import NO_SLOT
 from warmstate.scheduler import chunks
+from warmstate.scheduler.scheduler import Scheduler
 from warmstate.worker import runner
 
 
@@ -81,4 +82,12 @@ def drop_scratch_state(monkeypatch):
 def test_simulation_notices_a_missing_safeguard(sabotage, monkeypatch):
     sabotage(monkeypatch)
     with pytest.raises(AssertionError):
+        simulate(0, 8_000)
+
+
+def test_simulation_notices_a_request_that_fits_and_is_not_admitted(monkeypatch):
+    """After a refusal, the scheduler tries again only once the running requests have changed."""
+    monkeypatch.setattr("warmstate.scheduler.scheduler.RETRY_STEPS", 10**9)
+    monkeypatch.setattr(Scheduler, "_contenders", lambda self: list(self.running))
+    with pytest.raises(AssertionError, match="fits, and is not admitted"):
         simulate(0, 8_000)

@@ -42,19 +42,7 @@ class Evictor:
 
     def consider(self, node: Node) -> None:
         """Call after anything that may have made `node` evictable, or worth less."""
-        self._drop(node)
-        worth = self._worth(node)
-        if worth is None:
-            return
-        if node.mark and awaiting(node.mark.kind, node.mark.lineage, node.end):
-            self._awaited[node] = None
-        proven = node.checkpoint and node.mark and not node.mark.speculative
-        self._current[node] = serial = next(self._serial)
-        heap = self._proven if proven else self._speculative
-        heapq.heappush(heap, (worth, serial, node))
-        if len(heap) > 2 * len(self._current) + 64:
-            heap[:] = [entry for entry in heap if self._current.get(entry[2]) == entry[1]]
-            heapq.heapify(heap)
+        self._push(node, next(self._serial))
 
     def consider_path(self, node: Node) -> None:
         self.consider(node)
@@ -97,7 +85,9 @@ class Evictor:
         """Evict entries worth at most `worth` until the pages and slots fit. Says whether they do."""
         if self._allocator.fits(pages, slots):
             return True
-        if not self._could_fit(pages, slots):
+        # An admission is large and is tried again, so it would keep emptying the cache around the hints.
+        kept = self.hints.held_alone() if pages and slots and not override_hints else (0, 0)
+        if not self._could_fit(pages, slots, *kept):
             return False
         while not self._allocator.fits(pages, slots):
             if victim := self._cheapest(worth, speculative):
@@ -135,15 +125,31 @@ class Evictor:
                 if child.pages is None:
                     self._tree.forget(child)
 
+    def _push(self, node: Node, serial: int) -> None:
+        """Values the node afresh. Among entries of equal worth, the lowest serial number goes first."""
+        self._drop(node)
+        worth = self._worth(node)
+        if worth is None:
+            return
+        if node.mark and awaiting(node.mark.kind, node.mark.lineage, node.end):
+            self._awaited[node] = None
+        proven = node.checkpoint and node.mark and not node.mark.speculative
+        self._current[node] = serial
+        heap = self._proven if proven else self._speculative
+        heapq.heappush(heap, (worth, serial, node))
+        if len(heap) > 2 * len(self._current) + 64:
+            heap[:] = [entry for entry in heap if self._current.get(entry[2]) == entry[1]]
+            heapq.heapify(heap)
+
     def _drop(self, node: Node) -> None:
         self._current.pop(node, None)
         self._awaited.pop(node, None)
 
-    def _could_fit(self, pages: int, slots: int) -> bool:
-        """Asked first, so that nothing is evicted for a request that locks and pins rule out anyway."""
+    def _could_fit(self, pages: int, slots: int, kept_tokens: int, kept_checkpoints: int) -> bool:
+        """This is asked first, so that nothing is evicted for what locks, pins and hints rule out anyway."""
         spec, allocator = self._allocator.spec, self._allocator
-        tokens = (allocator.used_pages + pages) * spec.page_size - self._tree.evictable_size
-        slots += allocator.slots.used - self._table.unpinned
+        tokens = (allocator.used_pages + pages) * spec.page_size - self._tree.evictable_size + kept_tokens
+        slots += allocator.slots.used - self._table.unpinned + kept_checkpoints
         needed = tokens * spec.kv_bytes_per_token + slots * spec.state_bytes
         return tokens <= spec.max_tokens and needed <= spec.budget_bytes
 
@@ -169,6 +175,8 @@ class Evictor:
             elif node in checked or (not self.policy.drifts and self._worth(node) == worth):
                 return node if worth <= limit else None
             else:
+                # The entry keeps its serial number. Behind its ties, it would have them all checked too.
+                heapq.heappop(heap)
                 checked.add(node)
-                self.consider(node)
+                self._push(node, serial)
         return None

@@ -1,6 +1,7 @@
 """Prefixes that clients asked to keep, each for a time, all within a share of the budget."""
 
 from collections.abc import Callable
+from itertools import takewhile
 
 from warmstate.cache.allocator import CacheSpec
 from warmstate.cache.tree import Node
@@ -21,6 +22,14 @@ class Hints:
     @property
     def kept_bytes(self) -> int:
         return self.kept_tokens * self._spec.kv_bytes_per_token + len(self.expiry) * self._spec.state_bytes
+
+    def held_alone(self) -> tuple[int, int]:
+        """Counts the tokens and the checkpoints that hints keep and that no lock or pin holds."""
+        nodes: set[Node] = set()
+        for node in self.expiry:
+            nodes.update(takewhile(lambda above: not (above.lock_ref or above in nodes), node.ancestry()))
+        checkpoints = sum(not node.checkpoint.pins for node in self.expiry if node.checkpoint)
+        return sum(node.length for node in nodes), checkpoints
 
     def keep(self, node: Node, seconds: float) -> None:
         """Keep the checkpoint on `node`, and the KV above it. Older hints make way."""

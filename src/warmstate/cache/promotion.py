@@ -97,8 +97,8 @@ class Promoter:
         self.unpin(lease)
         lease.linear_state_initialized = self._stateful
         saved_slots = {span.op.save_prefix_hash: span.op.save_dst_slot_id for span in spans}
-        for save in saves:
-            node = self._tree.split(lease.last_node, save.key.length)
+        nodes = self._tree.split_all(lease.last_node, [save.key.length for save in saves])
+        for save, node in zip(saves, nodes, strict=True):
             fresh = node.mark is None
             self.mark(node, save.kind, lease)
             if not save.granted:

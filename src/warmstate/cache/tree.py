@@ -134,6 +134,15 @@ class RadixTree:
             upper.live_children = 1
         return upper
 
+    def split_all(self, node: Node, positions: list[int]) -> list[Node]:
+        """Splits at rising positions. Halving them keeps a long node from being copied once for each."""
+        if not positions:
+            return []
+        middle = len(positions) // 2
+        upper = self.split(node, positions[middle])
+        above = self.split_all(upper, positions[:middle])
+        return [*above, upper, *self.split_all(node, positions[middle + 1 :])]
+
     def merge_into_child(self, node: Node) -> None:
         """Undo a split that no longer marks anything."""
         if len(node.children) != 1 or node.mark or node.checkpoint or node.parent is None:

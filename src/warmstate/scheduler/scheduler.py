@@ -18,6 +18,7 @@ from warmstate.scheduler.request import Request
 from warmstate.scheduler.waiting import WaitingQueue, prefill_order
 
 HEADROOM_TOKENS = 32  # admitted along with a prompt, so that its first tokens preempt nobody
+RETRY_STEPS = 4  # between tries to admit from an unchanged queue, since each try looks its prompts up
 MIXED_STEP_DIVISOR = 4  # steps are shorter while someone is waiting for each of their tokens
 
 
@@ -53,7 +54,8 @@ class Scheduler:
         self._prewarming: Request | None = None
         self._work_done = 0
         self._last_busy = 0.0
-        self._short_of_memory = False
+        self._steps = 0
+        self._refused_at: object = None  # the `_contenders` when a request last found no memory
 
     @property
     def has_requests(self) -> bool:
@@ -149,7 +151,6 @@ class Scheduler:
             if self._plan.chunks:
                 self.disk.record_step(self._work_done - work_before, result.seconds)
             for transfer in result.transfers:
-                self._short_of_memory = False
                 if loaded := self.disk.finish(transfer):
                     self._settle(loaded)
         return progress
@@ -196,8 +197,13 @@ class Scheduler:
         return bool(self.disk and (self.disk.storing or self.disk.loading))
 
     def _admit(self, plan: StepPlan) -> None:
-        if len(self.running) >= self._max_running or (self._short_of_memory and self.running):
+        self._steps += 1
+        if len(self.running) >= self._max_running:
             return
+        # Memory also comes free in other ways: a pin ends, a hint lapses, or a shared prefix is computed.
+        if self._steps % RETRY_STEPS and self._refused_at == self._contenders():
+            return
+        self._refused_at = None
         for request in self.waiting.candidates(self.running):
             self._take_cached_scores(request)
             request.lease = self.cache.acquire(
@@ -208,8 +214,8 @@ class Scheduler:
                 headroom=min(HEADROOM_TOKENS, request.max_tokens - request.generated),
                 resumed_prompt_length=request.prompt_length if request.match else None,
             )
-            self._short_of_memory = request.lease is None
             if request.lease is None:
+                self._refused_at = self._contenders()
                 return  # nobody overtakes it, or a large request might never fit
             request.last_lease = request.lease
             for position in request.branches:
@@ -225,6 +231,10 @@ class Scheduler:
                 )
             if len(self.running) >= self._max_running:
                 return
+
+    def _contenders(self) -> object:
+        """Returns who holds memory and who waits for it, as a value to compare with a later step's."""
+        return list(self.running), self.disk and self.disk.storing, list(self.waiting.requests)
 
     def _take_cached_scores(self, request: Request) -> None:
         if request.needs_scores:
@@ -350,7 +360,6 @@ class Scheduler:
             return
         if request.lease:
             self._release(request, finished=request.finish_reason not in (None, "abort"))
-            self._short_of_memory = False
         elif request in self.waiting.requests:
             self.waiting.requests.remove(request)
         if request.prewarm:
@@ -360,7 +369,6 @@ class Scheduler:
         self._release(request, finished=False)
         self._enqueue(request)
         self.cache.counts["preemptions"] += 1
-        self._short_of_memory = True
 
     def _release(self, request: Request, finished: bool) -> None:
         self.cache.release(_lease_of(request), finished)
