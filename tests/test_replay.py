@@ -35,6 +35,9 @@ FORMS = {
     "gzip": gzip.compress(LINES.encode("utf-8-sig")),
     "array": json.dumps(ROWS).encode(),
     "indented array": json.dumps(ROWS, indent=2).encode("utf-8-sig"),
+    "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
+    "objects with no gap": LINES.replace("\n", "").encode(),
+    "mixed": f"{json.dumps(ROWS[0])}\n{json.dumps(ROWS[1], indent=1)},\n{json.dumps(ROWS[2])}".encode(),
 }
 
 
@@ -65,6 +68,11 @@ def test_every_form_of_a_file_gives_the_same_result(tmp_path, form):
         (b"{oops", "not valid JSON"),
         (b'"\xff"', "not UTF-8"),
         (b"{}", "not a request"),
+        (b'{"prompt": [1, 2\n{"prompt": "a"}', "not valid JSON .*on line 6"),
+        *(
+            (json.dumps(ROWS[0] | {"timestamp": given}).encode(), "timestamp must be")
+            for given in ("01/02/2026 10:00", "1,500", "", -1, True, [1], float("nan"))
+        ),
         (b'{"input_length": -1, "hash_ids": []}', "input_length"),
         (b'{"input_length": 5, "output_length": 1, "hash_ids": [1, 2]}', "2 hash_ids do not fit"),
         (b'{"input_length": 5, "output_length": 1, "block_size": 2, "hash_runs": [[1]]}', "hash_runs"),
@@ -75,6 +83,18 @@ def test_a_bad_line_is_named_by_its_number(tmp_path, line, cause):
     (tmp_path / "trace").write_bytes(LINES.encode() + b"\n" + line)
     with pytest.raises(WarmstateError, match=f"line 5: {cause}"):
         TraceReader().read(tmp_path / "trace")
+
+
+def test_timestamps_may_be_text_or_dates(tmp_path):
+    given = [
+        1500,
+        " 1500.0",
+        "1970-01-01T00:00:01.5Z",
+        "1970-01-01 00:00:01.5",
+        "1970-01-01T01:00:01.5+01:00",
+    ]
+    (tmp_path / "trace").write_text(json.dumps([ROWS[0] | {"timestamp": each} for each in (*given, None)]))
+    assert [request.seconds for request in TraceReader().read(tmp_path / "trace")] == [*[1.5] * 5, None]
 
 
 def test_a_recording_holds_no_text_and_replays_to_the_servers_hit_rate(model, tmp_path):

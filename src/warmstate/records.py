@@ -1,18 +1,21 @@
-"""Reads files of JSON records as people have them: lines or one array, gzipped or not, in any
-Unicode encoding.
+"""Reads files of JSON records as people have them: in a row or in one array, indented or not, gzipped or not,
+in UTF-8 or UTF-16.
 """
 
 import codecs
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from warmstate.errors import WarmstateError
+
+BETWEEN_RECORDS = re.compile(r"[\s,]*")
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -36,39 +39,43 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def read_records(path: Path) -> Iterator[tuple[str, Any]]:
     """Each record, with where it is. A file that is one JSON array has its items as records."""
+    values = _values(path)
+    head = list(islice(values, 1))
+    if head and isinstance(head[0][1], list):
+        head += islice(values, 1)
+        if len(head) == 1:
+            yield from ((f"{path}, item {number}", item) for number, item in enumerate(head[0][1], 1))
+            return
+    yield from ((f"{path}, line {number}", value) for number, value in chain(head, values))
+
+
+def _values(path: Path) -> Iterator[tuple[int, Any]]:
+    """Yields each JSON value with its first line's number. While each fills one line, none is read ahead."""
     lines = read_lines(path)
-    head = [line for _, line in zip(range(2), lines, strict=False)]
-    if not head:
-        return
-    first = head[0][1].strip()
-    if first == "{" or (first.startswith("[") and (len(head) == 1 or not _is_json(first))):
-        yield from _document(path, chain(head, lines))
-        return
-    for number, line in chain(head, lines):
+    for number, line in lines:
         try:
-            yield f"{path}, line {number}", json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise WarmstateError(
-                f"{path}, line {number}: not valid JSON ({getattr(error, 'msg', 'too deep')})"
-            ) from error
+            value = json.loads(line)
+        except (ValueError, RecursionError):
+            yield from _values_across_lines(path, [(number, line), *lines])
+        else:
+            yield number, value
 
 
-def _document(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[str, Any]]:
+def _values_across_lines(path: Path, lines: list[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
     numbers, texts = zip(*lines, strict=True)
-    try:
-        document = json.loads("\n".join(texts))
-    except (ValueError, RecursionError) as error:
-        number = numbers[min(getattr(error, "lineno", 1), len(numbers)) - 1]
-        raise WarmstateError(
-            f"{path}, line {number}: not valid JSON ({getattr(error, 'msg', 'too deep')})"
-        ) from error
-    for number, item in enumerate(document if isinstance(document, list) else [document], 1):
-        yield f"{path}, item {number}", item
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
+    text, decoder = "\n".join(texts), json.JSONDecoder()
+    start = end = row = 0
+    while (gap := BETWEEN_RECORDS.match(text, end)) and gap.end() < len(text):
+        row += text.count("\n", start, gap.end())
+        start = gap.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            found = numbers[error.lineno - 1]
+            place = "" if found == numbers[row] else f", on line {found}"
+            raise WarmstateError(
+                f"{path}, line {numbers[row]}: not valid JSON ({error.msg}{place})"
+            ) from error
+        except (ValueError, RecursionError) as error:
+            raise WarmstateError(f"{path}, line {numbers[row]}: not valid JSON (too deep or long)") from error
+        yield numbers[row], value

@@ -1,10 +1,15 @@
 """Reads the file that `--chat-template` names."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from warmstate.errors import ModelError
+
+JINJA_TAG = re.compile(r"\{[{%#]")
+FENCE = re.compile(r"^[ \t]*(?:```|~~~)", re.MULTILINE)
+FENCED = re.compile(r"\s*(`{3,}+|~{3,}+)[^\n{]*\n(.*\n)[ \t]*\1[`~]*\s*", re.DOTALL)
 
 
 def read_template_file(path: Path) -> str:
@@ -14,17 +19,33 @@ def read_template_file(path: Path) -> str:
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or "it is not UTF-8"
         raise ModelError(f"cannot read the chat template {path}: {cause}") from error
+    text = _without_fence(text, path)
     try:
         source = _unwrap(json.loads(text), path)
     except (ValueError, RecursionError) as error:
         if path.suffix.lower() == ".json" and not text.lstrip().startswith(("{%", "{{", "{#")):
             raise ModelError(f"the chat template {path} is not valid JSON: {error}") from error
-        source = text
+        source = re.sub(r"(?<=%})\s+\Z", "\n", text)  # blank lines after the last tag would end every prompt
     if "messages" not in source:
         raise ModelError(
             f"the chat template {path} drops the messages: it must be a Jinja template that reads `messages`"
         )
     return source
+
+
+def _without_fence(text: str, path: Path) -> str:
+    """Removes the Markdown fence around a copied template. Fences after its first tag are its own text."""
+    before_tags = JINJA_TAG.split(text, maxsplit=1)[0]
+    if len(FENCE.findall(before_tags)) % 2 == 0 and not text.lstrip().startswith("`"):
+        return text
+    whole = FENCED.fullmatch(text)
+    # A bare fence that a second opening one follows, with no tag between them, parts two blocks of a page.
+    if whole and not re.search(rf"^{whole[1]}[ \t]*\n[^{{]*?^{whole[1]}", whole[2], re.MULTILINE):
+        return whole[2]
+    raise ModelError(
+        f"the chat template {path} is inside Markdown, which would go into every prompt: "
+        "remove the fence and the text around it"
+    )
 
 
 def _unwrap(content: Any, path: Path) -> str:

@@ -10,11 +10,22 @@ from warmstate.errors import RequestError, WarmstateError
 from warmstate.sampling import Sampling
 
 UNSET = -1  # as in llama-server
+SWITCH_WORDS = {
+    **dict.fromkeys(("true", "yes", "enabled", "1"), "on"),
+    **dict.fromkeys(("false", "no", "disabled", "0"), "off"),
+    str(UNSET): "auto",
+}
 
 
 def add_template_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("defaults for prompts").add_argument
-    add("-rea", "--reasoning", choices=("on", "off", "auto"), help="default: auto, as the template has it")
+    add(
+        "-rea",
+        "--reasoning",
+        type=_switch,
+        choices=("on", "off", "auto"),
+        help="default: auto, as the template has it",
+    )
     add("--chat-template-kwargs", type=_json_object, metavar="JSON", help="variables for the template")
 
 
@@ -57,6 +68,10 @@ def request_defaults(arguments: argparse.Namespace) -> Defaults:
     if arguments.n_predict == 0:
         raise WarmstateError("--n-predict must be above 0, or -1 for no limit")
     return Defaults(sampling, arguments.n_predict, template_options(arguments), arguments.reasoning_budget)
+
+
+def _switch(text: str) -> str:
+    return SWITCH_WORDS.get(text.lower(), text.lower())
 
 
 def _seed(text: str) -> int | None:

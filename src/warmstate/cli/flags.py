@@ -30,6 +30,11 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def _positive_or_default(*defaults: str) -> Callable[[str], int | None]:
+    """Other servers have numbers that ask for the default, such as -1."""
+    return lambda text: None if text in defaults else positive(text)
+
+
 def add_sort_tools(add: Callable[..., object]) -> None:
     add("--sort-tools", action="store_true", help="list tools by name, for clients that shuffle them")
 
@@ -52,20 +57,22 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine").add_argument
     number: dict[str, Any] = {"type": positive, "metavar": "N"}
-    add("-t", "--threads", **number, help="default: the physical cores available")
+    automatic: dict[str, Any] = number | {"type": _positive_or_default("-1")}
+    add("-t", "--threads", **automatic, help="default: -1, the physical cores available")
     add(
         "-c",
         "--max-model-len",
         "--ctx-size",
-        **number,
-        help="default: the model's context, or what the cache budget holds",
+        type=_positive_or_default("0", "-1"),
+        metavar="N",
+        help="default: 0, the model's context, or what the cache budget holds",
     )
     add("--quantize", choices=CHOICES["quantize"][1:], help="round the weights at load")
     add("--kv-dtype", choices=CHOICES["kv_dtype"], help="default: bfloat16")
     add("--backend", choices=CHOICES["backend"], help="default: cpu")
     add("--device", help="for the torch and triton backends; default: cuda if there is one")
     add("--step-tokens", **number, help="prompt tokens in one step; default: 512")
-    add("-np", "--max-running", "--parallel", **number, help="requests in one step; default: 32")
+    add("-np", "--max-running", "--parallel", **automatic, help="requests in one step; default: 32")
     add("--max-queue", **number, help="requests that may wait beyond those; default: 256")
     add("--no-drafts", dest="drafts", action="store_false", help="make one token a step, and guess none")
     add(

@@ -18,6 +18,8 @@ from warmstate.cli.flags import comma_list
 PREFIX = "WARMSTATE_"
 OTHER_VARIABLES = ("WARMSTATE_HOME", "WARMSTATE_HOME_SIZE")
 JSON_KEYS = ("chat-template-kwargs",)
+TEXT_KEYS = ("system", *JSON_KEYS)  # only these can mean a tab or a line break
+BACKSLASH_ADVICE = "in double quotes a backslash begins an escape, so put a path in single quotes: 'D:\\temp'"
 MAX_FILE_CHARS = 1 << 20
 VARIABLE_LIKENESS = 0.8
 
@@ -25,8 +27,8 @@ VARIABLE_LIKENESS = 0.8
 class TomlReader(configargparse.ConfigFileParser):  # type: ignore[misc]
     """A key is a flag's long name. One file may serve several commands, and each takes its own keys."""
 
-    def __init__(self, own: Mapping[str, str], known: Iterable[str]) -> None:
-        """`own` gives each of a flag's names its first one."""
+    def __init__(self, own: Mapping[str, argparse.Action], known: Iterable[str]) -> None:
+        """`own` has this command's flags, under each of their names."""
         self._own = own
         self._known = known
 
@@ -35,11 +37,9 @@ class TomlReader(configargparse.ConfigFileParser):  # type: ignore[misc]
             text = stream.read(MAX_FILE_CHARS + 1)
             if len(text) > MAX_FILE_CHARS:
                 raise ValueError(f"it has more than {MAX_FILE_CHARS:,} characters")
-            return self._flags(tomllib.loads(text))
+            return self._flags(_read_toml(text))
         except (ValueError, TypeError, RecursionError) as error:
             cause = "it is not UTF-8" if isinstance(error, UnicodeError) else error
-            if isinstance(error, tomllib.TOMLDecodeError):
-                cause = f"it is not valid TOML: {error}"
             raise configargparse.ConfigFileParserException(f"{stream.name}: {cause}") from error
 
     def get_syntax_description(self) -> str:
@@ -55,7 +55,9 @@ class TomlReader(configargparse.ConfigFileParser):  # type: ignore[misc]
                 )
             if key not in self._known or key == "config":
                 raise ValueError(f"unknown key {given!r}{_suggestion(key, set(self._known) - {'config'})}")
-            if name := self._own.get(key):
+            if action := self._own.get(key):
+                name = _long_names(action)[0]
+                _check_value(given, value, action, is_text=key in TEXT_KEYS)
                 if name in flags:
                     raise ValueError(f"{name} is set twice")
                 flags[name] = value if isinstance(value, list) else _as_text(value)
@@ -65,10 +67,10 @@ class TomlReader(configargparse.ConfigFileParser):  # type: ignore[misc]
 class CommandParser(configargparse.ArgumentParser):  # type: ignore[misc]
     def __init__(self, known_flags: set[str], **options: Any) -> None:
         """`known_flags` is shared by all commands, and each adds its own with `share_flags`."""
-        self._first_names: dict[str, str] = {}
+        self._flags: dict[str, argparse.Action] = {}
         self._known_flags = known_flags
         super().__init__(
-            config_file_parser_class=TomlReader(self._first_names, known_flags),
+            config_file_parser_class=TomlReader(self._flags, known_flags),
             config_file_open_func=partial(open, encoding="utf-8-sig"),
             add_config_file_help=False,
             add_env_var_help=False,
@@ -79,11 +81,10 @@ class CommandParser(configargparse.ArgumentParser):  # type: ignore[misc]
     def share_flags(self) -> None:
         """Call it after the last `add_argument`."""
         for action in self._actions:
-            names = [flag[2:] for flag in action.option_strings if flag.startswith("--") and flag != "--help"]
-            if names:
+            if names := _long_names(action):
                 action.env_var = _variable(names[0])
-                self._first_names |= dict.fromkeys(names, names[0])
-        self._known_flags.update(self._first_names)
+                self._flags |= dict.fromkeys(names, action)
+        self._known_flags.update(self._flags)
 
     def parse_known_args(
         self, args: Any = None, namespace: Any = None
@@ -91,7 +92,7 @@ class CommandParser(configargparse.ArgumentParser):  # type: ignore[misc]
         self._warn_of_misspelt_variables()
         arguments, unknown = super().parse_known_args(args, namespace, env_vars=self._variables())
         if flag := next((each.partition("=")[0] for each in unknown if each.startswith("--")), None):
-            self.error(f"unknown flag {flag}{_suggestion(flag, [f'--{name}' for name in self._first_names])}")
+            self.error(f"unknown flag {flag}{_suggestion(flag, [f'--{name}' for name in self._flags])}")
         return arguments, unknown
 
     def error(self, message: str) -> NoReturn:
@@ -107,8 +108,8 @@ class CommandParser(configargparse.ArgumentParser):  # type: ignore[misc]
     def _variables(self) -> dict[str, str]:
         """Under each flag's first name. An empty one counts as unset."""
         found = {
-            _variable(first): value
-            for name, first in reversed(self._first_names.items())
+            _variable(_long_names(action)[0]): value
+            for name, action in reversed(self._flags.items())
             if (value := os.environ.get(_variable(name), "").strip())
         }
         if "://" in found.get(f"{PREFIX}PORT", ""):  # Kubernetes sets it for a service named warmstate
@@ -125,6 +126,30 @@ class CommandParser(configargparse.ArgumentParser):  # type: ignore[misc]
             if short != name and short not in known:
                 for meant in get_close_matches(short, known, 1, VARIABLE_LIKENESS):
                     print(f"warmstate: {name} is not read; did you mean {PREFIX}{meant}?", file=sys.stderr)
+
+
+def _read_toml(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        lines = text.split("\n")
+        place = re.search(r"at line (\d+)", str(error))
+        line = lines[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+        advice = f"; {BACKSLASH_ADVICE}" if "\\" in line else ""
+        raise ValueError(f"it is not valid TOML: {error}{advice}") from error
+
+
+def _check_value(key: str, value: Any, action: argparse.Action, is_text: bool) -> None:
+    """Refuses what is valid TOML, but would become a name or a path that nobody meant."""
+    for each in value if isinstance(value, list) else [value]:
+        if isinstance(each, str) and not is_text and (control := re.search(r"[\x00-\x1f]", each)):
+            raise ValueError(f"{key} holds the control character {control[0]!r}; {BACKSLASH_ADVICE}")
+        if isinstance(each, bool) and action.nargs != 0 and not action.choices:
+            raise ValueError(f"{key} takes a value, not true or false; leave it out for its default")
+
+
+def _long_names(action: argparse.Action) -> list[str]:
+    return [flag[2:] for flag in action.option_strings if flag.startswith("--") and flag != "--help"]
 
 
 def _variable(flag_name: str) -> str:

@@ -2,10 +2,12 @@
 ones did.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -173,10 +175,19 @@ class TraceReader:
 
 
 def _seconds(record: Any) -> float | None:
-    milliseconds = record.get("timestamp") if isinstance(record, dict) else None
-    if isinstance(milliseconds, int | float) and 0 <= milliseconds < 2**63:
-        return milliseconds / 1000
-    return None
+    given = record.get("timestamp") if isinstance(record, dict) else None
+    if given is None:
+        return None
+    with contextlib.suppress(ValueError):
+        if 0 <= (milliseconds := float(str(given))) < 2**63:
+            return milliseconds / 1000
+    try:
+        moment = datetime.fromisoformat(str(given).strip())
+    except ValueError:
+        raise RequestError(
+            f"timestamp must be milliseconds from 0, or a time like 2026-01-31T09:30:00Z, not {given!r}"
+        ) from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def _split(text: str) -> list[str]:
