@@ -62,6 +62,12 @@ def test_the_reported_requests_get_the_right_answers(server):
     assert (same["content"][0]["text"], same["usage"]["input_tokens"]) == (continued, 1)
 
 
+def test_the_reported_deferred_tool_keeps_the_prefix(server):
+    name = "a deferred tool arrives by tool_reference"
+    before = server.post(ROUTES["messages"], **CASES[name]["before"], cache_salt=name)["warmstate"]
+    assert send(server, name, cache_salt=name)["warmstate"]["restored_tokens"] > 0.9 * before["prompt_tokens"]
+
+
 FORMATS = [
     ({"grammar": 'root ::= ("yes" | "no") "!"'}, "(yes|no)!"),
     ({"guided_grammar": "root ::= [0-9]{3}"}, "[0-9]{3}"),

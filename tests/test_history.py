@@ -219,3 +219,58 @@ def test_a_real_agents_transcript_renders_alike_on_every_protocol(builder, share
         }
         # Responses has no way to tell two replies in a row from one.
         assert lengths["chat"] == lengths["messages"] == pytest.approx(lengths["responses"], abs=20)
+
+
+FIND = {"name": "find", "input_schema": fields(query={"type": "string"})}
+CALENDAR = {"name": "calendar", "description": "SEEN", "input_schema": fields(), "defer_loading": True}
+REFERENCE = {"type": "tool_reference", "tool_name": "calendar"}
+SEARCHING = reply({"type": "tool_use", "id": "t", "name": "find", "input": {}})
+SEARCH = {"type": "tool_search", "execution": "client", "parameters": fields(query={"type": "string"})}
+FUNCTION = {"type": "function", "name": "calendar", "description": "SEEN", "defer_loading": True}
+SEARCHED = [
+    {"type": "tool_search_call", "call_id": "c", "execution": "client", "arguments": {"query": "days"}},
+    {"type": "tool_search_output", "call_id": "c", "tools": [FUNCTION]},
+]
+ADDITION = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "calendar"}}
+
+
+def names(tools):
+    return [each["function"]["name"] for each in tools]
+
+
+@pytest.mark.parametrize(
+    ("protocol", "search", "deferred", "loading"),
+    [
+        ("messages", FIND, CALENDAR, [SEARCHING, result([REFERENCE]), SEARCHING, result([REFERENCE])]),
+        ("messages", FIND, CALENDAR, [SEARCHING, result("ok"), {"role": "system", "content": [ADDITION]}]),
+        ("responses", SEARCH, FUNCTION, SEARCHED),
+    ],
+)
+def test_a_deferred_tool_is_described_where_it_is_loaded(builder, protocol, search, deferred, loading):
+    def read(tools, *more):
+        chat = READERS[protocol]({"messages": [QUESTION, *more], "input": [QUESTION, *more], "tools": tools})
+        return builder().text(chat, False, generation_prompt=False), names(chat.callable_tools())
+
+    before, callable_before = read([search])
+    assert read([deferred, search]) == (before, callable_before)
+    after, callable_after = read([deferred, search], *loading)
+    assert after.startswith(before) and after.count("SEEN") == 1
+    assert callable_after == [*callable_before, "calendar"]
+
+
+def test_a_deferred_tool_is_listed_if_the_model_could_not_find_it_or_must_call_it():
+    def chat(*tools, messages=(), **body):
+        return READERS["messages"]({"messages": [QUESTION, *messages], "tools": list(tools), **body})
+
+    hosted = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
+    assert names(chat(CALENDAR).tools) == ["calendar"]
+    assert names(chat(hosted, FIND, CALENDAR).tools) == ["find", "calendar"]
+    assert (
+        names(chat(FIND, CALENDAR, tool_choice={"type": "tool", "name": "calendar"}).tools)[1] == "calendar"
+    )
+    body = {"input": "Hi", "tools": [{"type": "tool_search"}, {"type": "function", "name": "run"}, FUNCTION]}
+    assert names(READERS["responses"](body).tools) == ["run", "calendar"]
+    used = [reply({"type": "tool_use", "id": "t", "name": "calendar", "input": {}}), result("ok")]
+    assert names(chat(FIND, CALENDAR, messages=used).later_tools) == ["calendar"]
+    removal = {"role": "system", "content": [ADDITION | {"type": "tool_removal"}]}
+    assert names(chat(FIND, CALENDAR, messages=[removal]).callable_tools()) == ["find"]

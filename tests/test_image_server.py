@@ -7,7 +7,9 @@ import anthropic
 import openai
 import pytest
 
-from tests.servers import NO_THINKING, Server, cached, run_cli, wait_until
+from tests.protocols import PROTOCOLS, ROUTES, body_for
+from tests.servers import NO_THINKING, Server, cached, run_cli, wait_until, words
+from tests.test_fields import send
 from tests.test_image_files import claiming
 from tests.vision_model import base64_of, data_url, file_of, image_part, picture, user
 
@@ -134,13 +136,63 @@ def test_a_url_gets_a_400_that_says_so(seeing):
         (user(*[file_of(picture(2, 2))] * 601), "at most 600 images"),
         (user(claiming(4000, 4000)), "images alone take 4096 tokens"),  # and so it is never found damaged
         (user(OTHER) | {"role": "system"}, "outside user messages and tool results"),
-        (user(OTHER) | {"role": "assistant"}, "outside user messages and tool results"),
     ],
-    ids=["cut", "svg", "bomb", "many", "long", "system", "assistant"],
+    ids=["cut", "svg", "bomb", "many", "long", "system"],
 )
-def test_what_is_refused(seeing, message, cause):
-    response = seeing.http.post("/v1/chat/completions", json={"messages": [message, user("Well?")]})
+def test_what_is_refused_in_a_new_message(seeing, message, cause):
+    response = seeing.http.post("/v1/chat/completions", json={"messages": [message]})
     assert response.status_code == 400 and cause in response.json()["error"]["message"]
+
+
+UNREADABLE = [
+    image_part(file_of(SHOT)[:5000]),
+    image_part(b"<svg/>"),
+    image_part(claiming(60000, 60000)),
+    image_part(claiming(4000, 4000)),  # it takes more tokens than the context holds
+    {"type": "image_url", "image_url": {"url": "https://example.com/a.png"}},
+    {"type": "image", "source": {"type": "base64", "data": "?"}},
+]
+
+
+def tool_loop(*parts):
+    call = {"id": "a", "type": "function", "function": {"name": "screenshot", "arguments": "{}"}}
+    return [
+        {"role": "user", "content": words(10)},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": list(parts)},
+    ]
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_no_image_in_a_tool_result_ends_a_conversation_and_later_turns_hit(seeing, server, protocol):
+    for running in (seeing, server):
+        loop = tool_loop(*UNREADABLE[:3], image_part(OTHER), *UNREADABLE[3:])
+        first, second = (
+            running.post(ROUTES[protocol], **body_for(protocol, each), max_tokens=1, **NO_THINKING)[
+                "warmstate"
+            ]
+            for each in (loop, [*loop, *tool_loop(image_part(SHOT))[1:]])
+        )
+        assert second["matched_tokens"] >= first["prompt_tokens"] - 8 and second["restored_tokens"] > 100
+        assert len(first["unread_images"]) == len(UNREADABLE) + (running is server)
+
+
+def test_each_image_that_cannot_be_shown_leaves_a_note(seeing, server):
+    def shown(running, messages):
+        length = running.chat(messages, max_tokens=0)["usage"]["prompt_tokens"]
+        assert running.post("/tokenize", messages=messages, **NO_THINKING)["count"] == length
+        text = running.post("/apply-template", messages=messages)["prompt"]
+        return text.count("[An image was here"), text.count("<|image_pad|>")
+
+    parts = [*UNREADABLE, image_part(OTHER), {"type": "text", "text": "So.", "cache_control": {}}]
+    earlier = [{"role": "user", "content": parts}, user("Well?")]
+    after_result = [*tool_loop("ok"), {"role": "user", "content": parts}]
+    for messages in (tool_loop(*parts), earlier, after_result):
+        assert (shown(seeing, messages), shown(server, messages)) == ((6, 1), (7, 0))
+    assert shown(seeing, [user("Draw."), user(OTHER) | {"role": "assistant"}, user("Well?")]) == (1, 0)
+    crowded = seeing.post("/apply-template", messages=tool_loop(*[image_part(picture(2, 2))] * 602))["prompt"]
+    assert (crowded.count("<|image_pad|>"), crowded.count("[An image was here")) == (600, 2)
+    send(seeing, "an SVG in an earlier tool result")
 
 
 def test_a_worker_that_dies_while_it_encodes_is_replaced(seeing):

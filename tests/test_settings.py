@@ -6,9 +6,11 @@ import os
 import pytest
 
 from tests.servers import Server, cached, run_cli, words
+from warmstate.chat.template_file import read_template_file
 from warmstate.cli import make_parser
 from warmstate.cli.default_flags import request_defaults
 from warmstate.cli.flags import engine_options, model_name
+from warmstate.errors import ModelError
 
 CHAT = "/v1/chat/completions"
 CONFIG = """# Café
@@ -66,6 +68,54 @@ def test_the_command_line_comes_before_variables_and_they_before_the_file(parse)
     assert parse("serve", PORT="tcp://10.0.0.1:8000").port == 8100
 
 
+@pytest.mark.parametrize("source", ["file", "variables", "flags"])
+def test_other_servers_values_for_off_and_for_the_default(parse, source):
+    values = {"reasoning": "false", "ctx-size": "0", "threads": "-1", "parallel": "-1"}
+    if source == "file":
+        given = parse("serve", config="\n".join(f"{key} = {value}" for key, value in values.items()))
+    elif source == "variables":
+        given = parse("serve", **{key.upper().replace("-", "_"): value for key, value in values.items()})
+    else:
+        flags = [part for key, value in values.items() for part in (f"--{key}", value)]
+        given = parse("serve", *flags, config="ctx-size = 99\nthreads = 3\nreasoning = true")
+    options = engine_options(given)
+    assert (options.max_model_len, options.threads, options.max_running) == (None, None, 32)
+    assert request_defaults(given).template_options == {"enable_thinking": False}
+
+
+def test_a_path_keeps_its_backslashes_and_a_text_its_line_breaks(parse):
+    for written in (r"'D:\temp\new'", r'"D:\\temp\\new"'):
+        assert parse("serve", config=f"cache-dir = {written}").cache_dir == r"D:\temp\new"
+    assert parse("chat", config=r'system = "One.\nTwo."').system == "One.\nTwo."
+
+
+def test_a_template_is_taken_out_of_its_markdown_fence(tmp_path):
+    def read(text):
+        (tmp_path / "template").write_text(text)
+        return read_template_file(tmp_path / "template")
+
+    template = "{% for m in messages %}\n```json\n{{ m.content }}\n```\n{% endfor %}\n"
+    for form in (
+        "{}",
+        "{}\n \n",
+        "```jinja\n{}```",
+        "\n```\n{}```\n\n",
+        "~~~ jinja2\r\n{}~~~\r\n",
+        "````\n{}````",
+    ):
+        assert read(form.format(template)) == template
+    assert read(f"```json\n{json.dumps({'chat_template': template})}\n```") == template
+    for form in (
+        "Use this:\n```\n{}```",
+        "```\n{}```\nThat is all.",
+        "```\n{}",
+        "`{}`",
+        "```\n{}```\n```\nls\n```",
+    ):
+        with pytest.raises(ModelError, match="inside Markdown"):
+            read(form.format(template))
+
+
 def test_every_flag_has_a_variable():
     commands = make_parser()._subparsers._group_actions[0].choices
     flags = [action for command in commands.values() for action in command._actions if action.option_strings]
@@ -88,6 +138,12 @@ def test_every_flag_has_a_variable():
         ([], {"config": "port = 1".encode("utf-16")}, "flags.toml: it is not UTF-8"),
         ([], {"config": "#" * (2 << 20)}, "more than 1,048,576 characters"),
         ([], {"config": "threads = 0"}, "flags.toml)"),
+        *(
+            ([], {"config": f'{key} = "{path}"\nport = 1'}, "put a path in single quotes")
+            for key in ("cache-dir", "model")
+            for path in (r"D:\temp\new", r"C:\Users\me", r"\\nas\files", r".\build", "D:\\")
+        ),
+        ([], {"config": "cache-dir = false"}, "cache-dir takes a value, not true or false"),
         ([], {"config": "port = [1, 2]"}, "port can't be set to a list"),
         ([], {"THREADS": "many"}, "'many' is not a positive whole number (from WARMSTATE_THREADS)"),
         ([], {"NO_DRAFTS": "perhaps"}, "WARMSTATE_NO_DRAFTS"),
@@ -116,6 +172,7 @@ def test_a_misspelt_variable_gets_a_warning(parse, capsys):
     [
         (["--top-p", "2"], "--top-p must be a number from 0 to 1"),
         (["--temp", "nan"], "--temperature must be a number"),
+        (["--allowed-hosts", "*.example.com"], "whole names like llm.example.com"),
         (["--cors-origins", "example.com"], "origins like https://example.com"),
         (["--cors-origins", "https://example.com/app"], "with no path"),
         (["--chat-template-kwargs", '{"tokenize": true}'], "cannot set tokenize"),

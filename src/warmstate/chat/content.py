@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from warmstate.chat.deferred_tools import describe_tools
 from warmstate.chat.image_parts import ImagePart, InlineImage
 from warmstate.chat.json_size import JsonBudget
 from warmstate.chat.literals import dump, load_literal
@@ -17,6 +18,10 @@ from warmstate.chat.sealed import unseal
 from warmstate.errors import RequestError
 
 IMAGE_PLACEHOLDER = "[An image was here. This model reads only text.]"
+UNREAD_IMAGE = (
+    "[An image was here, but it could not be read. It may be damaged, too large or one too many, "
+    "a link, or not a PNG, JPEG, WebP, GIF or BMP file.]"
+)
 IMAGE_CHARACTER = "\ufffc"  # only `Message.images` makes it one
 FILE_PLACEHOLDER = "[A file was here. This model reads only text.]"
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text")
@@ -35,6 +40,8 @@ TEXT_FIELDS = (
 class ContentReader:
     placeholders: bool  # for images, which are otherwise kept with their message
     separator: str  # between parts
+    deferred_tools: dict[str, Json] = field(default_factory=dict)  # by name, until a reference loads them
+    loaded_tools: list[Json] = field(default_factory=list)
     _budget: JsonBudget = field(default_factory=lambda: JsonBudget("the calls' arguments"))
     # Images may lie deep in a part. While its text is gathered, this mark, which nobody can guess, stands in.
     _mark: str = field(default_factory=lambda: secrets.token_hex(16))
@@ -65,6 +72,10 @@ class ContentReader:
             message.extend("reasoning", written or unseal(part.get("signature")) or "")
         elif kind in ("tool_use", "server_tool_use", "mcp_tool_use"):
             message.calls.append(self.call(part.get("id"), part.get("name"), part.get("input")))
+        elif kind == "tool_removal":  # it holds a reference, which must not load the tool
+            tool = part.get("tool")
+            name = tool.get("name") if isinstance(tool, Mapping) else tool
+            self._extend(message, f"The function {name} must no longer be called.")
         elif kind != "redacted_thinking":
             text = self._part_text(part, where, is_new)
             if not text and message.role == "tool" and kind not in TEXT_PARTS:  # data that has a key `type`
@@ -76,8 +87,10 @@ class ContentReader:
 
     def _extend(self, message: Message, text: str) -> None:
         """No separator goes beside an image, as in the models' own templates."""
+        if self._marked and message.role == "system" and not message.number:  # it is no part of the history
+            raise self._marked[0].refusal(" outside user messages and tool results")
         if message.role not in ("user", "tool"):
-            self._refuse_images()
+            text = self._without_images(text)
         first, *others = text.split(self._mark)
         follows_image = message.images and message.images[-1][0] == len(message.content) - 1
         is_joined = message.content and first and not follows_image
@@ -87,9 +100,9 @@ class ContentReader:
             message.extend("content", IMAGE_CHARACTER + after)
         self._marked.clear()
 
-    def _refuse_images(self) -> None:
-        if self._marked:
-            raise self._marked[0].refusal(" outside user messages and tool results")
+    def _without_images(self, text: str) -> str:
+        self._marked.clear()
+        return text.replace(self._mark, UNREAD_IMAGE)
 
     def _part_text(self, part: Mapping[str, Any], where: str, is_new: bool = False) -> str:
         kind, source = part.get("type") or "text", part.get("source")
@@ -98,6 +111,11 @@ class ContentReader:
                 return IMAGE_PLACEHOLDER
             self._marked.append(ImagePart(part, where))
             return self._mark
+        if kind == "tool_reference" and (
+            tool := self.deferred_tools.pop(str(part.get("tool_name") or part.get("name")), None)
+        ):
+            self.loaded_tools.append(tool)
+            return describe_tools([tool])
         if part.get("type") in TEXT_PARTS or set(part) <= {"text", "cache_control"}:
             text = part.get("refusal" if kind == "refusal" else "text", part.get("data"))
             if is_new and not isinstance(text, str):
@@ -113,9 +131,7 @@ class ContentReader:
         return text
 
     def text_of(self, value: Any, where: str) -> str:
-        text = self._gather(value, where)
-        self._refuse_images()
-        return text
+        return self._without_images(self._gather(value, where))
 
     def _gather(self, value: Any, where: str) -> str:
         if isinstance(value, Mapping):

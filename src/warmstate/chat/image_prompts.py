@@ -1,21 +1,25 @@
 """Reads a conversation's images, and makes room for them in its prompt.
 
+A client sends its history again with every turn, so an image there that cannot be read becomes a note.
 In the rendered text each image is three tags. The middle one is then widened to the image's tokens.
 """
 
+import contextlib
 import hashlib
 import threading
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, count, pairwise
 
 import numpy as np
 
 from warmstate.cache.tokens import Ids, as_ids
+from warmstate.chat.content import IMAGE_PLACEHOLDER, UNREAD_IMAGE
 from warmstate.chat.image_parts import IMAGE_TAGS, ImagePart
-from warmstate.chat.messages import Conversation
+from warmstate.chat.messages import Conversation, Message
 from warmstate.chat.prompts import Prompt
 from warmstate.chat.tokenizer import Tokenizer
 from warmstate.errors import ContextLengthError, RequestError
@@ -32,17 +36,56 @@ MIN_TEXT_BEFORE = 16  # tokens; fewer are not worth a checkpoint
 class ImagePrompts:
     """Any thread may use it."""
 
-    def __init__(self, tokenizer: Tokenizer, sight: Sight | None, max_tokens: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, sight: Sight | None, max_tokens: int, rejects: bool = False
+    ) -> None:
+        """With `rejects`, an image in the history is refused like a new one."""
+        self._rejects = rejects
         by_text = {text: token for token, text in tokenizer.tags.items()}
         self._tags = [by_text[tag] for tag in IMAGE_TAGS if tag in by_text]
         self.sight = sight if len(self._tags) == len(IMAGE_TAGS) else None
         self._max_tokens = max_tokens
         # By salt too, or the time that a request takes would tell what others have sent.
-        self._seen: OrderedDict[tuple[str, bytes], Image] = OrderedDict()
+        self._seen: OrderedDict[tuple[str, bytes], Image | str] = OrderedDict()  # or why it is unreadable
         self._lock = threading.Lock()
 
     def needs_decoding(self, chat: Conversation, salt: str) -> bool:
-        return any(self._recall(part, salt) is None for part in self._parts(chat))
+        for part in chat.images()[:MAX_IMAGES] if self.sight else ():
+            with contextlib.suppress(RequestError):
+                if self._recall(part, salt) is None:
+                    return True
+        return False
+
+    def with_notes(self, chat: Conversation, salt: str, decode: bool) -> Conversation:
+        """Returns the conversation with a note for each image of its history that the model cannot be shown.
+
+        Whether one can depends only on it and on the images before it, so later turns get the same prompt.
+        Without `decode`, damage past a file's header is found only if an earlier request has found it.
+        """
+        if self._rejects:
+            return chat
+        if self.sight is None:
+            return _with_notes(chat, IMAGE_PLACEHOLDER, lambda part: False)
+        numbers = count()
+        chat = _with_notes(
+            chat, UNREAD_IMAGE, lambda part: next(numbers) < MAX_IMAGES and self._fits(part, salt)
+        )
+        if decode:
+            self._check_room(chat, salt)
+            chat = _with_notes(chat, UNREAD_IMAGE, partial(self._decodes, salt=salt))
+        return chat
+
+    def _fits(self, part: ImagePart, salt: str) -> bool:
+        try:
+            return self._known_tokens(part, salt) < self._max_tokens
+        except RequestError:
+            return False
+
+    def _decodes(self, part: ImagePart, salt: str) -> bool:
+        try:
+            return bool(self._recall(part, salt) or self._decode(part, salt))
+        except RequestError:
+            return False
 
     def extra_tokens(self, chat: Conversation) -> int:
         """Beyond those of the rendered text. Only headers are read."""
@@ -62,15 +105,17 @@ class ImagePrompts:
 
     def read(self, chat: Conversation, salt: str) -> list[Image]:
         """Every limit is checked before any image is decoded."""
-        known = [(part, self._recall(part, salt)) for part in self._parts(chat)]
-        tokens = sum(image.tokens if image else self._tokens(part) for part, image in known)
+        self._check_room(chat, salt)
+        return [self._recall(part, salt) or self._decode(part, salt) for part in self._parts(chat)]
+
+    def _check_room(self, chat: Conversation, salt: str) -> None:
+        tokens = sum(self._known_tokens(part, salt) for part in self._parts(chat))
         if tokens >= self._max_tokens:
             raise ContextLengthError(
                 f"the prompt is too long: its images alone take {tokens} tokens, "
                 f"and the context holds {self._max_tokens}",
                 "messages",
             )
-        return [image or self._recall(part, salt) or self._decode(part, salt) for part, image in known]
 
     def place(
         self, prompt: Prompt, chat: Conversation, images: Sequence[Image]
@@ -122,7 +167,7 @@ class ImagePrompts:
         return found
 
     def _parts(self, chat: Conversation) -> list[ImagePart]:
-        parts = [part for message in chat.messages for _, part in message.images]
+        parts = chat.images()
         if parts and self.sight is None:
             raise parts[0].refusal(", only text, since no vision tower is loaded")
         if len(parts) > MAX_IMAGES:
@@ -140,19 +185,33 @@ class ImagePrompts:
             raise part.error(str(error)) from error
         return rows * columns
 
+    def _known_tokens(self, part: ImagePart, salt: str) -> int:
+        image = self._recall(part, salt)
+        return image.tokens if image else self._tokens(part)
+
+    def _remember(self, part: ImagePart, salt: str, outcome: Image | str) -> None:
+        with self._lock:
+            self._seen[salt, part.file_digest] = outcome
+            if len(self._seen) > REMEMBERED_FILES:
+                self._seen.popitem(last=False)
+
     def _recall(self, part: ImagePart, salt: str) -> Image | None:
         key = (salt, part.file_digest)
         with self._lock:
             if key not in self._seen:
                 return None
             self._seen.move_to_end(key)
-            return replace(self._seen[key], file=part.file)
+            outcome = self._seen[key]
+        if isinstance(outcome, str):
+            raise part.error(outcome)
+        return replace(outcome, file=part.file)
 
     def _decode(self, part: ImagePart, salt: str) -> Image:
         assert self.sight is not None
         try:
             picture = pixels.decode(part.file)
         except pixels.BadImageError as error:
+            self._remember(part, salt, str(error))
             raise part.error(str(error)) from error
         side = self.sight.sizing.token_side
         rows, columns = self.sight.sizing.grid(picture.height, picture.width)
@@ -160,11 +219,39 @@ class ImagePrompts:
         digest.update(picture.tobytes())
         digest.update(pixels.scale(picture, rows * side, columns * side).tobytes())  # Pillow's may change
         image = Image(digest.digest()[:DIGEST_BYTES], rows, columns, file=b"")
-        with self._lock:
-            self._seen[salt, part.file_digest] = image
-            if len(self._seen) > REMEMBERED_FILES:
-                self._seen.popitem(last=False)
+        self._remember(part, salt, image)
         return replace(image, file=part.file)
+
+
+def _with_notes(chat: Conversation, note: str, is_readable: Callable[[ImagePart], bool]) -> Conversation:
+    """Leaves the user's last message as it is, so that its sender gets an error and can mend it.
+
+    A user message that answers a call may be the agent's own: many agents put a tool's images there.
+    """
+    roles = [message.role for message in reversed(chat.messages)]
+    follows_result = next((role for role in roles if role in ("assistant", "tool")), None) == "tool"
+    history = len(roles) - (roles[:1] == ["user"] and not follows_result)
+    noted = [_message_with_notes(message, note, is_readable) for message in chat.messages[:history]]
+    return replace(chat, messages=noted + chat.messages[history:])
+
+
+def _message_with_notes(message: Message, note: str, is_readable: Callable[[ImagePart], bool]) -> Message:
+    unread = [offset for offset, part in message.images if not is_readable(part)]
+    if not unread:
+        return message
+
+    def moved(offset: int) -> int:
+        return offset + bisect_left(unread, offset) * (len(note) - 1)
+
+    gone = set(unread)
+    return replace(
+        message,
+        content=note.join(
+            message.content[a + 1 : b] for a, b in pairwise([-1, *unread, len(message.content)])
+        ),
+        keeps=[(moved(offset), seconds) for offset, seconds in message.keeps],
+        images=[(moved(offset), part) for offset, part in message.images if offset not in gone],
+    )
 
 
 def _with_image_bounds(starts: list[int], placed: list[PlacedImage], chat: Conversation) -> tuple[int, ...]:

@@ -65,6 +65,9 @@ class Conversation:
         allowed = self.allowed_tools
         return [tool for tool in tools if allowed is None or tool["function"]["name"] in allowed]
 
+    def images(self) -> list[ImagePart]:
+        return [part for message in self.messages for _, part in message.images]
+
     def with_sorted_tools(self) -> "Conversation":
         return replace(self, tools=sorted(self.tools, key=lambda tool: tool["function"]["name"]))
 

@@ -19,6 +19,7 @@ from warmstate.chat.thinking import read_thinking
 from warmstate.errors import RequestError
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+VERBOSITY_NOTES = {"low": "Keep your answers short.", "medium": "", "high": "Give full, detailed answers."}
 
 
 def read_conversation(body: Mapping[str, Any], placeholders: bool = False) -> Conversation:
@@ -27,6 +28,8 @@ def read_conversation(body: Mapping[str, Any], placeholders: bool = False) -> Co
         [_message(item, where, n, reader, n == len(items) - 1) for n, (item, where) in enumerate(items)]
     )
     read_continuation(conversation, body)
+    read_system(conversation, body, reader)
+    read_verbosity(conversation, body)
     for tool, where in objects(body.get("tools"), "tools"):
         if tool.get("type", "function") != "function":
             raise RequestError(f"{where}: tools of type {tool['type']!r} are not supported", where)
@@ -37,6 +40,23 @@ def read_conversation(body: Mapping[str, Any], placeholders: bool = False) -> Co
     set_tool_choice(conversation, body.get("tool_choice"))
     read_thinking(conversation, body)
     return conversation
+
+
+def read_system(conversation: Conversation, body: Mapping[str, Any], reader: ContentReader) -> None:
+    """Puts a top-level `system`, which Anthropic and Ollama define, before the other messages."""
+    if body.get("system"):
+        conversation.messages.insert(0, reader.add(Message("system"), body["system"], "system", is_new=True))
+
+
+def read_verbosity(conversation: Conversation, body: Mapping[str, Any]) -> None:
+    """No template has a variable for OpenAI's `verbosity`, so the system prompt asks for it in words."""
+    asked = body.get("verbosity") or (optional(body, "text", dict, "request") or {}).get("verbosity")
+    if asked not in (None, *VERBOSITY_NOTES):
+        raise RequestError(f"verbosity must be one of {', '.join(VERBOSITY_NOTES)}", "verbosity")
+    if asked and VERBOSITY_NOTES[asked]:
+        messages = conversation.messages
+        place = next((n for n, message in enumerate(messages) if message.role != "system"), len(messages))
+        messages.insert(place, Message("system", VERBOSITY_NOTES[asked]))
 
 
 def read_continuation(conversation: Conversation, body: Mapping[str, Any], by_default: bool = False) -> None:
@@ -93,10 +113,14 @@ def _message(
     is_new = is_last and role in ("system", "user")
     if is_new and item.get("content") is None:
         raise RequestError(f"{where}.content is missing", f"{where}.content")
+    for number_in_list, image in enumerate(optional(item, "images", list, where) or ()):  # Ollama's form
+        part = image if isinstance(image, Mapping) else {"type": "image", "data": image}
+        reader.add(message, part, f"{where}.images[{number_in_list}]")
     reader.add(message, item.get("content"), f"{where}.content", is_new)
     message.content = message.content or reader.text_of(item.get("refusal"), where)
     add_keep(message, item, where)
-    reasoning = reader.text_of(item.get("reasoning_content") or item.get("reasoning"), where)
+    thought = item.get("reasoning_content") or item.get("reasoning") or item.get("thinking")
+    reasoning = reader.text_of(thought, where)
     if reasoning or item.get("reasoning") == "":
         message.reasoning = reasoning
     message.extra = {name: item[name] for name in ("name", "tool_call_id") if isinstance(item.get(name), str)}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from warmstate.chat.content import ContentReader
-from warmstate.chat.literals import dump
+from warmstate.chat.deferred_tools import describe_tools, unlist_deferred
 from warmstate.chat.messages import (
     Conversation,
     Json,
@@ -15,7 +15,7 @@ from warmstate.chat.messages import (
     optional,
     required,
 )
-from warmstate.chat.openai_format import read_continuation, set_tool_choice
+from warmstate.chat.openai_format import read_continuation, read_system, read_verbosity, set_tool_choice
 from warmstate.chat.sealed import unseal
 from warmstate.chat.thinking import read_thinking
 from warmstate.errors import RequestError
@@ -23,6 +23,12 @@ from warmstate.errors import RequestError
 CALL_TYPES = {"function": "function_call", "custom": "custom_tool_call", "tool_search": "tool_search_call"}
 ARGUMENT_FIELDS = ("action", "actions", "operation", "queries", "code")  # of the vendor's own tools
 RESULT_FIELDS = ("output", "outputs", "results", "error")  # of a call that another server ran
+REASONING_PREFIX = "rs_"  # of an item's id
+
+
+def item_type(item: Mapping[str, Any]) -> str:
+    """A message and a reference may both leave their type out."""
+    return str(item.get("type") or ("item_reference" if "id" in item and "role" not in item else "message"))
 
 
 class InputReader:
@@ -31,6 +37,8 @@ class InputReader:
         self.conversation = conversation = Conversation([])
         # By the name that the model sees: a call's type, name and namespace.
         self.tool_fields: dict[str, Json] = {}
+        self.missing_reasoning: list[str] = []  # the ids in references that could not be resolved
+        self._deferred: set[str] = set()
         self._hosted: Any = None  # the type of a tool that we cannot run
         self._settings = dict(body)
         self._system_messages = 0  # that the conversation is known to begin with
@@ -45,17 +53,19 @@ class InputReader:
             raise RequestError("input must not be empty", "input")
         for number, (item, where) in enumerate(items):
             self._read_item(item, where, number, number == len(items) - 1)
-        if not conversation.tools:  # or the prompt would not say how to call one
-            conversation.tools, conversation.later_tools = conversation.later_tools, []
-        if self._hosted and not conversation.tools:  # beside the client's own tools it is merely never called
+        if self._hosted and not self.tool_fields:  # beside the client's own tools it is merely never called
             raise RequestError(f"tools of type {self._hosted!r} are not supported", "tools")
         read_continuation(conversation, body)
+        read_system(conversation, body, self._content)
+        read_verbosity(conversation, body)
         conversation.parallel_calls = body.get("parallel_tool_calls") is not False
         set_tool_choice(conversation, body.get("tool_choice"))
+        can_search = any(each["type"] == CALL_TYPES["tool_search"] for each in self.tool_fields.values())
+        unlist_deferred(conversation, self._deferred, can_search)
         read_thinking(conversation, self._settings)
 
     def _read_item(self, item: Mapping[str, Any], where: str, number: int, is_last: bool) -> None:
-        kind, messages = str(item.get("type") or "message"), self.conversation.messages
+        kind, messages = item_type(item), self.conversation.messages
         if kind == "message":
             role = check_role(item.get("role"), ("system", "developer", "user", "assistant"), where)
             if role != "assistant":
@@ -79,9 +89,13 @@ class InputReader:
             if item.get("tools") or item.get("text"):
                 raise RequestError(f"{where}: a configuration_update can change only reasoning", where)
             self._settings["reasoning"] = item.get("reasoning") or self._settings.get("reasoning")
+        elif kind == "item_reference" and str(item.get("id")).startswith(REASONING_PREFIX):
+            self.missing_reasoning.append(item["id"])  # a conversation can go on without an old thought
         elif kind == "item_reference":
             raise RequestError(
-                f"{where}: nothing is stored here, so send the item itself (store: false)", where
+                f"{where}: the item {item.get('id')!r} is not stored here, or no longer, "
+                "so send the item itself (store: false)",
+                where,
             )
         elif text := self._content.text_of(item, where):
             messages.append(Message("system", text, number=number))
@@ -121,7 +135,7 @@ class InputReader:
         """Later tools are described in place: in the prompt's own list they would change the prefix."""
         tools = self._read_tools(item.get("tools"), f"{where}.tools")
         self.conversation.later_tools += tools
-        return "\n".join(["These functions can now be called:", *map(dump, tools)]) if tools else "None."
+        return describe_tools(tools)
 
     def _read_tools(self, given: Any, path: str, namespace: str | None = None) -> list[Json]:
         tools = []
@@ -138,6 +152,8 @@ class InputReader:
                 name = full_name(namespace, own_name)
                 function = _as_function(tool, where) if kind == "custom" else tool
                 tools.append(self.conversation.define_tool({**function, "name": name}, where))
+                if tool.get("defer_loading") is True and not self._has_begun():
+                    self._deferred.add(name)
                 self.tool_fields[name] = {"name": own_name, "type": CALL_TYPES[kind]}
                 self.tool_fields[name] |= {"namespace": namespace} if namespace else {}
             else:

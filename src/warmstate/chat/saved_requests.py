@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from warmstate.chat import anthropic_format, openai_format
+from warmstate.chat.field_aliases import resolve_aliases
 from warmstate.chat.messages import Conversation, Json
 from warmstate.chat.responses_format import InputReader
 from warmstate.errors import RequestError, WarmstateError
@@ -47,13 +48,13 @@ def read_request(record: Any, placeholders: bool = False) -> SavedRequest:
     if not isinstance(record, dict):
         is_chat = isinstance(record, list) and record and isinstance(record[0], dict)
         record = {"messages" if is_chat else "prompt": record}
-    body = next((record[key] for key in ("body", "params") if isinstance(record.get(key), dict)), record)
+    given = next((record[key] for key in ("body", "params") if isinstance(record.get(key), dict)), record)
+    body, _ = resolve_aliases(given)
     if "messages" in body:
-        is_anthropic = body is record.get("params") or "/messages" in str(record.get("url", ""))
-        if is_anthropic or _looks_anthropic(body):
+        url = str(record.get("url", ""))
+        is_anthropic = given is record.get("params") or "/messages" in url
+        if is_anthropic or ("/chat/completions" not in url and _looks_anthropic(body)):
             return SavedRequest(anthropic_format.read_conversation(body, placeholders), body)
-        if body.get("system"):  # Chat Completions has no such field, but it was meant to be read
-            body = body | {"messages": [{"role": "system", "content": body["system"]}, *body["messages"]]}
         return SavedRequest(openai_format.read_conversation(body, placeholders), body)
     if isinstance(body.get("prompt"), str | list):
         return SavedRequest(body["prompt"], body)

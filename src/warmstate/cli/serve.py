@@ -6,6 +6,7 @@ import logging
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -44,6 +45,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="ORIGINS",
         help="web pages that may use the server, such as https://example.com, with commas; or *",
     )
+    add(
+        "--allowed-hosts",
+        action="append",
+        metavar="NAMES",
+        help="public names, such as a proxy's, under which the server answers with no key, with commas; or *",
+    )
     add("--record", type=Path, metavar="FILE", help="append a trace for `warmstate replay`: hashes, no text")
     add("--replicas", type=positive, metavar="N", help="run on Ray Serve (needs the extra `ray`)")
     add("--ray-address", metavar="ADDRESS", help="default: start a local Ray")
@@ -51,13 +58,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from warmstate.server.listener import listen
-    from warmstate.server.origins import read_origin
+    from warmstate.server.origins import ANY_HOST, host_name, read_host, read_origin
     from warmstate.server.run import HttpServer
 
     name = model_name(arguments)
     options = replace(engine_options(arguments), progress=log.isEnabledFor(logging.INFO))
     defaults = request_defaults(arguments)
     origins = [read_origin(origin) for origin in comma_list(arguments.cors_origins)]
+    hosts = [read_host(host) for host in comma_list(arguments.allowed_hosts)]
     keys = arguments.api_key or []
     if not all(keys):
         raise WarmstateError("--api-key must not be empty")
@@ -74,6 +82,14 @@ def run(arguments: argparse.Namespace) -> None:
         from warmstate.replay.recorder import Recorder
 
         host, port = listener.getsockname()[:2]
+        if not ip_address(host).is_loopback:
+            hosts = hosts or [ANY_HOST]  # other machines may know this one by any name
+            if not keys:
+                log.warning(
+                    "with --host %s and no --api-key, anyone who can reach this port can use it", host
+                )
+        # The names that the other flags give are trusted too.
+        hosts += filter(None, map(host_name, [arguments.host, *origins]))
         read_template(options)
         recorder = Recorder(arguments.record.expanduser()) if arguments.record else None
         model, service, assets = _start_engine(name, arguments, options)
@@ -89,7 +105,7 @@ def run(arguments: argparse.Namespace) -> None:
             if "*" in origins and not keys:
                 log.warning("with --cors-origins * and no --api-key, any web page can use this server")
             names = list(dict.fromkeys(comma_list(arguments.alias))) or [name]
-            server = ServerOptions(names, keys, origins, options.images == "placeholder", recorder)
+            server = ServerOptions(names, keys, origins, hosts, options.images == "placeholder", recorder)
             http.take_requests(make_app(frontend, server), service)
             log.info("serving %s at http://%s:%d", names[0], f"[{host}]" if ":" in host else host, port)
             http.wait()

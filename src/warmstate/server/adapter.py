@@ -6,10 +6,11 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
 from warmstate.chat.calls import CallDelta
+from warmstate.chat.field_aliases import resolve_aliases
 from warmstate.chat.infill import Infill
 from warmstate.chat.messages import Conversation, Json
 from warmstate.chat.output_format import read_output_format
@@ -20,8 +21,10 @@ from warmstate.engine.reply import Reply
 from warmstate.engine.results import Completion, Delta, TokenLogprob
 from warmstate.errors import OverloadedError, RequestError
 from warmstate.server.bodies import SlowBodyError
-from warmstate.server.fields import UNSUPPORTED, SharedFields, refuse, validate
+from warmstate.server.fields import KNOWN_EVERYWHERE, UNSUPPORTED, SharedFields, refuse, validate
 from warmstate.server.guards import TooLargeError
+from warmstate.server.ignored_fields import IgnoredFields
+from warmstate.server.stored_items import StoredItems
 
 OPENAI_ERROR_TYPES = {
     401: "authentication_error",
@@ -40,24 +43,43 @@ class Context:
     image_placeholders: bool
     max_model_len: int
     defaults: Defaults
+    ignored_fields: IgnoredFields = field(default_factory=IgnoredFields)
+    stored_items: StoredItems = field(default_factory=StoredItems)  # those of the namespace
 
 
 class Adapter(ABC):
     """One request in one protocol. Making one reads the body; its methods write the response."""
 
     id_prefix: ClassVar[str]
-    own_fields: ClassVar[tuple[str, ...]] = ()  # which the other protocols refuse
+    # The protocol's own fields, beyond those that all take. Each is obeyed or refused, or changes no answer.
+    own_fields: ClassVar[tuple[str, ...]]
 
-    def __init__(self, body: Json, context: Context) -> None:
+    def __init__(self, given: Json, context: Context) -> None:
         self.context = context
         self.id, self.created = f"{self.id_prefix}{secrets.token_hex(12)}", int(time.time())
-        self.shared = validate(SharedFields, body)
-        self._settings = self.shared.settings(body) | {"max_tokens": self.token_limit()}
-        refuse(body, **{name: values for name, values in UNSUPPORTED.items() if name not in self.own_fields})
-        self._format = read_output_format(body)
         self.choices = 1  # for each generation
         self.is_long = False  # writing the response would hold up the event loop
-        self.generations = self.read(body)
+        self.notices: Json = {}  # for the response's `warmstate` field
+        body, origins = resolve_aliases(given)
+        try:
+            self._read_shared(body)
+            self.generations = self.read(body)
+        except RequestError as error:
+            origin = origins.get(str(error.param).removeprefix("request."))
+            if origin is None:
+                raise
+            raise type(error)(f"{origin}: {error}", origin) from error
+        known = KNOWN_EVERYWHERE.union(self.own_fields)
+        self.notices |= context.ignored_fields.report([origins.get(n, n) for n in body if n not in known])
+
+    def _read_shared(self, body: Json) -> None:
+        self.shared = validate(SharedFields, body)
+        settings = self.shared.settings(body) | {"max_tokens": self.token_limit()}
+        self._settings = self.shared.with_penalty_window(
+            settings, self.context.defaults.sampling, self.context.max_model_len
+        )
+        refuse(body, **{name: values for name, values in UNSUPPORTED.items() if name not in self.own_fields})
+        self._format = read_output_format(body)
 
     @abstractmethod
     def read(self, body: Json) -> list[Generation]: ...
@@ -68,8 +90,13 @@ class Adapter(ABC):
     @abstractmethod
     def frames(self, index: int, delta: Delta) -> Iterator[str]: ...
 
-    def note_prompt(self, reply: Reply) -> None:  # noqa: B027 - few protocols need it
+    def note_prompt(self, reply: Reply) -> None:
         """For each generation in turn, once its tokens are known. It may still refuse the request."""
+        sent, shown = self.generations[0].input, reply.generation.input
+        if isinstance(sent, Conversation) and isinstance(shown, Conversation):
+            kept = set(shown.images())
+            if unread := [part.where for part in sent.images() if part not in kept]:
+                self.notices["unread_images"] = unread
 
     def opening(self) -> Iterator[str]:
         yield from ()
@@ -108,6 +135,12 @@ class Adapter(ABC):
             given, Settings.of(**self._settings | settings), self.context.namespace, self._format
         )
 
+    def extension(self, completion: Completion) -> Json:
+        report = asdict(completion.cache) | self.notices
+        if completion.dropped_keywords:
+            report["dropped_keywords"] = [asdict(each) for each in completion.dropped_keywords]
+        return {"warmstate": report, "timings": completion.timings.as_json()}
+
     def token_logprob(self, entry: TokenLogprob) -> Json:
         def describe(token: int, logprob: float) -> Json:
             data = self.context.tokenizer.token_bytes(token)
@@ -127,13 +160,6 @@ def split_calls(delta: Delta) -> tuple[list[CallDelta], list[CallDelta]]:
 def status_of(error: Exception) -> int:
     kinds = ((SlowBodyError, 408), (TooLargeError, 413), (RequestError, 400), (OverloadedError, 429))
     return next((status for kind, status in kinds if isinstance(error, kind)), 503)
-
-
-def extension(completion: Completion) -> Json:
-    report = asdict(completion.cache)
-    if completion.dropped_keywords:
-        report["dropped_keywords"] = [asdict(each) for each in completion.dropped_keywords]
-    return {"warmstate": report, "timings": completion.timings.as_json()}
 
 
 def prompt_progress(delta: Delta) -> Json:

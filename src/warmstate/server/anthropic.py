@@ -13,8 +13,8 @@ from warmstate.chat.sealed import seal
 from warmstate.engine.generation import Generation
 from warmstate.engine.results import CacheReport, Completion, Delta
 from warmstate.errors import RequestError
-from warmstate.server.adapter import Adapter, extension, frame, split_calls, status_of
-from warmstate.server.fields import refuse, validate
+from warmstate.server.adapter import Adapter, frame, split_calls, status_of
+from warmstate.server.fields import CHAT_FIELDS, refuse, validate
 
 ERROR_TYPES = {
     401: "authentication_error",
@@ -38,10 +38,19 @@ class Fields(BaseModel):
 
 class Messages(Adapter):
     id_prefix = "msg_"
+    own_fields = (
+        *Fields.model_fields,
+        *CHAT_FIELDS,
+        *("mcp_servers", "container", "compaction", "thread", "resumption", "n", "logprobs", "top_logprobs"),
+        *("context_management", "service_tier", "speed", "inference_geo", "diagnostics", "billing_policy"),
+        *("fallbacks", "fallback_credit_token", "server_timeout_minutes", "user_profile_id", "workspace_id"),
+        *("betas", "anthropic_beta", "anthropic_version"),
+    )
 
     def read(self, body: Json) -> list[Generation]:
         fields = validate(Fields, body)
         refuse(body, mcp_servers=([],), container=(), n=(1,), logprobs=(False,), top_logprobs=(0,))
+        refuse(body, compaction=(), thread=(), resumption=({"type": "disabled"},))
         self._started, self._blocks, self._thought = False, 0, ""
         self._open: str | None = None
         if not fields.messages:
@@ -63,7 +72,7 @@ class Messages(Adapter):
         return (
             self._message(content, completion.cache, len(completion.tokens))
             | self._ending(completion)
-            | extension(completion)
+            | self.extension(completion)
         )
 
     def keep_alive(self) -> str:
@@ -92,7 +101,9 @@ class Messages(Adapter):
         (completion,) = completions
         yield from self._leave()
         usage = self._usage(completion.cache, len(completion.tokens))
-        yield _event("message_delta", delta=self._ending(completion), usage=usage, **extension(completion))
+        yield _event(
+            "message_delta", delta=self._ending(completion), usage=usage, **self.extension(completion)
+        )
         yield _event("message_stop")
 
     def failure(self, error: Exception) -> str:

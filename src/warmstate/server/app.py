@@ -1,7 +1,8 @@
 """The routes."""
 
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -25,6 +26,7 @@ from warmstate.server.background import Background
 from warmstate.server.completions import ChatCompletions
 from warmstate.server.exchange import ErrorResponse, Exchange, json_response
 from warmstate.server.guards import Keys
+from warmstate.server.ignored_fields import IgnoredFields
 from warmstate.server.infill import Infills
 from warmstate.server.middleware import AccessCheck, FailureReport, protocol_of
 from warmstate.server.observer import Observer
@@ -34,6 +36,7 @@ from warmstate.server.preparation import Preparation
 from warmstate.server.request_log import RequestLog
 from warmstate.server.responses import Responses
 from warmstate.server.status import StatusRoutes
+from warmstate.server.stored_items import StoredItems
 from warmstate.server.text_completions import TextCompletions
 from warmstate.server.text_routes import TextRoutes
 
@@ -52,6 +55,7 @@ class ServerOptions:
     model_names: Sequence[str]  # responses give the first
     api_keys: Sequence[str] = ()
     cors_origins: Sequence[str] = ()
+    allowed_hosts: Collection[str] = ()  # public names that need no key
     image_placeholders: bool = False
     record: Callable[[Job, Sequence[int], Ending], None] | None = None  # with the reply's tokens
 
@@ -63,6 +67,8 @@ class Routes:
         self._long_responses = ThreadPoolExecutor(1, "warmstate-response")  # each takes much memory
         self._preparation = Preparation(frontend)
         self._background = Background()
+        self._ignored_fields = IgnoredFields()
+        self._stored_items: defaultdict[str, StoredItems] = defaultdict(StoredItems)  # by namespace
 
     def generate(self, kind: type[Adapter]) -> Callable[[Request], Awaitable[Response]]:
         async def route(request: Request) -> Response:
@@ -106,13 +112,16 @@ class Routes:
             self._background.submit("recording a request", record)
 
     def _context(self, request: Request) -> Context:
+        namespace = request.scope["record"].namespace
         return Context(
             self._options.model_names[0],
             self._frontend.assets.tokenizer,
-            request.scope["record"].namespace,
+            namespace,
             self._options.image_placeholders,
             self._frontend.limits.max_model_len,
             self._frontend.defaults,
+            self._ignored_fields,
+            self._stored_items[namespace],
         )
 
     def _model(self, name: str) -> Json:
@@ -152,7 +161,12 @@ def make_app(frontend: Frontend, options: ServerOptions) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     observer = Observer()
     routes = Routes(frontend, options, observer)
-    app.add_middleware(AccessCheck, keys=Keys(options.api_keys), cors_origins=options.cors_origins)
+    app.add_middleware(
+        AccessCheck,
+        keys=Keys(options.api_keys),
+        cors_origins=options.cors_origins,
+        allowed_hosts=options.allowed_hosts,
+    )
     app.add_middleware(FailureReport)
     for error in (WarmstateError, HTTPException, ClientDisconnect):
         app.add_exception_handler(error, _on_error)

@@ -13,8 +13,8 @@ from warmstate.chat.openai_format import read_conversation
 from warmstate.engine.generation import Generation
 from warmstate.engine.results import Completion, Delta, TokenLogprob
 from warmstate.errors import RequestError
-from warmstate.server.adapter import Adapter, extension, frame, split_calls
-from warmstate.server.fields import refuse, validate
+from warmstate.server.adapter import Adapter, frame, split_calls
+from warmstate.server.fields import CHAT_FIELDS, refuse, validate
 from warmstate.server.guards import MAX_CHOICES
 
 
@@ -50,7 +50,7 @@ class OpenAIAdapter(Adapter):
     def chunk(self, index: int, content: Json, delta: Delta | None = None, is_last: bool = False) -> str:
         """`delta` is the one that it comes from."""
         completion = delta.completion if delta and is_last else None
-        fields = extension(completion) if completion else {}
+        fields = self.extension(completion) if completion else {}
         if delta and self.shared.timings_per_token:
             fields["timings"] = delta.timings.as_json()
         return self._frame(index, content, completion.finish_reason if completion else None, fields)
@@ -97,12 +97,18 @@ class OpenAIAdapter(Adapter):
                 "rejected_prediction_tokens": sum(each.rejected_drafts for each in completions),
             },
         }
-        return {"usage": usage} | extension(leaders[0])
+        return {"usage": usage} | self.extension(leaders[0])
 
 
 class ChatCompletions(OpenAIAdapter):
     id_prefix, objects = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
     no_content: ClassVar[Json] = {"delta": {}}
+    own_fields = (
+        *ChatFields.model_fields,
+        *CHAT_FIELDS,
+        *("audio", "modalities", "functions", "function_call", "web_search_options", "best_of"),
+        *("prediction", "prompt_cache_retention", "service_tier", "store"),
+    )
 
     def read(self, body: Json) -> list[Generation]:
         fields = validate(ChatFields, body)

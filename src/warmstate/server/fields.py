@@ -3,12 +3,16 @@
 A field that would change the answer works or gets a 400. It is never ignored.
 """
 
+from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
+from warmstate.chat.field_aliases import ALIASES
 from warmstate.chat.messages import Json, keep_seconds
-from warmstate.chat.signs import read_cache_key
+from warmstate.chat.output_format import KINDS
+from warmstate.chat.signs import KEY_FIELDS, read_cache_key
+from warmstate.chat.thinking import BUDGET_FIELDS
 from warmstate.errors import RequestError
 from warmstate.sampling import Sampling
 
@@ -16,21 +20,63 @@ Model = TypeVar("Model", bound=BaseModel)
 UNSET = -1  # for a token limit or a seed, as in llama-server
 MAX_ENTRIES = 65_536
 CHECKED_LISTS = ("logit_bias", "stop_token_ids", "stop", "stop_sequences", "include")
+EMPTY: tuple[Any, ...] = ("", [], {})
 TokenLimit = Annotated[int, Field(ge=UNSET)] | None
 
 # Other servers' fields, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "length_penalty"), (1,)),
+    # Samplers and searches
+    **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "length_penalty", "num_beams", "guidance_scale"), (1,)),
     **dict.fromkeys(("mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability", "top_a"), (0,)),
-    **dict.fromkeys(("dynatemp_range", "n_probs", "n_indent", "no_repeat_ngram_size"), (0,)),
-    **dict.fromkeys(("top_n_sigma", "adaptive_target", "t_max_predict_ms"), (0, -1)),
-    **dict.fromkeys(("lora", "bad_words", "logits_processors", "documents", "grammar_triggers"), ([],)),
-    **dict.fromkeys(("echo", "use_beam_search", "grammar_lazy"), (False,)),
-    **dict.fromkeys(("allowed_token_ids", "prompt_logprobs", "truncate_prompt_tokens", "prompt_embeds"), ()),
-    **dict.fromkeys(("chat_template", "structural_tag", "guided_whitespace_pattern", "regex", "ebnf"), ("",)),
-    "n_cmpl": (1,),
+    **dict.fromkeys(("dynatemp_range", "no_repeat_ngram_size"), (0,)),
+    **dict.fromkeys(("top_n_sigma", "adaptive_target"), (0, -1)),
+    **dict.fromkeys(("samplers", "bad_words", "logits_processors", "custom_logit_processor"), EMPTY),
+    **dict.fromkeys(("use_beam_search", "watermark", "watermarking"), (False,)),
+    **dict.fromkeys(("vllm_xargs", "custom_params"), EMPTY),
+    "allowed_token_ids": (),
+    "min_keep": (0, 1),
+    "best_of": (1,),
+    # Endings and grammars
+    **dict.fromkeys(("stop_regex", "repetition_detection", "structural_tag"), EMPTY),
+    **dict.fromkeys(("guided_whitespace_pattern", "grammar_triggers", "preserved_tokens"), EMPTY),
+    "grammar_lazy": (False,),
+    "n_indent": (0,),
+    "t_max_predict_ms": (0, -1),
+    # The prompt, and the model that reads it
+    **dict.fromkeys(("system", "chat_template", "template", "tool_prompt", "documents", "task"), EMPTY),
+    **dict.fromkeys(("context", "input_ids", "previous_input_messages", "session_params"), EMPTY),
+    **dict.fromkeys(("images", "image_data", "images_config", "mm_processor_kwargs"), EMPTY),
+    **dict.fromkeys(("lora", "lora_path", "adapter_id"), EMPTY),
+    **dict.fromkeys(
+        ("truncate_prompt_tokens", "prompt_embeds", "max_dynamic_patch", "min_dynamic_patch"), ()
+    ),
+    "raw": (False,),
+    "truncate": (False, True),  # TGI's is a length. Under Ollama's switch, a long prompt gets an error
+    # Reasoning
+    **dict.fromkeys(("reasoning_budget_message", "reasoning_budget_start_tag"), EMPTY),
+    **dict.fromkeys(("reasoning_budget_end_tag", "reasoning_budget_end_tags"), EMPTY),
+    **dict.fromkeys(("include_reasoning", "separate_reasoning"), (True,)),
+    "reasoning_format": ("auto", "deepseek"),
+    "think": (False,),
+    "thinking_token_budget": (UNSET,),
+    # The response
+    **dict.fromkeys(("echo", "post_sampling_probs", "return_tokens_as_token_ids"), (False,)),
+    **dict.fromkeys(("n_probs", "top_n_tokens"), (0,)),
+    **dict.fromkeys(("prompt_logprobs", "moderation"), ()),
+    "logprob_token_ids": EMPTY,
+    "decoder_input_details": (False,),
 }
-
+PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}  # when they are off
+# The chat protocols obey these. UNSUPPORTED refuses some of them beside a raw prompt.
+CHAT_FIELDS = (
+    *("system", "tools", "tool_choice", "continue_final_message", "add_generation_prompt", "verbosity"),
+    *("think", "thinking", "enable_thinking", "reasoning", "reasoning_effort", "chat_template_kwargs"),
+    *BUDGET_FIELDS,
+)
+FORMAT_FIELDS = (
+    *("response_format", "text", "output_config", "output_format", "json_schema", "grammar"),
+    *("structured_outputs", *(f"guided_{kind}" for kind in KINDS)),
+)
 
 STRICT = ConfigDict(strict=True, extra="ignore")
 SPELLED_BY_PROTOCOL = ("seed", "logit_bias", "logprobs")
@@ -63,6 +109,7 @@ class SharedFields(SettingFields):
     user: str | None = None
     seed: int | None = None
     repeat_penalty: float | None = None
+    repeat_last_n: Annotated[int, Field(ge=UNSET)] | None = None
     logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,9}$")], float] | None = None
     stop: str | list[str] | None = None
     stop_sequences: list[str] | None = None
@@ -86,12 +133,39 @@ class SharedFields(SettingFields):
         settings.setdefault("repetition_penalty", self.repeat_penalty)
         settings["prompt_cache_key"] = read_cache_key(body)
         settings["seed"] = None if self.seed == UNSET else self.seed
-        settings["stop"] = self.stop_sequences or self.stop
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        settings["stop"] = list(dict.fromkeys(stops + (self.stop_sequences or [])))
         settings["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
         if self.cache_control is not None:
             settings["keep_seconds"] = keep_seconds(self.cache_control, "cache_control")
             settings["keep_tokens"] = self.cache_control.get("tokens")
         return settings
+
+    def with_penalty_window(self, settings: Json, defaults: Mapping[str, Any], context_length: int) -> Json:
+        """Applies `repeat_last_n`. Penalties have no window here, so it can only turn them off."""
+        if self.repeat_last_n == 0:
+            return settings | PENALTIES
+        if self.repeat_last_n is not None and UNSET < self.repeat_last_n < context_length:
+            for name, off in PENALTIES.items():
+                if (defaults.get(name, off) if settings.get(name) is None else settings[name]) != off:
+                    raise RequestError(
+                        f"beside a {name}, repeat_last_n must be 0 (no penalty) or -1 (the whole context)",
+                        "repeat_last_n",
+                    )
+        return settings
+
+
+KNOWN_EVERYWHERE = frozenset(
+    (
+        *SharedFields.model_fields,
+        *SAMPLING_FIELDS,
+        *FORMAT_FIELDS,
+        *KEY_FIELDS,
+        *UNSUPPORTED,
+        *ALIASES,
+        "metadata",
+    )
+)
 
 
 def validate(model: type[Model], body: Json) -> Model:

@@ -10,7 +10,7 @@ from warmstate.chat.messages import Json, objects, optional, required
 from warmstate.chat.text_stream import LineLimits
 from warmstate.engine.generation import Generation
 from warmstate.engine.results import Completion, Delta
-from warmstate.server.adapter import Adapter, extension, frame
+from warmstate.server.adapter import Adapter, frame
 from warmstate.server.fields import STRICT, refuse, validate
 
 MAX_RESPONSE_FIELDS = 64
@@ -31,7 +31,11 @@ class Fields(BaseModel):
 
 class Infills(Adapter):
     id_prefix = "infill-"
-    own_fields = ("n_indent", "t_max_predict_ms")
+    own_fields = (
+        *Fields.model_fields,
+        *("n", "logprobs", "tools", "samplers", "raw"),  # llama.vim always names its samplers
+        *("cache_prompt", "id_slot", "n_cache_reuse", "n_keep", "n_discard", "t_max_prompt_ms"),
+    )
 
     def read(self, body: Json) -> list[Generation]:
         fields = validate(Fields, body)
@@ -74,7 +78,7 @@ class Infills(Adapter):
             "tokens_predicted": len(completion.tokens),
             "tokens_cached": completion.prompt_tokens + max(0, len(completion.tokens) - 1),  # afterwards
             "truncated": False,
-            **extension(completion),
+            **self.extension(completion),
         }
         return _pick(body, self._wanted) if self._wanted else body
 

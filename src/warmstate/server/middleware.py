@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -14,7 +14,7 @@ from warmstate.server.anthropic import Messages
 from warmstate.server.completions import ChatCompletions
 from warmstate.server.exchange import ErrorResponse
 from warmstate.server.guards import Keys
-from warmstate.server.origins import is_foreign
+from warmstate.server.origins import is_allowed_host, is_foreign
 from warmstate.server.page import is_page
 
 log = logging.getLogger("warmstate")
@@ -28,14 +28,21 @@ class ForeignOriginError(RequestError):
     code = "foreign_origin"
 
 
+class ForeignHostError(RequestError):
+    code = "foreign_host"
+
+
 def protocol_of(path: str) -> type[Adapter]:
     """For the shape of an error."""
     return Messages if path.startswith("/v1/messages") else ChatCompletions
 
 
 class AccessCheck:
-    def __init__(self, app: ASGIApp, keys: Keys, cors_origins: Sequence[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, keys: Keys, cors_origins: Sequence[str], allowed_hosts: Collection[str]
+    ) -> None:
         self._app = app
+        self._allowed_hosts = allowed_hosts
         self._cors_origins = cors_origins
         self._keys = keys
 
@@ -48,6 +55,10 @@ class AccessCheck:
         headers = Headers(scope=scope)
         if problem := self._origin_problem(scope["method"], headers):
             return ErrorResponse(protocol_of(path), ForeignOriginError(problem), 403)
+        host = headers.get("host")  # a browser always sends one
+        if host and not self._keys.are_needed and not is_allowed_host(host, self._allowed_hosts):
+            problem = f"the Host {host!r} is a public name: it needs --allowed-hosts or --api-key"
+            return ErrorResponse(protocol_of(path), ForeignHostError(problem), 403)
         namespace = scope["record"].namespace = self._keys.namespace(headers)
         if namespace is not None or path == "/health":
             return None
@@ -59,12 +70,12 @@ class AccessCheck:
         origin = headers.get("origin")
         if not origin or origin in self._cors_origins or "*" in self._cors_origins:
             return None
-        if not is_foreign(origin, headers.get("host", "")):
+        if not is_foreign(origin, headers.get("host", ""), self._allowed_hosts):
             return None
         if not self._keys.are_needed:
             return (
                 f"a web page at {origin} may use this server only if --cors-origins names it; "
-                "the server's own page under a public name needs --api-key"
+                "the server's own page under a public name needs --allowed-hosts or --api-key"
             )
         # A browser adds the password that it remembers to any page's form, but asks first before JSON.
         is_remembered = headers.get("authorization", "").lower().startswith("basic")

@@ -1,7 +1,11 @@
-"""Which web pages may use the server. Any page can make a browser post to it."""
+"""Which web pages may use the server, and under which names.
+
+Any page can make a browser post to the server. The owner of a public name can also point it at this machine
+(DNS rebinding). The browser then lets that page read the answers, and sends no `Origin` with a GET.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from urllib.parse import urlsplit
 
@@ -11,8 +15,10 @@ from starlette.types import ASGIApp
 from warmstate.errors import WarmstateError
 
 WEB_SCHEMES = ("http", "https", "ftp", "ipfs", "ipns")  # any other is that of an installed program
-PRIVATE_DOMAINS = (".local", ".internal", ".lan", ".home.arpa")  # not in the public DNS
+PRIVATE_DOMAINS = (".local", ".internal", ".lan", ".home.arpa", ".localdomain")  # not in the public DNS
 DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+HOST = re.compile(r"(?:\[([0-9a-f:.]+)(?:%[\w.%-]+)?\]|([a-z0-9_.-]+?)\.?)(?::[0-9]*)?")
+ANY_HOST = "*"
 
 
 def read_origin(text: str) -> str:
@@ -28,6 +34,18 @@ def read_origin(text: str) -> str:
     return f"{scheme}://{host.removesuffix(DEFAULT_PORTS.get(scheme, ''))}"
 
 
+def read_host(text: str) -> str:
+    name = host_name(text)
+    if name is None:
+        raise WarmstateError(f"--allowed-hosts takes * or whole names like llm.example.com, not {text!r}")
+    return name
+
+
+def host_name(text: str) -> str | None:
+    """Returns the bare name in a flag's value, which may have a scheme and a port."""
+    return text if text == ANY_HOST else _bare_name(text.rpartition("://")[2].removesuffix("/"))
+
+
 def with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
     if not origins:
         return app
@@ -41,8 +59,16 @@ def with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
     )
 
 
-def is_foreign(origin: str, host: str) -> bool:
-    """Takes the values of the two headers."""
+def is_allowed_host(host: str, allowed: Collection[str]) -> bool:
+    """Says whether a `Host` header holds an allowed name, or one that no stranger can point here."""
+    name = _bare_name(host)
+    if ANY_HOST in allowed or name in allowed:
+        return True
+    return name is not None and (_is_this_machine(name) or _is_private(name))
+
+
+def is_foreign(origin: str, host: str, allowed_hosts: Collection[str]) -> bool:
+    """Says whether a page is a stranger's, from the values of the headers `Origin` and `Host`."""
     try:
         parts = urlsplit(origin)
     except ValueError:
@@ -51,17 +77,23 @@ def is_foreign(origin: str, host: str) -> bool:
         return True
     if parts.scheme not in WEB_SCHEMES:
         return False
-    name = parts.hostname or ""
+    name = (parts.hostname or "").removesuffix(".")
     if _is_this_machine(name):
         return False
     # The same host is not enough: the owner of a public name can point it at this server.
-    return not (parts.netloc.lower() == host.lower() and _is_private(name))
+    return not (parts.netloc.lower() == host.lower() and (_is_private(name) or name in allowed_hosts))
 
 
 def _is_this_machine(name: str) -> bool:
     if address := _address(name):
         return address.is_loopback or address.is_unspecified
     return name == "localhost" or name.endswith(".localhost")
+
+
+def _bare_name(host: str) -> str | None:
+    """Returns the name or address without its port, brackets or last dot, or None if it is malformed."""
+    found = HOST.fullmatch(host.lower())
+    return found and (found[1] or found[2])
 
 
 def _is_private(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""OpenAI's Responses, without stored state."""
+"""OpenAI's Responses. The server stores no conversations, only items that a request may refer to."""
 
 import json
 import secrets
@@ -12,12 +12,12 @@ from pydantic import BaseModel, ConfigDict
 from warmstate.chat.calls import CallDelta
 from warmstate.chat.literals import dump
 from warmstate.chat.messages import Json
-from warmstate.chat.responses_format import InputReader
+from warmstate.chat.responses_format import REASONING_PREFIX, InputReader
 from warmstate.chat.sealed import seal
 from warmstate.engine.generation import Generation
 from warmstate.engine.results import Completion, Delta, TokenLogprob
-from warmstate.server.adapter import Adapter, extension, frame, split_calls
-from warmstate.server.fields import refuse, validate
+from warmstate.server.adapter import Adapter, frame, split_calls
+from warmstate.server.fields import CHAT_FIELDS, refuse, validate
 from warmstate.server.responses_echo import echo
 
 LOGPROBS = "message.output_text.logprobs"
@@ -27,17 +27,32 @@ class Fields(BaseModel):
     model_config = ConfigDict(strict=True, extra="ignore")
 
     include: list[str] | None = None
+    logprobs: bool | None = None
     top_logprobs: int | None = None
+    store: bool | None = None
 
 
 class Responses(Adapter):
     id_prefix = "resp_"
+    own_fields = (
+        *Fields.model_fields,
+        *CHAT_FIELDS,
+        *("input", "instructions", "parallel_tool_calls"),
+        *("previous_response_id", "conversation", "prompt", "background", "n"),
+        *("truncation", "context_management", "max_tool_calls", "stream_options", "prompt_cache_retention"),
+        *("service_tier", "access_programs", "background_options", "storage_routing", "client_metadata"),
+    )
 
     def read(self, body: Json) -> list[Generation]:
         fields = validate(Fields, body)
         refuse(body, previous_response_id=(), conversation=(), prompt=(), background=(False,), n=(1,))
+        self._stores, self._salt = fields.store is not False, self.shared.cache_salt or ""
+        if isinstance(body.get("input"), list):
+            body = body | {"input": self.context.stored_items.resolve(self._salt, body["input"])}
         reader = InputReader(body, self.context.image_placeholders)
-        wants_logprobs = fields.top_logprobs or LOGPROBS in (fields.include or ())
+        if reader.missing_reasoning:
+            self.notices["missing_reasoning"] = reader.missing_reasoning
+        wants_logprobs = fields.logprobs or fields.top_logprobs or LOGPROBS in (fields.include or ())
         generation = self.generation(
             reader.conversation, logprobs=(fields.top_logprobs or 0) if wants_logprobs else None
         )
@@ -101,12 +116,14 @@ class Responses(Adapter):
             yield from self._finish_open()
             details: Json = {"summary": []} if kind == "reasoning" else {"role": "assistant"}
             item = self._begin(
-                "rs_" if kind == "reasoning" else "msg_", {"type": kind, "content": [], **details}
+                REASONING_PREFIX if kind == "reasoning" else "msg_", {"type": kind, "content": [], **details}
             )
             yield self._item_event("output_item.added", item=item)
             yield self._part_event("content_part.added", part=self._part())
         self._text += text
         self._logprobs += logprobs
+        assert self._open is not None
+        self._store(self._open | {"content": self._text})  # a client that stops the stream refers to it too
         yield self._part_event(f"{self._part()['type']}.delta", delta=text, logprobs=logprobs)
 
     def _begin(self, id_prefix: str, item: Json) -> Json:
@@ -125,6 +142,7 @@ class Responses(Adapter):
                 item | {"status": "incomplete" if cut else "completed", "content": [part], **sealed}
             )
         elif item and item["type"] == "function_call":  # its last piece never came
+            self._store(item | {"arguments": self._text})
             yield self._done(item | {"status": "incomplete", "arguments": self._text})
         self._open = None
 
@@ -163,8 +181,13 @@ class Responses(Adapter):
         else:
             given = {"arguments": arguments, "execution": "client"}
             yield self._item_event("output_item.added", item=item | given)
+        self._store(item | given)
         yield self._done(item | given | {"status": "completed"})
         self._open = None
+
+    def _store(self, item: Json) -> None:
+        if self._stores:
+            self.context.stored_items.keep(self._salt, item, len(self._text))
 
     def _done(self, item: Json) -> str:
         event = self._item_event("output_item.done", item=item)
@@ -209,4 +232,4 @@ class Responses(Adapter):
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         else:
             response |= {"status": "completed", "completed_at": int(time.time())}
-        return response | extension(completion)
+        return response | self.extension(completion)

@@ -46,7 +46,7 @@ class _Offsets:
 class TextCompletions(OpenAIAdapter):
     id_prefix, objects = "cmpl-", ("text_completion", "text_completion")
     no_content: ClassVar[Json] = {"text": ""}
-    own_fields = ("echo", "prompt_logprobs")
+    own_fields = (*TextFields.model_fields, "best_of", "tools", "raw")
 
     def read(self, body: Json) -> list[Generation]:
         fields = self._fields = validate(TextFields, body)

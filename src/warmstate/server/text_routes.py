@@ -9,7 +9,6 @@ from warmstate.chat.messages import Json
 from warmstate.chat.plain_text import text_escaper
 from warmstate.chat.tokenizer import PLAIN_MARK
 from warmstate.engine.frontend import Frontend
-from warmstate.engine.generation import Generation
 from warmstate.errors import ContextLengthError, RequestError
 from warmstate.server.adapter import Context
 from warmstate.server.anthropic import Messages
@@ -17,6 +16,7 @@ from warmstate.server.completions import ChatCompletions
 from warmstate.server.fields import STRICT, validate
 
 MIN_TOKEN_LIMIT = 1 << 18  # people tokenise a text to learn how to cut it, so it need not fit the context
+TOKEN_FORM_FIELDS = ("with_pieces", "return_token_strs")  # /tokenize takes these beside those of a chat
 
 
 class TokenizeFields(BaseModel):
@@ -38,6 +38,7 @@ class DetokenizeFields(BaseModel):
     model_config = STRICT
 
     tokens: list[Any]
+    skip_special_tokens: bool | None = None  # SGLang's
 
 
 class TextRoutes:
@@ -50,15 +51,25 @@ class TextRoutes:
         self._limit = max(MIN_TOKEN_LIMIT, frontend.limits.max_model_len)
 
     def count_tokens(self, body: Json, context: Context) -> Json:
-        return {"input_tokens": self._frontend.count_tokens(Messages(body, context).generations[0])}
+        request = Messages(body, context)
+        count = self._frontend.count_tokens(request.generations[0])
+        return {"input_tokens": count} | _extension(request.notices)
 
     def apply_template(self, body: Json, context: Context) -> Json:
-        return {"prompt": self._frontend.text(*_read_chat(body, context)).replace(PLAIN_MARK, "")}
+        request, has_header = _read_chat(body, context)
+        text = self._frontend.text(request.generations[0], has_header)
+        return {"prompt": text.replace(PLAIN_MARK, "")} | _extension(request.notices)
 
     def tokenize(self, body: Json, context: Context) -> Json:
         fields = validate(TokenizeFields, body)
         try:
-            tokens = self._tokens(fields, body, context)
+            if fields.messages is None:
+                tokens, notices = self._tokens(fields), _unread(body, TokenizeFields, context)
+            else:
+                chat = {name: value for name, value in body.items() if name not in TOKEN_FORM_FIELDS}
+                request, has_header = _read_chat(chat, context)
+                tokens = self._frontend.tokens(request.generations[0], has_header, self._limit)
+                notices = request.notices
         except ContextLengthError as error:
             raise self._too_long() from error
         if len(tokens) > self._limit:
@@ -73,18 +84,20 @@ class TextRoutes:
             "count": len(tokens),
             "max_model_len": context.max_model_len,
             "token_strs": names,
-        }
+        } | _extension(notices)
 
     def detokenize(self, body: Json, context: Context) -> Json:
-        tokens = validate(DetokenizeFields, body).tokens
+        fields = validate(DetokenizeFields, body)
+        tokens = fields.tokens
         if len(tokens) > self._limit:
             raise self._too_long()
         self._frontend.check_tokens(tokens, "tokens")
-        return dict.fromkeys(("content", "prompt"), self._tokenizer.decode(tokens))
+        if fields.skip_special_tokens:
+            tokens = [token for token in tokens if token not in self._tokenizer.hidden]
+        text = dict.fromkeys(("content", "prompt"), self._tokenizer.decode(tokens))
+        return text | _extension(_unread(body, DetokenizeFields, context))
 
-    def _tokens(self, fields: TokenizeFields, body: Json, context: Context) -> list[int]:
-        if fields.messages is not None:
-            return self._frontend.tokens(*_read_chat(body, context), self._limit)
+    def _tokens(self, fields: TokenizeFields) -> list[int]:
         given = fields.prompt if fields.content is None else fields.content
         if given is None:
             raise RequestError("the request needs content, a prompt or messages", "content")
@@ -119,9 +132,17 @@ class TextRoutes:
         return ContextLengthError(f"the input is too long: this route takes at most {self._limit:,} tokens")
 
 
-def _read_chat(body: Json, context: Context) -> tuple[Generation, bool]:
+def _extension(notices: Json) -> Json:
+    return {"warmstate": notices} if notices else {}
+
+
+def _unread(body: Json, read: type[BaseModel], context: Context) -> Json:
+    return context.ignored_fields.report([name for name in body if name not in ("model", *read.model_fields)])
+
+
+def _read_chat(body: Json, context: Context) -> tuple[ChatCompletions, bool]:
     """Also whether the reply's header follows. Unlike a request for a reply, these may do without."""
     is_bare = body.get("add_generation_prompt") is False and not body.get("continue_final_message")
     if is_bare:
         body = body | {"add_generation_prompt": None}
-    return ChatCompletions(body, context).generations[0], not is_bare
+    return ChatCompletions(body, context), not is_bare
