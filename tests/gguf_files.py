@@ -34,7 +34,9 @@ def write(path, metadata, tensors):
     writer = gguf.GGUFWriter(path, metadata["general.architecture"])
     for key, value in metadata.items():
         if key != "general.architecture" and value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            is_wide = isinstance(value, list) and any(type(each) is int and each >> 31 > 0 for each in value)
+            items = gguf.GGUFValueType.UINT64 if is_wide else None
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), items)
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()

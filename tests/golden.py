@@ -32,6 +32,7 @@ FOLDERS = [
     *("qwen2", "qwen3", "qwen3_moe", "llama3"),
     *(
         "qwen4_exp",
+        "gemma3",
         "gemma4_moe",
         "gemma4_shared",
         "gpt_oss",

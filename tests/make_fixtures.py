@@ -28,6 +28,7 @@ from tests.models import (
     attention,
     delta,
     gemma,
+    gemma3,
     gemma_mixture,
     initialise,
     lfm2,
@@ -79,6 +80,8 @@ KEPT = {
         "qwen4_exp_text",
         qwen4(delta(HYBRID, 2, 4, 16), 16, 32, **mixture(4, 2, 32), **ngrams([1], 64, 2, rows=50)),
     ),
+    # The converter assumes this pattern and this scale, and keeps this many rows of the embedding.
+    "gemma3": ("gemma3_text", gemma3(PLAIN, "SSSSSAS", 24, query_pre_attn_scalar=16, vocab_size=308)),
     "gemma4_moe": (
         "gemma4_text",
         gemma(PLAIN | {"num_key_value_heads": 2}, "SA", 24, 32, **gemma_mixture(4, 2, 32, 1)),

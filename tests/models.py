@@ -105,6 +105,23 @@ def gemma(sizes, kinds, window, global_head_dim, **rest):
     }
 
 
+def gemma3(sizes, kinds, window, **rest):
+    """As in the larger published models, only the full layers have their RoPE stretched."""
+    ropes = {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+    }
+    return {
+        **sizes,
+        "num_hidden_layers": len(kinds),
+        "layer_types": ["full_attention" if kind == "A" else "sliding_attention" for kind in kinds],
+        "sliding_window": window,
+        "rope_parameters": ropes,
+        "final_logit_softcapping": 20.0,
+        **rest,
+    }
+
+
 def gemma_mixture(count, used, width, kv_heads):
     heads = {"attention_k_eq_v": True, "num_global_key_value_heads": kv_heads}
     experts = {"num_experts": count, "top_k_experts": used, "moe_intermediate_size": width}
@@ -174,6 +191,7 @@ MODELS = {
     "gemma": ("gemma4_text", gemma(TINY, "SSSA", 140, 64, **gemma_mixture(8, 3, 48, 1))),
     "gemma-small": ("gemma4_text", gemma(TINY | {"num_hidden_layers": 6}, "SSASSA", 40, 512, **SHARED_KEYS)),
     "gemma-unified": ("gemma4_unified_text", gemma(TINY, "SASA", 64, 32)),
+    "gemma3": ("gemma3_text", gemma3(TINY, "SSAS", 136, query_pre_attn_scalar=21)),
     "gpt-oss": ("gpt_oss", TINY | {"num_local_experts": 6, "sliding_window": 72, "swiglu_limit": 1.5}),
     "nemotron": ("nemotron_h", nemotron(TINY, "ME*EM-", 4, 32, 16, 2, **nemotron_mixture(8, 3, 48))),
     "nemotron-latent": (

@@ -15,7 +15,8 @@ from warmstate.worker.local import LocalWorker
 # Prompts here go past every window and every indexer's budget.
 HYBRIDS = [
     *("tiny", "moe", "next", "granite", "granite-dense", "qwen4", "qwen4-moe", "qwen4-exp"),
-    *("gemma", "gemma-small", "gemma-unified", "gpt-oss", "nemotron", "nemotron-latent", "lfm2", "lfm2-moe"),
+    *("gemma3", "gemma", "gemma-small", "gemma-unified"),
+    *("gpt-oss", "nemotron", "nemotron-latent", "lfm2", "lfm2-moe"),
 ]
 # One for each kind of memory.
 MEMORIES = ["tiny", "granite", "qwen4-exp", "gemma-small", "gpt-oss", "lfm2"]

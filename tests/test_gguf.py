@@ -176,7 +176,8 @@ def test_a_damaged_header_is_an_error_or_harmless(tmp_path):
         ({"qwen35.block_count": "2"}, "block_count has the wrong type"),
         ({"qwen35.ssm.state_size": 1.5}, "'linear_key_head_dim' should be a valid integer"),
         ({"qwen35.attention.head_count_kv": [1, 2]}, "differs between layers"),
-        ({"tokenizer.ggml.model": "llama"}, "tokenizer llama/gpt-2 is not supported"),
+        ({"tokenizer.ggml.model": "t5"}, "tokenizer t5/gpt-2 is not supported"),
+        ({"tokenizer.ggml.model": "llama"}, "has no tokenizer.ggml.scores"),
     ],
 )
 def test_metadata_that_cannot_be_used_is_named(tmp_path, changes, cause):

@@ -276,3 +276,53 @@ def test_ollamas_names(ollama):
     }.items():
         with pytest.raises(ModelError, match=cause):
             find_model(name)
+
+
+def test_ollamas_newer_store_and_its_lists_of_manifests(ollama, tmp_path):
+    def listed(runner, **layers):
+        ollama("h/n/m/t", **layers)
+        digest = hashlib.sha256(runner.encode()).hexdigest()
+        (tmp_path / "manifests/h/n/m/t").rename(tmp_path / f"blobs/sha256-{digest}")
+        return {"runner": runner, "digest": f"sha256:{digest}"}
+
+    mlx, older = listed("mlx", tensor=b"?"), listed("ggml", model=GGUF, params=b'{"top_k": 1}')
+    newer = listed("llamacpp", model=GGUF, params=b'{"top_k": 2, "repeat_penalty": 1.1}')
+    not_pulled = {"runner": "llamacpp", "digest": "sha256:0"}
+    folder = tmp_path / "manifests-v2/ollama.com/library/m"
+    folder.mkdir(parents=True)
+    for tag, entries in {
+        "latest": [mlx, older, newer],
+        "old": [not_pulled, mlx, older],
+        "mlx": [mlx],
+    }.items():
+        (folder / tag).write_text(json.dumps({"schemaVersion": 2, "manifests": entries}))
+    shutil.copy(tmp_path / "blobs" / older["digest"].replace(":", "-"), folder / "plain")
+    ollama("registry.ollama.ai/library/m/latest", model=b"what an older Ollama pulled")
+    for name in ("m", "library/m", "ollama.com/library/m", "registry.ollama.ai/library/m:latest"):
+        assert find_model(f"ollama:{name}").sampling == {"top_k": 2, "repetition_penalty": 1.1}
+    assert [find_model(f"ollama:m:{tag}").sampling for tag in ("old", "plain")] == [{"top_k": 1}] * 2
+    for name, cause in {"m:mlx": "no GGUF file", "x": "It has: m:latest, m:mlx, m:old, m:plain$"}.items():
+        with pytest.raises(ModelError, match=cause):
+            find_model(f"ollama:{name}")
+
+
+@pytest.mark.parametrize(
+    "drafter",
+    [
+        "eagle3-m",
+        "dflash-m",
+        "dspark-m",
+        "m-EAGLE3",
+        "m.DFlash",
+        "draft/m",
+        "m-draft",
+        "m-it-assistant",
+        "m-eagle",
+    ],
+)
+def test_a_quantisation_never_picks_a_drafter(drafter):
+    names = [f"{drafter}-Q8_0.gguf", f"{drafter}-BF16.gguf", "a-model-with-a-long-name-Q8_0.gguf"]
+    assert gguf_choices(names) == {"Q8_0": names[2:]}
+    with pytest.raises(ModelError, match="no BF16 GGUF file"):
+        choose_gguf_files(names, "r", "BF16")
+    assert choose_gguf_files(names, "r", names[0]) == names[:1]

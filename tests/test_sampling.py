@@ -4,6 +4,7 @@ import torch
 import transformers
 
 from warmstate.sampling import Sampling
+from warmstate.worker.device_sampler import DeviceSampler
 from warmstate.worker.penalties import History
 from warmstate.worker.sampler import SamplingError, SamplingRules, sample
 
@@ -87,3 +88,26 @@ def test_padding_rows_are_never_drawn_and_nan_is_an_error():
     assert sample(np.array([0, 1, 9], np.float32), SamplingRules(Sampling(temperature=0)), 0, 2).token == 1
     with pytest.raises(SamplingError):
         sample(np.array([0, np.nan], np.float32), SamplingRules(Sampling()), 0, 2)
+
+
+@pytest.mark.parametrize("last_n", [0, 5, 30, 100])
+def test_penalties_over_a_window_are_those_of_its_tokens_alone(last_n):
+    tokens = np.random.default_rng(0).integers(0, 20, 40).astype(np.int32)
+    penalties = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.25}
+    start = max(0, len(tokens) - last_n)
+    whole, window = History(prompt_length=25), History(prompt_length=max(0, 25 - start))
+    whole.extend(tokens[:33])
+    whole.extend(tokens[33:])
+    window.extend(tokens[start:])
+    scores, expected = LOGITS.copy(), LOGITS.copy()
+    whole.penalise(scores, Sampling(**penalties, repeat_last_n=last_n))
+    window.penalise(expected, Sampling(**penalties))
+    assert np.array_equal(scores, expected)
+    changes = whole.changes(Sampling(**penalties, repeat_last_n=last_n))
+    assert all(map(np.array_equal, changes, window.changes(Sampling(**penalties))))
+
+
+def test_a_device_is_told_to_suppress_tokens_whatever_their_bias():
+    sampling = Sampling(logit_bias={3: 100.0, 4: 1.0}, suppress_tokens=[3, 7, 5000])
+    draw = DeviceSampler(None, 3000)._describe(SamplingRules(sampling), 0)
+    assert draw.changed_tokens.tolist() == [3, 4, 7] and draw.changes[:, 1].tolist() == [-np.inf, 1, -np.inf]

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -55,6 +56,10 @@ def random_model(name, device):
 def add_tokenizer(folder):
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "README.md"):
         shutil.copy(TOKENIZER / name, folder)
+
+
+# A model with overlapping tensors loads only under this patch.
+allow_overlap = patch("warmstate.models.files.safetensors.check_apart", lambda extents: None)
 
 
 def write_overlapping(name, folder, noise=True):

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from benchmarks.gpu.shapes import random_model, write_overlapping
+from benchmarks.gpu.shapes import allow_overlap, random_model, write_overlapping
 from warmstate import Engine
 from warmstate.kernels.torch.triton.backend import TritonBackend
 
@@ -43,6 +43,7 @@ def prompt_of(length, seed):
     return np.random.default_rng(seed).integers(2, 300, length).tolist()
 
 
+@allow_overlap
 def our_speeds(shape, quantize, device, length, reply):
     """Tokens a second in prefill and in decode, bytes of weights that a token reads, and its operations."""
     with tempfile.TemporaryDirectory() as folder:

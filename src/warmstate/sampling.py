@@ -1,7 +1,7 @@
 """How tokens are chosen."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from warmstate.errors import RequestError
@@ -18,8 +18,10 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    repeat_last_n: int = -1  # The penalties count only so many of the last tokens. -1 means all.
     seed: int = 0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    suppress_tokens: Sequence[int] = ()  # These are never drawn, whatever their bias.
     logprobs: int | None = None  # how many alternatives to report beside the chosen token
 
     def __post_init__(self) -> None:
@@ -30,11 +32,14 @@ class Sampling:
         check_number("presence_penalty", self.presence_penalty, -2, 2)
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        check_number("repeat_last_n", self.repeat_last_n, -1, math.inf, whole=True)
         check_number("seed", self.seed, -(2**63), 2**64 - 1, whole=True)
         if self.logprobs is not None:
             check_number("logprobs", self.logprobs, 0, MAX_LOGPROBS, whole=True)
         for bias in self.logit_bias.values():
             check_number("logit_bias", bias, -100, 100)
+        for token in self.suppress_tokens:
+            check_number("suppress_tokens", token, 0, 2**31, whole=True)
 
     @property
     def has_penalties(self) -> bool:

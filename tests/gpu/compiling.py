@@ -21,7 +21,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from benchmarks.gpu.shapes import write_overlapping
+from benchmarks.gpu.shapes import allow_overlap, write_overlapping
 from warmstate.kernels.batch import Batch
 from warmstate.kernels.matrix import Matrix, row_bytes
 from warmstate.kernels.torch.triton import matmul
@@ -52,6 +52,7 @@ def batch_of(lengths, start, drafts=()):
     return Batch(chunks, [np.arange(8192, dtype=np.int32)] * len(chunks), 1)
 
 
+@allow_overlap
 def run_model(shape, options, later):
     with tempfile.TemporaryDirectory() as folder:
         write_overlapping(shape, Path(folder), noise=False)

@@ -23,6 +23,8 @@ CHOICES = {
     "frequency_penalty": [0, -0.5],
     "repetition_penalty": [1, 1.3],
     "logit_bias": [{}, {5: 9.0, 8995: 100.0, 4100: -100.0}],
+    "repeat_last_n": [-1, 10],
+    "suppress_tokens": [(), (5, 4101, 8995)],
     "logprobs": [None, 3],
 }
 

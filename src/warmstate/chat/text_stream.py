@@ -14,7 +14,6 @@ class TextStream:
         self._tokenizer = tokenizer
         self._hidden = tokenizer.hidden if hidden is None else hidden
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._is_first = True
 
     @property
     def in_character(self) -> bool:
@@ -23,8 +22,7 @@ class TextStream:
     def push(self, token: int | None, final: bool = False) -> str:
         data = b""
         if token is not None and token not in self._hidden:
-            data = self._tokenizer.token_bytes(token, self._is_first)
-            self._is_first = False
+            data = self._tokenizer.token_bytes(token)
         return self._decoder.decode(data, final)
 
 

@@ -1,5 +1,6 @@
 """The model's tokenizer."""
 
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,10 @@ from warmstate.models.gguf_tokenizer import GgufTokenizer
 REPLACEMENT = "\ufffd"
 # For plain_text.py, of characters that Unicode keeps for internal use.
 PLAIN_MARK = "\ufdd2\ufdef\ufdd3\ufdee"
+# Gemma writes nonsense without this token at the start, though some of its tokenizers do not add it.
+GEMMA_BOS = "<bos>"
+# Gemma has tokens for HTML tags, and thousands of spare ones. Neither kind controls a conversation.
+GEMMA_TEXT = re.compile(r"<unused\d+>|<(?!/?think>)/?[a-z]+[1-6]?>")
 # Tokenising cannot be stopped, and takes about 100 bytes of memory a byte of text, and 300 a token.
 MAX_BYTES_PER_TOKEN = 12  # of the context
 MIN_TEXT_BYTES = 2 << 20  # that any context takes
@@ -39,7 +44,7 @@ def _from_gguf(source: GgufTokenizer) -> tuple[Any, Any]:
     names = {name: backend.id_to_token(number) for name, number in ids.items() if number is not None}
     # It only renders templates, so it is spared the vocabulary, which it would take a second to copy.
     hf = PreTrainedTokenizerFast(tokenizer_object=Backend(BPE()), **names)
-    hf.chat_template = source.chat_template or None
+    hf.chat_template = source.chat_template
     return hf, backend
 
 
@@ -58,6 +63,10 @@ def _pieces(text: str) -> Iterator[str]:
         start = end
 
 
+def _is_gemmas_text(token: Any) -> bool:
+    return bool(GEMMA_TEXT.fullmatch(token.content)) and (not token.special or "unused" in token.content)
+
+
 class Tokenizer:
     def __init__(self, path: Path, gguf: GgufTokenizer | None = None) -> None:
         try:
@@ -70,6 +79,8 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.size: int = max([self.backend.get_vocab_size() - 1, *added]) + 1
+        self._is_gemma = self.hf.bos_token == GEMMA_BOS
+        self._missing_bos = "" if GEMMA_BOS in self.backend.encode("").tokens else GEMMA_BOS
         markers = (THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE)
         self.hidden = frozenset(
             i for i, token in added.items() if token.special and token.content not in markers
@@ -78,7 +89,9 @@ class Tokenizer:
         self.tags: dict[int, str] = {
             i: token.content
             for i, token in added.items()
-            if len(token.content) > 1 and (token.special or token.content[0] + token.content[-1] == "<>")
+            if len(token.content) > 1
+            and (token.special or token.content[0] + token.content[-1] == "<>")
+            and not (self._is_gemma and _is_gemmas_text(token))
         }
         printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
         others = [byte for byte in range(256) if byte not in printable]
@@ -88,6 +101,8 @@ class Tokenizer:
         """A `tokenizers.Encoding`. A text far over the limit is refused without tokenising all of it."""
         if limit:
             self._check_length(text, limit)
+        if special_tokens and self._is_gemma:
+            text = self._missing_bos + text.removeprefix(GEMMA_BOS)
         try:
             backend = self._mark_dropper if PLAIN_MARK in text else self.backend
             return backend.encode_batch([text], add_special_tokens=special_tokens)[0]  # frees the GIL
@@ -126,7 +141,7 @@ class Tokenizer:
         token: int | None = self.backend.token_to_id(text)
         return token
 
-    def token_bytes(self, token: int, is_first: bool = True) -> bytes:
+    def token_bytes(self, token: int, is_first: bool = False) -> bytes:
         """SentencePiece drops the space that a text's first token begins with."""
         context, before = ([], "") if is_first else self._context
         text, piece = self.decode([*context, token])[len(before) :], self.backend.id_to_token(token) or ""

@@ -20,7 +20,7 @@ def find_model(name: str | Path, options: EngineOptions | None = None) -> Model:
 class Assets:
     def __init__(self, model: Model) -> None:
         tokenizer = self.tokenizer = Tokenizer(model.path, model.gguf_tokenizer)
-        self.sampling_defaults = model.sampling
+        self.sampling_defaults = {**model.sampling, "suppress_tokens": model.suppressed_tokens}
         # A chat turn ends with the tokenizer's EOS, which the config often does not list.
         ends = [tokenizer.single_token(tokenizer.hf.eos_token or ""), *model.end_tokens]
         if model.gguf_tokenizer:

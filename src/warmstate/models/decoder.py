@@ -5,6 +5,7 @@ from warmstate.kernels.ops import Ops, Tensor
 from warmstate.models.blocks.block import Loader
 from warmstate.models.files.tensors import Tensors
 from warmstate.models.model import Model
+from warmstate.models.unapplied import check_tensors
 
 
 class Decoder:
@@ -28,6 +29,7 @@ class Decoder:
             self.head = ops.matrix(embedding, "head")
         else:
             self.head = loader.linear("lm_head", vocabulary, hidden, "head")
+        check_tensors(tensors.unread())
 
     def forward(self) -> Tensor:
         """[output rows, vocabulary]"""

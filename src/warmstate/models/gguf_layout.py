@@ -13,6 +13,7 @@ from warmstate.errors import ModelError
 from warmstate.kernels.matrix import FLOAT_TYPES, QUANTISED_TYPES
 from warmstate.models.files.gguf import Metadata
 from warmstate.models.files.tensors import Place, Tensors
+from warmstate.models.unapplied import Neutral, check_architecture_keys
 
 
 def mlp_names(name: str, suffix: str = "") -> dict[str, str]:
@@ -62,8 +63,7 @@ DRAFT_HEAD_NAMES = {
     "nextn.hnorm": "pre_fc_norm_hidden",
     "nextn.shared_head_norm": "norm",
 }
-# Ollama's files also hold the vision tower, its projector and the draft head.
-OTHER_MODELS = ("v.", "mm.", "mtp.")
+SIGMOID_ROUTING = {"expert_gating_func": (0, 2)}
 ROPE_DIVISORS = "rope_freqs.weight"
 
 # derive(the file's settings, its tensors, the number of layers) gives more settings.
@@ -80,14 +80,16 @@ class GgufLayout:
     derive: Derive = lambda settings, tensors, layers: {}
     word_split: str | None = None  # for a file that names none
     per_layer: Collection[str] = ()  # settings that may differ between layers, which `derive` reads
+    neutral: Neutral = field(default_factory=dict)  # values of unread keys that ask for what the family does
 
     def translate(
         self, metadata: Metadata, places: Mapping[str, Place]
     ) -> tuple[dict[str, Any], dict[str, Place]]:
         architecture = metadata["general.architecture"]
-        settings = Metadata({key.removeprefix(f"{architecture}."): value for key, value in metadata.items()})
-        layers = settings.typed("block_count", int) - settings.typed("nextn_predict_layers", int, 0)
-        named = self._rename(places, layers)
+        settings = metadata.under(f"{architecture}.")
+        blocks = settings.typed("block_count", int)
+        layers = blocks - settings.typed("nextn_predict_layers", int, 0)
+        named = self._rename(places, layers, blocks)
         if not any(name.startswith("layers.0.") for name in named):
             raise ModelError("this GGUF file has no layers of a model: it is a draft head, or a vocabulary")
         if "token_embd.weight" not in places:
@@ -98,16 +100,21 @@ class GgufLayout:
         ends = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
         config["eos_token_id"] = [token for token in ends if token is not None]
         config |= _layer_settings(settings, layers, self.per_layer) | _rope_settings(settings, places)
-        return config | self.derive(settings, places, layers), named
+        config |= self.derive(settings, places, layers)
+        check_architecture_keys(settings, architecture, _head_dim(settings), self.neutral)
+        return config, named
 
-    def _rename(self, places: Mapping[str, Place], layers: int) -> dict[str, Place]:
-        known, named = NAMES | dict(self.names), {}
+    def _rename(self, places: Mapping[str, Place], layers: int, blocks: int) -> dict[str, Place]:
+        known = NAMES | dict(self.names)
+        named: dict[str, Place] = {}
         for name, place in places.items():
             prefix, short, names = "", name, known
-            if name.startswith(OTHER_MODELS) or name == ROPE_DIVISORS:
+            if name == ROPE_DIVISORS:
                 continue
             block, _, rest = name.removeprefix("blk.").partition(".")
             if block.isdecimal():
+                if int(block) >= blocks:
+                    raise ModelError(f"the tensor {name} lies beyond the file's block_count of {blocks}")
                 if int(block) >= layers:
                     # Only the first layer of a draft head is used, and no answer depends on it.
                     if int(block) == layers and (head_name := _draft_head_name(rest, known)):
@@ -124,11 +131,13 @@ class GgufLayout:
                 )
             stem, _, suffix = short.rpartition(".")
             if short in names:
-                named[prefix + names[short]] = place
+                ours = prefix + names[short]
             elif stem in names and (suffix == "weight" or (suffix == "bias" and _may_have_bias(names[stem]))):
-                named[f"{prefix}{names[stem]}.{suffix}"] = place
+                ours = f"{prefix}{names[stem]}.{suffix}"
             else:  # ignoring it would change the answer
                 raise ModelError(f"the tensor {name} belongs to no supported model")
+            if named.setdefault(ours, place) is not place:
+                raise ModelError(f"no supported model has both the tensors {named[ours].name} and {name}")
         return named
 
 
@@ -155,7 +164,7 @@ def _layer_settings(settings: Metadata, layers: int, varying: Collection[str]) -
     config: dict[str, Any] = {}
     for key in ("attention.head_count", "attention.head_count_kv", "feed_forward_length"):
         if isinstance(settings.get(key), list) and key not in varying:
-            config[SETTINGS[key]] = _common_size(settings, key)
+            config[SETTINGS[key]] = common_size(settings, key)
     recurrent = settings.typed("attention.recurrent_layers", list, [])
     if not recurrent and isinstance(heads := settings.get("attention.head_count_kv"), list) and 0 in heads:
         recurrent = [count == 0 for count in heads]
@@ -166,7 +175,7 @@ def _layer_settings(settings: Metadata, layers: int, varying: Collection[str]) -
     return config
 
 
-def _common_size(settings: Metadata, key: str) -> int:
+def common_size(settings: Metadata, key: str) -> int:
     if not isinstance(settings[key], list):
         return settings.typed(key, int)
     sizes = set(settings[key]) - {0}
@@ -175,19 +184,28 @@ def _common_size(settings: Metadata, key: str) -> int:
     return int(max(sizes, default=0))
 
 
+def _head_dim(settings: Metadata) -> int:
+    heads = max(1, common_size(settings, "attention.head_count"))
+    return settings.typed("attention.key_length", int, 0) or settings.typed("embedding_length", int) // heads
+
+
 def _rope_settings(settings: Metadata, places: Mapping[str, Place]) -> dict[str, Any]:
-    heads = max(1, _common_size(settings, "attention.head_count"))
-    head_dim = (
-        settings.typed("attention.key_length", int, 0) or settings.typed("embedding_length", int) // heads
-    )
+    head_dim = _head_dim(settings)
     # Half a dimension more, so that rounding down gives the count back.
     rotated = settings.typed("rope.dimension_count", int, head_dim) + 0.5
     config: dict[str, Any] = {"partial_rotary_factor": rotated / max(1, head_dim)}
-    if (kind := settings.get("rope.scaling.type", "none")) != "none":
+    # As in llama.cpp, a factor with no type is linear, and it may go by an older name.
+    factor = settings.get("rope.scaling.factor", settings.get("rope.scale_linear"))
+    kind = settings.get("rope.scaling.type", "none" if factor in (None, 0, 1) else "linear")
+    if kind != "none":
         config["rope_type"] = kind
+        if factor:
+            config["factor"] = factor
     if kind == "yarn":
         config |= _pick(settings, YARN_SETTINGS)
     if place := places.get(ROPE_DIVISORS):
+        if kind != "none" and factor not in (None, 0, 1):
+            raise ModelError(f"the GGUF file's rope.scaling.factor is not supported beside {ROPE_DIVISORS}")
         with closing(Tensors({ROPE_DIVISORS: place})) as tensors:
             divisors = tensors.vector(ROPE_DIVISORS, place.shape[-1])
         config |= {"rope_type": "divisors", "divisors": divisors.tolist()}

@@ -1,4 +1,4 @@
-"""Rebuilds a BPE tokenizer from a GGUF file's metadata."""
+"""Rebuilds a BPE or SentencePiece tokenizer from a GGUF file's metadata."""
 
 import re
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from warmstate.errors import ModelError
 from warmstate.models.files.gguf import Metadata, Strings
+from warmstate.models.sentencepiece import merges_of
+from warmstate.models.unapplied import refuse_unapplied
 
 PREFIX = "tokenizer.ggml."
 PADDING = re.compile(r"\[PAD\d+\]")
@@ -23,8 +25,8 @@ END_TEXTS = (
     *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<|file_sep|>"),
     *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
 )
-# Beside the second token, the first ends no reply: it parts gpt-oss's messages, and is HTML to Gemma 4.
-FALSE_ENDS = {"<|end|>": "<|return|>", "</s>": "<|tool_response>"}
+# Beside the second token, the first ends no reply: it parts gpt-oss's messages, and is HTML to Gemma.
+FALSE_ENDS = (("<|end|>", "<|return|>"), ("</s>", "<|tool_response>"), ("</s>", "<start_of_turn>"))
 SPACE = "\u2581"  # as SentencePiece writes one
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 
@@ -60,6 +62,7 @@ class WordSplit:
     like_sentencepiece: bool = False  # no words: characters are merged, and unknown ones fall back to bytes
 
 
+SENTENCEPIECE = WordSplit(adds_bos=True, like_sentencepiece=True)
 # A file names its word split rather than holding it.
 WORD_SPLITS = {
     "gpt-2": WordSplit(),
@@ -77,8 +80,10 @@ WORD_SPLITS = {
     **dict.fromkeys(
         ("tekken", "pixtral"), WordSplit(_cased_pattern("", r"\p{N}"), whole_words=True, adds_bos=True)
     ),
-    "gemma4": WordSplit(like_sentencepiece=True),
+    "gemma4": SENTENCEPIECE,
 }
+SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # unless the file says otherwise
+NORMALISERS = ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents")
 
 
 class GgufTokenizer:
@@ -86,60 +91,107 @@ class GgufTokenizer:
 
     def __init__(self, metadata: Metadata, usual_split: str | None = None) -> None:
         self._metadata = metadata
-        kind, split = metadata[f"{PREFIX}model"], metadata.typed(f"{PREFIX}pre", str, "gpt-2")
+        kind = self._kind = metadata[f"{PREFIX}model"]
+        split = metadata.typed(f"{PREFIX}pre", str, usual_split or "gpt-2")
         if split == "default":  # Ollama's converter did not recognise it
             split = usual_split or split
         if kind == "gemma4":
             split = kind
-        if kind not in ("gpt2", "gemma4") or split not in WORD_SPLITS:
-            known = ", ".join(WORD_SPLITS)
-            raise ModelError(f"the GGUF tokenizer {kind}/{split} is not supported; BPE with {known} is")
-        self._split = WORD_SPLITS[split]
+        self._is_scored = kind == "llama"
+        if not self._is_scored and (kind not in ("gpt2", "gemma4") or split not in WORD_SPLITS):
+            raise ModelError(
+                f"the GGUF tokenizer {kind}/{split} is not supported; "
+                f"SentencePiece is, and BPE with {', '.join(WORD_SPLITS)}"
+            )
+        self._split = SENTENCEPIECE if self._is_scored else WORD_SPLITS[split]
         self._tokens = metadata.typed(f"{PREFIX}tokens", Strings)
-        self._merges = metadata.typed(f"{PREFIX}merges", Strings)
         self._kinds = metadata.typed(f"{PREFIX}token_type", list)
-        self.chat_template = metadata.typed("tokenizer.chat_template", str, "")
+        neutral: dict[str, tuple[object, ...]] = dict.fromkeys(NORMALISERS, (False,))
+        neutral["precompiled_charsmap"] = ([],)
+        if self._is_scored:
+            self._scores = metadata.typed(f"{PREFIX}scores", list)
+            neutral["metaspace.prepend_scheme"] = ("always", "first", "never")
+        else:
+            self._merges = metadata.typed(f"{PREFIX}merges", Strings)
+            neutral |= {"add_space_prefix": (False,), "metaspace.prepend_scheme": ("never",)}
+        refuse_unapplied(metadata, {PREFIX + key: values for key, values in neutral.items()}, "the GGUF file")
+
+    @property
+    def chat_template(self) -> str | dict[str, str] | None:
+        """Returns the template, or all of them by name if there are several, as transformers holds them."""
+        default = self._metadata.get("tokenizer.chat_template") or None
+        others = self._metadata.under("tokenizer.chat_template.")
+        if not all(isinstance(each, str) for each in (default or "", *others.values())):
+            raise ModelError("the GGUF file's tokenizer.chat_template has the wrong type")
+        return {**others, "default": default} if default and others else default
 
     def token_id(self, name: str) -> int | None:
-        number = self._metadata.typed(f"{PREFIX}{name}_token_id", int, -1)
+        usual = SENTENCEPIECE_IDS.get(name, -1) if self._is_scored else -1
+        number = self._metadata.typed(f"{PREFIX}{name}_token_id", int, usual)
         return number if number >= 0 else None
 
     def end_tokens(self, built: Tokenizer) -> list[int]:
         named = [*map(self.token_id, END_KEYS), *self._metadata.typed(f"{PREFIX}eos_token_ids", list, [])]
         false_ends = [
-            built.token_to_id(text)
-            for text, sign in FALSE_ENDS.items()
-            if built.token_to_id(sign) is not None
+            built.token_to_id(text) for text, sign in FALSE_ENDS if built.token_to_id(sign) is not None
         ]
         ends = (*named, *map(built.token_to_id, END_TEXTS))
         return [token for token in ends if token is not None and token not in false_ends]
 
     def build(self) -> Tokenizer:
-        tokens, kinds, split = list(self._tokens), self._kinds, self._split
+        kinds, split = self._kinds, self._split
+        tokens = list(self._tokens)[: len(kinds)]
         # Converters pad the vocabulary up to the embedding's rows.
         while tokens and (kinds[len(tokens) - 1] == TokenType.UNUSED or PADDING.fullmatch(tokens[-1])):
             tokens.pop()
         vocabulary = {token: number for number, token in enumerate(tokens)}
-        merges = [merge.partition(" ")[::2] for merge in self._merges]
+        if self._is_scored:
+            merges = merges_of(tokens, self._scores, kinds)
+        else:
+            merges = [merge.partition(" ")[::2] for merge in self._merges]
         if split.like_sentencepiece:
-            tokenizer = _over_characters(vocabulary, merges)
+            tokenizer = _over_characters(
+                vocabulary, merges, self._text("unknown", tokens), self._space_prefix
+            )
         else:
             tokenizer = _over_bytes(vocabulary, merges, split)
+        if split.composes or self._metadata.get(f"{PREFIX}normalizer.nfc"):
+            others = tokenizer.normalizer
+            tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), *([others] if others else [])])
 
-        bos, eos, added = self.token_id("bos"), self.token_id("eos"), []
+        named, added = (self.token_id("bos"), self.token_id("eos")), []
         for number, (token, kind) in enumerate(zip(tokens, kinds, strict=False)):
-            special = kind == TokenType.CONTROL or number in (bos, eos)
+            special = kind == TokenType.CONTROL or number in named
+            special |= self._is_scored and kind == TokenType.UNKNOWN
             # The converter marks Gemma's control tokens for calls this way, for llama.cpp to print them.
-            special |= split.like_sentencepiece and kind == TokenType.USER_DEFINED and "|" in token
+            special |= self._kind == "gemma4" and kind == TokenType.USER_DEFINED and "|" in token
             if special or kind == TokenType.USER_DEFINED:
                 added.append(AddedToken(token, normalized=False, special=special))
         tokenizer.add_tokens(added)
-        # Early files of Gemma 4 say that it needs none, and it writes nonsense without.
-        adds_bos = self._metadata.get(f"{PREFIX}add_bos_token", split.adds_bos) or split.like_sentencepiece
-        if adds_bos and bos is not None and bos < len(tokens):
-            first = {"id": "bos", "ids": [bos], "tokens": [tokens[bos]]}
-            tokenizer.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[first])
+
+        # A raw prompt gets these tokens around it.
+        wanted = {"bos": split.adds_bos, "eos": False}
+        ends = [
+            {"id": name, "ids": [vocabulary[text]], "tokens": [text]}
+            for name, usually in wanted.items()
+            if self._metadata.get(f"{PREFIX}add_{name}_token", usually) and (text := self._text(name, tokens))
+        ]
+        parts = [
+            part for part in ("bos", "$A", "eos") if part == "$A" or any(part == end["id"] for end in ends)
+        ]
+        tokenizer.post_processor = processors.TemplateProcessing(parts, special_tokens=ends)
         return tokenizer
+
+    def _text(self, name: str, tokens: list[str]) -> str | None:
+        number = self.token_id(name)
+        return tokens[number] if number is not None and number < len(tokens) else None
+
+    @property
+    def _space_prefix(self) -> str:
+        """Says where a space is put: before each stretch between control tokens, the first, or none."""
+        if not self._metadata.get(f"{PREFIX}add_space_prefix", self._is_scored):
+            return "never"
+        return self._metadata.typed(f"{PREFIX}metaspace.prepend_scheme", str, "always")
 
 
 def _over_bytes(vocabulary: dict[str, int], merges: list[tuple[str, str]], split: WordSplit) -> Tokenizer:
@@ -153,15 +205,20 @@ def _over_bytes(vocabulary: dict[str, int], merges: list[tuple[str, str]], split
         steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tokenizer.decoder = decoders.ByteLevel()
-    if split.composes:
-        tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 
 
-def _over_characters(vocabulary: dict[str, int], merges: list[tuple[str, str]]) -> Tokenizer:
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+def _over_characters(
+    vocabulary: dict[str, int], merges: list[tuple[str, str]], unknown: str | None, space_prefix: str
+) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
     tokenizer.normalizer = normalizers.Replace(" ", SPACE)
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    )
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if space_prefix == "always":
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE), tokenizer.normalizer])
+    elif space_prefix == "first":
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    if space_prefix != "never":
+        steps.append(decoders.Strip(" ", left=1))
+    tokenizer.decoder = decoders.Sequence(steps)
     return tokenizer

@@ -7,7 +7,6 @@ from typing import Any
 
 from warmstate.errors import ModelError
 from warmstate.kernels.memory import MemoryShape
-from warmstate.models.config import Settings
 from warmstate.models.families import family_of, family_of_gguf
 from warmstate.models.families.family import Config, Family
 from warmstate.models.files.gguf import Metadata, read_gguf
@@ -16,25 +15,18 @@ from warmstate.models.files.locate import Location
 from warmstate.models.files.model_card import read_tags
 from warmstate.models.files.safetensors import read_places
 from warmstate.models.files.tensors import Place
+from warmstate.models.generation_config import (
+    end_tokens,
+    gguf_sampling_defaults,
+    sampling_defaults,
+    suppressed_tokens,
+)
 from warmstate.models.gguf_tokenizer import GgufTokenizer
+from warmstate.models.ollama_layout import from_ollama
 from warmstate.models.rope import Rope
+from warmstate.models.unapplied import check_config, check_weight_transforms
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
-GGUF_SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-
-
-class _Generation(Settings):
-    do_sample: bool = True
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    repetition_penalty: float | None = None
-
-
-class _Ending(Settings):
-    eos_token_id: int | list[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +40,7 @@ class Model:
     sampling: Mapping[str, Any]
     sampling_source: str
     end_tokens: list[int]
+    suppressed_tokens: list[int]  # are never drawn
     gguf_tokenizer: GgufTokenizer | None = None
     projector: Path | None = None
 
@@ -95,20 +88,26 @@ def _from_folder(location: Location) -> Model:
     settings, path = read_settings(folder / "config.json"), folder / "generation_config.json"
     family = family_of(settings)
     config, rope = _parse(family, settings)
+    check_config(settings, set(family.config.model_fields), rope.context_length)
     places = read_places(folder)
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
         raise ModelError(f"{folder} has no tokenizer files")
-    ends = _end_tokens(settings, "the model's config")
+    ends, suppressed = (
+        end_tokens(settings, "the model's config"),
+        suppressed_tokens(settings, "the model's config"),
+    )
     sampling, source = family.sampling, "its family's advice"
     if path.exists():
         generation = read_json(path)
-        sampling, source = _sampling(generation, path.name), path.name
-        ends += _end_tokens(generation, path.name)
-    return Model(location.name, folder, settings, config, rope, places, sampling, source, ends)
+        sampling, source = sampling_defaults(generation, path.name), path.name
+        ends += end_tokens(generation, path.name)
+        suppressed = suppressed_tokens(generation, path.name)
+    return Model(location.name, folder, settings, config, rope, places, sampling, source, ends, suppressed)
 
 
 def _from_gguf(location: Location) -> Model:
-    metadata, stored = read_gguf(location.path)
+    metadata, stored = from_ollama(*read_gguf(location.path))
+    check_weight_transforms(metadata)
     family = family_of_gguf(metadata.typed("general.architecture", str))
     assert family.gguf is not None
     settings, places = family.gguf.translate(metadata, stored)
@@ -125,6 +124,7 @@ def _from_gguf(location: Location) -> Model:
         sampling,
         source,
         [],
+        suppressed_tokens(metadata.under("tokenizer.ggml."), "the GGUF file's tokenizer.ggml"),
         tokenizer,
         location.projector,
     )
@@ -142,20 +142,10 @@ def _parse(family: Family, settings: Mapping[str, Any]) -> tuple[Config, Rope]:
     return config, Rope.parse({**settings, **config.rope_settings})
 
 
-def _end_tokens(values: Mapping[str, Any], where: str) -> list[int]:
-    given = _Ending.parse(values, where).eos_token_id
-    return [given] if isinstance(given, int) else given or []
-
-
-def _sampling(values: Mapping[str, Any], where: str) -> dict[str, Any]:
-    given = _Generation.parse(values, where)
-    defaults = given.model_dump(exclude={"do_sample"}, exclude_none=True)
-    return defaults if given.do_sample else defaults | {"temperature": 0.0}
-
-
 def _gguf_sampling(metadata: Metadata, location: Location, family: Family) -> tuple[Mapping[str, Any], str]:
-    stored = {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in GGUF_SAMPLING.items()}
-    own = _sampling(stored, "the GGUF file's general.sampling")
-    if beside := _sampling(location.sampling, "Ollama's parameters"):
+    own = gguf_sampling_defaults(metadata)
+    if beside := sampling_defaults(location.sampling, "Ollama's parameters"):
         return own | beside, "Ollama's parameters"
-    return (own, "the GGUF file") if own else (family.sampling, "its family's advice")
+    if own.keys() & {"temperature", "top_k", "top_p", "min_p"}:
+        return own, "the GGUF file"
+    return {**family.sampling, **own}, "its family's advice" + " and the GGUF file" * bool(own)

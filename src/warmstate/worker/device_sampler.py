@@ -9,7 +9,14 @@ from warmstate.kernels.draws import NO_DRAW, Draw, Drawing
 from warmstate.kernels.ops import Tensor
 from warmstate.plan import ChunkResult, Sample
 from warmstate.sampling import Sampling
-from warmstate.worker.sampler import NOTHING_TO_DRAW, SamplingRules, is_greedy, uniform_at, with_logprobs
+from warmstate.worker.sampler import (
+    NOTHING_TO_DRAW,
+    SamplingRules,
+    is_greedy,
+    suppressed,
+    uniform_at,
+    with_logprobs,
+)
 
 
 class Wanted(NamedTuple):
@@ -50,10 +57,12 @@ class DeviceSampler:
         penalised, penalties = biased[:0], np.empty((0, 2), np.float32)
         if rules.history:
             penalised, penalties = rules.history.changes(sampling)
-        tokens = np.union1d(penalised, biased)
+        forbidden = suppressed(sampling, self._known_tokens)
+        tokens = np.unique(np.concatenate([penalised, biased, forbidden]))
         changes = np.tile(np.array([1, 0], np.float32), (len(tokens), 1))
         changes[tokens.searchsorted(penalised)] = penalties
         changes[tokens.searchsorted(biased), 1] += list(sampling.logit_bias.values())
+        changes[tokens.searchsorted(forbidden), 1] = -np.inf
         return Draw(
             temperature=0.0 if is_greedy(sampling) else sampling.temperature,
             top_k=sampling.top_k if 0 < sampling.top_k < self._known_tokens else 0,

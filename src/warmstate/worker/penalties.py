@@ -1,5 +1,7 @@
 """Penalties for repetition, from counts that are kept up to date as tokens come."""
 
+from array import array
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,28 +27,40 @@ class TokenCounts:
 
 class History:
     def __init__(self, prompt_length: int) -> None:
-        self._prompt_tokens_left = prompt_length
+        self._prompt_length = prompt_length
+        self._tokens = array("i")
         self._seen = TokenCounts()
         self._generated = TokenCounts()
 
     def extend(self, tokens: NDArray[np.int32]) -> None:
         self._seen.add(tokens)
-        self._generated.add(tokens[self._prompt_tokens_left :])
-        self._prompt_tokens_left = max(0, self._prompt_tokens_left - len(tokens))
+        self._generated.add(tokens[max(0, self._prompt_length - len(self._tokens)) :])
+        self._tokens.extend(tokens.tolist())
+
+    def _within(self, last_n: int) -> "History":
+        """Returns the history of only so many of the last tokens, or of all for -1."""
+        if not 0 <= last_n < len(self._tokens):
+            return self
+        start = len(self._tokens) - last_n
+        recent = History(self._prompt_length - start)
+        recent.extend(np.array(self._tokens[start:], np.int32))
+        return recent
 
     def penalise(self, scores: NDArray[np.float32], sampling: Sampling) -> None:
         """The repetition penalty counts the prompt too; the other two, only the reply."""
+        counted = self._within(sampling.repeat_last_n)
         if sampling.repetition_penalty != 1:
             penalty = np.float32(sampling.repetition_penalty)
-            seen = scores[self._seen.ids]
-            scores[self._seen.ids] = np.where(seen > 0, seen / penalty, seen * penalty)
-        generated = self._generated
+            seen = scores[counted._seen.ids]
+            scores[counted._seen.ids] = np.where(seen > 0, seen / penalty, seen * penalty)
+        generated = counted._generated
         scores[generated.ids] -= sampling.presence_penalty + sampling.frequency_penalty * generated.counts
 
     def changes(self, sampling: Sampling) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
         """`penalise` as data: sorted tokens, and for each its repetition penalty and what is added."""
-        generated = self._generated
-        tokens = generated.ids if sampling.repetition_penalty == 1 else self._seen.ids
+        counted = self._within(sampling.repeat_last_n)
+        generated = counted._generated
+        tokens = generated.ids if sampling.repetition_penalty == 1 else counted._seen.ids
         changes = np.zeros((len(tokens), 2), np.float32)
         changes[:, 0] = sampling.repetition_penalty
         penalties = sampling.presence_penalty + sampling.frequency_penalty * generated.counts

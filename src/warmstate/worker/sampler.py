@@ -80,7 +80,8 @@ def _normaliser(logits: Floats) -> float:
 def _adjust(logits: Floats, rules: SamplingRules, known_tokens: int) -> Floats:
     sampling = rules.sampling
     takes_few = sampling.temperature < GREEDY_BELOW or 0 < sampling.top_k < known_tokens
-    if takes_few and not (rules.history or sampling.logit_bias) and rules.allowed is None:
+    is_changed = rules.history or sampling.logit_bias or sampling.suppress_tokens or rules.allowed is not None
+    if takes_few and not is_changed:
         return logits[:known_tokens]  # nothing will write to them
     scores = logits.copy()
     if rules.history:
@@ -90,8 +91,14 @@ def _adjust(logits: Floats, rules: SamplingRules, known_tokens: int) -> Floats:
     if rules.allowed is not None:
         bits = np.unpackbits(rules.allowed.view(np.uint8), count=len(scores), bitorder="little")
         scores[bits == 0] = -np.inf
+    scores[suppressed(sampling, known_tokens)] = -np.inf
     scores[known_tokens:] = -np.inf
     return scores
+
+
+def suppressed(sampling: Sampling, known_tokens: int) -> NDArray[np.int64]:
+    tokens = np.array(sampling.suppress_tokens, np.int64)
+    return tokens[tokens < known_tokens]
 
 
 def _block_peaks(scores: Floats) -> Floats:

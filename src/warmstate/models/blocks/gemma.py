@@ -1,4 +1,4 @@
-"""Gemma 4's layer. Each block has a norm before it and another after, and later layers may share keys."""
+"""Gemma's layer. Each block has a norm before it and another after. In Gemma 4, layers may share keys."""
 
 from dataclasses import dataclass
 
@@ -21,12 +21,13 @@ HeldKeys = dict[int, Tensor]
 class LayerPlan:
     attention: AttentionShape
     number: int  # of the memory that it attends to, among those of its kind
-    has_keys: bool  # if not, an earlier layer made them
-    is_last_reader: bool  # of that memory
-    keys_are_values: bool
     mlp_width: int
-    mixture: Mixture | None
-    input_width: int  # of the input that each layer gets of its own, or 0
+    normalises_values: bool = True
+    has_keys: bool = True  # if not, an earlier layer made them
+    is_last_reader: bool = True  # of that memory
+    keys_are_values: bool = False
+    mixture: Mixture | None = None
+    input_width: int = 0  # of the input that each layer gets of its own, or 0
 
 
 class GemmaLayer:
@@ -66,7 +67,9 @@ class GemmaLayer:
         k = v = None
         if plan.has_keys:
             k = ops.rms_norm(others[0], self._key_norm, eps, width)
-            v = ops.rms_norm(others[-1], self._value_norm, eps, width)
+            v = others[-1]
+            if plan.normalises_values:
+                v = ops.rms_norm(v, self._value_norm, eps, width)
         if plan.attention.window:
             if plan.has_keys:
                 held[plan.number] = ops.window_keys(k, v)
@@ -107,7 +110,11 @@ class GemmaLayer:
         if plan.has_keys:
             sizes |= {"k_proj": keys} if plan.keys_are_values else {"k_proj": keys, "v_proj": keys}
             self._key_norm = loader.norm(f"{name}.k_norm", width)
-            self._value_norm: Vector = self._ops.vector(np.ones(width, np.float32))
+            if plan.normalises_values:
+                self._value_norm: Vector = self._ops.vector(np.ones(width, np.float32))
+        else:  # The published files keep the weights that such a layer would have.
+            for part in ("k_proj", "v_proj", "k_norm", "v_norm"):
+                loader.tensors.skip(f"{name}.{part}.")
         weights = {f"{name}.{part}.weight": size for part, size in sizes.items()}
         self._inputs = [
             self._ops.matrix(each) for each in loader.parts(f"{name}.qkv_proj.weight", weights, loader.hidden)

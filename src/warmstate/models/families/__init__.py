@@ -6,6 +6,7 @@ from typing import Any
 from warmstate.errors import ModelError
 from warmstate.models.config import Settings
 from warmstate.models.families import (
+    gemma3,
     gemma4,
     gpt_oss,
     granite,
@@ -24,6 +25,7 @@ from warmstate.models.families.family import Family
 FAMILIES: list[Family] = [
     module.FAMILY
     for module in (
+        gemma3,
         gemma4,
         gpt_oss,
         granite,

@@ -23,7 +23,8 @@ from warmstate.models.config import Count, Natural, Settings
 from warmstate.models.gguf_layout import GgufLayout
 from warmstate.models.rope import Rope
 
-ATTENTION_TYPES = ("full_attention", "attention")
+FULL_TYPE = "full_attention"
+ATTENTION_TYPES = (FULL_TYPE, "attention")
 SLIDING_TYPE = "sliding_attention"
 RECURRENT_TYPES = ("linear_attention", "mamba")
 
@@ -116,7 +117,9 @@ class Config(Settings):
 
     def attention_shape(self, scale: float | None = None) -> AttentionShape:
         if self.use_sliding_window:
-            raise ModelError("sliding-window attention is not supported in this family")
+            raise ModelError(
+                "sliding-window attention ('use_sliding_window') is not supported in this family"
+            )
         self.check_multiple("num_attention_heads", of="num_key_value_heads")
         heads = self.num_attention_heads
         width = self.head_dim or max(1, self.hidden_size // heads)

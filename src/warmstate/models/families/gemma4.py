@@ -15,12 +15,13 @@ from warmstate.models.blocks.block import Loader, Mixer, Trunk
 from warmstate.models.blocks.experts import Mixture
 from warmstate.models.blocks.gemma import GemmaLayer, HeldKeys, LayerInputs, LayerPlan
 from warmstate.models.config import Count, Natural, Settings
-from warmstate.models.families.family import SLIDING_TYPE, Config, Family, Scales
+from warmstate.models.families import gemma3
+from warmstate.models.families.family import FULL_TYPE, SLIDING_TYPE, Config, Family, Scales
 from warmstate.models.files.gguf import Metadata
 from warmstate.models.gguf_layout import GgufLayout, expert_names
 from warmstate.models.rope import Rope
+from warmstate.models.unapplied import refuse_unapplied
 
-FULL_TYPE = "full_attention"
 USUAL_ROPES: dict[str, dict[str, Any]] = {
     SLIDING_TYPE: {"rope_theta": 1e4},
     FULL_TYPE: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
@@ -75,8 +76,8 @@ class Gemma4Config(Config):
         return replace(super().memory(rope), shares_keys=self.num_kv_shared_layers > 0)
 
     def load_trunk(self, loader: Loader) -> Trunk:
-        if self.attention_bias or self.use_bidirectional_attention == "all":
-            raise ModelError("Gemma 4 with attention biases, or that attends both ways, is not supported")
+        neutral = {"attention_bias": (False,), "use_bidirectional_attention": ("vision",), "rope_scaling": ()}
+        refuse_unapplied(dict(self), neutral, "the model's config")
         ops = loader.ops
         layers = [GemmaLayer(loader, f"layers.{number}", plan) for number, plan in enumerate(self._plans())]
         layer_inputs = None
@@ -140,6 +141,8 @@ class Gemma4Config(Config):
         kv_heads = self.num_global_key_value_heads if self.attention_k_eq_v else 0
         heads = _Heads(head_dim=self.global_head_dim, num_key_value_heads=kv_heads)
         if self.per_layer_config is not None:
+            if others := {key for each in self.per_layer_config.values() for key in each} - set(dict(heads)):
+                raise ModelError(f"{min(others)!r} in the config's 'per_layer_config' is not supported")
             given = {_Heads.parse(each) for each in self.per_layer_config.values()} - {_Heads()}
             if len(given) > 1:
                 raise ModelError("full attention layers of different sizes are not supported")
@@ -188,10 +191,7 @@ GGUF_SETTINGS = {
     "expert_used_count": "top_k_experts",
 }
 GGUF_NAMES = {
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "ffn_norm": "pre_feedforward_layernorm",
-    "post_ffw_norm": "post_feedforward_layernorm",
+    **gemma3.GGUF_NAMES,
     "post_ffw_norm_1": "post_feedforward_layernorm_1",
     "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
     "post_ffw_norm_2": "post_feedforward_layernorm_2",
@@ -211,5 +211,5 @@ FAMILY = Family(
     ("gemma4", "gemma4_unified"),
     Gemma4Config,
     GgufLayout({"gemma4": "gemma4"}, GGUF_NAMES, GGUF_SETTINGS, derive=_settings, per_layer=PER_LAYER),
-    sampling={"temperature": 1.0, "top_p": 0.95, "top_k": 64},
+    sampling=gemma3.FAMILY.sampling,
 )

@@ -117,6 +117,8 @@ FAMILY = Family(
         {"attention.sliding_window": "sliding_window"},
         derive=_settings,
         word_split="gpt-4o",
+        # The file's router takes a softmax over the chosen experts, and every other layer has the window.
+        neutral={"expert_gating_func": (0, 3), "attention.sliding_window_pattern": (2,)},
     ),
     quantised_safetensors="mxfp4",
 )

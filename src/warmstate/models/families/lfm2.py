@@ -13,7 +13,7 @@ from warmstate.models.blocks.short_convolution import GatedConvolution
 from warmstate.models.config import Count, Natural, Positive
 from warmstate.models.families.family import Config, Family
 from warmstate.models.files.gguf import Metadata
-from warmstate.models.gguf_layout import GgufLayout
+from warmstate.models.gguf_layout import SIGMOID_ROUTING, GgufLayout
 
 MLP = MlpKind(inputs=("w1", "w3"), output="w2")
 
@@ -116,5 +116,6 @@ FAMILY = Family(
         GGUF_SETTINGS,
         derive=_settings,
         word_split="lfm2",
+        neutral=SIGMOID_ROUTING,
     ),
 )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
+import numpy as np
 from pydantic import AliasChoices, Field
 
 from warmstate.errors import ModelError
@@ -19,8 +20,9 @@ from warmstate.models.families import granite
 from warmstate.models.families.family import ATTENTION_TYPES, RECURRENT_TYPES, Config, Family
 from warmstate.models.files.gguf import Metadata
 from warmstate.models.files.tensors import Place
-from warmstate.models.gguf_layout import GgufLayout, expert_names, mlp_names
+from warmstate.models.gguf_layout import SIGMOID_ROUTING, GgufLayout, expert_names, mlp_names
 
+USUAL_EPSILON = 1e-5
 MLP = MlpKind(RELU2, inputs=("up_proj",))
 LETTERS = dict.fromkeys(RECURRENT_TYPES, "M") | dict.fromkeys(ATTENTION_TYPES, "*") | {"moe": "E", "mlp": "-"}
 
@@ -31,7 +33,7 @@ class NemotronHConfig(Config):
 
     hidden_act: str = Field("relu2", validation_alias="mlp_hidden_act")
     rms_norm_eps: Annotated[float, Field(ge=0)] = Field(
-        1e-5, validation_alias=AliasChoices("layer_norm_epsilon", "rms_norm_eps")
+        USUAL_EPSILON, validation_alias=AliasChoices("layer_norm_epsilon", "rms_norm_eps")
     )
     head_dim: Natural = Field(128, validation_alias=AliasChoices("head_dim", "attention_head_dim"))
     tie_word_embeddings: bool = False
@@ -122,12 +124,19 @@ def _settings(settings: Metadata, tensors: Mapping[str, Place], layers: int) -> 
     head_dim = settings.typed("ssm.inner_size", int) // max(1, settings.typed("ssm.time_step_rank", int))
     # The converter can take a model with plain MLPs for one with experts, and then leaves their width out.
     widths = [place.shape[0] for name, place in tensors.items() if name.endswith(".ffn_up.weight")]
-    return {
+    derived: dict[str, Any] = {
         "layer_types": kinds,
         "mamba_head_dim": head_dim,
         "intermediate_size": max(widths, default=0),
         "tie_word_embeddings": True,
     }
+    # Some files give the norms' epsilon only under this name. The usual one stays out of the fingerprint.
+    epsilon = settings.typed("attention.layer_norm_epsilon", float, USUAL_EPSILON)
+    if "attention.layer_norm_rms_epsilon" not in settings and np.float32(epsilon) != np.float32(
+        USUAL_EPSILON
+    ):
+        derived["rms_norm_eps"] = epsilon
+    return derived
 
 
 GGUF_SETTINGS = {
@@ -162,5 +171,12 @@ ARCHITECTURES = dict.fromkeys(("nemotron_h", "nemotron_h_moe"), "nemotron_h")
 FAMILY = Family(
     ("nemotron_h",),
     NemotronHConfig,
-    GgufLayout(ARCHITECTURES, GGUF_NAMES, GGUF_SETTINGS, derive=_settings, word_split="pixtral"),
+    GgufLayout(
+        ARCHITECTURES,
+        GGUF_NAMES,
+        GGUF_SETTINGS,
+        derive=_settings,
+        word_split="pixtral",
+        neutral=SIGMOID_ROUTING,
+    ),
 )

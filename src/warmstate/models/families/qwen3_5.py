@@ -28,6 +28,11 @@ class DeltaNetConfig(qwen3.Qwen3Config):
     full_attention_interval: Count = 4
     shared_expert_intermediate_size: Natural = 0
     norm_topk_prob: bool = True
+    partial_rotary_factor: float = 0.25
+
+    @property
+    def rope_settings(self) -> dict[str, Any]:
+        return {"partial_rotary_factor": self.partial_rotary_factor} | super().rope_settings
 
     def recurrent_layers(self) -> list[bool]:
         if self.layer_types:
@@ -101,6 +106,7 @@ FAMILY = Family(
         GGUF_SETTINGS,
         derive=delta_net_settings,
         word_split="qwen35",
+        neutral={"ssm.v_head_reordered": (True,)},
     ),
     sampling={"temperature": 1.0, "top_p": 0.95, "top_k": 20},
     has_triton_kernels=True,

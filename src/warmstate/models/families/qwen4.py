@@ -21,7 +21,7 @@ from warmstate.models.config import Count, Natural
 from warmstate.models.families import qwen3_5
 from warmstate.models.families.family import ATTENTION_TYPES, Family
 from warmstate.models.files.gguf import Metadata
-from warmstate.models.gguf_layout import GgufLayout
+from warmstate.models.gguf_layout import GgufLayout, common_size
 from warmstate.models.rope import Rope
 
 Word = Annotated[int, Field(ge=0, lt=1 << 63)]
@@ -33,6 +33,7 @@ class Qwen4Config(qwen3_5.DeltaNetConfig):
 
     tie_word_embeddings: bool = False
     output_gate_type: Literal["sigmoid", "silu"] = "silu"
+    partial_rotary_factor: float = 1.0
     hc_count: Count = 4
     hc_lowrank: Count = 320
     indexer_n_heads: Count
@@ -127,9 +128,7 @@ def _settings(settings: Metadata, tensors: Collection[str], layers: int) -> dict
     # llama.cpp has this gate for every such file.
     derived["output_gate_type"] = "sigmoid"
     # Beside a transformers that knows Qwen4, the converter writes only zeros. The usual ratio then stands.
-    derived["indexer_compress_ratio"] = (
-        max(settings.typed("attention.compress_ratios", list), default=0) or None
-    )
+    derived["indexer_compress_ratio"] = common_size(settings, "attention.compress_ratios") or None
     if ngram_layers := settings.typed("ple.layers", list, []):
         derived["ple_layer_ids"] = [layer + 1 for layer in ngram_layers]
         heads = len(settings.typed("ple.head_offsets", list))

@@ -8,8 +8,12 @@ from warmstate.errors import ModelError
 from warmstate.models.files.gguf import SPLIT_PART, part_names
 
 QUANTISATION = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|B?FP?(16|32)|(MX|NV)FP4\w*)(?![a-z0-9])", re.I)
-NO_MODEL = re.compile(r"mmproj|(^|/)mtp[-_./]", re.I)
-NAMES_MTP = re.compile(r"[-_.]mtp[-_./]", re.I)
+# Projectors, and the small models of speculative decoding, lie beside a model in the same quantisations.
+NO_MODEL = re.compile(
+    r"mmproj|(^|/)(mtp|draft(er)?s?)[-_./]|(^|[-_./])(eagle-?\d|dflash\d?|dspark)[-_./]", re.I
+)
+# Beside files that lack it, such a word marks a drafter. If all files have it, it is in the model's name.
+DRAFTER_WORDS = ("draft(er)?", "eagle", "medusa", "speculator", "it-assistant", "nextn", "mtp")
 
 
 def gguf_choices(names: Iterable[str]) -> dict[str, list[str]]:
@@ -18,8 +22,8 @@ def gguf_choices(names: Iterable[str]) -> dict[str, list[str]]:
     files = [
         name for name in files if "imatrix" not in _stem(name).rpartition("/")[2] or quantisation_of(name)
     ]
-    # Beside files that do not say so, "mtp" marks a draft head alone. Otherwise it is in the model's name.
-    files = [name for name in files if not NAMES_MTP.search(name)] or files
+    for word in DRAFTER_WORDS:
+        files = [name for name in files if not re.search(f"(^|[-_./]){word}[-_./]", name, re.I)] or files
     firsts = list(dict.fromkeys(part_names(name)[0] for name in files))
     labels = [quantisation_of(name) for name in firsts]
     return {

@@ -8,7 +8,7 @@ import math
 import mmap
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ from gguf import GGMLQuantizationType
 
 from warmstate.errors import ModelError
 from warmstate.kernels.matrix import BLOCK_SIZES, row_bytes
-from warmstate.models.files.tensors import Place
+from warmstate.models.files.tensors import Place, check_apart
 
 SPLIT_PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType} | {42: "Q2_0", 43: "F8_E4M3"}
@@ -33,8 +33,27 @@ T = TypeVar("T")
 
 
 class Metadata(dict[str, Any]):
-    def __missing__(self, key: str) -> Any:
-        raise ModelError(f"the GGUF file has no {key}")
+    """A file's keys and values. It notes which keys were read, so that none is ignored by accident."""
+
+    def __init__(self, values: Mapping[str, Any] | Iterable[tuple[str, Any]] = ()) -> None:
+        super().__init__(values)
+        self._read: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self:
+            raise ModelError(f"the GGUF file has no {key}")
+        return self.get(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._read.add(key)
+        return super().get(key, default)
+
+    def unread(self) -> dict[str, Any]:
+        return {key: value for key, value in self.items() if key not in self._read}
+
+    def under(self, prefix: str) -> "Metadata":
+        """Returns the keys that have this prefix, without it."""
+        return Metadata((key.removeprefix(prefix), self[key]) for key in self if key.startswith(prefix))
 
     def typed(self, key: str, kind: type[T], default: T | None = None) -> T:
         """Without a default, the key must be there."""
@@ -75,11 +94,14 @@ def read_gguf(path: Path) -> tuple[Metadata, dict[str, Place]]:
     if metadata.typed("split.count", int, 1) > len(parts):
         raise ModelError(f"{path} is one of {metadata['split.count']} parts, which must keep their names")
     for part in parts[1:]:
-        places |= _read_part(part)[1]
-    return metadata, places
+        places += _read_part(part)[1]
+    named = {place.name: place for place in places}
+    if repeated := [place.name for place in places if named[place.name] is not place]:
+        raise ModelError(f"{path} is damaged: it has two tensors named {repeated[0]}")
+    return metadata, named
 
 
-def _read_part(path: Path) -> tuple[Metadata, dict[str, Place]]:
+def _read_part(path: Path) -> tuple[Metadata, list[Place]]:
     try:
         with path.open("rb") as file:
             if file.read(4) != b"GGUF":
@@ -96,31 +118,33 @@ class _Header:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self._path, self._data, self._position = path, data, 4
 
-    def read(self) -> tuple[Metadata, dict[str, Place]]:
+    def read(self) -> tuple[Metadata, list[Place]]:
         if (version := self._number("I")) not in (2, 3):
             raise ModelError(f"{self._path} has GGUF version {version}; 2 and 3, little-endian, are read")
         tensors, keys = self._count(), self._count()
         metadata = Metadata((self._string(), self._value(self._number("I"))) for _ in range(keys))
-        places = {self._string(): self._place() for _ in range(tensors)}
+        places = [self._place() for _ in range(tensors)]
         alignment = max(1, metadata.typed("general.alignment", int, 32))
         start = -(-self._position // alignment) * alignment
-        places = {name: replace(place, offset=start + place.offset) for name, place in places.items()}
-        ends = [
-            place.offset + row_bytes(place.dtype, math.prod(place.shape))
-            for place in places.values()
+        places = [replace(place, offset=start + place.offset) for place in places]
+        extents = [
+            (place, row_bytes(place.dtype, math.prod(place.shape)))
+            for place in places
             if place.dtype in BLOCK_SIZES
         ]
-        if len(self._data) < max(ends, default=0):
-            raise ModelError(f"{self._path} is truncated: it has {len(self._data):,} of {max(ends):,} bytes")
+        if len(self._data) < (end := max((place.offset + size for place, size in extents), default=0)):
+            raise ModelError(f"{self._path} is truncated: it has {len(self._data):,} of {end:,} bytes")
+        check_apart(extents)
         return metadata, places
 
     def _place(self) -> Place:
+        name = self._string()
         shape = self._numbers("Q", self._number("I"))[::-1]
         kind, offset = self._number("I"), self._number("Q")
         dtype = TYPE_NAMES.get(kind, f"number {kind}")
         if not shape or shape[-1] % BLOCK_SIZES.get(dtype, (1, 0))[0]:
             raise ValueError("rows must be whole blocks")
-        return Place(self._path, offset, dtype, tuple(shape))
+        return Place(self._path, offset, dtype, tuple(shape), name)
 
     def _value(self, kind: int) -> Any:
         if kind == STRING:

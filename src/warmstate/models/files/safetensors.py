@@ -1,16 +1,19 @@
 """Where the tensors of a safetensors folder lie."""
 
 import json
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from warmstate.errors import ModelError
 from warmstate.models.files.json_file import read_json
-from warmstate.models.files.tensors import Place
+from warmstate.models.files.tensors import Place, check_apart
 
 INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100 << 20
+VALUE_BYTES = {"U8": 1, "BF16": 2, "F16": 2, "F32": 4, "I64": 8}
 PREFIX = re.compile(
     r"^(model\.|language_model\.|backbone\.)*"
 )  # some trainers add one each time that they save
@@ -30,7 +33,10 @@ def weight_files(folder: Path, names: Iterable[str]) -> list[str]:
 def read_places(folder: Path) -> dict[str, Place]:
     places: dict[str, Place] = {}
     for name in weight_files(folder, (path.name for path in folder.glob("*.safetensors"))):
-        places |= _read_header(folder / name)
+        more = _read_header(folder / name)
+        if (repeated := places.keys() & more.keys()) and not (folder / INDEX).exists():
+            raise ModelError(f"{folder} has the tensor {min(repeated)} twice, once in {name}")
+        places |= more
     if not places:
         raise ModelError(f"{folder} has no safetensors weights")
     return places
@@ -47,17 +53,23 @@ def _read_header(path: Path) -> dict[str, Place]:
                 raise ModelError(f"{path} is truncated: it ends inside its header")
             header = json.loads(file.read(length))
         header.pop("__metadata__", None)
-        needed = 8 + length + max(entry["data_offsets"][1] for entry in header.values())
-        places = {
-            PREFIX.sub("", name): Place(
-                path, 8 + length + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"])
-            )
-            for name, entry in header.items()
-        }
+        extents = [_extent(path, 8 + length, name, entry) for name, entry in header.items()]
+        needed = max(place.offset + byte_count for place, byte_count in extents)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"{path} is not a safetensors file: its header is damaged") from error
     if size < needed:
         raise ModelError(f"{path} is truncated: it has {size:,} of {needed:,} bytes")
-    return places
+    check_apart(extents)
+    return {PREFIX.sub("", place.name): place for place, _ in extents}
+
+
+def _extent(path: Path, data_offset: int, name: str, entry: dict[str, Any]) -> tuple[Place, int]:
+    """Returns a tensor's place, and its size in bytes."""
+    start, end = entry["data_offsets"]
+    place = Place(path, data_offset + start, entry["dtype"], tuple(entry["shape"]), name)
+    value_bytes = VALUE_BYTES.get(place.dtype)  # Tensors of other types are never read.
+    if start < 0 or (value_bytes and end - start != value_bytes * math.prod(place.shape)):
+        raise ModelError(f"{path} is damaged: the bytes of the tensor {name} do not match its shape")
+    return place, end - start

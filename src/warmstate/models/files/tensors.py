@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
@@ -31,6 +31,15 @@ class Place:
     offset: int
     dtype: str
     shape: tuple[int, ...]
+    name: str  # as the file has it
+
+
+def check_apart(extents: Iterable[tuple[Place, int]]) -> None:
+    """Refuses tensors of one file that share bytes. Each comes with its size."""
+    ordered = sorted((each for each in extents if each[1]), key=lambda each: each[0].offset)
+    for (first, size), (second, _) in pairwise(ordered):
+        if first.offset + size > second.offset:
+            raise ModelError(f"{first.path} is damaged: the tensors {first.name} and {second.name} overlap")
 
 
 class Tensors:
@@ -38,6 +47,7 @@ class Tensors:
 
     def __init__(self, places: Mapping[str, Place]) -> None:
         self._places = places
+        self._used: set[str] = set()
         self._files: dict[Path, int] = {}
         # Packing reads an expert's rows in many batches, from several threads.
         self._transposed_part = lru_cache(maxsize=2)(self._read_transposed)
@@ -55,6 +65,13 @@ class Tensors:
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
+
+    def unread(self) -> dict[str, Place]:
+        return {name: place for name, place in self._places.items() if name not in self._used}
+
+    def skip(self, prefix: str) -> None:
+        """Counts tensors as read that a model's files may have, though it has no use for them."""
+        self._used.update(name for name in self._places if name.startswith(prefix))
 
     def origin(self, name: str) -> Origin:
         """To be taken before the first read."""
@@ -168,6 +185,7 @@ class Tensors:
                 f"the tensor {name} has shape {list(shape)}, but the config implies {values} values"
             )
         place = self._places[name]
+        self._used.add(name)
         if place.dtype not in (dtypes or FLOAT_TYPES + QUANTISED_TYPES):
             wanted = dtypes[0] if dtypes else "BF16, F16 or F32"
             raise ModelError(f"the tensor {name} is {place.dtype}; safetensors must be {wanted}")
