@@ -22,6 +22,7 @@ LIMIT_VARIABLE, DEFAULT_LIMIT = "WARMSTATE_HOME_SIZE", "100GiB"
 KINDS = {
     "weights": ("packed weights", r"[0-9a-f]{32}\.packed|(tmp\w+|[0-9a-f]{32})\.partial"),
     "kernels": ("compiled kernels", r"[0-9a-f]{16}"),
+    "ngrams": ("n-gram digest", r"[0-9a-f]{32}\.digest"),
     "gguf": ("an older release's", r"[0-9a-f]{32}"),
 }
 SEAL = "checksum"

@@ -47,7 +47,7 @@ class Launcher:
             self._footprint.draft_head,
             self._footprint.tower,
         )
-        self._fingerprints: tuple[str, str | None] | None = None
+        self._fingerprints: tuple[str | None, ...] | None = None
         self._spec: CacheSpec | None = None
         self._worker: Worker | None = None
         self.limits: Limits
@@ -73,7 +73,8 @@ class Launcher:
         cache = PrefixCache(spec, enabled=options.prefix_cache)
         disk = None
         if self._disk:
-            index = self._disk.tidy(info.fingerprint, parse_size(options.cache_disk))
+            subfolder = self._disk.subfolder_for(info.fingerprint, info.ngram_digest)
+            index = self._disk.tidy(subfolder, parse_size(options.cache_disk))
             disk = DiskTier(cache, index, bytes_per_second=parse_size(options.cache_disk_rate))
         drafter = Drafter(self._setup.draft_head) if options.drafts else None
         return Core(Scheduler(cache, options.step_tokens, options.max_running, disk, drafter), self._worker)
@@ -91,7 +92,7 @@ class Launcher:
             self._disk.close()
 
     def _check_fingerprint(self, info: ModelInfo) -> None:
-        fingerprints = (info.fingerprint, info.tower_fingerprint)
+        fingerprints = (info.fingerprint, info.tower_fingerprint, info.ngram_digest)
         if self._fingerprints not in (None, fingerprints):  # replies would go on with another model
             raise ModelError(f"{self._setup.name} has changed since it was loaded: start again to use it")
         if self._fingerprints is None and self._disk and info.older_arithmetic:

@@ -1,6 +1,8 @@
 """A cache folder: its format version, its lock and its listing."""
 
 import contextlib
+import hashlib
+import logging
 import os
 import re
 from collections.abc import Iterable
@@ -11,6 +13,10 @@ from warmstate.storage.files import FORMAT_VERSION, PARTIAL_SUFFIX
 from warmstate.storage.index import DiskIndex
 from warmstate.storage.names import FileName, parse_name
 from warmstate.system.locks import locked_folder
+
+log = logging.getLogger("warmstate")
+
+LABEL_PREFIX = "ngrams-"  # an empty file's name, followed by the digest of the table that owns the subfolder
 
 
 class CacheFolder:
@@ -53,6 +59,34 @@ class CacheFolder:
     def fingerprints(self) -> frozenset[str]:
         """Of the models that have entries. One file of each is enough to tell."""
         return frozenset(model.name for model in self.files.glob("*") if any(model.glob("*.safetensors")))
+
+    def subfolder_for(self, fingerprint: str, ngram_digest: str | None) -> str:
+        """Returns the name under which a model's entries are read and written.
+
+        A fingerprint only samples an n-gram table. So the first table to use its subfolder labels it, and
+        every other table gets a name that is made from its whole digest.
+        """
+        if ngram_digest is None:
+            return fingerprint
+        own = hashlib.sha256(f"{fingerprint} {ngram_digest}".encode()).hexdigest()[:32]
+        stored, label = self.fingerprints(), self.files / fingerprint / f"{LABEL_PREFIX}{ngram_digest}"
+        if labels := set(label.parent.glob(f"{LABEL_PREFIX}*")):
+            return fingerprint if labels == {label} else own
+        if own in stored:
+            return own
+        try:
+            label.parent.mkdir(mode=0o700, exist_ok=True)
+            label.touch(mode=0o600)
+        except OSError as error:
+            log.warning("%s is not used, since it cannot be labelled: %s", label.parent, error.strerror)
+            return own
+        if fingerprint in stored:
+            log.warning(
+                "%s did not say which n-gram table wrote it, and now belongs to this one; "
+                "delete it if you have edited the table since",
+                label.parent,
+            )
+        return fingerprint
 
     def tidy(self, fingerprint: str, limit_bytes: int) -> DiskIndex:
         """Delete what is useless or over the limit, and index the rest."""

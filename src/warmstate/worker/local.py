@@ -25,6 +25,7 @@ from warmstate.worker.device_sampler import DeviceSampler
 from warmstate.worker.fingerprints import Fingerprint, choose_fingerprint, digest, with_lanes
 from warmstate.worker.head_drafts import HeadDrafts
 from warmstate.worker.image_encoder import ImageEncoder
+from warmstate.worker.ngram_digest import ngram_digest
 from warmstate.worker.protocol import ModelInfo, PoolSetup, WorkerSetup
 from warmstate.worker.runner import Runner
 from warmstate.worker.transfers import Transfers
@@ -87,6 +88,7 @@ class LocalWorker:
         origin = replace(origin, stamp=f"{origin.stamp} {digest(self._model.settings)}")
         self._decoder = Decoder(self._model, self._tensors, self.backend)
         fingerprint, older = self._choose_arithmetic(origin)
+        ngrams = ngram_digest(self._model, self._tensors, origin, self._setup.progress)
         kv_bytes_per_token = self._shape.kv_bytes_per_token(self._setup.kv_dtype)
         state_bytes = self.backend.slot_bytes(self._shape)
         if self._setup.draft_head:
@@ -108,6 +110,7 @@ class LocalWorker:
             free_device_bytes=self.backend.free_device_bytes(),
             older_arithmetic=older,
             tower_fingerprint=tower_fingerprint,
+            ngram_digest=ngrams,
         )
 
     def _choose_arithmetic(self, origin: Origin) -> tuple[Fingerprint, int | None]:
@@ -150,6 +153,11 @@ class LocalWorker:
         span = Span(0, 1, LinearStateCacheOp(0 if setup.slots else NO_SLOT), linear_state_initialized=False)
         chunk = Chunk(0, zero, zero, [span], output_rows=(0,), drafts=(0,))
         logits = self.forward(Batch([chunk], [np.zeros(2, np.int32)], setup.page_size))
+        if not np.isfinite(self._rows.to_host(logits)[:, : setup.known_tokens]).all():
+            raise ModelError(
+                f"{self._setup.name} gives NaN or infinite logits: its weights are damaged, or were "
+                "converted wrongly. Download or convert it again"
+            )
         if device_sampler:
             device_sampler.compile(logits[0])
         self.backend.release([0], [0] if setup.slots else [])

@@ -37,6 +37,7 @@ class ModelInfo:
     free_device_bytes: int | None = None  # None if the cache lives in main memory
     older_arithmetic: int | None = None  # the version that runs for the cache folder's sake
     tower_fingerprint: str | None = None
+    ngram_digest: str | None = None  # covers the n-gram tables, which the fingerprint only samples
 
 
 @dataclass(frozen=True)

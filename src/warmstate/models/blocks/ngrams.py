@@ -1,5 +1,6 @@
 """Qwen4's n-gram embedding: hashes of the last few tokens choose rows of a very large table."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count, takewhile
 
@@ -13,8 +14,10 @@ from warmstate.kernels.ops import NgramTable, Tensor
 from warmstate.kernels.recent import NO_TOKEN
 from warmstate.models.blocks.block import Forward, HistoryShape, Loader
 from warmstate.models.blocks.short_convolution import load_convolution
+from warmstate.models.files.tensors import Tensors
 
-SAMPLED_ROWS = 1024  # of the table, which stand for it in the fingerprint
+SAMPLED_ROWS = 1024
+GGUF_TABLE = "embed_ngrams.weight"
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ class NgramLayer:
         ranges = zip(hashes.offsets, hashes.sizes, strict=False)
         if counts != (self.order, heads, heads) or not all(0 <= a < a + n <= source.rows for a, n in ranges):
             raise ModelError("the hashes of the n-gram table do not fit its size")
-        # Reading it all would take minutes at each start.
+        # A sample is part of the fingerprint, which names a cache subfolder. A digest of all guards it.
         loader.ops.vector(
             source.floats(np.unique(np.linspace(0, source.rows - 1, SAMPLED_ROWS).astype(np.int64)))
         )
@@ -95,5 +98,14 @@ class NgramLayer:
     def _source(self, loader: Loader, name: str, columns: int) -> Matrix:
         tensors = loader.tensors
         shards = takewhile(tensors.__contains__, (f"{name}.shard_{number}.weight" for number in count()))
-        names = list(shards) or ["embed_ngrams.weight" if loader.from_gguf else f"{name}.weight"]
+        names = list(shards) or [GGUF_TABLE if loader.from_gguf else f"{name}.weight"]
         return stack([tensors.watched(each, columns) for each in names])
+
+
+def table_contents(tensors: Tensors, names: Iterable[str]) -> tuple[list[Matrix], list[list[int]]]:
+    """Finds among these tensors the n-gram tables' shards, in order, and the numbers of their hashes."""
+    own = [name for name in names if name == GGUF_TABLE or ".ple.ple_embedding." in name]
+    own.sort(key=lambda name: (len(name), name))  # shard 2 comes before shard 10
+    shards = [tensors.watched(name, tensors.shape(name)[-1]) for name in own if name.endswith(".weight")]
+    hashes = [tensors.integers(name, tensors.shape(name)[0]) for name in own if not name.endswith(".weight")]
+    return shards, hashes

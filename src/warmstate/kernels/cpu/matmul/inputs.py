@@ -141,7 +141,8 @@ def pack_bytes(args: PackBytesArgs, task: int, scratch: int) -> None:
             store_int8(target, low)
             store_int8(target + 16, high)
             whole_sum = total(low + high)
-            floats(target + SCALE_AT)[0] = scale
+            # The sum is NaN if an input is not finite. Codes cannot say so, and rounding must hide no fault.
+            floats(target + SCALE_AT)[0] = whole_sum if np.isnan(whole_sum) else scale
             floats(target + SUM_AT)[0] = scale * whole_sum
             second_sum = total(high) if rounding.parts == 2 else np.float32(0)
             first_sum = whole_sum - second_sum

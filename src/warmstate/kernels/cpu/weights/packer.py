@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from warmstate.errors import ModelError
 from warmstate.kernels.cpu.runtime.compiler import Compiler
 from warmstate.kernels.cpu.runtime.structs import new_table
 from warmstate.kernels.cpu.runtime.threads import Threads
@@ -144,6 +145,8 @@ class Packer:
         if source.dtype not in FLOAT_TYPES:
             return pack_codes(split_blocks(data, source.dtype), matrix.format)
         values = np.pad(to_floats(data, source.dtype), ((0, 0), (0, matrix.depth - source.columns)))
+        if not np.isfinite(values).all():  # rounding would hide it
+            raise ModelError(f"the tensor {source.name} is damaged: it holds NaN or infinite weights")
         return pack_codes(quantise(values, matrix.format, self._compiler, self._threads), matrix.format)
 
 
