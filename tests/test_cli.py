@@ -61,7 +61,8 @@ def test_verify_passes_every_check(model, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Loading weights" not in result.stderr
     assert [line.split(":")[0] for line in result.stdout.splitlines()] == [
-        f"ok   {name}" for name in ("cached", "batched", "from disk", "drafted", "transformers")
+        "skip prediction",
+        *(f"ok   {name}" for name in ("cached", "batched", "from disk", "drafted", "transformers")),
     ]
 
 

@@ -1,4 +1,4 @@
-"""Check, on this model and machine, that neither the cache nor drafts change an answer."""
+"""Check that a model makes sense, and that on this machine neither the cache nor drafts change an answer."""
 
 import argparse
 import sys
@@ -12,12 +12,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from warmstate.cli.flags import add_engine_flags, add_model, engine_options, model_name
+from warmstate.cli.prediction import predict_story
 from warmstate.drafts.oracle import Oracle, future_among
 
 if TYPE_CHECKING:
+    from warmstate.engine.api import Engine
     from warmstate.engine.results import Completion
+    from warmstate.models.model import Model
 
 REQUEST = {"max_tokens": 10, "temperature": 0, "logprobs": 20, "ignore_eos": True}
+PROMPT_TOKENS = 300
+PAST_WINDOW_TOKENS = 64
+EXTENSION_TOKENS = 40
+FORK_TOKENS = 20
 DRAFT_ERROR_RATE = 0.25
 TRANSFORMERS_TOLERANCE = 1e-3
 TORCH_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25, "int8": 0.25}
@@ -40,13 +47,10 @@ def run(arguments: argparse.Namespace) -> int:
     model = find_model(model_name(arguments), given := engine_options(arguments))
     options = asdict(given) | {"cache_dir": None}
     tolerance = TORCH_TOLERANCE[str(options["kv_dtype"])] if options["backend"] == "torch" else 0.0
-    base = np.random.default_rng(0).integers(100, min(model.config.need("vocab_size"), 20000), 400).tolist()
-    prompts = [
-        base[:300],
-        base[:300],
-        base[:340],
-        base[:280] + base[380:],
-    ]  # a repeat, an extension and a fork
+    with Engine(model.path, **options | {"prefix_cache": False, "drafts": False}) as engine:
+        passed = [_check_prediction(model, engine)]
+        prompts = _prompts(model, engine._supervisor.limits.max_model_len)
+        cold = [engine.generate(prompt, **REQUEST) for prompt in prompts]
 
     def answers(batched: bool = False, drafter: Oracle | None = None, **changes: Any) -> list["Completion"]:
         with (
@@ -56,8 +60,6 @@ def run(arguments: argparse.Namespace) -> int:
             if drafter:
                 engine._supervisor.use_drafter(drafter)
             return list(pool.map(lambda prompt: engine.generate(prompt, **REQUEST), prompts))
-
-    cold, passed = answers(prefix_cache=False, drafts=False), []
 
     def compare(name: str, runs: list["Completion"], exercised: bool, evidence: str = "") -> None:
         gap = max(map(_difference, cold, runs))
@@ -76,7 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
         compare("cached", cached, any(each.cached_tokens for each in cached))
         compare("batched", answers(batched=True, prefix_cache=True, step_tokens=37), True)
         restored = answers(prefix_cache=True, cache_dir=disk)
-        compare("from disk", restored, restored[0].cache.tier == "disk")
+        compare("from disk", restored, any(each.cache.tier == "disk" for each in restored))
 
     texts = [prompt + list(reply.tokens) for prompt, reply in zip(prompts, cold, strict=True)]
     drafted = answers(prefix_cache=True, drafter=Oracle(future_among(texts), DRAFT_ERROR_RATE))
@@ -99,6 +101,35 @@ def run(arguments: argparse.Namespace) -> int:
             "(float32, unquantised)"
         )
     return int(not all(passed))
+
+
+def _check_prediction(model: "Model", engine: "Engine") -> bool:
+    if model.has_random_weights:
+        print("skip prediction: the model has the tag random-weights", flush=True)
+        return True
+    prediction = predict_story(engine)
+    print(
+        f"{'ok  ' if prediction.makes_sense else 'FAIL'} prediction: {prediction.bits:.1f} bits a token on "
+        f"a simple story; any below {prediction.bits_without_context:.1f} show that it reads the context",
+        flush=True,
+    )
+    if not prediction.makes_sense:
+        print(
+            "     The weights seem damaged or wrongly converted. A model that was never trained says so by "
+            "the tag\n     random-weights, under `tags` in its README.md or in a GGUF file's general.tags."
+        )
+    return prediction.makes_sense
+
+
+def _prompts(model: "Model", context: int) -> list[list[int]]:
+    """Returns a prompt, its repeat, an extension and a fork. Each is longer than a sliding window."""
+    window = shape.window if (shape := model.memory.window) else 0
+    room = context - EXTENSION_TOKENS - REQUEST["max_tokens"]
+    length = max(2 * FORK_TOKENS, min(max(PROMPT_TOKENS, window + PAST_WINDOW_TOKENS), room))
+    ids = np.random.default_rng(0).integers(100, min(model.config.need("vocab_size"), 20000), length + 100)
+    base = ids.tolist()
+    fork = base[: length - FORK_TOKENS] + base[-FORK_TOKENS:]
+    return [base[:length], base[:length], base[: length + EXTENSION_TOKENS], fork]
 
 
 def _difference(first: "Completion", second: "Completion") -> float:
