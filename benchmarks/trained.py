@@ -54,7 +54,10 @@ def compare_runs(model, tokens):
                 yield verdict(name, [engine.generate(prompt, **REPLY) for prompt in prompts])
         with Engine(model, **OPTIONS, drafts=False, cache_dir=folder) as engine:
             yield verdict("from disk", [engine.generate(prompt, **REPLY) for prompt in prompts])
-    with Engine(model, **OPTIONS, drafts=False) as engine, ThreadPoolExecutor(len(prompts)) as pool:
+    with (
+        Engine(model, **OPTIONS, drafts=False, prefix_cache=False) as engine,
+        ThreadPoolExecutor(len(prompts)) as pool,
+    ):
         yield verdict("batched", list(pool.map(lambda prompt: engine.generate(prompt, **REPLY), prompts)))
     with Engine(model, **OPTIONS) as engine:
         texts = [[*prompt, *reply.tokens] for prompt, reply in zip(prompts, cold, strict=True)]
@@ -77,6 +80,8 @@ def main():
     same_tokens = tokens == json.loads(run_llama(arguments, "llama-tokenize", "--ids").stdout)
     print(f"{len(tokens)} tokens, {'the same as' if same_tokens else 'OTHER THAN'} llama.cpp's", flush=True)
 
+    if len(tokens) < 2 * size:
+        parser.error("llama-perplexity needs a text of at least two windows")
     count = min(arguments.windows, len(tokens) // size)
     windows = [bos + tokens[start + len(bos) : start + size] for start in range(0, count * size, size)]
     output = run_llama(arguments, "llama-perplexity", "-c", size, "-b", 512, "--chunks", count, "-t", 2)

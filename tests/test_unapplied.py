@@ -48,7 +48,7 @@ def changed(tmp_path, name, changes):
         ("gemma4_moe", "gemma4.rope.dimension_count_swa", 8),
         ("granite_attention", "granite.attention.sliding_window", 8),
         ("qwen3", "tokenizer.ggml.normalizer.lowercase", True),
-        ("qwen3", "tokenizer.ggml.add_space_prefix", True),
+        ("qwen3", "tokenizer.ggml.metaspace.prepend_scheme", "first"),
         ("qwen3", "general.sampling.mirostat", 2),
         ("qwen3", "general.sampling.xtc_probability", 0.5),
         ("qwen3", "general.sampling.sequence", "top_p;top_k"),

@@ -113,7 +113,7 @@ class GgufTokenizer:
             neutral["metaspace.prepend_scheme"] = ("always", "first", "never")
         else:
             self._merges = metadata.typed(f"{PREFIX}merges", Strings)
-            neutral |= {"add_space_prefix": (False,), "metaspace.prepend_scheme": ("never",)}
+            neutral["metaspace.prepend_scheme"] = ("never",)
         refuse_unapplied(metadata, {PREFIX + key: values for key, values in neutral.items()}, "the GGUF file")
 
     @property
@@ -168,19 +168,18 @@ class GgufTokenizer:
             if special or kind == TokenType.USER_DEFINED:
                 added.append(AddedToken(token, normalized=False, special=special))
         tokenizer.add_tokens(added)
-
-        # A raw prompt gets these tokens around it.
-        wanted = {"bos": split.adds_bos, "eos": False}
-        ends = [
-            {"id": name, "ids": [vocabulary[text]], "tokens": [text]}
-            for name, usually in wanted.items()
-            if self._metadata.get(f"{PREFIX}add_{name}_token", usually) and (text := self._text(name, tokens))
-        ]
-        parts = [
-            part for part in ("bos", "$A", "eos") if part == "$A" or any(part == end["id"] for end in ends)
-        ]
-        tokenizer.post_processor = processors.TemplateProcessing(parts, special_tokens=ends)
+        tokenizer.post_processor = self._around_raw_prompts(tokens, vocabulary)
         return tokenizer
+
+    def _around_raw_prompts(self, tokens: list[str], ids: dict[str, int]) -> processors.PostProcessor:
+        """Returns the step that puts BOS before a raw prompt and EOS after it, where the file asks."""
+        ends = {
+            name: {"id": name, "ids": [ids[text]], "tokens": [text]}
+            for name, usually in (("bos", self._split.adds_bos), ("eos", False))
+            if self._metadata.get(f"{PREFIX}add_{name}_token", usually) and (text := self._text(name, tokens))
+        }
+        template = "bos " * ("bos" in ends) + "$A" + " eos" * ("eos" in ends)
+        return processors.TemplateProcessing(template, special_tokens=list(ends.values()))
 
     def _text(self, name: str, tokens: list[str]) -> str | None:
         number = self.token_id(name)
@@ -189,7 +188,7 @@ class GgufTokenizer:
     @property
     def _space_prefix(self) -> str:
         """Says where a space is put: before each stretch between control tokens, the first, or none."""
-        if not self._metadata.get(f"{PREFIX}add_space_prefix", self._is_scored):
+        if not (self._is_scored and self._metadata.get(f"{PREFIX}add_space_prefix", True)):
             return "never"
         return self._metadata.typed(f"{PREFIX}metaspace.prepend_scheme", str, "always")
 

@@ -106,7 +106,7 @@ def _complete_gemma3(metadata: Metadata, places: Places, has_tower: bool) -> Non
 
 
 def _complete_lfm2(metadata: Metadata, places: Places) -> None:
-    if "output_norm.weight" in places and metadata.get(PRE_TOKENIZER) in (None, "default", "llama-bpe"):
+    if "output_norm.weight" in places:  # llama.cpp has another name for this norm.
         metadata[PRE_TOKENIZER] = "lfm2"
     if gate := places.get("blk.0.ffn_gate.weight"):
         metadata["lfm2.feed_forward_length"] = gate.shape[0]
