@@ -13,6 +13,7 @@ from tests.test_parser import SAMPLES, read
 from tests.test_untidy_replies import UNTIDY
 from warmstate.chat.dialects.gemma4 import Gemma4
 from warmstate.chat.dialects.harmony import Harmony
+from warmstate.chat.dialects.json_list import JsonList
 from warmstate.chat.dialects.json_tags import JsonTags
 from warmstate.chat.dialects.llama3 import Llama3
 from warmstate.chat.dialects.pythonic import Pythonic
@@ -150,7 +151,7 @@ def damage_reply(text, donors):
 
 @pytest.mark.parametrize(
     "dialect",
-    [QwenXml(), JsonTags(), Llama3(), Gemma4(), Pythonic(), Harmony()],
+    [QwenXml(), JsonTags(), Llama3(), Gemma4(), Pythonic(), Harmony(), JsonList()],
     ids=lambda each: type(each).__name__,
 )
 def test_a_damaged_reply_reads_the_same_however_it_is_cut(dialect):

@@ -24,6 +24,7 @@ from warmstate.chat.calls import CallOptions
 from warmstate.chat.constraint import Constraint, Vocabulary
 from warmstate.chat.dialects.gemma4 import Gemma4
 from warmstate.chat.dialects.harmony import Harmony
+from warmstate.chat.dialects.json_list import JsonList
 from warmstate.chat.dialects.json_tags import JsonTags
 from warmstate.chat.dialects.llama3 import Llama3
 from warmstate.chat.dialects.pythonic import Pythonic
@@ -34,8 +35,8 @@ from warmstate.chat.parser import make_parser
 from warmstate.chat.tokenizer import Tokenizer
 
 EOS = 2
-DIALECTS = [QwenXml(python_literals=True), JsonTags(), Llama3(), Gemma4(), Pythonic(), Harmony()]
-NAMES = ["xml", "json", "llama", "gemma", "python", "harmony"]
+DIALECTS = [QwenXml(python_literals=True), JsonTags(), Llama3(), Gemma4(), Pythonic(), Harmony(), JsonList()]
+NAMES = ["xml", "json", "llama", "gemma", "python", "harmony", "list"]
 
 
 class Colour(enum.Enum):

@@ -1,4 +1,4 @@
-"""The replies of Gemma 4, gpt-oss and LFM2, tidy and as they are reported, cut at every possible point."""
+"""The replies of Gemma 4, gpt-oss, LFM2 and Nemotron Nano 2, tidy and untidy, cut at every possible point."""
 
 import pytest
 
@@ -6,6 +6,7 @@ from tests.test_parser import SAMPLES, read, read_every_way
 from warmstate.chat.calls import CallOptions
 from warmstate.chat.dialects.gemma4 import Gemma4
 from warmstate.chat.dialects.harmony import Harmony
+from warmstate.chat.dialects.json_list import JsonList
 from warmstate.chat.dialects.pythonic import Pythonic
 from warmstate.chat.parser import make_parser
 
@@ -38,6 +39,18 @@ GEMMA = [
     ("Hello<|channel>thought\n<channel|><channel|>", ("", "Hello", [])),
     ("<|channel>thought\nOne<channel|>A.<|channel>thought\nTwo<channel|> B.", ("One\n\nTwo", "A. B.", [])),
     ("<|channel>thought\nHello", ("Hello", "Hello", [])),
+    ("thought\nHm.\n<channel|>Hello", ("Hm.", "Hello", [])),
+    (f"thought\nHm.{GEMMA_A}", ("Hm.", "", [A])),
+    ("thought\nbought\ncaught", NO_CALL),
+    (
+        gemma("call:save{count:~3~,labels:[1.10,true],path:007}"),
+        calls({"count": 3, "labels": ["1.10", "true"], "path": "007"}),
+    ),
+    (
+        gemma('call:save{count:~many~,labels:~["a"]~,path:None}'),
+        calls({"count": "many", "labels": ["a"], "path": None}),
+    ),
+    ("<|tool_call>call:save{path:a</call></tool_call>", calls(A)),
     ("It opens with `<|channel>thought` and ends with `<channel|>`.", NO_CALL),
     ("<think>Not its own.</think> a <", NO_CALL),
     (f"<|channel>thought\nHm.{GEMMA_A}", ("Hm.", "", [A])),
@@ -87,6 +100,9 @@ PYTHONIC = [
     ),
     (listed("[save(path='''a 'b'\n''', count=2)]"), calls({"path": "a 'b'\n", "count": 2})),
     (listed("[save(path='it's print('hi')', count=2)]"), calls({"path": "it's print('hi')", "count": 2})),
+    (listed("[save(path='open('/a', '')')]"), calls({"path": "open('/a', '')"})),
+    (listed("[save(count='3', path=2031)]"), calls({"count": 3, "path": "2031"})),
+    (listed("[save(path='a')</call>"), calls(A)),
     (listed("[save(path='')]"), calls({"path": ""})),
     (listed("[save(path='a'), other()]"), ("", "other()]<|tool_call_end|>", [A])),
     (f"```\n{LIST_A}\n```", NO_CALL),
@@ -132,7 +148,17 @@ HARMONY = [
     (CALL_A.replace("save", "other"), ("", CALL_A.replace("save", "other").partition(" ")[2], [])),
     (CALL_A[:-2], ("", CALL_A[:-2].partition(" ")[2], [])),
 ]
-UNTIDY = {Gemma4(): GEMMA, Pythonic(): PYTHONIC, Harmony(): HARMONY}
+ITEM_A, ITEM_B = (JsonList().item("save", each) for each in (A, B))
+JSON_LIST = [
+    (f"<think>Hm.</think>So:\n<TOOLCALL>[{ITEM_A}, {ITEM_B}]</TOOLCALL>\n", ("Hm.", "So:", [A, B])),
+    (f"<TOOLCALL>\n[\n  {ITEM_A},\n  {ITEM_B},\n]\n</TOOLCALL>", calls(A, B)),
+    (f"<TOOLCALL>{ITEM_A}</TOOLCALL><TOOLCALL>[{ITEM_B}]", calls(A, B)),
+    (f"<TOOLCALL>[{ITEM_A}, {{1}}]", ("", "{1}]", [A])),
+    (f"Write `<TOOLCALL>[{ITEM_A}]</TOOLCALL>` for that.", NO_CALL),
+    ("<TOOLCALL>[]</TOOLCALL>", NO_CALL),
+    (f"<TOOLCALL>[{ITEM_A.replace('save', 'other')}]</TOOLCALL>", NO_CALL),
+]
+UNTIDY = {Gemma4(): GEMMA, Pythonic(): PYTHONIC, Harmony(): HARMONY, JsonList(): JSON_LIST}
 each_dialect = pytest.mark.parametrize("dialect", UNTIDY, ids=lambda each: type(each).__name__)
 
 

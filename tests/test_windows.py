@@ -77,7 +77,7 @@ def test_a_schema_is_enforced_and_a_costly_grammar_is_refused_and_its_process_en
     reply = server.chat(HELLO, response_format=formatted, max_tokens=40)["choices"][0]["message"]
     assert json.loads(reply["content"]) in ("yes", "no")
     assert server.chat(HELLO, guided_regex="ab{2}")["choices"][0]["message"]["content"] == "abb"
-    (child,) = children(server, "warmstate.server.grammar_process")
+    (child,) = children(server, "warmstate.chat.grammar_process")
     refused = server.http.post("/v1/chat/completions", content=encoded("repeats of repeats"))
     assert refused.status_code == 400 and "to compile" in refused.text, refused.text
     assert not child.is_running()

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from warmstate.chat.dialects.base import CallReader, Dialect, Ending, Reading, Tool
+from warmstate.chat.dialects.base import TAG_NAME, CallReader, Dialect, Ending, Reading, Tool
 from warmstate.chat.dialects.json_tags import JsonTags
 from warmstate.chat.dialects.qwen_xml import QwenXml
 from warmstate.chat.literals import dump
@@ -16,6 +16,7 @@ from warmstate.chat.schema import read_schema
 from warmstate.chat.text_stream import partial_suffix
 
 Admits = Callable[[str], bool]  # whether the grammar allows a call's body
+UNFINISHED_CLOSING_TAG = re.compile(f"<(?:/(?:{TAG_NAME})?)?")
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class _Candidate:
     reader: CallReader | None = None
     sent: str | None = None
     index: int = -1
+    follows_call: bool = False  # behind the same opener
 
 
 class CallScanner:
@@ -84,7 +86,10 @@ class CallScanner:
         self._dialect = dialect = options.dialect
         self._id_seed = id_seed or secrets.token_hex(8)
         self._starts = (dialect.opener, *dialect.bare_starts) if tools else ()
-        self._leftovers = re.compile(rf"(?:\s*(?:{'|'.join(map(re.escape, dialect.leftovers))}))*")
+        leftovers = "|".join(map(re.escape, dialect.leftovers))
+        self._leftovers = re.compile(rf"(?:\s*(?:{leftovers}))*")
+        # Any closing tag is a leftover after a call that is beyond doubt. After others it may end an example.
+        self._leftovers_and_tags = re.compile(rf"(?:\s*(?:{leftovers}|</{TAG_NAME}>))*")
         self._openers = re.compile(rf"(?:\s*{re.escape(dialect.opener)})*\s*")
         self._buffer = ""
         self._candidate: _Candidate | None = None
@@ -108,7 +113,8 @@ class CallScanner:
         if self._candidate is None or not self._candidate.sure:
             return None
         written = self._buffer[self._candidate.start :]
-        return self._dialect.gap + written.lstrip() if written else ""
+        lead = self._dialect.list_start if self._candidate.follows_call else self._dialect.gap
+        return lead + written.lstrip() if written else ""
 
     def push(self, text: str, ending: Ending = Ending.NOT_YET) -> Parsed:
         self._buffer += text
@@ -148,16 +154,16 @@ class CallScanner:
 
     def _skip_leftovers(self, ending: Ending) -> bool:
         """Returns whether anything else has come."""
-        leftovers = self._leftovers.match(self._buffer)
+        leftovers = (self._leftovers if self._drafts else self._leftovers_and_tags).match(self._buffer)
         assert leftovers is not None
         self._buffer = self._buffer[leftovers.end() :]
         if self._drafts:
             self._drafts_text += leftovers[0]
         rest = self._buffer.lstrip()
-        may_be_more = ending is not Ending.STOPPED and any(
-            s.startswith(rest) for s in self._dialect.leftovers
+        may_be_more = UNFINISHED_CLOSING_TAG.fullmatch(rest) or any(
+            each.startswith(rest) for each in self._dialect.leftovers
         )
-        return bool(rest) and not may_be_more
+        return bool(rest) and (ending is Ending.STOPPED or not may_be_more)
 
     def _open(self, parsed: Parsed, start: str) -> None:
         position = self._buffer.index(start)
@@ -201,7 +207,8 @@ class CallScanner:
         else:
             is_taken = self._accept(parsed, candidate, reading.end, reading.arguments)
             if is_taken and reading.goes_on:
-                self._candidate = replace(candidate, start=0, reader=None, sent=None)
+                self._candidate = replace(candidate, start=0, reader=None, sent=None, follows_call=True)
+                self.opened += candidate.sure
         return True
 
     def _choose_reader(self, candidate: _Candidate) -> Reading | None:

@@ -12,6 +12,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from warmstate.chat.grammar_limits import parser_limits
+from warmstate.chat.number_limit import RECENT_BYTES, NumberLimit
 from warmstate.chat.tokenizer import Tokenizer
 
 # Every other reply waits while a mask is computed, and llguidance's own limits let one take seconds.
@@ -51,22 +52,23 @@ class Vocabulary:
         self.size = max(vocab_size, tokenizer.size)
         self.mask_words = -(-self.size // 32)
         self._tokenizer, self._stop_tokens = tokenizer, stop_tokens
-        self._built: LLTokenizer | None = None
+        self._built: tuple[LLTokenizer, NumberLimit] | None = None
         self._lock = threading.Lock()
         self._compiled: WeakValueDictionary[int, _Compiled] = WeakValueDictionary()
 
-    def build(self) -> LLTokenizer:
+    def build(self) -> tuple[LLTokenizer, NumberLimit]:
         with self._lock:  # on first use, since it takes a second or two for a large one
             if self._built is None:
-                wrapped = TokenizerWrapper(_TagsAsText(self._tokenizer, self.size, self._stop_tokens))
-                self._built = LLTokenizer(wrapped, eos_token=self._stop_tokens or None)
+                texts = _TagsAsText(self._tokenizer, self.size, self._stop_tokens)
+                built = LLTokenizer(TokenizerWrapper(texts), eos_token=self._stop_tokens or None)
+                self._built = built, NumberLimit(texts.tokens)
             return self._built
 
     def compile(self, grammar: str) -> "_Compiled":
         """Once for all the choices of a request. They are known by holding the very same string."""
         compiled = self._compiled.get(id(grammar))
         if compiled is None:
-            compiled = self._compiled[id(grammar)] = _Compiled(self.build(), grammar)
+            compiled = self._compiled[id(grammar)] = _Compiled(self.build()[0], grammar)
         return compiled
 
 
@@ -97,11 +99,14 @@ class _Compiled:
 class Constraint:
     """One reply's way through a grammar."""
 
-    def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
-        self._vocabulary = vocabulary.build()
+    def __init__(self, vocabulary: Vocabulary, grammar: str, limits_numbers: bool = True) -> None:
+        self._vocabulary, number_limit = vocabulary.build()
+        self._number_limit = number_limit if limits_numbers else None
+        self._recent = b" "  # the end of the text so far
         self._compiled = vocabulary.compile(grammar)
         self._no_tokens = bytes(4 * vocabulary.mask_words)
         self._forced: list[int] = []
+        self._earlier_error = ""  # from checking a text that was already written
 
     @cached_property
     def _matcher(self) -> LLMatcher:
@@ -110,28 +115,36 @@ class Constraint:
 
     @property
     def error(self) -> str:
+        """Says why the grammar can no longer be followed. It is empty while it can."""
         if self._compiled.is_too_slow:
             return f"it takes more than {MASK_SECONDS * 1000:.0f} ms a token"
-        return self._matcher.get_error().partition("\n")[0]
+        return (self._earlier_error or self._matcher.get_error()).partition("\n")[0]
 
     @property
     def is_met(self) -> bool:
         return self._matcher.is_accepting()
 
-    def restart(self, written: str) -> None:
-        self._matcher = self._after(written)
+    def restart(self, written: str) -> bool:
+        """Returns whether the grammar allows that start."""
+        matcher = self._after(written)
+        self._matcher = matcher or self._compiled.start()
         self._forced = []
+        self._recent = f" {written}".encode(errors="replace")[-RECENT_BYTES:]
+        return matcher is not None
 
     def admits(self, text: str) -> bool:
-        return self._after(text).is_accepting() and not self._compiled.is_too_slow
+        matcher = self._after(text)
+        return matcher is not None and matcher.is_accepting()
 
     def advance(self, token: int) -> None:
         self._forced = self._forced[1:] if self._forced[:1] == [token] else []
         self._compiled.step(partial(self._matcher.consume_token, token), 0.0, False)
+        self._recent = (self._recent + self._vocabulary.decode_bytes([token]))[-RECENT_BYTES:]
 
     def allowed(self) -> NDArray[np.int32]:
         mask = self._compiled.step(self._matcher.compute_bitmask, MASK_SECONDS, self._no_tokens)
-        return np.frombuffer(mask, np.int32)
+        allowed = np.frombuffer(mask, np.int32)
+        return self._number_limit.narrow(allowed, self._recent) if self._number_limit else allowed
 
     def forced(self) -> list[int]:
         """Worked out once for each stretch of text that leaves no choice."""
@@ -139,10 +152,12 @@ class Constraint:
             self._forced = self._compiled.step(self._matcher.compute_ff_tokens, 0.0, [])
         return self._forced
 
-    def _after(self, text: str) -> LLMatcher:
+    def _after(self, text: str) -> LLMatcher | None:
         matcher = self._compiled.start()
         tokens = self._vocabulary.greedy_tokenize(text)
         for start in range(0, len(tokens), WRITTEN_TOKENS):
-            consume = partial(matcher.consume_tokens, tokens[start : start + WRITTEN_TOKENS])
-            self._compiled.step(consume, WRITTEN_SECONDS, False)
+            some = tokens[start : start + WRITTEN_TOKENS]
+            if self._compiled.step(partial(matcher.try_consume_tokens, some), WRITTEN_SECONDS, 0) < len(some):
+                self._earlier_error = self._earlier_error or matcher.get_error()
+                return None
         return matcher

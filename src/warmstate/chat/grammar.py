@@ -13,7 +13,7 @@ from warmstate.chat.literals import dump
 from warmstate.chat.messages import Conversation, Json
 from warmstate.chat.output_format import OutputFormat
 from warmstate.chat.schema import read_schema
-from warmstate.chat.schema_rules import DroppedKeyword, SchemaRules
+from warmstate.chat.schema_rules import FIXED_SPACING, FREE_SPACING, DroppedKeyword, SchemaRules
 from warmstate.chat.thinking import Opening, reply_opening
 from warmstate.errors import RequestError, first_line
 
@@ -68,16 +68,16 @@ class GrammarSource:
             return for_text(self.format)
         return for_chat(self.chat, self.format, self.dialect, self.in_reasoning, self.opening)
 
-
-def try_out(grammars: Grammars, field: str) -> None:
-    """Compiles them and takes a first step, which costs more than checking them and can still fail."""
-    for rules in filter(None, (grammars.reply, grammars.call)):
-        matcher = LLMatcher(LLTokenizer("byte"), rules, log_level=0, limits=parser_limits())
-        matcher.compute_bitmask()
-        # A call that outgrows its grammar goes on without.
-        if matcher.is_error() and rules is grammars.reply:
-            problem = matcher.get_error().partition("\n")[0]
-            raise RequestError(f"{field} cannot be enforced: {problem}", field)
+    def try_out(self, grammars: Grammars) -> None:
+        """Compiles the grammars and takes a first step, which costs more than a check and can still fail."""
+        # The reader does not rely on a grammar, so only a strict tool cannot do without one.
+        has_strict_tools = bool(self.chat and self.chat.strict_tools)
+        for rules in filter(None, (grammars.reply, grammars.call)):
+            matcher = LLMatcher(LLTokenizer("byte"), rules, log_level=0, limits=parser_limits())
+            matcher.compute_bitmask()
+            if matcher.is_error() and (has_strict_tools or rules is grammars.reply):
+                problem = matcher.get_error().partition("\n")[0]
+                raise RequestError(f"{self.field} cannot be enforced: {problem}", self.field)
 
 
 def for_text(output_format: OutputFormat | None) -> Grammars:
@@ -109,7 +109,7 @@ def for_chat(
     call = None
     if tools:
         any_tool = f"({' | '.join(f'tool{n}' for n in range(len(tools)))})"
-        rules += [f"call: {dialect.call_rule(any_tool, chat.parallel_calls)}", *dialect.common_rules]
+        rules += [*dialect.call_rules(any_tool, chat.parallel_calls), *dialect.common_rules]
         call = "\n".join(["start: call", *rules])
         answers.append(
             f"{dump(dialect.text_end if in_text else '')} {dialect.calls_rule(chat.parallel_calls)}"
@@ -147,7 +147,7 @@ def _exact(rule: str, tool: Tool, dialect: Dialect, dropped: list[DroppedKeyword
 
 def _formatted(wanted: OutputFormat, dropped: list[DroppedKeyword]) -> str:
     """The right side of a rule."""
-    schemas = SchemaRules()
+    schemas = SchemaRules(spacing=FIXED_SPACING if wanted.on_one_line else FREE_SPACING)
     if wanted.kind == "json":
         rule = schemas.json(schemas.choices(read_schema(wanted.value), wanted.field), wanted.field)
     elif wanted.kind == "choice":

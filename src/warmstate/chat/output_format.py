@@ -1,7 +1,7 @@
 """Reads what an answer must look like, by any of the names that clients and other servers have for it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from warmstate.chat.json_size import JsonBudget, load_json
@@ -11,7 +11,7 @@ from warmstate.errors import RequestError
 
 Kind = Literal["json", "regex", "choice", "grammar"]
 KINDS: tuple[Kind, ...] = ("json", "regex", "choice", "grammar")
-HARMLESS_OPTIONS = ("disable_any_whitespace", "disable_additional_properties", "disable_fallback")
+HARMLESS_OPTIONS = ("disable_additional_properties", "disable_fallback")
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class OutputFormat:
     value: Any  # a schema, a pattern, a list of strings, or a grammar in GBNF or Lark
     field: str  # of the request
     strict: bool = False
+    on_one_line: bool = False  # JSON may not be indented
 
 
 def read_output_format(body: Mapping[str, Any]) -> OutputFormat | None:
@@ -28,7 +29,7 @@ def read_output_format(body: Mapping[str, Any]) -> OutputFormat | None:
 
     structured = nested("structured_outputs")
     for name, value in structured.items():
-        if value and name not in (*KINDS, "json_object", *HARMLESS_OPTIONS):
+        if value and name not in (*KINDS, "json_object", "disable_any_whitespace", *HARMLESS_OPTIONS):
             raise RequestError(f"structured_outputs.{name} is not supported", "structured_outputs")
     found = [
         _typed(body.get("response_format"), "response_format"),
@@ -46,7 +47,9 @@ def read_output_format(body: Mapping[str, Any]) -> OutputFormat | None:
     if len(formats) > 1:
         first, second = formats[0].field, formats[1].field
         raise RequestError(f"{first} and {second} cannot be used together", second)
-    return formats[0] if formats else None
+    return (
+        replace(formats[0], on_one_line=bool(structured.get("disable_any_whitespace"))) if formats else None
+    )
 
 
 def _typed(given: Any, where: str) -> OutputFormat | None:

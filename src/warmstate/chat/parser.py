@@ -30,6 +30,7 @@ class ReplyParser:
         # In an answer that has a format, they could only be part of a value.
         may_recur = thoughts.recurs and not options.first_only
         self._later_tags = (thoughts.opener + thoughts.label, thoughts.closer) if may_recur else ()
+        self._bare_label = thoughts.label + thoughts.padding if may_recur else ""
         self._step = self._reasoning if in_reasoning else self._opening
         self._buffer = ""
         self._after_tag = in_reasoning
@@ -56,10 +57,18 @@ class ReplyParser:
         if start.startswith(opener):
             self._buffer = start.removeprefix(opener)
             self._step = self._label
-        elif ending is not Ending.NOT_YET or not opener.startswith(start):
-            self._step = self._text
-        else:
+        elif self._bare_label and start.startswith(self._bare_label):
+            # The model forgot the opener, or its answer begins with that word. Only a later tag can tell.
+            if any(tag in start for tag in (self._thoughts.closer, *self._thoughts.never_holds)):
+                self._buffer, self._step = start, self._label
+            elif ending is Ending.NOT_YET:
+                return False
+            else:
+                self._step = self._text
+        elif ending is Ending.NOT_YET and (opener.startswith(start) or self._bare_label.startswith(start)):
             return False
+        else:
+            self._step = self._text
         return True
 
     def _label(self, parsed: Parsed, ending: Ending) -> bool:
@@ -79,8 +88,8 @@ class ReplyParser:
         self._drop_newlines_after_tag()
         thought, closed, rest = self._buffer.partition(self._thoughts.closer)
         if closed:
-            self._think(parsed, self._thought.push(thought.rstrip()).text + self._thought.abandon())
-            self._buffer, self._step, self._after_tag = rest, self._text, not self._has_answer
+            self._think(parsed, self._thought.push(thought.rstrip()).text)
+            self._buffer, self._step, self._after_tag = rest, self._after_thought, not self._has_answer
             return True
         if ending is Ending.NOT_YET:
             thought = thought[: len(thought) - partial_suffix(thought, self._thoughts.closer)].rstrip()
@@ -92,6 +101,20 @@ class ReplyParser:
             # The model answered without closing its thought, and clients show only the text.
             parsed.text += "".join(self._thought_so_far)
         return False
+
+    def _after_thought(self, parsed: Parsed, ending: Ending) -> bool:
+        """Calls at the end of a thought are only a plan, unless the reply has nothing else."""
+        is_alone = not (self._has_answer or self._buffer.strip())
+        if is_alone and self._thought.abandon() and ending is Ending.NOT_YET:
+            return False
+        if is_alone and ending is Ending.STOPPED:
+            scanned = self._thought.push("", ending)
+            self._think(parsed, scanned.text)
+            self._add_calls(parsed, scanned)
+        else:
+            self._think(parsed, self._thought.abandon())
+        self._step = self._text
+        return True
 
     def _think(self, parsed: Parsed, reasoning: str) -> None:
         if reasoning:

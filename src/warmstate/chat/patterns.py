@@ -4,8 +4,6 @@ import re
 
 from llguidance import regex_to_lark
 
-from warmstate.chat.literals import dump
-
 ANY_TEXT = "(?s:.*)"
 
 _YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
@@ -44,8 +42,21 @@ FORMATS = {
 
 
 def text_without(*tags: str) -> str:
-    """A Lark terminal for the texts that hold none of them."""
-    return f"(/{ANY_TEXT}/ & ~(/{ANY_TEXT}/ ({' | '.join(map(dump, tags))}) /{ANY_TEXT}/))"
+    """Returns a Lark terminal for the texts that hold none of the tags.
+
+    It uses no negation, which llguidance's lexer cannot combine with a limit on the length.
+    """
+    return f"({' & '.join(f'/{_without(tag)}/' for tag in tags)})"
+
+
+def _without(tag: str) -> str:
+    """Each start of the tag must break off, either with another character or with a new start."""
+    assert tag[0] not in tag[1:]
+    first, *rest = (f"\\x{{{ord(character):x}}}" for character in tag)
+    starts = [first + "".join(rest[:length]) for length in range(len(rest))]
+    unfinished = f"(?:{'|'.join(starts)})*"
+    broken = "|".join(f"{start}[^{first}{following}]" for start, following in zip(starts, rest, strict=True))
+    return f"(?:[^{first}]|{unfinished}(?:{broken}))*{unfinished}"
 
 
 def whole_match(pattern: str) -> str:

@@ -1,7 +1,7 @@
 """Reads a JSON Schema as a flat list of choices. Both the typing of arguments and the grammars use it."""
 
-import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -25,7 +25,8 @@ TYPE_NAMES = {
 SPELLINGS = {kind.__name__: name for kind, name in TYPE_NAMES.items()} | {n: n for n in TYPE_NAMES.values()}
 IMPLIED_TYPES = {
     **dict.fromkeys(("properties", "required", "additionalProperties", "patternProperties"), "object"),
-    **dict.fromkeys(("items", "prefixItems", "minItems", "maxItems"), "array"),
+    **dict.fromkeys(("minProperties", "maxProperties", "unevaluatedProperties"), "object"),
+    **dict.fromkeys(("items", "prefixItems", "minItems", "maxItems", "uniqueItems"), "array"),
     **dict.fromkeys(("pattern", "minLength", "maxLength"), "string"),
     **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"), "number"),
 }
@@ -69,7 +70,7 @@ class Schema:
         self.document = document
         self.nodes = list({id(node): node for node in nodes}.values())
         self.unread: list[str] = []  # keywords that `choices` had to leave out
-        self.exclusive: list[list[list[Nodes]]] = []  # for each oneOf, what each of its members allows
+        self.exclusive: list[tuple[Json, list[list[Nodes]]]] = []  # each oneOf, with what its members allow
         self.steps = 0  # that `choices` took
 
     @property
@@ -90,22 +91,24 @@ class Schema:
 
     def by_type(self, nodes: Nodes) -> list["Choice"]:
         stated = [types for node in nodes if (types := self._types(node))]
-        listed = [[node["const"]] if "const" in node else node.get("enum") for node in nodes]
-        if enums := [values for values in listed if isinstance(values, list)]:
-            others = [set(map(_hashable, values)) for values in enums[1:]]
-            kinds = {kind for kind in TYPE_NAMES.values() if all(_has(types, kind) for types in stated)}
+        enums = [[node["const"]] for node in nodes if "const" in node]
+        enums += [node["enum"] for node in nodes if isinstance(node.get("enum"), list)]
+        if enums:
+            others = [set(map(hashable, values)) for values in enums[1:]]
+            kinds = {kind for kind in TYPE_NAMES.values() if all(has_type(types, kind) for types in stated)}
             groups: dict[str, list[Any]] = {}
             for value in enums[0]:
-                kind = TYPE_NAMES.get(type(value), "string")
-                if kind in kinds and all(_hashable(value) in other for other in others):
-                    groups.setdefault(kind, []).append(value)
+                if type_of(value) in kinds and all(hashable(value) in other for other in others):
+                    groups.setdefault(type_of(value), []).append(value)
             return [Choice(self.document, nodes, kind, values) for kind, values in groups.items()]
         if not stated:
             implied = (IMPLIED_TYPES[word] for node in nodes for word in node if word in IMPLIED_TYPES)
             return [Choice(self.document, nodes, next(implied, None))]
         named = dict.fromkeys(kind for types in stated for kind in types)
         return [
-            Choice(self.document, nodes, kind) for kind in named if all(_has(each, kind) for each in stated)
+            Choice(self.document, nodes, kind)
+            for kind in named
+            if all(has_type(each, kind) for each in stated)
         ]
 
     def _types(self, node: Json) -> list[str]:
@@ -134,7 +137,7 @@ class Schema:
             if members := [self._flatten(member, path) for member in _listed(node.get(keyword))]:
                 parts.append([nodes for member in members for nodes in member])
                 if keyword == "oneOf":
-                    self.exclusive.append([[(node, *nodes) for nodes in member] for member in members])
+                    self.exclusive.append((node, members))
         return self._all_of(parts)
 
     def _all_of(self, parts: list[list[Nodes]]) -> list[Nodes]:
@@ -179,21 +182,37 @@ class Choice:
     @cached_property
     def properties(self) -> dict[str, Schema]:
         names = [name for named in self.stated("properties", dict) for name in named]
-        return {name: self._property(name) for name in [*names, *self.required]}
+        return {name: self.named(name) for name in [*names, *self.required]}
 
     @property
     def other_properties(self) -> Schema | None:
         """None unless the schema expressly allows keys that it does not name."""
-        stated = self.stated("additionalProperties", bool | dict)
+        stated = self._rules_for_other_keys
         return self.document.part(stated) if stated and False not in stated else None
+
+    @property
+    def _rules_for_other_keys(self) -> list[Any]:
+        return [
+            *self.stated("additionalProperties", bool | dict),
+            *self.stated("unevaluatedProperties", bool | dict),
+        ]
 
     @property
     def is_bare_object(self) -> bool:
         """It says nothing of its keys, so it stands for any object."""
-        return not (self.required or self.stated("properties") or self.stated("additionalProperties"))
+        return not (self.required or self.stated("properties") or self._rules_for_other_keys)
 
     def member(self, name: str) -> Schema:
         return self.properties.get(name) or self.other_properties or self.document.part([])
+
+    def patterned(self, pattern: str) -> Schema:
+        """Returns the schema for the value of a key that matches one of `patternProperties`."""
+        nodes = []
+        for node in self.nodes:
+            patterns = node.get("patternProperties", {})
+            is_its_own = isinstance(patterns, dict) and pattern in patterns
+            nodes.append(patterns[pattern] if is_its_own else self._rule_for_other_key(node, None))
+        return self.document.part(nodes)
 
     @property
     def tuple_length(self) -> int:
@@ -207,35 +226,45 @@ class Choice:
             nodes.append(leading[position] if position < len(leading) else rest)
         return self.document.part(nodes)
 
-    def _property(self, name: str) -> Schema:
+    def named(self, name: str) -> Schema:
+        """Returns what all the nodes ask of a key's value. It allows nothing if one forbids the key."""
         nodes = []
         for node in self.nodes:
-            if isinstance(node.get("properties"), dict) and name in node["properties"]:
+            if _names(node, name):
                 nodes.append(node["properties"][name])
-            elif isinstance(node.get("additionalProperties"), dict):
-                nodes.append(node["additionalProperties"])
-        return self.document.part(nodes)
+            elif not node.get("patternProperties"):  # which the key may match
+                nodes.append(self._rule_for_other_key(node, name))
+        return self.document.part([node for node in nodes if node is not True])
+
+    def _rule_for_other_key(self, node: Json, name: str | None) -> Any:
+        if "additionalProperties" in node or "unevaluatedProperties" not in node:
+            return node.get("additionalProperties", True)
+        # This keyword also sees the keys that are named behind the node's own references and unions.
+        inner = {id(each) for choice in self.document.part([node]).choices for each in choice.nodes}
+        is_named = any(id(each) in inner and _names(each, name) for each in self.nodes)
+        return is_named or node["unevaluatedProperties"]
 
 
-def without_repeats(value: Any, schemas: list[Schema]) -> Any:
-    """Meets `uniqueItems`, which no grammar can: a set loses nothing when a repeated item goes."""
-    kind = TYPE_NAMES[type(value)]
-    if kind not in ("object", "array"):
-        return value
-    # Each schema once, or unions inside unions would multiply at every level.
-    choices = [
-        choice for schema in dict.fromkeys(schemas) for choice in schema.choices if choice.type == kind
-    ]
-    if choices and isinstance(value, dict):
-        return {
-            name: without_repeats(member, [choice.member(name) for choice in choices])
-            for name, member in value.items()
-        }
-    if choices and isinstance(value, list):
-        value = [without_repeats(item, [each.item(n) for each in choices]) for n, item in enumerate(value)]
-        if all(True in choice.stated("uniqueItems") for choice in choices):
-            return list({json.dumps(item, sort_keys=True): item for item in value}.values())
-    return value
+def type_of(value: Any) -> str:
+    """Returns JSON Schema's name for a value's type, in which 1.0 is an integer."""
+    if isinstance(value, float) and value.is_integer():
+        return "integer"
+    return TYPE_NAMES.get(type(value), "string")
+
+
+def has_type(types: Sequence[str | None], kind: str) -> bool:
+    return kind in types or (kind == "integer" and "number" in types)
+
+
+def hashable(value: Any) -> Any:
+    """Returns a key that is equal for the values that JSON Schema holds equal. Python takes true for 1."""
+    if isinstance(value, dict):
+        return frozenset((key, hashable(member)) for key, member in value.items())
+    return tuple(map(hashable, value)) if isinstance(value, list) else (type_of(value), value)
+
+
+def _names(node: Json, name: str | None) -> bool:
+    return isinstance(node.get("properties"), dict) and name in node["properties"]
 
 
 def _cost(nodes: Nodes) -> int:
@@ -259,16 +288,6 @@ def _child(holder: Any, name: str) -> Any:
 def _type_name(given: Any) -> str:
     """Cut short, so that a long one costs no more than a real one."""
     return given[:16].lower() if isinstance(given, str) else ""
-
-
-def _hashable(value: Any) -> Any:
-    if isinstance(value, dict):
-        return frozenset((key, _hashable(member)) for key, member in value.items())
-    return tuple(map(_hashable, value)) if isinstance(value, list) else value
-
-
-def _has(types: list[str], kind: str) -> bool:
-    return kind in types or (kind == "integer" and "number" in types)
 
 
 def _listed(value: Any) -> list[Any]:

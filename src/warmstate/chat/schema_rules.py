@@ -3,21 +3,26 @@
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from itertools import combinations, product
+from functools import cache
 from typing import Any
 
 from llguidance import LLMatcher
 
 from warmstate.chat.messages import Json
 from warmstate.chat.patterns import FORMATS, whole_match
-from warmstate.chat.schema import Choice, Schema
+from warmstate.chat.schema import Choice, Nodes, Schema, hashable
 from warmstate.errors import RequestError
 
-JSON_STYLE = {
-    # As the templates' `tojson` spaces it. Free whitespace would also let a model stall for ever.
+# A call is spaced as the templates' `tojson` spaces it, so that it hits the cache when it is sent back.
+FIXED_SPACING = {
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
+    "json_allow_general_unicode_escapes": True,
+}
+# An answer may be indented, as models write it. Without a bound, one could write whitespace for ever.
+FREE_SPACING = {
+    "whitespace_pattern": r" |\n{1,2}(?: {0,32}|\t{0,8})",
     "json_allow_general_unicode_escapes": True,
 }
 MAX_STEPS = 60_000  # for one tool or answer: about a second's work
@@ -46,9 +51,10 @@ class DroppedKeyword:
 class SchemaRules:
     """The rules for one tool's arguments, or for one answer."""
 
-    def __init__(self, removes_repeats: bool = False) -> None:
+    def __init__(self, removes_repeats: bool = False, spacing: Json = FIXED_SPACING) -> None:
         self.dropped: dict[DroppedKeyword, bool] = {}  # with whether an invalid value could now get through
         self._removes_repeats = removes_repeats
+        self._spacing = spacing
         self._steps = 0
         self._verdicts: dict[str, bool] = {}
         self._numbers: dict[frozenset[int], int] = {}
@@ -60,7 +66,7 @@ class SchemaRules:
         written, definitions = around(self._union(choices, path)), {}
         for number, (schema, where) in enumerate(self._pending):  # it grows as definitions refer to others
             definitions[str(number)] = self._union(self.choices(schema, where), where)
-        return f"%json {json.dumps({**written, '$defs': definitions, 'x-guidance': JSON_STYLE})}"
+        return f"%json {json.dumps({**written, '$defs': definitions, 'x-guidance': self._spacing})}"
 
     def bare_string(self, choice: Choice, path: str) -> str | None:
         """A terminal for the string without quotes or escapes. None if any text will do."""
@@ -93,13 +99,15 @@ class SchemaRules:
             for names in choice.stated("propertyNames"):
                 self.drop(["propertyNames"], path, matters=names not in (True, {}, {"type": "string"}))
         self.drop(schema.unread, path)
-        for members in schema.exclusive:
-            typed = [[choice for nodes in member for choice in schema.by_type(nodes)] for member in members]
-            pairs = (pair for first, second in combinations(typed, 2) for pair in product(first, second))
-            if sum(map(len, typed)) > MAX_COMPARED or not all(_disjoint(*pair) for pair in pairs):
-                self.drop(["oneOf"], path)  # it is read as anyOf
+        if len({True in each.stated("uniqueItems") for each in schema.choices if each.type == "array"}) > 1:
+            self.drop(["uniqueItems"], path)  # it is unclear whether a list's repeats should be removed
         narrowed = [self._narrow(choice, path) for choice in schema.choices]
-        return [choice for choice in narrowed if choice.values != []]
+        choices = [choice for choice in narrowed if choice.values != []]
+        for node, members in schema.exclusive:
+            inside = [choice for choice in choices if any(each is node for each in choice.nodes)]
+            if max(len(inside), sum(map(len, members))) > MAX_COMPARED or _overlap(schema, inside, members):
+                self.drop(["oneOf"], path)  # it is read as anyOf
+        return choices
 
     def drop(self, keywords: Iterable[str], path: str, matters: bool = True) -> None:
         self.dropped |= {DroppedKeyword(keyword, path): matters for keyword in keywords}
@@ -120,12 +128,32 @@ class SchemaRules:
 
     def _narrow(self, choice: Choice, path: str) -> Choice:
         """Leaves out the listed values that break another keyword."""
-        if choice.values is None or not (limits := self._limits(choice, path)):
+        if choice.values is None:
             return choice
-        values = [
-            value for value in choice.values if self._takes({"allOf": [{"const": value}, *limits]}, path)
-        ]
-        return replace(choice, values=values)
+        limits = self._limits(choice, path)
+        return replace(
+            choice, values=[each for each in choice.values if self._meets(each, choice, limits, path)]
+        )
+
+    def _meets(self, value: Any, choice: Choice, limits: list[Json], path: str) -> bool:
+        """Checks a value of the choice's type against all but its list of values."""
+        if isinstance(value, dict):
+            self.drop(["patternProperties"] if choice.stated("patternProperties") else [], path)
+            least, most = choice.stated("minProperties", int), choice.stated("maxProperties", int)
+            return (
+                max(least, default=0) <= len(value) <= min(most, default=len(value))
+                and set(choice.required) <= set(value)
+                and all(self._fits(each, choice.named(key), f"{path}.{key}") for key, each in value.items())
+            )
+        if isinstance(value, list):
+            if True in choice.stated("uniqueItems") and len(set(map(hashable, value))) < len(value):
+                return False
+            if not all(self._fits(item, choice.item(n), path) for n, item in enumerate(value)):
+                return False
+        return not limits or self._takes({"allOf": [{"const": value}, *limits]}, path)
+
+    def _fits(self, value: Any, schema: Schema, path: str) -> bool:
+        return bool(self.choices(schema.document.part([*schema.nodes, {"const": value}]), path))
 
     def _union(self, choices: list[Choice], path: str) -> Json:
         return {"anyOf": [self._choice(choice, path) for choice in choices]}
@@ -163,14 +191,15 @@ class SchemaRules:
             ):
                 self.drop(["patternProperties"], path)
             else:
-                schemas = {key: choice.document.part([node]) for key, node in patterns[0].items()}
-                written["patternProperties"] = {k: self._reference(v, path) for k, v in schemas.items()}
+                written["patternProperties"] = {k: self._reference(choice.patterned(k), path) for k in shapes}
                 written["additionalProperties"] = written["additionalProperties"] if other else False
         for keyword, tightest in (("minProperties", max), ("maxProperties", min)):
             if counts := choice.stated(keyword, int):
                 outline = written | {"properties": dict.fromkeys(members, True), "patternProperties": {}}
                 outline["additionalProperties"] = bool(written["additionalProperties"] or patterns)
-                if self._takes(outline | {keyword: tightest(counts)}, path):
+                # Keys of the model's own choice may repeat, and then count only once.
+                may_repeat = keyword == "minProperties" and max(counts) > len(choice.required) + 1
+                if not may_repeat and self._takes(outline | {keyword: tightest(counts)}, path):
                     written[keyword] = tightest(counts)
                 else:
                     self.drop([keyword], path)
@@ -212,20 +241,43 @@ def _limit(keyword: str, node: Json) -> Json:
     return {keyword: int(value) if isinstance(value, float) and keyword.endswith("Length") else value}
 
 
-def _disjoint(first: Choice, second: Choice, deep: bool = True) -> bool:
-    """Whether no value that we would write for one of them satisfies the other."""
-    kinds: set[Any] = {first.type, second.type}
-    if first.values is not None and second.values is not None:
-        return not any(value in second.values for value in first.values)
-    if len(kinds) == 2:
-        return None not in kinds and kinds != {"integer", "number"}
-    if kinds != {"object"} or not deep:
-        return False
-    for name in set(first.required) & set(second.required):
-        pairs = product(first.member(name).choices, second.member(name).choices)
-        if all(_disjoint(*pair, deep=False) for pair in pairs):
-            return True
-    return all(
-        not one.other_properties and not set(other.required) <= set(one.properties)
-        for one, other in ((first, second), (second, first))
+def _overlap(schema: Schema, choices: list[Choice], members: list[list[Nodes]]) -> bool:
+    """Says whether a value that we would write for one of the choices may meet two members of a oneOf."""
+
+    @cache
+    def members_of_type(kind: str | None) -> list[list[Choice]]:
+        typed = ({"type": kind},) if kind else ()
+        return [[each for nodes in member for each in schema.by_type(nodes + typed)] for member in members]
+
+    return any(
+        sum(any(_may_meet(choice, each) for each in member) for member in members_of_type(choice.type)) > 1
+        for choice in choices
     )
+
+
+def _may_meet(written: Choice, other: Choice, deep: bool = True) -> bool:
+    """Says whether a value that we would write for one choice may meet another of the same type."""
+    if written.values is not None:
+        return other.values is None or any(value in other.values for value in written.values)
+    if written.type != "object" or not deep:
+        return True
+    has_any_keys = written.is_bare_object or written.other_properties or written.stated("patternProperties")
+    if not has_any_keys and not set(other.required) <= set(written.properties):
+        return False
+    return all(
+        any(
+            _may_meet(ours, theirs, deep=False)
+            for ours in written.properties[name].choices
+            for theirs in other.properties[name].choices
+            if _may_have_type(ours.type, theirs)
+        )
+        for name in written.required
+        if name in other.properties
+    )
+
+
+def _may_have_type(kind: str | None, other: Choice) -> bool:
+    """A type that is only implied, as by `minimum`, rules out no other."""
+    if None in (kind, other.type) or (other.values is None and not other.stated("type")):
+        return True
+    return kind == other.type or {kind, other.type} == {"integer", "number"}

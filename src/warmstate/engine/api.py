@@ -62,7 +62,7 @@ class Engine:
         try:
             self._frontend = Frontend(self._supervisor, self._supervisor.assets, settings)
         except BaseException:
-            self.close()
+            self._finaliser()
             raise
 
     @overload
@@ -142,6 +142,7 @@ class Engine:
         self._supervisor.clear()
 
     def close(self) -> None:
+        self._frontend.close()
         self._finaliser()
 
     def __enter__(self) -> Self:

@@ -77,12 +77,12 @@ class Client:
         parsed = output.push(sample.token if sample else None, finish_reason)
         if output.is_over:
             finish_reason = "length" if output.is_cut else "stop"
-        elif finish_reason is None:
+        elif finish_reason is None and not output.error:
             allowed = output.allowed()
             scheduler.constrain(request, allowed, output.forced() if scheduler.drafting.drafter else ())
-            if output.error:
-                finish_reason = "error"
-                error = f"the grammar cannot be enforced: {output.error}"
+        if output.error:
+            finish_reason = "error"
+            error = f"the grammar cannot be enforced: {output.error}"
         self._has_called |= bool(parsed.calls)
         ending = None
         if finish_reason:

@@ -13,6 +13,7 @@ from warmstate.cache import Keep, Kind, PromptLayout
 from warmstate.cache.tokens import as_ids
 from warmstate.chat.calls import CallOptions
 from warmstate.chat.grammar import GrammarSource
+from warmstate.chat.grammar_process import GrammarProcess
 from warmstate.chat.image_prompts import ImagePrompts
 from warmstate.chat.infill import Infill, InfillPrompts
 from warmstate.chat.messages import MAX_KEEP_SECONDS, Conversation, Message
@@ -55,11 +56,14 @@ class Frontend:
         self.defaults = replace(defaults, sampling={**assets.sampling_defaults, **defaults.sampling})
         self.service, self.assets, self.limits = service, assets, service.limits
         self._prewarms = options.prewarm and options.prefix_cache
-        self._images = ImagePrompts(assets.tokenizer, self.limits.sight, self.limits.max_model_len)
+        self._images = ImagePrompts(
+            assets.tokenizer, self.limits.sight, self.limits.max_model_len, rejects=options.images == "reject"
+        )
         self._infills = InfillPrompts(
             assets.tokenizer, self.limits.max_model_len, options.trust_special_tokens
         )
         self._builder = None
+        self._grammar_process = GrammarProcess()
         self._signs = SignReader()
         self._tool_lists = ToolLists()
         try:
@@ -114,13 +118,21 @@ class Frontend:
         tokens = self.assets.tokenizer.encode(self.text(generation, generation_prompt), limit=limit).ids
         return self._images.widen(tokens, self._conversation(generation), limit)
 
-    def _conversation(self, generation: Generation) -> Conversation:
+    def _conversation(self, generation: Generation, decode_images: bool = False) -> Conversation:
         assert isinstance(generation.input, Conversation)
-        return with_template_defaults(generation.input, self.defaults.template_options)
+        chat = with_template_defaults(generation.input, self.defaults.template_options)
+        return self._images.with_notes(chat, generation.salt, decode_images)
 
     def prepare(self, generation: Generation) -> Reply:
-        reply = self.without_grammars(generation)
-        return reply.held_to(self.grammar_source(reply).write())
+        try:
+            reply = self.without_grammars(generation)
+            source = self.grammar_source(reply)
+            return reply.held_to(source.write() if source.is_plain else self._grammar_process.write(source))
+        except RecursionError:
+            raise RequestError("the request's values are nested too deeply") from None
+
+    def close(self) -> None:
+        self._grammar_process.close()
 
     def grammar_source(self, reply: Reply) -> GrammarSource:
         generation = reply.generation
@@ -130,9 +142,9 @@ class Frontend:
         return GrammarSource.of_chat(generation.input, generation.format, dialect, reply.prompt.in_reasoning)
 
     def without_grammars(self, generation: Generation) -> Reply:
-        """A server writes those in another process."""
+        """A server writes the grammars apart, so that no thread waits for them."""
         if isinstance(generation.input, Conversation):
-            generation = replace(generation, input=self._conversation(generation))
+            generation = replace(generation, input=self._conversation(generation, decode_images=True))
         settings = generation.settings
         sampling = self._sampling(settings)
         if not isinstance(settings.cache_salt or "", str) or len(settings.cache_salt or "") > MAX_SALT_CHARS:

@@ -50,6 +50,7 @@ class Job:
     chat: ChatReply | None = None
     grammar: str | None = None  # for the whole reply
     grammar_start: str = ""  # the part of that which the prompt has already written
+    limits_numbers: bool = True  # unless the client wrote that grammar, and so says how long they are
     call_grammar: str | None = None  # for each call that the reply opens
     images: PromptImages = NO_IMAGES
     branches: tuple[int, ...] = ()  # where prompts that are known to follow will part from this one

@@ -35,14 +35,12 @@ class Output:
         self._closed_thoughts = 0  # by the budget
         self._forced: list[int] = []
 
-        self._reply = Constraint(assets.vocabulary, job.grammar) if job.grammar else None
+        self._reply = Constraint(assets.vocabulary, job.grammar, job.limits_numbers) if job.grammar else None
         self._call = Constraint(assets.vocabulary, job.call_grammar) if job.call_grammar else None
         self._calls_seen = 0
         self._in_constrained_call = False
-        if self._reply and job.grammar_start:
-            self._reply.restart(job.grammar_start)
-            if self._reply.error:
-                raise RequestError("the last assistant message does not begin the format that was asked for")
+        if self._reply and job.grammar_start and not self._reply.restart(job.grammar_start):
+            raise RequestError("the last assistant message does not begin the format that was asked for")
 
         hidden = self._tokenizer.hidden if job.hides_special_tokens else frozenset()
         if job.grammar:  # it takes them for text
@@ -93,6 +91,7 @@ class Output:
         self.is_over = self.stopped_by is not None or self.is_cut or has_last_call
         if token is not None and not (final or self.is_over):
             self._advance(token)
+        self._check_strict_calls()
         return parsed
 
     def allowed(self) -> Mask | None:
@@ -107,7 +106,8 @@ class Output:
             self.error = self._reply.error or None
         elif self._call and self._in_constrained_call:
             mask = self._call.allowed()
-            # The reader does not rely on the grammar, so a call that outgrows it goes on without.
+            self._check_strict_calls()
+            # The reader does not rely on the grammar, so any other call that outgrows it goes on without.
             if self._call.error or self._call.is_met:
                 mask = None
                 self._in_constrained_call = False
@@ -125,6 +125,11 @@ class Output:
             return self._reply.forced()
         return self._call.forced() if self._call and self._in_constrained_call else []
 
+    def _check_strict_calls(self) -> None:
+        """A strict tool's calls can be neither held nor checked without their grammar, so the reply fails."""
+        if self._call and self._job.chat and self._job.chat.calls.strict:
+            self.error = self.error or self._call.error or None
+
     def _advance(self, token: int) -> None:
         self._forced = self._forced[1:]
         if self._reply:
@@ -133,8 +138,10 @@ class Output:
             answer = self._parser.answer
             if answer.opened > self._calls_seen and answer.call_so_far is not None:
                 self._calls_seen = answer.opened
-                self._in_constrained_call = True
-                self._call.restart(answer.call_so_far)
+                # A call that began in another form is left to the reader, which checks a strict one.
+                self._in_constrained_call = self._call.restart(answer.call_so_far)
+            elif not answer.in_call:
+                self._in_constrained_call = False
             elif self._in_constrained_call:
                 self._call.advance(token)
 

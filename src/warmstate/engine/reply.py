@@ -54,7 +54,9 @@ class Reply:
     def held_to(self, grammars: Grammars) -> "Reply":
         job = self.job
         if job.max_tokens:
-            job = replace(job, grammar=grammars.reply, call_grammar=grammars.call)
+            wanted = self.generation.format
+            is_ours = wanted is None or wanted.kind == "json"
+            job = replace(job, grammar=grammars.reply, call_grammar=grammars.call, limits_numbers=is_ours)
         return Reply(self.generation, self.prompt, job, grammars.dropped)
 
     def read(self, update: Update) -> Delta:

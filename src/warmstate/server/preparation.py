@@ -2,26 +2,24 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
 from warmstate.chat.grammar import Grammars, GrammarSource
+from warmstate.chat.grammar_process import GrammarProcess, TooSlowError
 from warmstate.chat.messages import Json
 from warmstate.engine.frontend import Frontend
 from warmstate.engine.reply import Reply
 from warmstate.server.adapter import Adapter, Context, to_json
 from warmstate.server.bodies import Bodies
-from warmstate.server.grammar_process import GrammarProcess, TooSlowError
 from warmstate.server.guards import MAX_BODY_BYTES, parse_body
 from warmstate.server.lanes import Lane
 
 LANE_BYTES = (16 << 10, 512 << 10, MAX_BODY_BYTES)  # the largest body that each lane takes
 QUICK_GRAMMAR_SECONDS = 0.25
-GRAMMAR_SECONDS = 2.0
-GRAMMAR_SECONDS_PER_TOOL = 0.004
-MAX_GRAMMAR_SECONDS = 6.0
 
 T = TypeVar("T")
 _Prompts = tuple[list[Reply], GrammarSource, Grammars | None]
@@ -79,11 +77,9 @@ class Preparation:
 
     async def _write_apart(self, source: GrammarSource) -> Grammars:
         """Size does not tell what a grammar costs, so each first gets a short try."""
-        try:
+        with suppress(TooSlowError):
             return await self._quick_grammars.write(source, QUICK_GRAMMAR_SECONDS)
-        except TooSlowError:
-            seconds = GRAMMAR_SECONDS + GRAMMAR_SECONDS_PER_TOOL * len(source.tools)
-        return await self._slow_grammars.write(source, min(seconds, MAX_GRAMMAR_SECONDS))
+        return await self._slow_grammars.write(source)
 
 
 class _GrammarLane:
@@ -91,7 +87,7 @@ class _GrammarLane:
         self._lane = Lane()
         self._process = GrammarProcess()
 
-    async def write(self, source: GrammarSource, seconds: float) -> Grammars:
+    async def write(self, source: GrammarSource, seconds: float | None = None) -> Grammars:
         return await self._lane.run(partial(self._process.write, source, seconds))
 
 

@@ -7,13 +7,15 @@ from enum import Enum
 from functools import cached_property
 from typing import Any, ClassVar
 
+from warmstate.chat.arguments import as_declared, member_choices
 from warmstate.chat.dialects.thoughts import Thoughts
 from warmstate.chat.literals import dump
 from warmstate.chat.messages import Json
-from warmstate.chat.schema import Choice, Schema, without_repeats
+from warmstate.chat.schema import Choice, Schema
 from warmstate.chat.schema_rules import SchemaRules
 
 QUOTING_MARKS = "`'\"([{"
+TAG_NAME = r"[\w:.-]{1,64}"
 
 
 class Ending(Enum):
@@ -40,11 +42,11 @@ class Tool:
             each.properties or each.other_properties or each.is_bare_object for each in self.shapes
         )
 
-    def parameter(self, name: str) -> list[Schema]:
-        return [shape.member(name) for shape in self.shapes]
+    def parameter(self, name: str) -> list[Choice]:
+        return member_choices(self.shapes, name)
 
     def settled(self, name: str, value: Any) -> Any:
-        return without_repeats(value, self.parameter(name)) if self.strict else value
+        return as_declared(value, self.parameter(name), removes_repeats=self.strict)
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,7 @@ class Dialect(ABC):
     bare_starts: ClassVar[tuple[str, ...]]  # by which a call without its opener is known
     needs_opener: ClassVar[bool] = True
     leftovers: ClassVar[tuple[str, ...]]  # what may trail a call and mean nothing
+    list_start: ClassVar[str] = ""  # which a call that follows another behind the same opener lacks
     between_calls: ClassVar[str] = "\n"
     mentioned_after: ClassVar[str] = (
         f" \t{QUOTING_MARKS}*_:=>"  # an opener there is probably being talked about
@@ -139,9 +142,9 @@ class Dialect(ABC):
         """Lark rules that those of the tools refer to."""
         return []
 
-    def call_rule(self, any_tool: str, several: bool) -> str:
-        """What follows an opener. The grammar names it `call`."""
-        return f"{dump(self.gap)} {any_tool}"
+    def call_rules(self, any_tool: str, several: bool) -> list[str]:
+        """Returns the Lark rules that define `call`, which is what follows an opener."""
+        return [f"call: {dump(self.gap)} {any_tool}"]
 
     def calls_rule(self, several: bool) -> str:
         """An answer that is all calls."""

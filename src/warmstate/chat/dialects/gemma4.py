@@ -43,6 +43,10 @@ def _quoted(text: str) -> str:
     return f"{dump(GEMMA_QUOTE)} {text} {dump(GEMMA_QUOTE)}"
 
 
+def _limited(text: str) -> str:
+    return _quoted(f"({text} & {text_without(GEMMA_QUOTE)})")
+
+
 class GemmaNotation(Notation):
     comma = ","
     any_string = _quoted(text_without(GEMMA_QUOTE))
@@ -64,10 +68,10 @@ class GemmaNotation(Notation):
         return f'(/{BARE_KEY}/ | {self.any_string}) ":"'
 
     def limited_key(self, text: str) -> str:
-        return f'(({text} & /{BARE_KEY}/) | {self.limited_string(text, "")[0]}) ":"'
+        return f'(({text} & /{BARE_KEY}/) | {_limited(text)}) ":"'
 
-    def limited_string(self, text: str, as_json: str) -> tuple[str, list[str]]:
-        return _quoted(f"({text} & {text_without(GEMMA_QUOTE)})"), []
+    def limited_string(self, text: str, as_json: str, has_pattern: bool) -> tuple[str, list[str]]:
+        return _limited(text), []
 
     def in_order(self, keys: list[str]) -> list[str]:
         return sorted(keys, key=str.lower)

@@ -17,7 +17,7 @@ from warmstate.chat.dialects.thoughts import Thoughts
 from warmstate.chat.dialects.value_reader import NoCallError, Steps, ValueReader
 from warmstate.chat.literals import dump
 from warmstate.chat.messages import Json
-from warmstate.chat.schema_rules import SchemaRules
+from warmstate.chat.schema_rules import FREE_SPACING, SchemaRules
 from warmstate.chat.tags import CHANNEL, CONSTRAIN, END, MESSAGE, START
 
 NEXT_MESSAGE = f"{START}assistant"
@@ -31,8 +31,7 @@ THOUGHTS = Thoughts(
     never_holds=(START, CHANNEL),
     efforts=("low", "medium", "high"),
 )
-# In the model's own spacing.
-ANY_OBJECT = {"type": "object", "x-guidance": {"json_allow_general_unicode_escapes": True}}
+ANY_OBJECT = {"type": "object", "x-guidance": FREE_SPACING}
 UP_TO_TAG = re.compile(r"[^<{\n]*")
 CONTENT_TYPE = re.compile(r"\s+(?:json|code)\Z")
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from warmstate.chat.arguments import allows_text
 from warmstate.chat.dialects.base import CallReader, Dialect, Ending, Reading, Tool
 from warmstate.chat.literals import dump, load_literal
 from warmstate.chat.messages import Json
@@ -47,7 +48,7 @@ class JsonTags(Dialect):
     gap = "\n"
     body_start = "{"
     bare_starts: ClassVar[tuple[str, ...]] = ('{"name"',)
-    leftovers = (CALL_CLOSE, "}")
+    leftovers: ClassVar[tuple[str, ...]] = (CALL_CLOSE, "}")
     arguments_key: ClassVar[str] = "arguments"
 
     def body(self, name: str, arguments: Json) -> str:
@@ -96,8 +97,11 @@ class JsonReader(CallReader):
         if self._end is None and ending is not Ending.STOPPED:
             return None
         end = self._end or len(text)
-        reading = self._closed(text, end, self._closer, None, ending)
-        return reading and Reading(reading.end, self._arguments(text[self._start : end]))
+        reading = self._after_object(text, end, ending)
+        return reading and replace(reading, arguments=self._arguments(text[self._start : end]))
+
+    def _after_object(self, text: str, end: int, ending: Ending) -> Reading | None:
+        return self._closed(text, end, self._closer, None, ending)
 
     def _stream(self, text: str) -> bool:
         if self._in_string:
@@ -113,12 +117,12 @@ class JsonReader(CallReader):
         key = KEY.match(text, self._cursor)
         if key is None:
             return False
-        scalar = SCALAR.match(text, key.end())
-        self._in_string = text[key.end()] == '"'
+        scalar, tool = SCALAR.match(text, key.end()), self._tools[self.name or ""]
+        self._in_string = text[key.end()] == '"' and allows_text(tool.parameter(key[1]))
         if not scalar and not self._in_string:
             return False
         self._begin_member(key[1])
-        self.json += dump(json.loads(scalar[0])) if scalar else '"'
+        self.json += dump(tool.settled(key[1], json.loads(scalar[0]))) if scalar else '"'
         self._cursor = scalar.end() if scalar else key.end() + 1
         return True
 

@@ -8,18 +8,34 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from warmstate.chat.dialects.base import QUOTING_MARKS, CallReader, Dialect, Reading, Tool
+from warmstate.chat.dialects.base import QUOTING_MARKS, CallReader, Reading, Tool
+from warmstate.chat.dialects.lists import ListDialect
 from warmstate.chat.dialects.thoughts import Thoughts
-from warmstate.chat.dialects.value_reader import SPACE, NoCallError, Steps, ValueReader
+from warmstate.chat.dialects.value_reader import AFTER_STRING, SPACE, WORD, NoCallError, Steps, ValueReader
 from warmstate.chat.dialects.value_rules import BARE_KEY, Notation, ValueRules, is_bare
 from warmstate.chat.literals import dump
 from warmstate.chat.messages import Json
+from warmstate.chat.patterns import ANY_TEXT
 from warmstate.chat.schema_rules import SchemaRules
 from warmstate.chat.tags import LIST_CLOSE, LIST_OPEN
 
 NAME = re.compile(r"[^(\[\]{<\n]*")
 THOUGHTS = Thoughts(padding="", after="", opened_by_model=True)
+STRING_QUOTES = ("'", '"')
 _PLAIN_KEY = r"""/'[^'\\\x00-\x1f]*'|"[^"\\\x00-\x1f]*"/"""
+
+
+def _between(quote: str, escapes: bool) -> str:
+    """Returns a pattern for a string's text, with the unescaped quotes that `ValueReader` keeps in one.
+
+    Without them, a model that writes 'print('a')' would have to end its value at the second quote.
+    """
+    escape = r"|\\(?s:.)" if escapes else ""
+    in_word = f"{WORD}(?:{quote}{WORD})+"
+    text = rf"(?:[^{quote}\\]{escape}|{in_word})"
+    quoted = rf"{quote}(?:(?:[^{AFTER_STRING}{quote}\\]{escape}|{in_word}){text}*)?{quote}"
+    sign = rf"[[\x00-\x7f]&&[^0-9A-Za-z{quote}\\]]"
+    return f"(?:{text}|{sign}(?:{quoted}{sign})+)*(?:(?:{sign}{quoted})+)?"
 
 
 def escaped(text: str) -> str:
@@ -29,7 +45,7 @@ def escaped(text: str) -> str:
 
 class PythonNotation(Notation):
     comma = ", "
-    any_string = r"""/(?s:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")/"""
+    any_string = f"/{'|'.join(each + _between(each, escapes=True) + each for each in STRING_QUOTES)}/"
 
     def spellings(self, value: Any) -> list[str]:
         if isinstance(value, str):
@@ -53,32 +69,24 @@ class PythonNotation(Notation):
     def limited_key(self, text: str) -> str:
         return f'{_PLAIN_KEY} ": " & (/["\']/ {text} /["\']: /)'
 
-    def limited_string(self, text: str, as_json: str) -> tuple[str, list[str]]:
-        return rf""" "'" ({text} & /[^'\\]*/) "'" """, [as_json]
+    def limited_string(self, text: str, as_json: str, has_pattern: bool) -> tuple[str, list[str]]:
+        # llguidance's lexer cannot follow inner quotes, a pattern and a length at once.
+        single = r"[^'\\]*" if has_pattern else _between("'", escapes=False)
+        return f""" "'" ({text} & /{single}/) "'" """, [as_json]
 
 
 @dataclass(frozen=True)
-class Pythonic(Dialect):
+class Pythonic(ListDialect):
     thoughts: Thoughts = field(default=THOUGHTS, kw_only=True)
 
     opener = LIST_OPEN
     closer = LIST_CLOSE
-    gap = ""
-    body_start = ""  # the list's brackets are sometimes left out
-    bare_starts = ()
     leftovers = (LIST_CLOSE, "]")
     mentioned_after = QUOTING_MARKS
     call_tags = (LIST_CLOSE,)
 
-    def body(self, name: str, arguments: Json) -> str:
-        return self.listing([(name, arguments)])
-
-    def listing(self, calls: list[tuple[str, Json]]) -> str:
-        written = (f"{name}({PythonNotation().members(each, is_parameter=True)})" for name, each in calls)
-        return f"[{', '.join(written)}]"
-
-    def alone(self, body: str) -> str:
-        return f"[{body[: body.rfind(')') + 1].removeprefix('[')}]{self.closer}"
+    def item(self, name: str, arguments: Json) -> str:
+        return f"{name}({PythonNotation().members(arguments, is_parameter=True)})"
 
     def reader(self, tools: Mapping[str, Tool], start: int, closes_at_once: bool) -> CallReader:
         return PythonReader(tools, start, self.closer)
@@ -89,23 +97,18 @@ class Pythonic(Dialect):
         return [f'{rule}: {dump(f"{tool.name}(")} {arguments} ")"', *values.rules]
 
     def loose_rules(self, rule: str, tool: Tool) -> list[str]:
-        arguments = "" if tool.takes_nothing else "any_arguments"
-        return [f'{rule}: {dump(f"{tool.name}(")} {arguments} ")"']
+        header, empty = dump(f"{tool.name}("), f'")" {self.closing_rule}'
+        if tool.takes_nothing:
+            return [f"{rule}: {header} {empty}"]
+        # Only the reader can say where a string ends, so this only keeps the reply from ending inside one.
+        return [
+            f"{rule}: {header} ({empty} | ANY_PARAMETER {rule}_rest)",
+            f"{rule}_rest[lazy]: /{ANY_TEXT}/ {dump(self.closer)}",
+        ]
 
     @property
     def common_rules(self) -> list[str]:
         return PythonNotation().common_rules
-
-    @property
-    def closing_rule(self) -> str:
-        return ""  # the list is closed, and not each call
-
-    def call_rule(self, any_tool: str, several: bool) -> str:
-        more = f'(", " {any_tool})*' if several else ""
-        return f'"[" {any_tool} {more} {dump("]" + self.closer)}'
-
-    def calls_rule(self, several: bool) -> str:
-        return f"{dump(self.opener)} call"
 
 
 class PythonReader(ValueReader):
@@ -120,7 +123,7 @@ class PythonReader(ValueReader):
         self.name = name
         arguments = yield from self._arguments(")")
         has_comma = bool((yield from self._take(",")))
-        is_last = (yield from self._take("]")) or (yield from self._sees(self._closer))
+        is_last = (yield from self._take("]")) or (yield from self._sees("<"))
         if is_last or self._cursor == len(self._text):
             return Reading(self._cursor, arguments)
         if not has_comma:  # the bracket was in a string, whose quotes were not escaped

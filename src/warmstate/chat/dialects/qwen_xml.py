@@ -17,11 +17,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from warmstate.chat.dialects.base import CallReader, Dialect, Ending, Reading, Tool
-from warmstate.chat.literals import JSON_NAMES, dump, load_literal
+from warmstate.chat.arguments import Unquoted
+from warmstate.chat.dialects.base import TAG_NAME, CallReader, Dialect, Ending, Reading, Tool
+from warmstate.chat.literals import dump
 from warmstate.chat.messages import Json
-from warmstate.chat.patterns import ANY_TEXT
-from warmstate.chat.schema import TYPE_NAMES, Choice, Schema
+from warmstate.chat.patterns import ANY_TEXT, text_without
+from warmstate.chat.schema import Choice, Schema
 from warmstate.chat.schema_rules import FIXED_VALUES, SchemaRules
 from warmstate.chat.tags import CALL_CLOSE, CALL_OPEN
 
@@ -38,8 +39,12 @@ FREE_STRING = f'{_UNQUOTED} ({_QUOTE_START} /{ANY_TEXT}/ "</function>" {_UNQUOTE
 NAME_PADDING = " \"'"
 _NAME = r"([^<>\n]{1,256})(?:>|(?=\n))"  # the bracket is sometimes dropped
 HEADER = re.compile(f"<function={_NAME}")
-FIRST_TAG = re.compile(rf"\s*(?:<parameter={_NAME}(?=[\s\S])|</function>|(?=</tool_call>))")
-UNFINISHED_TAG = re.compile(r"\s*(?:<[^<>\n]{0,270}>?)?\Z")
+# Models mix in the closing tags of other formats, such as </invoke>.
+_STRAY = rf"(?:\s*</(?!(?:parameter|function|tool_call)>){TAG_NAME}>)"
+FIRST_TAG = re.compile(rf"{_STRAY}{{0,4}}\s*(?:<parameter={_NAME}(?=[\s\S])|</function>|(?=</tool_call>))")
+UNFINISHED_TAG = re.compile(rf"{_STRAY}{{0,4}}\s*(?:<[^<>\n]{{0,270}}>?)?\Z")
+LAST_LINE_TAG = re.compile(rf"\n[ \t]*</({TAG_NAME})>\Z")
+TRAILING_TAG = re.compile(rf"<(?:/(?:{TAG_NAME}>?)?)?\Z")
 MARKUP = re.compile(r"<(?:parameter|function)=|</?tool_call>|</(?:parameter|function)>")
 EXACT_NEXT = re.compile(r"(?<=\n)</parameter>\n<parameter=([^<>\n]+)>\n")
 EXACT_END = re.compile(r"(?<=\n)</parameter>\n</function>\n</tool_call>")
@@ -48,11 +53,11 @@ NEXT_OPENER = re.compile(r"\s*<tool_call>")
 # For all other text, in which tags may be missing, doubled, indented or quoted.
 _CLOSED = r"(?P<closed>(?:\n</parameter>){1,4}|(?:\n[ \t]+)?</parameter>)"
 ANY_NEXT = re.compile(
-    rf"(?:{_CLOSED}(?P<gap>\s*)|\n)<parameter=(?P<key>[^<>\n]{{1,256}})(?=(?P<tail>>\n?|\n))"
+    rf"(?:{_CLOSED}{_STRAY}{{0,4}}(?P<gap>\s*)|\n)<parameter=(?P<key>[^<>\n]{{1,256}})(?=(?P<tail>>\n?|\n))"
 )
 ANY_END = re.compile(
-    rf"(?=(?:\n[ \t]*)?</)(?:{_CLOSED}(?!\n</parameter>))?"
-    r"(?P<function>(?:\s*</function>){1,4})?(?P<wrapper>(?:\s*</tool_call>){1,4})?"
+    rf"(?=(?:\n[ \t]*)?</)(?:{_CLOSED}{_STRAY}{{0,4}}+(?!\n</parameter>))?"
+    rf"(?P<function>(?:\s*</function>){{1,4}}{_STRAY}{{0,4}})?(?P<wrapper>(?:\s*</tool_call>){{1,4}})?"
 )
 _QUOTED = r"<function=[^<>\n]*>\n[ \t]*(?=<parameter=|</function>))|(?<=\s)</function>(?:\s*</tool_call>)?"
 ANY_QUOTE = re.compile(rf"(?P<start>(?:<tool_call>\s*)?{_QUOTED}")
@@ -144,7 +149,8 @@ class QwenXml(Dialect):
             if fixed:
                 terminals += [dump(self._text(value)) for value in fixed]
             elif choice.type in ("string", None):
-                terminals.append(schemas.bare_string(choice, path) or FREE_STRING)
+                limited = schemas.bare_string(choice, path)
+                terminals.append(f"({limited} & {text_without(VALUE_CLOSE)})" if limited else FREE_STRING)
             else:
                 in_json.append(choice)
         options = []
@@ -215,7 +221,9 @@ class XmlReader(CallReader):
         markup = MARKUP.search(text, self._searched)
         unsure = text.rfind("<", max(self._searched, len(text) - len("</parameter")))
         self._searched = markup.start() if markup else unsure if unsure >= 0 else len(text)
-        end = self._cursor + len(text[self._cursor : self._searched].rstrip())
+        # A closing tag at the value's end may stand in place of </parameter>.
+        value = TRAILING_TAG.sub("", text[self._cursor : self._searched].rstrip())
+        end = self._cursor + len(value.rstrip())
         if self._streamed is None and self._is_string(text[self._cursor : end]):
             self.json += '"'
             self._streamed = self._cursor
@@ -225,13 +233,8 @@ class XmlReader(CallReader):
         return markup
 
     def _is_string(self, start: str) -> bool:
-        types = {choice.type for choice in self._choices(self._key or "")}
+        types = {choice.type for choice in self._tool.parameter(self._key or "")}
         return types == {"string"} or (types == {"string", "null"} and len(start.strip()) > len("null"))
-
-    def _choices(self, key: str) -> list[Choice]:
-        shapes = self._tool.shapes
-        naming = [shape for shape in shapes if key in shape.properties] or shapes
-        return [choice for shape in naming for choice in shape.member(key).choices]
 
     def _begin_value(self, key: str, start: int) -> None:
         self._key, self._cursor, self._searched, self._streamed = key, start, start, None
@@ -239,7 +242,7 @@ class XmlReader(CallReader):
 
     def _end_value(self, text: str) -> None:
         key = self._key or ""
-        self._arguments[key] = self._tool.settled(key, _typed(text, self._choices(key)))
+        self._arguments[key] = self._tool.settled(key, Unquoted(text))
         self.json = dump(self._arguments).removesuffix("}")
 
     def _repair(self, text: str, ending: Ending) -> Reading | None:
@@ -312,11 +315,11 @@ class XmlReader(CallReader):
             if splits and not seam["closed"] and _unclosed(masked[start : seam.start()]) < 0:
                 return None
             if splits:
-                values.append((key, _value_before(seam, text, start)))
+                values.append((key, _value_before(seam, text, start, key)))
                 key, start = name, seam.end("tail")
         if not end["closed"] and _unclosed(masked[start : end.start()]) < 0:
             return None
-        return [*values, (key, _value_before(end, text, start))]
+        return [*values, (key, _value_before(end, text, start, key))]
 
 
 def _mask_quoted_calls(text: str, quote: re.Pattern[str]) -> str:
@@ -337,26 +340,13 @@ def _unclosed(value: str) -> int:
     return value.count("<parameter=") - value.count("</parameter>")
 
 
-def _value_before(closing: re.Match[str], text: str, start: int) -> str:
+def _value_before(closing: re.Match[str], text: str, start: int, key: str) -> str:
     """A doubled closing tag is a slip, unless the value had opened a parameter of its own."""
     spare = (closing["closed"] or "").count("</parameter>") - 1
     if spare > 0 and closing.start() < start:  # the newline before the first is the opening tag's
         return "</parameter>"
     value = text[start : closing.start()]
+    if not closing["closed"] and (tag := LAST_LINE_TAG.search(value)):
+        is_misnamed = (tag[1] == key or tag[1].startswith(("param", "arg"))) and f"<{tag[1]}" not in value
+        return value[: tag.start()] if is_misnamed else value
     return value + VALUE_CLOSE * min(spare, _unclosed(value))
-
-
-def _typed(text: str, choices: list[Choice]) -> Any:
-    """The format does not quote strings, so only the schema can tell 42 from "42"."""
-    types = {choice.type for choice in choices}
-    if types == {"string"} or any(text in (choice.values or ()) for choice in choices):
-        return text
-    word = text.strip().lower()
-    try:
-        value = JSON_NAMES[word] if word in JSON_NAMES and "string" not in types else load_literal(text)
-    except ValueError:
-        return text
-    kind = TYPE_NAMES[type(value)]
-    if kind in types or (kind == "integer" and "number" in types):
-        return text if kind == "string" else value
-    return text if kind == "string" or "string" in types else value

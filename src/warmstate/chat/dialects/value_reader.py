@@ -3,14 +3,16 @@
 It is a recursive descent that pauses wherever the text runs out, so no cut can change what it reads.
 """
 
+import math
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
+from warmstate.chat.arguments import Unquoted, allows_text
 from warmstate.chat.dialects.base import CallReader, Ending, Reading, Tool
-from warmstate.chat.literals import JSON_NAMES, MAX_DEPTH, dump, load_literal, whole_characters
+from warmstate.chat.literals import MAX_DEPTH, dump, whole_characters
 from warmstate.chat.messages import Json
 
 T = TypeVar("T")
@@ -19,7 +21,8 @@ Send = Callable[[str], None]
 
 QUOTES = ("'''", '"""', "'", '"')
 BRACKETS = {"{": "}", "[": "]", "(": ")"}
-WORDS = JSON_NAMES | {"True": True, "False": False, "None": None}
+NULLS = ("null", "None")
+BOOLEANS = ("true", "false", "True", "False")
 SPACE = re.compile(r"\s*")
 BARE_KEY = re.compile(r"[^:=,{}\[\]()<\n]*")
 BARE_VALUE = re.compile(r"[^,{}\[\]()<\n]*")
@@ -31,6 +34,9 @@ NUMBERED_ESCAPE = re.compile(
     r"|\\u[0-9a-fA-F]{4}|\\x[0-9a-fA-F]{2}|\\U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}"
 )
 LONGEST_ESCAPE = 12
+# These two are patterns for Python's `re` and for Lark alike.
+WORD = r"[^\x00-\x2f:-@\[-`{-\x7f]"  # a letter, a digit or anything beyond ASCII
+AFTER_STRING = r" \t\r\n,:)\]}<"  # the characters that may follow a closing quote
 
 
 class NoCallError(ValueError):
@@ -83,7 +89,7 @@ class ValueReader(CallReader):
             if key in arguments:
                 raise NoCallError
             self._begin_member(key)
-            if quote := (yield from self._take(*self._quotes)):
+            if allows_text(tool.parameter(key)) and (quote := (yield from self._take(*self._quotes))):
                 self.json += '"'
                 arguments[key] = yield from self._string(quote, self._send)
                 self.json += '"'
@@ -100,7 +106,11 @@ class ValueReader(CallReader):
         is_parted = not has_some or bool((yield from self._take(",")))
         if (yield from self._take(closing)):
             return False
-        if is_outermost and self._closer and (yield from self._sees(self._closer)):
+        if (
+            is_outermost
+            and self._closer
+            and ((yield from self._sees(self._closer)) or (yield from self._sees("</")))
+        ):
             self.repaired = True
             return False
         if not is_parted:
@@ -133,13 +143,15 @@ class ValueReader(CallReader):
         if opening:
             return (yield from self._string(opening))
         word = (yield from self._run(BARE_VALUE)).strip()
-        if word in WORDS:
-            return WORDS[word]
+        if word in NULLS:
+            return None
         if NUMBER.fullmatch(word):
-            return load_literal(word)
-        if not (word and self.takes_bare_strings):
+            is_value = math.isfinite(float(word))
+        else:
+            is_value = word in BOOLEANS or (self.takes_bare_strings and bool(word))
+        if not is_value:
             raise NoCallError
-        return word
+        return Unquoted(word)
 
     def _string(self, quote: str, send: Send | None = None) -> Steps[str]:
         pieces: list[str] = []
@@ -163,7 +175,7 @@ class ValueReader(CallReader):
         self._cursor += len(quote)
 
     def _quoted_string(self, quote: str, add: Send) -> Steps[None]:
-        """Models forget to escape quotes. One before a letter ends no string, nor does its partner."""
+        """Models forget to escape quotes. One that opens an inner string is kept, with its partner."""
         awaits_partner = False
         while True:
             add(self._pass_over(UNESCAPED))
@@ -177,11 +189,14 @@ class ValueReader(CallReader):
                 before = self._text[self._cursor - 1]
                 after = (yield from self._peek(len(quote) + 1))[len(quote) :]
                 self._cursor += len(quote)
-                if not (after.isalnum() or awaits_partner):
-                    return
-                if not (after.isalnum() and before.isalnum()):  # which is an apostrophe
-                    awaits_partner = after.isalnum()
-                self.repaired = True
+                follows_word, precedes_word = (bool(re.match(WORD, each)) for each in (before, after))
+                if not (follows_word and precedes_word):  # or it is an apostrophe
+                    opens = precedes_word or not (
+                        awaits_partner or follows_word or re.match(rf"[{AFTER_STRING}]|\Z", after)
+                    )
+                    if not (opens or awaits_partner):
+                        return
+                    awaits_partner = opens
                 add(quote)
 
     def _escape(self) -> Steps[str]:

@@ -12,7 +12,6 @@ from warmstate.chat.schema_rules import FIXED_VALUES, SchemaRules, too_large
 BARE_KEY = r"""[^\s\x00-\x20:=,{}\[\]()<>'"]+"""  # one that needs no quotes, to Python's `re` and to Lark
 NUMBER = r"/-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,2})?/"
 MAX_TUPLE_ITEMS = 256  # each is a rule inside the one before, and llguidance follows them on its stack
-NOTHING = r"/[^\s\S]/"  # no text matches it
 
 
 class Notation(ABC):
@@ -36,7 +35,7 @@ class Notation(ABC):
         """A terminal for the keys of an inner object that match the terminal `text`."""
 
     @abstractmethod
-    def limited_string(self, text: str, as_json: str) -> tuple[str, list[str]]:
+    def limited_string(self, text: str, as_json: str, has_pattern: bool) -> tuple[str, list[str]]:
         """A terminal that quotes the terminal `text`, and the other rules that will do."""
 
     def in_order(self, keys: list[str]) -> list[str]:
@@ -87,7 +86,7 @@ class ValueRules:
         lists = [self._members(shape, path, is_parameter=True) for shape in shapes]
         for name, part, where in self._pending:  # it grows as rules refer to others
             options = [self._value(choice, where) for choice in self._schemas.choices(part, where)]
-            self.rules.append(f"{name}: {' | '.join(options) or NOTHING}")
+            self.rules.append(f"{name}: {' | '.join(options) or self._nothing(where)}")
         return f"({' | '.join(lists)})"
 
     def _reference(self, schema: Schema, path: str) -> str:
@@ -101,6 +100,10 @@ class ValueRules:
         name = name.upper() if is_terminal else name
         self.rules.append(f"{name}: {body}")
         return name
+
+    def _nothing(self, path: str) -> str:
+        """Returns a rule that llguidance refuses. One that matched nothing would end a reply midway."""
+        return self._rule(self._schemas.json([], path))
 
     def _value(self, choice: Choice, path: str) -> str:
         if fixed := choice.values or FIXED_VALUES.get(choice.type):
@@ -116,7 +119,10 @@ class ValueRules:
         text = self._schemas.bare_string(choice, path)
         if text is None:
             return "ANY_STRING"
-        terminal, others = self._notation.limited_string(text, self._schemas.json([choice], path))
+        has_pattern = bool(choice.stated("pattern") or choice.stated("format"))
+        terminal, others = self._notation.limited_string(
+            text, self._schemas.json([choice], path), has_pattern
+        )
         return " | ".join([self._rule(terminal, is_terminal=True), *map(self._rule, others)])
 
     def _members(self, shape: Choice, path: str, is_parameter: bool) -> str:
@@ -150,11 +156,11 @@ class ValueRules:
         patterns = [pair for stated in shape.stated("patternProperties", dict) for pair in stated.items()]
         if len(patterns) != 1 or shape.properties or shape.other_properties:
             return None
-        pattern, node = patterns[0]
+        pattern = patterns[0][0]
         if not self._schemas.compiles(whole_match(pattern), path):
             return None
         key = self._rule(self._notation.limited_key(whole_match(pattern)), is_terminal=True)
-        return f"{key} {self._reference(shape.document.part([node]), path)}"
+        return f"{key} {self._reference(shape.patterned(pattern), path)}"
 
     def _some_of(self, members: list[tuple[str, bool]]) -> tuple[str, bool]:
         """At least one, in order, and whether any is required. By halves, so that rules stay few and flat."""
@@ -182,7 +188,7 @@ class ValueRules:
             if not item.choices:
                 most = position if most is None else min(most, position)
         if most is not None and most < least:
-            return NOTHING
+            return self._nothing(path)
         leading = leading[:most]
         tail = '""'
         if most is None or most > len(leading):

@@ -11,7 +11,7 @@ import traceback
 
 import psutil
 
-from warmstate.chat.grammar import Grammars, GrammarSource, try_out
+from warmstate.chat.grammar import Grammars, GrammarSource
 from warmstate.errors import RequestError
 from warmstate.system.children import Connection, connect_to_parent, start_child
 
@@ -21,6 +21,9 @@ IDLE_GROWTH_BYTES = 32 << 20  # unless it has grown by less than this: on some s
 MAX_ANSWER_BYTES = 16 << 20
 STACK_BYTES = 4 << 20  # half of what the server's threads have
 POLL_SECONDS = 0.01
+SECONDS = 2.0
+SECONDS_PER_TOOL = 0.004
+MAX_SECONDS = 6.0
 
 
 class TooSlowError(RequestError):
@@ -28,12 +31,26 @@ class TooSlowError(RequestError):
 
 
 class GrammarProcess:
-    """For one thread. The child starts on first use."""
+    """The child starts on first use, and writes one request's grammars at a time."""
 
     def __init__(self) -> None:
         self._idle: _Child | None = None
+        self._lock = threading.Lock()
 
-    def write(self, source: GrammarSource, seconds: float) -> Grammars:
+    def write(self, source: GrammarSource, seconds: float | None = None) -> Grammars:
+        """Without `seconds`, a grammar may take as long as the limits allow for its number of tools."""
+        with self._lock:
+            return self._write(
+                source, seconds or min(SECONDS + SECONDS_PER_TOOL * len(source.tools), MAX_SECONDS)
+            )
+
+    def close(self) -> None:
+        with self._lock:
+            if self._idle:
+                self._idle.kill()
+            self._idle = None
+
+    def _write(self, source: GrammarSource, seconds: float) -> Grammars:
         child = self._idle
         self._idle = None
         if child is None or not child.is_alive:
@@ -98,7 +115,7 @@ def _answer(connection: Connection, source: GrammarSource) -> None:
     answer: Grammars | Exception
     try:
         answer = source.write()
-        try_out(answer, source.field)
+        source.try_out(answer)
     except RequestError as error:
         answer = error
     except BaseException:  # a panic in Rust is no Exception
