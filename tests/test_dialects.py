@@ -10,6 +10,7 @@ from tests.protocols import tool
 from tests.test_parser import read
 from warmstate.chat.dialects.gemma4 import Gemma4
 from warmstate.chat.dialects.harmony import Harmony
+from warmstate.chat.dialects.json_list import JsonList
 from warmstate.chat.dialects.json_tags import JsonTags
 from warmstate.chat.dialects.llama3 import Llama3
 from warmstate.chat.dialects.pythonic import Pythonic
@@ -30,6 +31,7 @@ DIALECTS = {
     "gemma_4": Gemma4(),
     "gpt_oss": Harmony(),
     "lfm2_5": Pythonic(),
+    "nemotron_nano_2": JsonList(),
 }
 PIECES = [
     *("<tool_call>", "</tool_call>", "<function=f>", "<function=save>", "</function>", "<parameter=p>"),

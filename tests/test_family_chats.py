@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from functools import cache
 from os.path import commonprefix
+from typing import Literal
 
 import jsonschema
 import pytest
+from pydantic import BaseModel, Field, create_model
 
 from tests.protocols import PROTOCOLS, ROUTES, answer, body_for, fields, tool, xml_call
 from tests.reciting import RecitingServer
@@ -333,7 +335,7 @@ def test_every_message_has_a_boundary_and_a_prewarm_is_the_next_prompts_start(fa
     ("name", "named"),
     [
         ("gemma_4", 'response:{}{{value:<|"|>{}'),
-        ("gpt_oss", '{} to=assistant<|channel|>commentary<|message|>"{}'),
+        ("gpt_oss", "{} to=assistant<|channel|>commentary<|message|>{}"),
     ],
 )
 def test_each_result_is_named_by_its_own_call_and_none_is_lost(family, named):
@@ -368,9 +370,10 @@ def test_a_long_history_is_the_templates_own_text_in_linear_time(family):
     ours = family.render(messages, tools)
     for call in (call for message in messages for call in message.get("tool_calls", ())):
         call["function"]["arguments"] = COUNTED
-    assert ours == family.tokenizer.hf.apply_chat_template(
+    published = family.tokenizer.hf.apply_chat_template(
         messages, tools, add_generation_prompt=True, tokenize=False
     )
+    assert ours == published.replace('<|message|>"ok"', "<|message|>ok")  # gpt-oss's would quote a result
 
 
 @each_family
@@ -382,6 +385,80 @@ def test_the_model_is_shown_every_parameter(family):
         [tool("run", fields(description=TEXT | {"description": "OUTER"}, level=level, steps=inner))],
     )
     assert "OUTER" in text and "LEVEL" in text and ("INNER" in text or "type: " in text.partition("steps")[2])
+
+
+class Leaf(BaseModel):
+    surname: str = Field(description="FAMILY NAME")
+    meal: Literal["vegan", "kosher"] | None = None
+
+
+class Branch(BaseModel):
+    twigs: list["Branch"]
+
+
+SHAPES = [
+    (Leaf, ["surname", "FAMILY NAME", "vegan", "kosher"]),
+    (list[Leaf] | None, ["surname", "FAMILY NAME", "vegan"]),
+    (list[Literal["red", "green"]], ["red", "green"]),
+    (Literal["only"], ["only"]),
+    (Literal[17, 42], ["17", "42"]),
+    (Leaf | Branch, ["surname", "twigs"]),
+    (dict[str, Leaf], ["surname"]),
+    (tuple[Leaf, Branch], ["surname", "twigs"]),
+    (Branch, ["twigs", "Branch"]),
+    (int | None, ["null"]),
+]
+
+
+@each_family
+@pytest.mark.parametrize(("kind", "shown"), SHAPES, ids=range(len(SHAPES)))
+def test_the_model_is_shown_every_parameters_shape(family, kind, shown):
+    text = family.render(
+        [QUESTION], [tool("run", create_model("Run", value=(kind, ...)).model_json_schema())]
+    )
+    assert [word for word in shown if word not in text] == []
+
+
+@pytest.mark.parametrize("name", ["gemma_4", "gpt_oss"])
+def test_a_reference_is_shown_as_if_its_target_stood_there_and_cannot_multiply(family):
+    def shown(schema):
+        return family.render([QUESTION], [tool("run", schema)])
+
+    guest, listed = fields(surname=TEXT), {"type": "array", "items": fields(old=TEXT, new=TEXT)}
+    referring = fields(a={"$ref": "#/$defs/a"}, b={"allOf": [listed]}) | {"$defs": {"a": guest}}
+    assert shown(referring) == shown(fields(a=guest, b=listed)) and "JSON Schema" not in shown(referring)
+    doubling = {str(n): fields(**{key: {"$ref": f"#/$defs/{n + 1}"} for key in "ab"}) for n in range(40)}
+    schema = {"$ref": "#/$defs/0", "$defs": doubling | {"40": guest}}
+    assert "surname" in shown(schema) and len(shown(schema)) < 50 * len(json.dumps(schema))
+
+
+@each_family
+def test_a_thought_inside_an_old_replys_text_is_rendered_like_any_thought(family):
+    def rendered(**reply):
+        return family.render([QUESTION, {"role": "assistant", **reply}, QUESTION])
+
+    assert rendered(content="<think>Hm.</think>\nHi.") == rendered(content="Hi.", reasoning_content="Hm.")
+
+
+@pytest.mark.parametrize("name", ["lfm2_5"])
+def test_no_grammar_ends_a_string_at_an_unescaped_quote(server):
+    def call(name, body, rest=""):
+        return f"<|tool_call_start|>[{name}(body='{body}', path='a'){rest}]<|tool_call_end|>"
+
+    limited = fields(body=TEXT | {"maxLength": 99}, path=TEXT)
+    tools = [
+        *TOOLS,
+        tool("keep", limited, strict=True),
+        tool("put", fields(body=TEXT, path=TEXT), strict=True),
+    ]
+    for body in ("print('ready')", "open('/tmp/a', 'w')", "x = ''", "it's l'été", "d['a']['b']"):
+        for name in ("save", "keep", "put"):
+            for choice in ("auto", "required"):
+                said = recited(server, call(name, body), tools, tool_choice=choice)
+                assert said == ("", "", [{"body": body, "path": "a"}]), (body, name, choice)
+    unclear = call("save", "a.split(' ')")
+    assert recited(server, unclear)[2] == [] and "a.split(' ')" in recited(server, unclear)[1]
+    assert "many" in refusal(server, call("save", "f('a')", ", count(tags=[], to=many)"))
 
 
 @pytest.mark.parametrize("name", ["gpt_oss"])

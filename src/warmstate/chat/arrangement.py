@@ -19,6 +19,7 @@ TOOLS_NOTE = (
 class Habits:
     """What a template can render."""
 
+    system: bool
     late_system: bool
     tools: bool
     several_calls: bool  # in one message
@@ -38,11 +39,28 @@ def arrange(messages: list[Message], tools: list[Json], habits: Habits) -> tuple
         messages = _each_call_by_its_result(messages)
     elif not habits.several_calls:
         messages = [part for message in messages for part in _one_call_each(message)]
+    if not habits.system and messages[0].role == "system":
+        messages = _alternate([replace(messages[0], role="user"), *messages[1:2]]) + messages[2:]
     first = int(messages[0].role == "system")
     needs_question = not habits.repeated_roles or (tools and not habits.reply_first)
     if needs_question and any(message.role != "user" for message in messages[first : first + 1]):
         messages = [*messages[:first], Message("user"), *messages[first:]]
     return messages if habits.repeated_roles else _alternate(messages), tools
+
+
+def with_thought_apart(message: Message, tags: list[tuple[str, str]]) -> Message:
+    """Moves a thought that a client sent back at the start of a reply's text into its reasoning."""
+    text = message.content.lstrip()
+    for opener, closer in tags:
+        if message.role == "assistant" and text.startswith(opener) and closer in text and not message.images:
+            thought, _, answer = text.removeprefix(opener).partition(closer)
+            answer = answer.lstrip("\n")
+            removed = len(message.content) - len(answer)
+            keeps = [(max(0, offset - removed), seconds) for offset, seconds in message.keeps]
+            return replace(
+                message, content=answer, reasoning=message.reasoning or thought.strip(), keeps=keeps
+            )
+    return message
 
 
 @dataclass

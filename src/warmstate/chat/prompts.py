@@ -106,7 +106,8 @@ class PromptBuilder:
         check_size(given)
         if self._sorts_tools:
             given = given.with_sorted_tools()
-        conversation = self._plain_text.apply(replace(given, messages=_with_last_keeps(given.messages)))
+        messages = self.template.with_thoughts_apart(_with_last_keeps(given.messages))
+        conversation = self._plain_text.apply(replace(given, messages=messages))
         messages, tools = self.template.arrange(conversation.messages, conversation.tools)
         text = self.template.render(messages, tools, conversation.template_options, generation_prompt)
         check_length(len(text))

@@ -1,4 +1,4 @@
-"""Works around what the published templates of Gemma 4, gpt-oss and LFM2 refuse, drop or garble."""
+"""Works around what the templates of Gemma 4, gpt-oss, LFM2 and Nemotron Nano 2 refuse, drop or garble."""
 
 import re
 import secrets
@@ -8,6 +8,7 @@ from typing import Any
 from warmstate.chat.dialects.base import Dialect
 from warmstate.chat.dialects.gemma4 import CALL, Gemma4
 from warmstate.chat.dialects.harmony import PREAMBLE, Harmony
+from warmstate.chat.dialects.json_list import JsonList
 from warmstate.chat.dialects.pythonic import Pythonic, escaped
 from warmstate.chat.literals import dump, map_strings
 from warmstate.chat.messages import Json
@@ -17,20 +18,30 @@ Render = Callable[[list[Json], list[Json]], str]  # of messages and tools, as th
 QUESTION = {"role": "user", "content": "QUESTION"}
 SCHEMA_WORDS = ("description", "type", "properties", "required", "nullable")
 
-# For each message these scan all the others, which takes seconds in a long conversation.
-SHORTCUTS = {
+# A switch is a word of its own. The template also finds one in a path such as src/thinker.py.
+NOT_A_SWITCH = re.compile(r"(?<=\S)/(?=think)|/(?=(?:no_)?think(?:[\w/-]|\.\w))")
+
+PATCHES = {
+    # For each message these scan all the others, which takes seconds in a long conversation.
     "{%- set prev_nt.found = true -%}": "{%- set prev_nt.found = true -%}{%- break -%}",
     "{%- set ns_tool_scan.stopped = true -%}": "{%- set ns_tool_scan.stopped = true -%}{%- break -%}",
     "{%- for future_message in loop_messages[loop.index:] %}": (
         "{%- for future_message in (message.next_answer if message.next_answer is defined "
         "else loop_messages[loop.index:]) %}"
     ),
+    # gpt-oss's template shows a list of objects as any[], and escapes a tool's result again.
+    " or inner_type|length > 50": "",
+    '<|message|>" + message.content|tojson + "<|end|>': '<|message|>" + message.content + "<|end|>',
+    # Nemotron Nano 2's template stops thinking only for /no_think in a message.
+    "ns.enable_thinking is defined and ns.enable_thinking is false": (
+        "not (enable_thinking if enable_thinking is defined else ns.enable_thinking)"
+    ),
 }
 
 
-def with_shortcuts(source: str) -> str:
-    for slow, fast in SHORTCUTS.items():
-        source = source.replace(slow, fast)
+def patched(source: str) -> str:
+    for published, ours in PATCHES.items():
+        source = source.replace(published, ours)
     return source
 
 
@@ -49,11 +60,26 @@ def find_repairs(dialect: Dialect, probe: Render) -> Repairs:
         return _GemmaRepairs(dialect, probe)
     if isinstance(dialect, Pythonic):
         return _PythonicRepairs(dialect, probe)
+    if isinstance(dialect, JsonList):
+        return _SwitchRepairs()
     return Repairs()
 
 
+class _SwitchRepairs(Repairs):
+    """The template obeys and deletes /think and /no_think wherever they stand in a message."""
+
+    def render(self, render: Render, messages: list[Json], tools: list[Json]) -> str:
+        return render([self._message(message) for message in messages], tools)
+
+    @staticmethod
+    def _message(message: Json) -> Json:
+        if message["role"] not in ("system", "user"):
+            return message
+        return message | {"content": NOT_A_SWITCH.sub(f"/{PLAIN_MARK}", message["content"])}
+
+
 class _HarmonyRepairs(Repairs):
-    """It refuses a call with both a thought and text, a tool with no description, and some defaults."""
+    """It refuses a call with both a thought and text, and some defaults."""
 
     def __init__(self, dialect: Harmony) -> None:
         self._before_preamble = dialect.thoughts.end + PREAMBLE
@@ -71,7 +97,6 @@ class _HarmonyRepairs(Repairs):
 
     @staticmethod
     def _function(function: Json) -> Json:
-        function = function | {"description": function.get("description") or ""}
         properties = (function.get("parameters") or {}).get("properties")
         if not isinstance(properties, dict):
             return function

@@ -9,20 +9,23 @@ from functools import cached_property, partial
 from os.path import commonprefix
 from typing import Any
 
-from warmstate.chat.arrangement import Habits, arrange
+from warmstate.chat.arrangement import Habits, arrange, with_thought_apart
 from warmstate.chat.boundaries import Seams
 from warmstate.chat.calls import CallOptions
 from warmstate.chat.dialects.base import Dialect
 from warmstate.chat.dialects.gemma4 import Gemma4
 from warmstate.chat.dialects.harmony import Harmony
+from warmstate.chat.dialects.json_list import JsonList
 from warmstate.chat.dialects.json_tags import JsonTags
 from warmstate.chat.dialects.llama3 import Llama3
 from warmstate.chat.dialects.pythonic import Pythonic
 from warmstate.chat.dialects.qwen_xml import QwenXml
 from warmstate.chat.messages import Json, Message, ToolCall
 from warmstate.chat.parser import make_parser
-from warmstate.chat.repairs import Repairs, find_repairs, with_shortcuts
-from warmstate.chat.tags import CALL_CLOSE, THINK_CLOSE
+from warmstate.chat.repairs import Repairs, find_repairs, patched
+from warmstate.chat.simple_schemas import SimpleSchemas
+from warmstate.chat.tags import CALL_CLOSE, THINK_CLOSE, THINK_OPEN
+from warmstate.chat.template_file import one_source
 from warmstate.chat.thinking import EFFORTS
 from warmstate.chat.tokenizer import Tokenizer
 from warmstate.errors import ModelError, RequestError
@@ -37,10 +40,16 @@ RESERVED_OPTIONS = (
 )
 KEEP_THINKING = {"preserve_thinking": True, "truncate_history_thinking": False}
 DROPS_OLD_THINKING = re.compile(r"loop\.index0\s*>\s*\w+\.\w+")
+THINKING_DEFAULT = re.compile(r"enable_thinking\s*(?:is\s|\|)")
 TODAY = re.compile(r"strftime_now\([^()]*\)")
 PROBE_CALL = ToolCall("call_0001", "PROBE", {"yes": True, "no": False, "nothing": None, "text": "SOME TEXT"})
 PROBE_RESULT = Message("tool", "RESULT", extra={"tool_call_id": PROBE_CALL.id})
-PROBE_TOOL = {"type": "function", "function": {"name": "PROBE", "description": "", "parameters": {}}}
+NO_PARAMETERS = {"type": "object", "properties": {}}
+PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "PROBE", "description": "", "parameters": NO_PARAMETERS},
+}
+OUR_FORM = "so tools are described in the system message, and called as JSON in <tool_call> tags"
 
 
 class NoTemplateError(ModelError):
@@ -54,12 +63,14 @@ class ChatTemplate:
         self._hf = tokenizer.hf
         if not source and not self._hf.chat_template:
             raise NoTemplateError("the model has no chat template")
-        self._source = with_shortcuts(source or self._hf.get_chat_template())
+        self._source = patched(source or one_source(self._hf.chat_template))
         if "messages" not in self._source:  # a template's name, say, or one in Ollama's language
             raise NoTemplateError("the chat template never reads the messages")
         self._stand_in = secrets.token_hex(16)  # a question that no message can hold
         self._options: Json = dict(KEEP_THINKING) if preserve_thinking else {}
         self._repairs = Repairs()
+        self._simple_schemas: SimpleSchemas | None = None
+        self._tool_defaults: Json = {}  # for the fields without which the template fails
         if preserve_thinking and "preserve_thinking" not in self._source:
             self._source = DROPS_OLD_THINKING.sub(r"(preserve_thinking or \g<0>)", self._source)
         if (
@@ -68,15 +79,27 @@ class ChatTemplate:
             self._source = TODAY.sub(r"(current_date or \g<0>)", self._source)
 
         question, answer = Message("user", "QUESTION"), Message("assistant", "ANSWER", reasoning="THOUGHT")
+        self._no_tools: list[Json] | None = None
+        if not self._probe([question]):  # Hermes' templates for tools loop over them, even if there are none
+            self._no_tools = []
         try:
             alone, asking = (self._render([question], generation_prompt=flag) for flag in (False, True))
         except RequestError as error:
             raise ModelError(str(error)) from error
         if "QUESTION" not in asking:
             raise NoTemplateError("the chat template drops the user's message")
+        # QwQ's template closes the thought unless it is told to think. It has no default, and counts on ours.
+        if asking.rstrip().endswith(THINK_CLOSE) and not THINKING_DEFAULT.search(self._source):
+            self._options["enable_thinking"] = True
+            asking = self._render([question])
         own_dialect = self._find_dialect(question, asking, tokenizer)
         self.dialect = self._with_its_spacing(own_dialect or JsonTags(), self._probe([question, answer]))
+        if own_dialect:
+            self._learn_tool_lists(question)
         self._repairs = find_repairs(self.dialect, self._probe_as_json)
+        self._splits_thoughts = self._probe([question, answer, question]) == self._probe(
+            [question, Message("assistant", f"{THINK_OPEN}\nTHOUGHT\n{THINK_CLOSE}\n\nANSWER"), question]
+        )
 
         twice = self._probe([question, answer, question])
         # A message ends with the terminator, and the next begins with the opener, whatever its role.
@@ -97,6 +120,7 @@ class ChatTemplate:
         both = self._probe([question, Message("assistant", calls=[PROBE_CALL] * 2)], [PROBE_TOOL])
         unasked = self._probe([Message("assistant", calls=[PROBE_CALL])], [PROBE_TOOL])
         self._habits = Habits(
+            system="NOTE" in self._probe([Message("system", "NOTE"), question]),
             late_system="NOTE" in noted.partition("ANSWER")[2],
             tools=own_dialect is not None,
             several_calls=bool(both),
@@ -129,7 +153,31 @@ class ChatTemplate:
             raise
 
     def arrange(self, messages: list[Message], tools: list[Json]) -> tuple[list[Message], list[Json]]:
+        if self._simple_schemas:
+            tools = [self._simple_schemas.apply(tool) for tool in tools]
+        tools = [tool | {"function": self._with_defaults(tool["function"])} for tool in tools]
         return arrange(messages, tools, self._habits)
+
+    def with_thoughts_apart(self, messages: list[Message]) -> list[Message]:
+        """Some clients send a thought back inside the reply's text, where only some templates look for it."""
+        if self._splits_thoughts:
+            return messages
+        thoughts = self.dialect.thoughts
+        tags = [(THINK_OPEN, THINK_CLOSE), (thoughts.opener + thoughts.label, thoughts.closer)]
+        return [with_thought_apart(message, tags) for message in messages]
+
+    def _with_defaults(self, function: Json) -> Json:
+        return function | {name: each for name, each in self._tool_defaults.items() if not function.get(name)}
+
+    def _learn_tool_lists(self, question: Message) -> None:
+        def describe(**fields: Any) -> str:
+            return self._probe([question], [{"type": "function", "function": {"name": "PROBE", **fields}}])
+
+        fields = {"description": "", "parameters": NO_PARAMETERS}
+        for name, default in fields.items():
+            if not describe(**{other: value for other, value in fields.items() if other != name}):
+                self._tool_defaults[name] = default
+        self._simple_schemas = SimpleSchemas(lambda schema: describe(description="", parameters=schema))
 
     def with_thought(self, prompt: str, is_open: bool) -> str:
         """The prompt with the reply's thought opened, or skipped.
@@ -190,21 +238,25 @@ class ChatTemplate:
         """The one that reads back a call as the template wrote it. None if it has no such way with tools."""
         called = self._probe([question, Message("assistant", calls=[PROBE_CALL])], [PROBE_TOOL])
         header, reply = asking.rpartition("QUESTION")[2], called.rpartition("QUESTION")[2]
-        if "PROBE" not in reply:
-            # The older templates of LFM2 list the tools, and leave it to the client to write the calls.
-            return Pythonic() if "PROBE" in called and Pythonic.opener in tokenizer.tags.values() else None
+        lists_tools = "PROBE" in self._probe([question], [PROBE_TOOL])
+        # The older templates of LFM2 list the tools, and leave it to the client to write the calls.
+        if lists_tools and "PROBE" not in reply and Pythonic.opener in tokenizer.tags.values():
+            return Pythonic()
         reply = reply.rpartition(THINK_CLOSE)[2].removeprefix(header)
         xml = QwenXml(python_literals="\nTrue\n" in reply, ends_line=f"{CALL_CLOSE}\n" in reply)
-        for dialect in (xml, JsonTags(), Llama3(), Gemma4(), Pythonic(), Harmony()):
+        for dialect in (xml, JsonTags(), JsonList(), Llama3(), Gemma4(), Pythonic(), Harmony()):
             opening = f"{dialect.opener}{dialect.body_start}" if dialect.needs_opener else dialect.body_start
-            if opening in "".join(reply.split()):
+            if lists_tools and opening in "".join(reply.split()):
                 calls = make_parser(False, [PROBE_TOOL], CallOptions(dialect)).push(reply, final=True).calls
                 if [call.arguments for call in calls] == [PROBE_CALL.arguments]:
                     return dialect
-        log.warning(
-            "the chat template writes tool calls in a form that cannot be read back, so tools are offered "
-            "as JSON in <tool_call> tags instead; the model may call them poorly"
-        )
+        if "tool" in self._source:
+            log.warning(
+                "the chat template's tool calls cannot be read back, %s; the model may call them poorly",
+                OUR_FORM,
+            )
+        else:
+            log.info("the chat template has no form for tool calls, %s", OUR_FORM)
         return None
 
     @staticmethod
@@ -246,7 +298,7 @@ class ChatTemplate:
         try:
             text: str = self._hf.apply_chat_template(
                 messages,
-                tools=tools or None,
+                tools=tools or self._no_tools,
                 chat_template=self._source,
                 add_generation_prompt=generation_prompt,
                 tokenize=False,

@@ -1,4 +1,4 @@
-"""Reads the file that `--chat-template` names."""
+"""Reads a chat template's source, from the file that `--chat-template` names or from a model's own."""
 
 import json
 import re
@@ -48,11 +48,23 @@ def _without_fence(text: str, path: Path) -> str:
     )
 
 
+def one_source(templates: str | dict[str, str]) -> str:
+    """A model may have several templates by name. The one named tool_use is for requests with tools."""
+    if isinstance(templates, str):
+        return templates
+    plain, with_tools = templates.get("default"), templates.get("tool_use")
+    if plain and with_tools:
+        # Jinja drops the last line break of a template, and the first after a block.
+        plain, with_tools = plain.removesuffix("\n"), with_tools.removesuffix("\n")
+        return f"{{% if tools %}}\n{with_tools}{{% else %}}\n{plain}{{% endif %}}"
+    return plain or with_tools or ""
+
+
 def _unwrap(content: Any, path: Path) -> str:
     found = content.get("chat_template") if isinstance(content, dict) else content
-    if isinstance(found, list):  # several, by name
-        named = (each for each in found if isinstance(each, dict) and each.get("name") == "default")
-        found = next(named, {}).get("template")
+    if isinstance(found, list):
+        named = [each for each in found if isinstance(each, dict) and isinstance(each.get("template"), str)]
+        found = one_source({str(each.get("name")): each["template"] for each in named}) or None
     if not isinstance(found, str):
         raise ModelError(f"{path} is JSON with no default chat_template in it")
     return found
