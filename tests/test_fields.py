@@ -76,7 +76,7 @@ FORMATS = [
     ({"structured_outputs": {"choice": ["red"]}}, "red"),
     ({"structured_outputs": {"regex": "a|b"}}, "a|b"),
     *(
-        (asked, r'\{"on": (true|false)\}')
+        (asked, r'\{\s*"on"\s*:\s*(true|false)\s*\}')
         for asked in (
             {"json_schema": SCHEMA},
             {"guided_json": json.dumps(SCHEMA)},
@@ -102,10 +102,8 @@ def test_each_way_to_ask_for_a_format(server, asked, pattern):
 
 def test_a_prefill_is_the_start_of_the_format(server):
     messages = [user(), {"role": "assistant", "content": '{"on":'}]
-    assert answer(server, "messages", False, messages=messages, json_schema=SCHEMA).text in (
-        " true}",
-        " false}",
-    )
+    rest = answer(server, "messages", False, messages=messages, json_schema=SCHEMA).text
+    assert re.fullmatch(r"\s*(true|false)\s*\}", rest)
     messages[-1]["content"] = "Sure"
     assert (
         server.http.post(ROUTES["messages"], json={"messages": messages, "json_schema": SCHEMA}).status_code

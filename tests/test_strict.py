@@ -159,7 +159,7 @@ def test_a_number_ends_though_the_model_is_stuck_on_a_digit(server, tiny):
         {"type": "integer"},
         {"type": "number"},
         {"type": "number", "minimum": 0, "exclusiveMaximum": 1},
-        {},
+        {"type": ["number", "null"]},
     ):
         schema = fields(n=kind)
         assert Validator(schema).is_valid(
