@@ -8,12 +8,7 @@ import pytest
 from tests.protocols import PROTOCOLS, ROUTES, answer, body_for, fields
 from tests.servers import words
 from warmstate.chat.saved_requests import read_request
-from warmstate.chat.tokenizer import Tokenizer
-from warmstate.engine.defaults import Defaults
-from warmstate.errors import RequestError
-from warmstate.server.adapter import Context
 from warmstate.server.ignored_fields import MAX_LOGGED, IgnoredFields
-from warmstate.server.text_completions import TextCompletions
 
 QUESTION = [{"role": "user", "content": "Hello"}]
 TEXT = "/v1/completions"
@@ -74,8 +69,7 @@ def test_ollamas_messages_and_saved_requests_are_read_alike():
 
 REFUSED = [
     {"samplers": ["temperature", "top_k"]},
-    {"repeat_last_n": 64, "repeat_penalty": 1.2},
-    {"repeat_last_n": 64, "options": {"presence_penalty": 1}},
+    {"repeat_last_n": -2},
     {"options": {"mirostat": 2}},
     {"options": {"temperature": 1}, "temperature": 0},
     {"options": "fast"},
@@ -113,21 +107,14 @@ def test_values_that_ask_for_nothing_change_nothing(server):
     assert "ignored_fields" not in response["warmstate"]
 
 
-def test_repeat_last_n_turns_penalties_off_or_covers_the_context(server):
+def test_repeat_last_n_is_the_window_of_the_penalties(server):
     def text(**asked):
         return server.complete(words(50, seed=1), **asked)["choices"][0]["text"]
 
     drawn = {"repeat_penalty": 0.01}  # it draws the reply to the prompt's words
     assert text() == text(**drawn, repeat_last_n=0) != text(**drawn)
     assert text(**drawn) == text(**drawn, repeat_last_n=-1) == text(**drawn, repeat_last_n=20000)
-
-
-def test_repeat_last_n_also_meets_the_penalty_of_the_model_or_the_server(model):
-    context = Context("m", Tokenizer(model("tiny")), "", False, 999, Defaults({"repetition_penalty": 1.1}))
-    (generation,) = TextCompletions({"prompt": "a", "repeat_last_n": 0}, context).generations
-    assert generation.settings.sampling["repetition_penalty"] == 1
-    with pytest.raises(RequestError, match="repeat_last_n"):
-        TextCompletions({"prompt": "a", "repeat_last_n": 64}, context)
+    assert text(**drawn, repeat_last_n=8) not in (text(), text(**drawn))
 
 
 def test_stop_and_stop_sequences_both_count(server):

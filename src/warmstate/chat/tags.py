@@ -23,4 +23,4 @@ CONTROL_TAGS = (
     *(START, CHANNEL, CONSTRAIN, MESSAGE, END),
 )
 # These end a reply, though a model's config may name only some of them.
-REPLY_ENDS = ("<turn|>", "<|tool_response>", "<|return|>", "<|call|>")
+REPLY_ENDS = ("<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>")

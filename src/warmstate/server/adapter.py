@@ -74,10 +74,7 @@ class Adapter(ABC):
 
     def _read_shared(self, body: Json) -> None:
         self.shared = validate(SharedFields, body)
-        settings = self.shared.settings(body) | {"max_tokens": self.token_limit()}
-        self._settings = self.shared.with_penalty_window(
-            settings, self.context.defaults.sampling, self.context.max_model_len
-        )
+        self._settings = self.shared.settings(body) | {"max_tokens": self.token_limit()}
         refuse(body, **{name: values for name, values in UNSUPPORTED.items() if name not in self.own_fields})
         self._format = read_output_format(body)
 

@@ -3,7 +3,6 @@
 A field that would change the answer works or gets a 400. It is never ignored.
 """
 
-from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
@@ -66,7 +65,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "logprob_token_ids": EMPTY,
     "decoder_input_details": (False,),
 }
-PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}  # when they are off
 # The chat protocols obey these. UNSUPPORTED refuses some of them beside a raw prompt.
 CHAT_FIELDS = (
     *("system", "tools", "tool_choice", "continue_final_message", "add_generation_prompt", "verbosity"),
@@ -80,9 +78,12 @@ FORMAT_FIELDS = (
 
 STRICT = ConfigDict(strict=True, extra="ignore")
 SPELLED_BY_PROTOCOL = ("seed", "logit_bias", "logprobs")
+SET_BY_MODEL = ("suppress_tokens",)
 SAMPLING_TYPES: dict[str, Any] = get_type_hints(Sampling)
 SAMPLING_FIELDS: dict[str, Any] = {
-    name: (kind | None, None) for name, kind in SAMPLING_TYPES.items() if name not in SPELLED_BY_PROTOCOL
+    name: (kind | None, None)
+    for name, kind in SAMPLING_TYPES.items()
+    if name not in SPELLED_BY_PROTOCOL + SET_BY_MODEL
 }
 SamplingFields = create_model("SamplingFields", __config__=STRICT, **SAMPLING_FIELDS)
 
@@ -109,7 +110,6 @@ class SharedFields(SettingFields):
     user: str | None = None
     seed: int | None = None
     repeat_penalty: float | None = None
-    repeat_last_n: Annotated[int, Field(ge=UNSET)] | None = None
     logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,9}$")], float] | None = None
     stop: str | list[str] | None = None
     stop_sequences: list[str] | None = None
@@ -139,19 +139,6 @@ class SharedFields(SettingFields):
         if self.cache_control is not None:
             settings["keep_seconds"] = keep_seconds(self.cache_control, "cache_control")
             settings["keep_tokens"] = self.cache_control.get("tokens")
-        return settings
-
-    def with_penalty_window(self, settings: Json, defaults: Mapping[str, Any], context_length: int) -> Json:
-        """Applies `repeat_last_n`. Penalties have no window here, so it can only turn them off."""
-        if self.repeat_last_n == 0:
-            return settings | PENALTIES
-        if self.repeat_last_n is not None and UNSET < self.repeat_last_n < context_length:
-            for name, off in PENALTIES.items():
-                if (defaults.get(name, off) if settings.get(name) is None else settings[name]) != off:
-                    raise RequestError(
-                        f"beside a {name}, repeat_last_n must be 0 (no penalty) or -1 (the whole context)",
-                        "repeat_last_n",
-                    )
         return settings
 
 
