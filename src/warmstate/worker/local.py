@@ -153,7 +153,7 @@ class LocalWorker:
         span = Span(0, 1, LinearStateCacheOp(0 if setup.slots else NO_SLOT), linear_state_initialized=False)
         chunk = Chunk(0, zero, zero, [span], output_rows=(0,), drafts=(0,))
         logits = self.forward(Batch([chunk], [np.zeros(2, np.int32)], setup.page_size))
-        if not np.isfinite(self._rows.to_host(logits)[:, : setup.known_tokens]).all():
+        if not np.isfinite(abs(logits[:, : setup.known_tokens]).sum(1).tolist()).all():
             raise ModelError(
                 f"{self._setup.name} gives NaN or infinite logits: its weights are damaged, or were "
                 "converted wrongly. Download or convert it again"
