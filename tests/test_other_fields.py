@@ -69,7 +69,7 @@ def test_ollamas_messages_and_saved_requests_are_read_alike():
 
 REFUSED = [
     {"samplers": ["temperature", "top_k"]},
-    {"repeat_last_n": -2},
+    {"repeat_last_n": "all"},
     {"options": {"mirostat": 2}},
     {"options": {"temperature": 1}, "temperature": 0},
     {"options": "fast"},

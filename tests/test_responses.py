@@ -104,3 +104,16 @@ def test_structured_output_and_what_needs_stored_state(server):
     jsonschema.validate(json.loads(response.output_text), SCHEMA)
     with pytest.raises(openai.BadRequestError, match="previous_response_id"):
         create(server, False, input="hi", previous_response_id="resp_1")
+
+
+def test_a_custom_tools_grammar_is_never_dropped_in_silence(server):
+    grammar = {"type": "grammar", "syntax": "lark", "definition": 'start: "a"'}
+    patch = {"type": "custom", "name": "patch", "format": grammar}
+    body = {"input": "Hello", "max_output_tokens": 1}
+    assert server.post("/v1/responses", **body, tools=[patch])["warmstate"]["unenforced_grammars"] == [
+        "patch"
+    ]
+    assert (
+        server.http.post("/v1/responses", json=body | {"tools": [patch | {"strict": True}]}).status_code
+        == 400
+    )

@@ -39,7 +39,7 @@ class ImagePrompts:
     def __init__(
         self, tokenizer: Tokenizer, sight: Sight | None, max_tokens: int, rejects: bool = False
     ) -> None:
-        """With `rejects`, an image in the history is refused like a new one."""
+        """An image in the history is refused like a new one if `rejects` is set."""
         self._rejects = rejects
         by_text = {text: token for token, text in tokenizer.tags.items()}
         self._tags = [by_text[tag] for tag in IMAGE_TAGS if tag in by_text]
@@ -216,7 +216,8 @@ class ImagePrompts:
         side = self.sight.sizing.token_side
         rows, columns = self.sight.sizing.grid(picture.height, picture.width)
         digest = hashlib.sha256(ascii((self.sight.fingerprint, salt, picture.size, rows, columns)).encode())
-        digest.update(picture.tobytes())
+        for _, strip in picture.strips():
+            digest.update(strip.tobytes())
         digest.update(pixels.scale(picture, rows * side, columns * side).tobytes())  # Pillow's may change
         image = Image(digest.digest()[:DIGEST_BYTES], rows, columns, file=b"")
         self._remember(part, salt, image)

@@ -79,7 +79,7 @@ class _SwitchRepairs(Repairs):
 
 
 class _HarmonyRepairs(Repairs):
-    """It refuses a call with both a thought and text, and some defaults."""
+    """The template refuses a call with both a thought and text, and some defaults."""
 
     def __init__(self, dialect: Harmony) -> None:
         self._before_preamble = dialect.thoughts.end + PREAMBLE

@@ -38,6 +38,7 @@ class InputReader:
         # By the name that the model sees: a call's type, name and namespace.
         self.tool_fields: dict[str, Json] = {}
         self.missing_reasoning: list[str] = []  # the ids in references that could not be resolved
+        self.unenforced_grammars: list[str] = []  # the names of custom tools that have one
         self._deferred: set[str] = set()
         self._hosted: Any = None  # the type of a tool that we cannot run
         self._settings = dict(body)
@@ -150,7 +151,7 @@ class InputReader:
             ):
                 own_name = kind if kind == "tool_search" else required(tool, "name", str, where)
                 name = full_name(namespace, own_name)
-                function = _as_function(tool, where) if kind == "custom" else tool
+                function = self._as_function(tool, name, where) if kind == "custom" else tool
                 tools.append(self.conversation.define_tool({**function, "name": name}, where))
                 if tool.get("defer_loading") is True and not self._has_begun():
                     self._deferred.add(name)
@@ -160,10 +161,15 @@ class InputReader:
                 self._hosted = kind
         return tools
 
-
-def _as_function(tool: Mapping[str, Any], where: str) -> Json:
-    """A custom tool takes free text, so the model sees a function with one string."""
-    text: Json = {"type": "string"}
-    if definition := (optional(tool, "format", dict, where) or {}).get("definition"):
-        text["description"] = f"Must follow this grammar:\n{definition}"
-    return {**tool, "parameters": {"type": "object", "properties": {"input": text}, "required": ["input"]}}
+    def _as_function(self, tool: Mapping[str, Any], name: str, where: str) -> Json:
+        """A custom tool takes free text, so the model sees a function with one string."""
+        text: Json = {"type": "string"}
+        if definition := (optional(tool, "format", dict, where) or {}).get("definition"):
+            if tool.get("strict") is True:
+                raise RequestError(f"the grammar of the strict tool {name!r} cannot be enforced", "tools")
+            text["description"] = f"Must follow this grammar:\n{definition}"
+            self.unenforced_grammars.append(name)
+        return {
+            **tool,
+            "parameters": {"type": "object", "properties": {"input": text}, "required": ["input"]},
+        }

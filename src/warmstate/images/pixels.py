@@ -53,9 +53,6 @@ class Picture:
         for top in range(0, self.height, step):
             yield top, self._rows(top, min(top + step, self.height))
 
-    def tobytes(self) -> bytes:
-        return b"".join(strip.tobytes() for _, strip in self.strips())
-
     def _rows(self, start: int, stop: int) -> Image.Image:
         if self._orientation in (3, 4, 7, 8):  # the top rows are stored last
             start, stop = self.height - stop, self.height - start

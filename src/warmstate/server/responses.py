@@ -52,6 +52,8 @@ class Responses(Adapter):
         reader = InputReader(body, self.context.image_placeholders)
         if reader.missing_reasoning:
             self.notices["missing_reasoning"] = reader.missing_reasoning
+        if reader.unenforced_grammars:
+            self.notices["unenforced_grammars"] = reader.unenforced_grammars
         wants_logprobs = fields.logprobs or fields.top_logprobs or LOGPROBS in (fields.include or ())
         generation = self.generation(
             reader.conversation, logprobs=(fields.top_logprobs or 0) if wants_logprobs else None
