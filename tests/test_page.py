@@ -178,6 +178,7 @@ def test_a_refused_message_does_not_end_the_chat(server, visit):
 
 
 def test_a_crowded_tree_shows_the_latest_chats_and_any_chosen_path(server, visit):
+    server.http.delete("/v1/cache")  # Other tests may have filled it, and the oldest would then be evicted.
     system = {"role": "system", "content": words(300)}
     server.chat([{"role": "user", "content": words(5)}])
     oldest = server.complete([899, 5, 6, 7], max_tokens=1)
