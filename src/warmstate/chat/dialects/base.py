@@ -16,6 +16,7 @@ from warmstate.chat.schema_rules import SchemaRules
 
 QUOTING_MARKS = "`'\"([{"
 TAG_NAME = r"[\w:.-]{1,64}"
+LONGEST_CLOSING_TAG = len("</>") + 64
 
 
 class Ending(Enum):

@@ -18,7 +18,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmstate.chat.arguments import Unquoted
-from warmstate.chat.dialects.base import TAG_NAME, CallReader, Dialect, Ending, Reading, Tool
+from warmstate.chat.dialects.base import (
+    LONGEST_CLOSING_TAG,
+    TAG_NAME,
+    CallReader,
+    Dialect,
+    Ending,
+    Reading,
+    Tool,
+)
 from warmstate.chat.literals import dump
 from warmstate.chat.messages import Json
 from warmstate.chat.patterns import ANY_TEXT, text_without
@@ -222,8 +230,10 @@ class XmlReader(CallReader):
         unsure = text.rfind("<", max(self._searched, len(text) - len("</parameter")))
         self._searched = markup.start() if markup else unsure if unsure >= 0 else len(text)
         # A closing tag at the value's end may stand in place of </parameter>.
-        value = TRAILING_TAG.sub("", text[self._cursor : self._searched].rstrip())
-        end = self._cursor + len(value.rstrip())
+        value = text[self._cursor : self._searched].rstrip()
+        if tag := TRAILING_TAG.search(value, len(value) - LONGEST_CLOSING_TAG):
+            value = value[: tag.start()].rstrip()
+        end = self._cursor + len(value)
         if self._streamed is None and self._is_string(text[self._cursor : end]):
             self.json += '"'
             self._streamed = self._cursor
