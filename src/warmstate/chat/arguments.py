@@ -1,9 +1,10 @@
 """Gives the values of a tool call the types that the tool's schema declares."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from warmstate.chat.literals import JSON_NAMES, dump, load_literal
-from warmstate.chat.schema import Choice, has_type, hashable, type_of
+from warmstate.chat.schema import Choice, Schema, has_type, hashable, type_of
 
 
 class Unquoted(str):
@@ -13,10 +14,12 @@ class Unquoted(str):
 def member_choices(objects: list[Choice], name: str) -> list[Choice]:
     """Returns what a key's value may be. The objects that name the key count before those that do not."""
     naming = [each for each in objects if name in each.properties] or objects
+    return _choices_of(each.member(name) for each in naming)
+
+
+def _choices_of(schemas: Iterable[Schema]) -> list[Choice]:
     # Each schema counts once, or unions inside unions would multiply at every level.
-    return [
-        choice for schema in dict.fromkeys(each.member(name) for each in naming) for choice in schema.choices
-    ]
+    return [choice for schema in dict.fromkeys(schemas) for choice in schema.choices]
 
 
 def allows_text(choices: list[Choice]) -> bool:
@@ -39,12 +42,10 @@ def as_declared(value: Any, choices: list[Choice], removes_repeats: bool) -> Any
         }
     if not isinstance(value, list):
         return value
-    items = []
-    for position, item in enumerate(value):
-        schemas = dict.fromkeys(each.item(position) for each in matching)
-        items.append(
-            as_declared(item, [each for schema in schemas for each in schema.choices], removes_repeats)
-        )
+    items = [
+        as_declared(item, _choices_of(each.item(position) for each in matching), removes_repeats)
+        for position, item in enumerate(value)
+    ]
     if removes_repeats and any(True in each.stated("uniqueItems") for each in matching):
         return list({hashable(item): item for item in items}.values())
     return items

@@ -37,9 +37,8 @@ class SimpleSchemas:
 
         def count(parameter: Json, word: str) -> int:
             definitions = {"Thing": {"type": "object", "properties": {WORD: TEXT}}}
-            return describe({"type": "object", "properties": {"p": parameter}, "$defs": definitions}).count(
-                word
-            )
+            schema = {"type": "object", "properties": {"p": parameter}, "$defs": definitions}
+            return describe(schema).count(word)
 
         self._is_needed = not count({"$ref": "#/$defs/Thing"}, WORD)
         self._hidden = {each for each in Feature if count(*each.value) == count(TEXT, each.value[1])}

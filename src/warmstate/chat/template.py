@@ -97,11 +97,10 @@ class ChatTemplate:
         if own_dialect:
             self._learn_tool_lists(question)
         self._repairs = find_repairs(self.dialect, self._probe_as_json)
-        self._splits_thoughts = self._probe([question, answer, question]) == self._probe(
-            [question, Message("assistant", f"{THINK_OPEN}\nTHOUGHT\n{THINK_CLOSE}\n\nANSWER"), question]
-        )
 
         twice = self._probe([question, answer, question])
+        in_text = Message("assistant", f"{THINK_OPEN}\nTHOUGHT\n{THINK_CLOSE}\n\nANSWER")
+        self._splits_thoughts = twice == self._probe([question, in_text, question])
         # A message ends with the terminator, and the next begins with the opener, whatever its role.
         terminator = alone.rpartition("QUESTION")[2]
         next_header = twice.rpartition("ANSWER")[2].removeprefix(terminator)
