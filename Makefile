@@ -15,7 +15,7 @@ test: .venv/dev
 
 # On a GPU if there is one, and else in Triton's interpreter.
 test-gpu: .venv/gpu
-	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/gpu $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/backends/triton $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -26,7 +26,7 @@ lint: .venv/dev
 # Needs wine64, binutils and micromamba. ARGS go to pytest, in place of the usual files.
 .PHONY: test-wine
 test-wine:
-	PYTHON=$(PYTHON) tests/wine.sh $(ARGS)
+	PYTHON=$(PYTHON) tests/support/scripts/wine.sh $(ARGS)
 
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -41,7 +41,7 @@ test-wine:
 	$(BIN)/pip install --quiet --editable ".[dev,plot,ray]"
 	touch $@
 
-# Under qemu-user, on Debian. make test-arm ARGS="tests/test_kernels.py -k Q4_K"
+# Under qemu-user, on Debian. make test-arm ARGS="tests/backends/test_kernels.py -k Q4_K"
 .PHONY: test-arm
 test-arm:
-	PYTHON=$(PYTHON) tests/arm.sh $(ARGS)
+	PYTHON=$(PYTHON) tests/support/scripts/arm.sh $(ARGS)

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from benchmarks.limits import Limits, decode_bytes
-from tests.servers import Process, Server
-from warmstate.kernels.cpu.runtime.host import HOST
+from tests.support.servers import Process, Server
+from warmstate.backends.cpu.runtime.host import HOST
 
 QUIET_SECONDS = 2.5
 PEERS = ("llama.cpp", "ik_llama.cpp")

@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from itertools import count, cycle
 from pathlib import Path
 
-from tests.servers import Process, Server
+from tests.support.servers import Process, Server
 
 PASSAGE_CHARS = 1000
 TOPICS = (

@@ -19,12 +19,12 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from warmstate import Engine
-from warmstate.chat.messages import Conversation
-from warmstate.chat.prompts import PromptBuilder
-from warmstate.chat.saved_requests import read_request, read_saved
 from warmstate.errors import WarmstateError
-from warmstate.progress import ProgressBar
-from warmstate.worker import runner
+from warmstate.executor import runner
+from warmstate.frontend.messages import Conversation
+from warmstate.frontend.prompt.builder import PromptBuilder
+from warmstate.protocols.saved_requests import read_request, read_saved
+from warmstate.system.progress import ProgressBar
 
 PASSAGE_TOKENS = 320
 GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly, however many are taken
@@ -43,9 +43,9 @@ class Piece(NamedTuple):
 
 class Transcript:
     def __init__(self, path, frontend):
-        self._tokenizer, self._template = frontend.assets.tokenizer, frontend.builder.template
+        self._tokenizer, self._template = frontend.bundle.tokenizer, frontend.builder.template
         self._builder = PromptBuilder(self._tokenizer, self._template, max_tokens=1 << 30)
-        self._end = frontend.assets.stop_tokens[:1]
+        self._end = frontend.bundle.stop_tokens[:1]
         self.turns = []
         for _, record in read_saved(path):
             conversation = read_request(record, placeholders=True).input
@@ -59,7 +59,9 @@ class Transcript:
         conversation = replace(conversation, template_options={"enable_thinking": False})
         for number, message in enumerate(conversation.messages):
             if number and message.role == "assistant":
-                calls = "\n".join(self._template.dialect.write(c.name, c.arguments) for c in message.calls)
+                calls = "\n".join(
+                    self._template.tool_format.write(c.name, c.arguments) for c in message.calls
+                )
                 text = "\n\n".join(filter(None, [message.content.strip(), calls]))
                 self.turns.append(Turn(conversation, number, [*self._tokenizer.encode(text).ids, *self._end]))
 

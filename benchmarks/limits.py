@@ -14,11 +14,11 @@ from numba import types
 from numba.core import cgutils
 
 from benchmarks.steps import Stepper
-from warmstate.kernels.cpu.matmul.multiply import MatmulArgs
-from warmstate.kernels.cpu.runtime.compiler import Compiler
-from warmstate.kernels.cpu.runtime.host import HOST
-from warmstate.kernels.cpu.runtime.region import Region
-from warmstate.kernels.cpu.runtime.simd import (
+from warmstate.backends.cpu.matmul.multiply import MatmulArgs
+from warmstate.backends.cpu.runtime.compiler import Compiler
+from warmstate.backends.cpu.runtime.host import HOST
+from warmstate.backends.cpu.runtime.region import Region
+from warmstate.backends.cpu.runtime.simd import (
     F32,
     INT,
     constant,
@@ -30,9 +30,9 @@ from warmstate.kernels.cpu.runtime.simd import (
     splat,
     store,
 )
-from warmstate.kernels.cpu.runtime.stages import Stages
-from warmstate.kernels.cpu.runtime.threads import Threads
-from warmstate.kernels.cpu.weights.formats import BLOCK, PANEL
+from warmstate.backends.cpu.runtime.stages import Stages
+from warmstate.backends.cpu.runtime.threads import Threads
+from warmstate.backends.cpu.weights.formats import BLOCK, PANEL
 
 MEMORY_BYTES = 1 << 30  # far more than any cache
 TASK_BYTES = 4 << 20

@@ -16,13 +16,13 @@ from pathlib import Path
 import psutil
 
 from benchmarks.compare import Case, fresh_prompt, over_http
-from tests.servers import Server, words
+from tests.support.servers import Server, words
 from warmstate import Engine
 from warmstate.cache import CacheSpec, PrefixCache, accounts
 from warmstate.cache.tokens import TokenList
-from warmstate.plan import ChunkResult, Sample, StepResult
-from warmstate.scheduler.request import Request
-from warmstate.scheduler.scheduler import Scheduler
+from warmstate.core.plan import ChunkResult, Sample, StepResult
+from warmstate.core.scheduler.request import Request
+from warmstate.core.scheduler.scheduler import Scheduler
 
 PREFILL_GFLOP, DECODE_GB = 1.0, 1.5  # a token of the 0.8b shape
 

@@ -16,8 +16,8 @@ from unittest.mock import patch
 from benchmarks.compare import Case, over_http
 from benchmarks.steps import STEP_TOKENS, Stepper, label_of
 from benchmarks.task_times import task_seconds
-from tests.servers import Server
-from warmstate.kernels.cpu.runtime.threads import Threads
+from tests.support.servers import Server
+from warmstate.backends.cpu.runtime.threads import Threads
 
 
 def print_parts(title, seconds_by_part):

@@ -14,17 +14,17 @@ from pathlib import Path
 
 import numpy as np
 
-from warmstate.engine.assets import find_model
-from warmstate.kernels.batch import Batch
-from warmstate.plan import NO_SLOT, Chunk, LinearStateCacheOp, Span
-from warmstate.worker.local import LocalWorker
-from warmstate.worker.protocol import PoolSetup, WorkerSetup
+from warmstate.backends.batch import Batch
+from warmstate.core.memory_estimate import find_model
+from warmstate.core.plan import NO_SLOT, Chunk, LinearStateCacheOp, Span
+from warmstate.executor.executor import Executor
+from warmstate.executor.setup import ExecutorSetup, PoolSetup
 
 WINDOW = 512
 
 
 def log_probabilities(model, windows, **options):
-    worker = LocalWorker(WorkerSetup(model, find_model(model).path, threads=2, **options))
+    worker = Executor(ExecutorSetup(model, find_model(model).path, threads=2, **options))
     info = worker.load()
     worker.allocate(
         PoolSetup(1, WINDOW, len(windows), len(windows) * bool(info.state_bytes), info.vocab_size)

@@ -9,16 +9,16 @@ import statistics
 import time
 from functools import partial
 
-from tests.protocols import PROTOCOLS, ROUTES, body_for, fields, tool
-from tests.servers import words
-from warmstate.engine.assets import find_model
-from warmstate.engine.client import Client
-from warmstate.engine.frontend import Frontend
-from warmstate.engine.options import EngineOptions
-from warmstate.engine.supervisor import Supervisor
-from warmstate.server.adapter import Context
+from tests.support.protocols import PROTOCOLS, ROUTES, body_for, fields, tool
+from tests.support.servers import words
+from warmstate.api.options import EngineOptions
+from warmstate.core.client import Supervisor
+from warmstate.core.memory_estimate import find_model
+from warmstate.core.output_reader import Client
+from warmstate.frontend.frontend import Frontend
+from warmstate.protocols.adapter import Context
 from warmstate.server.app import ADAPTERS
-from warmstate.server.guards import parse_body
+from warmstate.server.http.guards import parse_body
 
 QUESTION = {"role": "user", "content": "What now?"}
 SCHEMA = fields(path={"type": "string"}, lines={"type": "integer"})
@@ -61,11 +61,11 @@ SHAPES = {
 def seconds_to_prepare(frontend, protocol, body):
     """From the body's bytes to a request that the scheduler could take."""
     data = json.dumps(body | {"max_tokens": 1}).encode()
-    assets = frontend.assets
-    context = Context("model", assets.tokenizer, "", False, frontend.limits.max_model_len, frontend.defaults)
+    bundle = frontend.bundle
+    context = Context("model", bundle.tokenizer, "", False, frontend.limits.max_model_len, frontend.defaults)
     started = time.perf_counter()
     adapter = ADAPTERS[ROUTES[protocol]](parse_body(data), context)
-    Client(frontend.prepare(adapter.generations[0]).job, print, assets)
+    Client(frontend.prepare(adapter.generations[0]).job, print, bundle)
     return time.perf_counter() - started
 
 
@@ -77,7 +77,7 @@ def main():
     arguments = parser.parse_args()
     options = EngineOptions(chat_template=arguments.chat_template)
     supervisor = Supervisor(find_model(arguments.model, options), options)
-    frontend = Frontend(supervisor, supervisor.assets, options)
+    frontend = Frontend(supervisor, supervisor.bundle, options)
     supervisor.close()
     for name, (make, count) in SHAPES.items():
         for protocol in PROTOCOLS:

@@ -5,14 +5,14 @@ from unittest.mock import patch
 
 import numpy as np
 
-from warmstate.engine.assets import find_model
-from warmstate.kernels.batch import Batch
-from warmstate.kernels.cpu.matmul.multiply import MatmulArgs
-from warmstate.kernels.cpu.runtime.compiler import Kernel
-from warmstate.kernels.cpu.runtime.stages import Stages
-from warmstate.plan import Chunk, LinearStateCacheOp, Span
-from warmstate.worker.local import LocalWorker
-from warmstate.worker.protocol import PoolSetup, WorkerSetup
+from warmstate.backends.batch import Batch
+from warmstate.backends.cpu.matmul.multiply import MatmulArgs
+from warmstate.backends.cpu.runtime.compiler import Kernel
+from warmstate.backends.cpu.runtime.stages import Stages
+from warmstate.core.memory_estimate import find_model
+from warmstate.core.plan import Chunk, LinearStateCacheOp, Span
+from warmstate.executor.executor import Executor
+from warmstate.executor.setup import ExecutorSetup, PoolSetup
 
 EXTENT_TOKENS = 16
 STEP_TOKENS = 512
@@ -51,8 +51,8 @@ class Stepper:
 
     def __init__(self, model, threads, quantize=None, context=16, **options):
         self.context = context
-        setup = WorkerSetup(model, find_model(model).path, threads, quantize=quantize, **options)
-        self.worker = LocalWorker(setup)
+        setup = ExecutorSetup(model, find_model(model).path, threads, quantize=quantize, **options)
+        self.worker = Executor(setup)
         extents = (context + STEP_TOKENS) // EXTENT_TOKENS + 1
         self.worker.allocate(PoolSetup(1, EXTENT_TOKENS, extents, 1, self.worker.load().vocab_size))
         self.pages = np.arange(extents * EXTENT_TOKENS, dtype=np.int32)

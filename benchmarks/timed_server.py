@@ -5,7 +5,7 @@ import sys
 import time
 
 from warmstate import cli
-from warmstate.worker.process import WorkerProcess
+from warmstate.core.process import WorkerProcess
 
 
 def main():

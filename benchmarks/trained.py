@@ -15,8 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from warmstate import Engine
-from warmstate.drafts.oracle import Oracle, future_among
-from warmstate.engine.assets import Assets, find_model
+from warmstate.core.memory_estimate import find_model
+from warmstate.core.speculative.oracle import Oracle, future_among
+from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 
 OPTIONS = {"threads": 2, "cache_memory": "1GiB"}
 REPLY = {"max_tokens": 24, "temperature": 0.8, "seed": 1, "logprobs": 20, "ignore_eos": True}
@@ -75,7 +76,7 @@ def main():
     arguments = parser.parse_args()
 
     text, size = Path(arguments.text).read_bytes().decode(), arguments.window
-    tokenizer = Assets(find_model(arguments.model)).tokenizer
+    tokenizer = TokenizerBundle(find_model(arguments.model)).tokenizer
     tokens, bos = (tokenizer.encode(each, special_tokens=True).ids for each in (text, ""))
     same_tokens = tokens == json.loads(run_llama(arguments, "llama-tokenize", "--ids").stdout)
     print(f"{len(tokens)} tokens, {'the same as' if same_tokens else 'OTHER THAN'} llama.cpp's", flush=True)

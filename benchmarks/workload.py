@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from tests.servers import NO_THINKING, WORDS
+from tests.support.servers import NO_THINKING, WORDS
 
 
 class Turn(NamedTuple):

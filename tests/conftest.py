@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.reciting import RecitingServer
-from tests.servers import Server
+from tests.support.reciting import RecitingServer
+from tests.support.servers import Server
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -36,7 +36,7 @@ def derived_files(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def reused(derived_files):
-    from tests.reuse import reuse_kernels, reuse_tokenizers
+    from tests.support.reuse import reuse_kernels, reuse_tokenizers
 
     with pytest.MonkeyPatch.context() as patch:
         reuse_tokenizers(patch)
@@ -52,9 +52,9 @@ def seeded(request):
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    """model(name): the folder of one of tests/models.py, of `published`, or of the real `smollm2`."""
-    from tests.models import SMOLLM2, make_model, publish
-    from warmstate.models.files.locate import locate
+    """model(name): the folder of one of tests/support/models.py, of `published`, or of the real `smollm2`."""
+    from tests.support.models import SMOLLM2, make_model, publish
+    from warmstate.models.hub.locate import locate
 
     root = tmp_path_factory.mktemp("models")
 

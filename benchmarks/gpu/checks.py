@@ -10,7 +10,7 @@ import torch
 from benchmarks.gpu.shapes import add_tokenizer, random_model
 from warmstate import Engine
 from warmstate.cli.verify import TORCH_TOLERANCE
-from warmstate.drafts.oracle import Oracle, future_among
+from warmstate.core.speculative.oracle import Oracle, future_among
 
 REQUEST = {"temperature": 0.8, "top_k": 20, "top_p": 0.95, "seed": 1, "logprobs": 20, "ignore_eos": True}
 

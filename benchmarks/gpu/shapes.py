@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 import transformers
 
-from tests.models import MODELS, attention, delta, initialise, mamba, mixture
+from tests.support.models import MODELS, attention, delta, initialise, mamba, mixture
 
 VOCABULARY = {"vocab_size": 248320, "tie_word_embeddings": False}
 LLAMA_8B = attention(2, 4096, 14336, 32, 8, 128)
@@ -59,7 +59,7 @@ def add_tokenizer(folder):
 
 
 # A model with overlapping tensors loads only under this patch.
-allow_overlap = patch("warmstate.models.files.safetensors.check_apart", lambda extents: None)
+allow_overlap = patch("warmstate.models.formats.safetensors.check_apart", lambda extents: None)
 
 
 def write_overlapping(name, folder, noise=True):

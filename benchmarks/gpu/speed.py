@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.gpu.shapes import allow_overlap, random_model, write_overlapping
 from warmstate import Engine
-from warmstate.kernels.torch.triton.backend import TritonBackend
+from warmstate.backends.triton.backend import TritonBackend
 
 REPEATS = 3
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from warmstate.errors import ContextLengthError, RequestError, WarmstateError
 
 if TYPE_CHECKING:
-    from warmstate.engine.api import Engine
-    from warmstate.engine.results import Completion, Delta
+    from warmstate.api.engine import Engine
+    from warmstate.api.results import Completion, Delta
 
 __all__ = ["Completion", "ContextLengthError", "Delta", "Engine", "RequestError", "WarmstateError"]
 
@@ -17,5 +17,5 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'warmstate' has no attribute {name!r}")
     return getattr(
-        import_module("warmstate.engine.api" if name == "Engine" else "warmstate.engine.results"), name
+        import_module("warmstate.api.engine" if name == "Engine" else "warmstate.api.results"), name
     )

@@ -31,6 +31,18 @@ class ContextLengthError(RequestError):
     code = "context_length_exceeded"
 
 
+class SlowBodyError(RequestError):
+    """The request's body did not arrive in time."""
+
+    code = "request_timeout"
+
+
+class TooLargeError(RequestError):
+    """The request's body is over the size limit."""
+
+    code = "request_too_large"
+
+
 class OverloadedError(WarmstateError):
     """The queue is full."""
 

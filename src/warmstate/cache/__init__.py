@@ -3,10 +3,10 @@
 from warmstate.cache.accounts import accounts
 from warmstate.cache.allocator import CacheSpec
 from warmstate.cache.lease import Lease, Match
-from warmstate.cache.placement import Keep, Kind, Placement, PromptLayout, Proposal
+from warmstate.cache.policy.placement import Keep, Kind, Placement, PromptLayout, Proposal
+from warmstate.cache.policy.signs import Ending, Signs
 from warmstate.cache.prefix_cache import PrefixCache
-from warmstate.cache.signs import Ending, Signs
-from warmstate.plan import LinearStateCacheOp, Span
+from warmstate.core.plan import LinearStateCacheOp, Span
 
 __all__ = [
     "CacheSpec",

@@ -7,7 +7,7 @@ import numpy as np
 
 from warmstate.cache.prefix_cache import PrefixCache
 from warmstate.cache.tree import Checkpoint, Node
-from warmstate.plan import NO_SLOT
+from warmstate.core.plan import NO_SLOT
 
 
 def audit(cache: PrefixCache, held: Sequence[Checkpoint] = ()) -> None:

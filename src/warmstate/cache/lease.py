@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from warmstate.cache.placement import Keep, Kind, PromptLayout
-from warmstate.cache.reuse import Lineage
+from warmstate.cache.policy.placement import Keep, Kind, PromptLayout
+from warmstate.cache.policy.reuse import Lineage
 from warmstate.cache.tokens import Ids, PrefixHasher, PrefixKey, TokenList
 from warmstate.cache.tree import Checkpoint, Node
-from warmstate.plan import NO_SLOT, Span
+from warmstate.core.plan import NO_SLOT, Span
 
 
 @dataclass(frozen=True)

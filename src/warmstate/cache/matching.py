@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from warmstate.cache.lease import Match
-from warmstate.cache.placement import Kind
-from warmstate.cache.reuse import Mark
+from warmstate.cache.policy.placement import Kind
+from warmstate.cache.policy.reuse import Mark
 from warmstate.cache.tokens import Ids
 from warmstate.cache.tree import Node, RadixTree
 

@@ -11,18 +11,18 @@ import numpy as np
 
 from warmstate.cache.allocator import Allocator, CacheSpec
 from warmstate.cache.checkpoints import CheckpointTable
-from warmstate.cache.eviction import Evictor
 from warmstate.cache.lease import Lease, Match
-from warmstate.cache.lineage import lineage_of, record_arrival, record_resumption
 from warmstate.cache.matching import MatchResult, match_prefix, survey
-from warmstate.cache.placement import DefaultPlacement, Kind, Placement, PromptLayout
+from warmstate.cache.policy.eviction import Evictor
+from warmstate.cache.policy.eviction_score import POLICIES, IsStored
+from warmstate.cache.policy.lineage import lineage_of, record_arrival, record_resumption
+from warmstate.cache.policy.placement import DefaultPlacement, Kind, Placement, PromptLayout
+from warmstate.cache.policy.reuse import ReuseModel
+from warmstate.cache.policy.signs import Ending
 from warmstate.cache.promotion import Promoter
-from warmstate.cache.reuse import ReuseModel
-from warmstate.cache.signs import Ending
 from warmstate.cache.tokens import Ids, PrefixHasher, TokenList, as_ids
 from warmstate.cache.tree import Checkpoint, RadixTree
-from warmstate.cache.value import POLICIES, IsStored
-from warmstate.plan import NO_SLOT, Span
+from warmstate.core.plan import NO_SLOT, Span
 
 MIN_BRANCH_TOKENS = 8  # a branch point nearer than this to a checkpoint gets none of its own
 GHOST_SHARE = 0.01  # of the budget, on top of it, for the tokens of evicted entries

@@ -8,13 +8,13 @@ from collections.abc import Callable
 
 from warmstate.cache.allocator import Allocator
 from warmstate.cache.checkpoints import CheckpointTable
-from warmstate.cache.eviction import Evictor
 from warmstate.cache.lease import Lease, Save
-from warmstate.cache.placement import Kind, Placement, rung_has_expired
-from warmstate.cache.reuse import ReuseModel
+from warmstate.cache.policy.eviction import Evictor
+from warmstate.cache.policy.placement import Kind, Placement, rung_has_expired
+from warmstate.cache.policy.reuse import ReuseModel
 from warmstate.cache.tokens import PrefixKey
 from warmstate.cache.tree import Checkpoint, Node, RadixTree
-from warmstate.plan import NO_SLOT, LinearStateCacheOp, Span
+from warmstate.core.plan import NO_SLOT, LinearStateCacheOp, Span
 
 
 class Promoter:

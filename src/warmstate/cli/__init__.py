@@ -9,7 +9,7 @@ from importlib.metadata import version
 from warmstate.cli import cache, chat, models, replay, serve, verify, warm
 from warmstate.cli.parser import CommandParser
 from warmstate.errors import WarmstateError
-from warmstate.logs import log_to_stderr
+from warmstate.system.logs import log_to_stderr
 from warmstate.system.process import prepare_for_command
 
 

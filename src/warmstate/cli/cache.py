@@ -5,14 +5,14 @@ import contextlib
 import os
 from pathlib import Path
 
+from warmstate.cache.disk.files import FORMAT_VERSION, DamagedFileError, read_file
+from warmstate.cache.disk.folder import CacheFolder, delete_files
+from warmstate.cache.disk.index import DiskIndex
 from warmstate.cli.flags import size
 from warmstate.errors import StorageError
-from warmstate.progress import ProgressBar
-from warmstate.sizes import format_size
-from warmstate.storage.files import FORMAT_VERSION, DamagedFileError, read_file
-from warmstate.storage.folder import CacheFolder, delete_files
-from warmstate.storage.index import DiskIndex
 from warmstate.system.locks import LOCK_FILE
+from warmstate.system.progress import ProgressBar
+from warmstate.system.sizes import format_size
 
 UNLIMITED = 1 << 62
 

@@ -5,9 +5,9 @@ import json
 from dataclasses import fields
 from typing import Any
 
-from warmstate.engine.defaults import Defaults
+from warmstate.core.sampling import Sampling
 from warmstate.errors import RequestError, WarmstateError
-from warmstate.sampling import Sampling
+from warmstate.frontend.generation import Defaults
 
 UNSET = -1  # as in llama-server
 SWITCH_WORDS = {

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
-from warmstate.engine.options import CHOICES, EngineOptions
+from warmstate.api.options import CHOICES, EngineOptions
 from warmstate.errors import WarmstateError
-from warmstate.sizes import parse_size
+from warmstate.system.sizes import parse_size
 
 MODEL_HELP = "a folder, a GGUF file, a hub id or link, REPOSITORY:QUANTISATION or ollama:NAME"
 

@@ -3,9 +3,9 @@
 import argparse
 import time
 
-from warmstate import derived
 from warmstate.cli.flags import size
-from warmstate.sizes import format_size
+from warmstate.system import build_cache
+from warmstate.system.sizes import format_size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,12 +19,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.action == "prune":
-        before = sum(entry.size_bytes for entry in derived.entries())
-        print(f"freed {format_size(max(0, before - derived.shrink(arguments.keep)))}")
-    entries, lines = derived.entries(), []
+        before = sum(entry.size_bytes for entry in build_cache.entries())
+        print(f"freed {format_size(max(0, before - build_cache.shrink(arguments.keep)))}")
+    entries, lines = build_cache.entries(), []
     for entry in reversed(entries):
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
         lines.append(f"{format_size(entry.size_bytes):>10}  {used}  {entry.kind:<18}  {entry.model}".rstrip())
     total = format_size(sum(entry.size_bytes for entry in entries))
-    lines.append(f"{total} in {derived.home()}, of at most {format_size(derived.limit_bytes())}")
+    lines.append(f"{total} in {build_cache.home()}, of at most {format_size(build_cache.limit_bytes())}")
     print("\n".join(lines))

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from warmstate.errors import RequestError
 
 if TYPE_CHECKING:
-    from warmstate.engine.api import Engine
-    from warmstate.engine.results import TokenLogprob
+    from warmstate.api.engine import Engine
+    from warmstate.api.results import TokenLogprob
 
 REQUEST = "Tell me a short, simple story about a girl who grows a garden."
 TEXT = (

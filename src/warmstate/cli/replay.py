@@ -10,23 +10,23 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from warmstate.api.options import CHOICES, EngineOptions
 from warmstate.cache import CacheSpec, PromptLayout
+from warmstate.cache.policy.eviction_score import POLICIES
 from warmstate.cache.tokens import Ids, as_ids
-from warmstate.cache.value import POLICIES
-from warmstate.chat.messages import Conversation
 from warmstate.cli.flags import add_disk_rate, add_sort_tools, positive, size
 from warmstate.cluster.routing import ROUTERS
-from warmstate.engine.options import CHOICES, EngineOptions
 from warmstate.errors import WarmstateError
-from warmstate.progress import ProgressBar
+from warmstate.frontend.messages import Conversation
 from warmstate.replay.replica import Disk
 from warmstate.replay.run import LOSSES, Outcome, clock_of, replay
 from warmstate.replay.traces import MAX_TOKENS, Render, TraceReader
-from warmstate.sizes import format_size, parse_size
+from warmstate.system.progress import ProgressBar
+from warmstate.system.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
-    from warmstate.chat.tokenizer import Tokenizer
-    from warmstate.kernels.memory import MemoryShape
+    from warmstate.backends.memory import MemoryShape
+    from warmstate.frontend.tokenizer import Tokenizer
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -134,8 +134,8 @@ def _sizes(text: str) -> list[int]:
 
 
 def _read_model(name: str) -> tuple["MemoryShape", Callable[[], "Tokenizer"] | None]:
-    from warmstate.chat.tokenizer import Tokenizer
-    from warmstate.models.files.locate import locate
+    from warmstate.frontend.tokenizer import Tokenizer
+    from warmstate.models.hub.locate import locate
     from warmstate.models.model import read_memory, read_model
 
     config = Path(name).expanduser()
@@ -150,8 +150,8 @@ def _read_model(name: str) -> tuple["MemoryShape", Callable[[], "Tokenizer"] | N
 
 
 def _renderer(load_tokenizer: Callable[[], "Tokenizer"]) -> Render:
-    from warmstate.chat.prompts import PromptBuilder
-    from warmstate.chat.template import ChatTemplate
+    from warmstate.frontend.prompt.builder import PromptBuilder
+    from warmstate.frontend.prompt.template import ChatTemplate
 
     # Loaded on first use, since a trace of hashes needs neither.
     tokenizer = cache(load_tokenizer)

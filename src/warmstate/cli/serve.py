@@ -10,15 +10,15 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from warmstate.api.options import EngineOptions
 from warmstate.cli.default_flags import add_reply_flags, add_template_flags, request_defaults
 from warmstate.cli.flags import add_engine_flags, add_model, comma_list, engine_options, model_name, positive
-from warmstate.engine.options import EngineOptions
 from warmstate.errors import WarmstateError
-from warmstate.progress import Stage, announce
+from warmstate.system.progress import Stage, announce
 
 if TYPE_CHECKING:
-    from warmstate.engine.assets import Assets
-    from warmstate.engine.jobs import Service
+    from warmstate.core.messages import Service
+    from warmstate.frontend.tokenizer_bundle import TokenizerBundle
     from warmstate.models.model import Model
 
 log = logging.getLogger("warmstate")
@@ -57,8 +57,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from warmstate.server.listener import listen
-    from warmstate.server.origins import ANY_HOST, host_name, read_host, read_origin
+    from warmstate.server.http.listener import listen
+    from warmstate.server.http.origins import ANY_HOST, host_name, read_host, read_origin
     from warmstate.server.run import HttpServer
 
     name = model_name(arguments)
@@ -78,7 +78,7 @@ def run(arguments: argparse.Namespace) -> None:
         Stage("finding the model") as stage,
         HttpServer(listener, stage, origins) as http,
     ):
-        from warmstate.engine.frontend import Frontend, read_template
+        from warmstate.frontend.frontend import Frontend, read_template
         from warmstate.replay.recorder import Recorder
 
         host, port = listener.getsockname()[:2]
@@ -92,11 +92,11 @@ def run(arguments: argparse.Namespace) -> None:
         hosts += filter(None, map(host_name, [arguments.host, *origins]))
         read_template(options)
         recorder = Recorder(arguments.record.expanduser()) if arguments.record else None
-        model, service, assets = _start_engine(name, arguments, options)
+        model, service, bundle = _start_engine(name, arguments, options)
         with contextlib.closing(service):
             from warmstate.server.app import ServerOptions, make_app
 
-            frontend = Frontend(service, assets, options, defaults)
+            frontend = Frontend(service, bundle, options, defaults)
             log.info("sampling defaults: %s", model.describe_sampling())
             if defaults.sampling:
                 log.info(
@@ -113,20 +113,21 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _start_engine(
     name: str, arguments: argparse.Namespace, options: EngineOptions
-) -> tuple["Model", "Service", "Assets"]:
-    from warmstate.engine.assets import Assets, find_model
-    from warmstate.engine.supervisor import Supervisor
+) -> tuple["Model", "Service", "TokenizerBundle"]:
+    from warmstate.core.client import Supervisor
+    from warmstate.core.memory_estimate import find_model
+    from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 
     # A remote Ray's machines check their own memory.
     model = find_model(name, replace(options, memory_check=False) if arguments.ray_address else options)
     if arguments.replicas:
-        assets = Assets(model)
+        bundle = TokenizerBundle(model)
         announce("starting the replicas")
-        return model, _start_cluster(model.name, arguments, options), assets
+        return model, _start_cluster(model.name, arguments, options), bundle
     # The web framework is slow to import, and the first line of progress should not wait for it.
     import_app = partial(import_module, "warmstate.server.app")
     supervisor = Supervisor(model, options, isolated=True, meanwhile=import_app)
-    return model, supervisor, supervisor.assets
+    return model, supervisor, supervisor.bundle
 
 
 def _start_cluster(model: str, arguments: argparse.Namespace, options: EngineOptions) -> "Service":

@@ -13,11 +13,11 @@ import numpy as np
 
 from warmstate.cli.flags import add_engine_flags, add_model, engine_options, model_name
 from warmstate.cli.prediction import predict_story
-from warmstate.drafts.oracle import Oracle, future_among
+from warmstate.core.speculative.oracle import Oracle, future_among
 
 if TYPE_CHECKING:
-    from warmstate.engine.api import Engine
-    from warmstate.engine.results import Completion
+    from warmstate.api.engine import Engine
+    from warmstate.api.results import Completion
     from warmstate.models.model import Model
 
 REQUEST = {"max_tokens": 10, "temperature": 0, "logprobs": 20, "ignore_eos": True}
@@ -41,8 +41,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from warmstate.engine.api import Engine
-    from warmstate.engine.assets import find_model
+    from warmstate.api.engine import Engine
+    from warmstate.core.memory_estimate import find_model
 
     model = find_model(model_name(arguments), given := engine_options(arguments))
     options = asdict(given) | {"cache_dir": None}

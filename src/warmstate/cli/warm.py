@@ -6,19 +6,19 @@ import queue
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from warmstate.chat.messages import Conversation, Message
-from warmstate.chat.output_format import read_output_format
-from warmstate.chat.saved_requests import read_request, read_saved
 from warmstate.cli.default_flags import add_template_flags, template_options
 from warmstate.cli.flags import MODEL_HELP, add_engine_flags, engine_options
-from warmstate.engine.defaults import Defaults
 from warmstate.errors import RequestError, StorageError, WarmstateError
-from warmstate.progress import ProgressBar
+from warmstate.frontend.generation import Defaults
+from warmstate.frontend.grammar.output_format import read_output_format
+from warmstate.frontend.messages import Conversation, Message
+from warmstate.protocols.saved_requests import read_request, read_saved
+from warmstate.system.progress import ProgressBar
 
 if TYPE_CHECKING:
-    from warmstate.engine.generation import Generation
-    from warmstate.engine.reply import Reply
-    from warmstate.engine.supervisor import Supervisor
+    from warmstate.core.client import Supervisor
+    from warmstate.frontend.generation import Generation
+    from warmstate.frontend.reply import Reply
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -41,9 +41,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from warmstate.engine.assets import find_model
-    from warmstate.engine.frontend import Frontend, read_template
-    from warmstate.engine.supervisor import Supervisor
+    from warmstate.core.client import Supervisor
+    from warmstate.core.memory_estimate import find_model
+    from warmstate.frontend.frontend import Frontend, read_template
 
     if not arguments.cache_dir:
         raise WarmstateError("warm needs --cache-dir: that is where its work is kept")
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
     read_template(options)
     with contextlib.closing(Supervisor(find_model(arguments.model, options), options)) as supervisor:
         defaults = Defaults(template_options=template_options(arguments))
-        frontend = Frontend(supervisor, supervisor.assets, options, defaults)
+        frontend = Frontend(supervisor, supervisor.bundle, options, defaults)
         replies = []
         for where, record in records:  # all are checked before any is computed
             try:
@@ -73,8 +73,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _generation(record: Any, arguments: argparse.Namespace) -> "Generation":
-    from warmstate.engine.generation import Generation, Settings
-    from warmstate.server.guards import key_namespace
+    from warmstate.frontend.generation import Generation, Settings
+    from warmstate.server.http.guards import key_namespace
 
     request = read_request(record, arguments.images == "placeholder")
     given = request.input

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
-from warmstate.engine.options import EngineOptions
+from warmstate.api.options import EngineOptions
 from warmstate.errors import ModelError
-from warmstate.sizes import available_cores, available_memory
+from warmstate.system.sizes import available_cores, available_memory
 
 MEMORY_SHARE = 1 / 4  # of this machine's, for the caches of all its replicas
 

@@ -11,15 +11,15 @@ from typing import Any
 
 from ray import serve
 
+from warmstate.api.options import EngineOptions
 from warmstate.cache.outline import TokenPath
-from warmstate.cache.reuse import Evidence
+from warmstate.cache.policy.reuse import Evidence
 from warmstate.cache.summary import SUMMARY_KEYS, Summary
 from warmstate.cluster.local_ray import confine_replica
 from warmstate.cluster.ray_router import REMEMBERED_ORIGINS
-from warmstate.engine.assets import find_model
-from warmstate.engine.jobs import Job, Limits, Submission, Update
-from warmstate.engine.options import EngineOptions
-from warmstate.engine.supervisor import Supervisor
+from warmstate.core.client import Supervisor
+from warmstate.core.memory_estimate import find_model
+from warmstate.core.messages import Job, Limits, Submission, Update
 
 
 class Replica:

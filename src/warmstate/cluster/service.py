@@ -13,17 +13,17 @@ from typing import Any
 import ray
 from ray import serve
 
+from warmstate.api.options import EngineOptions
 from warmstate.cache.outline import TokenPath
-from warmstate.cache.reuse import pool_evidence
+from warmstate.cache.policy.reuse import pool_evidence
 from warmstate.cluster.local_ray import job_config, start_local_ray
 from warmstate.cluster.placement import Placement, local_gpus, place_locally, place_on_cluster
 from warmstate.cluster.ray_router import router_config
 from warmstate.cluster.replica import Replica
-from warmstate.daemons import DaemonPool
-from warmstate.engine.jobs import Job, Limits, Listener, Room, Submission, Update
-from warmstate.engine.options import EngineOptions
+from warmstate.core.messages import Job, Limits, Listener, Room, Submission, Update
 from warmstate.errors import EngineError, ModelError
-from warmstate.sizes import parse_size
+from warmstate.system.daemons import DaemonPool
+from warmstate.system.sizes import parse_size
 
 log = logging.getLogger("warmstate")
 

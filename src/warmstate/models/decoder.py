@@ -1,9 +1,9 @@
-"""The skeleton that every family shares: the embedding, the family's trunk, and the head."""
+"""The skeleton that every family shares: the embedding, the family's backbone, and the head."""
 
+from warmstate.backends.ops import Ops, Tensor
 from warmstate.errors import ModelError
-from warmstate.kernels.ops import Ops, Tensor
-from warmstate.models.blocks.block import Loader
-from warmstate.models.files.tensors import Tensors
+from warmstate.models.formats.tensors import Tensors
+from warmstate.models.layers.block import Loader
 from warmstate.models.model import Model
 from warmstate.models.unapplied import check_tensors
 
@@ -24,7 +24,7 @@ class Decoder:
         self.logit_cap = scales.logit_cap
         embedding = tensors.matrix(f"{config.embedding_name}.weight", vocabulary, hidden)
         self._embedding = ops.table(embedding)
-        self._trunk = config.load_trunk(loader)
+        self._backbone = config.load_backbone(loader)
         if config.tie_word_embeddings and "lm_head.weight" not in tensors:
             self.head = ops.matrix(embedding, "head")
         else:
@@ -43,4 +43,4 @@ class Decoder:
         return self._final_states(all_rows=True)
 
     def _final_states(self, all_rows: bool) -> Tensor:
-        return self._trunk(self._ops.embed(self._embedding, self._embedding_scale), all_rows)
+        return self._backbone(self._ops.embed(self._embedding, self._embedding_scale), all_rows)

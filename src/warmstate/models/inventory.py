@@ -5,14 +5,14 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import cast
 
+from warmstate.backends.cpu.weights.formats import WIDENED
+from warmstate.backends.cpu.weights.layout import plan_matrix
+from warmstate.backends.matrix import Floats, Matrix, row_bytes
+from warmstate.backends.ops import Ops, Role
 from warmstate.errors import ModelError
-from warmstate.kernels.cpu.weights.formats import WIDENED
-from warmstate.kernels.cpu.weights.layout import plan_matrix
-from warmstate.kernels.matrix import Floats, Matrix, row_bytes
-from warmstate.kernels.ops import Ops, Role
 from warmstate.models.decoder import Decoder
-from warmstate.models.draft_head import FIRST_TENSOR, DraftHead
-from warmstate.models.files.tensors import Tensors
+from warmstate.models.formats.tensors import Tensors
+from warmstate.models.layers.mtp_head import FIRST_TENSOR, MtpHead
 from warmstate.models.model import Model
 
 log = logging.getLogger("warmstate")
@@ -44,25 +44,25 @@ class _Inventory:
         pass
 
 
-def has_draft_head(model: Model) -> bool:
+def has_mtp_head(model: Model) -> bool:
     """One that cannot be used is no reason to refuse its model."""
     if FIRST_TENSOR not in model.places:
         return False
     with closing(Tensors(model.places)) as tensors:
         try:
-            DraftHead(model, tensors, cast(Ops, _Inventory()))
+            MtpHead(model, tensors, cast(Ops, _Inventory()))
         except ModelError as error:
             log.info("the model's draft head is left out: %s", error)
             return False
     return True
 
 
-def weight_sizes(model: Model, draft_head: bool = False) -> WeightSizes:
+def weight_sizes(model: Model, mtp_head: bool = False) -> WeightSizes:
     inventory = _Inventory()
     with closing(Tensors(model.places)) as tensors:
         Decoder(model, tensors, cast(Ops, inventory))
-        if draft_head:
-            DraftHead(model, tensors, cast(Ops, inventory))
+        if mtp_head:
+            MtpHead(model, tensors, cast(Ops, inventory))
         plans = {
             how: [plan_matrix(*each, how) for each in inventory.matrices] for how in (None, "int8", "int4")
         }

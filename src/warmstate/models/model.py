@@ -5,25 +5,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from warmstate.backends.memory import MemoryShape
 from warmstate.errors import ModelError
-from warmstate.kernels.memory import MemoryShape
 from warmstate.models.families import family_of, family_of_gguf
 from warmstate.models.families.family import Config, Family
-from warmstate.models.files.gguf import Metadata, read_gguf
-from warmstate.models.files.json_file import read_json
-from warmstate.models.files.locate import Location
-from warmstate.models.files.model_card import read_tags
-from warmstate.models.files.safetensors import read_places
-from warmstate.models.files.tensors import Place
-from warmstate.models.generation_config import (
+from warmstate.models.formats.generation_config import (
     end_tokens,
     gguf_sampling_defaults,
     sampling_defaults,
     suppressed_tokens,
 )
-from warmstate.models.gguf_tokenizer import GgufTokenizer
-from warmstate.models.ollama_layout import from_ollama
-from warmstate.models.rope import Rope
+from warmstate.models.formats.gguf import Metadata, read_gguf
+from warmstate.models.formats.gguf_tokenizer import GgufTokenizer
+from warmstate.models.formats.json_file import read_json
+from warmstate.models.formats.model_card import read_tags
+from warmstate.models.formats.ollama_layout import from_ollama
+from warmstate.models.formats.safetensors import read_places
+from warmstate.models.formats.tensors import Place
+from warmstate.models.hub.locate import Location
+from warmstate.models.layers.rope import Rope
 from warmstate.models.unapplied import check_config, check_weight_transforms
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
@@ -113,7 +113,7 @@ def _from_gguf(location: Location) -> Model:
     settings, places = family.gguf.translate(metadata, stored)
     config, rope = _parse(family, _gguf_axes(metadata) | settings)
     sampling, source = _gguf_sampling(metadata, location, family)
-    tokenizer = GgufTokenizer(metadata, family.gguf.word_split)
+    tokenizer = GgufTokenizer(metadata, family.gguf.pre_tokenizer)
     return Model(
         location.name,
         location.path,

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from warmstate.errors import ModelError
-from warmstate.models.files.gguf import Metadata
-from warmstate.models.files.tensors import Place
+from warmstate.models.formats.gguf import Metadata
+from warmstate.models.formats.tensors import Place
 
 Neutral = Mapping[str, tuple[Any, ...]]
 

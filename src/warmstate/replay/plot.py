@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from warmstate.replay.run import Outcome
-from warmstate.sizes import format_size
+from warmstate.system.sizes import format_size
 
 
 def plot(outcomes: list[Outcome], title: str, path: Path) -> None:

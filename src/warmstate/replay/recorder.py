@@ -13,7 +13,7 @@ import numpy as np
 
 from warmstate.cache import Ending, Signs
 from warmstate.cache.tokens import as_ids
-from warmstate.engine.jobs import Job
+from warmstate.core.messages import Job
 from warmstate.errors import WarmstateError
 from warmstate.system.files import open_binary
 

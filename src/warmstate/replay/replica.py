@@ -4,13 +4,13 @@ from functools import cache
 from typing import NamedTuple
 
 from warmstate.cache import CacheSpec, PrefixCache
+from warmstate.cache.disk.index import DiskIndex
+from warmstate.cache.disk.tier import DiskTier
 from warmstate.cache.tokens import Ids, TokenList
-from warmstate.plan import ChunkResult, Sample, StepResult, TransferResult
+from warmstate.core.plan import ChunkResult, Sample, StepResult, TransferResult
+from warmstate.core.scheduler.request import Request
+from warmstate.core.scheduler.scheduler import Scheduler
 from warmstate.replay.traces import TraceRequest
-from warmstate.scheduler.disk import DiskTier
-from warmstate.scheduler.request import Request
-from warmstate.scheduler.scheduler import Scheduler
-from warmstate.storage.index import DiskIndex
 
 FINGERPRINT = "0" * 32
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from warmstate.cache import CacheSpec, Match
-from warmstate.cache.reuse import pool_evidence
+from warmstate.cache.policy.reuse import pool_evidence
 from warmstate.cache.summary import summary
 from warmstate.cache.tree import RadixTree
 from warmstate.cluster.routing import ROUTERS

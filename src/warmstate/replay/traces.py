@@ -16,10 +16,10 @@ import numpy as np
 
 from warmstate.cache import Ending, PromptLayout, Signs
 from warmstate.cache.tokens import Ids, as_ids
-from warmstate.chat.messages import Conversation, Json
-from warmstate.chat.saved_requests import SavedRequest, read_request, read_saved
-from warmstate.chat.signs import SignReader, read_cache_key
 from warmstate.errors import RequestError, WarmstateError
+from warmstate.frontend.messages import Conversation, Json
+from warmstate.frontend.prompt.features import SignReader, read_cache_key
+from warmstate.protocols.saved_requests import SavedRequest, read_request, read_saved
 
 MOONCAKE_BLOCK_TOKENS = 512
 DEFAULT_REPLY_TOKENS = 256

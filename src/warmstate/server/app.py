@@ -13,32 +13,32 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
+from warmstate.api.results import Completion
 from warmstate.cache import Ending
-from warmstate.chat.messages import Json
-from warmstate.engine.frontend import Frontend
-from warmstate.engine.jobs import Job
-from warmstate.engine.reply import Reply
-from warmstate.engine.results import Completion
+from warmstate.core.messages import Job
 from warmstate.errors import RequestError, WarmstateError
-from warmstate.server.adapter import Adapter, Context
-from warmstate.server.anthropic import Messages
+from warmstate.frontend.frontend import Frontend
+from warmstate.frontend.messages import Json
+from warmstate.frontend.reply import Reply
+from warmstate.protocols.adapter import Adapter, Context
+from warmstate.protocols.anthropic import Messages
+from warmstate.protocols.chat_completions import ChatCompletions
+from warmstate.protocols.completions import TextCompletions
+from warmstate.protocols.ignored_fields import IgnoredFields
+from warmstate.protocols.infill import Infills
+from warmstate.protocols.responses import Responses
+from warmstate.protocols.stored_items import StoredItems
+from warmstate.protocols.tokenize import TextRoutes
 from warmstate.server.background import Background
-from warmstate.server.completions import ChatCompletions
-from warmstate.server.exchange import ErrorResponse, Exchange, json_response
-from warmstate.server.guards import Keys
-from warmstate.server.ignored_fields import IgnoredFields
-from warmstate.server.infill import Infills
-from warmstate.server.middleware import AccessCheck, FailureReport, protocol_of
-from warmstate.server.observer import Observer
-from warmstate.server.origins import with_cors
+from warmstate.server.http.guards import Keys
+from warmstate.server.http.middleware import AccessCheck, FailureReport, protocol_of
+from warmstate.server.http.origins import with_cors
+from warmstate.server.observe.metrics import Observer
+from warmstate.server.observe.request_log import RequestLog
+from warmstate.server.observe.status import StatusRoutes
 from warmstate.server.page import add_page
 from warmstate.server.preparation import Preparation
-from warmstate.server.request_log import RequestLog
-from warmstate.server.responses import Responses
-from warmstate.server.status import StatusRoutes
-from warmstate.server.stored_items import StoredItems
-from warmstate.server.text_completions import TextCompletions
-from warmstate.server.text_routes import TextRoutes
+from warmstate.server.response_stream import ErrorResponse, Exchange, json_response
 
 ADAPTERS: dict[str, type[Adapter]] = {
     "/v1/chat/completions": ChatCompletions,
@@ -115,7 +115,7 @@ class Routes:
         namespace = request.scope["record"].namespace
         return Context(
             self._options.model_names[0],
-            self._frontend.assets.tokenizer,
+            self._frontend.bundle.tokenizer,
             namespace,
             self._options.image_placeholders,
             self._frontend.limits.max_model_len,

@@ -3,7 +3,7 @@
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from warmstate.progress import Stage
+from warmstate.system.progress import Stage
 
 RETRY_SECONDS = "2"
 

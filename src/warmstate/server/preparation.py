@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
-from warmstate.chat.grammar import Grammars, GrammarSource
-from warmstate.chat.grammar_process import GrammarProcess, TooSlowError
-from warmstate.chat.messages import Json
-from warmstate.engine.frontend import Frontend
-from warmstate.engine.reply import Reply
-from warmstate.server.adapter import Adapter, Context, to_json
-from warmstate.server.bodies import Bodies
-from warmstate.server.guards import MAX_BODY_BYTES, parse_body
-from warmstate.server.lanes import Lane
+from warmstate.frontend.frontend import Frontend
+from warmstate.frontend.grammar.process import GrammarProcess, TooSlowError
+from warmstate.frontend.grammar.writer import Grammars, GrammarSource
+from warmstate.frontend.messages import Json
+from warmstate.frontend.reply import Reply
+from warmstate.protocols.adapter import Adapter, Context, to_json
+from warmstate.server.http.bodies import Bodies
+from warmstate.server.http.guards import MAX_BODY_BYTES, parse_body
+from warmstate.server.worker_threads import Lane
 
 LANE_BYTES = (16 << 10, 512 << 10, MAX_BODY_BYTES)  # the largest body that each lane takes
 QUICK_GRAMMAR_SECONDS = 0.25

@@ -13,15 +13,15 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from warmstate.errors import EngineError
-from warmstate.progress import Stage
-from warmstate.server.connections import http_config
+from warmstate.server.http.connections import http_config
+from warmstate.server.http.origins import with_cors
 from warmstate.server.loading import Loading
-from warmstate.server.origins import with_cors
-from warmstate.server.request_log import RequestLog
+from warmstate.server.observe.request_log import RequestLog
 from warmstate.system.process import STOP_SIGNALS
+from warmstate.system.progress import Stage
 
 if TYPE_CHECKING:
-    from warmstate.engine.jobs import Service
+    from warmstate.core.messages import Service
 
 log = logging.getLogger("warmstate")
 

@@ -6,22 +6,22 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, Field
 
+from warmstate.backends.memory import AttentionShape, MemoryShape
 from warmstate.errors import ModelError
-from warmstate.kernels.memory import AttentionShape, MemoryShape
-from warmstate.models.blocks.block import (
+from warmstate.models.config import Count, Natural, Settings
+from warmstate.models.formats.gguf_layout import GgufLayout
+from warmstate.models.layers.block import (
+    Backbone,
     FeedForward,
     HistoryShape,
     Loader,
     Mixer,
     StateShape,
-    Trunk,
     numbered,
 )
-from warmstate.models.blocks.mlp import DenseMlp
-from warmstate.models.blocks.residual import behind_norm, plain_trunk
-from warmstate.models.config import Count, Natural, Settings
-from warmstate.models.gguf_layout import GgufLayout
-from warmstate.models.rope import Rope
+from warmstate.models.layers.mlp import DenseMlp
+from warmstate.models.layers.residual import behind_norm, plain_backbone
+from warmstate.models.layers.rope import Rope
 
 FULL_TYPE = "full_attention"
 ATTENTION_TYPES = (FULL_TYPE, "attention")
@@ -38,7 +38,7 @@ class Scales:
 
 
 class Config(Settings):
-    """Unless `load_trunk` is replaced, each layer is a mixer and a feed-forward block, each behind a norm."""
+    """Unless `load_backbone` is replaced, each layer is a mixer and a feed-forward block, each behind a norm."""
 
     norm_offset: ClassVar[float] = 0.0  # some families store a norm's weight less one
     activation: ClassVar[str] = "silu"  # the only `hidden_act` that the family runs
@@ -70,7 +70,7 @@ class Config(Settings):
     def feed_forward(self, layer: int) -> FeedForward:
         return DenseMlp(self.need("intermediate_size"))
 
-    def load_trunk(self, loader: Loader) -> Trunk:
+    def load_backbone(self, loader: Loader) -> Backbone:
         mixers = self.mixers()
         blocks = []
         for layer, (mixer, number) in enumerate(zip(mixers, numbered(mixers), strict=True)):
@@ -80,7 +80,9 @@ class Config(Settings):
             blocks.append(
                 behind_norm(loader, after, self.feed_forward(layer).load(loader, name), mixes=False)
             )
-        return plain_trunk(loader, blocks, loader.norm(self.norm_names[2], loader.hidden, self.scales.logits))
+        return plain_backbone(
+            loader, blocks, loader.norm(self.norm_names[2], loader.hidden, self.scales.logits)
+        )
 
     @property
     def scales(self) -> Scales:

@@ -7,17 +7,17 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
+from warmstate.backends.memory import AttentionShape
 from warmstate.errors import ModelError
-from warmstate.kernels.memory import AttentionShape
-from warmstate.models.blocks.attention import Attention
-from warmstate.models.blocks.block import Loader, Mixer, Trunk, numbered
-from warmstate.models.blocks.gemma import GemmaLayer, LayerPlan
-from warmstate.models.blocks.residual import Residual, plain_trunk
 from warmstate.models.config import Count, Natural, Positive
 from warmstate.models.families.family import FULL_TYPE, SLIDING_TYPE, Config, Family, Scales
-from warmstate.models.files.gguf import Metadata
-from warmstate.models.gguf_layout import GgufLayout
-from warmstate.models.rope import Rope
+from warmstate.models.formats.gguf import Metadata
+from warmstate.models.formats.gguf_layout import GgufLayout
+from warmstate.models.layers.attention import Attention
+from warmstate.models.layers.block import Backbone, Loader, Mixer, numbered
+from warmstate.models.layers.gemma import GemmaLayer, LayerPlan
+from warmstate.models.layers.residual import Residual, plain_backbone
+from warmstate.models.layers.rope import Rope
 
 LAYERS_OF_27B = 62
 
@@ -58,10 +58,10 @@ class Gemma3Config(Config):
         return Rope.parse({"rope_theta": self.rope_local_base_freq} | given)
 
     def mixers(self) -> list[Mixer]:
-        """These give only the sizes, since `load_trunk` makes layers of its own."""
+        """These give only the sizes, since `load_backbone` makes layers of its own."""
         return [Attention(shape) for shape in self._attention_shapes()]
 
-    def load_trunk(self, loader: Loader) -> Trunk:
+    def load_backbone(self, loader: Loader) -> Backbone:
         shapes, numbers = self._attention_shapes(), numbered(self.mixers())
         blocks = []
         for index, (shape, number) in enumerate(zip(shapes, numbers, strict=True)):
@@ -69,7 +69,7 @@ class Gemma3Config(Config):
             layer = GemmaLayer(loader, f"layers.{index}", plan)
             blocks.append(Residual(partial(layer.attend, held={}), mixes=True))
             blocks.append(Residual(partial(layer.feed_forward, own_input=None), mixes=False))
-        return plain_trunk(loader, blocks, loader.norm("norm", loader.hidden))
+        return plain_backbone(loader, blocks, loader.norm("norm", loader.hidden))
 
     def _attention_shapes(self) -> list[AttentionShape]:
         full = self.attention_shape(scale=self.query_pre_attn_scalar**-0.5)

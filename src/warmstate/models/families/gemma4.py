@@ -7,19 +7,19 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
+from warmstate.backends.memory import AttentionShape, MemoryShape
+from warmstate.backends.ops import Tensor
 from warmstate.errors import ModelError
-from warmstate.kernels.memory import AttentionShape, MemoryShape
-from warmstate.kernels.ops import Tensor
-from warmstate.models.blocks.attention import Attention
-from warmstate.models.blocks.block import Loader, Mixer, Trunk
-from warmstate.models.blocks.experts import Mixture
-from warmstate.models.blocks.gemma import GemmaLayer, HeldKeys, LayerInputs, LayerPlan
 from warmstate.models.config import Count, Natural, Settings
 from warmstate.models.families import gemma3
 from warmstate.models.families.family import FULL_TYPE, SLIDING_TYPE, Config, Family, Scales
-from warmstate.models.files.gguf import Metadata
-from warmstate.models.gguf_layout import GgufLayout, expert_names
-from warmstate.models.rope import Rope
+from warmstate.models.formats.gguf import Metadata
+from warmstate.models.formats.gguf_layout import GgufLayout, expert_names
+from warmstate.models.layers.attention import Attention
+from warmstate.models.layers.block import Backbone, Loader, Mixer
+from warmstate.models.layers.experts import Mixture
+from warmstate.models.layers.gemma import GemmaLayer, HeldKeys, LayerInputs, LayerPlan
+from warmstate.models.layers.rope import Rope
 from warmstate.models.unapplied import refuse_unapplied
 
 USUAL_ROPES: dict[str, dict[str, Any]] = {
@@ -75,7 +75,7 @@ class Gemma4Config(Config):
     def memory(self, rope: Rope | None = None) -> MemoryShape:
         return replace(super().memory(rope), shares_keys=self.num_kv_shared_layers > 0)
 
-    def load_trunk(self, loader: Loader) -> Trunk:
+    def load_backbone(self, loader: Loader) -> Backbone:
         neutral = {"attention_bias": (False,), "use_bidirectional_attention": ("vision",), "rope_scaling": ()}
         refuse_unapplied(dict(self), neutral, "the model's config")
         ops = loader.ops
@@ -87,7 +87,7 @@ class Gemma4Config(Config):
         norm = loader.norm("norm", loader.hidden)
         last_with_keys = [layer for layer in layers if layer.plan.has_keys][-1]
 
-        def trunk(total: Tensor, all_rows: bool) -> Tensor:
+        def backbone(total: Tensor, all_rows: bool) -> Tensor:
             inputs = layer_inputs(total) if layer_inputs else [None] * len(layers)
             held: HeldKeys = {}
             has_all_rows = True
@@ -104,7 +104,7 @@ class Gemma4Config(Config):
                     layer.feed_forward(total, own_input)
             return ops.rms_norm(total, norm, loader.eps)
 
-        return trunk
+        return backbone
 
     def _plans(self) -> list[LayerPlan]:
         slides = [*self.sliding_layers(period=6)[:-1], False]  # transformers too makes the last a full one

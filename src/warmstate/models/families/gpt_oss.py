@@ -6,16 +6,16 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, Field
 
-from warmstate.kernels.activation import Activation
-from warmstate.kernels.matrix import Floats, Matrix
-from warmstate.kernels.ops import Experts, Mlp
-from warmstate.models.blocks.attention import Attention
-from warmstate.models.blocks.block import FeedForward, Forward, Loader, Mixer
-from warmstate.models.blocks.experts import Mixture
+from warmstate.backends.activation import Activation
+from warmstate.backends.matrix import Floats, Matrix
+from warmstate.backends.ops import Experts, Mlp
 from warmstate.models.config import Count, Natural, Positive
 from warmstate.models.families.family import ATTENTION_TYPES, SLIDING_TYPE, Config, Family
-from warmstate.models.files.gguf import Metadata
-from warmstate.models.gguf_layout import GgufLayout, expert_names
+from warmstate.models.formats.gguf import Metadata
+from warmstate.models.formats.gguf_layout import GgufLayout, expert_names
+from warmstate.models.layers.attention import Attention
+from warmstate.models.layers.block import FeedForward, Forward, Loader, Mixer
+from warmstate.models.layers.experts import Mixture
 
 USUAL_YARN = {
     "rope_type": "yarn",
@@ -116,7 +116,7 @@ FAMILY = Family(
         GGUF_NAMES,
         {"attention.sliding_window": "sliding_window"},
         derive=_settings,
-        word_split="gpt-4o",
+        pre_tokenizer="gpt-4o",
         # The file's router takes a softmax over the chosen experts, and every other layer has the window.
         neutral={"expert_gating_func": (0, 3), "attention.sliding_window_pattern": (2,)},
     ),

@@ -6,15 +6,15 @@ from typing import Any
 
 from pydantic import Field
 
-from warmstate.models.blocks.attention import Attention
-from warmstate.models.blocks.block import FeedForward, Mixer
-from warmstate.models.blocks.experts import GraniteMixture
-from warmstate.models.blocks.mamba2 import Mamba
-from warmstate.models.blocks.mlp import DenseMlp
 from warmstate.models.config import Count, Limits, Natural, Positive
 from warmstate.models.families.family import Config, Family, Scales
-from warmstate.models.files.gguf import Metadata
-from warmstate.models.gguf_layout import GgufLayout, expert_names, mlp_names
+from warmstate.models.formats.gguf import Metadata
+from warmstate.models.formats.gguf_layout import GgufLayout, expert_names, mlp_names
+from warmstate.models.layers.attention import Attention
+from warmstate.models.layers.block import FeedForward, Mixer
+from warmstate.models.layers.experts import GraniteMixture
+from warmstate.models.layers.mamba2 import Mamba
+from warmstate.models.layers.mlp import DenseMlp
 
 
 class GraniteConfig(Config):

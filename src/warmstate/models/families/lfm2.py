@@ -5,15 +5,15 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, Field
 
-from warmstate.models.blocks.attention import Attention
-from warmstate.models.blocks.block import FeedForward, Mixer
-from warmstate.models.blocks.experts import SigmoidMixture
-from warmstate.models.blocks.mlp import DenseMlp, MlpKind
-from warmstate.models.blocks.short_convolution import GatedConvolution
 from warmstate.models.config import Count, Natural, Positive
 from warmstate.models.families.family import Config, Family
-from warmstate.models.files.gguf import Metadata
-from warmstate.models.gguf_layout import SIGMOID_ROUTING, GgufLayout
+from warmstate.models.formats.gguf import Metadata
+from warmstate.models.formats.gguf_layout import SIGMOID_ROUTING, GgufLayout
+from warmstate.models.layers.attention import Attention
+from warmstate.models.layers.block import FeedForward, Mixer
+from warmstate.models.layers.experts import SigmoidMixture
+from warmstate.models.layers.mlp import DenseMlp, MlpKind
+from warmstate.models.layers.short_convolution import GatedConvolution
 
 MLP = MlpKind(inputs=("w1", "w3"), output="w2")
 
@@ -115,7 +115,7 @@ FAMILY = Family(
         GGUF_NAMES,
         GGUF_SETTINGS,
         derive=_settings,
-        word_split="lfm2",
+        pre_tokenizer="lfm2",
         neutral=SIGMOID_ROUTING,
     ),
 )

@@ -1,9 +1,9 @@
 """Llama-style models, such as SmolLM2: attention only."""
 
-from warmstate.models.blocks.attention import Attention
-from warmstate.models.blocks.block import Mixer
 from warmstate.models.families.family import Config, Family
-from warmstate.models.gguf_layout import GgufLayout
+from warmstate.models.formats.gguf_layout import GgufLayout
+from warmstate.models.layers.attention import Attention
+from warmstate.models.layers.block import Mixer
 
 
 class LlamaConfig(Config):

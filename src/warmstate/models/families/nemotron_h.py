@@ -7,20 +7,20 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from pydantic import AliasChoices, Field
 
+from warmstate.backends.activation import RELU2
 from warmstate.errors import ModelError
-from warmstate.kernels.activation import RELU2
-from warmstate.models.blocks.attention import Attention
-from warmstate.models.blocks.block import FeedForward, Loader, Mixer, Trunk, numbered
-from warmstate.models.blocks.experts import SigmoidMixture
-from warmstate.models.blocks.mamba2 import Mamba
-from warmstate.models.blocks.mlp import DenseMlp, MlpKind
-from warmstate.models.blocks.residual import behind_norm, plain_trunk
 from warmstate.models.config import Count, Limits, Natural, Positive
 from warmstate.models.families import granite
 from warmstate.models.families.family import ATTENTION_TYPES, RECURRENT_TYPES, Config, Family
-from warmstate.models.files.gguf import Metadata
-from warmstate.models.files.tensors import Place
-from warmstate.models.gguf_layout import SIGMOID_ROUTING, GgufLayout, expert_names, mlp_names
+from warmstate.models.formats.gguf import Metadata
+from warmstate.models.formats.gguf_layout import SIGMOID_ROUTING, GgufLayout, expert_names, mlp_names
+from warmstate.models.formats.tensors import Place
+from warmstate.models.layers.attention import Attention
+from warmstate.models.layers.block import Backbone, FeedForward, Loader, Mixer, numbered
+from warmstate.models.layers.experts import SigmoidMixture
+from warmstate.models.layers.mamba2 import Mamba
+from warmstate.models.layers.mlp import DenseMlp, MlpKind
+from warmstate.models.layers.residual import behind_norm, plain_backbone
 
 USUAL_EPSILON = 1e-5
 MLP = MlpKind(RELU2, inputs=("up_proj",))
@@ -92,7 +92,7 @@ class NemotronHConfig(Config):
             latent_width=self.moe_latent_size,
         )
 
-    def load_trunk(self, loader: Loader) -> Trunk:
+    def load_backbone(self, loader: Loader) -> Backbone:
         if self.mamba_hidden_act != "silu":
             raise ModelError(f"the activation {self.mamba_hidden_act!r} is not supported")
         mixers = zip(self.mixers(), numbered(self.mixers()), strict=True)
@@ -105,7 +105,7 @@ class NemotronHConfig(Config):
             else:
                 forward = self.feed_forward(layer).load(loader, name)
             blocks.append(behind_norm(loader, loader.norm(f"{name}.norm", loader.hidden), forward, mixes))
-        return plain_trunk(loader, blocks, loader.norm("norm_f", loader.hidden))
+        return plain_backbone(loader, blocks, loader.norm("norm_f", loader.hidden))
 
     def _pattern(self) -> list[str]:
         """A letter for each layer."""
@@ -176,7 +176,7 @@ FAMILY = Family(
         GGUF_NAMES,
         GGUF_SETTINGS,
         derive=_settings,
-        word_split="pixtral",
+        pre_tokenizer="pixtral",
         neutral=SIGMOID_ROUTING,
     ),
 )

@@ -1,9 +1,9 @@
 """Qwen2 and 2.5: attention only, with biases on the queries, keys and values."""
 
-from warmstate.models.blocks.attention import Attention
-from warmstate.models.blocks.block import Mixer
 from warmstate.models.families.family import Config, Family
-from warmstate.models.gguf_layout import GgufLayout
+from warmstate.models.formats.gguf_layout import GgufLayout
+from warmstate.models.layers.attention import Attention
+from warmstate.models.layers.block import Mixer
 
 
 class Qwen2Config(Config):
@@ -14,7 +14,7 @@ class Qwen2Config(Config):
 FAMILY = Family(
     ("qwen2",),
     Qwen2Config,
-    GgufLayout({"qwen2": "qwen2"}, word_split="qwen2"),
+    GgufLayout({"qwen2": "qwen2"}, pre_tokenizer="qwen2"),
     sampling={"temperature": 0.7, "top_p": 0.8, "top_k": 20},
     has_triton_kernels=True,
 )

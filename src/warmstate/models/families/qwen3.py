@@ -5,13 +5,13 @@ from typing import Any
 
 from pydantic import AliasChoices, Field
 
-from warmstate.models.blocks.attention import Attention
-from warmstate.models.blocks.block import FeedForward, Mixer
-from warmstate.models.blocks.experts import QwenMixture
 from warmstate.models.config import Count, Natural
 from warmstate.models.families.family import Config, Family
-from warmstate.models.files.gguf import Metadata
-from warmstate.models.gguf_layout import GgufLayout, expert_names
+from warmstate.models.formats.gguf import Metadata
+from warmstate.models.formats.gguf_layout import GgufLayout, expert_names
+from warmstate.models.layers.attention import Attention
+from warmstate.models.layers.block import FeedForward, Mixer
+from warmstate.models.layers.experts import QwenMixture
 
 
 class Qwen3Config(Config):
@@ -59,7 +59,10 @@ FAMILY = Family(
     ("qwen3", "qwen3_moe"),
     Qwen3Config,
     GgufLayout(
-        {"qwen3": "qwen3", "qwen3moe": "qwen3_moe"}, GGUF_NAMES, derive=mixture_settings, word_split="qwen2"
+        {"qwen3": "qwen3", "qwen3moe": "qwen3_moe"},
+        GGUF_NAMES,
+        derive=mixture_settings,
+        pre_tokenizer="qwen2",
     ),
     sampling={"temperature": 0.6, "top_p": 0.95, "top_k": 20},
     has_triton_kernels=True,

@@ -3,15 +3,15 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from warmstate.models.blocks.attention import Attention
-from warmstate.models.blocks.block import FeedForward, Mixer
-from warmstate.models.blocks.delta_rule import DeltaNet
-from warmstate.models.blocks.mlp import DenseMlp
 from warmstate.models.config import Count, Natural
 from warmstate.models.families import qwen3
 from warmstate.models.families.family import Family
-from warmstate.models.files.gguf import Metadata
-from warmstate.models.gguf_layout import GgufLayout, mlp_names
+from warmstate.models.formats.gguf import Metadata
+from warmstate.models.formats.gguf_layout import GgufLayout, mlp_names
+from warmstate.models.layers.attention import Attention
+from warmstate.models.layers.block import FeedForward, Mixer
+from warmstate.models.layers.delta_rule import DeltaNet
+from warmstate.models.layers.mlp import DenseMlp
 
 
 class DeltaNetConfig(qwen3.Qwen3Config):
@@ -105,7 +105,7 @@ FAMILY = Family(
         GGUF_NAMES,
         GGUF_SETTINGS,
         derive=delta_net_settings,
-        word_split="qwen35",
+        pre_tokenizer="qwen35",
         neutral={"ssm.v_head_reordered": (True,)},
     ),
     sampling={"temperature": 1.0, "top_p": 0.95, "top_k": 20},

@@ -5,8 +5,8 @@ from typing import Any
 
 from warmstate.models.families import qwen3, qwen3_5
 from warmstate.models.families.family import Family
-from warmstate.models.files.gguf import Metadata
-from warmstate.models.gguf_layout import GgufLayout
+from warmstate.models.formats.gguf import Metadata
+from warmstate.models.formats.gguf_layout import GgufLayout
 
 
 def _settings(settings: Metadata, tensors: Collection[str], layers: int) -> dict[str, Any]:
@@ -23,7 +23,11 @@ FAMILY = Family(
     ("qwen3_next",),
     qwen3_5.DeltaNetConfig,
     GgufLayout(
-        {"qwen3next": "qwen3_next"}, GGUF_NAMES, qwen3_5.GGUF_SETTINGS, derive=_settings, word_split="qwen2"
+        {"qwen3next": "qwen3_next"},
+        GGUF_NAMES,
+        qwen3_5.GGUF_SETTINGS,
+        derive=_settings,
+        pre_tokenizer="qwen2",
     ),
     sampling={"temperature": 0.7, "top_p": 0.8, "top_k": 20},
     has_triton_kernels=True,

@@ -7,22 +7,22 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from warmstate.backends.activation import Activation
+from warmstate.backends.memory import AttentionShape, IndexerShape, MemoryShape
+from warmstate.backends.ops import NgramTable, Tensor
 from warmstate.errors import ModelError
-from warmstate.kernels.activation import Activation
-from warmstate.kernels.memory import AttentionShape, IndexerShape, MemoryShape
-from warmstate.kernels.ops import NgramTable, Tensor
-from warmstate.models.blocks.block import FeedForward, Forward, Loader, Mixer, Trunk, numbered
-from warmstate.models.blocks.delta_rule import DeltaNet
-from warmstate.models.blocks.mlp import DenseMlp
-from warmstate.models.blocks.ngrams import Hashes, NgramLayer
-from warmstate.models.blocks.residual import Residual, run_blocks, with_input
-from warmstate.models.blocks.streams import load_connection
 from warmstate.models.config import Count, Natural
 from warmstate.models.families import qwen3_5
 from warmstate.models.families.family import ATTENTION_TYPES, Family
-from warmstate.models.files.gguf import Metadata
-from warmstate.models.gguf_layout import GgufLayout, common_size
-from warmstate.models.rope import Rope
+from warmstate.models.formats.gguf import Metadata
+from warmstate.models.formats.gguf_layout import GgufLayout, common_size
+from warmstate.models.layers.block import Backbone, FeedForward, Forward, Loader, Mixer, numbered
+from warmstate.models.layers.delta_rule import DeltaNet
+from warmstate.models.layers.mlp import DenseMlp
+from warmstate.models.layers.ngrams import Hashes, NgramLayer
+from warmstate.models.layers.residual import Residual, run_blocks, with_input
+from warmstate.models.layers.rope import Rope
+from warmstate.models.layers.streams import load_connection
 
 Word = Annotated[int, Field(ge=0, lt=1 << 63)]
 
@@ -80,7 +80,7 @@ class Qwen4Config(qwen3_5.DeltaNetConfig):
         history = self._ngrams().keeps(self.hidden_size)
         return replace(shape, convolution_layers=len(set(self.ple_layer_ids)), history_floats=history.floats)
 
-    def load_trunk(self, loader: Loader) -> Trunk:
+    def load_backbone(self, loader: Loader) -> Backbone:
         ops, mixers = loader.ops, self.mixers()
         connect = partial(load_connection, loader, streams=self.hc_count, rank=self.hc_lowrank)
         blocks: list[Residual] = []
@@ -95,13 +95,13 @@ class Qwen4Config(qwen3_5.DeltaNetConfig):
             blocks.append(connect(f"{name}.mlp_hyper_connection").around(feed_forward, mixes=False))
         last = connect("hyper_connection_mixer", writes=False)
 
-        def trunk(embedded: Tensor, all_rows: bool) -> Tensor:
+        def backbone(embedded: Tensor, all_rows: bool) -> Tensor:
             all_blocks = list(blocks)
             for place, table, forward in reversed(ngram_blocks):
                 all_blocks.insert(place, with_input(forward, ops.embed_ngrams(table)))
             return last.read(run_blocks(ops, all_blocks, ops.repeat(embedded, self.hc_count), all_rows))[0]
 
-        return trunk
+        return backbone
 
     def _ngrams(self) -> NgramLayer:
         ends = [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id
@@ -176,6 +176,8 @@ GGUF_NAMES = {
 FAMILY = Family(
     ("qwen4", "qwen4_moe", "qwen4_exp"),
     Qwen4Config,
-    GgufLayout({"qwen4exp": "qwen4_exp"}, GGUF_NAMES, GGUF_SETTINGS, derive=_settings, word_split="qwen35"),
+    GgufLayout(
+        {"qwen4exp": "qwen4_exp"}, GGUF_NAMES, GGUF_SETTINGS, derive=_settings, pre_tokenizer="qwen35"
+    ),
     sampling=qwen3_5.FAMILY.sampling,
 )

@@ -1,0 +1,1 @@
+"""The Python API consists of `Engine`, its options and its results."""

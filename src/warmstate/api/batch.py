@@ -1,0 +1,129 @@
+"""Runs a list of replies for the Python API: a few at a time, in an order that shares their prefixes."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Generator
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+
+from warmstate.api.results import Delta
+from warmstate.cache.tokens import common_length
+from warmstate.core.client import Supervisor
+from warmstate.core.messages import Job, Submission, Update
+from warmstate.core.scheduler.waiting import MIN_SHARED_TOKENS
+from warmstate.frontend.reply import Reply
+
+Event = tuple[int, Update]  # with the reply's place in the list
+
+
+class Batch:
+    """Iterate over it once, in either way. Closing the iterator stops the work."""
+
+    def __init__(self, supervisor: Supervisor, replies: list[Reply], window: int, past_limit: bool) -> None:
+        """At most `window` of them are in the engine at once. With `past_limit` a full queue refuses none."""
+        self._submit_jobs = partial(supervisor.submit, past_limit=past_limit)
+        self._replies = replies
+        self._window = window
+        self._unsent = deque(_in_prefix_order([reply.job for reply in replies]))
+        self._running: dict[int, Submission] = {}
+        self._lock = threading.Lock()  # an async caller may be cancelled while another thread submits
+
+    def deltas(self) -> Generator[tuple[int, Delta], None, None]:
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        try:
+            while self._unsent or self._running:
+                if self._has_room:
+                    self._submit(events.put)
+                index, update = events.get()
+                if not update.is_early:
+                    yield index, self._read(index, update)
+        finally:
+            self._cancel()
+
+    async def async_deltas(self) -> AsyncGenerator[tuple[int, Delta], None]:
+        loop = asyncio.get_running_loop()
+        events: asyncio.Queue[Event] = asyncio.Queue()
+
+        def deliver(event: Event) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has been closed
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        try:
+            while self._unsent or self._running:
+                if self._has_room:
+                    await asyncio.to_thread(self._submit, deliver)  # it compiles grammars
+                index, update = await events.get()
+                if not update.is_early:
+                    yield index, self._read(index, update)
+        finally:
+            self._cancel()
+
+    @property
+    def _has_room(self) -> bool:
+        return bool(self._unsent) and len(self._running) < self._window
+
+    def _submit(self, deliver: Callable[[Event], None]) -> None:
+        def listen(index: int, update: Update) -> None:
+            deliver((index, update))
+
+        while True:
+            with self._lock:
+                if not self._has_room:
+                    return
+                index, job = self._unsent.popleft()
+                self._running[index] = self._submit_jobs([(job, partial(listen, index))])
+
+    def _read(self, index: int, update: Update) -> Delta:
+        if update.finish_reason:
+            del self._running[index]
+        return self._replies[index].read(update)
+
+    def _cancel(self) -> None:
+        self._window = 0
+        with self._lock:
+            for submission in self._running.values():
+                submission.cancel()
+
+
+def _in_prefix_order(jobs: list[Job]) -> list[tuple[int, Job]]:
+    """Each with its place in the list, and told where the others part from it.
+
+    A state cannot be rewound, so whichever runs first must save it there.
+    """
+    order = sorted(range(len(jobs)), key=lambda index: jobs[index].tokens.tobytes())
+    shared = [_shared_length(jobs[one], jobs[other]) for one, other in pairwise(order)]
+    with_earlier = _partings(shared)
+    with_later = _partings(shared[::-1])[::-1]
+    return [
+        (index, replace(jobs[index], branches=_spaced({*earlier, *later})))
+        for index, earlier, later in zip(order, with_earlier, with_later, strict=False)
+    ]
+
+
+def _shared_length(one: Job, other: Job) -> int:
+    """As far as it can be restored: a last token always runs, and so does the one before a token to score."""
+    length = common_length(one.tokens, other.tokens)
+    if one.scores_prompt or length in (len(one.tokens), len(other.tokens)):
+        return length - 1
+    return length
+
+
+def _partings(shared: list[int]) -> list[list[int]]:
+    """From what neighbours in sorted order share: for each prompt, where those before it part from it."""
+    partings: list[list[int]] = [[]]
+    for length in shared:
+        partings.append([*(earlier for earlier in partings[-1] if earlier < length), length])
+    return partings
+
+
+def _spaced(positions: set[int]) -> tuple[int, ...]:
+    """Without those that save only a few tokens more than the one before."""
+    kept = [0]
+    for position in sorted(positions):
+        if position - kept[-1] >= MIN_SHARED_TOKENS:
+            kept.append(position)
+    return tuple(kept[1:])

@@ -1,0 +1,254 @@
+"""The Python API. docs/python.md describes it."""
+
+import asyncio
+import weakref
+from collections import deque
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+    Sized,
+)
+from contextlib import aclosing, closing
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, overload
+
+from warmstate.api.batch import Batch
+from warmstate.api.options import EngineOptions
+from warmstate.api.results import Completion, Delta
+from warmstate.core.client import Supervisor
+from warmstate.core.memory_estimate import find_model
+from warmstate.errors import RequestError
+from warmstate.frontend.frontend import Frontend, read_template
+from warmstate.frontend.generation import Generation, Settings
+from warmstate.frontend.grammar.output_format import read_output_format
+from warmstate.frontend.reply import Reply
+from warmstate.protocols.chat_completions import read_conversation
+from warmstate.system.progress import ProgressBar
+
+CHAT_OPTIONS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "response_format",
+    "reasoning_effort",
+    "enable_thinking",
+    "thinking_token_budget",
+    "continue_final_message",
+    "chat_template_kwargs",
+)
+BAR_DELAY_SECONDS = 1
+
+Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Engine:
+    """A model with its prefix cache, in this process. Calls from several threads are batched together."""
+
+    def __init__(self, model: str | Path, **options: Any) -> None:
+        """`model` and the options are those of `warmstate serve`."""
+        settings = EngineOptions(**options)
+        self._window = 2 * settings.max_running  # of a list: as one ends, the next is already waiting
+        self._placeholders = settings.images == "placeholder"
+        read_template(settings)  # a bad one should fail before the weights are read
+        self._supervisor = Supervisor(find_model(model, settings), settings)
+        self._finaliser = weakref.finalize(self, self._supervisor.close)
+        try:
+            self._frontend = Frontend(self._supervisor, self._supervisor.bundle, settings)
+        except BaseException:
+            self._finaliser()
+            raise
+
+    @overload
+    def generate(self, prompt: Prompt, **options: Any) -> Completion: ...
+
+    @overload
+    def generate(self, prompt: Sequence[Prompt], **options: Any) -> list[Completion]: ...
+
+    def generate(self, prompt: Any, *, progress: bool = True, **options: Any) -> Any:
+        """Continue a text or a list of token ids, or each of a list of those."""
+        return self._complete(self._prepare_prompts(prompt, options), progress)
+
+    @overload
+    def chat(self, messages: Messages, **options: Any) -> Completion: ...
+
+    @overload
+    def chat(self, messages: Sequence[Messages], **options: Any) -> list[Completion]: ...
+
+    def chat(self, messages: Any, *, progress: bool = True, **options: Any) -> Any:
+        """Answer messages in Chat Completions form, or each of a list of conversations."""
+        return self._complete(self._prepare_chats(messages, options), progress)
+
+    @overload
+    def score(self, prompt: Prompt, logprobs: int = 0, **options: Any) -> Completion: ...
+
+    @overload
+    def score(self, prompt: Sequence[Prompt], logprobs: int = 0, **options: Any) -> list[Completion]: ...
+
+    def score(self, prompt: Any, logprobs: int = 0, *, progress: bool = False, **options: Any) -> Any:
+        """Fill `prompt_logprobs` for a prompt, or for each of a list of prompts, and generate nothing."""
+        return self._complete(self._prepare_scores(prompt, logprobs, options), progress)
+
+    def stream(self, prompt: Prompt | Messages, **options: Any) -> Iterator[Delta]:
+        """`generate` or `chat`, piece by piece. Leaving the loop early stops the work."""
+        return self._stream(self._prepare_one(prompt, options))
+
+    @overload
+    async def agenerate(self, prompt: Prompt, **options: Any) -> Completion: ...
+
+    @overload
+    async def agenerate(self, prompt: Sequence[Prompt], **options: Any) -> list[Completion]: ...
+
+    async def agenerate(self, prompt: Any, *, progress: bool = True, **options: Any) -> Any:
+        return await self._acomplete(partial(self._prepare_prompts, prompt, options), progress)
+
+    @overload
+    async def achat(self, messages: Messages, **options: Any) -> Completion: ...
+
+    @overload
+    async def achat(self, messages: Sequence[Messages], **options: Any) -> list[Completion]: ...
+
+    async def achat(self, messages: Any, *, progress: bool = True, **options: Any) -> Any:
+        return await self._acomplete(partial(self._prepare_chats, messages, options), progress)
+
+    @overload
+    async def ascore(self, prompt: Prompt, logprobs: int = 0, **options: Any) -> Completion: ...
+
+    @overload
+    async def ascore(
+        self, prompt: Sequence[Prompt], logprobs: int = 0, **options: Any
+    ) -> list[Completion]: ...
+
+    async def ascore(self, prompt: Any, logprobs: int = 0, *, progress: bool = False, **options: Any) -> Any:
+        return await self._acomplete(partial(self._prepare_scores, prompt, logprobs, options), progress)
+
+    async def astream(self, prompt: Prompt | Messages, **options: Any) -> AsyncIterator[Delta]:
+        reply = await asyncio.to_thread(self._prepare_one, prompt, options)
+        async with aclosing(self._astream(reply)) as deltas:
+            async for delta in deltas:
+                yield delta
+
+    def cache_info(self) -> dict[str, Any]:
+        return self._supervisor.status()
+
+    def clear_cache(self) -> None:
+        """Drop from memory what no running request needs."""
+        self._supervisor.clear()
+
+    def close(self) -> None:
+        self._frontend.close()
+        self._finaliser()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _prepare_one(self, given: Any, options: dict[str, Any]) -> Reply:
+        if len(given) > 0 and isinstance(given[0], Mapping):
+            return self._prepare_chat(given, options)
+        return self._prepare_prompt(given, options)
+
+    def _prepare_prompt(self, prompt: Any, options: dict[str, Any]) -> Reply:
+        return self._frontend.prepare(Generation(prompt, Settings.of(**options)))
+
+    def _prepare_chat(self, messages: Any, options: dict[str, Any]) -> Reply:
+        return self._frontend.prepare(chat_generation(messages, options, self._placeholders))
+
+    def _prepare_prompts(self, given: Any, options: dict[str, Any]) -> Reply | list[Reply]:
+        if not isinstance(given, str):
+            given = (
+                given.tolist() if hasattr(given, "tolist") else list(given)
+            )  # a tensor's items are tensors
+        if not isinstance(given, str) and given and all(isinstance(each, Sized) for each in given):
+            return _each("prompt", given, partial(self._prepare_prompt, options=options))
+        return self._prepare_prompt(given, options)
+
+    def _prepare_chats(self, given: Any, options: dict[str, Any]) -> Reply | list[Reply]:
+        if isinstance(given, Sequence) and given and isinstance(given[0], list | tuple):
+            return _each("conversation", given, partial(self._prepare_chat, options=options))
+        return self._prepare_chat(given, options)
+
+    def _prepare_scores(self, given: Any, logprobs: int, options: dict[str, Any]) -> Reply | list[Reply]:
+        if isinstance(given, Sized) and not isinstance(given, str) and not len(given):
+            return []
+        return self._prepare_prompts(given, dict(**options, prompt_logprobs=logprobs, max_tokens=0))
+
+    def _complete(self, replies: Reply | list[Reply], progress: bool) -> Any:
+        if isinstance(replies, Reply):
+            return deque(self._stream(replies), maxlen=1)[0].completion
+        with _Completions(len(replies), progress) as done, closing(self._batch(replies).deltas()) as deltas:
+            for index, delta in deltas:
+                done.add(index, delta)
+        return done.in_order
+
+    async def _acomplete(self, prepare: Callable[[], Reply | list[Reply]], progress: bool) -> Any:
+        replies = await asyncio.to_thread(prepare)
+        if isinstance(replies, Reply):
+            return [delta.completion async for delta in self._astream(replies)][-1]
+        with _Completions(len(replies), progress) as done:
+            async for index, delta in self._batch(replies).async_deltas():
+                done.add(index, delta)
+        return done.in_order
+
+    def _stream(self, reply: Reply) -> Iterator[Delta]:
+        with closing(self._batch([reply], past_limit=False).deltas()) as deltas:
+            for _, delta in deltas:
+                if delta.completion:
+                    self._frontend.prewarm(reply, delta.completion)
+                yield delta
+
+    async def _astream(self, reply: Reply) -> AsyncGenerator[Delta, None]:
+        async with aclosing(self._batch([reply]).async_deltas()) as deltas:
+            async for _, delta in deltas:
+                if delta.completion:
+                    await asyncio.to_thread(self._frontend.prewarm, reply, delta.completion)
+                yield delta
+
+    def _batch(self, replies: list[Reply], past_limit: bool = True) -> Batch:
+        return Batch(self._supervisor, replies, self._window, past_limit)
+
+
+class _Completions:
+    """Those of a list, as they come."""
+
+    def __init__(self, count: int, progress: bool) -> None:
+        self.in_order: list[Completion | None] = [None] * count
+        self._bar = ProgressBar(
+            total=count, desc="running", unit=" prompts", delay=BAR_DELAY_SECONDS, shown=progress
+        )
+
+    def add(self, index: int, delta: Delta) -> None:
+        if delta.completion:
+            self.in_order[index] = delta.completion
+            self._bar.update()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._bar.close()
+
+
+def chat_generation(messages: Messages, options: Mapping[str, Any], placeholders: bool = False) -> Generation:
+    conversation = read_conversation({"messages": messages, **options}, placeholders)
+    settings = Settings.of(**{name: value for name, value in options.items() if name not in CHAT_OPTIONS})
+    return Generation(conversation, settings, format=read_output_format(options))
+
+
+def _each(kind: str, items: Iterable[Any], prepare: Callable[[Any], Reply]) -> list[Reply]:
+    """All are checked before any runs."""
+    replies = []
+    for number, item in enumerate(items):
+        try:
+            replies.append(prepare(item))
+        except RequestError as error:
+            raise type(error)(f"{kind} {number}: {error}", error.param) from error
+    return replies

@@ -1,0 +1,414 @@
+"""The Ops protocol on the CPU. Each op adds stages to a program; `run` then executes a whole step at once."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from warmstate.backends.activation import Activation
+from warmstate.backends.batch import Batch
+from warmstate.backends.cpu.attending import Attending, AttentionPlan
+from warmstate.backends.cpu.embedding import EmbeddingTable
+from warmstate.backends.cpu.journal import Journal
+from warmstate.backends.cpu.matmul.products import Products
+from warmstate.backends.cpu.ops import rowwise, streams
+from warmstate.backends.cpu.ops.attention import MAX_HEAD_DIM, MAX_QUERIES
+from warmstate.backends.cpu.ops.experts import add_experts
+from warmstate.backends.cpu.ops.rowwise import row_tasks
+from warmstate.backends.cpu.ops.scan import MAX_STATE_DIM
+from warmstate.backends.cpu.ops.states import MAX_CHANNELS
+from warmstate.backends.cpu.recurrences import Recurrences
+from warmstate.backends.cpu.runtime.activations import function_of
+from warmstate.backends.cpu.runtime.compiler import Compiler
+from warmstate.backends.cpu.runtime.host import HOST
+from warmstate.backends.cpu.runtime.pools import Pools, slot_bytes
+from warmstate.backends.cpu.runtime.program import NO_BUFFER, Buffer, Program, new_arena
+from warmstate.backends.cpu.runtime.threads import Threads
+from warmstate.backends.cpu.tables import Embedding, StepShape, Tables, shape_of
+from warmstate.backends.cpu.weights.store import Packed, WeightStore
+from warmstate.backends.matrix import Bytes, Floats, Matrix
+from warmstate.backends.memory import MemoryShape
+from warmstate.backends.ops import (
+    DeltaRule,
+    Experts,
+    Mamba2,
+    Mlp,
+    NgramTable,
+    Origin,
+    Role,
+    ShortConvolution,
+    StreamMix,
+)
+from warmstate.backends.recent import RecentTokens
+from warmstate.errors import ModelError
+from warmstate.system.progress import ProgressBar
+
+# Stored cache entries are keyed on it. A change that could move a bit makes a new version, and keeps the old.
+# 2: a bf16 matrix that 12 bits would make larger stays in 16, and so adds its tiny weights in their order.
+NUMERICS_VERSION = 2
+KEPT_PROGRAMS = 64
+
+
+class BuiltStep(NamedTuple):
+    """A program, with all that its stages point to."""
+
+    program: Program
+    tables: Tables
+    attending: Attending
+    recurrences: Recurrences
+    products: Products
+    output: Floats
+
+
+def _check_width(what: str, width: int, limit: int | None = None) -> None:
+    if width % 16 or (limit and width > limit):
+        at_most = f", at most {limit}" if limit else ""
+        raise ModelError(f"the CPU backend needs {what} to be a multiple of 16{at_most}, not {width}")
+
+
+def _check_attention(shape: MemoryShape) -> None:
+    _check_width("the attention head size", shape.attention.head_dim, MAX_HEAD_DIM)
+    if window := shape.window:
+        _check_width("the attention head size", window.head_dim, MAX_HEAD_DIM)
+        _check_width("a window's length times half its head size", window.window * window.head_dim // 2)
+    if indexer := shape.attention.indexer:
+        _check_width("an indexer's head size", indexer.head_dim, MAX_HEAD_DIM)
+        if indexer.heads > MAX_QUERIES:
+            raise ModelError(f"the CPU backend needs an indexer to have at most {MAX_QUERIES} heads")
+
+
+class CpuBackend:
+    def __init__(self, threads: int, kv_dtype: str, quantize: str | None, progress: bool) -> None:
+        self._kv_dtype = kv_dtype
+        self._shows_progress = progress
+        self._bar: ProgressBar | None = None
+        self._compiler = Compiler(self._show_compiling)
+        self._threads = Threads(threads, self._compiler)
+        self._store = WeightStore(quantize, self._compiler, self._threads, progress)
+        self._vectors = xxhash.xxh3_128()
+        self._arena = new_arena()
+        self._journal = Journal()
+        self._step_program = lru_cache(KEPT_PROGRAMS)(self._build)
+        self._replay_program = lru_cache(KEPT_PROGRAMS)(self._build_replay)
+        self._stages_added = 0
+        self._pools: Pools | None = None
+        self._embeddings: list[EmbeddingTable] = []
+        # Of the step that is being built:
+        self._program: Program
+        self._tables: Tables
+        self._attending: Attending
+        self._recurrences: Recurrences
+        self._products: Products
+
+    @property
+    def pools(self) -> Pools:
+        assert self._pools is not None, "the backend has no pools before `allocate` or after `close`"
+        return self._pools
+
+    def matrix(self, source: Matrix, role: Role = "body", experts: int = 1) -> Packed:
+        return self._store.add(source, role, experts)
+
+    def table(self, source: Matrix) -> EmbeddingTable:
+        _check_width("the hidden size", source.columns)
+        self._embeddings.append(EmbeddingTable(self._store.add_table(source)))
+        return self._embeddings[-1]
+
+    def vector(self, values: Floats) -> Floats:
+        values = np.ascontiguousarray(values, np.float32)
+        self._vectors.update(values.tobytes())
+        # Kernels load 16 values at a time, whatever the length.
+        return np.pad(values.ravel(), (0, 16))[: values.size].reshape(values.shape)
+
+    def finish_loading(self, origin: Origin, arithmetic: int | None = None) -> str:
+        weights = self._store.open(origin, may_grow=arithmetic == 1)
+        # Most models get the same bits from every version, and so keep the first one's fingerprint.
+        version = NUMERICS_VERSION if self.older_numerics() else 1
+        return f"cpu lanes={HOST.lanes} arithmetic={version} {weights} {self._vectors.hexdigest()}"
+
+    def older_numerics(self) -> list[int]:
+        return [1] if self._store.left_12_bits else []
+
+    def free_device_bytes(self) -> None:
+        return None
+
+    def slot_bytes(self, shape: MemoryShape) -> int:
+        return slot_bytes(shape, self._kv_dtype)
+
+    def allocate(
+        self, shape: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
+    ) -> None:
+        _check_attention(shape)
+        self._pools = Pools(shape, self._kv_dtype, page_size, extent_tokens, extents, slots)
+        self._forget_programs()
+        self._bar = ProgressBar(
+            desc="compiling kernels", unit=" kernels", delay=1, shown=self._shows_progress
+        )
+
+    def run(self, forward: Callable[[], Buffer], batch: Batch) -> Floats:
+        plan = AttentionPlan(self.pools.shape, batch, self._threads.count)
+        step = self._step_program(forward, shape_of(batch, plan.cuts))
+        self._store.check_unchanged()  # the embedding's checksums are in that file
+        recent = self._follow_tokens(batch)
+        step.tables.fill(batch, recent)
+        step.attending.fill(batch, plan, recent)
+        step.recurrences.fill(batch, [sequence.spans for sequence in batch.sequences])
+        self._execute(step.program)
+        return step.output
+
+    def multiply(self, x: Floats, weight: Packed, outputs: int, cap: float = 0.0) -> Floats:
+        program = self._new_program()
+        products = Products(program)
+        rows = program.buffer(*x.shape)
+        (out,) = products.project(rows, [weight.first(outputs)])
+        if cap:
+            program.add(rowwise.soft_cap, row_tasks(out.rows), rowwise.SoftCapArgs(out, cap))
+        program.view(rows)[:] = x
+        self._execute(program)
+        return program.view(out)
+
+    def replay(self, batch: Batch, journal_rows: Sequence[int]) -> None:
+        if not self.pools.states.unit_bytes:
+            return
+        self._follow_tokens(batch)
+        spans = [
+            [span.shifted(first_row - sequence.first_row) for span in sequence.spans]
+            for sequence, first_row in zip(batch.sequences, journal_rows, strict=True)
+        ]
+        recurrences = self._replay_program(len(spans), sum(map(len, spans)))
+        recurrences.fill(batch, spans)
+        self._execute(recurrences.program)
+
+    def progress(self) -> int:
+        return self._stages_added + self._threads.progress()
+
+    def release(self, extents: Sequence[int], slots: Sequence[int]) -> None:
+        self.pools.kv.release(extents)
+        self.pools.states.release(slots)
+
+    def expect(self, tokens: Sequence[int]) -> None:
+        for table in self._embeddings:
+            table.expect(tokens)
+
+    def make_resident(self, slots: Sequence[int]) -> None:
+        for slot in slots:
+            self.pools.state(slot).fill(0)
+
+    def read_kv(self, indices: NDArray[np.int64]) -> Bytes:
+        return self.pools.read_kv(indices)
+
+    def write_kv(self, indices: NDArray[np.int64], data: Bytes) -> None:
+        self.pools.write_kv(indices, data)
+
+    def read_state(self, slot: int) -> Bytes:
+        return self.pools.state(slot)
+
+    def write_state(self, slot: int, data: Bytes) -> None:
+        self.pools.state(slot)[:] = data
+
+    def close(self) -> None:
+        self._threads.close()  # first, so that no kernel still runs
+        self._forget_programs()
+        self._journal.close()
+        self._arena.release_all()
+        if self._pools:
+            self._pools.release_all()
+        self._pools = None
+        self._store.close()
+
+    def scope(self) -> AbstractContextManager[None]:
+        return self._program.scope()
+
+    def embed(self, table: EmbeddingTable, scale: float) -> Buffer:
+        out = self._program.buffer(self._tables.tokens, table.columns)
+        self._tables.embeddings.append(Embedding(table, np.float32(scale), self._program.view(out)))
+        return out
+
+    def embed_ngrams(self, table: NgramTable) -> Buffer:
+        out = self._program.buffer(self._tables.tokens, table.heads * table.source.columns)
+        self._tables.ngrams.append((table, self._program.view(out)))
+        return out
+
+    def zeros(self, like: Buffer) -> Buffer:
+        out = self._program.buffer(like.rows, like.width)
+        self._program.add(rowwise.fill, row_tasks(out.rows), rowwise.FillArgs(NO_BUFFER, out))
+        return out
+
+    def repeat(self, x: Buffer, times: int) -> Buffer:
+        out = self._program.buffer(x.rows, times * x.width)
+        self._program.add(rowwise.fill, row_tasks(out.rows), rowwise.FillArgs(x, out))
+        return out
+
+    def add(self, total: Buffer, x: Buffer, scale: float = 1.0) -> None:
+        self._program.add(rowwise.add, row_tasks(x.rows), rowwise.AddArgs(x, total, scale))
+
+    def soft_cap(self, x: Buffer, cap: float) -> None:
+        self._program.add(rowwise.soft_cap, row_tasks(x.rows), rowwise.SoftCapArgs(x, cap))
+
+    def inputs(self, width: int) -> Buffer:
+        out = self._program.buffer(self._tables.tokens, width)
+        self._tables.inputs = self._program.view(out)
+        return out
+
+    def columns(self, x: Buffer, start: int, stop: int) -> Buffer:
+        return Buffer(address=x.address + 4 * start, rows=x.rows, width=stop - start, stride=x.stride)
+
+    def output_rows(self, x: Buffer) -> Buffer:
+        rows = self._tables.output_rows
+        out = self._program.buffer(len(rows), x.width)
+        args = rowwise.GatherArgs(x=x, out=out, sources=rows.ctypes.data)
+        self._program.add(rowwise.gather, row_tasks(out.rows), args)
+        return out
+
+    def rms_norm(self, x: Buffer, weight: Floats, eps: float, group: int = 0) -> Buffer:
+        group = group or x.width
+        _check_width("a norm's width", group)
+        out = self._program.buffer(x.rows, x.width)
+        args = rowwise.RmsNormArgs(x, out, NO_BUFFER, group, weight.ctypes.data, len(weight), eps)
+        self._program.add(rowwise.rms_norm, row_tasks(x.rows), args)
+        return out
+
+    def gate(self, x: Buffer, gate: Buffer, activation: Activation) -> Buffer:
+        out = self._program.buffer(x.rows, x.width)
+        args = rowwise.GateArgs(x=x, gates=gate, out=out, function=function_of(activation))
+        self._program.add(rowwise.gate, row_tasks(x.rows), args)
+        return out
+
+    def add_bias(self, x: Buffer, bias: Floats) -> None:
+        args = rowwise.AddBiasArgs(x=x, bias=bias.ctypes.data)
+        self._program.add(rowwise.add_bias, row_tasks(x.rows), args)
+
+    def project(self, x: Buffer, *weights: Packed) -> list[Buffer]:
+        return self._products.project(x, weights)
+
+    def add_projection(self, total: Buffer, x: Buffer, weight: Packed, scale: float = 1.0) -> None:
+        self._products.project_into(total, x, None, weight, scale, add=True)
+
+    def add_mlp(self, total: Buffer, x: Buffer, mlp: Mlp, scale: float = 1.0) -> None:
+        self._products.project_down(total, self.project(x, *mlp.inputs), mlp, scale, add=True)
+
+    def add_experts(
+        self, total: Buffer, x: Buffer, experts: Experts, scale: float = 1.0, routed_by: Buffer | None = None
+    ) -> None:
+        add_experts(self._program, self._products, total, x, routed_by or x, experts, scale)
+
+    def mix_streams(self, normed: Buffer, mix: StreamMix) -> tuple[Buffer, Buffer]:
+        return streams.mix_streams(self._program, self._products, normed, mix)
+
+    def inject(self, total: Buffer, x: Buffer, shares: Buffer) -> None:
+        self._program.add(streams.inject, row_tasks(x.rows), streams.InjectArgs(total, x, shares))
+
+    def gate_streams(self, value: Buffer, keys: Buffer, queries: Buffer) -> Buffer:
+        out = self._program.buffer(keys.rows, keys.width)
+        args = streams.GateStreamsArgs(value, keys, queries, out)
+        self._program.add(streams.gate_streams, row_tasks(out.rows), args)
+        return out
+
+    def attention(
+        self,
+        q: Buffer,
+        k: Buffer | None,
+        v: Buffer | None,
+        layer: int,
+        sinks: Floats | None = None,
+        picks: Buffer | None = None,
+    ) -> Buffer:
+        self._attending.store(q, k or NO_BUFFER, v or NO_BUFFER, layer)
+        return self._attending.attend(q, layer, sinks, picks or NO_BUFFER)
+
+    def store_kv(self, k: Buffer, v: Buffer, layer: int) -> None:
+        self._attending.store(self.columns(k, 0, 0), k, v, layer)
+
+    def pick_keys(self, q: Buffer, k: Buffer, norm: Floats, eps: float, layer: int) -> Buffer:
+        return self._attending.pick_keys(q, k, norm, eps, layer)
+
+    def window_keys(self, k: Buffer, v: Buffer) -> Buffer:
+        return self._attending.window_keys(k, v)
+
+    def window_attention(self, q: Buffer, keys: Buffer, layer: int, sinks: Floats | None = None) -> Buffer:
+        return self._attending.attend_in_window(q, keys, layer, sinks)
+
+    def slide_window(self, keys: Buffer, layer: int) -> None:
+        self._update_state(Recurrences.add_slide, self.pools.shape.window, layer, [keys])
+
+    def convolve(self, x: Buffer, convolution: ShortConvolution, layer: int) -> Buffer:
+        out = self._program.buffer(x.rows, x.width)
+        self._update_state(Recurrences.add_convolution, convolution, layer, [x], out)
+        return out
+
+    def delta_rule(
+        self, qkv: Buffer, z: Buffer, beta: Buffer, dt: Buffer, rule: DeltaRule, layer: int
+    ) -> Buffer:
+        for width in (rule.key_dim, rule.value_dim):
+            _check_width("a linear head's size", width, MAX_STATE_DIM)
+        _check_width("a recurrent layer's input", qkv.width, MAX_CHANNELS)
+        out = self._program.buffer(z.rows, z.width)
+        self._update_state(Recurrences.add_delta_rule, rule, layer, [qkv, beta, dt], z, out)
+        return out
+
+    def mamba2(self, xbc: Buffer, dt: Buffer, scan: Mamba2, layer: int) -> Buffer:
+        for width in (scan.head_dim, scan.state_dim):
+            _check_width("Mamba's head and state sizes", width, MAX_STATE_DIM)
+        _check_width("a recurrent layer's input", xbc.width, MAX_CHANNELS)
+        out = self._program.buffer(xbc.rows, scan.heads * scan.head_dim)
+        self._update_state(Recurrences.add_mamba2, scan, layer, [xbc, dt], out)
+        return out
+
+    def _update_state(
+        self,
+        add_stages: Callable[..., None],
+        parameters: object,
+        layer: int,
+        inputs: list[Buffer],
+        *rest: Buffer,
+    ) -> None:
+        """`add_stages` is a method of Recurrences. A replay needs only `inputs`."""
+        add_stages(self._recurrences, parameters, layer, *inputs, *rest)
+        self._journal.record(self._program, self._tables.draft_rows, add_stages, parameters, layer, inputs)
+
+    def _follow_tokens(self, batch: Batch) -> RecentTokens | None:
+        count = self.pools.shape.recent_tokens
+        return RecentTokens(batch, count, self.pools.recent_tokens) if count else None
+
+    def _new_program(self) -> Program:
+        return Program(self._compiler, self._arena, self._threads.count, on_add=self._count_stage)
+
+    def _build(self, forward: Callable[[], Buffer], shape: StepShape) -> BuiltStep:
+        """`forward` calls the ops, which add their stages."""
+        self._program = self._new_program()
+        self._tables = Tables(shape)
+        self._attending = Attending(self._program, self.pools, shape.tokens, shape.attention)
+        self._recurrences = Recurrences(self._program, self.pools, shape.sequences, shape.spans)
+        self._products = Products(self._program)
+        output = self._program.view(forward())
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+        return BuiltStep(
+            self._program, self._tables, self._attending, self._recurrences, self._products, output
+        )
+
+    def _build_replay(self, sequences: int, spans: int) -> Recurrences:
+        recurrences = Recurrences(self._new_program(), self.pools, sequences, spans)
+        self._journal.add_replay(recurrences)
+        return recurrences
+
+    def _forget_programs(self) -> None:
+        self._step_program.cache_clear()
+        self._replay_program.cache_clear()
+
+    def _execute(self, program: Program) -> None:
+        self._store.check_unchanged()  # reading a file that was cut would end the process
+        self._threads.run(program.stages)
+        self._store.check_unchanged()
+
+    def _count_stage(self) -> None:
+        self._stages_added += 1
+
+    def _show_compiling(self, name: str) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(name, refresh=False)
+            self._bar.update()

@@ -1,0 +1,154 @@
+"""Kernels that pack rows of activations into tiles, as floats or as bytes. A task is a part of a tile.
+
+A tile of floats is [depth / 16][tile row][16]. A tile of bytes is [depth / 32][tile row][a rounded group].
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from warmstate.backends.cpu.runtime.activations import IDENTITY, Function, activate, gated
+from warmstate.backends.cpu.runtime.host import BYTE_ROWS, FLOAT_ROWS, HOST
+from warmstate.backends.cpu.runtime.program import Buffer
+from warmstate.backends.cpu.runtime.simd import (
+    Vec,
+    absolute,
+    floats,
+    inlined,
+    ints,
+    keep_first,
+    largest,
+    load,
+    longs,
+    maximum,
+    nearest,
+    splat,
+    store,
+    store_int8,
+    total,
+)
+from warmstate.backends.cpu.weights.formats import GROUP
+
+# A rounded group is 32 codes, and then, at these offsets:
+SCALE_AT = GROUP
+SUM_AT = SCALE_AT + 4  # the codes' sum times the scale, which a weight's minimum is multiplied by
+# A word for each part of the group. If the weights have a minimum for each part, it is that part's scaled
+# sum. Otherwise it is an int32 that cancels the offset of the weights' codes.
+PARTS_AT = SUM_AT + 4
+ROUNDED_BYTES = PARTS_AT + 8
+
+# For each number of rows, how many the tile that takes them reads.
+FLOAT_ROWS_READ = tuple(
+    min(height for height, _ in HOST.float_tiles if height >= rows) for rows in range(FLOAT_ROWS + 1)
+)
+
+
+class PackArgs(NamedTuple):
+    """Packs scale * function(x), times up if there is one."""
+
+    x: Buffer
+    up: int  # rows laid out as those of x, or 0
+    function: Function
+    scale: float
+    sources: int  # for each row of each tile, its row of x, or -1. With 0, rows go in order
+    depth: int  # the width with its padding
+    parts: int  # of that, in each tile
+    out: int
+
+
+class Rounding(NamedTuple):
+    """What quantised weights need to know about a rounded group."""
+
+    code_offset: int
+    parts: int  # 1 or 2: as many as the weights have scales in a group
+    has_part_sums: bool
+
+
+class PackBytesArgs(NamedTuple):
+    rows: PackArgs
+    rounding: Rounding
+
+
+@inlined
+def _input(args: PackArgs, x: int, up: int, column: int, scale: Vec) -> Vec:
+    value = load(floats(x), column)
+    if up:
+        value = gated(args.function, value, load(floats(up), column))
+    elif args.function.kind != IDENTITY:
+        value = activate(args.function, value)
+    width = args.x.width
+    value = value * scale
+    return value if column + 16 <= width else keep_first(value, width - column, 0.0)
+
+
+@inlined
+def _source_row(args: PackArgs, number: int) -> int:
+    return longs(args.sources)[number] if args.sources else number
+
+
+@inlined
+def _part_of(args: PackArgs, task: int, count: int) -> range:
+    part = task % args.parts
+    return range(count * part // args.parts, count * (part + 1) // args.parts)
+
+
+def pack_floats(args: PackArgs, task: int, scratch: int) -> None:
+    tile = task // args.parts
+    pieces = _part_of(args, task, args.depth // 16)
+    out = floats(args.out + 4 * tile * FLOAT_ROWS * args.depth)
+    factor = splat(args.scale)
+    used = 0
+    for tile_row in range(FLOAT_ROWS):
+        row = _source_row(args, tile * FLOAT_ROWS + tile_row)
+        if not 0 <= row < args.x.rows:
+            continue
+        used = tile_row + 1
+        offset = 4 * row * args.x.stride
+        x = args.x.address + offset
+        up = args.up + offset if args.up else 0
+        for piece in pieces:
+            store(out, 16 * (piece * FLOAT_ROWS + tile_row), _input(args, x, up, 16 * piece, factor))
+    # The product also reads some unused rows, where stale bytes could be slow denormals.
+    for tile_row in range(used, FLOAT_ROWS_READ[used] if used else 0):
+        for piece in pieces:
+            store(out, 16 * (piece * FLOAT_ROWS + tile_row), splat(0.0))
+
+
+def pack_bytes(args: PackBytesArgs, task: int, scratch: int) -> None:
+    """Rounds to int8, with a scale for each group."""
+    rows = args.rows
+    rounding = args.rounding
+    tile = task // rows.parts
+    groups = rows.depth // GROUP
+    out = rows.out + tile * BYTE_ROWS * ROUNDED_BYTES * groups
+    factor = splat(rows.scale)
+    for tile_row in range(BYTE_ROWS):
+        row = _source_row(rows, tile * BYTE_ROWS + tile_row)
+        if not 0 <= row < rows.x.rows:
+            continue
+        offset = 4 * row * rows.x.stride
+        x = rows.x.address + offset
+        up = rows.up + offset if rows.up else 0
+        for group in _part_of(rows, task, groups):
+            low = _input(rows, x, up, GROUP * group, factor)
+            high = _input(rows, x, up, GROUP * group + 16, factor)
+            peak = max(largest(maximum(absolute(low), absolute(high))), np.float32(1e-20))
+            scale = peak / np.float32(127)
+            inverse = splat(np.float32(127) / peak)
+            low = nearest(low * inverse)
+            high = nearest(high * inverse)
+            target = out + (group * BYTE_ROWS + tile_row) * ROUNDED_BYTES
+            store_int8(target, low)
+            store_int8(target + 16, high)
+            whole_sum = total(low + high)
+            # The sum is NaN if an input is not finite. Codes cannot say so, and rounding must hide no fault.
+            floats(target + SCALE_AT)[0] = whole_sum if np.isnan(whole_sum) else scale
+            floats(target + SUM_AT)[0] = scale * whole_sum
+            second_sum = total(high) if rounding.parts == 2 else np.float32(0)
+            first_sum = whole_sum - second_sum
+            if rounding.has_part_sums:
+                floats(target + PARTS_AT)[0] = scale * first_sum
+                floats(target + PARTS_AT)[1] = scale * second_sum
+            else:
+                ints(target + PARTS_AT)[0] = -rounding.code_offset * np.int32(first_sum)
+                ints(target + PARTS_AT)[1] = -rounding.code_offset * np.int32(second_sum)

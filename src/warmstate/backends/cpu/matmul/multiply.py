@@ -1,0 +1,119 @@
+"""The kernel that multiplies tiles of packed rows by blocks of weights."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from warmstate.backends.cpu.matmul.byte_weights import unpacked_panel_bytes
+from warmstate.backends.cpu.matmul.compact_tile import widen
+from warmstate.backends.cpu.matmul.tiles import Operands, multiply_block, tile_shapes
+from warmstate.backends.cpu.matmul.unpacked_tile import PANELS, multiply_unpacked, unpack
+from warmstate.backends.cpu.runtime.host import FLOAT_ROWS
+from warmstate.backends.cpu.runtime.program import Buffer
+from warmstate.backends.cpu.runtime.simd import floats, inlined, longs
+from warmstate.backends.cpu.runtime.struct_access import read
+from warmstate.backends.cpu.runtime.threads import SCRATCH_BYTES
+from warmstate.backends.cpu.weights.compact import INPUT_SCALE, Stray
+from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, GROUP, PANEL
+from warmstate.backends.cpu.weights.layout import Panels
+
+DIRECT_TILES = 6  # up to so many read 12-bit weights as they are; for more, widening them once is cheaper
+MIN_UNPACKING_TILES = 8
+
+
+class RowGroup(NamedTuple):
+    """Consecutive rows that meet the same weights."""
+
+    expert: int
+    first_tile: int
+    first_row: int  # of the output
+    rows: int
+
+
+class MatmulArgs(NamedTuple):
+    weights: Panels
+    tiles: int
+    tile_bytes: int
+    out: Buffer
+    keep: int  # as in Operands
+    groups: int  # [RowGroup]
+    task_blocks: int
+    block_parts: int  # more than 1 only for a single tile of rows
+
+
+@inlined
+def _add_strays(weights: Panels, block: int, given: Operands) -> None:
+    starts = longs(weights.stray_starts)
+    for number in range(starts[block], starts[block + 1]):
+        stray = read(Stray, weights.strays, number)
+        if not given.first_panel <= stray.output // PANEL < given.end_panel:
+            continue
+        inputs = floats(given.tile + 4 * (stray.input // 16 * 16 * FLOAT_ROWS + stray.input % 16))
+        for row in range(given.rows):
+            value = inputs[16 * row] * np.float32(1 / INPUT_SCALE)
+            floats(given.out)[row * given.out_stride + stray.output] += stray.weight * value
+
+
+def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
+    tile_rows = tile_shapes(format_name)[-1][0]
+    is_compact = format_name == "BF12"
+    wide_name = "BF12_WIDE" if is_compact else format_name
+    layout = FORMATS[format_name]
+    is_quantised = layout.quantised
+    max_unpacked_depth = SCRATCH_BYTES // (PANELS * unpacked_panel_bytes(layout)) * GROUP
+
+    def kernel(args: MatmulArgs, task: int, scratch: int) -> None:
+        """A task is `task_blocks` blocks of weights, or a part of one, for one group of rows."""
+        weights = args.weights
+        stride = args.out.stride
+        tasks_per_group = (weights.blocks + args.task_blocks - 1) // args.task_blocks
+        whole_task = task // args.block_parts
+        group = read(RowGroup, args.groups, whole_task // tasks_per_group)
+        first_block = whole_task % tasks_per_group * args.task_blocks
+        panels = BLOCK // PANEL // args.block_parts
+        first_panel = task % args.block_parts * panels
+        if first_block * BLOCK + first_panel * PANEL >= args.out.width:
+            return  # only padding
+        wide_bytes = PANEL * (4 + 2 * weights.depth)
+        widens = group.rows > DIRECT_TILES * tile_rows and BLOCK // PANEL * wide_bytes <= SCRATCH_BYTES
+        unpacked_tiles = group.rows // tile_rows
+        if not is_quantised or unpacked_tiles < MIN_UNPACKING_TILES or weights.depth > max_unpacked_depth:
+            unpacked_tiles = 0
+        for block in range(first_block, min(weights.blocks, first_block + args.task_blocks)):
+            stacked_block = group.expert * weights.blocks + block
+            stored = weights.address + stacked_block * (BLOCK // PANEL) * weights.panel_bytes
+            if is_compact and widens:
+                widen(stored, scratch, weights.depth)
+            out = args.out.address + 4 * (group.first_row * stride + block * BLOCK)
+            if is_quantised:  # a constant, so that other formats compile none of this
+                for panel in range(0, BLOCK // PANEL if unpacked_tiles else 0, PANELS):
+                    unpack(format_name, (stored, weights.panel_bytes, panel, weights.depth, scratch))
+                    for number in range(unpacked_tiles):
+                        tile = args.tiles + (group.first_tile + number) * args.tile_bytes
+                        target = out + 4 * (number * tile_rows * stride + panel * PANEL)
+                        multiply_unpacked(
+                            format_name, (scratch, tile, weights.depth, target, stride, args.keep)
+                        )
+            for row in range(unpacked_tiles * tile_rows, group.rows, tile_rows):
+                operands = Operands(
+                    weights=scratch if is_compact and widens else stored,
+                    panel_bytes=wide_bytes if is_compact and widens else weights.panel_bytes,
+                    tile=args.tiles + (group.first_tile + row // tile_rows) * args.tile_bytes,
+                    rows=min(tile_rows, group.rows - row),
+                    depth=weights.depth,
+                    out=out + 4 * row * stride,
+                    out_stride=stride,
+                    keep=args.keep,
+                    wishes=0,
+                    first_panel=first_panel,
+                    end_panel=first_panel + panels,
+                )
+                if is_compact and widens:
+                    multiply_block(wide_name, True, operands)
+                else:
+                    multiply_block(format_name, True, operands)
+                if is_compact:
+                    _add_strays(weights, stacked_block, operands)
+
+    return kernel

@@ -1,0 +1,208 @@
+"""Adds matrix products to a program: one stage packs the rows, and another multiplies them."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from warmstate.backends.activation import IDENTITY, Activation
+from warmstate.backends.cpu.matmul.byte_weights import code_offset
+from warmstate.backends.cpu.matmul.inputs import (
+    ROUNDED_BYTES,
+    PackArgs,
+    PackBytesArgs,
+    Rounding,
+    pack_bytes,
+    pack_floats,
+)
+from warmstate.backends.cpu.matmul.multiply import MatmulArgs, RowGroup, matmul
+from warmstate.backends.cpu.runtime.activations import function_of
+from warmstate.backends.cpu.runtime.host import BYTE_ROWS, FLOAT_ROWS
+from warmstate.backends.cpu.runtime.program import Buffer, Program
+from warmstate.backends.cpu.weights.compact import INPUT_SCALE
+from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, GROUP, PANEL, WEAVE
+from warmstate.backends.cpu.weights.store import Packed
+from warmstate.backends.ops import Mlp
+
+TASK_WEIGHT_BYTES = 512 << 10  # long enough for the prefetchers to get going
+MIN_TASKS_PER_THREAD = 4
+MIN_PACKED_VALUES = 2048  # in a task; fewer are not worth a phase of their own
+
+
+class Tiling(NamedTuple):
+    """How rows are laid into tiles, and which weights each group of them meets."""
+
+    tiles: int
+    groups: int  # [RowGroup]
+    group_count: int
+    out_rows: int
+    sources: int = 0  # as in PackArgs
+
+
+class InputForm(NamedTuple):
+    """How a weight wants its input. Weights that agree share one packed copy."""
+
+    tile_rows: int
+    scale: float = 1.0
+    rounding: Rounding | None = None
+
+
+class Tiles(NamedTuple):
+    """Packed rows."""
+
+    address: int
+    step_bytes: int  # from one tile to the next
+
+
+@cache
+def _input_form(format_name: str) -> InputForm:
+    layout = FORMATS[format_name]
+    if layout.quantised:
+        rounding = Rounding(
+            code_offset=code_offset(layout),
+            parts=layout.scales_per_group,
+            has_part_sums=layout.has_minimum and layout.scales_per_group > 1,
+        )
+        return InputForm(BYTE_ROWS, rounding=rounding)
+    return InputForm(FLOAT_ROWS, scale=INPUT_SCALE if format_name == "BF12" else 1.0)
+
+
+def tile_rows_of(weight: Packed) -> int:
+    return _input_form(weight.layout.format).tile_rows
+
+
+class Products:
+    """It must live as long as its program, whose stages point into it."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._wanted_tasks = MIN_TASKS_PER_THREAD * program.threads
+        self._ones = np.ones(max(FLOAT_ROWS, BYTE_ROWS), np.float32)
+        self._keep_all = self._ones.ctypes.data
+        self._tilings: dict[tuple[int, int, int], Tiling] = {}
+
+    def project(self, x: Buffer, weights: Sequence[Packed], tilings: Sequence[Tiling] = ()) -> list[Buffer]:
+        tilings = tilings or [self._in_order(x.rows, weight) for weight in weights]
+        forms = [_input_form(weight.layout.format) for weight in weights]
+        packed: dict[InputForm, Tiles] = {}
+        for weight, tiling, form in zip(weights, tilings, forms, strict=True):
+            if form not in packed:
+                packed[form] = self._pack(x, None, 1.0, weight, tiling, independent=bool(packed))
+        outputs: list[Buffer] = []
+        for weight, tiling, form in zip(weights, tilings, forms, strict=True):
+            out = self._program.buffer(tiling.out_rows, weight.layout.outputs)
+            # Only the first product waits: the others read the same tiles, and write elsewhere.
+            self._multiply(packed[form], weight, tiling, out, add=False, independent=bool(outputs))
+            outputs.append(out)
+        return outputs
+
+    def project_into(
+        self,
+        out: Buffer,
+        x: Buffer,
+        up: Buffer | None,
+        weight: Packed,
+        scale: float,
+        add: bool,
+        tiling: Tiling | None = None,
+        independent: bool = False,
+        activation: Activation = IDENTITY,
+    ) -> None:
+        """out = or += weight(scale * activation(x) * up), where `up` may be absent.
+
+        If `independent`, the rows are packed beside the stage before.
+        """
+        tiling = tiling or self._in_order(x.rows, weight)
+        tiles = self._pack(x, up, scale, weight, tiling, independent, activation)
+        self._multiply(tiles, weight, tiling, out, add, independent=False)
+
+    def project_down(
+        self,
+        out: Buffer,
+        hidden: Sequence[Buffer],
+        mlp: Mlp,
+        scale: float,
+        add: bool,
+        tiling: Tiling | None = None,
+        independent: bool = False,
+    ) -> None:
+        """The second half of an MLP. `hidden` is what its `inputs` gave."""
+        up = None if mlp.up is None else hidden[1]
+        self.project_into(out, hidden[0], up, mlp.down, scale, add, tiling, independent, mlp.activation)
+
+    def _in_order(self, rows: int, weight: Packed) -> Tiling:
+        """One group, or several if the matrix is too narrow to give every thread its share of tasks."""
+        tile_rows = tile_rows_of(weight)
+        tiles = -(-rows // tile_rows)
+        wanted_groups = -(-self._wanted_tasks // weight.panels.blocks)
+        group_rows = tile_rows * max(1, -(-tiles // wanted_groups))
+        key = (rows, tile_rows, group_rows)
+        if key not in self._tilings:
+            groups = [
+                RowGroup(
+                    expert=0, first_tile=row // tile_rows, first_row=row, rows=min(group_rows, rows - row)
+                )
+                for row in range(0, rows, group_rows)
+            ]
+            self._tilings[key] = Tiling(tiles, self._program.constant_table(groups), len(groups), rows)
+        return self._tilings[key]
+
+    def _pack(
+        self,
+        x: Buffer,
+        up: Buffer | None,
+        scale: float,
+        weight: Packed,
+        tiling: Tiling,
+        independent: bool,
+        activation: Activation = IDENTITY,
+    ) -> Tiles:
+        if x.rows == 1:  # one tile serves all experts
+            tiling = tiling._replace(tiles=1, out_rows=1, sources=0)
+        form = _input_form(weight.layout.format)
+        depth = weight.panels.depth
+        row_bytes = depth // GROUP * ROUNDED_BYTES if form.rounding else 4 * depth
+        tile_bytes = form.tile_rows * row_bytes
+        tile_values = depth * tiling.out_rows // max(1, tiling.tiles)
+        parts = max(1, min(tile_values // MIN_PACKED_VALUES, self._wanted_tasks // max(1, tiling.tiles)))
+        args = PackArgs(
+            x=x,
+            up=up.address if up else 0,
+            function=function_of(activation),
+            scale=scale * form.scale,
+            sources=tiling.sources,
+            depth=depth,
+            parts=parts,
+            out=self._program.reserve(tiling.tiles * tile_bytes),
+        )
+        tasks = tiling.tiles * parts
+        if form.rounding:
+            self._program.add(pack_bytes, tasks, PackBytesArgs(args, form.rounding), independent=independent)
+        else:
+            self._program.add(pack_floats, tasks, args, independent=independent)
+        return Tiles(args.out, step_bytes=tile_bytes if x.rows > 1 else 0)
+
+    def _multiply(
+        self, tiles: Tiles, weight: Packed, tiling: Tiling, out: Buffer, add: bool, independent: bool
+    ) -> None:
+        panels = weight.panels
+        # A task is long enough to stream its weights well, unless that would leave threads without work.
+        fair_share = panels.blocks * tiling.group_count // self._wanted_tasks
+        passes = max(1, tiling.tiles // max(1, tiling.group_count))
+        block_bytes = BLOCK // PANEL * panels.panel_bytes
+        task_blocks = max(1, min(fair_share, TASK_WEIGHT_BYTES // (block_bytes * passes)))
+        is_one_tile = tiling.out_rows <= tile_rows_of(weight)
+        block_parts = BLOCK // (WEAVE * PANEL) if is_one_tile and not fair_share else 1
+        tasks = tiling.group_count * -(-panels.blocks // task_blocks) * block_parts
+        args = MatmulArgs(
+            weights=panels,
+            tiles=tiles.address,
+            tile_bytes=tiles.step_bytes,
+            out=out,
+            keep=self._keep_all if add else 0,
+            groups=tiling.groups,
+            task_blocks=task_blocks,
+            block_parts=block_parts,
+        )
+        self._program.add(matmul, tasks, args, variant=weight.layout.format, independent=independent)

@@ -1,0 +1,228 @@
+"""Attention of an image's patches to all of them.
+
+Queries lie in the vectors' lanes. So the softmax never adds across lanes, keys and values are read as they
+are stored, and a head size such as 72 needs no padding. Each number is one chain of FMAs in a fixed order.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from warmstate.backends.cpu.matmul.tile_parts import new_sums
+from warmstate.backends.cpu.ops.rowwise import task_rows
+from warmstate.backends.cpu.runtime.host import HOST
+from warmstate.backends.cpu.runtime.program import Buffer, row_of
+from warmstate.backends.cpu.runtime.simd import (
+    F32,
+    FLOAT_POINTER,
+    I64,
+    INT,
+    Builder,
+    Pointer,
+    Value,
+    ahead,
+    at,
+    broadcast,
+    emit_fma,
+    exp,
+    floats,
+    fma,
+    helper,
+    inlined,
+    load,
+    maximum,
+    primitive,
+    splat,
+    store,
+)
+from warmstate.backends.vision_ops import MAX_PATCH_HEAD_DIM
+
+QUERIES = 48  # in a group
+TASK_GROUPS = 2  # which share each block of keys while it is in the cache
+KEYS = 64  # in a block
+PADDING = 8  # heads are stored with a multiple of so many rows and columns
+TILE_VECTORS = 3
+TILE_ROWS = 4 if HOST.is_x86 and HOST.lanes < 16 else 8  # for 16 registers, or 32
+
+# A group's scratch memory, in floats. Each part is [some rows][QUERIES].
+SUMS_AT = MAX_PATCH_HEAD_DIM * QUERIES  # after the queries
+PEAKS_AT = 2 * SUMS_AT
+TOTALS_AT = PEAKS_AT + QUERIES
+FADES_AT = TOTALS_AT + QUERIES
+GROUP_FLOATS = FADES_AT + QUERIES
+
+
+class StoredHeads(NamedTuple):
+    address: int  # [(queries, keys, values)][head][padded_rows][padded_dim], with zeros for padding
+    heads: int
+    rows: int
+    padded_rows: int
+    dim: int
+    padded_dim: int
+
+
+@inlined
+def _row(stored: StoredHeads, part: int, head: int, row: int) -> Pointer:
+    offset = ((part * stored.heads + head) * stored.padded_rows + row) * stored.padded_dim
+    return floats(stored.address + 4 * offset)
+
+
+class StoreHeadsArgs(NamedTuple):
+    q: Buffer
+    k: Buffer
+    v: Buffer
+    stored: StoredHeads
+    first_row: int
+    angles: int  # [rows][(cosines, sines)][dim / 2]
+
+
+@inlined
+def _rotate(source: Pointer, target: Pointer, angles: Pointer, pairs: int) -> None:
+    for i in range(pairs):
+        target[i] = source[i] * angles[i] - source[pairs + i] * angles[pairs + i]
+    for i in range(pairs):
+        target[pairs + i] = source[pairs + i] * angles[i] + source[i] * angles[pairs + i]
+
+
+def store_heads(args: StoreHeadsArgs, task: int, scratch: int) -> None:
+    stored = args.stored
+    for own_row in task_rows(task, args.q.rows):
+        row = args.first_row + own_row
+        angles = floats(args.angles + 4 * row * stored.dim)
+        for head in range(stored.heads):
+            column = head * stored.dim
+            _rotate(
+                ahead(row_of(args.q, own_row), column), _row(stored, 0, head, row), angles, stored.dim // 2
+            )
+            _rotate(
+                ahead(row_of(args.k, own_row), column), _row(stored, 1, head, row), angles, stored.dim // 2
+            )
+            source = ahead(row_of(args.v, own_row), column)
+            target = _row(stored, 2, head, row)
+            for i in range(stored.dim):
+                target[i] = source[i]
+
+
+def _emit_tile(
+    b: Builder,
+    out: Value,
+    x: Value,
+    row_step: Value,
+    step: Value,
+    y: Value,
+    depth: Value,
+    fades: Value | None,
+) -> None:
+    """out[r] = fades * out[r] + the sum over i of x[r * row_step + i * step] * y[i], for TILE_ROWS rows."""
+    lanes = HOST.lanes
+    kind = ir.VectorType(F32, lanes)
+    starts = [b.gep(x, [b.mul(row_step, I64(row))]) for row in range(TILE_ROWS)]
+    with cgutils.for_range_slice(b, I64(0), I64(QUERIES), I64(TILE_VECTORS * lanes)) as (first, _):
+
+        def vectors(rows: Value, row: Value) -> list[Value]:
+            start = b.gep(rows, [b.add(first, b.mul(row, I64(QUERIES)))])
+            return [at(b, start, lanes * number, kind) for number in range(TILE_VECTORS)]
+
+        sums = new_sums(b, kind, TILE_ROWS, TILE_VECTORS)
+        with cgutils.for_range(b, depth) as loop:
+            columns = [b.load(each, align=4) for each in vectors(y, loop.index)]
+            for start, row_sums in zip(starts, sums, strict=True):
+                value = broadcast(b, b.load(b.gep(start, [b.mul(loop.index, step)])), lanes)
+                for column, running in zip(columns, row_sums, strict=True):
+                    b.store(emit_fma(b, value, column, b.load(running)), running)
+        for row, row_sums in enumerate(sums):
+            for number, target in enumerate(vectors(out, I64(row))):
+                result = b.load(row_sums[number])
+                if fades is not None:
+                    fade = b.load(vectors(fades, I64(0))[number], align=4)
+                    result = emit_fma(b, fade, b.load(target, align=4), result)
+                b.store(result, target, align=4)
+
+
+@primitive(types.void, FLOAT_POINTER, FLOAT_POINTER, INT, FLOAT_POINTER)
+def _score_tile(b: Builder, scores: Value, keys: Value, dim: Value, queries: Value) -> None:
+    _emit_tile(b, scores, keys, dim, I64(1), queries, dim, None)
+
+
+@primitive(types.void, FLOAT_POINTER, FLOAT_POINTER, INT, FLOAT_POINTER, INT, FLOAT_POINTER)
+def _weigh_tile(
+    b: Builder, sums: Value, values: Value, dim: Value, weights: Value, keys: Value, fades: Value
+) -> None:
+    _emit_tile(b, sums, values, I64(1), dim, weights, keys, fades)
+
+
+@helper
+def _add_block(group: Pointer, scores: Pointer, keys: Pointer, values: Pointer, count: int, dim: int) -> None:
+    """Takes `count` more keys into a group's running softmax."""
+    for key in range(0, count, TILE_ROWS):
+        _score_tile(ahead(scores, key * QUERIES), ahead(keys, key * dim), dim, group)
+    for lane in range(0, QUERIES, 16):
+        earlier = load(group, PEAKS_AT + lane)
+        peak = earlier
+        for key in range(count):
+            peak = maximum(peak, load(scores, key * QUERIES + lane))
+        added = splat(0.0)
+        for key in range(count):
+            weight = exp(load(scores, key * QUERIES + lane) - peak)
+            store(scores, key * QUERIES + lane, weight)
+            added = added + weight
+        fade = exp(earlier - peak)
+        store(group, PEAKS_AT + lane, peak)
+        store(group, FADES_AT + lane, fade)
+        store(group, TOTALS_AT + lane, fma(fade, load(group, TOTALS_AT + lane), added))
+    for column in range(0, dim, TILE_ROWS):
+        sums = ahead(group, SUMS_AT + column * QUERIES)
+        _weigh_tile(sums, ahead(values, column), dim, scores, count, ahead(group, FADES_AT))
+
+
+class AttendPatchesArgs(NamedTuple):
+    stored: StoredHeads
+    first_row: int
+    out: Buffer
+    scale: float
+
+
+def patch_attention_tasks(heads: int, rows: int) -> int:
+    return heads * -(-rows // (TASK_GROUPS * QUERIES))
+
+
+def attend_patches(args: AttendPatchesArgs, task: int, scratch: int) -> None:
+    """A task is one head, and up to TASK_GROUPS groups of queries."""
+    stored = args.stored
+    tasks_per_head = (args.out.rows + TASK_GROUPS * QUERIES - 1) // (TASK_GROUPS * QUERIES)
+    head = task // tasks_per_head
+    first = task % tasks_per_head * TASK_GROUPS * QUERIES
+    rows = min(TASK_GROUPS * QUERIES, args.out.rows - first)
+    groups = (rows + QUERIES - 1) // QUERIES
+    memory = floats(scratch)
+    for number in range(groups):
+        group = ahead(memory, number * GROUP_FLOATS)
+        for i in range(0, stored.padded_dim * QUERIES, 16):
+            store(group, i, splat(0.0))
+            store(group, SUMS_AT + i, splat(0.0))
+        for lane in range(0, QUERIES, 16):
+            store(group, PEAKS_AT + lane, splat(-1e30))
+            store(group, TOTALS_AT + lane, splat(0.0))
+    for row in range(rows):
+        lane_start = ahead(memory, row // QUERIES * GROUP_FLOATS + row % QUERIES)
+        query = _row(stored, 0, head, args.first_row + first + row)
+        for i in range(stored.dim):
+            lane_start[i * QUERIES] = query[i] * args.scale
+
+    scores = ahead(memory, TASK_GROUPS * GROUP_FLOATS)
+    for key in range(0, stored.rows, KEYS):
+        keys = _row(stored, 1, head, key)
+        values = _row(stored, 2, head, key)
+        for number in range(groups):
+            group = ahead(memory, number * GROUP_FLOATS)
+            _add_block(group, scores, keys, values, min(KEYS, stored.rows - key), stored.padded_dim)
+
+    for row in range(rows):
+        lane_start = ahead(memory, row // QUERIES * GROUP_FLOATS + row % QUERIES)
+        share = np.float32(1) / lane_start[TOTALS_AT]
+        target = ahead(row_of(args.out, first + row), head * stored.dim)
+        for i in range(stored.dim):
+            target[i] = lane_start[SUMS_AT + i * QUERIES] * share

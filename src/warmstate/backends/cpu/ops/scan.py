@@ -1,0 +1,161 @@
+"""The recurrence of one head, token by token, with its state held in cache. Both kinds of layer use it."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+
+from warmstate.backends.cpu.matmul.tile_parts import new_sums
+from warmstate.backends.cpu.runtime.host import HOST
+from warmstate.backends.cpu.runtime.simd import (
+    F32,
+    FLOAT_POINTER,
+    FLOATS,
+    I64,
+    INT,
+    LANES,
+    Builder,
+    Value,
+    at,
+    broadcast,
+    emit_fma,
+    floats,
+    helper,
+    inlined,
+    prefetch,
+    primitive,
+)
+from warmstate.backends.cpu.runtime.struct_access import read
+
+TOKENS = 32  # taken together, so that a strip of the state stays in the first-level cache
+TOKENS_AHEAD = 4
+MAX_STATE_DIM = 256
+STRIP = {16: 4, 8: 2, 4: 2}[HOST.lanes]  # panels of 16 state columns that fill the registers
+STRIDE = MAX_STATE_DIM + 16  # between the rows of a scratch buffer
+BUFFER_BYTES = 4 * TOKENS * STRIDE
+
+
+class Gates(NamedTuple):
+    """Of one token in one head."""
+
+    decay: float
+    gain: float
+
+
+class ScanInputs(NamedTuple):
+    k: int
+    q: int
+    v: int
+    stride: int  # between the rows of all three
+    gates: int  # [Gates]
+    tokens: int
+    tokens_left: int  # these included
+
+
+@inlined
+def softplus(x: np.float32) -> np.float32:
+    return x if x > 20 else np.float32(math.log1p(math.exp(np.float64(x))))
+
+
+def _state_step(panels: int, corrects: bool) -> Any:
+    """One token for some panels. With `corrects` it is the delta rule, and without it Mamba2:
+
+    S = decay * S + k (gain * (v - decay * S'k))'  or  S = decay * S + k (gain * v)';   out = S'q
+    """
+
+    def emit(
+        b: Builder,
+        state: Value,
+        depth: Value,
+        k: Value,
+        q: Value,
+        v: Value,
+        out: Value,
+        decay: Value,
+        gain: Value,
+    ) -> None:
+        decay = broadcast(b, decay, LANES)
+        gain = broadcast(b, gain, LANES)
+        starts = [b.gep(state, [b.mul(depth, I64(LANES * panel))]) for panel in range(panels)]
+
+        def cells(index: Value) -> list[Value]:
+            """What each panel holds for one element of the key."""
+            return [at(b, start, b.mul(index, I64(LANES)), FLOATS) for start in starts]
+
+        def element(vector: Value, index: Value) -> Value:
+            return broadcast(b, b.load(at(b, vector, index, F32)), LANES)
+
+        values = [b.load(at(b, v, LANES * panel, FLOATS), align=4) for panel in range(panels)]
+        if corrects:
+            # S'k, summed apart over even and odd elements: two chains hide the latency of an FMA.
+            recalled = new_sums(b, FLOATS, 2, panels)
+            with cgutils.for_range(b, b.udiv(depth, I64(2))) as loop:
+                for parity, sums in enumerate(recalled):
+                    index = b.add(b.mul(loop.index, I64(2)), I64(parity))
+                    key = element(k, index)
+                    for cell, running in zip(cells(index), sums, strict=True):
+                        b.store(emit_fma(b, b.load(cell, align=4), key, b.load(running)), running)
+            values = [
+                emit_fma(b, b.fneg(decay), b.fadd(b.load(even), b.load(odd)), value)
+                for value, even, odd in zip(values, *recalled, strict=True)
+            ]
+        changes = [b.fmul(value, gain) for value in values]
+        (outputs,) = new_sums(b, FLOATS, 1, panels)
+        with cgutils.for_range(b, depth) as loop:
+            key = element(k, loop.index)
+            query = element(q, loop.index)
+            for cell, change, running in zip(cells(loop.index), changes, outputs, strict=True):
+                updated = emit_fma(b, key, change, b.fmul(b.load(cell, align=4), decay))
+                b.store(updated, cell, align=4)
+                b.store(emit_fma(b, updated, query, b.load(running)), running)
+        for panel, running in enumerate(outputs):
+            b.store(b.load(running), at(b, out, LANES * panel, FLOATS), align=4)
+
+    return primitive(types.void, FLOAT_POINTER, INT, *[FLOAT_POINTER] * 4, types.float32, types.float32)(emit)
+
+
+@inlined
+def _prefetch_token(inputs: ScanInputs, token: int, depth: int, width: int) -> None:
+    """Rows lie too far apart for the processor to read ahead."""
+    row = 4 * token * inputs.stride
+    for offset in range(row, row + 4 * depth, 64):
+        prefetch(inputs.k + offset)
+        prefetch(inputs.q + offset)
+    for offset in range(row, row + 4 * width, 64):
+        prefetch(inputs.v + offset)
+
+
+def _head_scan(corrects: bool) -> Any:
+    wide_step = _state_step(STRIP, corrects)
+    narrow_step = _state_step(1, corrects)
+
+    def scan(state: int, depth: int, width: int, inputs: ScanInputs, out: int) -> None:
+        """`depth` is the size of a key, and `width` that of a value. Rows of `out` are STRIDE apart."""
+        column = 0
+        while column < width:
+            is_wide = column + 16 * STRIP <= width
+            strip = floats(state + 4 * column * depth)
+            for t in range(inputs.tokens):
+                key = floats(inputs.k + 4 * t * inputs.stride)
+                query = floats(inputs.q + 4 * t * inputs.stride)
+                value = floats(inputs.v + 4 * (t * inputs.stride + column))
+                target = floats(out + 4 * (t * STRIDE + column))
+                gates = read(Gates, inputs.gates, t)
+                if not column and t + TOKENS_AHEAD < inputs.tokens_left:
+                    _prefetch_token(inputs, t + TOKENS_AHEAD, depth, width)
+                if is_wide:
+                    wide_step(strip, depth, key, query, value, target, gates.decay, gates.gain)
+                else:
+                    narrow_step(strip, depth, key, query, value, target, gates.decay, gates.gain)
+            column += 16 * STRIP if is_wide else 16
+
+    # The two would otherwise share a symbol.
+    scan.__name__ = scan.__qualname__ = "delta_scan" if corrects else "mamba_scan"
+    return helper(scan)
+
+
+delta_scan: Callable[[int, int, int, ScanInputs, int], None] = _head_scan(corrects=True)
+mamba_scan: Callable[[int, int, int, ScanInputs, int], None] = _head_scan(corrects=False)

@@ -1,0 +1,140 @@
+"""Adds the stages that change state slots to a program, for a step or for a replay of its journal."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from warmstate.backends.batch import Batch, BatchSpan
+from warmstate.backends.cpu.ops.convolution import TASK_CHANNELS, Convolution, ConvolveArgs, convolve
+from warmstate.backends.cpu.ops.delta_rule import DeltaRuleArgs, delta_rule
+from warmstate.backends.cpu.ops.mamba2 import Mamba2Args, mamba2
+from warmstate.backends.cpu.ops.rings import SlideArgs, slide
+from warmstate.backends.cpu.ops.rowwise import RmsNormArgs, rms_norm, row_tasks
+from warmstate.backends.cpu.ops.short_convolution import ShortConvolutionArgs, short_convolution
+from warmstate.backends.cpu.ops.states import LayerStates
+from warmstate.backends.cpu.runtime.activations import function_of
+from warmstate.backends.cpu.runtime.pools import Pools
+from warmstate.backends.cpu.runtime.program import NO_BUFFER, Buffer, Program
+from warmstate.backends.cpu.runtime.structs import new_table
+from warmstate.backends.memory import AttentionShape
+from warmstate.backends.ops import DeltaRule, Mamba2, ShortConvolution
+
+BUSY_ENOUGH = 0.85
+
+
+class Recurrences:
+    """It must live as long as its program, whose stages point into it."""
+
+    def __init__(self, program: Program, pools: Pools, sequences: int, spans: int) -> None:
+        self.program = program
+        self._pools = pools
+        self._sequences = sequences
+        self._spans = new_table(BatchSpan, spans)
+        self._first_spans = np.zeros(sequences + 1, np.int64)
+        self._starts = np.zeros(sequences, np.int64)
+
+    def fill(self, batch: Batch, spans_by_sequence: Sequence[Sequence[BatchSpan]]) -> None:
+        self._starts[:] = [sequence.start for sequence in batch.sequences]
+        self._spans[:] = [span for spans in spans_by_sequence for span in spans]
+        self._first_spans[1:] = np.cumsum([len(spans) for spans in spans_by_sequence])
+
+    def add_delta_rule(
+        self,
+        rule: DeltaRule,
+        layer: int,
+        qkv: Buffer,
+        beta: Buffer,
+        dt: Buffer,
+        z: Buffer = NO_BUFFER,
+        out: Buffer = NO_BUFFER,
+    ) -> None:
+        states = self._layer_states(self._pools.state_address(layer))
+        conv = Convolution(x=qkv, taps=rule.conv.ctypes.data, bias=0)
+        heads = self._sequences * rule.value_heads
+        args = DeltaRuleArgs(
+            states=states,
+            qkv=self._convolve(states, conv, rule.key_dim, rule.key_heads),
+            beta=beta,
+            dt=dt,
+            out=out,
+            key_heads=rule.key_heads,
+            value_heads=rule.value_heads,
+            key_dim=rule.key_dim,
+            value_dim=rule.value_dim,
+            strips=self._strips(heads, rule.value_dim),
+            decay=rule.decay.ctypes.data,
+            dt_bias=rule.dt_bias.ctypes.data,
+            tiled=rule.tiled,
+            norm=RmsNormArgs(
+                out,
+                out,
+                z,
+                rule.value_dim,
+                rule.norm.ctypes.data,
+                len(rule.norm),
+                rule.eps,
+                function_of(rule.gate),
+            ),
+        )
+        self.program.add(delta_rule, heads * args.strips, args)
+        if args.strips > 1:
+            self.program.add(rms_norm, row_tasks(out.rows), args.norm)
+
+    def add_mamba2(self, scan: Mamba2, layer: int, xbc: Buffer, dt: Buffer, out: Buffer = NO_BUFFER) -> None:
+        states = self._layer_states(self._pools.state_address(layer))
+        conv = Convolution(x=xbc, taps=scan.conv.ctypes.data, bias=scan.conv_bias.ctypes.data)
+        args = Mamba2Args(
+            states=states,
+            xbc=self._convolve(states, conv, TASK_CHANNELS),
+            dt=dt,
+            out=out,
+            heads=scan.heads,
+            head_dim=scan.head_dim,
+            groups=scan.groups,
+            state_dim=scan.state_dim,
+            decay=scan.decay.ctypes.data,
+            dt_bias=scan.dt_bias.ctypes.data,
+            skip=scan.skip.ctypes.data,
+            dt_min=scan.dt_limits[0],
+            dt_max=scan.dt_limits[1],
+        )
+        self.program.add(mamba2, self._sequences * scan.heads, args)
+
+    def add_convolution(self, conv: ShortConvolution, layer: int, x: Buffer, out: Buffer = NO_BUFFER) -> None:
+        states = self._layer_states(self._pools.history_address(layer))
+        taps, function = conv.taps.ctypes.data, function_of(conv.activation)
+        args = ShortConvolutionArgs(states, x, out, taps, conv.count, conv.dilation, function)
+        self.program.add(short_convolution, self._sequences * -(-x.width // TASK_CHANNELS), args)
+
+    def add_slide(self, shape: AttentionShape, layer: int, keys: Buffer) -> None:
+        states = self._layer_states(self._pools.ring_address(layer))
+        row_floats = shape.head_dim * self._pools.float_bytes // 4
+        args = SlideArgs(states, keys, self._starts.ctypes.data, shape.window, row_floats)
+        self.program.add(slide, self._sequences * 2 * shape.kv_heads, args)
+
+    def _convolve(
+        self, states: LayerStates, conv: Convolution, task_channels: int, key_heads: int = 0
+    ) -> Buffer:
+        out = self.program.buffer(conv.x.rows, conv.x.width)
+        args = ConvolveArgs(states, conv, out, task_channels, key_heads)
+        self.program.add(convolve, self._sequences * -(-conv.x.width // task_channels), args)
+        return out
+
+    def _strips(self, heads: int, value_dim: int) -> int:
+        """The fewest that keep the threads busy, since narrow strips are slower."""
+
+        def busy_share(strips: int) -> float:
+            rounds = heads * strips / self.program.threads
+            return rounds / math.ceil(rounds)
+
+        possible = [strips for strips in (1, 2, 4, 8) if value_dim % (16 * strips) == 0]
+        return max(possible, key=lambda strips: min(busy_share(strips), BUSY_ENOUGH))
+
+    def _layer_states(self, address: int) -> LayerStates:
+        return LayerStates(
+            address=address,
+            slot_bytes=self._pools.states.unit_bytes,
+            spans=self._spans.ctypes.data,
+            first_spans=self._first_spans.ctypes.data,
+        )

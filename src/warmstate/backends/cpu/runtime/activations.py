@@ -1,0 +1,50 @@
+"""`Activation`, as kernels take it."""
+
+import math
+from typing import NamedTuple
+
+from warmstate.backends.activation import Activation
+from warmstate.backends.cpu.runtime.simd import Vec, inlined, maximum, minimum, sigmoid, silu, splat
+
+IDENTITY, SIGMOID, SILU, GELU, RELU2, SWISH, CLAMPED = range(7)
+KINDS = ("identity", "sigmoid", "silu", "gelu", "relu2", "swish", "clamped")
+GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(x)) / 2 is sigmoid(2 x)
+
+
+class Function(NamedTuple):
+    kind: int
+    sharpness: float = 1.0
+    limit: float = math.inf
+
+
+def function_of(activation: Activation) -> Function:
+    return Function(KINDS.index(activation.kind), activation.sharpness, activation.limit)
+
+
+@inlined
+def gelu_tanh(x: Vec) -> Vec:
+    return x * sigmoid(x * (splat(GELU_SLOPE) + splat(0.044715 * GELU_SLOPE) * x * x))
+
+
+@inlined
+def activate(function: Function, x: Vec) -> Vec:
+    if function.kind == SILU:
+        return silu(x)
+    if function.kind == IDENTITY:
+        return x
+    if function.kind == SIGMOID:
+        return sigmoid(x)
+    if function.kind == RELU2:
+        positive = maximum(x, splat(0.0))
+        return positive * positive
+    if function.kind == GELU:
+        return gelu_tanh(x)
+    capped = minimum(x, splat(function.limit))
+    return capped * sigmoid(capped * splat(function.sharpness))
+
+
+@inlined
+def gated(function: Function, gate: Vec, x: Vec) -> Vec:
+    if function.kind == CLAMPED:
+        x = maximum(minimum(x, splat(function.limit)), splat(-function.limit)) + splat(1.0)
+    return activate(function, gate) * x

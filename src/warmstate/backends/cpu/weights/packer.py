@@ -1,0 +1,162 @@
+"""Reads a model's matrices and packs them, on all threads."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from warmstate.backends.cpu.runtime.compiler import Compiler
+from warmstate.backends.cpu.runtime.structs import new_table
+from warmstate.backends.cpu.runtime.threads import Threads
+from warmstate.backends.cpu.weights import compact
+from warmstate.backends.cpu.weights.formats import BLOCK
+from warmstate.backends.cpu.weights.ggml_blocks import split_blocks
+from warmstate.backends.cpu.weights.layout import Planned
+from warmstate.backends.cpu.weights.packing import pack_codes, pack_floats
+from warmstate.backends.cpu.weights.quantise import quantise
+from warmstate.backends.matrix import FLOAT_TYPES, Bytes, Rows, to_floats
+from warmstate.errors import ModelError
+
+log = logging.getLogger("warmstate")
+
+BATCH_VALUES = 1 << 19
+BATCHES_AHEAD = 4  # for each thread
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Summary:
+    formats: list[str]  # of each matrix
+    content_digest: str  # of the panels, the strays and the tables: part of a cache folder's fingerprint
+    source_digest: str  # of all that was read
+
+
+@dataclass(frozen=True)
+class Trailer:
+    """What follows the panels."""
+
+    strays: Bytes  # where each block's strays start, then the strays: see compact.py
+    row_checksums: NDArray[np.uint64]  # of the tables, which stay in their source
+    summary: Summary
+
+
+def row_checksums(rows: Bytes) -> NDArray[np.uint64]:
+    return np.fromiter((xxhash.xxh3_64_intdigest(row.data) for row in rows), np.uint64, len(rows))
+
+
+class Packer:
+    def __init__(
+        self, matrices: Sequence[Planned], tables: Sequence[Planned], compiler: Compiler, threads: Threads
+    ) -> None:
+        self._matrices = matrices
+        self._tables = tables
+        self._compiler = compiler
+        self._threads = threads
+
+    def pack(self, write: Callable[[Bytes], object], may_grow: bool) -> Trailer:
+        """Writes the panels. `may_grow` keeps a matrix in 12 bits even if its strays make it the larger."""
+        content = xxhash.xxh3_128()
+        source = xxhash.xxh3_128()
+        formats: list[str] = []
+        strays = []
+        counts = [np.zeros(1, np.int64)]  # their running sum says where each block's strays start
+        checksums = [np.zeros(0, np.uint64)]
+
+        def final(matrix: Planned) -> Planned:
+            if matrix.format == "BF12" and not may_grow:
+                matrix = self._smaller_of_12_and_16_bits(pool, matrix)
+            formats.append(matrix.format)
+            return matrix
+
+        with ThreadPoolExecutor(self._threads.count) as pool:
+            for read_digest, part in self._each_batch(pool, map(final, self._matrices), self._pack):
+                source.update(read_digest)
+                strays.append(part.strays.view(np.uint8))
+                counts.append(part.strays_per_block)
+                content.update(part.panels.ravel().data)
+                write(part.panels.ravel())
+            listed = np.concatenate([np.concatenate(counts).cumsum().view(np.uint8), *strays])
+            content.update(listed.data)
+            for rows in self._each_batch(pool, self._tables, lambda table, data: data):
+                source.update(_digest(rows))
+                content.update(rows.data)
+                checksums.append(row_checksums(rows))
+        summary = Summary(formats, content.hexdigest(), source.hexdigest())
+        return Trailer(listed, np.concatenate(checksums), summary)
+
+    def source_digest(self) -> str:
+        """As `pack` would find it."""
+        source = xxhash.xxh3_128()
+        matrices = [*self._matrices, *self._tables]
+        with ThreadPoolExecutor(self._threads.count) as pool:
+            for read_digest in self._each_batch(pool, matrices, lambda matrix, data: _digest(data)):
+                source.update(read_digest)
+        return source.hexdigest()
+
+    def _each_batch(
+        self, pool: ThreadPoolExecutor, matrices: Iterable[Planned], work: Callable[[Planned, Bytes], T]
+    ) -> Iterator[T]:
+        """In order, and only a few ahead, so that memory stays bounded behind a slow disk."""
+
+        def read_and_work(matrix: Planned, rows: Rows) -> T:
+            return work(matrix, matrix.source.read(rows))
+
+        ahead: deque[Future[T]] = deque()
+        try:
+            for matrix in matrices:
+                for batch in _batches(matrix):
+                    ahead.append(pool.submit(read_and_work, matrix, batch))
+                    if len(ahead) > BATCHES_AHEAD * self._threads.count:
+                        yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
+        except BaseException as raised:
+            for future in ahead:  # nobody will read these now
+                error = None if future.cancel() else future.exception()
+                if error and str(error) != str(raised):
+                    log.error("another batch of weights failed too: %s", error)
+            raise
+
+    def _smaller_of_12_and_16_bits(self, pool: ThreadPoolExecutor, matrix: Planned) -> Planned:
+        plain = replace(matrix, format="BF16")
+        strays = sum(self._each_batch(pool, [matrix], lambda _, data: compact.count_strays(data)))
+        return plain if matrix.total_bytes + strays * compact.STRAY_BYTES > plain.total_bytes else matrix
+
+    def _pack(self, matrix: Planned, data: Bytes) -> tuple[bytes, compact.Compacted]:
+        digest = _digest(data)
+        data = np.pad(data, ((0, -len(data) % BLOCK), (0, 0)))
+        if matrix.format == "BF12":
+            return digest, compact.compact(data, matrix.depth)
+        no_strays = new_table(compact.Stray, 0)
+        none_per_block = np.zeros(len(data) // BLOCK, np.int64)
+        return digest, compact.Compacted(self._panels(matrix, data), no_strays, none_per_block)
+
+    def _panels(self, matrix: Planned, data: Bytes) -> Bytes:
+        source = matrix.source
+        if matrix.format in FLOAT_TYPES:
+            return pack_floats(data, matrix.format, matrix.depth)
+        if source.dtype not in FLOAT_TYPES:
+            return pack_codes(split_blocks(data, source.dtype), matrix.format)
+        values = np.pad(to_floats(data, source.dtype), ((0, 0), (0, matrix.depth - source.columns)))
+        if not np.isfinite(values).all():  # rounding would hide it
+            raise ModelError(f"the tensor {source.name} is damaged: it holds NaN or infinite weights")
+        return pack_codes(quantise(values, matrix.format, self._compiler, self._threads), matrix.format)
+
+
+def _digest(data: Bytes) -> bytes:
+    return xxhash.xxh3_128_digest(data.data)
+
+
+def _batches(matrix: Planned) -> Iterator[Rows]:
+    """Whole blocks of rows, each within one expert."""
+    size = max(1, BATCH_VALUES // matrix.depth // BLOCK) * BLOCK
+    for first in range(0, matrix.source.rows, matrix.outputs):
+        for start in range(first, first + matrix.outputs, size):
+            yield np.arange(start, min(start + size, first + matrix.outputs))

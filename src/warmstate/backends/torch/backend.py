@@ -1,0 +1,406 @@
+"""The Ops protocol in torch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from warmstate.backends.activation import Activation
+from warmstate.backends.batch import Batch
+from warmstate.backends.matrix import Bytes, Floats, Matrix
+from warmstate.backends.memory import MemoryShape
+from warmstate.backends.ops import (
+    DeltaRule,
+    Experts,
+    Mamba2,
+    Mlp,
+    NgramTable,
+    Origin,
+    Role,
+    ShortConvolution,
+    StreamMix,
+)
+from warmstate.backends.recent import RecentTokens
+from warmstate.backends.torch import attention, feed_forward, int8_rows, recurrence
+from warmstate.backends.torch.batch import DeviceBatch
+from warmstate.backends.torch.feed_forward import activate, gated, linear, run_mlp
+from warmstate.core.plan import NO_SLOT
+from warmstate.errors import ModelError, first_line
+
+NUMERICS_VERSION = 1
+ROWS_PER_READ = 4096
+
+T = TypeVar("T")
+
+
+class TorchBackend:
+    def __init__(self, threads: int, kv_dtype: str, device: str | None) -> None:
+        try:
+            self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+            torch.zeros(1, device=self._device)
+        except (RuntimeError, AssertionError) as error:
+            raise ModelError(f"cannot use the device {device!r}: {first_line(error)}") from error
+        torch.set_num_threads(threads)
+        self._kv_name = kv_dtype
+        self._is_int8 = kv_dtype == "int8"
+        self._kv_dtype = torch.float32 if kv_dtype == "float32" else torch.bfloat16
+        self._dtype = torch.float32 if self._device.type == "cpu" else self._kv_dtype  # CPUs are slow in bf16
+        self._prepare = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        self._digest = xxhash.xxh3_128()
+        self._blocks_begun = 0
+        self._batch: DeviceBatch
+        self._journal: list[tuple[Callable[..., object], list[Tensor]]] = []  # recurrences, with inputs
+
+    def matrix(self, source: Matrix, role: Role = "body", experts: int = 1) -> Tensor:
+        """[experts, outputs, inputs]"""
+        dtype = torch.float32 if role == "exact" else self._dtype
+        with self._loading("--backend triton keeps quantised weights small"):
+            weight = torch.empty(source.rows, source.columns, dtype=dtype, device=self._device)
+            for start in range(0, source.rows, ROWS_PER_READ):
+                stop = min(source.rows, start + ROWS_PER_READ)
+                weight[start:stop] = self.vector(source.floats(np.arange(start, stop)))
+        return weight.view(experts, -1, source.columns)
+
+    def table(self, source: Matrix) -> Tensor:
+        return self.matrix(source)[0]
+
+    def vector(self, values: Floats) -> Tensor:
+        values = np.ascontiguousarray(values, np.float32)
+        self._digest.update(values.data)
+        return torch.from_numpy(values).to(self._device)
+
+    def finish_loading(self, origin: Origin, arithmetic: int | None = None) -> str:
+        origin.check_unchanged()
+        weights = self._digest.hexdigest()
+        return f"torch {self._device.type} {self._dtype} arithmetic={NUMERICS_VERSION} {weights}"
+
+    def older_numerics(self) -> list[int]:
+        return []
+
+    def free_device_bytes(self) -> int | None:
+        if self._device.type != "cuda":
+            return None
+        torch.cuda.empty_cache()  # what loading has left behind
+        return torch.cuda.mem_get_info(self._device)[0]
+
+    def slot_bytes(self, shape: MemoryShape) -> int:
+        return shape.state_bytes(self._kv_name)
+
+    def allocate(
+        self, shape: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
+    ) -> None:
+        self._shape = shape
+        self._page_size = page_size
+        layout = self._layout = shape.state_layout(self._kv_name)
+        self._recent_tokens = np.zeros((slots, (layout.end - layout.recent_tokens) // 4), np.int32)
+        try:
+            self._reserve_kv(extents * extent_tokens)
+            # One more, which NO_SLOT names as an index: drafts leave their state there, and nobody reads it.
+            self.states = torch.empty(slots + 1, layout.recent_tokens // 4, device=self._device)
+        except RuntimeError as error:
+            raise ModelError(
+                "the device cannot reserve twice the cache budget: lower --cache-memory"
+            ) from error
+
+    @torch.no_grad()
+    def run(self, forward: Callable[[], Tensor], batch: Batch) -> Floats:
+        self._begin(batch)
+        self._journal = []
+        output = forward()
+        self._synchronise()
+        return output.cpu().numpy()
+
+    @torch.no_grad()
+    def multiply(self, x: Floats, weight: Tensor, outputs: int, cap: float = 0.0) -> Floats:
+        out = linear(torch.from_numpy(x).to(self._device), weight[0, :outputs])
+        if cap:
+            self.soft_cap(out, cap)
+        return out.cpu().numpy()
+
+    @torch.no_grad()
+    def replay(self, batch: Batch, journal_rows: Sequence[int]) -> None:
+        if not self._journal:
+            return
+        self._begin(batch)
+        firsts = zip(batch.sequences, journal_rows, strict=True)
+        rows = [first + row for sequence, first in firsts for row in range(sequence.rows)]
+        for recur, inputs in self._journal:
+            recur(*(x[rows] for x in inputs))
+        self._synchronise()
+
+    def progress(self) -> int:
+        return self._blocks_begun
+
+    def restore(self, batch: Batch) -> None:
+        """Gives each sequence's first span its state. On CUDA the host waits for none of it."""
+        with self._preparing():
+            for sequence in batch.sequences:
+                span = sequence.spans[0]
+                if span.source == NO_SLOT:
+                    self.states[span.slot].zero_()
+                elif span.source != span.slot:
+                    self.states[span.slot].copy_(self.states[span.source])
+
+    def release(self, extents: Sequence[int], slots: Sequence[int]) -> None:
+        """Torch cannot hand back part of a tensor."""
+
+    def expect(self, tokens: Sequence[int]) -> None:
+        """The embedding is in memory already."""
+
+    def make_resident(self, slots: Sequence[int]) -> None:
+        """Device memory is resident from the start."""
+
+    def read_kv(self, indices: NDArray[np.int64]) -> Bytes:
+        parts = [pool[torch.from_numpy(indices)].flatten(1) for pool in self._pools_as_bytes()]
+        return torch.cat(parts, dim=1).cpu().numpy()
+
+    def write_kv(self, indices: NDArray[np.int64], data: Bytes) -> None:
+        if len(indices):
+            pools = self._pools_as_bytes()
+            parts = torch.from_numpy(data).to(self._device).split([pool[0].numel() for pool in pools], dim=1)
+            for pool, part in zip(pools, parts, strict=True):
+                pool[torch.from_numpy(indices)] = part.reshape(len(indices), *pool.shape[1:])
+
+    def read_state(self, slot: int) -> Bytes:
+        state = self.states[slot].view(torch.uint8).cpu().numpy()
+        recent = self._recent_tokens[slot].view(np.uint8)
+        return np.concatenate([state, recent]) if len(recent) else state
+
+    def write_state(self, slot: int, data: Bytes) -> None:
+        state, recent = np.split(data, [self._layout.recent_tokens])
+        self.states[slot].copy_(torch.from_numpy(state).view(torch.float32))
+        self._recent_tokens[slot] = recent.view(np.int32)
+
+    def close(self) -> None:
+        self.kv = self.index = self.states = torch.empty(0)
+        self._journal = []
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()  # or torch would keep the memory from other processes
+
+    def scope(self) -> AbstractContextManager[None]:
+        self._blocks_begun += 1
+        return nullcontext()
+
+    def embed(self, table: Tensor, scale: float) -> Tensor:
+        rows = table[self._batch.tokens].float() * scale
+        for first_row, embedded in self._batch.image_rows:
+            rows[first_row : first_row + len(embedded)] = torch.from_numpy(embedded)
+        return rows
+
+    def embed_ngrams(self, table: NgramTable) -> Tensor:
+        assert self._batch.recent is not None
+        return torch.from_numpy(table.read(self._batch.recent.ids)).to(self._device)
+
+    def zeros(self, like: Tensor) -> Tensor:
+        return torch.zeros_like(like)
+
+    def repeat(self, x: Tensor, times: int) -> Tensor:
+        return x.repeat(1, times)
+
+    def add(self, total: Tensor, x: Tensor, scale: float = 1.0) -> None:
+        total.add_(x).mul_(scale)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        x.div_(cap).tanh_().mul_(cap)
+
+    def inputs(self, width: int) -> Tensor:
+        assert self._batch.inputs is not None
+        return self._batch.inputs
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return x[:, start:stop]
+
+    def output_rows(self, x: Tensor) -> Tensor:
+        return x[self._batch.output_rows]
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, group: int = 0) -> Tensor:
+        width = group or x.shape[1]
+        normed = functional.rms_norm(x.unflatten(1, (-1, width)), (width,), eps=eps)
+        return (normed * weight.view(-1, width)).flatten(1)
+
+    def gate(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
+        return gated(activation, gate, x)
+
+    def add_bias(self, x: Tensor, bias: Tensor) -> None:
+        x.add_(bias)
+
+    def project(self, x: Tensor, *weights: Tensor) -> list[Tensor]:
+        return [linear(x, weight[0]) for weight in weights]
+
+    def add_projection(self, total: Tensor, x: Tensor, weight: Tensor, scale: float = 1.0) -> None:
+        total.add_(linear(x, weight[0]), alpha=scale)
+
+    def add_mlp(self, total: Tensor, x: Tensor, mlp: Mlp, scale: float = 1.0) -> None:
+        total.add_(run_mlp(x, mlp), alpha=scale)
+
+    def add_experts(
+        self, total: Tensor, x: Tensor, experts: Experts, scale: float = 1.0, routed_by: Tensor | None = None
+    ) -> None:
+        feed_forward.add_experts(total, x, x if routed_by is None else routed_by, experts, scale)
+
+    def mix_streams(self, normed: Tensor, mix: StreamMix) -> tuple[Tensor, Tensor]:
+        gates = linear(functional.silu(linear(normed, mix.down[0]) / mix.streams), mix.up[0]).sigmoid()
+        mixed = (gates * normed).unflatten(1, (mix.streams, -1)).mean(dim=1)
+        if mix.inject is None:
+            return mixed, mixed[:, :0]
+        return mixed, 2 * (linear(normed, mix.inject) / mix.streams).sigmoid()
+
+    def inject(self, total: Tensor, x: Tensor, shares: Tensor) -> None:
+        total.add_((shares[:, :, None] * x[:, None]).flatten(1))
+
+    def gate_streams(self, value: Tensor, keys: Tensor, queries: Tensor) -> Tensor:
+        width = value.shape[1]
+        scores = (keys * queries).unflatten(1, (-1, width)).sum(dim=2, keepdim=True) / width**0.5
+        roots: Tensor = scores.abs().clamp(min=1e-6).sqrt() * scores.sign()
+        return (roots.sigmoid() * value[:, None]).flatten(1)
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        layer: int,
+        sinks: Tensor | None = None,
+        picks: list[Tensor] | None = None,
+    ) -> Tensor:
+        if len(q) < len(self._batch.tokens):
+            return self.output_rows(self.attention(self._in_all_rows(q), k, v, layer, sinks))
+        shape, groups = self._shape.attention, self._batch.sequence_groups
+        out = torch.empty_like(q)
+        if k is not None and v is not None:
+            self.store_kv(k, v, layer)
+        q = attention.rotated_heads(q, shape, self._batch)
+        if self._is_int8:
+            q = int8_rows.mix(q, is_key=False)
+        q = q.to(self._dtype)
+        for group, mask in zip(groups, picks or [group.mask for group in groups], strict=True):
+            kv = self.kv[group.keys, layer]
+            if self._is_int8:
+                kv = int8_rows.load(kv, self._dtype)
+            group.rows.scatter(out, attention.attend(q[group.rows.indices], kv, mask, shape.scale, sinks))
+        return out
+
+    def store_kv(self, k: Tensor, v: Tensor, layer: int) -> None:
+        kv = attention.keys_and_values(k, v, self._shape.attention, self._batch)
+        if self._is_int8:
+            kv[:, :, 0] = int8_rows.mix(kv[:, :, 0], is_key=True)
+            kv = int8_rows.store(kv)
+        self.kv[self._batch.kv_indices, layer] = kv.to(self.kv.dtype)
+
+    def pick_keys(self, q: Tensor, k: Tensor, norm: Tensor, eps: float, layer: int) -> list[Tensor]:
+        return attention.pick_keys(q, k, norm, eps, self.index[:, layer], self._shape.attention, self._batch)
+
+    def window_keys(self, k: Tensor, v: Tensor) -> Tensor:
+        assert self._shape.window is not None
+        return attention.keys_and_values(k, v, self._shape.window, self._batch).to(self._kv_dtype)
+
+    def window_attention(self, q: Tensor, keys: Tensor, layer: int, sinks: Tensor | None = None) -> Tensor:
+        if len(q) < len(self._batch.tokens):
+            return self.output_rows(self.window_attention(self._in_all_rows(q), keys, layer, sinks))
+        shape = self._shape.window
+        assert shape is not None
+        q = attention.rotated_heads(q, shape, self._batch).to(self._dtype)
+        return (
+            attention.attend_in_window(q, keys, self._rings(layer), shape, self._batch, sinks)
+            .flatten(1)
+            .float()
+        )
+
+    def slide_window(self, keys: Tensor, layer: int) -> None:
+        self._with_journal(lambda keys: attention.slide(keys, self._rings(layer), self._batch), keys)
+
+    def delta_rule(
+        self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: int
+    ) -> Tensor:
+        half = self._dtype != torch.float32
+
+        def recur(qkv: Tensor, beta: Tensor, dt: Tensor) -> Tensor:
+            states = self._recurrent_states(layer)
+            return recurrence.delta_rule(qkv, beta, dt, rule, states, self._batch.span_groups, half)
+
+        out = self._with_journal(recur, qkv, beta, dt)
+        return self.rms_norm(out, rule.norm, rule.eps, rule.value_dim) * activate(rule.gate, z)
+
+    def mamba2(self, xbc: Tensor, dt: Tensor, scan: Mamba2, layer: int) -> Tensor:
+        def recur(xbc: Tensor, dt: Tensor) -> Tensor:
+            return recurrence.mamba2(xbc, dt, scan, self._recurrent_states(layer), self._batch.span_groups)
+
+        return self._with_journal(recur, xbc, dt)
+
+    def convolve(self, x: Tensor, convolution: ShortConvolution, layer: int) -> Tensor:
+        def recur(x: Tensor) -> Tensor:
+            states = self._layer_states(self._layout.convolutions, 4 * self._shape.history_floats, layer)
+            return recurrence.short_convolution(x, convolution, states, self._batch.span_groups)
+
+        return self._with_journal(recur, x)
+
+    @contextmanager
+    def _loading(self, advice: str) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise ModelError(f"the weights do not fit in the memory of {self._device}: {advice}") from error
+
+    def _reserve_kv(self, tokens: int) -> None:
+        sizes = tokens, self._shape.attention_layers
+        rows = *sizes, self._shape.attention.kv_heads, 2, self._shape.kv_row_bytes(self._kv_name)
+        self.kv = torch.empty(rows, dtype=torch.int8, device=self._device)
+        if not self._is_int8:
+            self.kv = self.kv.view(self._kv_dtype)
+        self.index = self.kv.new_empty(*sizes, self._shape.index_values, dtype=self._kv_dtype)
+
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
+        """What is launched inside goes on the prepare stream, which the main one then joins by an event."""
+        if not self._prepare:
+            yield
+            return
+        main = torch.cuda.current_stream(self._device)
+        self._prepare.wait_stream(main)
+        with torch.cuda.stream(self._prepare):
+            yield
+        main.wait_event(self._prepare.record_event())
+
+    def _pools_as_bytes(self) -> list[Tensor]:
+        return [pool.view(torch.uint8) for pool in (self.kv, self.index) if pool.numel()]
+
+    def _in_all_rows(self, x: Tensor) -> Tensor:
+        """The output rows, with zeros between them."""
+        return x.new_zeros(len(self._batch.tokens), x.shape[1]).index_copy_(0, self._batch.output_rows, x)
+
+    def _begin(self, batch: Batch) -> None:
+        if self._layout.end:
+            self.restore(batch)
+        count = self._shape.recent_tokens
+        recent = RecentTokens(batch, count, lambda slot: self._recent_tokens[slot]) if count else None
+        self._batch = DeviceBatch(batch, self._page_size, self._device, recent)
+
+    def _layer_states(self, first_byte: int, layer_bytes: int, layer: int) -> Tensor:
+        """Its part of every slot."""
+        return self.states.narrow(1, (first_byte + layer * layer_bytes) // 4, layer_bytes // 4)
+
+    def _recurrent_states(self, layer: int) -> Tensor:
+        return self._layer_states(0, 4 * self._shape.layer_state_floats, layer)
+
+    def _rings(self, layer: int) -> Tensor:
+        shape = self._shape.window
+        assert shape is not None
+        ring_bytes = self._shape.ring_values * self._kv_dtype.itemsize
+        states = self._layer_states(self._layout.windows, ring_bytes, layer)
+        return states.view(self._kv_dtype).view(-1, shape.window, shape.kv_heads, 2, shape.head_dim)
+
+    def _with_journal(self, recur: Callable[..., T], *inputs: Tensor) -> T:
+        if len(drafts := self._batch.draft_rows):
+            self._journal.append((recur, [x[drafts] for x in inputs]))
+        return recur(*inputs)
+
+    def _synchronise(self) -> None:
+        """After it, the disk tier's threads may read."""
+        if self._prepare:
+            torch.cuda.current_stream(self._device).synchronize()

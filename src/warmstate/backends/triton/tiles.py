@@ -1,0 +1,76 @@
+"""Tile shapes and reduction splits. They follow from the model's shapes alone, never from a batch.
+
+A change here that can move a bit must raise `NUMERICS_VERSION` in backend.py.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+
+PROGRAMS = 144  # a lone row's product is split towards so many: about one for each multiprocessor
+MOST_SPLITS = 16
+LEAST_STEPS = 8  # of a split
+
+# Keys go by absolute position: runs of RUN_KEYS are dealt out to the splits in turn.
+RUN_KEYS = 256
+KEY_SPLITS = 32
+
+ALL_REGISTERS = 255
+ELEMENTS = 2048  # in a tile of a kernel that works value by value
+STRIP_FLOATS = 1024  # of a recurrent head's state, in one program: all its keys, and a strip of its values
+
+
+@dataclass(frozen=True)
+class ProductTile:
+    outputs: int
+    rows: int
+    depth: int
+    warps: int
+    stages: int
+    registers: int | None = 128  # so that two programs of eight warps share a multiprocessor
+
+
+class AttentionTile(NamedTuple):
+    queries: int  # the heads that share a key, for as many tokens as fit
+    keys: int
+    warps: int
+
+
+def product_tile(is_half: bool, is_quantised: bool, is_experts: bool) -> ProductTile:
+    """None takes more than 99 KiB of shared memory, which is all that consumer cards have."""
+    if not is_half:  # no tensor core multiplies in float32
+        return ProductTile(outputs=64, rows=32, depth=32, warps=8, stages=2)
+    if is_experts:
+        return ProductTile(outputs=64, rows=32, depth=64, warps=4, stages=4, registers=ALL_REGISTERS)
+    # A lone row pays for a whole tile of rows, and with fewer bytes to wait for, that would show.
+    if is_quantised:
+        return ProductTile(outputs=128, rows=64, depth=64, warps=8, stages=4)
+    return ProductTile(
+        outputs=128, rows=128, depth=64, warps=8, stages=3, registers=None
+    )  # Ampere needs more
+
+
+def depth_splits(output_tiles: int, steps: int) -> int:
+    return max(1, min(PROGRAMS // output_tiles, steps // LEAST_STEPS, MOST_SPLITS))
+
+
+def attention_tile(heads_per_key: int, head_dim: int, is_half: bool) -> AttentionTile:
+    queries = max(64 if is_half else 16, triton.next_power_of_2(heads_per_key))
+    if is_half:
+        return AttentionTile(queries, keys=32 if head_dim > 128 else 64, warps=8 if head_dim > 128 else 4)
+    return AttentionTile(queries, keys=16, warps=8)
+
+
+def elementwise_tile(width: int) -> tuple[int, int]:
+    """Rows and columns."""
+    columns = min(triton.next_power_of_2(width), ELEMENTS // 4)
+    return ELEMENTS // columns, columns
+
+
+def options(warps: int = 4, stages: int = 1, registers: int | None = 128) -> dict[str, Any]:
+    """Of a launch. With no limit on registers, the assembler may spill a few to fit more warps.
+
+    A compiler that may fuse a product with a sum may do so in only one copy of a loop.
+    """
+    return {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "enable_fp_fusion": False}

@@ -1,0 +1,237 @@
+"""How a matrix lies on the device, and how a kernel reads a piece of it.
+
+Floats, codes and scales each have a *plane*: [tile of outputs, block of inputs, output, entries]. So a
+program reads one run of memory, and needs no masks. A product takes one *group* of inputs at a time, which
+has one scale. A byte holds codes of consecutive groups, so that no code has to move to another thread.
+Codes of 3, 5 or 6 bits are in two planes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional
+
+from warmstate.backends.cpu.weights.formats import FORMATS, GROUP, GROUPS_PER_HEADER
+from warmstate.backends.matrix import FLOAT_TYPES, Bytes, Matrix
+from warmstate.backends.triton import codes
+from warmstate.backends.triton.tiles import ProductTile, depth_splits, product_tile
+
+VALUES_PER_READ = 1 << 24
+HEADER = GROUP * GROUPS_PER_HEADER
+SIGN_OFFSET = 128  # is added to signed levels
+FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+class Planes(NamedTuple):
+    """Those that a format lacks are the first again, since a kernel's arguments cannot be left out."""
+
+    low: Tensor  # floats, or the low bits of codes
+    high: Tensor
+    scales: Tensor
+    minimums: Tensor
+    factors: Tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that a kernel is compiled for, of one matrix."""
+
+    outputs: int  # of each expert
+    depth: int
+    tile: ProductTile
+    output_tiles: int
+    steps: int
+    splits: int
+    group: int
+    low_bits: int = 0  # 0 for floats
+    high_bits: int = 0
+    offset: int = 0
+    unit: float = 1.0
+    has_minimum: bool = False
+    headers: int = 0  # with factors
+    header_steps: int = 1
+    table: int = 0  # of the first eight codes, a byte each, from which `offset` is taken
+    table_high: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    planes: Planes
+    layout: Layout
+    operands: torch.dtype  # in which it is multiplied
+
+    @property
+    def total_bytes(self) -> int:
+        return sum({plane.data_ptr(): plane.nbytes for plane in self.planes}.values())
+
+
+def plan_layout(source: Matrix, format_name: str, experts: int, operands: torch.dtype) -> Layout:
+    is_quantised = format_name not in FLOAT_TYPES
+    tile = product_tile(operands != torch.float32, is_quantised, experts > 1)
+    outputs = source.rows // experts
+    output_tiles, steps = triton.cdiv(outputs, tile.outputs), triton.cdiv(source.columns, tile.depth)
+    splits = 1 if experts > 1 else depth_splits(output_tiles, steps)
+    if not is_quantised:
+        return Layout(outputs, source.columns, tile, output_tiles, steps, splits, group=tile.depth)
+    form = FORMATS[format_name]
+    low_bits = 1 << form.bits.bit_length() - 1
+    group = GROUP // form.scales_per_group
+    levels = bytes(level + SIGN_OFFSET for level in form.table).ljust(16, b"\0")
+    table, table_high = np.frombuffer(levels, "<i8").tolist()
+    return Layout(
+        outputs,
+        source.columns,
+        tile,
+        output_tiles,
+        steps,
+        splits,
+        low_bits=low_bits,
+        high_bits=form.bits - low_bits,
+        group=group,
+        offset=SIGN_OFFSET if form.table or form.bits == 8 else form.offset,
+        unit=form.unit,
+        has_minimum=form.has_minimum,
+        headers=triton.cdiv(source.columns, HEADER) if form.factors else 0,
+        header_steps=HEADER // tile.depth,
+        table=table,
+        table_high=table_high,
+    )
+
+
+def load_weight(
+    source: Matrix,
+    format_name: str,
+    experts: int,
+    operands: torch.dtype,
+    device: torch.device,
+    on_read: Callable[[Bytes], None],
+) -> Weight:
+    layout = plan_layout(source, format_name, experts, operands)
+    tile_outputs = layout.tile.outputs
+    tiles_per_read = max(1, VALUES_PER_READ // (tile_outputs * source.columns))
+    # An expert's last tile is filled up with its last row.
+    own_rows = np.minimum(np.arange(layout.output_tiles * tile_outputs), layout.outputs - 1)
+    rows = (np.arange(experts)[:, None] * layout.outputs + own_rows).reshape(-1, tile_outputs)
+    planes: dict[str, Tensor] = {}
+    for first in range(0, len(rows), tiles_per_read):
+        data = source.read(rows[first : first + tiles_per_read].ravel())
+        on_read(data)
+        for name, part in _by_block(data, source.dtype, format_name, layout, operands, device).items():
+            tiled = part.unflatten(0, (-1, tile_outputs)).transpose(1, 2)
+            if name not in planes:
+                planes[name] = tiled.new_empty(len(rows), *tiled.shape[1:])
+            planes[name][first : first + len(tiled)] = tiled
+    return Weight(Planes(*(planes.get(name, planes["low"]) for name in Planes._fields)), layout, operands)
+
+
+def _by_block(
+    data: Bytes, dtype: str, format_name: str, layout: Layout, operands: torch.dtype, device: torch.device
+) -> dict[str, Tensor]:
+    """For each plane, [rows, blocks, entries]."""
+    groups = layout.steps * layout.tile.depth // layout.group
+
+    def cut(values: Tensor, entries: int) -> Tensor:
+        padded = functional.pad(values, (0, groups * entries - values.shape[1]))
+        return padded.reshape(len(values), groups, entries)
+
+    if dtype in FLOAT_TYPES:
+        values = torch.from_numpy(data).to(device).view(FLOAT_DTYPES[dtype])
+        if not layout.low_bits:
+            return {"low": cut(values.to(operands), layout.group)}
+        quantised = codes.from_floats(values, FORMATS[format_name])
+    else:
+        quantised = codes.from_blocks(data, dtype, FORMATS[format_name], device)
+    whole = cut(quantised.codes, layout.group)
+    if layout.low_bits == 8:
+        whole = whole ^ SIGN_OFFSET
+    planes = {
+        "low": _packed(whole & (1 << layout.low_bits) - 1, layout.low_bits),
+        "scales": cut(quantised.scales, 1),
+    }
+    if layout.high_bits:
+        planes["high"] = _packed(whole >> layout.low_bits, layout.high_bits)
+    if quantised.minimums is not None:
+        planes["minimums"] = cut(quantised.minimums, 1)
+    if quantised.factors is not None:
+        planes["factors"] = quantised.factors.unflatten(1, (-1, 2))
+    return planes
+
+
+def _packed(fields: Tensor, bits: int) -> Tensor:
+    """The first of a block's groups gets the lowest bits."""
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=fields.device)[:, None]
+    blocks = functional.pad(fields, (0, 0, 0, -fields.shape[1] % len(shifts))).unflatten(1, (-1, len(shifts)))
+    return torch.sum(blocks << shifts, dim=2, dtype=torch.uint8)
+
+
+@triton.jit
+def _read_block(
+    plane: tl.tensor,
+    tile: tl.tensor,
+    outputs: tl.tensor,
+    block: tl.tensor,
+    BLOCKS: tl.constexpr,
+    W: tl.constexpr,
+) -> tl.tensor:
+    lines = (tile * BLOCKS + block) * W.tile.outputs + outputs
+    return tl.load(plane + lines[:, None] * W.group + tl.arange(0, W.group)[None, :])
+
+
+@triton.jit
+def _read_fields(
+    plane: tl.tensor,
+    tile: tl.tensor,
+    outputs: tl.tensor,
+    step: tl.tensor,
+    PART: tl.constexpr,
+    BITS: tl.constexpr,
+    W: tl.constexpr,
+) -> tl.tensor:
+    PARTS: tl.constexpr = W.tile.depth // W.group
+    FIELDS: tl.constexpr = 8 // BITS
+    if PARTS >= FIELDS:  # written so that the compiler sees which groups share a load
+        block = step * (PARTS // FIELDS) + PART // FIELDS
+        field = PART % FIELDS
+    else:
+        block = step // (FIELDS // PARTS)
+        field = step % (FIELDS // PARTS) * PARTS + PART
+    packed = _read_block(plane, tile, outputs, block, (W.steps * PARTS + FIELDS - 1) // FIELDS, W)
+    return (packed.to(tl.int32) >> (field * BITS)) & ((1 << BITS) - 1)
+
+
+@triton.jit
+def read_group(
+    planes: Planes, tile: tl.tensor, outputs: tl.tensor, step: tl.tensor, PART: tl.constexpr, W: tl.constexpr
+) -> tl.tensor:
+    """[outputs, inputs] of one of a step's groups. `tile` is an int64, and `outputs` count from its first."""
+    if W.low_bits == 0:
+        weights = _read_block(planes.low, tile, outputs, step, W.steps, W)
+    else:
+        levels = _read_fields(planes.low, tile, outputs, step, PART, W.low_bits, W)
+        if W.high_bits != 0:
+            levels |= _read_fields(planes.high, tile, outputs, step, PART, W.high_bits, W) << W.low_bits
+        if W.table != 0:
+            words = tl.where(levels < 8, tl.full((), W.table, tl.int64), tl.full((), W.table_high, tl.int64))
+            levels = (words >> ((levels & 7) * 8).to(tl.int64)).to(tl.int32) & 255
+        # As the last bits of 2^23, since a GPU is slow to convert whole numbers.
+        weights = (levels | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + W.offset)
+        PARTS: tl.constexpr = W.tile.depth // W.group
+        places = ((tile * W.steps + step) * PARTS + PART) * W.tile.outputs + outputs
+        header = (tile * W.headers + step // W.header_steps) * W.tile.outputs + outputs
+        scales = tl.load(planes.scales + places).to(tl.float32) * W.unit
+        if W.headers != 0:
+            scales *= tl.load(planes.factors + 2 * header).to(tl.float32)
+        if W.has_minimum:
+            minimums = tl.load(planes.minimums + places).to(tl.float32)
+            if W.headers != 0:
+                minimums *= tl.load(planes.factors + 2 * header + 1).to(tl.float32)
+            weights = tl.fma(weights, scales[:, None], -minimums[:, None])
+        else:
+            weights *= scales[:, None]
+    return weights

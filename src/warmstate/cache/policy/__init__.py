@@ -1,0 +1,1 @@
+"""These modules decide where checkpoints go and which entries are evicted."""

@@ -1,1 +1,0 @@
-"""Text on both sides of the model: templates, message boundaries, grammars and reply parsing."""

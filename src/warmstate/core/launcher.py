@@ -1,0 +1,143 @@
+"""Starts a worker, sizes its memory, and gives it a scheduler. The two are replaced together."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from warmstate.api.options import EngineOptions
+from warmstate.cache import CacheSpec, PrefixCache
+from warmstate.cache.disk.folder import CacheFolder
+from warmstate.cache.disk.tier import DiskTier
+from warmstate.core.loop import Core
+from warmstate.core.memory_estimate import cache_spec, check_fit
+from warmstate.core.messages import Limits
+from warmstate.core.process import WorkerProcess
+from warmstate.core.scheduler.scheduler import Scheduler
+from warmstate.core.speculative.drafter import Drafter
+from warmstate.errors import ModelError
+from warmstate.executor.setup import ExecutorSetup, ModelInfo, PoolSetup, Worker
+from warmstate.models.image_size import VisionConfig
+from warmstate.models.model import Model
+from warmstate.system.progress import announce
+from warmstate.system.sizes import available_cores, format_size, parse_size
+
+log = logging.getLogger("warmstate")
+
+# Of what the weights leave. The torch backend reserves KV and states separately, so up to twice its share.
+DEVICE_MEMORY_SHARES = {"torch": 0.35, "triton": 0.6}
+
+
+class Launcher:
+    def __init__(self, model: Model, options: EngineOptions, isolated: bool) -> None:
+        self._options = options
+        self._isolated = isolated
+        threads = options.threads or available_cores()
+        self._footprint = check_fit(model, options, threads)
+        self._disk = CacheFolder(Path(options.cache_dir).expanduser()) if options.cache_dir else None
+        self._setup = ExecutorSetup(
+            model.name,
+            model.path,
+            threads,
+            options.kv_dtype,
+            options.quantize,
+            options.backend,
+            options.device,
+            options.progress,
+            self._disk.fingerprints() if self._disk else frozenset(),
+            self._footprint.mtp_head,
+            self._footprint.tower,
+        )
+        self._fingerprints: tuple[str | None, ...] | None = None
+        self._spec: CacheSpec | None = None
+        self._worker: Worker | None = None
+        self.limits: Limits
+        log.info("loading %s: %s", model.name, self._footprint.describe())
+
+    def start(self, known_tokens: Callable[[], int]) -> Core:
+        """Also a restart, with an empty memory cache. `known_tokens` is called while the worker loads."""
+        options = self._options
+        if self._worker:
+            self._worker.close()
+        announce("starting the worker")
+        self._worker = self._new_worker()
+        tokens = known_tokens()
+        info = self._worker.load()
+        self._check_fingerprint(info)
+        if self._spec is None:
+            self._spec = self._plan_memory(info)
+        spec = self._spec
+        files = self._disk.files if self._disk else None
+        self._worker.allocate(
+            PoolSetup(spec.page_size, spec.extent_tokens, spec.max_extents, spec.max_slots, tokens, files)
+        )
+        cache = PrefixCache(spec, enabled=options.prefix_cache)
+        disk = None
+        if self._disk:
+            subfolder = self._disk.subfolder_for(info.fingerprint, info.ngram_digest)
+            index = self._disk.tidy(subfolder, parse_size(options.cache_disk))
+            disk = DiskTier(cache, index, bytes_per_second=parse_size(options.cache_disk_rate))
+        drafter = Drafter(self._setup.mtp_head) if options.drafts else None
+        return Core(Scheduler(cache, options.step_tokens, options.max_running, disk, drafter), self._worker)
+
+    def interrupt(self) -> None:
+        """From any thread."""
+        if worker := self._worker:
+            worker.interrupt()
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+            self._worker = None
+        if self._disk:
+            self._disk.close()
+
+    def _check_fingerprint(self, info: ModelInfo) -> None:
+        fingerprints = (info.fingerprint, info.tower_fingerprint, info.ngram_digest)
+        if self._fingerprints not in (None, fingerprints):  # replies would go on with another model
+            raise ModelError(f"{self._setup.name} has changed since it was loaded: start again to use it")
+        if self._fingerprints is None and self._disk and info.older_numerics:
+            log.warning(
+                "running arithmetic version %d, which wrote this model's cache; to move on, delete %s",
+                info.older_numerics, self._disk.files / info.fingerprint,
+            )  # fmt: skip
+        self._fingerprints = fingerprints
+
+    def _new_worker(self) -> Worker:
+        if self._isolated:
+            return WorkerProcess(self._setup)
+        from warmstate.executor.executor import Executor  # only this way does this process load Numba
+
+        return Executor(self._setup)
+
+    def _describe_drafts(self) -> str:
+        if self._setup.mtp_head:
+            return "drafts by lookup and the model's own head"
+        return "drafts by lookup" if self._options.drafts else "no drafts"
+
+    def _plan_memory(self, info: ModelInfo) -> CacheSpec:
+        options = self._options
+        budget = self._footprint.cache_bytes
+        if options.cache_memory is None and info.free_device_bytes is not None:
+            budget = int(DEVICE_MEMORY_SHARES[options.backend] * info.free_device_bytes)
+        spec = cache_spec(info.kv_bytes_per_token, info.state_bytes, budget, options.page_size)
+        length = min(options.max_model_len or info.context_length, info.context_length)
+        if length < (options.max_model_len or 0):
+            log.warning("the model's context is %d tokens, so the limit is lowered to that", length)
+        if length > spec.max_tokens:
+            log.warning(
+                "a cache budget of %s cannot hold a context of %d tokens: max-model-len is lowered to %d",
+                format_size(budget), length, spec.max_tokens,
+            )  # fmt: skip
+        vision = None
+        if (tower := self._setup.tower) and info.tower_fingerprint:
+            vision = VisionConfig(tower.sizing, info.tower_fingerprint)
+            log.info("images take up to %d tokens, with the tower in %s", tower.sizing.max_tokens, tower.path)
+        self.limits = Limits(min(length, spec.max_tokens), info.vocab_size, vision)
+        log.info(
+            "cache budget %s, context %d tokens, %d threads, %s",
+            format_size(budget),
+            self.limits.max_model_len,
+            self._setup.threads,
+            self._describe_drafts(),
+        )
+        return spec

@@ -1,0 +1,209 @@
+"""How much memory a model will take, and whether this machine has it."""
+
+import contextlib
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from warmstate.api.options import EngineOptions
+from warmstate.backends.matrix import row_bytes
+from warmstate.cache import CacheSpec
+from warmstate.core.plan import MAX_STEP_DRAFTS
+from warmstate.errors import ModelError
+from warmstate.executor.setup import EMBEDDING_CACHE_BYTES, LARGEST_IMAGES_AT_ONCE
+from warmstate.models.families import family_of
+from warmstate.models.hub.choices import quantisation_of
+from warmstate.models.hub.locate import locate
+from warmstate.models.hub.projectors import UnwantedError
+from warmstate.models.inventory import WeightSizes, has_mtp_head, weight_sizes
+from warmstate.models.model import Model, read_model, read_settings
+from warmstate.models.vision_tower import Tower, find_tower
+from warmstate.system.sizes import available_memory, format_size, parse_size
+
+if TYPE_CHECKING:
+    from warmstate.models.hub.download import Download
+
+log = logging.getLogger("warmstate")
+
+PROCESS_BYTES = 512 << 20  # both processes, with the compiler
+VOCABULARY_BYTES = 1024  # for each token, in the tokenizer and the grammars
+THREAD_BYTES = 24 << 20  # kernel scratch, and what a thread holds while it packs
+ACTIVATION_FLOATS = 32  # for each token of a step, in units of the hidden size
+CACHE_SHARE = 1 / 3  # of what the weights and the working memory leave
+MIN_DEFAULT_TOKENS = 4096
+PACKED_BITS = {"BF16": 12, "F16": 16, "F32": 32}
+QUANTISED_BITS = {"int8": 8.5, "int4": 4.6}
+# Before a download only the files' sizes are known, and those include a vision tower or a draft head.
+LEAST_SHARE_IN_USE = 0.95
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    weight_bytes: int
+    working_bytes: int
+    cache_bytes: int
+    available_bytes: int
+    note: str = ""
+    mtp_head: bool = False  # the weights include the model's own
+    tower: Tower | None = None  # and this
+
+    def describe(self) -> str:
+        return (
+            f"{format_size(self.weight_bytes)} of weights, {format_size(self.working_bytes)} to work in "
+            f"and up to {format_size(self.cache_bytes)} of cache, "
+            f"in {format_size(self.available_bytes)} of available memory{self.note}"
+        )
+
+
+def cache_spec(token_bytes: int, state_bytes: int, budget_bytes: int, page_size: int) -> CacheSpec:
+    try:
+        return CacheSpec(token_bytes, state_bytes, budget_bytes, page_size)
+    except ValueError as error:
+        raise ModelError(str(error)) from error
+
+
+def check_fit(model: Model, options: EngineOptions, threads: int) -> MemoryEstimate:
+    """Where memory is short, the draft head is left out, and then a vision tower that was not named."""
+    _check_backend(model.settings, options)
+    mmproj = Path(options.mmproj).expanduser().absolute() if options.mmproj else None
+    tower = find_tower(model, mmproj, options.image_max_tokens) if options.images == "auto" else None
+    try:
+        return _fit_with(model, options, threads, tower)
+    except ModelError:
+        if tower is None or mmproj:
+            raise
+    footprint = _fit_with(model, options, threads, None)
+    log.warning(
+        "the vision tower is left out, since it does not fit in memory: try a lower --image-max-tokens"
+    )
+    return footprint
+
+
+def _fit_with(model: Model, options: EngineOptions, threads: int, tower: Tower | None) -> MemoryEstimate:
+    if options.drafts and has_mtp_head(model):
+        with contextlib.suppress(ModelError):  # the model may still fit without
+            return _fit(model, options, threads, tower, mtp_head=True)
+    return _fit(model, options, threads, tower, mtp_head=False)
+
+
+def _fit(
+    model: Model, options: EngineOptions, threads: int, tower: Tower | None, mtp_head: bool
+) -> MemoryEstimate:
+    memory = replace(model.memory, attention_layers=model.memory.attention_layers + mtp_head)
+    sizes, available = weight_sizes(model, mtp_head), available_memory()
+    token_bytes, in_main_memory = memory.kv_bytes_per_token(options.kv_dtype), _in_main_memory(options)
+    choices = {
+        how: size + (tower.packed_bytes[how] if tower else 0) for how, size in sizes.packed_bytes.items()
+    }
+    if options.backend != "cpu":  # they compute in float32 on a CPU
+        choices = {
+            options.quantize: 4 * (sizes.values + (tower.values if tower else 0)) if in_main_memory else 0
+        }
+    weights = choices[options.quantize]
+    floats = options.step_tokens * ACTIVATION_FLOATS * model.config.hidden_size
+    # Logits: of a step's drafts too, or of a slice of a prompt that is scored.
+    floats += (options.max_running + MAX_STEP_DRAFTS) * model.config.vocab_size
+    floats += MAX_STEP_DRAFTS * memory.journal_floats
+    working = PROCESS_BYTES + VOCABULARY_BYTES * model.config.vocab_size + threads * THREAD_BYTES + 4 * floats
+    if tower:
+        largest = LARGEST_IMAGES_AT_ONCE * tower.sizing.max_tokens
+        working += EMBEDDING_CACHE_BYTES + tower.config.working_bytes(largest)
+
+    state_bytes = memory.state_bytes(options.kv_dtype)
+    least = 2 * state_bytes + max(MIN_DEFAULT_TOKENS, options.page_size) * token_bytes
+    cache = max(least, int(CACHE_SHARE * (available - weights - working)))
+    if options.cache_memory is not None:
+        cache = parse_size(options.cache_memory)
+        cache_spec(token_bytes, state_bytes, cache, options.page_size)  # to refuse it before the load
+    rest = working + min(least, cache)
+    if options.memory_check and in_main_memory:
+        if weights + rest > available:
+            ways = {f"--quantize {how}": size for how, size in choices.items() if how}
+            raise _too_large(model.name, weights, rest, available, ways)
+        if (room := available - weights - working) < cache:
+            log.warning("memory would run out before the cache is full: %s would fit", format_size(room))
+    note = _widening(sizes) if options.backend == "cpu" else ""
+    return MemoryEstimate(weights, working, cache, available, note, mtp_head, tower)
+
+
+def approve_download(options: EngineOptions, download: "Download") -> None:
+    """Refuses only what surely cannot run or fit. `check_fit` has the exact sizes afterwards."""
+    if download.is_projector:
+        if options.images != "auto" or options.mmproj:
+            raise UnwantedError
+        return
+    if download.folder:
+        settings = read_settings(download.folder / "config.json")
+        _check_backend(settings, options)
+        config = family_of(settings).config.parse(settings)
+        stated = str(settings.get("dtype") or settings.get("torch_dtype"))
+        dtype = {"float16": "F16", "float32": "F32"}.get(stated, "BF16")
+        size = download.size_bytes
+        if not config.tie_word_embeddings:  # the embedding stays in its file
+            size -= row_bytes(dtype, config.vocab_size * config.hidden_size)
+        weights = _resident_bytes(size, dtype, options.backend, options.quantize)
+        ways = {f"--quantize {how}": _resident_bytes(size, dtype, "cpu", how) for how in QUANTISED_BITS}
+    else:
+        sizes = {download.choice: download.size_bytes} | download.choice_bytes
+        ways = {
+            name: _resident_bytes(size, quantisation_of(name), options.backend, options.quantize)
+            for name, size in sizes.items()
+        }
+        weights = ways[download.choice]
+    available = available_memory()
+    fits = LEAST_SHARE_IN_USE * weights + PROCESS_BYTES <= available
+    if options.memory_check and not fits and _in_main_memory(options):
+        raise _too_large(download.repository, weights, PROCESS_BYTES, available, ways)
+
+
+def _check_backend(settings: Mapping[str, Any], options: EngineOptions) -> None:
+    if options.backend == "triton" and not family_of(settings).has_triton_kernels:
+        raise ModelError(
+            f"the triton backend has no kernels for {settings['model_type']}: use --backend torch"
+        )
+
+
+def _resident_bytes(file_bytes: int, dtype: str | None, backend: str, quantize: str | None) -> float:
+    if dtype not in PACKED_BITS:  # a quantised file keeps about its size
+        return file_bytes
+    bits = 32 if backend != "cpu" else QUANTISED_BITS.get(quantize or "", PACKED_BITS[dtype])
+    return file_bytes / row_bytes(dtype, 8) * bits
+
+
+def _too_large(name: str, weights: float, rest: int, available: int, ways: Mapping[str, float]) -> ModelError:
+    fitting = [f"{way} ({format_size(size)})" for way, size in ways.items() if size + rest <= available]
+    if fitting:
+        advice = f"These would fit: {', '.join(fitting)}"
+    elif available > rest:
+        advice = f"A GGUF file of up to {format_size(available - rest)} would fit"
+    else:
+        advice = "No model would fit"
+    return ModelError(
+        f"{name} does not fit in memory: it needs {format_size(weights)} for its weights and "
+        f"{format_size(rest)} to run, and {format_size(available)} is available. {advice}. "
+        "--no-memory-check tries all the same"
+    )
+
+
+def _in_main_memory(options: EngineOptions) -> bool:
+    if options.backend == "cpu" or options.device or not find_spec("torch"):
+        return options.device in (None, "cpu")
+    import torch
+
+    return not torch.cuda.is_available()
+
+
+def _widening(sizes: WeightSizes) -> str:
+    if not sizes.widened_types:
+        return ""
+    types = ", ".join(sizes.widened_types)
+    return f". Tensors of {types} are widened, with their values kept, by {format_size(sizes.widening_bytes)}"
+
+
+def find_model(name: str | Path, options: EngineOptions | None = None) -> Model:
+    """Weights are downloaded only if the model seems to be one that runs and fits."""
+    return read_model(locate(str(name), partial(approve_download, options or EngineOptions())))

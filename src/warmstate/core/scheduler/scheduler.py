@@ -1,0 +1,414 @@
+"""Continuous batching. There are no prefill and decode phases: each request's computed count catches up."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from warmstate.cache import Ending, Kind, Lease, PrefixCache
+from warmstate.cache.disk.tier import DiskTier
+from warmstate.cache.scores import cached_scores, keep_scores
+from warmstate.core.plan import ChunkResult, Mask, Sample, StepPlan, StepResult
+from warmstate.core.scheduler import prewarm
+from warmstate.core.scheduler.chunks import ChunkMaker, next_images
+from warmstate.core.scheduler.request import Request
+from warmstate.core.scheduler.waiting import WaitingQueue, prefill_order
+from warmstate.core.speculative.drafter import Drafter
+from warmstate.core.speculative.verification import Drafting
+
+HEADROOM_TOKENS = 32  # admitted along with a prompt, so that its first tokens preempt nobody
+RETRY_STEPS = 4  # between tries to admit from an unchanged queue, since each try looks its prompts up
+MIXED_STEP_DIVISOR = 4  # steps are shorter while someone is waiting for each of their tokens
+
+
+class Progress(NamedTuple):
+    """A request got tokens, or ended, or both."""
+
+    request: Request
+    samples: Sequence[Sample] = ()
+
+
+class Scheduler:
+    """Call `schedule` and `commit` by turns. The other methods may come at any time."""
+
+    def __init__(
+        self,
+        cache: PrefixCache,
+        step_tokens: int = 512,
+        max_running: int = 32,
+        disk: DiskTier | None = None,
+        drafter: Drafter | None = None,
+    ) -> None:
+        self.drafting = Drafting(cache, drafter)
+        self.cache = cache
+        self.disk = disk
+        self.running: list[Request] = []
+        self.waiting = WaitingQueue(cache)
+        self.prewarms = prewarm.PrewarmQueue()
+        self._step_tokens = step_tokens
+        self._max_running = max_running
+        self._chunks = ChunkMaker()
+        self._plan = StepPlan()
+        self._in_step: list[Request] = []
+        self._prewarming: Request | None = None
+        self._work_done = 0
+        self._last_busy = 0.0
+        self._steps = 0
+        self._refused_at: object = None  # the `_contenders` when a request last found no memory
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self.running or self.waiting.requests)
+
+    @property
+    def has_work(self) -> bool:
+        return self.has_requests or bool(self.prewarms or self._prewarming or (self.disk and self.disk.busy))
+
+    @property
+    def is_checking(self) -> bool:
+        return bool(self.drafting.checking)
+
+    def add(self, request: Request) -> None:
+        request.arrival = self._work_done
+        self.prewarms.discard_overtaken_by(request)
+        self._enqueue(request)
+
+    def take_over(self, request: Request) -> None:
+        """From a scheduler whose worker is gone. The request goes on from its tokens."""
+        request.lease = request.last_lease = None
+        request.leader = None
+        request.loading = False
+        if not request.generated:
+            request.match = None
+            request.loaded_tokens = 0
+        self.add(request)
+
+    def constrain(self, request: Request, allowed: Mask | None, forced: Sequence[int] = ()) -> None:
+        """Sets which tokens may come next, and those that probably must."""
+        request.allowed = allowed
+        request.forced = forced
+
+    def pause(self, request: Request) -> None:
+        """It gives up its place and its memory until `resume`, and keeps its work as if preempted."""
+        request.paused = True
+        self._settle(request)
+
+    def resume(self, request: Request) -> None:
+        if request.paused:
+            request.paused = False
+            if request.lease is None:
+                self._enqueue(request)
+
+    def finish(self, request: Request, reason: str, error: str | None = None) -> None:
+        """End a request and keep its work. If the worker is using its memory, that happens at the commit."""
+        if request.finish_reason is None:
+            request.finish_reason = reason
+            request.error = error
+            self._settle(request)
+
+    def record_ending(self, request: Request, ending: Ending) -> None:
+        if request.last_lease:
+            self.cache.record_ending(request.last_lease, ending)
+
+    def schedule(self, now: float = 0.0) -> StepPlan:
+        plan = self._plan = StepPlan()
+        if self.is_checking:
+            self._check_or_replay(plan)
+        else:
+            self._plan_work(plan, now)
+        plan.release_extents, plan.release_slots = self.cache.allocator.trim(self.cache.spec.budget_bytes)
+        plan.ended_sequences = self._chunks.take_ended()
+        return plan
+
+    def commit(self, result: StepResult, now: float = 0.0) -> list[Progress]:
+        stepped = self._in_step
+        self._in_step = []
+        work_before = self._work_done
+        progress = []
+        for request, outcome in zip(stepped, result.chunks, strict=True):
+            has_client = request.finish_reason is None and not request.prewarm
+            length_before = len(request.tokens)
+            if outcome.unrestored_span is not None:
+                self.cache.fail(_lease_of(request), invalidate=outcome.unrestored_span == 0)
+                self._start_again(request)
+            elif result.fault is not None:
+                self._after_fault(request, result.fault, was_alone=len(stepped) == 1)
+            else:
+                self._advance(request, outcome)
+            taken = outcome.samples[: len(request.tokens) - length_before]
+            if has_client and (taken or request.finish_reason):
+                progress.append(Progress(request, taken))
+            if not request.prewarm:
+                self._last_busy = now
+        self.drafting.end_step(self._plan, result)
+        for request in stepped:
+            self._settle(request)
+        self.cache.counts["state_copies"] += result.state_copies
+        self.cache.counts["encoded_images"] += result.encoded_images
+        self._chunks.ready_images = result.ready_images
+        if self.disk:
+            if self._plan.chunks:
+                self.disk.record_step(self._work_done - work_before, result.seconds)
+            for transfer in result.transfers:
+                if loaded := self.disk.finish(transfer):
+                    self._settle(loaded)
+        return progress
+
+    def clear(self, salt_prefix: str = "") -> None:
+        self._pause_prewarm()
+        self.prewarms.clear(salt_prefix)
+        self.cache.clear(salt_prefix)
+
+    def wind_down(self) -> None:
+        """No more idle work, and no more delay before writes."""
+        self._pause_prewarm()
+        self.prewarms.clear("")
+        if self.disk:
+            self.disk.flushing = True
+
+    def _plan_work(self, plan: StepPlan, now: float) -> None:
+        self.cache.set_time(now)
+        if self.disk:
+            self.disk.set_time(now)
+        if self.has_requests:
+            self._last_busy = now
+            self._pause_prewarm()
+            self._make_room_to_decode()
+            self._admit(plan)
+            self._fill(plan)
+        elif now - self._last_busy >= prewarm.IDLE_SECONDS:
+            self._prewarm(plan)
+            if self.cache.enabled and not plan.chunks:
+                plan.spare_slots = self.cache.allocator.add_spare_slot()
+        # A request that waits for memory comes before writes that have not begun.
+        if self.disk and (plan.chunks or not self.has_requests):
+            self.disk.start_store(plan)
+
+    def _make_room_to_decode(self) -> None:
+        for request in list(self.running):
+            while request.lease and not self.cache.reserve(request.lease, len(request.tokens)):
+                victim = next(other for other in reversed(self.running) if not other.loading)
+                if victim is request and self._transfers_hold_memory():
+                    break
+                self._preempt(victim)
+
+    def _transfers_hold_memory(self) -> bool:
+        return bool(self.disk and (self.disk.storing or self.disk.loading))
+
+    def _admit(self, plan: StepPlan) -> None:
+        self._steps += 1
+        if len(self.running) >= self._max_running:
+            return
+        # Memory also comes free in other ways: a pin ends, a hint lapses, or a shared prefix is computed.
+        if self._steps % RETRY_STEPS and self._refused_at == self._contenders():
+            return
+        self._refused_at = None
+        for request in self.waiting.candidates(self.running):
+            self._take_cached_scores(request)
+            request.lease = self.cache.acquire(
+                request.tokens,
+                request.salt,
+                request.layout,
+                must_run_from=request.scored - 1 if request.needs_scores else None,
+                headroom=min(HEADROOM_TOKENS, request.max_tokens - request.generated),
+                resumed_prompt_length=request.prompt_length if request.match else None,
+            )
+            if request.lease is None:
+                self._refused_at = self._contenders()
+                return  # nobody overtakes it, or a large request might never fit
+            request.last_lease = request.lease
+            for position in request.branches:
+                self.cache.propose(request.lease, position, Kind.BRANCH)
+            self.waiting.requests.remove(request)
+            self.running.append(request)
+            request.match = request.match or request.lease.match
+            if self.disk and not request.needs_scores:  # the disk keeps none
+                self.disk.start_load(request, plan)
+            if not request.generated and request.lease.computed < request.match.restored:
+                request.match = replace(
+                    request.match, restored=request.lease.computed, checkpoint_evicted=True
+                )
+            if len(self.running) >= self._max_running:
+                return
+
+    def _contenders(self) -> object:
+        """Returns who holds memory and who waits for it, as a value to compare with a later step's."""
+        return list(self.running), self.disk and self.disk.storing, list(self.waiting.requests)
+
+    def _take_cached_scores(self, request: Request) -> None:
+        if request.needs_scores:
+            start = 0
+            for part in cached_scores(self.cache.tree, request.tokens.ids, request.salt):
+                request.add_scores(start, part)
+                start += len(part)
+
+    def _fill(self, plan: StepPlan) -> None:
+        ready = [request for request in self.running if self._can_run(request)]
+        if suspect := next((request for request in ready if request.suspect), None):
+            ready = [suspect]
+        plan.images = next_images(ready)
+        decoding = [request for request in ready if request.generated and request.remaining == 1]
+        # A step with prompt tokens is busy multiplying, so there a draft would cost as much as a token.
+        may_draft = decoding and len(decoding) == len(ready) and not suspect
+        proposals = self.drafting.propose(decoding) if may_draft else {}
+        for request in decoding:
+            self._add_chunk(plan, request, 1)
+            if proposal := proposals.get(request):
+                plan.chunks[-1].drafts, plan.chunks[-1].head_drafts = proposal
+        budget = max(1, self._step_tokens // MIXED_STEP_DIVISOR) if decoding else self._step_tokens
+        prefilling = [request for request in ready if request not in decoding]
+        for request in prefill_order(prefilling, budget):
+            if budget > 0:
+                budget -= self._add_chunk(plan, request, budget)
+
+    def _check_or_replay(self, plan: StepPlan) -> None:
+        self._in_step = self.drafting.due_for_checks()
+        plan.checks = [self._chunks.check(request) for request in self._in_step]
+        if plan.checks:
+            return
+        self._in_step = list(self.drafting.checking)
+        for request in self._in_step:
+            # To the cache these are tokens like any others, with their checkpoints.
+            spans = self.cache.prepare(_lease_of(request), len(request.tokens) - 1)
+            plan.replays.append(self._chunks.make(request, spans))
+
+    def _can_run(self, request: Request) -> bool:
+        capacity = len(_lease_of(request).pages) * self.cache.spec.page_size
+        return not request.loading and capacity >= len(request.tokens)
+
+    def _add_chunk(self, plan: StepPlan, request: Request, limit: int) -> int:
+        """Returns the chunk's length. There is none while the request waits for an image."""
+        lease = _lease_of(request)
+        start = lease.computed
+        stop = min(len(request.tokens), start + limit)
+        stop = request.images.stop_at_unready(start, stop, self._chunks.ready_images)
+        if stop == start:
+            return 0
+        page_boundary = stop - stop % self.cache.spec.page_size
+        if stop < len(request.tokens) and page_boundary > start:
+            stop = page_boundary  # so that an abort here can still save
+        plan.chunks.append(self._chunks.make(request, self.cache.prepare(lease, stop)))
+        self._in_step.append(request)
+        return stop - start
+
+    def _advance(self, request: Request, outcome: ChunkResult) -> None:
+        if not self._plan.checks:
+            self._commit_chunk(request, outcome)
+        request.follows_draft = False
+        if request.finish_reason:
+            return
+        if outcome.error:
+            request.finish_reason = "error"
+            request.error = outcome.error
+        elif outcome.samples:
+            self._append(request, [sample.token for sample in outcome.samples])
+            self.drafting.compare(request, outcome.samples[0].token)
+        elif not request.remaining:
+            request.finish_reason = "length"
+
+    def _commit_chunk(self, request: Request, outcome: ChunkResult) -> None:
+        lease = _lease_of(request)
+        before = lease.computed
+        self.cache.commit(lease)
+        done = lease.computed - before
+        self._work_done += done
+        request.computed_tokens += done
+        request.suspect = False
+        self.cache.counts["prewarm_computed_tokens" if request.prewarm else "computed_tokens"] += done
+        self.drafting.note_run(request, outcome)
+        if outcome.scores is not None:
+            request.add_scores(request.scored, outcome.scores)
+        if request.scores is not None:
+            keep_scores(lease.last_node, request.scores[: request.scored])
+
+    def _append(self, request: Request, tokens: list[int]) -> None:
+        """Those after the reply's end are dropped."""
+        longest = request.longest(self.cache.spec.max_tokens)
+        tokens = tokens[: longest - len(request.tokens)]
+        if stops := request.stop_tokens.intersection(tokens):
+            tokens = tokens[: min(map(tokens.index, stops)) + 1]
+            request.finish_reason = "stop"
+        elif len(request.tokens) + len(tokens) == longest:
+            request.finish_reason = "length"
+        request.tokens.extend(tokens)
+
+    def _after_fault(self, request: Request, fault: str, was_alone: bool) -> None:
+        """Any chunk of a failed step may be the cause, so each is tried again alone."""
+        self.cache.abandon(_lease_of(request))
+        request.suspect = True
+        if was_alone and request.finish_reason is None:
+            request.finish_reason = "error"
+            request.error = f"the step failed: {fault}"
+        self._start_again(request)
+
+    def _start_again(self, request: Request) -> None:
+        """Its lease has ended, and nothing of its last step was kept."""
+        self._detach(request)
+        if not request.prewarm:
+            self._enqueue(request)
+
+    def _enqueue(self, request: Request) -> None:
+        if not (request.paused or request.finish_reason):
+            self.waiting.add(request)
+
+    def _settle(self, request: Request) -> None:
+        """Takes a finished or paused request out, unless the worker is using its memory."""
+        if not (request.finish_reason or request.paused) or request.loading or request in self._in_step:
+            return
+        if self.drafting.awaits_replay(request):
+            return
+        if request.lease:
+            self._release(request, finished=request.finish_reason not in (None, "abort"))
+        elif request in self.waiting.requests:
+            self.waiting.requests.remove(request)
+        if request.prewarm:
+            self.prewarms.discard(request)
+
+    def _preempt(self, request: Request) -> None:
+        self._release(request, finished=False)
+        self._enqueue(request)
+        self.cache.counts["preemptions"] += 1
+
+    def _release(self, request: Request, finished: bool) -> None:
+        self.cache.release(_lease_of(request), finished)
+        self._detach(request)
+
+    def _detach(self, request: Request) -> None:
+        request.lease = None
+        self._chunks.end(request)
+        self.drafting.forget(request)
+        if request.prewarm:
+            self._prewarming = None
+        else:
+            self.running.remove(request)
+
+    def _prewarm(self, plan: StepPlan) -> None:
+        while self._prewarming is None and self.prewarms:
+            request = self.prewarms.most_wanted()
+            # A prompt's last token is never restored, so one more stands for the rest of the next turn.
+            restored = self.cache.peek(np.append(request.tokens.ids, 0), request.salt).restored
+            if len(request.tokens) - restored >= prewarm.MIN_TOKENS + self.cache.spec.page_size - 1:
+                request.lease = self.cache.acquire(
+                    request.tokens,
+                    request.salt,
+                    request.layout,
+                    prewarm=True,
+                    prewarm_kind=request.prewarm_kind,
+                )
+            if request.lease:
+                self._prewarming = request
+            else:
+                self.prewarms.discard(request)
+        if self._prewarming:
+            plan.images = next_images([self._prewarming])
+            self._add_chunk(plan, self._prewarming, min(prewarm.STEP_TOKENS, self._step_tokens))
+
+    def _pause_prewarm(self) -> None:
+        if self._prewarming:
+            self._release(self._prewarming, finished=False)
+
+
+def _lease_of(request: Request) -> Lease:
+    assert request.lease is not None
+    return request.lease

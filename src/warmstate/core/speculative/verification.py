@@ -1,0 +1,75 @@
+"""The scheduler's side of drafts.
+
+A step with drafts is followed by short ones: a check for each draft that turns out right, then one replay.
+So tokens still come one at a time, and each can change the next one's mask or end the reply.
+"""
+
+from warmstate.cache import PrefixCache
+from warmstate.core.plan import MAX_DRAFTS, ChunkResult, StepPlan, StepResult
+from warmstate.core.scheduler.request import Request
+from warmstate.core.speculative.drafter import Draftee, Drafter, Proposal
+
+
+class Drafting:
+    def __init__(self, cache: PrefixCache, drafter: Drafter | None) -> None:
+        self.drafter = drafter
+        self.checking: list[Request] = []  # their accepted drafts have not reached their state yet
+        self._cache = cache
+        self._is_timing = False
+
+    def propose(self, requests: list[Request]) -> dict[Request, Proposal]:
+        """For a step that runs the last token of each, and nothing else."""
+        if self.drafter is None:
+            return {}
+        self._is_timing = True
+        draftees = [Draftee(each.tokens, self._room(each), each.forced, each.allowed) for each in requests]
+        proposals = zip(requests, self.drafter.propose(draftees), strict=True)
+        return {request: self._with_pages(request, proposal) for request, proposal in proposals}
+
+    def note_run(self, request: Request, outcome: ChunkResult) -> None:
+        """Before the chunk's sample is appended."""
+        request.drafts = outcome.drafts
+        request.drafted_tokens += len(outcome.drafts)
+        if self.drafter and outcome.are_from_head:
+            self.drafter.note_head_drafts(request.tokens, outcome.drafts)
+
+    def compare(self, request: Request, sampled: int) -> None:
+        if request.drafts[:1] != (sampled,):
+            return
+        request.drafts = request.drafts[1:]
+        request.follows_draft = True
+        request.accepted_tokens += 1
+        if request not in self.checking:
+            self.checking.append(request)
+
+    def due_for_checks(self) -> list[Request]:
+        going_on = (each for each in self.checking if not (each.finish_reason or each.paused))
+        return [each for each in going_on if each.follows_draft]
+
+    def awaits_replay(self, request: Request) -> bool:
+        return request in self.checking and request.remaining > 1
+
+    def forget(self, request: Request) -> None:
+        if request in self.checking:
+            self.checking.remove(request)
+
+    def end_step(self, plan: StepPlan, result: StepResult) -> None:
+        if self.drafter and plan.replays:
+            self.checking = []
+            self.drafter.timing.record_replay(result.forward_seconds)
+        elif self.drafter and self._is_timing:
+            drafts = sum(len(outcome.drafts) for outcome in result.chunks)
+            self.drafter.timing.record_forward(drafts, result.forward_seconds, result.head_pass_seconds)
+        self._is_timing = False
+
+    def _with_pages(self, request: Request, proposal: Proposal) -> Proposal:
+        """Cut to what free memory holds: nothing is evicted for a guess."""
+        assert request.lease is not None
+        length = len(request.tokens)
+        wanted = length + max(len(proposal.tokens), proposal.from_head)
+        room = self._cache.reserve_free(request.lease, wanted) - length
+        return Proposal(proposal.tokens[:room], min(proposal.from_head, room))
+
+    def _room(self, request: Request) -> int:
+        """A reply's last token never runs, so it is no use as a draft."""
+        return min(MAX_DRAFTS, request.longest(self._cache.spec.max_tokens) - 1 - len(request.tokens))

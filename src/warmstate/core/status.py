@@ -1,0 +1,39 @@
+"""The engine's figures, as `/v1/cache`, `/metrics` and `Engine.cache_info` give them."""
+
+from collections import Counter
+from typing import Any
+
+from warmstate.cache.accounts import accounts, accounts_under
+from warmstate.core.scheduler.scheduler import Scheduler
+
+Status = dict[str, Any]
+
+
+def whole_status(scheduler: Scheduler, earlier_counts: Counter[str]) -> Status:
+    """Cheap enough for every step. `earlier_counts` are those of caches that a restart has replaced."""
+    status: Status = accounts(scheduler.cache)
+    status["running"] = len(scheduler.running)
+    status["waiting"] = len(scheduler.waiting.requests)
+    status["pending_prewarms"] = len(scheduler.prewarms)
+    status["counts"] = dict(earlier_counts + scheduler.cache.counts)
+    if disk := scheduler.disk:
+        status["disk_bytes"] = disk.index.used_bytes
+        status["disk_limit_bytes"] = disk.index.limit_bytes
+        status["disk_entries"] = len(disk.index.ends)
+        status["disk_pending"] = int(disk.busy)
+        status["disk_writable"] = int(disk.writable)
+    return status
+
+
+def status_under(scheduler: Scheduler, salt_prefix: str) -> Status:
+    """Nothing here moves with work under other salts. Events and disk files have no known owner."""
+    status: Status = accounts_under(scheduler.cache, salt_prefix)
+    queues = {
+        "running": scheduler.running,
+        "waiting": scheduler.waiting.requests,
+        "pending_prewarms": list(scheduler.prewarms),
+    }
+    for name, requests in queues.items():
+        status[name] = sum(request.salt.startswith(salt_prefix) for request in requests)
+    status["counts"] = {}
+    return status

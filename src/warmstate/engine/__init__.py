@@ -1,1 +1,0 @@
-"""The step loop and the Python API."""

@@ -1,0 +1,232 @@
+"""The worker, in the calling process: a model on a backend."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmstate.backends.batch import Batch
+from warmstate.backends.draws import Drawing, rows_of
+from warmstate.backends.matrix import Floats
+from warmstate.backends.ops import Backend, Origin, Tensor
+from warmstate.backends.vision_ops import VisionBackend
+from warmstate.core.plan import NO_SLOT, Chunk, LinearStateCacheOp, Span, StepPlan, StepResult
+from warmstate.errors import ModelError
+from warmstate.executor.device_sampler import DeviceSampler
+from warmstate.executor.fingerprints import Fingerprint, choose_fingerprint, digest, with_lanes
+from warmstate.executor.image_encoder import ImageEncoder
+from warmstate.executor.mtp import MtpDrafter
+from warmstate.executor.ngram_digest import ngram_digest
+from warmstate.executor.runner import Runner
+from warmstate.executor.setup import ExecutorSetup, ModelInfo, PoolSetup
+from warmstate.executor.transfers import Transfers
+from warmstate.models.decoder import Decoder
+from warmstate.models.formats.tensors import Tensors
+from warmstate.models.hub.locate import Location
+from warmstate.models.model import read_model
+from warmstate.models.vision_tower import tower_quantisation
+from warmstate.system.daemons import DaemonPool
+from warmstate.system.progress import announce
+
+# In a shorter row of logits, too little of sampling is spent without the GIL.
+MIN_SHARED_VOCABULARY = 100_000
+MAX_SAMPLERS = 8
+
+
+def make_backend(setup: ExecutorSetup) -> Backend:
+    if setup.backend == "cpu":
+        from warmstate.backends.cpu.backend import CpuBackend
+
+        return CpuBackend(setup.threads, setup.kv_dtype, setup.quantize, setup.progress)
+    try:
+        from warmstate.backends.torch.backend import TorchBackend
+
+        if setup.backend == "triton":
+            from warmstate.backends.triton.backend import TritonBackend
+
+            return TritonBackend(setup.threads, setup.kv_dtype, setup.device, setup.quantize)
+    except ImportError as error:
+        extra = "gpu" if setup.backend == "triton" else "torch"
+        raise ModelError(f"the {setup.backend} backend needs the extra `{extra}` ({error})") from error
+    return TorchBackend(setup.threads, setup.kv_dtype, setup.device)
+
+
+def _make_vision_backend(setup: ExecutorSetup) -> VisionBackend:
+    if setup.backend == "cpu":
+        from warmstate.backends.cpu.vision import CpuVision
+
+        return CpuVision(setup.threads, tower_quantisation(setup.quantize), setup.progress)
+    from warmstate.backends.torch.vision import TorchVision
+
+    return TorchVision(make_backend(replace(setup, backend="torch")))
+
+
+class Executor:
+    def __init__(self, setup: ExecutorSetup) -> None:
+        self._setup = setup
+        self._model = read_model(Location(setup.name, setup.path))
+        self._shape = self._model.memory
+        self.backend = make_backend(setup)
+        self._rows = rows_of(self.backend)
+        self._tensors = Tensors(self._model.places)
+        self._transfers: Transfers | None = None
+        self._runner: Runner
+        self._samplers: DaemonPool | None = None
+        self._decoder: Decoder | None = None
+        self._head: MtpDrafter | None = None
+        self._images: ImageEncoder | None = None
+        # The backbone's final states in the last step, if the head or a score needs them.
+        self._states: Tensor
+        self._draft_states: Tensor
+
+    def load(self) -> ModelInfo:
+        announce("reading weights")
+        origin = self._tensors.origin(self._setup.name)
+        # The settings decide which rows of a tensor go where.
+        origin = replace(origin, stamp=f"{origin.stamp} {digest(self._model.settings)}")
+        self._decoder = Decoder(self._model, self._tensors, self.backend)
+        fingerprint, older = self._choose_arithmetic(origin)
+        ngrams = ngram_digest(self._model, self._tensors, origin, self._setup.progress)
+        kv_bytes_per_token = self._shape.kv_bytes_per_token(self._setup.kv_dtype)
+        state_bytes = self.backend.slot_bytes(self._shape)
+        if self._setup.mtp_head:
+            backend = make_backend(replace(self._setup, progress=False))  # it is small
+            self._head = MtpDrafter(self._model, self._tensors, backend, self._setup.kv_dtype, self._logits)
+            self._head.finish_loading(origin)
+            kv_bytes_per_token += self._head.kv_bytes_per_token
+            state_bytes += self._head.state_bytes
+        tower_fingerprint = None
+        if self._setup.tower:
+            self._images = ImageEncoder(self._setup.tower, _make_vision_backend(self._setup))
+            tower_fingerprint = digest(with_lanes(self._images.load(self._setup.name), fingerprint.lanes))
+        return ModelInfo(
+            kv_bytes_per_token=kv_bytes_per_token,
+            state_bytes=state_bytes,
+            vocab_size=self._model.config.vocab_size,
+            context_length=self._model.rope.context_length,
+            fingerprint=fingerprint.name,
+            free_device_bytes=self.backend.free_device_bytes(),
+            older_numerics=older,
+            tower_fingerprint=tower_fingerprint,
+            ngram_digest=ngrams,
+        )
+
+    def _choose_arithmetic(self, origin: Origin) -> tuple[Fingerprint, int | None]:
+        """The newest, unless the cache folder has this model's entries only in an older version."""
+        stored, newest = self._setup.stored_fingerprints, self._finish_loading(origin, None)
+        if not stored or newest.name in stored or not (versions := self.backend.older_numerics()):
+            return newest, None
+        for version in versions:
+            fingerprint = self._finish_loading(origin, version)
+            # Another processor's entries do not hold this one back.
+            if fingerprint.name in stored and fingerprint.lanes is None:
+                return fingerprint, version
+        return self._finish_loading(origin, None), None
+
+    def _finish_loading(self, origin: Origin, version: int | None) -> Fingerprint:
+        arithmetic = self.backend.finish_loading(origin, version)
+        settings = {
+            name: value
+            for name, value in self._model.settings.items()
+            if name not in ("transformers_version", "_name_or_path")
+        }
+        rest: list[object] = [settings, self._setup.quantize, self._setup.kv_dtype]
+        return choose_fingerprint(arithmetic, rest, self._setup.stored_fingerprints)
+
+    def allocate(self, setup: PoolSetup) -> None:
+        self.backend.allocate(self._shape, setup.page_size, setup.extent_tokens, setup.extents, setup.slots)
+        device_sampler = (
+            DeviceSampler(self.backend, setup.known_tokens) if isinstance(self.backend, Drawing) else None
+        )
+        if self._setup.threads > 1 and self._model.config.vocab_size >= MIN_SHARED_VOCABULARY:
+            self._samplers = DaemonPool(min(self._setup.threads, MAX_SAMPLERS), "warmstate-sampler")
+        self._runner = Runner(self, setup.page_size, setup.known_tokens, self._samplers, device_sampler)
+        if self._head:
+            self._head.allocate(setup)
+        if setup.cache_files:
+            self._transfers = Transfers(self.backend, self._head, setup.cache_files, setup.page_size)
+        announce("loading kernels")
+        # One token and one draft through every kernel compile them all.
+        zero = np.zeros(1, np.int32)
+        span = Span(0, 1, LinearStateCacheOp(0 if setup.slots else NO_SLOT), linear_state_initialized=False)
+        chunk = Chunk(0, zero, zero, [span], output_rows=(0,), drafts=(0,))
+        logits = self.forward(Batch([chunk], [np.zeros(2, np.int32)], setup.page_size))
+        if not np.isfinite(abs(logits[:, : setup.known_tokens]).sum(1).tolist()).all():
+            raise ModelError(
+                f"{self._setup.name} gives NaN or infinite logits: its weights are damaged, or were "
+                "converted wrongly. Download or convert it again"
+            )
+        if device_sampler:
+            device_sampler.compile(logits[0])
+        self.backend.release([0], [0] if setup.slots else [])
+
+    def forward(self, batch: Batch) -> Tensor:
+        assert self._decoder is not None
+        if self._images:
+            batch.image_rows = [(each.row, self._images.embeddings(each)) for each in batch.images]
+        if not (self._head or batch.is_scored):
+            return self._rows.run_rows(self._decoder.forward, batch)
+        self._states = self._rows.join([self._rows.run_rows(self._decoder.hidden_states, batch)])
+        if self._head:
+            self._head.follow(batch, self._states)
+            self._draft_states = self._states[batch.draft_rows]
+        return self._logits(self._states[batch.output_rows], self._model.config.vocab_size)
+
+    def logits_of(self, rows: range) -> Floats:
+        logits = self._logits(self._states[rows.start : rows.stop], self._model.config.vocab_size)
+        return self._rows.to_host(logits)
+
+    def draft(self, chunks: list[Chunk], page_tables: list[NDArray[np.int32]]) -> list[tuple[int, ...]]:
+        assert self._head is not None
+        return self._head.draft(chunks, page_tables)
+
+    def replay(self, batch: Batch, journal_rows: list[int]) -> None:
+        self.backend.replay(batch, journal_rows)
+        if self._head:
+            firsts = zip(batch.sequences, journal_rows, strict=True)
+            parts = [self._draft_states[first : first + sequence.rows] for sequence, first in firsts]
+            self._head.follow(batch, self._rows.join(parts))
+
+    def _logits(self, states: Tensor, tokens: int) -> Tensor:
+        assert self._decoder is not None
+        return self._rows.multiply_rows(states, self._decoder.head, tokens, self._decoder.logit_cap)
+
+    def run(self, plan: StepPlan, meanwhile: Callable[[], None] = lambda: None) -> StepResult:
+        meanwhile()
+        started = time.perf_counter()
+        self.backend.release(plan.release_extents, plan.release_slots)
+        if self._head:
+            self._head.backend.release(plan.release_extents, [])
+        self.backend.make_resident(plan.spare_slots)
+        if self._transfers:
+            self._transfers.start(plan)
+        result = self._runner.run(plan)
+        if self._transfers:
+            result.transfers = self._transfers.collect()
+        result.seconds = time.perf_counter() - started
+        if self._images:
+            result.ready_images, result.encoded_images = self._images.work(plan.images, result.seconds)
+        return result
+
+    def progress(self) -> int:
+        return self.backend.progress() + (self._images.backend.progress() if self._images else 0)
+
+    def interrupt(self) -> None:
+        """A kernel cannot be stopped from inside its process, so the step runs to its end."""
+
+    def close(self) -> None:
+        if self._transfers:
+            self._transfers.close()
+        if self._samplers:
+            self._samplers.shutdown()
+        self._decoder = None  # it holds the weights, if the backend does not
+        if self._head:
+            self._head.backend.close()
+        self._head = None
+        if self._images:
+            self._images.close()
+        self._images = None
+        self.backend.close()
+        self._tensors.close()

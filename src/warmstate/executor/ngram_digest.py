@@ -1,0 +1,53 @@
+"""Digests all of a model's n-gram tables once, and keeps the result among the derived files."""
+
+import contextlib
+
+import numpy as np
+import xxhash
+
+from warmstate.backends.matrix import Matrix, row_bytes
+from warmstate.backends.ops import Origin
+from warmstate.executor.fingerprints import digest
+from warmstate.models.formats.tensors import Tensors
+from warmstate.models.layers.ngrams import table_contents
+from warmstate.models.model import Model
+from warmstate.system import build_cache
+from warmstate.system.progress import ProgressBar
+
+READ_BYTES = 16 << 20
+
+
+def ngram_digest(model: Model, tensors: Tensors, origin: Origin, progress: bool) -> str | None:
+    """Returns None for a model without such a table. The decoder must have been loaded from `tensors`."""
+    parts, hashes = table_contents(tensors, model.places.keys() - tensors.unread())
+    if not parts:
+        return None
+    path = build_cache.home() / "ngrams" / f"{digest(origin.paths)}.digest"
+    try:
+        found = path.read_text(errors="replace")
+    except OSError:
+        found = ""
+    # The note repeats the digest, so damage to either file only has the tables read again.
+    if build_cache.read_note(path).get("stamp") != f"{origin.stamp} {found}":
+        found = digest([_read_through(parts, progress), hashes])
+        origin.check_unchanged()
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(found)
+    build_cache.write_note(path, model=origin.name, stamp=f"{origin.stamp} {found}")
+    return found
+
+
+def _read_through(parts: list[Matrix], progress: bool) -> str:
+    content = xxhash.xxh3_128()
+    total = sum(part.rows * row_bytes(part.dtype, part.columns) for part in parts)
+    with ProgressBar(
+        total=total, desc="reading the n-gram table", unit="B", unit_scale=True, shown=progress, delay=1
+    ) as bar:
+        for part in parts:
+            step = max(1, READ_BYTES // row_bytes(part.dtype, part.columns))
+            for start in range(0, part.rows, step):
+                data = part.read(np.arange(start, min(start + step, part.rows)))
+                content.update(data.data)
+                bar.update(data.nbytes)
+    return content.hexdigest()

@@ -1,0 +1,185 @@
+"""Runs a plan: restore, forward, sample. It is the same for every backend and the simulation."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmstate.backends.batch import Batch, unrestorable_span
+from warmstate.backends.matrix import Floats
+from warmstate.backends.ops import Tensor
+from warmstate.core.plan import NO_SLOT, Check, Chunk, ChunkResult, StepPlan, StepResult
+from warmstate.errors import WarmstateError, first_line
+from warmstate.executor.device_sampler import DeviceSampler, Wanted
+from warmstate.executor.sampler import SamplingError, SamplingRules, sample, score
+from warmstate.executor.sequence import RunDrafts, SequenceState
+from warmstate.system.daemons import DaemonPool
+
+log = logging.getLogger("warmstate")
+
+
+SCORED_ROWS = 48  # at a time, since each has a logit for every token of the vocabulary
+
+_Run = Callable[[list[Chunk], list[ChunkResult], StepResult], Batch]
+
+
+class Network(Protocol):
+    """A model with its KV and states."""
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The logits of the output rows, where they are sampled. They are valid until the next call."""
+
+    def replay(self, batch: Batch, journal_rows: list[int]) -> None: ...
+
+    def logits_of(self, rows: range) -> Floats:
+        """Of any rows of the last batch, if that `is_scored`."""
+
+    def draft(self, chunks: list[Chunk], page_tables: list[NDArray[np.int32]]) -> list[tuple[int, ...]]:
+        """Each chunk's `head_drafts`."""
+
+
+class Runner:
+    def __init__(
+        self,
+        network: Network,
+        page_size: int,
+        known_tokens: int,
+        samplers: DaemonPool | None = None,
+        device_sampler: DeviceSampler | None = None,
+    ) -> None:
+        """With `samplers`, a step's rows are sampled side by side."""
+        self.sequences: dict[int, SequenceState] = {}
+        self._network = network
+        self._page_size = page_size
+        self._known_tokens = known_tokens
+        self._samplers = samplers
+        self._device_sampler = device_sampler
+
+    def run(self, plan: StepPlan) -> StepResult:
+        self._update_sequences(plan)
+        if plan.checks:
+            wanted = [self._check(check) for check in plan.checks]
+            self._sample_all(wanted, side_by_side=False)
+            return StepResult([each.outcome for each in wanted])
+        if plan.replays:
+            return self._run_restorable(plan.replays, self._replay)
+        return self._run_restorable(plan.chunks, self._forward)
+
+    def _update_sequences(self, plan: StepPlan) -> None:
+        for number in plan.ended_sequences:
+            del self.sequences[number]
+        for chunk in plan.chunks + plan.replays:
+            if chunk.new_sequence:
+                self.sequences[chunk.sequence] = SequenceState(chunk.new_sequence)
+            if chunk.page_change:
+                self.sequences[chunk.sequence].change_pages(chunk.page_change)
+
+    def _run_restorable(self, chunks: list[Chunk], run: _Run) -> StepResult:
+        result = StepResult([ChunkResult(unrestored_span=unrestorable_span(chunk)) for chunk in chunks])
+        runnable = [number for number, outcome in enumerate(result.chunks) if outcome.unrestored_span is None]
+        if not runnable:
+            return result
+        outcomes = [result.chunks[number] for number in runnable]
+        try:
+            batch = run([chunks[number] for number in runnable], outcomes, result)
+        except WarmstateError:
+            raise  # the model's files are at fault, and no request is
+        except Exception as error:
+            log.exception("a step failed")
+            result.fault = first_line(error)
+            return result
+        spans = (span for sequence in batch.sequences for span in sequence.spans if span.slot != NO_SLOT)
+        result.state_copies = sum(span.source not in (NO_SLOT, span.slot) for span in spans)
+        return result
+
+    def _batch(self, chunks: list[Chunk]) -> Batch:
+        return Batch(chunks, [self.sequences[chunk.sequence].pages for chunk in chunks], self._page_size)
+
+    def _forward(self, chunks: list[Chunk], outcomes: list[ChunkResult], result: StepResult) -> Batch:
+        self._draft_with_head(chunks, outcomes, result)
+        started = time.perf_counter()
+        batch = self._batch(chunks)
+        logits = self._network.forward(batch)
+        result.forward_seconds = time.perf_counter() - started
+        journal_row = 0
+        wanted = []
+        for chunk, outcome in zip(chunks, outcomes, strict=True):
+            sequence = self.sequences[chunk.sequence]
+            sequence.count(chunk.tokens)
+            own_rows = len(chunk.output_rows)
+            if own_rows:
+                rules = SamplingRules(sequence.sampling, sequence.history, chunk.mask)
+                wanted.append(Wanted(logits[own_rows - 1], rules, chunk.stop, outcome))
+            all_rows = own_rows + len(chunk.drafts)
+            sequence.drafts = RunDrafts(chunk.drafts, chunk.stop, logits[own_rows:all_rows], journal_row)
+            outcome.drafts = chunk.drafts
+            journal_row += len(chunk.drafts)
+            logits = logits[all_rows:]
+        self._sample_all(wanted, side_by_side=len(wanted) > 1)
+        for chunk, rows, outcome in zip(chunks, batch.sequences, outcomes, strict=True):
+            if chunk.scored_tokens is not None:
+                self._score(chunk.scored_tokens, rows.first_row + chunk.scored_rows.start, outcome)
+        return batch
+
+    def _sample_all(self, wanted: Sequence[Wanted], side_by_side: bool) -> None:
+        if self._device_sampler and wanted:
+            self._device_sampler.sample(wanted)
+        elif self._samplers and side_by_side:
+            wait([self._samplers.submit(self._sample, each) for each in wanted])
+        else:
+            for each in wanted:
+                self._sample(each)
+
+    def _draft_with_head(self, chunks: list[Chunk], outcomes: list[ChunkResult], result: StepResult) -> None:
+        asking = [chunk for chunk in chunks if chunk.head_drafts]
+        if not asking:
+            return
+        started = time.perf_counter()
+        drafts = self._network.draft(asking, [self.sequences[chunk.sequence].pages for chunk in asking])
+        result.head_pass_seconds = (time.perf_counter() - started) / max(map(len, drafts))
+        for chunk, tokens in zip(asking, drafts, strict=True):
+            chunk.drafts = tokens
+        for chunk, outcome in zip(chunks, outcomes, strict=True):
+            outcome.are_from_head = chunk.head_drafts > 0
+
+    def _score(self, tokens: NDArray[np.int32], first_row: int, outcome: ChunkResult) -> None:
+        parts = []
+        try:
+            for start in range(0, len(tokens), SCORED_ROWS):
+                part = tokens[start : start + SCORED_ROWS]
+                logits = self._network.logits_of(range(first_row + start, first_row + start + len(part)))
+                parts.append(score(logits, part, self._known_tokens))
+        except SamplingError as error:
+            outcome.error = str(error)
+        else:
+            outcome.scores = np.concatenate(parts)
+
+    def _check(self, check: Check) -> Wanted:
+        sequence = self.sequences[check.sequence]
+        drafts = sequence.drafts
+        row = drafts.accepted
+        drafts.accepted += 1
+        sequence.count(np.array([drafts.tokens[row]], np.int32))
+        rules = SamplingRules(sequence.sampling, sequence.history, check.mask)
+        return Wanted(drafts.logits[row], rules, drafts.start + row + 1, ChunkResult())
+
+    def _replay(self, chunks: list[Chunk], outcomes: list[ChunkResult], result: StepResult) -> Batch:
+        started = time.perf_counter()
+        batch = self._batch(chunks)
+        self._network.replay(batch, [self.sequences[chunk.sequence].drafts.journal_row for chunk in chunks])
+        result.forward_seconds = time.perf_counter() - started
+        return batch
+
+    def _sample(self, wanted: Wanted) -> None:
+        logits, rules, position, outcome = wanted
+        try:
+            outcome.samples = [sample(logits, rules, position, self._known_tokens)]
+        except SamplingError as error:
+            outcome.error = str(error)
+        except Exception as error:
+            log.exception("sampling failed")
+            outcome.error = f"sampling failed: {first_line(error)}"

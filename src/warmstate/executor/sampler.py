@@ -1,0 +1,158 @@
+"""Chooses one token from one row of logits. The result depends on nothing but its arguments."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmstate.cache.scores import NO_TOKEN, SCORE, Scores
+from warmstate.core.plan import Mask, Sample
+from warmstate.core.sampling import MAX_LOGPROBS, Sampling
+from warmstate.executor.penalties import History
+
+Floats = NDArray[np.float32]
+BLOCK = 512
+GREEDY_BELOW = 1e-5
+NOTHING_TO_DRAW = "no token can be drawn: the logits are not finite, or the grammar allows none"
+
+
+class SamplingError(Exception):
+    pass
+
+
+@dataclass(slots=True)
+class SamplingRules:
+    sampling: Sampling
+    history: History | None = None  # if a penalty needs it
+    allowed: Mask | None = None  # None allows any token
+
+
+def sample(logits: Floats, rules: SamplingRules, position: int, known_tokens: int) -> Sample:
+    """Log-probabilities are the model's own, before penalties, bias and temperature."""
+    sampling = rules.sampling
+    scores = _adjust(logits, rules, known_tokens)
+    peaks = _block_peaks(scores)
+    if not np.isfinite(peaks.max()):
+        raise SamplingError(NOTHING_TO_DRAW)
+    if is_greedy(sampling):
+        start = int(peaks.argmax()) * BLOCK
+        token = start + int(scores[start : start + BLOCK].argmax())
+    else:
+        token = _draw(scores, peaks, sampling, uniform_at(sampling.seed, position))
+    if sampling.logprobs is None:
+        return Sample(token)
+    return with_logprobs(token, logits, sampling.logprobs, known_tokens)
+
+
+def is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature < GREEDY_BELOW or sampling.top_k == 1
+
+
+def with_logprobs(token: int, logits: Floats, alternatives: int, known_tokens: int) -> Sample:
+    normaliser = _normaliser(logits)
+    best = _largest(logits[:known_tokens], alternatives).tolist()
+    top_logprobs = [(other, float(logits[other]) - normaliser) for other in best]
+    return Sample(token, float(logits[token]) - normaliser, top_logprobs)
+
+
+def score(logits: Floats, tokens: NDArray[np.int32], known_tokens: int) -> Scores:
+    """Of one given token for each row: the very numbers that `sample` would report, had it drawn them."""
+    scores = np.zeros(len(tokens), SCORE)
+    scores["top_tokens"] = NO_TOKEN
+    for entry, row, token in zip(scores, logits, tokens, strict=True):
+        entry["normaliser"] = _normaliser(row)
+        if not np.isfinite(entry["normaliser"]):
+            raise SamplingError("the prompt cannot be scored: the logits are not finite")
+        entry["logit"] = row[token]
+        entry["rank"] = 1 + np.count_nonzero(row[:known_tokens] > row[token])
+        best = _largest(row[:known_tokens], MAX_LOGPROBS)
+        entry["top_tokens"][: len(best)] = best
+        entry["top_logits"][: len(best)] = row[best]
+    return scores
+
+
+def _normaliser(logits: Floats) -> float:
+    peak = logits.max()
+    return float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
+
+
+def _adjust(logits: Floats, rules: SamplingRules, known_tokens: int) -> Floats:
+    sampling = rules.sampling
+    takes_few = sampling.temperature < GREEDY_BELOW or 0 < sampling.top_k < known_tokens
+    is_changed = rules.history or sampling.logit_bias or sampling.suppress_tokens or rules.allowed is not None
+    if takes_few and not is_changed:
+        return logits[:known_tokens]  # nothing will write to them
+    scores = logits.copy()
+    if rules.history:
+        rules.history.penalise(scores, sampling)
+    if bias := sampling.logit_bias:
+        scores[list(bias)] += list(bias.values())
+    if rules.allowed is not None:
+        bits = np.unpackbits(rules.allowed.view(np.uint8), count=len(scores), bitorder="little")
+        scores[bits == 0] = -np.inf
+    scores[suppressed(sampling, known_tokens)] = -np.inf
+    scores[known_tokens:] = -np.inf
+    return scores
+
+
+def suppressed(sampling: Sampling, known_tokens: int) -> NDArray[np.int64]:
+    tokens = np.array(sampling.suppress_tokens, np.int64)
+    return tokens[tokens < known_tokens]
+
+
+def _block_peaks(scores: Floats) -> Floats:
+    return np.maximum.reduceat(scores, np.arange(0, len(scores), BLOCK))
+
+
+def _largest(scores: Floats, count: int, peaks: Floats | None = None) -> NDArray[np.intp]:
+    """The best `count` tokens, best first. The count-th largest block peak bounds them from below."""
+    if count == 0:
+        return np.empty(0, np.intp)
+    if peaks is None:
+        peaks = _block_peaks(scores)
+    pool = peaks if count <= len(peaks) else scores
+    floor = np.partition(pool, -min(count, len(pool)))[-min(count, len(pool))]
+    floor = max(floor, np.finfo(np.float32).min)
+    near = (np.flatnonzero(peaks >= floor)[:, None] * BLOCK + np.arange(BLOCK)).ravel()
+    near = near[: near.searchsorted(len(scores))]
+    candidates: NDArray[np.intp] = near[scores[near] >= floor]
+    return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
+
+
+def _draw(scores: Floats, peaks: Floats, sampling: Sampling, uniform: float) -> int:
+    """With no top-k it overwrites the scores: a new array of that size costs more than the arithmetic."""
+    candidates = _largest(scores, sampling.top_k, peaks) if 0 < sampling.top_k < len(scores) else None
+    weights = scores if candidates is None else scores[candidates]
+    weights -= peaks.max()
+    weights /= np.float32(sampling.temperature)
+    np.exp(weights, out=weights)
+    floor = sampling.min_p
+    if sampling.top_p < 1:
+        mass = float(weights.sum(dtype=np.float64))
+        # Tokens below this bound cannot add up to 1 - top_p, so they need no sorting.
+        bound = (1 - sampling.top_p) * mass / len(weights) * 0.99
+        ranked = np.sort(weights.compress(weights >= bound))[::-1]
+        floor = max(floor, float(ranked[_first_past(ranked, sampling.top_p * mass)]))
+    if floor:
+        weights *= weights >= np.float32(floor)
+    chosen = _first_past(weights, uniform * float(weights.sum(dtype=np.float64)))
+    return chosen if candidates is None else int(candidates[chosen])
+
+
+def _first_past(weights: Floats, mass: float) -> int:
+    """The first entry at which the running sum exceeds `mass`, or the last one that has any weight."""
+    start = 0
+    for width in (BLOCK, 1):
+        sums = np.add.reduceat(weights, np.arange(0, len(weights), width)).astype(np.float64)
+        running = sums.cumsum()
+        index = min(int(running.searchsorted(mass, side="right")), int(np.flatnonzero(sums)[-1]))
+        mass = max(0.0, mass - (running[index] - sums[index]))
+        start += index * width
+        weights = weights[index * width : (index + 1) * width]
+    return start
+
+
+def uniform_at(seed: int, position: int) -> float:
+    digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53

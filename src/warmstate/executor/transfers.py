@@ -1,0 +1,79 @@
+"""Moves KV and states between memory and the cache folder, on threads beside the steps."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+
+import numpy as np
+
+from warmstate.backends.batch import token_indices
+from warmstate.backends.ops import Backend
+from warmstate.cache.disk.files import Content, DamagedFileError, read_file, write_file
+from warmstate.cache.disk.folder import delete_files
+from warmstate.core.plan import NO_SLOT, Piece, StepPlan, Transfer, TransferResult
+from warmstate.executor.mtp import MtpDrafter
+from warmstate.system.daemons import DaemonPool
+
+
+class Transfers:
+    def __init__(self, backend: Backend, head: MtpDrafter | None, folder: Path, page_size: int) -> None:
+        self._head = head
+        self._backend, self._folder, self._page_size = backend, folder, page_size
+        self._reader, self._writer = (DaemonPool(1, f"warmstate-{name}") for name in ("load", "store"))
+        self._running: list[Future[TransferResult]] = []
+
+    def start(self, plan: StepPlan) -> None:
+        self._running += [self._reader.submit(self._each_piece, load, self._load) for load in plan.loads]
+        self._running += [self._writer.submit(self._each_piece, store, self._store) for store in plan.stores]
+
+    def collect(self) -> list[TransferResult]:
+        done = [future for future in self._running if future.done()]
+        self._running = [future for future in self._running if future not in done]
+        return [future.result() for future in done]
+
+    def close(self) -> None:
+        self._reader.shutdown()
+        self._writer.shutdown()
+
+    def _each_piece(self, transfer: Transfer, move: Callable[[Transfer, Piece], None]) -> TransferResult:
+        started = time.perf_counter()
+        delete_files(self._folder, transfer.delete)
+        for piece in transfer.pieces:
+            try:
+                move(transfer, piece)
+            except (OSError, DamagedFileError) as error:
+                return TransferResult(
+                    transfer.id, error=getattr(error, "strerror", None) or str(error), path=piece.path
+                )
+        return TransferResult(transfer.id, time.perf_counter() - started)
+
+    def _load(self, transfer: Transfer, piece: Piece) -> None:
+        content = read_file(self._folder / piece.path)
+        start = max(piece.start, transfer.skip)
+        indices = token_indices(transfer.pages, self._page_size, start, piece.stop)
+        self._backend.write_kv(indices, content.kv[start - piece.start :])
+        if self._head:
+            self._head.write_kv(
+                indices, None if content.draft_kv is None else content.draft_kv[start - piece.start :]
+            )
+        if piece.with_state:
+            if transfer.slot != NO_SLOT:
+                self._backend.write_state(transfer.slot, content.state)
+            if self._head:
+                self._head.write_state(transfer.slot, content.draft_state)
+            with contextlib.suppress(OSError):
+                os.utime(self._folder / piece.path)  # so that the order of use outlives a restart
+
+    def _store(self, transfer: Transfer, piece: Piece) -> None:
+        indices = token_indices(transfer.pages, self._page_size, piece.start, piece.stop)
+        has_state = piece.with_state and transfer.slot != NO_SLOT
+        content = Content(
+            kv=self._backend.read_kv(indices),
+            state=self._backend.read_state(transfer.slot) if has_state else np.empty(0, np.uint8),
+            draft_kv=self._head.backend.read_kv(indices) if self._head else None,
+            draft_state=self._head.read_state(transfer.slot) if self._head and has_state else None,
+        )
+        write_file(self._folder / piece.path, content)

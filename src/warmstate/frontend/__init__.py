@@ -1,0 +1,1 @@
+"""The frontend turns requests into tokens, and tokens into replies."""

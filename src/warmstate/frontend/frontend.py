@@ -1,0 +1,313 @@
+"""The text side of the engine: checks a request and makes its job."""
+
+import logging
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from warmstate.api.options import EngineOptions
+from warmstate.api.results import Completion
+from warmstate.cache import Keep, Kind, PromptLayout
+from warmstate.cache.tokens import as_ids
+from warmstate.core.images import NO_IMAGES, PromptImages
+from warmstate.core.messages import ChatReply, Job, Service
+from warmstate.core.sampling import MAX_LOGPROBS, Sampling, check_number
+from warmstate.errors import ContextLengthError, ModelError, RequestError
+from warmstate.frontend.generation import NO_DEFAULTS, Defaults, Generation, Settings
+from warmstate.frontend.grammar.output_format import OutputFormat
+from warmstate.frontend.grammar.process import GrammarProcess
+from warmstate.frontend.grammar.writer import GrammarSource
+from warmstate.frontend.messages import MAX_KEEP_SECONDS, Conversation, Message
+from warmstate.frontend.output.calls import CallOptions
+from warmstate.frontend.prompt.builder import Prompt, PromptBuilder
+from warmstate.frontend.prompt.features import SignReader
+from warmstate.frontend.prompt.image_prompts import ImagePrompts
+from warmstate.frontend.prompt.infill import Infill, InfillPrompts
+from warmstate.frontend.prompt.template import ChatTemplate, NoTemplateError
+from warmstate.frontend.prompt.template_file import read_template_file
+from warmstate.frontend.prompt.tool_lists import ToolLists
+from warmstate.frontend.reasoning import with_template_defaults
+from warmstate.frontend.reply import Reply
+from warmstate.frontend.tokenizer_bundle import TokenizerBundle
+
+log = logging.getLogger("warmstate")
+
+NO_TEMPLATE = (
+    "this model has no chat template in Jinja: give one with --chat-template FILE, such as the "
+    "chat_template.jinja or tokenizer_config.json of its original repository"
+)
+MAX_STOPS, MAX_STOP_CHARS = 64, 1024
+MAX_SALT_CHARS = 1024
+
+
+def read_template(options: EngineOptions) -> str | None:
+    return read_template_file(Path(options.chat_template)) if options.chat_template else None
+
+
+class Frontend:
+    def __init__(
+        self,
+        service: Service,
+        bundle: TokenizerBundle,
+        options: EngineOptions,
+        defaults: Defaults = NO_DEFAULTS,
+    ) -> None:
+        self.defaults = replace(defaults, sampling={**bundle.sampling_defaults, **defaults.sampling})
+        self.service, self.bundle, self.limits = service, bundle, service.limits
+        self._prewarms = options.prewarm and options.prefix_cache
+        self._images = ImagePrompts(
+            bundle.tokenizer,
+            self.limits.vision,
+            self.limits.max_model_len,
+            rejects=options.images == "reject",
+        )
+        self._infills = InfillPrompts(
+            bundle.tokenizer, self.limits.max_model_len, options.trust_special_tokens
+        )
+        self._builder = None
+        self._grammar_process = GrammarProcess()
+        self._signs = SignReader()
+        self._tool_lists = ToolLists()
+        try:
+            template = ChatTemplate(bundle.tokenizer, read_template(options), options.preserve_thinking)
+            self._builder = PromptBuilder(
+                bundle.tokenizer,
+                template,
+                self.limits.max_model_len,
+                options.trust_special_tokens,
+                options.sort_tools,
+            )
+        except NoTemplateError:
+            if options.chat_template:
+                raise
+            log.warning("%s. Until then it only continues raw prompts", NO_TEMPLATE)
+        if self._builder and defaults.template_options:
+            try:
+                self.text(Generation(Conversation([Message("user", "?")])))
+            except RequestError as error:  # every chat would fail
+                raise ModelError(f"--reasoning or --chat-template-kwargs cannot be used: {error}") from error
+
+    @property
+    def builder(self) -> PromptBuilder:
+        if self._builder is None:
+            raise RequestError(NO_TEMPLATE, "messages")
+        return self._builder
+
+    def _prompt(self, generation: Generation) -> tuple[Prompt, PromptImages]:
+        if isinstance(generation.input, Infill):
+            return self._infills.build(generation.input, generation.settings.add_special_tokens), NO_IMAGES
+        if not isinstance(chat := generation.input, Conversation):
+            return self._raw_prompt(chat, generation.settings.add_special_tokens), NO_IMAGES
+        images = self._images.read(chat, generation.salt)
+        return self._images.place(self.builder.build(chat, generation.is_constrained), chat, images)
+
+    def has_new_images(self, generation: Generation) -> bool:
+        """Whether preparing it will decode any, which even a small file can make slow."""
+        chat = generation.input
+        return isinstance(chat, Conversation) and self._images.needs_decoding(chat, generation.salt)
+
+    def count_tokens(self, generation: Generation) -> int:
+        """Of a conversation, which need not fit the context."""
+        chat = self._conversation(generation)
+        return self._images.extra_tokens(chat) + self.builder.count(chat, generation.is_constrained)
+
+    def text(self, generation: Generation, generation_prompt: bool = True) -> str:
+        """Of a conversation, as `PromptBuilder.text` gives it."""
+        return self.builder.text(self._conversation(generation), generation.is_constrained, generation_prompt)
+
+    def tokens(self, generation: Generation, generation_prompt: bool, limit: int) -> list[int]:
+        """Of a conversation, which need not fit the context."""
+        tokens = self.bundle.tokenizer.encode(self.text(generation, generation_prompt), limit=limit).ids
+        return self._images.widen(tokens, self._conversation(generation), limit)
+
+    def _conversation(self, generation: Generation, decode_images: bool = False) -> Conversation:
+        assert isinstance(generation.input, Conversation)
+        chat = with_template_defaults(generation.input, self.defaults.template_options)
+        return self._images.with_notes(chat, generation.salt, decode_images)
+
+    def prepare(self, generation: Generation) -> Reply:
+        try:
+            reply = self.without_grammars(generation)
+            source = self.grammar_source(reply)
+            return reply.held_to(source.write() if source.is_plain else self._grammar_process.write(source))
+        except RecursionError:
+            raise RequestError("the request's values are nested too deeply") from None
+
+    def close(self) -> None:
+        self._grammar_process.close()
+
+    def grammar_source(self, reply: Reply) -> GrammarSource:
+        generation = reply.generation
+        if not isinstance(generation.input, Conversation):
+            return GrammarSource(generation.format)
+        tool_format = self.builder.template.tool_format
+        return GrammarSource.of_chat(
+            generation.input, generation.format, tool_format, reply.prompt.in_reasoning
+        )
+
+    def without_grammars(self, generation: Generation) -> Reply:
+        """A server writes the grammars apart, so that no thread waits for them."""
+        if isinstance(generation.input, Conversation):
+            generation = replace(generation, input=self._conversation(generation, decode_images=True))
+        settings = generation.settings
+        sampling = self._sampling(settings)
+        if not isinstance(settings.cache_salt or "", str) or len(settings.cache_salt or "") > MAX_SALT_CHARS:
+            raise RequestError(
+                f"cache_salt must be a string of at most {MAX_SALT_CHARS} characters", "cache_salt"
+            )
+        if not isinstance(settings.prompt_cache_key or "", str):
+            raise RequestError("prompt_cache_key must be a string", "prompt_cache_key")
+        self.check_tokens(settings.stop_token_ids, "stop_token_ids")
+        if settings.prompt_logprobs is not None:
+            check_number("prompt_logprobs", settings.prompt_logprobs, 0, MAX_LOGPROBS, whole=True)
+        prompt, images = self._prompt(generation)
+        prompt = self._tool_lists.observe(prompt, generation.salt)
+        keep = prompt.layout.keep + _keeps(settings, len(prompt.tokens))
+        signs = self._signs.read(
+            generation.input, prompt.tokens, prompt.layout, generation.salt, settings.prompt_cache_key
+        )
+        layout = replace(prompt.layout, keep=keep, signs=signs)
+        job = Job(
+            prompt.tokens,
+            generation.salt,
+            layout,
+            self._room(generation, prompt),
+            sampling,
+            scores_prompt=settings.prompt_logprobs is not None,
+            min_tokens=settings.min_tokens,
+            stop=_stops(settings.stop),
+            keeps_stop=settings.include_stop_str_in_output,
+            stop_tokens=tuple(settings.stop_token_ids),
+            ignore_eos=settings.ignore_eos,
+            hides_special_tokens=settings.skip_special_tokens,
+            images=images,
+        )
+        if isinstance(chat := generation.input, Conversation):
+            job = self._as_chat(job, chat, generation.format, prompt)
+        elif isinstance(infill := generation.input, Infill):
+            ends = () if job.ignore_eos else self._infills.stop_tokens
+            job = replace(job, stop_tokens=job.stop_tokens + ends, line_limits=infill.line_limits)
+        return Reply(generation, prompt, job)
+
+    def _as_chat(self, job: Job, chat: Conversation, wanted: OutputFormat | None, prompt: Prompt) -> Job:
+        tool_format, tools = self.builder.template.tool_format, chat.callable_tools()
+        opener = self.bundle.tokenizer.single_token(tool_format.opener)
+        if chat.tools and not tools and opener is not None:
+            job = replace(
+                job, sampling=replace(job.sampling, logit_bias={**job.sampling.logit_bias, opener: -100})
+            )
+        calls = CallOptions(
+            tool_format,
+            frozenset(chat.strict_tools),
+            single=not chat.parallel_calls,
+            first_only=wanted is not None,
+        )
+        roles = (message.role for message in reversed(chat.messages) if message.role != "system")
+        follows_result = next(roles, None) == "tool"
+        budget = chat.thinking_budget
+        if budget is None and not chat.names_budget:
+            budget = self.defaults.thinking_budget
+        return replace(
+            job,
+            chat=ChatReply(prompt.in_reasoning, budget, tools, calls, follows_result),
+            grammar_start="" if chat.tool_choice == "required" else chat.reply_start,
+        )
+
+    def _room(self, generation: Generation, prompt: Prompt) -> int:
+        """How many tokens the reply may have."""
+        length, settings = self.limits.max_model_len, generation.settings
+        room = length - len(prompt.tokens)
+        only_scores = settings.prompt_logprobs is not None and settings.max_tokens == 0
+        if room < (0 if only_scores else 1):
+            raise ContextLengthError(
+                f"the prompt is too long: {len(prompt.tokens)} tokens > {length - 1} maximum "
+                f"(the context length is {length}, and the reply needs room)",
+                "messages" if isinstance(generation.input, Conversation) else "prompt",
+            )
+        if settings.max_tokens is not None:
+            check_number("max_tokens", settings.max_tokens, 0, float("inf"), whole=True)
+            room = min(room, settings.max_tokens)
+        check_number("min_tokens", settings.min_tokens, 0, room, whole=True)
+        return room
+
+    def prewarm(self, reply: Reply, completion: Completion) -> None:
+        chat = reply.generation.input
+        if not (self._prewarms and isinstance(chat, Conversation) and completion.tokens):
+            return
+        said = Message(
+            "assistant",
+            chat.reply_start + completion.text,
+            chat.reasoning_start + completion.reasoning or None,
+            list(completion.tool_calls),
+        )
+        likeliest = self._next_turn(reply, chat, said, Kind.PREWARM)
+        if likeliest is None:
+            return
+        shared = min(reply.prompt.layout.next_turn or 0, *reply.prompt.layout.message_starts[-1:])
+        self.service.prewarm(likeliest, shared)
+        second = self._next_turn(reply, chat, said, Kind.INTERRUPTION) if said.calls else None
+        if second and not np.array_equal(second.tokens, likeliest.tokens):
+            self.service.prewarm(second, shared)
+
+    def _next_turn(self, reply: Reply, chat: Conversation, said: Message, kind: Kind) -> Job | None:
+        """None if there can be no such turn."""
+        job = reply.job
+        try:
+            rendered = self.builder.next_turn(chat, said, interrupted=kind == Kind.INTERRUPTION)
+            prompt, images = self._images.place(rendered, chat, [each.image for each in job.images.placed])
+        except RequestError:
+            return None
+        if not 0 < len(prompt.tokens) < self.limits.max_model_len:
+            return None
+        return Job(prompt.tokens, job.salt, prompt.layout, images=images, prewarm_kind=kind, id=job.id)
+
+    def _raw_prompt(self, given: Any, special_tokens: bool) -> Prompt:
+        if isinstance(given, str):
+            tokens = (
+                self.bundle.tokenizer.encode(given, special_tokens, self.limits.max_model_len).ids
+                if given
+                else []
+            )
+        else:
+            tokens = given.tolist() if hasattr(given, "tolist") else list(given)
+            self.check_tokens(tokens, "prompt")
+        if not tokens:
+            raise RequestError("the prompt is empty", "prompt")
+        return Prompt(as_ids(tokens), PromptLayout())
+
+    def check_tokens(self, tokens: Sequence[Any], name: str) -> None:
+        for token in tokens:
+            if type(token) is not int or not 0 <= token < self.limits.vocab_size:
+                raise RequestError(
+                    f"{name}: the token id {token!r} is out of range (0 to {self.limits.vocab_size - 1})",
+                    name,
+                )
+
+    def _sampling(self, settings: Settings) -> Sampling:
+        self.check_tokens(list(settings.sampling.get("logit_bias", ())), "logit_bias")
+        defaults = {"seed": secrets.randbits(63), **self.defaults.sampling}
+        return Sampling(**{**defaults, **settings.sampling})
+
+
+def _stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:
+    stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
+    if len(stops) > MAX_STOPS or not all(
+        isinstance(each, str) and len(each) <= MAX_STOP_CHARS for each in stops
+    ):
+        raise RequestError(
+            f"stop must be at most {MAX_STOPS} strings of at most {MAX_STOP_CHARS} characters", "stop"
+        )
+    return tuple(filter(None, stops))
+
+
+def _keeps(settings: Settings, prompt_length: int) -> tuple[Keep, ...]:
+    if settings.keep_seconds is None:
+        return ()
+    check_number("keep_seconds", settings.keep_seconds, 0, MAX_KEEP_SECONDS)
+    length = prompt_length if settings.keep_tokens is None else settings.keep_tokens
+    check_number("keep_tokens", length, 1, float("inf"), whole=True)
+    return (Keep(length, settings.keep_seconds),)

@@ -1,0 +1,1 @@
+"""These modules turn schemas into grammars, and hold a reply to them."""

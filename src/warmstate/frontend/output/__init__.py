@@ -1,0 +1,1 @@
+"""These modules split generated tokens into text, reasoning and tool calls."""

@@ -1,0 +1,1 @@
+"""These modules turn a conversation into the tokens of a prompt."""

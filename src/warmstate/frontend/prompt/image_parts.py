@@ -1,0 +1,71 @@
+"""Finds the file in an image part, in any protocol's form. Nothing is ever fetched or opened by name."""
+
+import base64
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from PIL import Image
+
+from warmstate.errors import RequestError
+from warmstate.frontend.prompt.pixels import BadImageError, as_file
+
+IMAGE_TAGS = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
+# Where the vendors, transformers and MCP keep an image, or the object that holds it.
+SOURCE_FIELDS = ("image_url", "source", "image", "url", "data", "base64", "file_id", "path")
+BASE64_FIELDS = ("data", "base64")
+URL_SAFE = bytes.maketrans(b"-_", b"+/")
+NOT_INLINE = (
+    "an image must be sent inline, as base64 or a data: URL; "
+    "other URLs, paths and file ids are not supported, since nothing is fetched"
+)
+
+InlineImage = bytes | bytearray | memoryview | Image.Image
+
+
+@dataclass(frozen=True, eq=False)
+class ImagePart:
+    """As it was sent. Only a model that sees looks inside."""
+
+    part: Mapping[str, Any] = field(repr=False)
+    where: str
+
+    @cached_property
+    def file(self) -> bytes:
+        """The media type that the client states is ignored: agents often get it wrong."""
+        name = ""
+        source: Any = self.part
+        while isinstance(source, Mapping):
+            name = next((each for each in SOURCE_FIELDS if source.get(each) is not None), "")
+            source = source.get(name)
+        try:
+            if isinstance(source, InlineImage):
+                return as_file(source) if isinstance(source, Image.Image) else bytes(source)
+            if isinstance(source, str) and source.lstrip()[:5].lower() == "data:":
+                return _from_base64(source.partition(",")[2])
+            if isinstance(source, str) and name in BASE64_FIELDS and "://" not in source:
+                return _from_base64(source)
+        except BadImageError as error:
+            raise self.error(str(error)) from error
+        except ValueError as error:
+            raise self.error(f"the image is not valid base64 ({error})") from error
+        raise self.error("the part holds no image" if source is None else NOT_INLINE)
+
+    @cached_property
+    def file_digest(self) -> bytes:
+        return hashlib.sha256(self.file).digest()
+
+    def error(self, problem: str) -> RequestError:
+        return RequestError(f"{self.where}: {problem}", self.where)
+
+    def refusal(self, why: str) -> RequestError:
+        advice = "--images placeholder replaces images with a note"
+        return self.error(f"{self.part.get('type')!r} content is not supported{why} ({advice})")
+
+
+def _from_base64(text: str) -> bytes:
+    """With or without line breaks and padding, in either alphabet."""
+    bare = text.encode().translate(URL_SAFE, delete=b" \t\r\n").rstrip(b"=")
+    return base64.b64decode(bare + b"=" * (-len(bare) % 4), validate=True)

@@ -1,0 +1,41 @@
+"""Refuses a conversation that is too large to render, since a template copies its text many times."""
+
+from typing import Any
+
+from warmstate.errors import ContextLengthError
+from warmstate.frontend.messages import Conversation
+
+MAX_MESSAGES = 50_000
+MAX_TEXT_CHARS = 8 << 20
+INDENT = 4  # some templates write each value of a schema on a line of its own
+
+
+def check_size(chat: Conversation) -> None:
+    if sum(1 + len(message.calls) for message in chat.messages) > MAX_MESSAGES:
+        raise ContextLengthError(
+            f"the prompt is too long: the limit is {MAX_MESSAGES:,} messages and calls", "messages"
+        )
+    size = (
+        len(chat.reply_start) + len(chat.reasoning_start) + _size(chat.tools) + _size(chat.template_options)
+    )
+    for message in chat.messages:
+        size += len(message.content) + len(message.reasoning or "") + _size(message.extra)
+        size += sum(len(call.id) + len(call.name) + _size(call.arguments) for call in message.calls)
+    check_length(size)
+
+
+def check_length(characters: int) -> None:
+    if characters > MAX_TEXT_CHARS:
+        raise ContextLengthError(
+            f"the prompt is too long: the limit is {MAX_TEXT_CHARS:,} characters", "messages"
+        )
+
+
+def _size(value: Any, depth: int = 1) -> int:
+    if isinstance(value, dict):
+        members = [*value, *value.values()]
+    elif isinstance(value, list | tuple):
+        members = list(value)
+    else:
+        return len(value) if isinstance(value, str) else 1
+    return len(value) * depth * INDENT + sum(_size(member, depth + 1) for member in members)

@@ -1,0 +1,164 @@
+"""A job as its caller sees it: reads the engine's updates into deltas, and at last a completion."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from warmstate.api.results import (
+    CacheReport,
+    Completion,
+    Delta,
+    PromptLogprobs,
+    Reason,
+    Timings,
+    TokenLogprob,
+)
+from warmstate.cache import Ending, Match
+from warmstate.cache.outline import TokenPath
+from warmstate.cache.tokens import as_ids
+from warmstate.core.messages import Job, Update
+from warmstate.errors import EngineError, RequestError
+from warmstate.frontend.generation import Generation
+from warmstate.frontend.grammar.schema_rules import DroppedKeyword
+from warmstate.frontend.grammar.writer import Grammars
+from warmstate.frontend.output.calls import Parsed
+from warmstate.frontend.prompt.builder import Prompt
+
+
+class Reply:
+    def __init__(
+        self, generation: Generation, prompt: Prompt, job: Job, dropped: tuple[DroppedKeyword, ...] = ()
+    ) -> None:
+        self.generation = generation
+        self.prompt = prompt
+        self.job = job
+        self.ending = Ending.ABORT  # until the last update
+        self.timings = Timings()  # so far
+        self.report: CacheReport | None = None  # None while it waits
+        self.finish_reason: str | None = None
+        self._dropped = dropped
+        self._whole = Parsed()
+        self._tokens: list[int] = []
+        self._logprobs: list[TokenLogprob] = []
+        self._prompt_logprobs: Sequence[TokenLogprob] = ()
+        self._reasoning_tokens = 0
+
+    def path(self) -> TokenPath:
+        """The prompt and the reply so far, without the last token, which has not run."""
+        return TokenPath(self.job.salt, np.concatenate([self.job.tokens, as_ids(self._tokens[:-1])]))
+
+    def again(self, number: int) -> "Reply":
+        """Another choice for the same prompt."""
+        sampling = replace(self.job.sampling, seed=(self.job.sampling.seed + number) % 2**64)
+        return Reply(
+            self.generation,
+            self.prompt,
+            replace(self.job, sampling=sampling, id=f"{self.job.id}-{number}"),
+            self._dropped,
+        )
+
+    def held_to(self, grammars: Grammars) -> "Reply":
+        job = self.job
+        if job.max_tokens:
+            wanted = self.generation.format
+            is_ours = wanted is None or wanted.kind == "json"
+            job = replace(job, grammar=grammars.reply, call_grammar=grammars.call, limits_numbers=is_ours)
+        return Reply(self.generation, self.prompt, job, grammars.dropped)
+
+    def read(self, update: Update) -> Delta:
+        if update.error and update.is_grammar_error:  # trying again would not help
+            raise RequestError(update.error)
+        if update.error:
+            raise EngineError(update.error)
+        if self.report is None or not self._tokens:
+            self.report = explain(self.prompt, update.match, update.from_disk, self.job.scores_prompt)
+        prompt_logprobs: Sequence[TokenLogprob] = ()
+        if update.scores is not None:
+            alternatives = self.generation.settings.prompt_logprobs or 0
+            tokens = self.job.images.model_tokens(self.job.tokens, 0, len(self.job.tokens))
+            prompt_logprobs = PromptLogprobs(tokens, update.scores, alternatives)
+            self._prompt_logprobs = prompt_logprobs
+        timings = self.timings = update.timings
+        parsed = update.parsed
+        whole = self._whole
+        logprob = None
+        whole.text += parsed.text
+        whole.reasoning += parsed.reasoning
+        whole.calls += parsed.calls
+        if sample := update.sample:
+            self._tokens.append(sample.token)
+            if parsed.reasoning:
+                self._reasoning_tokens = len(self._tokens)
+            if sample.logprob is not None:
+                logprob = TokenLogprob(
+                    sample.token, sample.logprob, tuple(sample.top_logprobs), update.in_text
+                )
+                self._logprobs.append(logprob)
+        if update.ending is not None:
+            self.ending = update.ending
+        completion = None
+        if finish_reason := update.finish_reason:
+            if finish_reason == "stop" and whole.calls:
+                finish_reason = "tool_calls"
+            self.finish_reason = finish_reason
+            completion = Completion(
+                text=whole.text,
+                reasoning=whole.reasoning,
+                tool_calls=tuple(whole.calls),
+                tokens=tuple(self._tokens),
+                logprobs=tuple(self._logprobs),
+                finish_reason=finish_reason,
+                stop_string=update.stopped_by,
+                reasoning_tokens=self._reasoning_tokens,
+                cache=self.report,
+                dropped_keywords=self._dropped,
+                prompt_logprobs=self._prompt_logprobs,
+                accepted_drafts=timings.draft_n_accepted,
+                rejected_drafts=timings.draft_n - timings.draft_n_accepted,
+                timings=timings,
+            )
+        calls, pieces = tuple(parsed.calls), tuple(parsed.call_deltas)
+        return Delta(
+            parsed.text,
+            parsed.reasoning,
+            calls,
+            logprob,
+            self.report,
+            completion,
+            pieces,
+            prompt_logprobs,
+            timings,
+        )
+
+
+def explain(prompt: Prompt, match: Match, from_disk: bool, is_scored: bool = False) -> CacheReport:
+    role, number = prompt.message_at(match.seen)
+    reason: Reason | None = "never_seen"
+    explanation = "the rest was never seen" if match.restored else "never seen"
+    # The last token always runs, and so does the one whose logits score it.
+    if match.restored >= len(prompt.tokens) - 1 - is_scored and match.restored:
+        reason, explanation = None, "everything was reused"
+    elif is_scored and not match.checkpoint_evicted:
+        explanation = "no scores were cached for the rest" if match.restored else "no scores were cached"
+    elif match.seen <= prompt.boilerplate or (from_disk and match.seen == match.restored):
+        pass
+    elif match.seen > match.matched:
+        reason, explanation = "kv_evicted", f"KV evicted: {match.seen} tokens had been seen"
+    elif match.checkpoint_evicted:
+        reason, explanation = "checkpoint_evicted", "checkpoint evicted"
+    elif match.at_turn and role == "assistant":
+        reason, explanation = (
+            "history_rerendered",
+            f"history re-rendered by the template, from message {number}",
+        )
+    elif match.diverged and match.seen in prompt.tools:
+        reason, number = "diverged", None
+        explanation = "diverged in the tools: one of them or their order changed"
+    elif match.diverged:
+        reason = "diverged"
+        explanation = f"diverged at token {match.seen}" if number is None else f"diverged in message {number}"
+    tier: Literal["memory", "disk"] | None = "disk" if from_disk else "memory" if match.restored else None
+    message = number if reason in ("diverged", "history_rerendered") else None
+    return CacheReport(len(prompt.tokens), match.matched, match.restored, tier, reason, message, explanation)

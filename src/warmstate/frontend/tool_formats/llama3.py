@@ -1,0 +1,19 @@
+"""Llama 3's calls: the reply is a JSON object, sometimes after a special token.
+
+{"name": "save", "parameters": {"path": "notes.txt"}}
+"""
+
+from dataclasses import dataclass
+
+from warmstate.frontend.tool_formats.json_tags import JsonTags
+
+
+@dataclass(frozen=True)
+class Llama3(JsonTags):
+    opener = "<|python_tag|>"
+    closer = ""
+    gap = ""
+    needs_opener = False
+    bare_starts = ('{"name"', '{"type": "function"')
+    leftovers = (";", "}")
+    arguments_key = "parameters"

@@ -1,0 +1,362 @@
+"""The XML calls of Qwen3.5 and later, Qwen3-Coder and Nemotron.
+
+<tool_call>
+<function=save>
+<parameter=path>
+notes.txt
+</parameter>
+</function>
+</tool_call>
+
+Nothing is quoted or escaped, so a value may hold any of these tags. Text in exactly this form is read as it
+comes. From the first tag that is out of place, the rest waits for the reply's end, where `_repair` reads it.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from warmstate.frontend.grammar.patterns import ANY_TEXT, text_without
+from warmstate.frontend.grammar.schema import Choice, Schema
+from warmstate.frontend.grammar.schema_rules import FIXED_VALUES, SchemaRules
+from warmstate.frontend.literals import dump
+from warmstate.frontend.messages import Json
+from warmstate.frontend.tags import CALL_CLOSE, CALL_OPEN
+from warmstate.frontend.tool_formats.arguments import Unquoted
+from warmstate.frontend.tool_formats.base import (
+    LONGEST_CLOSING_TAG,
+    TAG_NAME,
+    CallReader,
+    Ending,
+    Reading,
+    Tool,
+    ToolFormat,
+)
+
+VALUE_CLOSE = "\n</parameter>"
+VALUE_END = dump(f"{VALUE_CLOSE}\n")
+ANY_KEY = r"/[^<>\n]{1,256}/"
+MAX_UNORDERED = 64  # parameters: llguidance keeps track of them in one word
+# A string runs to the first closing tag that is not part of a quoted call.
+_QUOTE_START = r"/<function=[^<>\n]*>\n<parameter=/"
+_UNQUOTED = f"(/{ANY_TEXT}/ & ~(/{ANY_TEXT}/ {_QUOTE_START} /{ANY_TEXT}/))"
+FREE_STRING = f'{_UNQUOTED} ({_QUOTE_START} /{ANY_TEXT}/ "</function>" {_UNQUOTED})?'
+
+# For text in the exact form.
+NAME_PADDING = " \"'"
+_NAME = r"([^<>\n]{1,256})(?:>|(?=\n))"  # the bracket is sometimes dropped
+HEADER = re.compile(f"<function={_NAME}")
+# Models mix in the closing tags of other formats, such as </invoke>.
+_STRAY = rf"(?:\s*</(?!(?:parameter|function|tool_call)>){TAG_NAME}>)"
+FIRST_TAG = re.compile(rf"{_STRAY}{{0,4}}\s*(?:<parameter={_NAME}(?=[\s\S])|</function>|(?=</tool_call>))")
+UNFINISHED_TAG = re.compile(rf"{_STRAY}{{0,4}}\s*(?:<[^<>\n]{{0,270}}>?)?\Z")
+LAST_LINE_TAG = re.compile(rf"\n[ \t]*</({TAG_NAME})>\Z")
+TRAILING_TAG = re.compile(rf"<(?:/(?:{TAG_NAME}>?)?)?\Z")
+MARKUP = re.compile(r"<(?:parameter|function)=|</?tool_call>|</(?:parameter|function)>")
+EXACT_NEXT = re.compile(r"(?<=\n)</parameter>\n<parameter=([^<>\n]+)>\n")
+EXACT_END = re.compile(r"(?<=\n)</parameter>\n</function>\n</tool_call>")
+NEXT_OPENER = re.compile(r"\s*<tool_call>")
+
+# For all other text, in which tags may be missing, doubled, indented or quoted.
+_CLOSED = r"(?P<closed>(?:\n</parameter>){1,4}|(?:\n[ \t]+)?</parameter>)"
+ANY_NEXT = re.compile(
+    rf"(?:{_CLOSED}{_STRAY}{{0,4}}(?P<gap>\s*)|\n)<parameter=(?P<key>[^<>\n]{{1,256}})(?=(?P<tail>>\n?|\n))"
+)
+ANY_END = re.compile(
+    rf"(?=(?:\n[ \t]*)?</)(?:{_CLOSED}{_STRAY}{{0,4}}+(?!\n</parameter>))?"
+    rf"(?P<function>(?:\s*</function>){{1,4}}{_STRAY}{{0,4}})?(?P<wrapper>(?:\s*</tool_call>){{1,4}})?"
+)
+_QUOTED = r"<function=[^<>\n]*>\n[ \t]*(?=<parameter=|</function>))|(?<=\s)</function>(?:\s*</tool_call>)?"
+ANY_QUOTE = re.compile(rf"(?P<start>(?:<tool_call>\s*)?{_QUOTED}")
+WHOLE_QUOTE = re.compile(rf"(?P<start><tool_call>\n{_QUOTED}")
+NEXT_CALL = re.compile(rf"\s*(?:\Z|(?:<tool_call>\s*)*<function={_NAME})")
+
+
+@dataclass(frozen=True)
+class QwenXml(ToolFormat):
+    python_literals: bool = False  # the template writes True and None
+    ends_line: bool = False  # and a newline after the last call too
+
+    opener = CALL_OPEN
+    closer = CALL_CLOSE
+    gap = "\n"
+    body_start = "<function="
+    bare_starts = ("<function=",)
+    leftovers = (CALL_CLOSE, "</function>")
+
+    def body(self, name: str, arguments: Json) -> str:
+        parameters = (
+            f"<parameter={key}>\n{self._text(value)}{VALUE_CLOSE}\n" for key, value in arguments.items()
+        )
+        return f"<function={name}>\n{''.join(parameters)}</function>"
+
+    def reader(self, tools: Mapping[str, Tool], start: int, closes_at_once: bool) -> CallReader:
+        return XmlReader(tools, start, closes_at_once)
+
+    def exact_rules(self, rule: str, tool: Tool, schemas: SchemaRules) -> list[str]:
+        shapes = [each for each in schemas.choices(tool.schema, tool.name) if each.type in ("object", None)]
+        rules: list[str] = []
+        lists = [
+            self._parameters(f"{rule}_{n}", each, tool.name, schemas, rules) for n, each in enumerate(shapes)
+        ]
+        header = dump(f"<function={tool.name}>\n")
+        return [f'{rule}: {header} ({" | ".join(lists)}) "</function>"', *rules]
+
+    def loose_rules(self, rule: str, tool: Tool) -> list[str]:
+        header, empty = dump(f"<function={tool.name}>\n"), f'"</function>" {self.closing_rule}'
+        if tool.takes_nothing:
+            return [f"{rule}: {header} {empty}"]
+        # No stricter: where a value ends is the reader's to say. This keeps the reply from ending in one.
+        # The last token may reach past the closing tag, so any text can follow.
+        return [
+            rf'{rule}: {header} ({empty} | "<parameter=" {ANY_KEY} ">\n" {rule}_rest /{ANY_TEXT}/)',
+            f'{rule}_rest[lazy]: /{ANY_TEXT}/ ("</function>" | "</tool_call>")',
+        ]
+
+    def calls_rule(self, several: bool) -> str:
+        calls = super().calls_rule(several)
+        # A model that ends its line would otherwise have to go on to another call, and another.
+        return rf'{calls} "\n"?' if self.ends_line else calls
+
+    def _parameters(self, rule: str, shape: Choice, path: str, schemas: SchemaRules, rules: list[str]) -> str:
+        """Each at most once, in any order. Adds to `rules`, and returns what stands for the list."""
+        counting = ("patternProperties", "minProperties", "maxProperties")
+        schemas.drop([keyword for keyword in counting if shape.stated(keyword)], path)
+        optional = [
+            key for key, each in shape.properties.items() if key not in shape.required and each.choices
+        ]
+        parameters = []
+        for number, key in enumerate([*shape.required, *optional]):
+            value = self._value(f"{rule}_{number}", shape.properties[key], f"{path}.{key}", schemas, rules)
+            opening = dump(f"<parameter={key}>\n")
+            parameters.append(f"{opening} {value}")
+        others = '""'
+        if shape.other_properties:
+            named = "".join(f" & ~{dump(key)}" for key in shape.properties)
+            rules.append(rf'{rule.upper()}_KEY: "<parameter=" ({ANY_KEY}{named}) ">\n"')
+            value = self._value(f"{rule}_other", shape.other_properties, path, schemas, rules)
+            others = f"({rule.upper()}_KEY {value})*"
+        needed = len(shape.required)
+        if len(parameters) > MAX_UNORDERED:
+            return " ".join([*parameters[:needed], *(f"({each})?" for each in parameters[needed:]), others])
+        # The rule's parameter has a bit for each one that has been written.
+        rules += [f"{rule}_others: {others}", *(f"{rule}_p{n}: {each}" for n, each in enumerate(parameters))]
+        options = [f"{rule}_p{n} {rule}::set_bit({n}) %if bit_clear({n})" for n in range(len(parameters))]
+        last = f"{rule}_others %if is_ones([0:{needed}])" if needed else f"{rule}_others %if true"
+        if not options:
+            return f"{rule}_others"
+        rules.append(f"{rule}::_: " + "\n  | ".join([last, *options]))
+        return f"{rule}::0x0"
+
+    def _value(self, rule: str, schema: Schema, path: str, schemas: SchemaRules, rules: list[str]) -> str:
+        """Strings stand bare, and other values as the template writes them."""
+        terminals, in_json = [], []
+        for choice in schemas.choices(schema, path):
+            fixed = choice.values or FIXED_VALUES.get(choice.type)
+            if fixed:
+                terminals += [dump(self._text(value)) for value in fixed]
+            elif choice.type in ("string", None):
+                limited = schemas.bare_string(choice, path)
+                terminals.append(f"({limited} & {text_without(VALUE_CLOSE)})" if limited else FREE_STRING)
+            else:
+                in_json.append(choice)
+        options = []
+        if terminals:
+            options.append(f"{rule}_text")
+            rules.append(f"{rule}_text[lazy]: ({' | '.join(terminals)}) {VALUE_END}")
+        if in_json or not terminals:
+            options.append(f"{rule}_json {VALUE_END}")
+            rules.append(f"{rule}_json: {schemas.json(in_json, path)}")
+        return f"({' | '.join(options)})"
+
+    def _text(self, value: Any) -> str:
+        is_literal = self.python_literals and (value is None or isinstance(value, bool))
+        return str(value) if isinstance(value, str) or is_literal else dump(value)
+
+
+class XmlReader(CallReader):
+    def __init__(self, tools: Mapping[str, Tool], start: int, closes_at_once: bool) -> None:
+        super().__init__(tools, start, closes_at_once)
+        self._arguments: Json = {}
+        self._key: str | None = None  # of the value that begins at the cursor
+        self._searched = 0  # for markup in that value
+        self._streamed: int | None = None  # how far it has gone out, if it is known to be a string
+
+    @property
+    def _tool(self) -> Tool:
+        return self._tools[self.name or ""]
+
+    def read(self, text: str, ending: Ending) -> Reading | None:
+        if self.name is None:
+            header = HEADER.match(text, self._cursor)
+            if header is None:
+                return self._unless_unfinished(text)
+            self.name, self._cursor = header[1].strip(NAME_PADDING), header.end()
+        if self.name not in self._tools:
+            return Reading(self._cursor, None)
+        if self._key is None:
+            tag = FIRST_TAG.match(text, self._cursor)
+            if tag is None:
+                return self._unless_unfinished(text)
+            if tag[1] is None:
+                return self._closed(text, tag.end(), CALL_CLOSE, {}, ending)
+            self._begin_value(tag[1].strip(NAME_PADDING), tag.end() + text.startswith("\n", tag.end()))
+        if reading := self._read_exact(text):
+            return reading
+        return None if ending is Ending.NOT_YET else self._repair(text, ending)
+
+    def _unless_unfinished(self, text: str) -> Reading | None:
+        return None if UNFINISHED_TAG.match(text, self._cursor) else Reading(self._cursor, None)
+
+    def _read_exact(self, text: str) -> Reading | None:
+        while markup := self._next_markup(text):
+            value = text[self._cursor : markup.start()].removesuffix("\n")
+            following = EXACT_NEXT.match(text, markup.start()) if markup.start() > self._cursor else None
+            if following and following[1] not in (*self._arguments, self._key):
+                self._end_value(value)
+                self._begin_value(following[1], following.end())
+                continue
+            end = EXACT_END.match(text, markup.start())
+            if end and (self._closes_at_once or self._tool.strict or NEXT_OPENER.match(text, end.end())):
+                self._end_value(value)
+                return Reading(end.end(), self._arguments)
+            break
+        return None
+
+    def _next_markup(self, text: str) -> re.Match[str] | None:
+        """Also sends on what comes before it, since the value cannot end any sooner."""
+        markup = MARKUP.search(text, self._searched)
+        unsure = text.rfind("<", max(self._searched, len(text) - len("</parameter")))
+        self._searched = markup.start() if markup else unsure if unsure >= 0 else len(text)
+        # A closing tag at the value's end may stand in place of </parameter>.
+        value = text[self._cursor : self._searched].rstrip()
+        if tag := TRAILING_TAG.search(value, len(value) - LONGEST_CLOSING_TAG):
+            value = value[: tag.start()].rstrip()
+        end = self._cursor + len(value)
+        if self._streamed is None and self._is_string(text[self._cursor : end]):
+            self.json += '"'
+            self._streamed = self._cursor
+        if self._streamed is not None and end > self._streamed:
+            self.json += dump(text[self._streamed : end])[1:-1]
+            self._streamed = end
+        return markup
+
+    def _is_string(self, start: str) -> bool:
+        types = {choice.type for choice in self._tool.parameter(self._key or "")}
+        return types == {"string"} or (types == {"string", "null"} and len(start.strip()) > len("null"))
+
+    def _begin_value(self, key: str, start: int) -> None:
+        self._key, self._cursor, self._searched, self._streamed = key, start, start, None
+        self._begin_member(key)
+
+    def _end_value(self, text: str) -> None:
+        key = self._key or ""
+        self._arguments[key] = self._tool.settled(key, Unquoted(text))
+        self.json = dump(self._arguments).removesuffix("}")
+
+    def _repair(self, text: str, ending: Ending) -> Reading | None:
+        self.repaired, sent = True, self.json
+        rest = text[self._cursor :]
+        end = self._find_end(rest, ending)
+        if end is None:
+            return None
+        in_block = text[self._cursor - 1] == "\n"
+        values = self._split(rest, end, in_block)
+        reading_end = self._cursor + end.end()
+        if values is None:
+            return Reading(reading_end, None)
+        for key, value in values:
+            earlier, self._key = dict(self._arguments), key
+            self._end_value(value)
+            if earlier.get(key, self._arguments[key]) != self._arguments[key]:
+                self.json = sent
+                return Reading(reading_end, None)  # two values for one key: neither can be trusted
+        return Reading(reading_end, self._arguments)
+
+    def _find_end(self, text: str, ending: Ending) -> re.Match[str] | None:
+        """The likeliest of the places where closing tags stand, as a match in the masked text."""
+
+        def is_last(end: re.Match[str]) -> bool:
+            following = NEXT_CALL.match(text, end.end())
+            return following is not None and (following[1] is None or following[1] in self._tools)
+
+        def having(count: int, quote: re.Pattern[str] = ANY_QUOTE) -> list[re.Match[str]]:
+            ends = ANY_END.finditer(_mask_quoted_calls(text, quote))
+            return [end for end in ends if sum(map(bool, end.groups())) >= count]
+
+        if ending is Ending.CUT:  # only the exact form shows that the call was whole
+            exact = [end for end in having(3) if EXACT_END.search(end[0])]
+            ranked = [*filter(is_last, exact), *reversed(exact)]
+        else:
+            ranked = [
+                *filter(is_last, having(3)),
+                *filter(is_last, having(2)),
+                *filter(is_last, having(3, WHOLE_QUOTE)),  # what looked like a quoted call was only tags
+                *reversed(having(3)),
+                *filter(is_last, having(1)),
+                *reversed(having(2)),
+            ]
+        return next(iter(ranked), None)
+
+    def _split(self, text: str, end: re.Match[str], in_block: bool) -> list[tuple[str, str]] | None:
+        """Keys and values. None if stray text follows a value's closing tag: it might belong to the value."""
+        known = {key for shape in self._tool.shapes for key in shape.properties}
+        masked = end.string
+        seams = [seam for seam in ANY_NEXT.finditer(masked) if seam.end() < end.start()]
+        values: list[tuple[str, str]] = []
+        key, start = self._key or "", 0
+        for number, seam in enumerate(seams):
+            name, later = seam["key"].strip(NAME_PADDING), seams[number + 1 :]
+            is_new = name not in (*self._arguments, *(each for each, _ in values), key)
+            is_needed = is_new and name in known and not any(s["closed"] and s["key"] == name for s in later)
+            if not seam["closed"]:
+                # A parameter in a value is closed within it. One whose neighbour lost its tag is not.
+                closing = later[0] if later else end
+                inside = masked[seam.end() : closing.start()] + (closing["closed"] or "")
+                splits = is_needed and "\n" in seam["tail"] and inside.count("</parameter>") <= 1
+            elif in_block and "\n" not in seam["gap"]:
+                splits = False
+            elif _unclosed(masked[start : seam.start()]) > 0:
+                splits = is_needed
+            else:
+                is_exact = seam[0] + seam["tail"] == f"{VALUE_CLOSE}\n<parameter={name}>\n"
+                splits = is_exact or not in_block or (is_new and name in known)
+            if splits and not seam["closed"] and _unclosed(masked[start : seam.start()]) < 0:
+                return None
+            if splits:
+                values.append((key, _value_before(seam, text, start, key)))
+                key, start = name, seam.end("tail")
+        if not end["closed"] and _unclosed(masked[start : end.start()]) < 0:
+            return None
+        return [*values, (key, _value_before(end, text, start, key))]
+
+
+def _mask_quoted_calls(text: str, quote: re.Pattern[str]) -> str:
+    """The text with each call that it quotes blanked. One that is left open runs to the end."""
+    pieces, depth, position = [], 0, 0
+    for tag in quote.finditer(text):
+        if tag["start"] and depth == 0:
+            pieces.append(text[position : tag.start()])
+            position = tag.start()
+        if not tag["start"] and depth == 1:
+            pieces.append("\0" * (tag.end() - position))
+            position = tag.end()
+        depth = depth + 1 if tag["start"] else max(0, depth - 1)
+    return "".join(pieces) + ("\0" * (len(text) - position) if depth else text[position:])
+
+
+def _unclosed(value: str) -> int:
+    return value.count("<parameter=") - value.count("</parameter>")
+
+
+def _value_before(closing: re.Match[str], text: str, start: int, key: str) -> str:
+    """A doubled closing tag is a slip, unless the value had opened a parameter of its own."""
+    spare = (closing["closed"] or "").count("</parameter>") - 1
+    if spare > 0 and closing.start() < start:  # the newline before the first is the opening tag's
+        return "</parameter>"
+    value = text[start : closing.start()]
+    if not closing["closed"] and (tag := LAST_LINE_TAG.search(value)):
+        is_misnamed = (tag[1] == key or tag[1].startswith(("param", "arg"))) and f"<{tag[1]}" not in value
+        return value[: tag.start()] if is_misnamed else value
+    return value + VALUE_CLOSE * min(spare, _unclosed(value))

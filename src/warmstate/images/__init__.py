@@ -1,1 +1,0 @@
-"""Images as plain data: from a file to pixels, and their place among a prompt's tokens."""

@@ -1,0 +1,192 @@
+"""Named tensors that are still in their files."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from warmstate.backends.matrix import (
+    FLOAT_TYPES,
+    QUANTISED_TYPES,
+    Bytes,
+    Floats,
+    Matrix,
+    Rows,
+    row_bytes,
+    stack,
+)
+from warmstate.backends.ops import Origin
+from warmstate.errors import ModelError
+from warmstate.system.files import change_time, open_binary, read_at
+
+
+@dataclass(frozen=True)
+class Place:
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+    name: str  # as the file has it
+
+
+def check_apart(extents: Iterable[tuple[Place, int]]) -> None:
+    """Refuses tensors of one file that share bytes. Each comes with its size."""
+    ordered = sorted((each for each in extents if each[1]), key=lambda each: each[0].offset)
+    for (first, size), (second, _) in pairwise(ordered):
+        if first.offset + size > second.offset:
+            raise ModelError(f"{first.path} is damaged: the tensors {first.name} and {second.name} overlap")
+
+
+class Tensors:
+    """They go by their transformers names, without the `model.` or `language_model.` in front."""
+
+    def __init__(self, places: Mapping[str, Place]) -> None:
+        self._places = places
+        self._used: set[str] = set()
+        self._files: dict[Path, int] = {}
+        # Packing reads an expert's rows in many batches, from several threads.
+        self._transposed_part = lru_cache(maxsize=2)(self._read_transposed)
+        for path in sorted({place.path for place in places.values()}):
+            try:
+                self._files[path] = open_binary(path, os.O_RDONLY)
+            except OSError as error:
+                self.close()
+                raise ModelError(f"cannot read {path}: {error.strerror}") from error
+
+    def close(self) -> None:
+        self._transposed_part.cache_clear()
+        while self._files:
+            os.close(self._files.popitem()[1])
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def unread(self) -> dict[str, Place]:
+        return {name: place for name, place in self._places.items() if name not in self._used}
+
+    def skip(self, prefix: str) -> None:
+        """Counts tensors as read that a model's files may have, though it has no use for them."""
+        self._used.update(name for name in self._places if name.startswith(prefix))
+
+    def origin(self, name: str) -> Origin:
+        """To be taken before the first read."""
+        stamp = self._stamp()
+
+        def check_unchanged() -> None:
+            if self._stamp() != stamp:
+                raise ModelError(f"{name} changed while it was being read: start again once it is complete")
+
+        return Origin(name, [str(path.resolve()) for path in self._files], stamp, check_unchanged)
+
+    def _stamp(self) -> str:
+        # A copy can keep the old size and modification time, but not the time of the last change.
+        stamps = []
+        for file in self._files.values():
+            status = os.fstat(file)
+            stamps.append((status.st_ino, status.st_size, status.st_mtime_ns, change_time(file)))
+        return repr(stamps)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self._places:
+            raise ModelError(f"the weights have no tensor {name}")
+        return self._places[name].shape
+
+    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        """Leading axes count as rows, so that stacked experts are one tall matrix."""
+        place = self._place(name, rows * columns)
+        if place.shape[-1] != columns and place.dtype not in FLOAT_TYPES and rows > 1:
+            raise ModelError(
+                f"the tensor {name} has rows of {place.shape[-1]}, but the config implies {columns}"
+            )
+        return Matrix(name, place.dtype, rows, columns, self._reader(place, row_bytes(place.dtype, columns)))
+
+    def watched(self, name: str, columns: int) -> Matrix:
+        """A matrix that is read while the model runs, and is too large for checksums."""
+        matrix, file = self.matrix(name, self.shape(name)[0], columns), self._files[self._places[name].path]
+        written = os.fstat(file).st_mtime_ns
+
+        def read(numbers: Rows) -> Bytes:
+            data = matrix.read(numbers)
+            if os.fstat(file).st_mtime_ns != written:
+                raise ModelError("the model's files have changed while it was running")
+            return data
+
+        return replace(matrix, read=read)
+
+    def transposed(self, name: str, count: int, rows: int, columns: int) -> Matrix:
+        """`count` matrices, one below the other, that the file has as [count, columns, rows]."""
+        stored = self.matrix(name, count * columns, rows)
+        if stored.dtype not in FLOAT_TYPES:
+            raise ModelError(f"the tensor {name} is {stored.dtype}, and should be BF16, F16 or F32")
+
+        def part(number: int) -> Matrix:
+            own = stored.take(range(number * columns, (number + 1) * columns))
+            return Matrix(
+                name, stored.dtype, rows, columns, lambda wanted: self._transposed_part(own)[wanted]
+            )
+
+        return stack([part(number) for number in range(count)])
+
+    def mxfp4(self, name: str, rows: int, columns: int) -> Matrix:
+        """From safetensors that keep the codes and the scales apart, as gpt-oss's do."""
+        blocks = columns // 32
+        codes = self._reader(self._place(f"{name}_blocks", rows * blocks * 16, ("U8",)), blocks * 16)
+        scales = self._reader(self._place(f"{name}_scales", rows * blocks, ("U8",)), blocks)
+
+        def read(numbers: Rows) -> Bytes:
+            # Here a byte holds two neighbours. In GGUF's blocks it holds value i and value i + 16.
+            first, second = np.split(codes(numbers).reshape(len(numbers), blocks, 16), 2, axis=2)
+            out = np.empty((len(numbers), blocks, 17), np.uint8)
+            out[:, :, 0] = scales(numbers)
+            out[:, :, 1::2] = first & 15 | second << 4
+            out[:, :, 2::2] = first >> 4 | second & 240
+            return out.reshape(len(numbers), -1)
+
+        return Matrix(name, "MXFP4", rows, columns, read)
+
+    def integers(self, name: str, length: int) -> list[int]:
+        read = self._reader(self._place(name, length, ("I64",)), 8 * length)
+        return list(read(np.zeros(1, np.int64)).view("<i8")[0].tolist())
+
+    def vector(self, name: str, length: int) -> Floats:
+        return self.matrix(name, 1, length).floats().ravel()
+
+    def _read_transposed(self, matrix: Matrix) -> Bytes:
+        values = matrix.read(np.arange(matrix.rows)).view(f"u{row_bytes(matrix.dtype, 1)}")
+        return np.ascontiguousarray(values.T).view(np.uint8)
+
+    def _reader(self, place: Place, size: int) -> Callable[[Rows], Bytes]:
+        """For rows of `size` bytes."""
+        file = self._files[place.path]
+
+        def read(numbers: Rows) -> Bytes:
+            data = np.empty((len(numbers), size), np.uint8)
+            starts = [0, *(np.flatnonzero(np.diff(numbers) != 1) + 1).tolist(), len(numbers)]
+            for start, stop in pairwise(starts):
+                run = data[start:stop]
+                try:
+                    length = read_at(file, run.data, place.offset + int(numbers[start]) * size)
+                except OSError as error:
+                    raise ModelError(f"cannot read {place.path}: {error.strerror}") from error
+                if length != run.nbytes:
+                    raise ModelError(f"{place.path} is truncated")
+            return data
+
+        return read
+
+    def _place(self, name: str, values: int, dtypes: tuple[str, ...] = ()) -> Place:
+        if math.prod(shape := self.shape(name)) != values:
+            raise ModelError(
+                f"the tensor {name} has shape {list(shape)}, but the config implies {values} values"
+            )
+        place = self._places[name]
+        self._used.add(name)
+        if place.dtype not in (dtypes or FLOAT_TYPES + QUANTISED_TYPES):
+            wanted = dtypes[0] if dtypes else "BF16, F16 or F32"
+            raise ModelError(f"the tensor {name} is {place.dtype}; safetensors must be {wanted}")
+        return place

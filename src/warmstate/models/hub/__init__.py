@@ -1,0 +1,1 @@
+"""These modules find a model by name, on disk or on the Hugging Face hub."""

@@ -1,0 +1,130 @@
+"""Grouped-query attention: to all earlier tokens, to a window of them, or to those that an indexer picks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from warmstate.backends.activation import SIGMOID
+from warmstate.backends.matrix import Rows
+from warmstate.backends.memory import AttentionShape, IndexerShape
+from warmstate.backends.ops import Tensor, Vector, Weight
+from warmstate.models.layers.block import Loader
+
+
+@dataclass(frozen=True)
+class Attention:
+    keeps: AttentionShape
+    qk_norm: bool = False
+    gated: bool = False  # each head's query rows are followed by a gate's
+    interleaved_in_gguf: bool = False  # the converter makes each rotated pair neighbours
+    has_sinks: bool = False
+    name: str = "self_attn"
+    output_name: str = "o_proj"
+    norm_name: str = "norm"  # after "q_" or "k_"
+
+    def load(self, loader: Loader, layer: str, number: int) -> "LoadedAttention":
+        ops, name, width = loader.ops, f"{layer}.{self.name}", self.keeps.head_dim
+        inner, keys = self.keeps.heads * width, self.keeps.kv_heads * width
+        sizes = {"q_proj": 2 * inner if self.gated else inner, "k_proj": keys, "v_proj": keys}
+        rows = self._rows(loader)
+        weights = {f"{name}.{part}.weight": size for part, size in sizes.items()}
+        matrices = loader.parts(f"{name}.qkv_proj.weight", weights, loader.hidden)
+        inputs = [ops.matrix(matrices[part].take(chosen)) for part, chosen in rows]
+        output = ops.matrix(loader.tensors.matrix(f"{name}.{self.output_name}.weight", loader.hidden, inner))
+        norms = (
+            [loader.norm(f"{name}.{part}_{self.norm_name}", width) for part in "qk"] if self.qk_norm else []
+        )
+
+        biases: list[Vector] = []
+        if any(f"{name}.{part}.bias" in loader.tensors for part in (*sizes, "qkv_proj")):
+            names = {f"{name}.{part}.bias": size for part, size in sizes.items()}
+            columns = loader.parts(f"{name}.qkv_proj.bias", names, 1)
+            biases = [ops.vector(columns[part].floats(chosen).ravel()) for part, chosen in rows]
+        output_bias = None
+        if f"{name}.{self.output_name}.bias" in loader.tensors:
+            stored = loader.tensors.vector(f"{name}.{self.output_name}.bias", loader.hidden)
+            output_bias = ops.vector(stored * np.float32(loader.residual_scale))
+        sinks = loader.vector(f"{name}.sinks", self.keeps.heads) if self.has_sinks else None
+        indexer = (
+            load_indexer(loader, f"{name}.indexer", self.keeps.indexer, number)
+            if self.keeps.indexer
+            else None
+        )
+
+        return LoadedAttention(
+            loader, self, number, inputs, biases, norms, output, output_bias, sinks, indexer
+        )
+
+    def _rows(self, loader: Loader) -> list[tuple[int, Rows]]:
+        """For the queries, keys, values and gate: which of the three stored matrices has them, and where."""
+        heads, kv_heads, width = self.keeps.heads, self.keeps.kv_heads, self.keeps.head_dim
+        order = np.arange(width)
+        if self.interleaved_in_gguf and loader.from_gguf:
+            order = np.concatenate([order[::2], order[1::2]])
+        queries = np.arange(heads * (1 + self.gated) * width).reshape(heads, -1, width)
+        keys = np.arange(kv_heads * width).reshape(kv_heads, width)
+        rows = [(0, queries[:, 0, order].ravel()), (1, keys[:, order].ravel()), (2, keys.ravel())]
+        if self.gated:
+            rows.append((0, queries[:, 1].ravel()))
+        return rows
+
+
+def load_indexer(loader: Loader, name: str, shape: IndexerShape, number: int) -> Callable[[Tensor], Tensor]:
+    ops, width = loader.ops, shape.head_dim
+    sizes = {f"{name}.q_proj.weight": shape.heads * width, f"{name}.k_proj.weight": width}
+    queries, keys = loader.parts(f"{name}.index_qk_proj.weight", sizes, loader.hidden)
+    inputs = [ops.matrix(queries), ops.matrix(keys, "exact")]
+    query_norm, key_norm = (loader.norm(f"{name}.{part}_layernorm", width) for part in "qk")
+
+    def pick(x: Tensor) -> Tensor:
+        q, k = ops.project(x, *inputs)
+        return ops.pick_keys(ops.rms_norm(q, query_norm, loader.eps, width), k, key_norm, loader.eps, number)
+
+    return pick
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedAttention:
+    loader: Loader
+    block: Attention
+    number: int
+    inputs: list[Weight]  # for queries, keys, values and, if there is one, the gate
+    biases: list[Vector]  # likewise, or none
+    norms: list[Vector]  # for queries and keys, or none
+    output: Weight
+    output_bias: Vector | None
+    sinks: Vector | None
+    indexer: Callable[[Tensor], Tensor] | None
+
+    def __call__(self, total: Tensor, x: Tensor) -> None:
+        ops = self.loader.ops
+        q, k, v, *gate = self._project(x, slice(None))
+        q, k = self._norm(q, 0), self._norm(k, 1)
+        if self.block.keeps.window:
+            keys = ops.window_keys(k, v)
+            mixed = ops.window_attention(q, keys, self.number, self.sinks)
+            ops.slide_window(keys, self.number)
+        else:
+            mixed = ops.attention(q, k, v, self.number, self.sinks, self.indexer(x) if self.indexer else None)
+        if self.block.gated:
+            mixed = ops.gate(mixed, gate[0], SIGMOID)
+        ops.add_projection(total, mixed, self.output, self.loader.residual_scale)
+        if self.output_bias is not None:
+            ops.add_bias(total, self.output_bias)
+
+    def store_kv(self, x: Tensor) -> None:
+        """All that later tokens need of these."""
+        k, v = self._project(x, slice(1, 3))
+        self.loader.ops.store_kv(self._norm(k, 1), v, self.number)
+
+    def _project(self, x: Tensor, parts: slice) -> Sequence[Tensor]:
+        projected = self.loader.ops.project(x, *self.inputs[parts])
+        for values, bias in zip(projected, self.biases[parts], strict=False):
+            self.loader.ops.add_bias(values, bias)
+        return projected
+
+    def _norm(self, x: Tensor, which: int) -> Tensor:
+        if not self.norms:
+            return x
+        return self.loader.ops.rms_norm(x, self.norms[which], self.loader.eps, self.block.keeps.head_dim)

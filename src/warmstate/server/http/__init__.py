@@ -1,0 +1,1 @@
+"""These modules accept connections, check access and receive request bodies."""

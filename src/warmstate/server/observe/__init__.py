@@ -1,0 +1,1 @@
+"""These modules report what the server does, in its log, metrics and status routes."""

@@ -1,0 +1,92 @@
+"""One key's running and recent requests, for `/v1/cache` and the page. No text is given out."""
+
+from collections import deque
+from dataclasses import asdict, dataclass
+from itertools import chain
+
+from warmstate.cache.outline import TokenPath
+from warmstate.frontend.messages import Json
+from warmstate.server.observe.request_log import RequestRecord
+
+RECENT_REQUESTS = 200
+MAX_PATH_TOKENS = 1 << 21  # kept in each list, to find its requests in the tree
+
+
+@dataclass
+class _Entry:
+    fields: Json
+    path: TokenPath | None = None
+
+
+class History:
+    def __init__(self) -> None:
+        self._prompt_tokens = 0
+        self._restored_tokens = 0
+        self._running: dict[RequestRecord, None] = {}
+        self._finished: deque[_Entry] = deque(maxlen=RECENT_REQUESTS)  # newest first
+        self._unfinished: deque[_Entry] = deque(maxlen=RECENT_REQUESTS)
+
+    def begin(self, record: RequestRecord) -> None:
+        self._running[record] = None
+
+    def end(self, record: RequestRecord) -> None:
+        self._running.pop(record, None)
+        ending = {"outcome": record.outcome, "error": record.problem or None}
+        if not record.replies and record.outcome != "finished":
+            self._unfinished.appendleft(_Entry(_head(record, 0) | ending))
+        for index, reply in enumerate(record.replies):
+            fields = _describe(record, index)
+            if reply.finish_reason:
+                self._prompt_tokens += len(reply.job.tokens)
+                self._restored_tokens += reply.timings.cache_n
+                fields |= {"outcome": "finished", "finish_reason": reply.finish_reason}
+                self._finished.appendleft(_Entry(fields, reply.path()))
+            else:
+                self._unfinished.appendleft(_Entry(fields | ending, reply.path()))
+        _forget_old_paths(self._finished)
+        _forget_old_paths(self._unfinished)
+
+    def path(self, request_id: str, choice: int) -> TokenPath | None:
+        for record in self._running:
+            if record.id == request_id and 0 <= choice < len(record.replies):
+                return record.replies[choice].path()
+        for entry in chain(self._finished, self._unfinished):
+            if (entry.fields["id"], entry.fields["choice"]) == (request_id, choice):
+                return entry.path
+        return None
+
+    def summary(self) -> Json:
+        return {
+            "hit_rate": self._restored_tokens / max(1, self._prompt_tokens),
+            "active": [
+                _describe(record, index)
+                for record in self._running
+                for index, reply in enumerate(record.replies)
+                if not reply.finish_reason
+            ],
+            "recent": [entry.fields for entry in self._finished],
+            "unfinished": [entry.fields for entry in self._unfinished],
+        }
+
+
+def _head(record: RequestRecord, choice: int) -> Json:
+    return {"id": record.name, "choice": choice, "time": record.time, "user": record.user}
+
+
+def _describe(record: RequestRecord, index: int) -> Json:
+    reply = record.replies[index]
+    return _head(record, index) | {
+        "prompt_tokens": len(reply.job.tokens),
+        **(asdict(reply.report) if reply.report else {}),
+        "first_token_seconds": record.first_token_seconds.get(index),
+        "timings": reply.timings.as_json(),
+    }
+
+
+def _forget_old_paths(entries: deque[_Entry]) -> None:
+    tokens = 0
+    for entry in entries:
+        if entry.path:
+            tokens += len(entry.path.tokens)
+            if tokens > MAX_PATH_TOKENS:
+                entry.path = None

@@ -1,0 +1,20 @@
+"""With a GPU these tests run on it, and without one in Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # it is read when Triton is imported
+
+
+@pytest.fixture(scope="session", autouse=True)
+def like_a_gpu():
+    from tests.backends.triton import stand_ins
+
+    with pytest.MonkeyPatch.context() as patch:
+        if stand_ins.DEVICE == "cpu":
+            stand_ins.mend_interpreter(patch)
+            stand_ins.use_gpu_paths(patch)
+        yield

@@ -1,0 +1,131 @@
+"""The rule of docs/caching.md, on seeded mixes of agents, sub-agents, chats and side requests."""
+
+import random
+
+import numpy as np
+import pytest
+
+from tests.support.traffic import Traffic
+from warmstate.cache import CacheSpec, Ending, PrefixCache, PromptLayout, Signs
+from warmstate.frontend.prompt.features import Quotes
+
+
+def run_sub_agent(traffic, pick, system, length):
+    """Returns the tokens redone in its own loop."""
+    agent, message = traffic.conversation(system, tools=True), traffic.text(length - len(system))
+    redone = 0
+    for _ in range(calls := pick.randrange(4)):
+        redone += agent.send(message, Ending.CALL)
+        message = traffic.text(pick.randint(5, 60))
+    ending = pick.choice([Ending.LOOP_ANSWER if calls else Ending.ANSWER] * 3 + [Ending.LIMIT])
+    return redone + agent.send(message, ending)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_call_that_awaits_its_result_outlasts_all_that_has_finished(seed):
+    pick, traffic = random.Random(seed), Traffic()
+    count = pick.randint(1, 3)
+    systems = [traffic.text(pick.randint(100, 1200)) for _ in range(3)]
+    agents = [traffic.conversation(pick.choice(systems), tools=True) for _ in range(count)]
+    for agent in agents:
+        agent.send(traffic.text(4200 // count - 1000), Ending.CALL)
+    redone = []
+    for agent in agents * (9 // count):
+        for _ in range(pick.randint(1, 3)):
+            length = pick.randint(3000, 7600)
+            if pick.random() < 0.6:
+                redone.append(run_sub_agent(traffic, pick, pick.choice(systems), length))
+            else:
+                traffic.conversation(quotes=pick.random() < 0.5).send(traffic.text(length))
+        redone.append(agent.send(traffic.text(pick.randint(5, 60)), Ending.CALL))
+    assert not any(redone), redone
+
+
+SIGNS = {
+    "quotes": ({}, {"quotes": True}),
+    "the chat has a system message": ({"system": [7] * 200}, {}),
+    "the others have one": ({}, {"system": [8] * 50}),
+    "each has its own": ({"system": [7] * 50}, {"system": [8] * 50}),
+    "the chat has a key": ({"key": "chat"}, {}),
+    "the others have one key": ({}, {"key": "title"}),
+}
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("sign", SIGNS)
+def test_any_sign_that_tells_chats_from_side_requests_is_learned(sign, seed):
+    pick, traffic = random.Random(seed), Traffic()
+    (of_chat, of_others), others, redone = SIGNS[sign], pick.randint(3, 4), []
+    for _ in range(8):
+        chat, length = traffic.conversation(**of_chat), pick.randint(4000, 4500)
+        chat.send(traffic.text(length))
+        for _ in range(others):
+            traffic.conversation(**of_others).send(traffic.text(length + 30))
+        redone.append(chat.send(traffic.text(40)))
+    assert not any(redone[2:]), redone
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_an_agent_and_chats_with_side_requests_share_the_memory(seed):
+    pick, traffic = random.Random(seed), Traffic(budget=6 << 20)
+    agent, system = traffic.conversation(traffic.text(2000), tools=True), traffic.text(500)
+    agent.send(traffic.text(1500), Ending.CALL)
+    of_agent, of_chats = [], []
+    for _ in range(10):
+        chat, length = traffic.conversation(), pick.randint(3500, 4500)
+        chat.send(traffic.text(length))
+        for _ in range(pick.randint(2, 4)):
+            traffic.conversation(quotes=True).send(traffic.text(length + 30))
+        if pick.random() < 0.5:
+            of_agent.append(run_sub_agent(traffic, pick, system, pick.randint(3000, 6000)))
+        of_chats.append(chat.send(traffic.text(40)))
+        of_agent.append(agent.send(traffic.text(40), Ending.CALL))
+    assert not any(of_agent), of_agent
+    assert not any(of_chats[2:]), of_chats
+
+
+def test_calls_that_are_never_answered_stop_counting():
+    """Some clients force a call only to get JSON."""
+    traffic, redone = Traffic(), []
+    system = traffic.text(100)
+    for _ in range(6):
+        chat = traffic.conversation()
+        chat.send(traffic.text(4300))
+        for _ in range(3):
+            traffic.conversation(system, tools=True).send(traffic.text(4300), Ending.CALL)
+        redone.append(chat.send(traffic.text(40)))
+    assert not any(redone[2:]), redone
+
+
+def test_a_quote_is_the_same_text_at_another_place_in_the_same_namespace():
+    draw, quotes = np.random.default_rng(0), Quotes()
+    system, text, other, task = (draw.integers(0, 50000, length) for length in (3000, 2000, 2000, 7))
+
+    def observe(*parts, start=0, salt=""):
+        return quotes.observe(np.concatenate(parts), start, salt)
+
+    assert not observe(system, text, start=3000)
+    assert not observe(system, text, start=3000)
+    assert not observe(system, other, start=3000)
+    assert observe(task, text)
+    assert observe(task, text[-600:], task)
+    assert not observe(task, text[:300], draw.integers(0, 50000, 2000))
+    assert not observe(task, text, salt="another")
+    assert not observe(task)
+
+
+def test_a_request_may_end_after_another_has_gone_on_from_it():
+    cache, layout = PrefixCache(CacheSpec(8, 100, 10_000)), PromptLayout(signs=Signs())
+
+    def run(tokens, finished=True):
+        lease = cache.acquire(tokens, layout=layout)
+        cache.prepare(lease)
+        cache.commit(lease)
+        cache.release(lease, finished)
+        return lease
+
+    preempted = run(range(50), finished=False)
+    run(range(60))
+    run(range(100, 150))
+    cache.record_ending(preempted, Ending.ANSWER)
+    assert run(range(70)).match.restored == 60

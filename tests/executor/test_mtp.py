@@ -1,0 +1,158 @@
+"""A model's own draft head, against transformers. No trained one is at hand, so these are random."""
+
+import logging
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+from transformers.modeling_layers import MtpModel
+
+from tests.support import FIXTURES
+from warmstate import Engine
+from warmstate.core.speculative.drafter import Drafter, Proposal
+from warmstate.core.speculative.oracle import Oracle, future_among
+from warmstate.executor.mtp import MtpDrafter
+
+PROMPT = np.random.default_rng(0).integers(2, 290, 90).tolist()
+GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 5}
+OPTIONS = {"kv_dtype": "float32", "cache_memory": "16MiB"}
+DEPTH = 3
+
+
+class Judge:
+    def __init__(self, folder):
+        self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self._model.config.num_mtp_layers = 1
+        self._model.config.mtp_layer_types = ["full_attention"]
+        self._head = MtpModel.from_pretrained(self._model)
+
+    @torch.no_grad()
+    def logits(self, tokens, drafts):
+        """Before each draft that follows the tokens."""
+        states = self._model.model(torch.tensor([tokens[:-1]])).last_hidden_state
+        rows = []
+        for depth in range(len(drafts)):
+            inputs = torch.tensor([[*tokens[1:], *drafts[:depth]]])
+            positions = torch.arange(1, inputs.shape[1] + 1)[None]
+            output = self._head.forward_layer(0, states, positions, None, input_ids=inputs)[:, -1:]
+            states = torch.cat([states, output], dim=1)
+            rows.append(self._model.lm_head(output)[0, 0].numpy())
+        return np.array(rows)
+
+
+class HeadAfter(Drafter):
+    """Asks the head once a sequence is so long, and another drafter until then."""
+
+    def __init__(self, length=0, before=None):
+        super().__init__(has_head=True)
+        self._length, self._before = length, before
+
+    def propose(self, draftees):
+        if len(draftees[0].tokens) < self._length:
+            return self._before.propose(draftees)
+        return [Proposal(from_head=min(DEPTH, each.room)) for each in draftees]
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """For each time that the head drafted: the sequence's length, the drafts, and the logits before each."""
+    seen, draft = [], MtpDrafter.draft
+
+    def recording(self, chunks, page_tables):
+        logits, rows = self._logits, []
+        self._logits = lambda *arguments: rows.append(logits(*arguments).copy()) or rows[-1]
+        drafts = draft(self, chunks, page_tables)
+        self._logits = logits
+        seen.append((chunks[0].stop, drafts[0], np.array([row[0] for row in rows])))
+        return drafts
+
+    monkeypatch.setattr(MtpDrafter, "draft", recording)
+    return seen
+
+
+def gap(judge, passes, prompt, reply):
+    whole, gaps = [*prompt, *reply.tokens], []
+    while passes:
+        length, drafts, logits = passes.pop()
+        gaps.append(np.abs(logits - judge.logits(whole[:length], drafts)[:, : logits.shape[1]]).max())
+    return max(gaps)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "options"),
+    [
+        ("qwen3_5_head", None, {"step_tokens": 40}),
+        ("qwen3_5_moe_head", None, {"page_size": 16}),
+        ("qwen3_5_head", None, {"backend": "torch", "device": "cpu"}),
+        ("qwen3_5_head", "qwen3_5_head-BF16.gguf", {}),
+        ("qwen3_5_moe_head", "qwen3_5_moe_head-BF16.gguf", {}),
+    ],
+)
+def test_its_logits_match_transformers_cold_and_after_hits(name, file, options, passes, tmp_path):
+    judge = Judge(FIXTURES / "models" / name)
+    path = FIXTURES / "gguf" / file if file else FIXTURES / "models" / name
+    for turns in ([(PROMPT, None), ([*PROMPT[:70], 9, 9], "memory")], [([*PROMPT, 5], "disk")]):
+        with Engine(path, **OPTIONS, **options, cache_dir=tmp_path) as engine:
+            engine._supervisor.use_drafter(HeadAfter())
+            for prompt, tier in turns:
+                reply = engine.generate(prompt, **GREEDY, max_tokens=5)
+                assert reply.cache.tier == tier and gap(judge, passes, prompt, reply) < 1e-3
+
+
+def test_it_keeps_up_with_drafts_that_others_made(passes):
+    folder = FIXTURES / "models/qwen3_5_head"
+    with Engine(folder, **OPTIONS, drafts=False) as engine:
+        plain = engine.generate(PROMPT, **GREEDY, max_tokens=90)
+    with Engine(folder, **OPTIONS) as engine:
+        oracle = Oracle(future_among([[*PROMPT, *plain.tokens]]), error_rate=0.15)
+        engine._supervisor.use_drafter(HeadAfter(len(PROMPT) + 70, oracle))
+        reply = engine.generate(PROMPT, **GREEDY, max_tokens=90)
+    assert reply == plain and reply.accepted_drafts > 30
+    assert gap(Judge(folder), passes, PROMPT, reply) < 1e-3
+
+
+@pytest.mark.parametrize("stored_with_drafts", [False, True])
+def test_a_stored_entry_hits_with_the_head_or_without(stored_with_drafts, tmp_path):
+    replies = []
+    for drafts in (stored_with_drafts, not stored_with_drafts):
+        with Engine(FIXTURES / "models/qwen3_5_head", cache_dir=tmp_path, drafts=drafts) as engine:
+            replies.append(engine.generate(PROMPT, **GREEDY, max_tokens=8))
+    assert (replies[1].cache.tier, replies[1].cached_tokens) == ("disk", len(PROMPT) - 1)
+    assert replies[0].logprobs == replies[1].logprobs
+
+
+def test_a_useless_head_turns_itself_off(model, passes):
+    with Engine(model("tiny+head"), cache_memory="64MiB") as engine:
+        reply = engine.generate(PROMPT, max_tokens=400, seed=0, ignore_eos=True)
+    assert 0 < len(passes) < 40 and reply.rejected_drafts < 60
+    assert sum(length > len(PROMPT) + 200 for length, _, _ in passes) <= 8
+
+
+def test_a_good_head_is_used(model, tmp_path):
+    """With every layer silenced, the next token follows from the last alone, and a head can know it."""
+    folder = shutil.copytree(model("tiny+head"), tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")) or "norm" in name:
+            tensor.zero_()
+    embedding = next(tensor for name, tensor in tensors.items() if "embed_tokens" in name)
+    tensors["lm_head.weight"] = torch.nn.functional.normalize(embedding.float()).roll(1, 0).bfloat16()
+    tensors["mtp.fc.weight"] = torch.eye(64, 128).bfloat16()
+    save_file(tensors, folder / "model.safetensors")
+    with Engine(folder, cache_memory="64MiB") as engine:
+        reply = engine.generate([1000], **GREEDY, max_tokens=60)
+    assert reply.tokens == tuple(range(1001, 1061))
+    assert reply.accepted_drafts > 0 and reply.rejected_drafts == 0
+
+
+def test_a_head_with_a_tensor_missing_is_left_out(tmp_path, caplog):
+    folder = shutil.copytree(FIXTURES / "models/qwen3_5_head", tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["mtp.norm.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    with caplog.at_level(logging.INFO, "warmstate"), Engine(folder) as engine:
+        assert len(engine.generate(PROMPT, **GREEDY, max_tokens=4).tokens) == 4
+    assert "draft head is left out: the weights have no tensor mtp.norm.weight" in caplog.text

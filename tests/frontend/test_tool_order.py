@@ -1,0 +1,76 @@
+"""Clients that shuffle or change their tools."""
+
+import json
+
+import pytest
+
+from tests.frontend.test_tool_formats import TOOL_FORMATS, template_path
+from tests.support.protocols import PROTOCOLS, ROUTES, body_for, fields, tool
+from tests.support.servers import Server, run_cli, words
+from warmstate.api.results import explain
+from warmstate.cache import Match
+from warmstate.cache.tokens import common_length
+from warmstate.frontend.prompt.builder import PromptBuilder
+from warmstate.frontend.prompt.template import ChatTemplate
+from warmstate.frontend.prompt.tool_lists import ToolLists
+from warmstate.frontend.tokenizer import Tokenizer
+from warmstate.protocols.chat_completions import read_conversation
+
+TOOLS = [tool(name, fields(**{f"{name}_path": {"type": "string"}})) for name in ("read", "edit", "list")]
+SYSTEM = {"role": "system", "content": f"{words(60, seed=1)}\n\n{words(30, seed=2)}"}
+QUESTION = {"role": "user", "content": f"{words(60, seed=3)}\n\n{words(30, seed=4)}"}
+
+
+@pytest.fixture(scope="module")
+def tokenizer(model):
+    return Tokenizer(model("tiny"))
+
+
+@pytest.mark.parametrize("opening", [[], [SYSTEM]], ids=["bare", "system"])
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_a_miss_is_laid_to_the_tools_only_if_they_changed(request, tokenizer, name, opening):
+    template = ChatTemplate(tokenizer, template_path(request, name).read_text())
+    builder, messages = PromptBuilder(tokenizer, template, 10_000), [*opening, QUESTION]
+
+    lists = ToolLists()
+
+    def build(messages, tools):
+        return lists.observe(builder.build(read_conversation({"messages": messages, "tools": tools})), "")
+
+    def explained(messages, tools):
+        prompt = build(messages, tools)
+        seen = common_length(first.tokens, prompt.tokens)
+        return explain(prompt, Match(seen=seen, matched=seen, restored=seen, diverged=True), False)
+
+    first = build(messages, TOOLS)
+    for tools in (TOOLS[::-1], TOOLS[1:], TOOLS[:-1], [*TOOLS, tool("more", fields())]):
+        reuse = explained(messages, tools)
+        assert (reuse.reason, reuse.message) == ("diverged", None) and "the tools" in reuse.explanation
+    for number, message in enumerate(messages):
+        whole = message["content"]
+        cuts = (*range(195, 205), whole.index("\n"))  # inside words, after them, and after a paragraph
+        for text in (*(whole[:cut] for cut in cuts), "Other words."):
+            edited = [*messages[:number], message | {"content": text}, *messages[number + 1 :]]
+            assert explained(edited, TOOLS).explanation == f"diverged in message {number}"
+
+
+def test_sorted_tools_hit_in_any_order_on_every_protocol(model):
+    with Server(model("tiny"), "--sort-tools", "--threads", 1) as server:
+        for protocol in PROTOCOLS:
+            _, shuffled, more = (
+                server.post(ROUTES[protocol], **body_for(protocol, [QUESTION], tools), max_tokens=1)[
+                    "warmstate"
+                ]
+                for tools in (TOOLS, TOOLS[::-1], [*TOOLS, tool(protocol, fields())])
+            )
+            assert shuffled["restored_tokens"] == shuffled["prompt_tokens"] - 1
+            assert "the tools" in more["explanation"]
+
+
+def test_a_replay_shows_what_sorting_would_gain(model, tmp_path):
+    bodies = [{"messages": [SYSTEM, QUESTION], "tools": tools} for tools in (TOOLS, TOOLS[::-1])]
+    (tmp_path / "requests").write_text(json.dumps(bodies))
+    command = "replay", tmp_path / "requests", "--model", model("tiny"), "--cache-memory", "1GiB", "--json"
+    given, in_order = (json.loads(run_cli(*command, *flags).stdout) for flags in ([], ["--sort-tools"]))
+    assert given["reused_tokens"] < 50
+    assert in_order["reused_tokens"] == in_order["prompt_tokens"] // 2 - 1
