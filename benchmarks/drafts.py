@@ -100,7 +100,7 @@ def play(engine, piece, drafter):
         return replace(drawn, token=piece.reply[position - len(piece.prompt)])
 
     options = {"max_tokens": len(piece.reply), "ignore_eos": True, "temperature": 0.7, "top_k": 20}
-    engine._supervisor.use_drafter(drafter)
+    engine._client.use_drafter(drafter)
     with patch.object(runner, "sample", recorded):
         times, deltas = zip(
             *((time.perf_counter(), d) for d in engine.stream(piece.prompt, **options)), strict=True
@@ -110,7 +110,7 @@ def play(engine, piece, drafter):
 
 
 def measure(engine, transcript, context, deadline):
-    drafter, total, turns = engine._supervisor.use_drafter(None), Counter(), count()
+    drafter, total, turns = engine._client.use_drafter(None), Counter(), count()
     longest = 0.0
     with ProgressBar(desc="writing", unit=" tokens") as bar:
         for passage in transcript.passages(context):

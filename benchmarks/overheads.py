@@ -19,9 +19,9 @@ from benchmarks.compare import Case, fresh_prompt, over_http
 from tests.support.servers import Server, words
 from warmstate import Engine
 from warmstate.cache import CacheSpec, PrefixCache, accounts
-from warmstate.cache.tokens import TokenList
+from warmstate.cache.tokens import TokenList, as_ids
 from warmstate.core.plan import ChunkResult, Sample, StepResult
-from warmstate.core.scheduler.request import Request
+from warmstate.core.request import Request
 from warmstate.core.scheduler.scheduler import Scheduler
 
 PREFILL_GFLOP, DECODE_GB = 1.0, 1.5  # a token of the 0.8b shape
@@ -90,7 +90,7 @@ def prewarm(arguments):
 
 def scheduler(arguments):
     def serve(loop, prompt, reply):
-        request, steps = Request(TokenList(prompt), reply), 0
+        request, steps = Request(as_ids(prompt), reply), 0
         loop.add(request)
         while loop.has_requests:
             plan = loop.schedule()

@@ -15,8 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from warmstate.backends.batch import Batch
+from warmstate.cache.spans import NO_SLOT, LinearStateCacheOp, Span
 from warmstate.core.memory_estimate import find_model
-from warmstate.core.plan import NO_SLOT, Chunk, LinearStateCacheOp, Span
+from warmstate.core.plan import Chunk
 from warmstate.executor.executor import Executor
 from warmstate.executor.setup import ExecutorSetup, PoolSetup
 
@@ -35,9 +36,9 @@ def log_probabilities(model, windows, **options):
         positions = np.arange(start, stop, dtype=np.int32)
         for number, tokens in enumerate(windows):
             span = Span(start, stop, LinearStateCacheOp(number if info.state_bytes else NO_SLOT), start > 0)
-            chunks.append(Chunk(number, tokens[start:stop], positions, [span], (stop - start - 1,)))
-        page_tables = np.arange(len(windows) * WINDOW, dtype=np.int32).reshape(-1, WINDOW)
-        return worker.forward(Batch(chunks, list(page_tables), 1))
+            pages = np.arange(number * WINDOW, (number + 1) * WINDOW, dtype=np.int32)
+            chunks.append(Chunk(tokens[start:stop], positions, [span], pages, (stop - start - 1,)))
+        return worker.forward(Batch(chunks, 1))
 
     run(0, WINDOW // 2)
     for position in range(WINDOW // 2, WINDOW - 1):

@@ -12,10 +12,10 @@ from functools import partial
 from tests.support.protocols import PROTOCOLS, ROUTES, body_for, fields, tool
 from tests.support.servers import words
 from warmstate.api.options import EngineOptions
-from warmstate.core.client import Supervisor
+from warmstate.core.client import CoreClient
 from warmstate.core.memory_estimate import find_model
-from warmstate.core.output_reader import Client
 from warmstate.frontend.frontend import Frontend
+from warmstate.frontend.output.processor import OutputProcessor
 from warmstate.protocols.adapter import Context
 from warmstate.server.app import ADAPTERS
 from warmstate.server.http.guards import parse_body
@@ -65,7 +65,7 @@ def seconds_to_prepare(frontend, protocol, body):
     context = Context("model", bundle.tokenizer, "", False, frontend.limits.max_model_len, frontend.defaults)
     started = time.perf_counter()
     adapter = ADAPTERS[ROUTES[protocol]](parse_body(data), context)
-    Client(frontend.prepare(adapter.generations[0]).job, print, bundle)
+    OutputProcessor(frontend.prepare(adapter.generations[0]).request, bundle).allowed()
     return time.perf_counter() - started
 
 
@@ -76,9 +76,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     options = EngineOptions(chat_template=arguments.chat_template)
-    supervisor = Supervisor(find_model(arguments.model, options), options)
-    frontend = Frontend(supervisor, supervisor.bundle, options)
-    supervisor.close()
+    client = CoreClient(find_model(arguments.model, options), options)
+    frontend = Frontend(client, client.bundle, options)
+    client.close()
     for name, (make, count) in SHAPES.items():
         for protocol in PROTOCOLS:
             timed = partial(seconds_to_prepare, frontend, protocol)

@@ -9,8 +9,9 @@ from warmstate.backends.batch import Batch
 from warmstate.backends.cpu.matmul.multiply import MatmulArgs
 from warmstate.backends.cpu.runtime.compiler import Kernel
 from warmstate.backends.cpu.runtime.stages import Stages
+from warmstate.cache.spans import LinearStateCacheOp, Span
 from warmstate.core.memory_estimate import find_model
-from warmstate.core.plan import Chunk, LinearStateCacheOp, Span
+from warmstate.core.plan import Chunk
 from warmstate.executor.executor import Executor
 from warmstate.executor.setup import ExecutorSetup, PoolSetup
 
@@ -40,10 +41,10 @@ def batch_of(start, stop, pages, drafts=0):
     tokens = np.random.default_rng(start).integers(1000, 40000, stop - start + drafts, dtype=np.int32)
     span = Span(start, stop, LinearStateCacheOp(0), linear_state_initialized=start > 0)
     chunk = Chunk(
-        0, tokens[: stop - start], np.arange(start, stop, dtype=np.int32), [span], (stop - start - 1,)
+        tokens[: stop - start], np.arange(start, stop, dtype=np.int32), [span], pages, (stop - start - 1,)
     )
     chunk.drafts = tuple(tokens[stop - start :].tolist())
-    return Batch([chunk], [pages], 1)
+    return Batch([chunk], 1)
 
 
 class Stepper:

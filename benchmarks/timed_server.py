@@ -5,22 +5,22 @@ import sys
 import time
 
 from warmstate import cli
-from warmstate.core.process import WorkerProcess
+from warmstate.core import client
+from warmstate.executor.executor import Executor
 
 
 def main():
-    run = WorkerProcess.run
+    run, start = Executor.run, client.CoreClient
     last_end = time.perf_counter()
 
-    def timed(worker, plan, meanwhile):
+    def timed(executor, plan):
         nonlocal last_end
         started = time.perf_counter()
-        result = run(worker, plan, meanwhile)
+        result = run(executor, plan)
         ended = time.perf_counter()
         parts = {
             "the forward pass": result.forward_seconds,
             "sampling": result.seconds - result.forward_seconds,
-            "between the processes": ended - started - result.seconds,
             "scheduler, text and HTTP": started - last_end,
         }
         if plan.chunks:
@@ -28,7 +28,9 @@ def main():
         last_end = ended
         return result
 
-    WorkerProcess.run = timed
+    Executor.run = timed
+    # The core stays in this process, where it is timed.
+    client.CoreClient = lambda model, options, isolated, meanwhile: start(model, options, False, meanwhile)
     sys.exit(cli.main())
 
 

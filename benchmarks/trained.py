@@ -62,7 +62,7 @@ def compare_runs(model, tokens):
         yield verdict("batched", list(pool.map(lambda prompt: engine.generate(prompt, **REPLY), prompts)))
     with Engine(model, **OPTIONS) as engine:
         texts = [[*prompt, *reply.tokens] for prompt, reply in zip(prompts, cold, strict=True)]
-        engine._supervisor.use_drafter(Oracle(future_among(texts), 0.2))
+        engine._client.use_drafter(Oracle(future_among(texts), 0.2))
         yield verdict("drafted", [engine.generate(prompt, **REPLY) for prompt in prompts])
 
 

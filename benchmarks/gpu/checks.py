@@ -29,7 +29,7 @@ def check(shape, quantize, device, length, reply):
             options = {"backend": "triton", "device": device, "quantize": quantize, "cache_memory": "2GiB"}
             with Engine(folder, **options | changes) as engine, ThreadPoolExecutor(at_once) as pool:
                 if drafter:
-                    engine._supervisor.use_drafter(drafter)
+                    engine._client.use_drafter(drafter)
                 return list(
                     pool.map(lambda prompt: engine.generate(prompt, max_tokens=reply, **REQUEST), prompts)
                 )

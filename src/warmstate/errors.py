@@ -57,6 +57,6 @@ def _shortened(text: str) -> str:
     return text if len(text) <= MAX_MESSAGE_CHARS else f"{text[:half]}...{text[-half:]}"
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """Of another library's error, as the cause in one of ours."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0]

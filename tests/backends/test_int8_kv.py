@@ -122,7 +122,7 @@ def test_so_do_the_mtp_heads_logits(backend, passes, tmp_path):  # noqa: F811
     judge = head.Judge(MODELS / "qwen3_5_head")
     for tier in (None, "disk"):
         with Engine(MODELS / "qwen3_5_head", **OPTIONS, cache_dir=tmp_path, page_size=3, **backend) as engine:
-            engine._supervisor.use_drafter(head.HeadAfter())
+            engine._client.use_drafter(head.HeadAfter())
             reply = engine.generate(PROMPT, **GREEDY)
         assert reply.cache.tier == tier
         assert head.gap(judge, passes, PROMPT, reply) < TOLERANCE

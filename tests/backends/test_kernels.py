@@ -23,7 +23,8 @@ from warmstate.backends.cpu.weights import compact
 from warmstate.backends.matrix import BLOCK_SIZES, FLOAT_TYPES, QUANTISED_TYPES, Matrix, row_bytes
 from warmstate.backends.memory import AttentionShape, MemoryShape
 from warmstate.backends.ops import Origin
-from warmstate.core.plan import Chunk, LinearStateCacheOp, Span
+from warmstate.cache.spans import LinearStateCacheOp, Span
+from warmstate.core.plan import Chunk
 
 # Where a block's float16 values are, if it is not one at the start.
 SCALE_OFFSETS = {
@@ -74,10 +75,8 @@ def products(matrix, x, counts, quantize=None):
     ops.allocate(MemoryShape(AttentionShape(1, 1, 16, 1.0), 1), 1, 16, 24, 0)
     for count in counts:
         tokens = np.arange(count, dtype=np.int32)
-        chunk = Chunk(0, tokens, tokens, [Span(0, count, LinearStateCacheOp(), False)])
-        yield ops.run(
-            lambda: ops.project(ops.embed(table, 1.0), weight)[0], Batch([chunk], [tokens], 1)
-        ).copy()
+        chunk = Chunk(tokens, tokens, [Span(0, count, LinearStateCacheOp(), False)], tokens)
+        yield ops.run(lambda: ops.project(ops.embed(table, 1.0), weight)[0], Batch([chunk], 1)).copy()
     ops.close()
 
 

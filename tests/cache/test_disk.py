@@ -122,7 +122,7 @@ def test_an_evicted_prefix_comes_back_and_a_loop_writes_only_what_is_new(model, 
 
         long = PROMPT * 4
         cold, written = turn(long)
-        state = engine._supervisor._core.scheduler.cache.spec.state_bytes
+        state = engine._client._worker.core.scheduler.cache.spec.state_bytes
         assert len(list(tmp_path.rglob("end-*"))) == 1, "speculative checkpoints stay in memory"
         assert turn(long + PROMPT[:100])[1] - written < state + 400 * 2048
         engine.clear_cache()

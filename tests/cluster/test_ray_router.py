@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from warmstate.cache import PromptLayout
-from warmstate.core.messages import Job
+from warmstate.core.request import Request
 
 pytest.importorskip("ray.serve")
 from ray.serve._private.common import DeploymentHandleSource, DeploymentID, ReplicaID, RequestMetadata
@@ -43,7 +42,7 @@ def start(count, capacity=100):
 
 
 def new_job(seed):
-    return Job(np.random.default_rng(seed).integers(1000, size=500, dtype=np.int32), "", PromptLayout())
+    return Request(np.random.default_rng(seed).integers(1000, size=500, dtype=np.int32))
 
 
 async def route(router, method, job):

@@ -32,7 +32,7 @@ def logits_seen(folder, at_once, reply=12, poison=False, **options):
         return sample(logits, rules, position, known)
 
     def poisoning(self, now):
-        memory, pools = self.cache.allocator, engine._supervisor._core.worker.backend.pools
+        memory, pools = self.cache.allocator, engine._client._worker.core.executor.backend.pools
         free = ~memory.taken.repeat(self.cache.spec.page_size, axis=1)
         pools.kv_rows.transpose(0, 2, 1, 3)[free] = 0xFF  # NaN in both dtypes
         pools.index_rows.transpose(0, 2, 1, 3)[free] = 0xFF

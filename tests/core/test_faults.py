@@ -82,7 +82,7 @@ def test_a_worker_that_is_alive_but_stuck_counts_as_frozen(monkeypatch, progress
     heartbeat, frozen = watchdog.Heartbeat(theirs, Stage("")), threading.Event()
     heartbeat.progress = progress
     threading.Thread(target=heartbeat.run, daemon=True).start()
-    watchdog.Watchdog(ours, frozen.set).limit_seconds = 0.5
+    watchdog.Watchdog(ours, 0.5, frozen.set)
     assert frozen.wait(1.5) == (progress is not time.monotonic)
     heartbeat.progress = lambda: 0  # so that both threads end
     assert frozen.wait(10)

@@ -5,11 +5,11 @@ from itertools import accumulate, count
 
 import pytest
 
-from tests.support.fake_executor import FakeWorker, run_to_end, true_continuation
+from tests.support.fake_executor import FakeExecutor, run_to_end, true_continuation
 from warmstate.cache import CacheSpec, Keep, PrefixCache, PromptLayout, accounts
 from warmstate.cache.policy.eviction_score import ValuePolicy
-from warmstate.cache.tokens import TokenList
-from warmstate.core.scheduler.request import Request
+from warmstate.cache.tokens import as_ids
+from warmstate.core.request import Request
 from warmstate.core.scheduler.scheduler import RETRY_STEPS, Scheduler
 
 KV, STATE = 10, 8000
@@ -20,7 +20,7 @@ class Rig:
         self.cache = PrefixCache(CacheSpec(KV, state, budget, page_size))
         self.scheduler, self.worker = (
             Scheduler(self.cache, step_tokens, **options),
-            FakeWorker(self.cache.spec),
+            FakeExecutor(self.cache.spec),
         )
         self.now, self._fresh = 0.0, count(100)
 
@@ -28,7 +28,7 @@ class Rig:
         return [next(self._fresh) for _ in range(length)]
 
     def add(self, tokens, reply=1, salt="", **layout):
-        request = Request(TokenList(tokens), reply, salt, PromptLayout(**layout))
+        request = Request(as_ids(tokens), reply, salt, PromptLayout(**layout))
         self.scheduler.add(request)
         return request
 
@@ -223,7 +223,7 @@ def test_prewarm_yields_to_a_request_and_spares_what_is_worth_more():
     for _ in range(6):
         rig.ask(popular)
     for length in (3000, 200):
-        rig.scheduler.prewarms.add(Request(TokenList(rig.text(length)), 0, prewarm=True), 5)
+        rig.scheduler.prewarms.add(Request(as_ids(rig.text(length)), 0, prewarm=True), 5)
         rig.now += 100
         rig.step()
     assert rig.cache.counts["prewarm_computed_tokens"] == 32

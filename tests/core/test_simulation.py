@@ -1,13 +1,12 @@
 import pytest
 
-from tests.support.fake_executor import FakeWorker
+from tests.support.fake_executor import FakeExecutor
 from tests.support.simulation import simulate
 from warmstate.backends import batch
 from warmstate.cache.checkpoints import CheckpointTable
 from warmstate.cache.prefix_cache import PrefixCache
 from warmstate.cache.promotion import Promoter
-from warmstate.core.plan import NO_SLOT
-from warmstate.core.scheduler import chunks
+from warmstate.cache.spans import NO_SLOT
 from warmstate.core.scheduler.scheduler import Scheduler
 from warmstate.executor import runner
 
@@ -33,11 +32,6 @@ def drop_restore_check(monkeypatch):
     monkeypatch.setattr(runner, "unrestorable_span", lambda chunk: None)
 
 
-def drop_page_changes(monkeypatch):
-    """The worker learns of new pages, but not of those that the tree has replaced."""
-    monkeypatch.setattr(chunks, "common_length", lambda known, pages: len(known))
-
-
 def drop_pin(monkeypatch):
     monkeypatch.setattr(CheckpointTable, "pin", lambda self, checkpoint: None)
     monkeypatch.setattr(CheckpointTable, "unpin", lambda self, checkpoint: None)
@@ -59,7 +53,7 @@ def drop_hold_for_disk(monkeypatch):
 
 
 def drop_replay(monkeypatch):
-    monkeypatch.setattr(FakeWorker, "replay", lambda self, batch, journal_rows: None)
+    monkeypatch.setattr(FakeExecutor, "replay", lambda self, batch, journal_rows: None)
 
 
 def drop_scratch_state(monkeypatch):
@@ -75,7 +69,7 @@ def drop_scratch_state(monkeypatch):
 @pytest.mark.parametrize(
     "sabotage",
     [
-        *(drop_restore, drop_restore_check, drop_page_changes, drop_pin, drop_cold_bit, drop_hold_for_disk),
+        *(drop_restore, drop_restore_check, drop_pin, drop_cold_bit, drop_hold_for_disk),
         *(drop_replay, drop_scratch_state),
     ],
 )

@@ -81,7 +81,7 @@ def test_answers_and_hits_are_the_same_with_any_proposer(model, name, options):
         assert not any(reply.accepted_drafts or reply.rejected_drafts for reply in plain)
         assert plain[6].stop_string and plain[10].finish_reason == "stop"
         for kind, at_once in (("right", 1), ("wrong", 3), ("random", 1), ("random", 6)):
-            engine._supervisor.use_drafter(oracle(kind, plain))
+            engine._client.use_drafter(oracle(kind, plain))
             drafted = two_turns(engine, asked, at_once)
             assert drafted == plain  # which compares the cache reports too
             assert any(reply.accepted_drafts for reply in drafted) == (kind != "wrong")
@@ -93,7 +93,7 @@ def test_drafts_survive_preemption(model):
     # Each sequence takes 58 kB of state and, by its end, 100 kB of KV. So five can begin, and two can end.
     with Engine(model("tiny"), drafts=False, kv_dtype="float32", cache_memory="440kB") as engine:
         plain = two_turns(engine, [options] * 6)
-        engine._supervisor.use_drafter(oracle("random", plain))
+        engine._client.use_drafter(oracle("random", plain))
         drafted = two_turns(engine, [options] * 6, at_once=6)
         assert engine.cache_info()["counts"].get("preemptions")
     assert all(map(same_answer, drafted, plain)) and sum(reply.accepted_drafts for reply in drafted) > 100
@@ -104,7 +104,7 @@ def test_the_torch_backend_rolls_its_state_back(model, name):
     options = [{"logprobs": 5, "max_tokens": 20, "temperature": 0, "ignore_eos": True}] * 6
     with Engine(model(name), drafts=False, backend="torch", device="cpu", kv_dtype="float32") as engine:
         plain = two_turns(engine, options, at_once=6)
-        engine._supervisor.use_drafter(oracle("random", plain))
+        engine._client.use_drafter(oracle("random", plain))
         drafted = two_turns(engine, options, at_once=6)
     assert sum(reply.accepted_drafts for reply in drafted) > 20
     for one, other in zip(plain, drafted, strict=True):
@@ -119,11 +119,11 @@ def test_a_grammar_proposes_its_forced_text_and_masks_every_draft(model):
     options |= {"enable_thinking": True, "thinking_token_budget": 6}
     with Engine(model("tiny")) as engine:
         own = engine.chat(QUESTION, **options)
-        engine._supervisor.use_drafter(None)
+        engine._client.use_drafter(None)
         plain = engine.chat(QUESTION, **options)
         assert same_answer(own, plain) and own.accepted_drafts >= 7 and plain.finish_reason == "stop"
         for rate in ERROR_RATES.values():
-            engine._supervisor.use_drafter(
+            engine._client.use_drafter(
                 Oracle(lambda tokens: plain.tokens[len(tokens) - plain.prompt_tokens :], rate)
             )
             assert same_answer(engine.chat(QUESTION, **options), plain)

@@ -96,7 +96,7 @@ def test_its_logits_match_transformers_cold_and_after_hits(name, file, options, 
     path = FIXTURES / "gguf" / file if file else FIXTURES / "models" / name
     for turns in ([(PROMPT, None), ([*PROMPT[:70], 9, 9], "memory")], [([*PROMPT, 5], "disk")]):
         with Engine(path, **OPTIONS, **options, cache_dir=tmp_path) as engine:
-            engine._supervisor.use_drafter(HeadAfter())
+            engine._client.use_drafter(HeadAfter())
             for prompt, tier in turns:
                 reply = engine.generate(prompt, **GREEDY, max_tokens=5)
                 assert reply.cache.tier == tier and gap(judge, passes, prompt, reply) < 1e-3
@@ -108,7 +108,7 @@ def test_it_keeps_up_with_drafts_that_others_made(passes):
         plain = engine.generate(PROMPT, **GREEDY, max_tokens=90)
     with Engine(folder, **OPTIONS) as engine:
         oracle = Oracle(future_among([[*PROMPT, *plain.tokens]]), error_rate=0.15)
-        engine._supervisor.use_drafter(HeadAfter(len(PROMPT) + 70, oracle))
+        engine._client.use_drafter(HeadAfter(len(PROMPT) + 70, oracle))
         reply = engine.generate(PROMPT, **GREEDY, max_tokens=90)
     assert reply == plain and reply.accepted_drafts > 30
     assert gap(Judge(folder), passes, PROMPT, reply) < 1e-3

@@ -3,10 +3,11 @@ import pytest
 import torch
 import transformers
 
+from warmstate.core.penalties import History
+from warmstate.core.plan import SamplingRules
 from warmstate.core.sampling import Sampling
 from warmstate.executor.device_sampler import DeviceSampler
-from warmstate.executor.penalties import History
-from warmstate.executor.sampler import SamplingError, SamplingRules, sample
+from warmstate.executor.sampler import SamplingError, sample
 
 LOGITS = np.random.default_rng(0).standard_normal(3000).astype(np.float32) * 4
 

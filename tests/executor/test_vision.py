@@ -22,7 +22,7 @@ from warmstate.cache.tokens import TokenList
 from warmstate.core.images import Image, PlacedImage, PromptImages
 from warmstate.core.speculative.drafter import Draftee, Drafter, Proposal
 from warmstate.executor import image_encoder
-from warmstate.frontend.prompt import pixels
+from warmstate.frontend.images import pixels
 from warmstate.models.layers.vision import VisionTransformer
 
 OPTIONS = {"kv_dtype": "float32", "cache_memory": "64MiB", "max_model_len": 8192, "prewarm": False}
@@ -93,7 +93,7 @@ def test_a_quantised_tower_stays_close(folder, judge):
     expected = judge.model.model.visual(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output
     with Engine(folder, **OPTIONS, quantize="int4") as engine:
         engine.chat([user(TALL)], **GREEDY)
-        (embeddings,) = engine._supervisor._core.worker._images._done.values()
+        (embeddings,) = engine._client._worker.core.executor._images._done.values()
     error = np.linalg.norm(embeddings - expected.detach().numpy()) / np.linalg.norm(embeddings)
     assert 1e-3 < error < 0.03  # 8 bits, even so
 
@@ -172,9 +172,9 @@ def test_drafts_change_no_bit(folder, chat, tmp_path):
         )
 
     with Engine(tmp_path, **OPTIONS, step_tokens=50) as engine:
-        engine._supervisor.use_drafter(Insistent(right))
+        engine._client.use_drafter(Insistent(right))
         accepted = engine.chat(ASKED, **GREEDY)
-        engine._supervisor.use_drafter(Insistent(lambda draftee: Proposal(from_head=min(2, draftee.room))))
+        engine._client.use_drafter(Insistent(lambda draftee: Proposal(from_head=min(2, draftee.room))))
         from_head = engine.chat(ASKED, **GREEDY)
     assert accepted.accepted_drafts and from_head.rejected_drafts
     assert accepted.logprobs == from_head.logprobs == expected.logprobs

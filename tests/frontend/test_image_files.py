@@ -14,8 +14,8 @@ from PIL import Image, ImageOps
 
 from tests.support.weights.vision_model import base64_of, data_url, file_of, picture
 from warmstate import RequestError
-from warmstate.frontend.prompt import pixels
-from warmstate.frontend.prompt.image_parts import ImagePart
+from warmstate.frontend.images import pixels
+from warmstate.frontend.images.parts import ImagePart
 from warmstate.models.image_size import MIN_TOKENS, Sizing
 
 PICTURE = picture(48, 32)

@@ -106,7 +106,7 @@ def test_batched_drafted_and_stored_answers_are_bit_identical(model, name, tmp_p
         longer = [engine.generate([*text, 7], **GREEDY) for text in texts]
     options = {"cache_memory": "64MiB", "cache_dir": tmp_path}
     with Engine(model(name), **options, threads=3) as engine, ThreadPoolExecutor(5) as pool:
-        engine._supervisor.use_drafter(Oracle(future_among(texts), 0.2))
+        engine._client.use_drafter(Oracle(future_among(texts), 0.2))
         drafted = list(pool.map(lambda prompt: engine.generate(prompt, **request), prompts))
     with Engine(model(name), **options) as engine:
         stored = [engine.generate([*text, 7], **GREEDY) for text in texts]

@@ -41,7 +41,7 @@ def test_suppressed_tokens_are_never_drawn_even_as_drafts_or_with_a_bias(tmp_pat
         assert engine.generate(PROMPT, **GREEDY, logit_bias={banned[0]: 100}).tokens == expected
         assert set(banned).isdisjoint(engine.generate(PROMPT, max_tokens=200, seed=1, ignore_eos=True).tokens)
         for guess in (free.tokens, expected):
-            engine._supervisor.use_drafter(Oracle(future_among([[*PROMPT, *guess]]), 0))
+            engine._client.use_drafter(Oracle(future_among([[*PROMPT, *guess]]), 0))
             drafted = engine.generate(PROMPT, **GREEDY, logprobs=5)
             assert drafted.tokens == expected
     assert drafted.accepted_drafts and drafted.logprobs[0].top == free.logprobs[0].top

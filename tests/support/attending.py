@@ -7,7 +7,8 @@ import numpy as np
 from warmstate.backends.batch import Batch
 from warmstate.backends.memory import AttentionShape, MemoryShape
 from warmstate.backends.ops import Origin
-from warmstate.core.plan import Chunk, LinearStateCacheOp, Span
+from warmstate.cache.spans import LinearStateCacheOp, Span
+from warmstate.core.plan import Chunk
 from warmstate.executor.executor import make_backend
 from warmstate.executor.setup import ExecutorSetup
 
@@ -39,7 +40,7 @@ def attended(backend, q, k, v, chunks=CHUNKS):
     outputs = []
     for rows in np.split(np.arange(TOKENS, dtype=np.int32), np.cumsum(chunks)[:-1]):
         span = Span(int(rows[0]), int(rows[-1]) + 1, LinearStateCacheOp(), False)
-        batch = Batch([Chunk(0, rows, rows, [span])], [pages], 1)
+        batch = Batch([Chunk(rows, rows, [span], pages)], 1)
         batch.inputs = np.hstack([q[rows], k[rows], v[rows]])
         outputs.append(ops.run(forward, batch).copy())
     stored = ops.read_kv(pages[:TOKENS].astype(np.int64))

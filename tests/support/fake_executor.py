@@ -6,7 +6,8 @@ from itertools import accumulate
 import numpy as np
 
 from warmstate.backends.batch import token_indices
-from warmstate.core.plan import NO_SLOT, TransferResult
+from warmstate.cache.spans import NO_SLOT
+from warmstate.core.plan import TransferResult
 from warmstate.executor.runner import Runner
 
 MODULUS = 2**61 - 1
@@ -34,7 +35,7 @@ def true_predictions(prompt):
     return [value % VOCABULARY for value in accumulate(prompt[:-1], roll, initial=0)][1:]
 
 
-class FakeWorker:
+class FakeExecutor:
     def __init__(self, spec, seed=0, restore_failures=0.0, disk=None, disk_faults=0.0, step_faults=0.0):
         self.spec, self.random = spec, random.Random(seed)
         self.restore_failures, self.disk_faults = restore_failures, disk_faults
@@ -138,7 +139,7 @@ class FakeWorker:
         return TransferResult(transfer.id)
 
 
-def run_to_end(scheduler, worker, now=0.0):
+def run_to_end(scheduler, executor, now=0.0):
     while scheduler.has_work:
         now += 1
-        scheduler.commit(worker.run(scheduler.schedule(now)), now)
+        scheduler.commit(executor.run(scheduler.schedule(now)), now)

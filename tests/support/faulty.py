@@ -6,7 +6,7 @@ python -m tests.support.faulty {hasty,patient,poisoned} serve MODEL ...
 import sys
 
 from warmstate import cli
-from warmstate.core import client, process
+from warmstate.core import client, worker
 from warmstate.executor import executor, runner
 from warmstate.frontend import frontend
 from warmstate.frontend.output import processor
@@ -23,7 +23,7 @@ def program(kind):
 
 
 def hasty():
-    process.FROZEN_SECONDS = FROZEN_SECONDS
+    worker.FROZEN_SECONDS = FROZEN_SECONDS
     run.DRAIN_SECONDS = client.FLUSH_SECONDS = 1
     response_stream.UNREAD_SECONDS = 2
     bodies.SILENCE_SECONDS = connections.HEADER_SECONDS = SILENCE_SECONDS
@@ -44,17 +44,19 @@ def poisoned():
 
         return call
 
-    worker, reader, start = executor.Executor, processor.Output, client.Supervisor
-    worker.forward = failing_if(lambda _, batch: POISON["forward"] in batch.tokens, worker.forward)
+    network, reader, start = executor.Executor, processor.OutputProcessor, client.CoreClient
+    network.forward = failing_if(lambda _, batch: POISON["forward"] in batch.tokens, network.forward)
     runner.sample = failing_if(
         lambda _, rules, *rest: rules.sampling.seed == POISON["sampler"], runner.sample
     )
     reader.push = failing_if(lambda _, token, reason: token == POISON["reader"], reader.push)
     front = frontend.Frontend
-    front.prewarm = failing_if(lambda _, reply, __: reply.job.salt.endswith("prewarm"), front.prewarm)
-    front.grammar_source = failing_if(lambda _, reply: reply.job.salt.endswith("route"), front.grammar_source)
+    front.prewarm = failing_if(lambda _, reply, __: reply.request.salt.endswith("prewarm"), front.prewarm)
+    front.grammar_source = failing_if(
+        lambda _, reply: reply.request.salt.endswith("route"), front.grammar_source
+    )
     # The worker stays in this process, where these changes are.
-    client.Supervisor = lambda model, options, isolated, meanwhile: start(model, options, False, meanwhile)
+    client.CoreClient = lambda model, options, isolated, meanwhile: start(model, options, False, meanwhile)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def command_of(process):
 
 
 def workers_of(processes):
-    return [process for process in processes if "warmstate.core.process" in command_of(process)]
+    return [process for process in processes if "warmstate.core.worker" in command_of(process)]
 
 
 def assert_on_loopback(processes):

@@ -48,27 +48,27 @@ def main():
         except LookupError as error:
             raise runner.SamplingError(str(error)) from None
 
-    class RecitingSupervisor(client.Supervisor):
+    class RecitingClient(client.CoreClient):
         def __init__(self, model, options, isolated, meanwhile):
             super().__init__(model, options, False, meanwhile)
 
-        def submit(self, jobs):
-            return super().submit([(self._with_script(job), listener) for job, listener in jobs])
+        def submit(self, requests):
+            return super().submit([(self._with_script(request), listener) for request, listener in requests])
 
-        def _with_script(self, job):
-            prompt = self.bundle.tokenizer.decode(job.tokens.tolist())
+        def _with_script(self, request):
+            prompt = self.bundle.tokenizer.decode(request.prompt.tolist())
             named = re.search(r"Follow script ([0-9a-f]{16})", prompt)
             if named is None:
-                return job
+                return request
             script, seed = json.loads((scripts / named[1]).read_text()), next(seeds)
             turn = len(RESULT.findall(prompt[named.end() :]))
             text = script["replies"][min(turn, len(script["replies"]) - 1)]
-            if job.chat and not job.chat.in_reasoning and not script["unruly"]:
+            if (chat := request.output.chat) and not chat.in_reasoning and not script["unruly"]:
                 text = text.split("</think>\n\n", 1)[-1]
             recitals[seed] = Recital(text, script["unruly"], self.bundle)
-            return replace(job, sampling=replace(job.sampling, seed=seed))
+            return replace(request, sampling=replace(request.sampling, seed=seed))
 
-    runner.sample, client.Supervisor = recite, RecitingSupervisor
+    runner.sample, client.CoreClient = recite, RecitingClient
     sys.exit(cli.main())
 
 

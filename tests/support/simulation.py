@@ -15,7 +15,7 @@ import numpy as np
 from tests.support.fake_executor import (
     INJECTED_FAULT,
     VOCABULARY,
-    FakeWorker,
+    FakeExecutor,
     true_continuation,
     true_predictions,
 )
@@ -24,9 +24,8 @@ from warmstate.cache.audit import audit
 from warmstate.cache.disk.index import DiskIndex
 from warmstate.cache.disk.names import HEADER_BYTES, charged_bytes, parse_name
 from warmstate.cache.disk.tier import DiskTier
-from warmstate.cache.scores import SCORE
-from warmstate.cache.tokens import TokenList
-from warmstate.core.scheduler.request import Request
+from warmstate.cache.tokens import as_ids
+from warmstate.core.request import Request
 from warmstate.core.scheduler.scheduler import HEADROOM_TOKENS, Scheduler
 from warmstate.core.scheduler.waiting import WINDOW, _leader_is_working, urgency
 from warmstate.core.speculative.drafter import Drafter
@@ -63,12 +62,17 @@ class Simulation:
         drafter = pick.choice([None, Drafter(), *oracles])
         step_tokens, self.max_running = pick.choice([3, 16, 64, 512]), pick.choice([2, 8])
         self.scheduler = Scheduler(self.cache, step_tokens, self.max_running, self.disk, drafter)
-        self.worker = FakeWorker(
+        self.executor = FakeExecutor(
             self.spec, pick.random(), pick.choice([0, 0.03]), self.files, 0.05, pick.choice([0, 0.01])
         )
         self.passed_over = Counter()
-        for request in self.active:
-            self.scheduler.take_over(request)
+        unfinished, self.active = self.active, {}
+        for old, whole in unfinished.items():
+            request = old.resumed(old.tokens.ids[old.prompt_length :].tolist(), old.match)
+            self.active[request] = whole
+            self.scheduler.add(request)
+            if old.paused:
+                self.scheduler.pause(request)
 
     def future(self, tokens):
         return next(
@@ -101,14 +105,13 @@ class Simulation:
         self.history.append(tokens)
         if pick.random() < 0.15:
             kind = pick.choice([Kind.PREWARM, Kind.INTERRUPTION])
-            prewarm = Request(TokenList(tokens), 0, salt, layout, prewarm=True, prewarm_kind=kind)
+            prewarm = Request(as_ids(tokens), 0, salt, layout, prewarm=True, prewarm_kind=kind)
             self.scheduler.prewarms.add(prewarm, spots[2])
             return
         reply = min(pick.choice([0, 1, 3, 12, 130]), self.spec.max_tokens - len(tokens))
         scored_share = 0.7 if len(tokens) < 100 else 0.03  # a long one takes time
         for _ in range(pick.choice([1, 1, 1, 3])):
-            scores = np.zeros(len(tokens), SCORE) if pick.random() < scored_share else None
-            request = Request(TokenList(tokens), reply, salt, layout, scores=scores)
+            request = Request(as_ids(tokens), reply, salt, layout, scores_prompt=pick.random() < scored_share)
             self.active[request] = tokens + true_continuation(tokens, reply)
             self.scheduler.add(request)
 
@@ -165,13 +168,13 @@ class Simulation:
     def step(self):
         self.now += 0.1
         self.maybe_interfere()
-        if not self.scheduler.is_checking:  # the checks of drafts belong to the step that ran them
+        if not self.scheduler.is_verifying:  # the checks of drafts belong to the step that ran them
             self.check_progress()
         plan = self.scheduler.schedule(self.now)
         memory = self.cache.allocator
         assert memory.extents.resident_bytes + memory.slots.resident_bytes <= self.spec.budget_bytes
         self.maybe_interfere()
-        self.scheduler.commit(self.worker.run(plan), self.now)
+        self.scheduler.commit(self.executor.run(plan), self.now)
         self.audit()
         self.collect()
 
@@ -210,8 +213,6 @@ class Simulation:
                 self.scheduler.resume(next(iter(self.active)))
             self.step()
         assert not self.active and not self.scheduler.has_work, "the scheduler hangs"
-        self.worker.run(self.scheduler.schedule(self.now))
-        assert not self.worker.runner.sequences, "the worker remembers a sequence that has ended"
         self.scheduler.clear()
         left = {
             name: value for name, value in accounts(self.cache).items() if value and name != "budget_bytes"

@@ -86,7 +86,7 @@ def test_a_schema_is_enforced_and_a_costly_grammar_is_refused_and_its_process_en
 
 def test_a_stream_outlives_its_worker(server):
     expected = server.complete(**LONG)["choices"][0]["text"]
-    (worker,) = children(server, "warmstate.core.process")
+    (worker,) = children(server, "warmstate.core.worker")
     with server.http.stream("POST", "/v1/completions", json=LONG | {"stream": True}) as response:
         lines = response.iter_lines()
         first = next(lines)
@@ -111,7 +111,7 @@ def test_a_cache_folder_is_locked_and_outlives_a_kill_which_the_worker_does_not(
         first.settle()
         refused = run_cli("serve", MODEL, "--cache-dir", folder, "--port", 0, encoding="utf-8")
         assert refused.returncode == 1 and f"{folder} is in use by another" in refused.stderr
-        (worker,) = children(first, "warmstate.core.process")
+        (worker,) = children(first, "warmstate.core.worker")
         worker.parent().kill()
         worker.wait(30)
     with serve("--cache-dir", folder) as second:
@@ -123,7 +123,7 @@ def test_a_cache_folder_is_locked_and_outlives_a_kill_which_the_worker_does_not(
 
 def test_ctrl_c_drains_flushes_and_exits(tmp_path):
     with serve("--cache-dir", tmp_path) as server:
-        (worker,) = children(server, "warmstate.core.process")
+        (worker,) = children(server, "warmstate.core.worker")
         with server.http.stream("POST", "/v1/completions", json=LONG | {"stream": True}) as response:
             lines = response.iter_lines()
             next(lines)

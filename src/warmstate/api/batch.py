@@ -12,9 +12,11 @@ from itertools import pairwise
 
 from warmstate.api.results import Delta
 from warmstate.cache.tokens import common_length
-from warmstate.core.client import Supervisor
-from warmstate.core.messages import Job, Submission, Update
+from warmstate.core.client import CoreClient
+from warmstate.core.messages import Update
+from warmstate.core.request import Request
 from warmstate.core.scheduler.waiting import MIN_SHARED_TOKENS
+from warmstate.core.service import Submission
 from warmstate.frontend.reply import Reply
 
 Event = tuple[int, Update]  # with the reply's place in the list
@@ -23,12 +25,12 @@ Event = tuple[int, Update]  # with the reply's place in the list
 class Batch:
     """Iterate over it once, in either way. Closing the iterator stops the work."""
 
-    def __init__(self, supervisor: Supervisor, replies: list[Reply], window: int, past_limit: bool) -> None:
+    def __init__(self, client: CoreClient, replies: list[Reply], window: int, past_limit: bool) -> None:
         """At most `window` of them are in the engine at once. With `past_limit` a full queue refuses none."""
-        self._submit_jobs = partial(supervisor.submit, past_limit=past_limit)
+        self._submit_requests = partial(client.submit, past_limit=past_limit)
         self._replies = replies
         self._window = window
-        self._unsent = deque(_in_prefix_order([reply.job for reply in replies]))
+        self._unsent = deque(_in_prefix_order([reply.request for reply in replies]))
         self._running: dict[int, Submission] = {}
         self._lock = threading.Lock()  # an async caller may be cancelled while another thread submits
 
@@ -74,8 +76,8 @@ class Batch:
             with self._lock:
                 if not self._has_room:
                     return
-                index, job = self._unsent.popleft()
-                self._running[index] = self._submit_jobs([(job, partial(listen, index))])
+                index, request = self._unsent.popleft()
+                self._running[index] = self._submit_requests([(request, partial(listen, index))])
 
     def _read(self, index: int, update: Update) -> Delta:
         if update.finish_reason:
@@ -89,25 +91,25 @@ class Batch:
                 submission.cancel()
 
 
-def _in_prefix_order(jobs: list[Job]) -> list[tuple[int, Job]]:
+def _in_prefix_order(requests: list[Request]) -> list[tuple[int, Request]]:
     """Each with its place in the list, and told where the others part from it.
 
     A state cannot be rewound, so whichever runs first must save it there.
     """
-    order = sorted(range(len(jobs)), key=lambda index: jobs[index].tokens.tobytes())
-    shared = [_shared_length(jobs[one], jobs[other]) for one, other in pairwise(order)]
+    order = sorted(range(len(requests)), key=lambda index: requests[index].prompt.tobytes())
+    shared = [_shared_length(requests[one], requests[other]) for one, other in pairwise(order)]
     with_earlier = _partings(shared)
     with_later = _partings(shared[::-1])[::-1]
     return [
-        (index, replace(jobs[index], branches=_spaced({*earlier, *later})))
+        (index, replace(requests[index], branches=_spaced({*earlier, *later})))
         for index, earlier, later in zip(order, with_earlier, with_later, strict=False)
     ]
 
 
-def _shared_length(one: Job, other: Job) -> int:
+def _shared_length(one: Request, other: Request) -> int:
     """As far as it can be restored: a last token always runs, and so does the one before a token to score."""
-    length = common_length(one.tokens, other.tokens)
-    if one.scores_prompt or length in (len(one.tokens), len(other.tokens)):
+    length = common_length(one.prompt, other.prompt)
+    if one.scores_prompt or length in (len(one.prompt), len(other.prompt)):
         return length - 1
     return length
 

@@ -21,7 +21,7 @@ from typing import Any, Self, overload
 from warmstate.api.batch import Batch
 from warmstate.api.options import EngineOptions
 from warmstate.api.results import Completion, Delta
-from warmstate.core.client import Supervisor
+from warmstate.core.client import CoreClient
 from warmstate.core.memory_estimate import find_model
 from warmstate.errors import RequestError
 from warmstate.frontend.frontend import Frontend, read_template
@@ -57,10 +57,10 @@ class Engine:
         self._window = 2 * settings.max_running  # of a list: as one ends, the next is already waiting
         self._placeholders = settings.images == "placeholder"
         read_template(settings)  # a bad one should fail before the weights are read
-        self._supervisor = Supervisor(find_model(model, settings), settings)
-        self._finaliser = weakref.finalize(self, self._supervisor.close)
+        self._client = CoreClient(find_model(model, settings), settings)
+        self._finaliser = weakref.finalize(self, self._client.close)
         try:
-            self._frontend = Frontend(self._supervisor, self._supervisor.bundle, settings)
+            self._frontend = Frontend(self._client, self._client.bundle, settings)
         except BaseException:
             self._finaliser()
             raise
@@ -135,11 +135,11 @@ class Engine:
                 yield delta
 
     def cache_info(self) -> dict[str, Any]:
-        return self._supervisor.status()
+        return self._client.status()
 
     def clear_cache(self) -> None:
         """Drop from memory what no running request needs."""
-        self._supervisor.clear()
+        self._client.clear()
 
     def close(self) -> None:
         self._frontend.close()
@@ -213,7 +213,7 @@ class Engine:
                 yield delta
 
     def _batch(self, replies: list[Reply], past_limit: bool = True) -> Batch:
-        return Batch(self._supervisor, replies, self._window, past_limit)
+        return Batch(self._client, replies, self._window, past_limit)
 
 
 class _Completions:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from warmstate.cache.scores import NO_TOKEN, Scores
 from warmstate.cache.tokens import Ids
+from warmstate.core.scores import NO_TOKEN, Scores
 from warmstate.frontend.grammar.schema_rules import DroppedKeyword
 from warmstate.frontend.messages import ToolCall
 from warmstate.frontend.output.calls import CallDelta

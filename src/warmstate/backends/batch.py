@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmstate.backends.matrix import Floats
+from warmstate.cache.spans import NO_SLOT, Span
 from warmstate.core.images import ImageRows
-from warmstate.core.plan import NO_SLOT, Chunk, Span
+from warmstate.core.plan import Chunk
 
 
 class BatchSpan(NamedTuple):
@@ -38,9 +39,7 @@ class SequenceRows(NamedTuple):
 
 
 class Batch:
-    def __init__(
-        self, chunks: Sequence[Chunk], page_tables: Sequence[NDArray[np.int32]], page_size: int
-    ) -> None:
+    def __init__(self, chunks: Sequence[Chunk], page_size: int) -> None:
         """No chunk may have an `unrestorable_span`."""
         self.sequences: list[SequenceRows] = []
         self.output_rows: list[int] = []  # those that need logits
@@ -53,7 +52,7 @@ class Batch:
         tokens = []
         positions = []
         first_row = 0
-        for chunk, pages in zip(chunks, page_tables, strict=True):
+        for chunk in chunks:
             shift = first_row - chunk.start
             spans = [
                 BatchSpan(span.start + shift, span.stop + shift, span.op.linear_state_id, initial_state(span))
@@ -71,7 +70,9 @@ class Batch:
                 positions.append(chunk.positions[-1].max() + np.arange(1, drafts + 1, dtype=np.int32))
                 self.output_rows += range(last.end_row, last.end_row + drafts)
                 self.draft_rows += range(last.end_row, last.end_row + drafts)
-            self.sequences.append(SequenceRows(first_row, chunk.start, chunk.stop + drafts, pages, spans))
+            self.sequences.append(
+                SequenceRows(first_row, chunk.start, chunk.stop + drafts, chunk.pages, spans)
+            )
             first_row = spans[-1].end_row
         self.tokens = np.concatenate(tokens)
         if any(each.ndim > 1 for each in positions):

@@ -287,9 +287,6 @@ class Backend(Ops, Protocol):
 
     def release(self, extents: Sequence[int], slots: Sequence[int]) -> None: ...
 
-    def expect(self, tokens: Sequence[int]) -> None:
-        """A hint that the next step will take these tokens."""
-
     def make_resident(self, slots: Sequence[int]) -> None: ...
 
     def read_kv(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:

@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from warmstate.backends.batch import Batch
-from warmstate.core.plan import NO_SLOT
+from warmstate.cache.spans import NO_SLOT
 
 RECENT_TOKEN_BYTES = 16  # an id, and a position on each of three axes
 NO_TOKEN = -1

@@ -6,7 +6,7 @@ from warmstate.cache.lease import Lease, Match
 from warmstate.cache.policy.placement import Keep, Kind, Placement, PromptLayout, Proposal
 from warmstate.cache.policy.signs import Ending, Signs
 from warmstate.cache.prefix_cache import PrefixCache
-from warmstate.core.plan import LinearStateCacheOp, Span
+from warmstate.cache.spans import LinearStateCacheOp, Span
 
 __all__ = [
     "CacheSpec",

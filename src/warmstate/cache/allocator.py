@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from warmstate.cache.spans import NO_SLOT
 from warmstate.cache.tokens import Ids
-from warmstate.core.plan import NO_SLOT
 
 MIN_EXTENT_TOKENS = 16
 MAX_TOKENS = 2**31 - 1  # indices are int32

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from warmstate.cache.prefix_cache import PrefixCache
+from warmstate.cache.spans import NO_SLOT
 from warmstate.cache.tree import Checkpoint, Node
-from warmstate.core.plan import NO_SLOT
 
 
 def audit(cache: PrefixCache, held: Sequence[Checkpoint] = ()) -> None:

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from warmstate.cache.policy.placement import Keep, Kind, PromptLayout
 from warmstate.cache.policy.reuse import Lineage
+from warmstate.cache.spans import NO_SLOT, Span
 from warmstate.cache.tokens import Ids, PrefixHasher, PrefixKey, TokenList
 from warmstate.cache.tree import Checkpoint, Node
-from warmstate.core.plan import NO_SLOT, Span
 
 
 @dataclass(frozen=True)

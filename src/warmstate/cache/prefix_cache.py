@@ -20,9 +20,9 @@ from warmstate.cache.policy.placement import DefaultPlacement, Kind, Placement, 
 from warmstate.cache.policy.reuse import ReuseModel
 from warmstate.cache.policy.signs import Ending
 from warmstate.cache.promotion import Promoter
+from warmstate.cache.spans import NO_SLOT, Span
 from warmstate.cache.tokens import Ids, PrefixHasher, TokenList, as_ids
 from warmstate.cache.tree import Checkpoint, RadixTree
-from warmstate.core.plan import NO_SLOT, Span
 
 MIN_BRANCH_TOKENS = 8  # a branch point nearer than this to a checkpoint gets none of its own
 GHOST_SHARE = 0.01  # of the budget, on top of it, for the tokens of evicted entries

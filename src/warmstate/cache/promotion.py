@@ -12,9 +12,9 @@ from warmstate.cache.lease import Lease, Save
 from warmstate.cache.policy.eviction import Evictor
 from warmstate.cache.policy.placement import Kind, Placement, rung_has_expired
 from warmstate.cache.policy.reuse import ReuseModel
+from warmstate.cache.spans import NO_SLOT, LinearStateCacheOp, Span
 from warmstate.cache.tokens import PrefixKey
 from warmstate.cache.tree import Checkpoint, Node, RadixTree
-from warmstate.core.plan import NO_SLOT, LinearStateCacheOp, Span
 
 
 class Promoter:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from warmstate.cache.policy.reuse import Mark
-from warmstate.cache.scores import Scores
 from warmstate.cache.tokens import TOKEN_BYTES, Ids, PrefixKey, common_length
+from warmstate.core.scores import Scores
 
 GHOST_NODE_BYTES = 800  # what a node weighs in the interpreter, apart from its tokens
 

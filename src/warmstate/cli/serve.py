@@ -17,7 +17,7 @@ from warmstate.errors import WarmstateError
 from warmstate.system.progress import Stage, announce
 
 if TYPE_CHECKING:
-    from warmstate.core.messages import Service
+    from warmstate.core.service import Service
     from warmstate.frontend.tokenizer_bundle import TokenizerBundle
     from warmstate.models.model import Model
 
@@ -79,7 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
         HttpServer(listener, stage, origins) as http,
     ):
         from warmstate.frontend.frontend import Frontend, read_template
-        from warmstate.replay.recorder import Recorder
+        from warmstate.server.observe.recorder import Recorder
 
         host, port = listener.getsockname()[:2]
         if not ip_address(host).is_loopback:
@@ -114,7 +114,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _start_engine(
     name: str, arguments: argparse.Namespace, options: EngineOptions
 ) -> tuple["Model", "Service", "TokenizerBundle"]:
-    from warmstate.core.client import Supervisor
+    from warmstate.core.client import CoreClient
     from warmstate.core.memory_estimate import find_model
     from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 
@@ -126,8 +126,8 @@ def _start_engine(
         return model, _start_cluster(model.name, arguments, options), bundle
     # The web framework is slow to import, and the first line of progress should not wait for it.
     import_app = partial(import_module, "warmstate.server.app")
-    supervisor = Supervisor(model, options, isolated=True, meanwhile=import_app)
-    return model, supervisor, supervisor.bundle
+    client = CoreClient(model, options, isolated=True, meanwhile=import_app)
+    return model, client, client.bundle
 
 
 def _start_cluster(model: str, arguments: argparse.Namespace, options: EngineOptions) -> "Service":

@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     tolerance = TORCH_TOLERANCE[str(options["kv_dtype"])] if options["backend"] == "torch" else 0.0
     with Engine(model.path, **options | {"prefix_cache": False, "drafts": False}) as engine:
         passed = [_check_prediction(model, engine)]
-        prompts = _prompts(model, engine._supervisor.limits.max_model_len)
+        prompts = _prompts(model, engine._client.limits.max_model_len)
         cold = [engine.generate(prompt, **REQUEST) for prompt in prompts]
 
     def answers(batched: bool = False, drafter: Oracle | None = None, **changes: Any) -> list["Completion"]:
@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
             ThreadPoolExecutor(len(prompts) if batched else 1) as pool,
         ):
             if drafter:
-                engine._supervisor.use_drafter(drafter)
+                engine._client.use_drafter(drafter)
             return list(pool.map(lambda prompt: engine.generate(prompt, **REQUEST), prompts))
 
     def compare(name: str, runs: list["Completion"], exercised: bool, evidence: str = "") -> None:

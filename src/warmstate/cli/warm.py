@@ -16,7 +16,7 @@ from warmstate.protocols.saved_requests import read_request, read_saved
 from warmstate.system.progress import ProgressBar
 
 if TYPE_CHECKING:
-    from warmstate.core.client import Supervisor
+    from warmstate.core.client import CoreClient
     from warmstate.frontend.generation import Generation
     from warmstate.frontend.reply import Reply
 
@@ -41,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from warmstate.core.client import Supervisor
+    from warmstate.core.client import CoreClient
     from warmstate.core.memory_estimate import find_model
     from warmstate.frontend.frontend import Frontend, read_template
 
@@ -51,19 +51,19 @@ def run(arguments: argparse.Namespace) -> None:
     if not records:
         raise WarmstateError(f"{arguments.file} holds no prompts")
     read_template(options)
-    with contextlib.closing(Supervisor(find_model(arguments.model, options), options)) as supervisor:
+    with contextlib.closing(CoreClient(find_model(arguments.model, options), options)) as client:
         defaults = Defaults(template_options=template_options(arguments))
-        frontend = Frontend(supervisor, supervisor.bundle, options, defaults)
+        frontend = Frontend(client, client.bundle, options, defaults)
         replies = []
         for where, record in records:  # all are checked before any is computed
             try:
                 replies.append(frontend.prepare(_generation(record, arguments)))
             except RequestError as error:
                 raise WarmstateError(f"{where}: {error}") from error
-        total = sum(len(reply.job.tokens) for reply in replies)
+        total = sum(len(reply.request.prompt) for reply in replies)
         with ProgressBar(total=total, desc="warming", unit=" tokens") as bar:
-            cached = sum(_compute(supervisor, reply, bar) for reply in replies)
-        status = supervisor.status()
+            cached = sum(_compute(client, reply, bar) for reply in replies)
+        status = client.status()
         if not status["disk_writable"]:
             raise StorageError(f"could not write to {arguments.cache_dir}")
         print(
@@ -85,13 +85,13 @@ def _generation(record: Any, arguments: argparse.Namespace) -> "Generation":
     return Generation(given, settings, namespace, read_output_format(request.body))
 
 
-def _compute(supervisor: "Supervisor", reply: "Reply", bar: ProgressBar) -> int:
+def _compute(client: "CoreClient", reply: "Reply", bar: ProgressBar) -> int:
     updates: queue.SimpleQueue[Any] = queue.SimpleQueue()
     start = bar.n
-    supervisor.submit([(reply.job, updates.put)])
+    client.submit([(reply.request, updates.put)])
     while (update := updates.get()).is_early:
         bar.update(start + update.timings.cache_n + update.timings.prompt_n - bar.n)
     cached = reply.read(update).cache.restored_tokens
-    supervisor.flush()
-    bar.update(start + len(reply.job.tokens) - bar.n)
+    client.flush()
+    bar.update(start + len(reply.request.prompt) - bar.n)
     return cached

@@ -29,9 +29,9 @@ class RayRouter(RequestRouter):  # type: ignore[misc]
             return [candidate_replicas]
         # Otherwise Ray asks again with no pause, for as long as no replica takes the request.
         pending_request.routing_context.should_backoff = True
-        job = pending_request.args[0]
+        sent = pending_request.args[0]
         if pending_request.metadata.call_method == "prewarm":
-            origin = replicas.get(self._origins.get(job.id, ""))
+            origin = replicas.get(self._origins.get(sent.id, ""))
             return [[origin] if origin else candidate_replicas]  # any other drops it
         request = pending_request.metadata.internal_request_id
         if request in self._offered:  # our choice did not answer
@@ -42,8 +42,8 @@ class RayRouter(RequestRouter):  # type: ignore[misc]
                 self._router.report(name, report["summary"])
         self._serials = {name: replica.routing_stats.get("serial") for name, replica in replicas.items()}
         self._offered.add(request)
-        pending_request.future.add_done_callback(partial(self._routed, request, job.id))
-        return [[replicas[self._router.choose(request, job.tokens, job.salt, job.layout, list(replicas))]]]
+        pending_request.future.add_done_callback(partial(self._routed, request, sent.id))
+        return [[replicas[self._router.choose(request, sent.prompt, sent.salt, sent.layout, list(replicas))]]]
 
     def on_request_completed(self, replica_id: Any, internal_request_id: str) -> None:
         self._router.finished(internal_request_id)

@@ -6,6 +6,7 @@ import logging
 import signal
 import threading
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,7 +21,9 @@ from warmstate.cluster.local_ray import job_config, start_local_ray
 from warmstate.cluster.placement import Placement, local_gpus, place_locally, place_on_cluster
 from warmstate.cluster.ray_router import router_config
 from warmstate.cluster.replica import Replica
-from warmstate.core.messages import Job, Limits, Listener, Room, Submission, Update
+from warmstate.core.messages import Update
+from warmstate.core.request import Request
+from warmstate.core.service import Limits, Listener, QueueLimit, Submission
 from warmstate.errors import EngineError, ModelError
 from warmstate.system.daemons import DaemonPool
 from warmstate.system.sizes import parse_size
@@ -38,7 +41,7 @@ EXCHANGE_SECONDS = 2.0
 class Cluster:
     def __init__(self, model: str, options: EngineOptions, replicas: int, address: str | None) -> None:
         self.failure: str | None = None  # stays so, since Ray never gives up replacing a replica
-        self._room = Room(replicas * (options.max_running + options.max_queue))
+        self._queue_limit = QueueLimit(replicas * (options.max_running + options.max_queue))
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._pauses = DaemonPool(1, "warmstate-pauses")  # one thread, which keeps them in order
@@ -71,24 +74,26 @@ class Cluster:
             and any(each.replica_states.get("RUNNING") for each in application.deployments.values())
         )
 
-    def submit(self, jobs: list[tuple[Job, Listener]]) -> Submission:
+    def submit(self, requests: Sequence[tuple[Request, Listener]]) -> Submission:
         if self._closed.is_set():
             raise EngineError("the engine is closed")
-        self._room.take(len(jobs))
-        relays = [asyncio.run_coroutine_threadsafe(self._relay(*each), self._loop) for each in jobs]
+        self._queue_limit.take(len(requests))
+        relays = [asyncio.run_coroutine_threadsafe(self._relay(*each), self._loop) for each in requests]
         for relay in relays:
-            relay.add_done_callback(lambda _: self._room.give_back(1))
+            relay.add_done_callback(lambda _: self._queue_limit.give_back(1))
 
         def cancel() -> None:
             for relay in relays:
                 relay.cancel()
 
-        set_paused = partial(self._pauses.start, self._call_all, "set_paused", [job.id for job, _ in jobs])
+        set_paused = partial(
+            self._pauses.start, self._call_all, "set_paused", [request.id for request, _ in requests]
+        )
         return Submission(cancel, pause=partial(set_paused, True), resume=partial(set_paused, False))
 
-    def prewarm(self, job: Job, conversation_length: int) -> None:
+    def prewarm(self, request: Request, conversation_length: int) -> None:
         """The router sends it where the reply was written. It waits, so that a later `clear` finds it."""
-        call = self._handle.prewarm.remote(job, conversation_length)
+        call = self._handle.prewarm.remote(request, conversation_length)
         try:
             call.result(timeout_s=CONTROL_SECONDS)
         except Exception as error:  # as in `_call_all`
@@ -132,8 +137,8 @@ class Cluster:
             return alive
         raise EngineError("no replica answers")
 
-    async def _relay(self, job: Job, listener: Listener) -> None:
-        """If a replica dies, another starts the job again.
+    async def _relay(self, request: Request, listener: Listener) -> None:
+        """If a replica dies, another starts the request again.
 
         It gives the same tokens, so those sent are skipped.
         """
@@ -142,7 +147,7 @@ class Cluster:
         self._relays.add(task)
         task.add_done_callback(self._relays.discard)
         for _ in range(ATTEMPTS):
-            stream = self._streams.generate.remote(job)
+            stream = self._streams.generate.remote(request)
             try:
                 await self._follow(stream, sent, listener)
                 return
@@ -206,7 +211,7 @@ def _deploy(model: str, placement: Placement, replicas: int) -> Any:
         Replica,
         num_replicas=replicas,
         # Ray holds back every call at this limit, even one that would resume the streams that fill it.
-        # So it is out of the jobs' reach, and the router keeps them from a full replica.
+        # So it is out of the requests' reach, and the router keeps them from a full replica.
         max_ongoing_requests=replicas * capacity + CONTROL_CALLS,
         ray_actor_options={"num_cpus": placement.cpus, "num_gpus": placement.gpus},
         request_router_config=router_config(capacity),

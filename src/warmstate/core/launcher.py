@@ -1,21 +1,20 @@
-"""Starts a worker, sizes its memory, and gives it a scheduler. The two are replaced together."""
+"""Starts workers, plans their memory, and holds the cache folder from one worker to the next."""
 
 import logging
 from collections.abc import Callable
 from pathlib import Path
 
 from warmstate.api.options import EngineOptions
-from warmstate.cache import CacheSpec, PrefixCache
+from warmstate.cache import CacheSpec
 from warmstate.cache.disk.folder import CacheFolder
-from warmstate.cache.disk.tier import DiskTier
-from warmstate.core.loop import Core
+from warmstate.core.engine_core import CoreSetup
 from warmstate.core.memory_estimate import cache_spec, check_fit
-from warmstate.core.messages import Limits
-from warmstate.core.process import WorkerProcess
-from warmstate.core.scheduler.scheduler import Scheduler
-from warmstate.core.speculative.drafter import Drafter
+from warmstate.core.messages import Status
+from warmstate.core.service import Limits
+from warmstate.core.worker import InProcessWorker, Receiver, Worker, WorkerProcess
 from warmstate.errors import ModelError
-from warmstate.executor.setup import ExecutorSetup, ModelInfo, PoolSetup, Worker
+from warmstate.executor.setup import ExecutorSetup, ModelInfo, PoolSetup
+from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 from warmstate.models.image_size import VisionConfig
 from warmstate.models.model import Model
 from warmstate.system.progress import announce
@@ -53,36 +52,33 @@ class Launcher:
         self.limits: Limits
         log.info("loading %s: %s", model.name, self._footprint.describe())
 
-    def start(self, known_tokens: Callable[[], int]) -> Core:
-        """Also a restart, with an empty memory cache. `known_tokens` is called while the worker loads."""
-        options = self._options
+    def start(self, load_bundle: Callable[[], TokenizerBundle], receive: Receiver) -> tuple[Worker, Status]:
+        """Replaces the worker, if there is one. `load_bundle` is called while the new one loads."""
         if self._worker:
             self._worker.close()
         announce("starting the worker")
-        self._worker = self._new_worker()
-        tokens = known_tokens()
-        info = self._worker.load()
+        worker = self._worker = WorkerProcess(self._setup) if self._isolated else InProcessWorker(self._setup)
+        bundle = load_bundle()
+        info = worker.load()
         self._check_fingerprint(info)
         if self._spec is None:
             self._spec = self._plan_memory(info)
         spec = self._spec
         files = self._disk.files if self._disk else None
-        self._worker.allocate(
-            PoolSetup(spec.page_size, spec.extent_tokens, spec.max_extents, spec.max_slots, tokens, files)
+        known_tokens = bundle.tokenizer.size
+        pools = PoolSetup(
+            spec.page_size, spec.extent_tokens, spec.max_extents, spec.max_slots, known_tokens, files
         )
-        cache = PrefixCache(spec, enabled=options.prefix_cache)
-        disk = None
+        index = None
         if self._disk:
             subfolder = self._disk.subfolder_for(info.fingerprint, info.ngram_digest)
-            index = self._disk.tidy(subfolder, parse_size(options.cache_disk))
-            disk = DiskTier(cache, index, bytes_per_second=parse_size(options.cache_disk_rate))
-        drafter = Drafter(self._setup.mtp_head) if options.drafts else None
-        return Core(Scheduler(cache, options.step_tokens, options.max_running, disk, drafter), self._worker)
+            index = self._disk.tidy(subfolder, parse_size(self._options.cache_disk))
+        return worker, worker.start(CoreSetup(self._options, spec, pools, index, bundle), receive)
 
-    def interrupt(self) -> None:
-        """From any thread."""
+    def kill(self) -> None:
+        """Kills the worker, even one that is still loading. Any thread may call it."""
         if worker := self._worker:
-            worker.interrupt()
+            worker.kill()
 
     def close(self) -> None:
         if self._worker:
@@ -101,13 +97,6 @@ class Launcher:
                 info.older_numerics, self._disk.files / info.fingerprint,
             )  # fmt: skip
         self._fingerprints = fingerprints
-
-    def _new_worker(self) -> Worker:
-        if self._isolated:
-            return WorkerProcess(self._setup)
-        from warmstate.executor.executor import Executor  # only this way does this process load Numba
-
-        return Executor(self._setup)
 
     def _describe_drafts(self) -> str:
         if self._setup.mtp_head:

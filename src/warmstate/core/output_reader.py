@@ -1,57 +1,44 @@
-"""One job inside the engine: its request, the text that its tokens make, and whom to tell."""
+"""Turns one request's samples into updates, and tells the scheduler what its text allows next."""
 
 import time
 
-import numpy as np
-
 from warmstate.api.results import Timings
 from warmstate.cache import Ending, Match
-from warmstate.cache.scores import SCORE
-from warmstate.cache.tokens import TokenList
-from warmstate.core.messages import Job, Listener, Update
+from warmstate.core.messages import NewRequest, Update
 from warmstate.core.plan import Sample
-from warmstate.core.scheduler.request import Request
 from warmstate.core.scheduler.scheduler import Scheduler
 from warmstate.errors import RequestError
-from warmstate.frontend.output.processor import Output
+from warmstate.frontend.output.processor import OutputProcessor
 from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 
 
-class Client:
-    def __init__(self, job: Job, listener: Listener, bundle: TokenizerBundle) -> None:
-        """Compiles the grammars, so call it off the engine's thread."""
-        self.listener = listener
-        self.restarts = 0  # of the worker, while this request ran
-        self._started: float | None = None
-        self._first_token_time: float | None = None
-        self._told_computed = -1
-        self._tokens_read = 0
+class OutputReader:
+    def __init__(self, new: NewRequest, bundle: TokenizerBundle) -> None:
+        """Compiles the grammars. After a crash, it reads the generated tokens again to regain its state."""
+        last = new.last_update or Update()
+        self.number = new.number
+        self.request = request = new.request.resumed(new.generated, last.match)
+        self._output = OutputProcessor(request, bundle)
         self._has_called = False
-        self._follows_result = bool(job.chat and job.chat.follows_result)
-        self._output = Output(job, bundle)
-        allowed = self._output.allowed()
+        request.stop_tokens = self._output.stop_tokens
+        request.allowed = self._output.allowed()
+        for token in new.generated:
+            self._has_called |= bool(self._output.push(token, None).calls)
+            request.allowed = self._output.allowed()
         if self._output.error:
             raise RequestError(f"the grammar cannot be enforced: {self._output.error}")
-        self.request = Request(
-            TokenList(job.tokens),
-            job.max_tokens,
-            job.salt,
-            job.layout,
-            job.sampling,
-            self._output.stop_tokens,
-            allowed,
-            scores=np.zeros(len(job.tokens), SCORE) if job.scores_prompt else None,
-            images=job.images,
-            branches=job.branches,
-        )
-
-    @property
-    def is_up_to_date(self) -> bool:
-        """False if a commit broke off before its tokens, or the request's end, were read."""
-        return self.request.finish_reason is None and self._tokens_read == self.request.generated
+        self._tokens_read = len(new.generated)
+        self._reported_prompt_tokens = last.timings.prompt_n if new.last_update else -1
+        self._started: float | None = None
+        self._first_token_time: float | None = None
+        if new.last_update:  # The clocks go on from where they stood.
+            reply_start = time.perf_counter() - last.timings.predicted_ms / 1000
+            self._started = reply_start - last.timings.prompt_ms / 1000
+            self._first_token_time = reply_start if new.generated else None
+        request.drafted_tokens, request.accepted_tokens = last.timings.draft_n, last.timings.draft_n_accepted
 
     def early_update(self) -> Update | None:
-        """The first call starts its clock. None if its prompt has come no further."""
+        """Returns how far the prompt has come, if it has come further. The first call starts the clock."""
         request = self.request
         if request.generated:
             return None
@@ -60,14 +47,14 @@ class Client:
         computed = 0
         if request.computed_tokens:
             computed = max(0, request.prompt_length - request.remaining - match.restored)
-        if computed <= self._told_computed:
+        if computed <= self._reported_prompt_tokens:
             return None
-        self._told_computed = computed
+        self._reported_prompt_tokens = computed
         timings = Timings(match.restored, computed, 1000 * (time.perf_counter() - self._started))
         return Update(match=match, from_disk=request.from_disk, timings=timings)
 
     def read(self, sample: Sample | None, scheduler: Scheduler) -> Update:
-        """Also tells the scheduler to stop, or what may come next."""
+        """Parses the next token, and then either ends the request or sets the mask of the token after it."""
         request = self.request
         scores = None if self._tokens_read else request.scores
         self._tokens_read += sample is not None
@@ -78,15 +65,15 @@ class Client:
         if output.is_over:
             finish_reason = "length" if output.is_cut else "stop"
         elif finish_reason is None and not output.error:
-            allowed = output.allowed()
-            scheduler.constrain(request, allowed, output.forced() if scheduler.drafting.drafter else ())
+            request.allowed = output.allowed()
+            request.forced = output.forced() if scheduler.speculation.drafter else ()
         if output.error:
             finish_reason = "error"
             error = f"the grammar cannot be enforced: {output.error}"
         self._has_called |= bool(parsed.calls)
         ending = None
         if finish_reason:
-            ending = self._ending(finish_reason)
+            ending = self._finish_type(finish_reason)
             scheduler.finish(request, finish_reason, error)
             scheduler.record_ending(request, ending)
         return Update(
@@ -105,7 +92,6 @@ class Client:
         )
 
     def _timings(self) -> Timings:
-        """Once the prompt has run."""
         request = self.request
         now = time.perf_counter()
         self._first_token_time = self._first_token_time or now
@@ -120,9 +106,10 @@ class Client:
             draft_n_accepted=request.accepted_tokens,
         )
 
-    def _ending(self, finish_reason: str) -> Ending:
+    def _finish_type(self, finish_reason: str) -> Ending:
         if finish_reason != "stop":
             return Ending.LIMIT if finish_reason == "length" else Ending.ABORT
         if self._has_called:
             return Ending.CALL
-        return Ending.LOOP_ANSWER if self._follows_result else Ending.ANSWER
+        chat = self.request.output.chat
+        return Ending.LOOP_ANSWER if chat and chat.follows_result else Ending.ANSWER

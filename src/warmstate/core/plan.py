@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from warmstate.cache.scores import Scores
+from warmstate.cache.spans import Span
 from warmstate.core.images import Image, ImageRows
+from warmstate.core.penalties import History
 from warmstate.core.sampling import Sampling
+from warmstate.core.scores import Scores
 
-NO_SLOT = -1
 MAX_DRAFTS = 31  # of one sequence in a step
 MAX_STEP_DRAFTS = 64  # of all of them
 
@@ -17,59 +18,29 @@ Mask = NDArray[np.int32]  # one bit a token of the vocabulary
 
 
 @dataclass(slots=True)
-class LinearStateCacheOp:
-    """One span's dealings with recurrent state. A hash asks for something, and a slot grants it."""
-
-    linear_state_id: int = NO_SLOT  # the live slot, which the span overwrites
-    restore_prefix_hash: bytes = b""
-    restore_src_slot_id: int = NO_SLOT
-    save_prefix_hash: bytes = b""
-    save_dst_slot_id: int = NO_SLOT  # the live slot again, if the save was granted
-
-
-@dataclass(slots=True)
-class Span:
-    """The tokens [start, stop) of a sequence, which run in one state slot."""
-
-    start: int
-    stop: int
-    op: LinearStateCacheOp
-    linear_state_initialized: bool
-
-
-@dataclass(slots=True)
-class NewSequence:
-    """What the worker is told once, with a sequence's first chunk."""
+class SamplingRules:
+    """These rules decide how one token is drawn."""
 
     sampling: Sampling
-    prompt_length: int
-    earlier_tokens: NDArray[np.int32] | None = None  # those before the chunk, if a penalty counts them
-
-
-@dataclass(slots=True)
-class PageChange:
-    """The page table keeps its first `kept` entries, and goes on with `pages`."""
-
-    kept: int
-    pages: NDArray[np.int32]
+    history: History | None = None  # Only penalties need it.
+    allowed: Mask | None = None  # None allows any token.
 
 
 @dataclass(slots=True)
 class Chunk:
     """One sequence's share of a step. Each of its tokens is one row of the step's activations."""
 
-    sequence: int  # the number under which the worker remembers it
     tokens: NDArray[np.int32]
     positions: NDArray[np.int32]  # rotary ones, as in `Batch`; where the KV goes is for the spans to say
     spans: list[Span]  # consecutive, each starting from the state that the one before saved
+    pages: NDArray[np.int32]  # This is the page table, from token 0.
     output_rows: tuple[int, ...] = ()  # those that need logits; a token is sampled after the last
-    mask: Mask | None = None  # the tokens allowed there, or None for any
+    rules: SamplingRules | None = None  # With these, a token is sampled after the last output row.
     drafts: tuple[int, ...] = ()  # guesses at the next tokens: they run too, but change no state slot
     head_drafts: int = 0  # instead, the worker drafts so many with the model's own head
     scored_rows: range = range(0)  # those whose logits score the prompt's next token
     scored_tokens: NDArray[np.int32] | None = None  # those next tokens
-    new_sequence: NewSequence | None = None
-    page_change: PageChange | None = None
+    first_draft_row: int = 0  # A replay's tokens begin here among the last step's drafts.
     images: tuple[ImageRows, ...] = ()  # only of those that the last step's result called ready
 
     @property
@@ -82,11 +53,12 @@ class Chunk:
 
 
 @dataclass(slots=True)
-class Check:
-    """The sequence's last sample was its next draft, so the logits after that draft are good to sample."""
+class Verification:
+    """A sequence's last sample was its next draft token, so the logits after that draft can be sampled."""
 
-    sequence: int
-    mask: Mask | None
+    draft_row: int  # The rows count the drafts of the last step.
+    rules: SamplingRules
+    position: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,10 +88,9 @@ class StepPlan:
     """It has chunks, checks or replays, and only one of the three. The last two follow chunks with drafts."""
 
     chunks: list[Chunk] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)
+    verifications: list[Verification] = field(default_factory=list)
     replays: list[Chunk] = field(default_factory=list)  # accepted drafts, to go from journal to state
     images: list[Image] = field(default_factory=list)  # to be encoded beside the chunks, or kept if they are
-    ended_sequences: list[int] = field(default_factory=list)
     loads: list[Transfer] = field(default_factory=list)
     stores: list[Transfer] = field(default_factory=list)
     release_extents: list[int] = field(default_factory=list)
@@ -146,6 +117,7 @@ class TransferResult:
 class ChunkResult:
     samples: list[Sample] = field(default_factory=list)  # a worker gives one; a trace, its whole reply
     drafts: tuple[int, ...] = ()  # that ran
+    first_draft_row: int = 0  # They begin here among the drafts of the whole step.
     are_from_head: bool = False
     scores: Scores | None = None  # one for each scored row
     unrestored_span: int | None = None  # the first that had no state to start from: the chunk did not run

@@ -1,21 +1,17 @@
-"""The engine's figures, as `/v1/cache`, `/metrics` and `Engine.cache_info` give them."""
-
-from collections import Counter
-from typing import Any
+"""Collects the figures that `/v1/cache`, `/metrics` and `Engine.cache_info` give."""
 
 from warmstate.cache.accounts import accounts, accounts_under
+from warmstate.core.messages import Status
 from warmstate.core.scheduler.scheduler import Scheduler
 
-Status = dict[str, Any]
 
-
-def whole_status(scheduler: Scheduler, earlier_counts: Counter[str]) -> Status:
-    """Cheap enough for every step. `earlier_counts` are those of caches that a restart has replaced."""
+def whole_status(scheduler: Scheduler) -> Status:
+    """Returns the figures of the whole core. It is cheap enough to call in every step."""
     status: Status = accounts(scheduler.cache)
     status["running"] = len(scheduler.running)
     status["waiting"] = len(scheduler.waiting.requests)
     status["pending_prewarms"] = len(scheduler.prewarms)
-    status["counts"] = dict(earlier_counts + scheduler.cache.counts)
+    status["counts"] = dict(+scheduler.cache.counts)
     if disk := scheduler.disk:
         status["disk_bytes"] = disk.index.used_bytes
         status["disk_limit_bytes"] = disk.index.limit_bytes
@@ -26,7 +22,7 @@ def whole_status(scheduler: Scheduler, earlier_counts: Counter[str]) -> Status:
 
 
 def status_under(scheduler: Scheduler, salt_prefix: str) -> Status:
-    """Nothing here moves with work under other salts. Events and disk files have no known owner."""
+    """Returns figures that no work under other salts moves. Events and disk files have no known owner."""
     status: Status = accounts_under(scheduler.cache, salt_prefix)
     queues = {
         "running": scheduler.running,

@@ -33,8 +33,8 @@ class Heartbeat:
 class Watchdog:
     """The server's end. Its thread ends with the worker."""
 
-    def __init__(self, connection: Connection, on_frozen: Callable[[], None]) -> None:
-        self.limit_seconds: int | None = None  # None while nobody waits for the worker
+    def __init__(self, connection: Connection, limit_seconds: int, on_frozen: Callable[[], None]) -> None:
+        self.limit_seconds = limit_seconds
         self.found_frozen = False
         self._connection = connection
         self._on_frozen = on_frozen
@@ -49,9 +49,7 @@ class Watchdog:
                     if stage := self._connection.recv_bytes():
                         announce(stage.decode())
                     silent_seconds = 0.0
-                elif (limit := self.limit_seconds) is None:
-                    silent_seconds = 0.0
                 else:
                     silent_seconds += BEAT_SECONDS
-                    self.found_frozen = silent_seconds >= limit
+                    self.found_frozen = silent_seconds >= self.limit_seconds
             self._on_frozen()

@@ -7,16 +7,9 @@ import numpy as np
 
 from warmstate.backends.draws import NO_DRAW, Draw, Drawing
 from warmstate.backends.ops import Tensor
-from warmstate.core.plan import ChunkResult, Sample
+from warmstate.core.plan import ChunkResult, Sample, SamplingRules
 from warmstate.core.sampling import Sampling
-from warmstate.executor.sampler import (
-    NOTHING_TO_DRAW,
-    SamplingRules,
-    is_greedy,
-    suppressed,
-    uniform_at,
-    with_logprobs,
-)
+from warmstate.executor.sampler import NOTHING_TO_DRAW, is_greedy, suppressed, uniform_at, with_logprobs
 
 
 class Wanted(NamedTuple):

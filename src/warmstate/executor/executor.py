@@ -1,18 +1,17 @@
 """The worker, in the calling process: a model on a backend."""
 
 import time
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from warmstate.backends.batch import Batch
 from warmstate.backends.draws import Drawing, rows_of
 from warmstate.backends.matrix import Floats
 from warmstate.backends.ops import Backend, Origin, Tensor
 from warmstate.backends.vision_ops import VisionBackend
-from warmstate.core.plan import NO_SLOT, Chunk, LinearStateCacheOp, Span, StepPlan, StepResult
+from warmstate.cache.spans import NO_SLOT, LinearStateCacheOp, Span
+from warmstate.core.plan import Chunk, StepPlan, StepResult
 from warmstate.errors import ModelError
 from warmstate.executor.device_sampler import DeviceSampler
 from warmstate.executor.fingerprints import Fingerprint, choose_fingerprint, digest, with_lanes
@@ -66,6 +65,7 @@ def _make_vision_backend(setup: ExecutorSetup) -> VisionBackend:
 class Executor:
     def __init__(self, setup: ExecutorSetup) -> None:
         self._setup = setup
+        self.has_mtp_head = setup.mtp_head
         self._model = read_model(Location(setup.name, setup.path))
         self._shape = self._model.memory
         self.backend = make_backend(setup)
@@ -151,8 +151,8 @@ class Executor:
         # One token and one draft through every kernel compile them all.
         zero = np.zeros(1, np.int32)
         span = Span(0, 1, LinearStateCacheOp(0 if setup.slots else NO_SLOT), linear_state_initialized=False)
-        chunk = Chunk(0, zero, zero, [span], output_rows=(0,), drafts=(0,))
-        logits = self.forward(Batch([chunk], [np.zeros(2, np.int32)], setup.page_size))
+        chunk = Chunk(zero, zero, [span], np.zeros(2, np.int32), output_rows=(0,), drafts=(0,))
+        logits = self.forward(Batch([chunk], setup.page_size))
         if not np.isfinite(abs(logits[:, : setup.known_tokens]).sum(1).tolist()).all():
             raise ModelError(
                 f"{self._setup.name} gives NaN or infinite logits: its weights are damaged, or were "
@@ -178,9 +178,9 @@ class Executor:
         logits = self._logits(self._states[rows.start : rows.stop], self._model.config.vocab_size)
         return self._rows.to_host(logits)
 
-    def draft(self, chunks: list[Chunk], page_tables: list[NDArray[np.int32]]) -> list[tuple[int, ...]]:
+    def draft(self, chunks: list[Chunk]) -> list[tuple[int, ...]]:
         assert self._head is not None
-        return self._head.draft(chunks, page_tables)
+        return self._head.draft(chunks)
 
     def replay(self, batch: Batch, journal_rows: list[int]) -> None:
         self.backend.replay(batch, journal_rows)
@@ -193,8 +193,7 @@ class Executor:
         assert self._decoder is not None
         return self._rows.multiply_rows(states, self._decoder.head, tokens, self._decoder.logit_cap)
 
-    def run(self, plan: StepPlan, meanwhile: Callable[[], None] = lambda: None) -> StepResult:
-        meanwhile()
+    def run(self, plan: StepPlan) -> StepResult:
         started = time.perf_counter()
         self.backend.release(plan.release_extents, plan.release_slots)
         if self._head:
@@ -212,9 +211,6 @@ class Executor:
 
     def progress(self) -> int:
         return self.backend.progress() + (self._images.backend.progress() if self._images else 0)
-
-    def interrupt(self) -> None:
-        """A kernel cannot be stopped from inside its process, so the step runs to its end."""
 
     def close(self) -> None:
         if self._transfers:

@@ -20,7 +20,7 @@ from warmstate.backends.vision_ops import VisionBackend
 from warmstate.core.images import Image, ImageRows
 from warmstate.errors import WarmstateError, first_line
 from warmstate.executor.setup import EMBEDDING_CACHE_BYTES, LARGEST_IMAGES_AT_ONCE
-from warmstate.frontend.prompt import pixels
+from warmstate.frontend.images import pixels
 from warmstate.models.formats.tensors import Tensors
 from warmstate.models.layers.vision import VisionTransformer
 from warmstate.models.vision_tower import Tower

@@ -17,7 +17,8 @@ from warmstate.backends.draws import rows_of
 from warmstate.backends.matrix import Bytes
 from warmstate.backends.memory import MemoryShape
 from warmstate.backends.ops import Backend, Origin, Tensor
-from warmstate.core.plan import NO_SLOT, Chunk, LinearStateCacheOp, Span
+from warmstate.cache.spans import NO_SLOT, LinearStateCacheOp, Span
+from warmstate.core.plan import Chunk
 from warmstate.executor.setup import PoolSetup
 from warmstate.models.formats.tensors import Tensors
 from warmstate.models.layers.mtp_head import MtpHead
@@ -96,7 +97,7 @@ class MtpDrafter:
         if runs:
             self._rows.run_rows(self._head.store_kv, self._batch(runs, self._rows.join(earlier)))
 
-    def draft(self, chunks: list[Chunk], page_tables: list[Ids]) -> list[tuple[int, ...]]:
+    def draft(self, chunks: list[Chunk]) -> list[tuple[int, ...]]:
         """Each chunk is one token, which has not run yet."""
         states = self._last_states[[initial_state(chunk.spans[0]) for chunk in chunks]]
         tokens = np.zeros((len(chunks), 1 + max(chunk.head_drafts for chunk in chunks)), np.int32)
@@ -108,7 +109,7 @@ class MtpDrafter:
                     chunks[n].start + depth,
                     tokens[n, depth : depth + 1],
                     chunks[n].positions + depth,
-                    page_tables[n],
+                    chunks[n].pages,
                 )
                 for n in going
             ]
@@ -132,15 +133,13 @@ class MtpDrafter:
 
     def _batch(self, runs: Sequence[_Run], earlier_states: Tensor) -> Batch:
         chunks = []
-        tables = []
         for start, tokens, positions, pages in runs:
             stop = start + len(tokens)
             # A sequence's first token has no row here, so attention gets a page table that begins after it.
             span = Span(start - 1, stop - 1, LinearStateCacheOp(), linear_state_initialized=False)
-            chunks.append(Chunk(0, tokens, positions, [span]))
             if self._page_size > 1:
                 pages = token_indices(pages, self._page_size, 0, stop).astype(np.int32)
-            tables.append(pages[1:])
-        batch = Batch(chunks, tables, page_size=1)
+            chunks.append(Chunk(tokens, positions, [span], pages[1:]))
+        batch = Batch(chunks, page_size=1)
         self._rows.set_inputs(batch, self._head.embeddings(batch.tokens), earlier_states)
         return batch

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from warmstate.backends.batch import Batch, unrestorable_span
 from warmstate.backends.matrix import Floats
 from warmstate.backends.ops import Tensor
-from warmstate.core.plan import NO_SLOT, Check, Chunk, ChunkResult, StepPlan, StepResult
+from warmstate.cache.spans import NO_SLOT
+from warmstate.core.plan import Chunk, ChunkResult, StepPlan, StepResult
 from warmstate.errors import WarmstateError, first_line
 from warmstate.executor.device_sampler import DeviceSampler, Wanted
-from warmstate.executor.sampler import SamplingError, SamplingRules, sample, score
-from warmstate.executor.sequence import RunDrafts, SequenceState
+from warmstate.executor.sampler import SamplingError, sample, score
 from warmstate.system.daemons import DaemonPool
 
 log = logging.getLogger("warmstate")
@@ -38,7 +38,7 @@ class Network(Protocol):
     def logits_of(self, rows: range) -> Floats:
         """Of any rows of the last batch, if that `is_scored`."""
 
-    def draft(self, chunks: list[Chunk], page_tables: list[NDArray[np.int32]]) -> list[tuple[int, ...]]:
+    def draft(self, chunks: list[Chunk]) -> list[tuple[int, ...]]:
         """Each chunk's `head_drafts`."""
 
 
@@ -52,7 +52,7 @@ class Runner:
         device_sampler: DeviceSampler | None = None,
     ) -> None:
         """With `samplers`, a step's rows are sampled side by side."""
-        self.sequences: dict[int, SequenceState] = {}
+        self._draft_logits: list[Tensor] = []  # These are the logits after each of the last step's drafts.
         self._network = network
         self._page_size = page_size
         self._known_tokens = known_tokens
@@ -60,23 +60,16 @@ class Runner:
         self._device_sampler = device_sampler
 
     def run(self, plan: StepPlan) -> StepResult:
-        self._update_sequences(plan)
-        if plan.checks:
-            wanted = [self._check(check) for check in plan.checks]
+        if plan.verifications:
+            wanted = [
+                Wanted(self._draft_logits[each.draft_row], each.rules, each.position, ChunkResult())
+                for each in plan.verifications
+            ]
             self._sample_all(wanted, side_by_side=False)
             return StepResult([each.outcome for each in wanted])
         if plan.replays:
             return self._run_restorable(plan.replays, self._replay)
         return self._run_restorable(plan.chunks, self._forward)
-
-    def _update_sequences(self, plan: StepPlan) -> None:
-        for number in plan.ended_sequences:
-            del self.sequences[number]
-        for chunk in plan.chunks + plan.replays:
-            if chunk.new_sequence:
-                self.sequences[chunk.sequence] = SequenceState(chunk.new_sequence)
-            if chunk.page_change:
-                self.sequences[chunk.sequence].change_pages(chunk.page_change)
 
     def _run_restorable(self, chunks: list[Chunk], run: _Run) -> StepResult:
         result = StepResult([ChunkResult(unrestored_span=unrestorable_span(chunk)) for chunk in chunks])
@@ -96,29 +89,23 @@ class Runner:
         result.state_copies = sum(span.source not in (NO_SLOT, span.slot) for span in spans)
         return result
 
-    def _batch(self, chunks: list[Chunk]) -> Batch:
-        return Batch(chunks, [self.sequences[chunk.sequence].pages for chunk in chunks], self._page_size)
-
     def _forward(self, chunks: list[Chunk], outcomes: list[ChunkResult], result: StepResult) -> Batch:
         self._draft_with_head(chunks, outcomes, result)
         started = time.perf_counter()
-        batch = self._batch(chunks)
+        batch = Batch(chunks, self._page_size)
         logits = self._network.forward(batch)
         result.forward_seconds = time.perf_counter() - started
-        journal_row = 0
+        self._draft_logits = []
         wanted = []
+        first_row = 0
         for chunk, outcome in zip(chunks, outcomes, strict=True):
-            sequence = self.sequences[chunk.sequence]
-            sequence.count(chunk.tokens)
-            own_rows = len(chunk.output_rows)
-            if own_rows:
-                rules = SamplingRules(sequence.sampling, sequence.history, chunk.mask)
-                wanted.append(Wanted(logits[own_rows - 1], rules, chunk.stop, outcome))
-            all_rows = own_rows + len(chunk.drafts)
-            sequence.drafts = RunDrafts(chunk.drafts, chunk.stop, logits[own_rows:all_rows], journal_row)
+            first_row += len(chunk.output_rows)
+            if chunk.rules:
+                wanted.append(Wanted(logits[first_row - 1], chunk.rules, chunk.stop, outcome))
             outcome.drafts = chunk.drafts
-            journal_row += len(chunk.drafts)
-            logits = logits[all_rows:]
+            outcome.first_draft_row = len(self._draft_logits)
+            self._draft_logits += [logits[first_row + row] for row in range(len(chunk.drafts))]
+            first_row += len(chunk.drafts)
         self._sample_all(wanted, side_by_side=len(wanted) > 1)
         for chunk, rows, outcome in zip(chunks, batch.sequences, outcomes, strict=True):
             if chunk.scored_tokens is not None:
@@ -139,7 +126,7 @@ class Runner:
         if not asking:
             return
         started = time.perf_counter()
-        drafts = self._network.draft(asking, [self.sequences[chunk.sequence].pages for chunk in asking])
+        drafts = self._network.draft(asking)
         result.head_pass_seconds = (time.perf_counter() - started) / max(map(len, drafts))
         for chunk, tokens in zip(asking, drafts, strict=True):
             chunk.drafts = tokens
@@ -158,19 +145,10 @@ class Runner:
         else:
             outcome.scores = np.concatenate(parts)
 
-    def _check(self, check: Check) -> Wanted:
-        sequence = self.sequences[check.sequence]
-        drafts = sequence.drafts
-        row = drafts.accepted
-        drafts.accepted += 1
-        sequence.count(np.array([drafts.tokens[row]], np.int32))
-        rules = SamplingRules(sequence.sampling, sequence.history, check.mask)
-        return Wanted(drafts.logits[row], rules, drafts.start + row + 1, ChunkResult())
-
     def _replay(self, chunks: list[Chunk], outcomes: list[ChunkResult], result: StepResult) -> Batch:
         started = time.perf_counter()
-        batch = self._batch(chunks)
-        self._network.replay(batch, [self.sequences[chunk.sequence].drafts.journal_row for chunk in chunks])
+        batch = Batch(chunks, self._page_size)
+        self._network.replay(batch, [chunk.first_draft_row for chunk in chunks])
         result.forward_seconds = time.perf_counter() - started
         return batch
 

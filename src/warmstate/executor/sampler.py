@@ -1,15 +1,13 @@
 """Chooses one token from one row of logits. The result depends on nothing but its arguments."""
 
 import hashlib
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmstate.cache.scores import NO_TOKEN, SCORE, Scores
-from warmstate.core.plan import Mask, Sample
+from warmstate.core.plan import Sample, SamplingRules
 from warmstate.core.sampling import MAX_LOGPROBS, Sampling
-from warmstate.executor.penalties import History
+from warmstate.core.scores import NO_TOKEN, SCORE, Scores
 
 Floats = NDArray[np.float32]
 BLOCK = 512
@@ -19,13 +17,6 @@ NOTHING_TO_DRAW = "no token can be drawn: the logits are not finite, or the gram
 
 class SamplingError(Exception):
     pass
-
-
-@dataclass(slots=True)
-class SamplingRules:
-    sampling: Sampling
-    history: History | None = None  # if a penalty needs it
-    allowed: Mask | None = None  # None allows any token
 
 
 def sample(logits: Floats, rules: SamplingRules, position: int, known_tokens: int) -> Sample:

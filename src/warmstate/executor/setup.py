@@ -1,11 +1,8 @@
 """What the engine says to a worker, in process or not."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
-from warmstate.core.plan import StepPlan, StepResult
 from warmstate.models.vision_tower import Tower
 
 EMBEDDING_CACHE_BYTES = 256 << 20  # of images; they serve where the prefix cache cannot
@@ -48,22 +45,3 @@ class PoolSetup:
     slots: int
     known_tokens: int  # the tokenizer's; later rows of the embedding are padding, and never drawn
     cache_files: Path | None = None
-
-
-class WorkerDiedError(Exception):
-    pass
-
-
-class Worker(Protocol):
-    def load(self) -> ModelInfo: ...
-
-    def allocate(self, setup: PoolSetup) -> None:
-        """After this, no step compiles anything."""
-
-    def run(self, plan: StepPlan, meanwhile: Callable[[], None]) -> StepResult:
-        """`meanwhile` is called as soon as the plan is on its way."""
-
-    def interrupt(self) -> None:
-        """From any thread: make the call in progress raise WorkerDiedError, if that can be done."""
-
-    def close(self) -> None: ...

@@ -13,7 +13,8 @@ from warmstate.backends.batch import token_indices
 from warmstate.backends.ops import Backend
 from warmstate.cache.disk.files import Content, DamagedFileError, read_file, write_file
 from warmstate.cache.disk.folder import delete_files
-from warmstate.core.plan import NO_SLOT, Piece, StepPlan, Transfer, TransferResult
+from warmstate.cache.spans import NO_SLOT
+from warmstate.core.plan import Piece, StepPlan, Transfer, TransferResult
 from warmstate.executor.mtp import MtpDrafter
 from warmstate.system.daemons import DaemonPool
 

@@ -1,4 +1,4 @@
-"""The text side of the engine: checks a request and makes its job."""
+"""The text side of the engine: checks a request and makes its request."""
 
 import logging
 import secrets
@@ -14,8 +14,9 @@ from warmstate.api.results import Completion
 from warmstate.cache import Keep, Kind, PromptLayout
 from warmstate.cache.tokens import as_ids
 from warmstate.core.images import NO_IMAGES, PromptImages
-from warmstate.core.messages import ChatReply, Job, Service
+from warmstate.core.request import ChatOptions, OutputOptions, Request
 from warmstate.core.sampling import MAX_LOGPROBS, Sampling, check_number
+from warmstate.core.service import Service
 from warmstate.errors import ContextLengthError, ModelError, RequestError
 from warmstate.frontend.generation import NO_DEFAULTS, Defaults, Generation, Settings
 from warmstate.frontend.grammar.output_format import OutputFormat
@@ -171,37 +172,34 @@ class Frontend:
             generation.input, prompt.tokens, prompt.layout, generation.salt, settings.prompt_cache_key
         )
         layout = replace(prompt.layout, keep=keep, signs=signs)
-        job = Job(
-            prompt.tokens,
-            generation.salt,
-            layout,
-            self._room(generation, prompt),
-            sampling,
-            scores_prompt=settings.prompt_logprobs is not None,
+        max_tokens = self._max_tokens(generation, prompt)
+        output = OutputOptions(
             min_tokens=settings.min_tokens,
             stop=_stops(settings.stop),
             keeps_stop=settings.include_stop_str_in_output,
             stop_tokens=tuple(settings.stop_token_ids),
             ignore_eos=settings.ignore_eos,
             hides_special_tokens=settings.skip_special_tokens,
-            images=images,
         )
         if isinstance(chat := generation.input, Conversation):
-            job = self._as_chat(job, chat, generation.format, prompt)
+            options = self._chat_options(chat, generation.format, prompt)
+            grammar_start = "" if chat.tool_choice == "required" else chat.reply_start
+            output = replace(output, chat=options, grammar_start=grammar_start)
+            opener = self.bundle.tokenizer.single_token(options.calls.tool_format.opener)
+            if chat.tools and not options.tools and opener is not None:
+                sampling = replace(sampling, logit_bias={**sampling.logit_bias, opener: -100})
         elif isinstance(infill := generation.input, Infill):
-            ends = () if job.ignore_eos else self._infills.stop_tokens
-            job = replace(job, stop_tokens=job.stop_tokens + ends, line_limits=infill.line_limits)
-        return Reply(generation, prompt, job)
+            ends = () if output.ignore_eos else self._infills.stop_tokens
+            output = replace(output, stop_tokens=output.stop_tokens + ends, line_limits=infill.line_limits)
+        scores_prompt = settings.prompt_logprobs is not None
+        request = Request(
+            prompt.tokens, max_tokens, generation.salt, layout, sampling, output, scores_prompt, images
+        )
+        return Reply(generation, prompt, request)
 
-    def _as_chat(self, job: Job, chat: Conversation, wanted: OutputFormat | None, prompt: Prompt) -> Job:
-        tool_format, tools = self.builder.template.tool_format, chat.callable_tools()
-        opener = self.bundle.tokenizer.single_token(tool_format.opener)
-        if chat.tools and not tools and opener is not None:
-            job = replace(
-                job, sampling=replace(job.sampling, logit_bias={**job.sampling.logit_bias, opener: -100})
-            )
+    def _chat_options(self, chat: Conversation, wanted: OutputFormat | None, prompt: Prompt) -> ChatOptions:
         calls = CallOptions(
-            tool_format,
+            self.builder.template.tool_format,
             frozenset(chat.strict_tools),
             single=not chat.parallel_calls,
             first_only=wanted is not None,
@@ -211,13 +209,9 @@ class Frontend:
         budget = chat.thinking_budget
         if budget is None and not chat.names_budget:
             budget = self.defaults.thinking_budget
-        return replace(
-            job,
-            chat=ChatReply(prompt.in_reasoning, budget, tools, calls, follows_result),
-            grammar_start="" if chat.tool_choice == "required" else chat.reply_start,
-        )
+        return ChatOptions(prompt.in_reasoning, budget, chat.callable_tools(), calls, follows_result)
 
-    def _room(self, generation: Generation, prompt: Prompt) -> int:
+    def _max_tokens(self, generation: Generation, prompt: Prompt) -> int:
         """How many tokens the reply may have."""
         length, settings = self.limits.max_model_len, generation.settings
         room = length - len(prompt.tokens)
@@ -250,20 +244,31 @@ class Frontend:
         shared = min(reply.prompt.layout.next_turn or 0, *reply.prompt.layout.message_starts[-1:])
         self.service.prewarm(likeliest, shared)
         second = self._next_turn(reply, chat, said, Kind.INTERRUPTION) if said.calls else None
-        if second and not np.array_equal(second.tokens, likeliest.tokens):
+        if second and not np.array_equal(second.prompt, likeliest.prompt):
             self.service.prewarm(second, shared)
 
-    def _next_turn(self, reply: Reply, chat: Conversation, said: Message, kind: Kind) -> Job | None:
+    def _next_turn(self, reply: Reply, chat: Conversation, said: Message, kind: Kind) -> Request | None:
         """None if there can be no such turn."""
-        job = reply.job
+        request = reply.request
         try:
             rendered = self.builder.next_turn(chat, said, interrupted=kind == Kind.INTERRUPTION)
-            prompt, images = self._images.place(rendered, chat, [each.image for each in job.images.placed])
+            prompt, images = self._images.place(
+                rendered, chat, [each.image for each in request.images.placed]
+            )
         except RequestError:
             return None
         if not 0 < len(prompt.tokens) < self.limits.max_model_len:
             return None
-        return Job(prompt.tokens, job.salt, prompt.layout, images=images, prewarm_kind=kind, id=job.id)
+        return Request(
+            prompt.tokens,
+            0,
+            request.salt,
+            prompt.layout,
+            images=images,
+            prewarm=True,
+            prewarm_kind=kind,
+            id=request.id,
+        )
 
     def _raw_prompt(self, given: Any, special_tokens: bool) -> Prompt:
         if isinstance(given, str):

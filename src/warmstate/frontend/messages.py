@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from warmstate.errors import RequestError
-from warmstate.frontend.prompt.image_parts import ImagePart
+from warmstate.frontend.images.parts import ImagePart
 
 DEFAULT_KEEP_SECONDS = 300.0
 MAX_KEEP_SECONDS = 86400.0

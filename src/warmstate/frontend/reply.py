@@ -1,4 +1,4 @@
-"""A job as its caller sees it: reads the engine's updates into deltas, and at last a completion."""
+"""A request as its caller sees it: reads the engine's updates into deltas, and at last a completion."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +18,8 @@ from warmstate.api.results import (
 from warmstate.cache import Ending, Match
 from warmstate.cache.outline import TokenPath
 from warmstate.cache.tokens import as_ids
-from warmstate.core.messages import Job, Update
+from warmstate.core.messages import Update
+from warmstate.core.request import Request
 from warmstate.errors import EngineError, RequestError
 from warmstate.frontend.generation import Generation
 from warmstate.frontend.grammar.schema_rules import DroppedKeyword
@@ -29,11 +30,15 @@ from warmstate.frontend.prompt.builder import Prompt
 
 class Reply:
     def __init__(
-        self, generation: Generation, prompt: Prompt, job: Job, dropped: tuple[DroppedKeyword, ...] = ()
+        self,
+        generation: Generation,
+        prompt: Prompt,
+        request: Request,
+        dropped: tuple[DroppedKeyword, ...] = (),
     ) -> None:
         self.generation = generation
         self.prompt = prompt
-        self.job = job
+        self.request = request
         self.ending = Ending.ABORT  # until the last update
         self.timings = Timings()  # so far
         self.report: CacheReport | None = None  # None while it waits
@@ -47,25 +52,28 @@ class Reply:
 
     def path(self) -> TokenPath:
         """The prompt and the reply so far, without the last token, which has not run."""
-        return TokenPath(self.job.salt, np.concatenate([self.job.tokens, as_ids(self._tokens[:-1])]))
+        return TokenPath(self.request.salt, np.concatenate([self.request.prompt, as_ids(self._tokens[:-1])]))
 
     def again(self, number: int) -> "Reply":
         """Another choice for the same prompt."""
-        sampling = replace(self.job.sampling, seed=(self.job.sampling.seed + number) % 2**64)
+        sampling = replace(self.request.sampling, seed=(self.request.sampling.seed + number) % 2**64)
         return Reply(
             self.generation,
             self.prompt,
-            replace(self.job, sampling=sampling, id=f"{self.job.id}-{number}"),
+            replace(self.request, sampling=sampling, id=f"{self.request.id}-{number}"),
             self._dropped,
         )
 
     def held_to(self, grammars: Grammars) -> "Reply":
-        job = self.job
-        if job.max_tokens:
+        request = self.request
+        if request.max_tokens:
             wanted = self.generation.format
             is_ours = wanted is None or wanted.kind == "json"
-            job = replace(job, grammar=grammars.reply, call_grammar=grammars.call, limits_numbers=is_ours)
-        return Reply(self.generation, self.prompt, job, grammars.dropped)
+            output = replace(
+                request.output, grammar=grammars.reply, call_grammar=grammars.call, limits_numbers=is_ours
+            )
+            request = replace(request, output=output)
+        return Reply(self.generation, self.prompt, request, grammars.dropped)
 
     def read(self, update: Update) -> Delta:
         if update.error and update.is_grammar_error:  # trying again would not help
@@ -73,11 +81,11 @@ class Reply:
         if update.error:
             raise EngineError(update.error)
         if self.report is None or not self._tokens:
-            self.report = explain(self.prompt, update.match, update.from_disk, self.job.scores_prompt)
+            self.report = explain(self.prompt, update.match, update.from_disk, self.request.scores_prompt)
         prompt_logprobs: Sequence[TokenLogprob] = ()
         if update.scores is not None:
             alternatives = self.generation.settings.prompt_logprobs or 0
-            tokens = self.job.images.model_tokens(self.job.tokens, 0, len(self.job.tokens))
+            tokens = self.request.images.model_tokens(self.request.prompt, 0, len(self.request.prompt))
             prompt_logprobs = PromptLogprobs(tokens, update.scores, alternatives)
             self._prompt_logprobs = prompt_logprobs
         timings = self.timings = update.timings

@@ -97,6 +97,10 @@ class Tokenizer:
         others = [byte for byte in range(256) if byte not in printable]
         self._byte_of = {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The core's process gets a copy that cannot render templates, and so never imports transformers."""
+        return {name: value for name, value in vars(self).items() if name not in ("hf", "_mark_dropper")}
+
     def encode(self, text: str, special_tokens: bool = False, limit: int | None = None) -> Any:
         """A `tokenizers.Encoding`. A text far over the limit is refused without tokenising all of it."""
         if limit:

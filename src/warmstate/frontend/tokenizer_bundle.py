@@ -1,4 +1,6 @@
-"""Finds a model, and loads the parts of it that are not weights."""
+"""A tokenizer bundle is a model's tokenizer with its stop tokens and sampling defaults."""
+
+from functools import cached_property
 
 from warmstate.frontend.grammar.constraint import Vocabulary
 from warmstate.frontend.tags import REPLY_ENDS
@@ -16,4 +18,9 @@ class TokenizerBundle:
             ends += model.gguf_tokenizer.end_tokens(tokenizer.backend)
         ends += [token for token, text in tokenizer.tags.items() if text in REPLY_ENDS]
         self.stop_tokens = list(dict.fromkeys(t for t in ends if t is not None and 0 <= t < tokenizer.size))
-        self.vocabulary = Vocabulary(tokenizer, model.config.vocab_size, self.stop_tokens)
+        self._vocab_size = model.config.vocab_size
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """Returns the tokens as grammars see them. Only the core needs that."""
+        return Vocabulary(self.tokenizer, self._vocab_size, self.stop_tokens)

@@ -10,18 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warmstate.errors import RequestError
+from warmstate.frontend.images.parts import IMAGE_PLACEHOLDER, UNREAD_IMAGE, ImagePart, InlineImage
 from warmstate.frontend.json_size import JsonBudget
 from warmstate.frontend.literals import dump, load_literal
 from warmstate.frontend.messages import Json, Message, ToolCall, add_keep, checked_name
-from warmstate.frontend.prompt.image_parts import ImagePart, InlineImage
 from warmstate.protocols.deferred_tools import describe_tools
 from warmstate.protocols.sealed import unseal
 
-IMAGE_PLACEHOLDER = "[An image was here. This model reads only text.]"
-UNREAD_IMAGE = (
-    "[An image was here, but it could not be read. It may be damaged, too large or one too many, "
-    "a link, or not a PNG, JPEG, WebP, GIF or BMP file.]"
-)
 IMAGE_CHARACTER = "\ufffc"  # only `Message.images` makes it one
 FILE_PLACEHOLDER = "[A file was here. This model reads only text.]"
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text")

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from warmstate.cache import CacheSpec, PrefixCache
 from warmstate.cache.disk.index import DiskIndex
 from warmstate.cache.disk.tier import DiskTier
-from warmstate.cache.tokens import Ids, TokenList
+from warmstate.cache.tokens import Ids, as_ids
 from warmstate.core.plan import ChunkResult, Sample, StepResult, TransferResult
-from warmstate.core.scheduler.request import Request
+from warmstate.core.request import Request
 from warmstate.core.scheduler.scheduler import Scheduler
 from warmstate.replay.traces import TraceRequest
 
@@ -32,7 +32,7 @@ class Replica:
 
     def run(self, traced: TraceRequest, tokens: Ids) -> Request:
         prompt, reply = tokens[: traced.input_length], tokens[traced.input_length :]
-        request = Request(TokenList(prompt), len(reply), traced.salt, traced.layout)
+        request = Request(as_ids(prompt), len(reply), traced.salt, traced.layout)
         self._scheduler.add(request)
         samples = list(map(cache(Sample), reply.tolist()))  # a trace's tokens come in long runs of one id
         while request.finish_reason is None:

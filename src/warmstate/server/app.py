@@ -14,8 +14,6 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from warmstate.api.results import Completion
-from warmstate.cache import Ending
-from warmstate.core.messages import Job
 from warmstate.errors import RequestError, WarmstateError
 from warmstate.frontend.frontend import Frontend
 from warmstate.frontend.messages import Json
@@ -34,6 +32,7 @@ from warmstate.server.http.guards import Keys
 from warmstate.server.http.middleware import AccessCheck, FailureReport, protocol_of
 from warmstate.server.http.origins import with_cors
 from warmstate.server.observe.metrics import Observer
+from warmstate.server.observe.recorder import Recorder
 from warmstate.server.observe.request_log import RequestLog
 from warmstate.server.observe.status import StatusRoutes
 from warmstate.server.page import add_page
@@ -57,7 +56,7 @@ class ServerOptions:
     cors_origins: Sequence[str] = ()
     allowed_hosts: Collection[str] = ()  # public names that need no key
     image_placeholders: bool = False
-    record: Callable[[Job, Sequence[int], Ending], None] | None = None  # with the reply's tokens
+    record: Recorder | None = None
 
 
 class Routes:
@@ -108,7 +107,7 @@ class Routes:
         if adapter.choices == 1:
             self._background.offer("a prewarm", partial(self._frontend.prewarm, reply, completion))
         if self._options.record:
-            record = partial(self._options.record, reply.job, completion.tokens, reply.ending)
+            record = partial(self._options.record, reply.request, completion.tokens, reply.ending)
             self._background.submit("recording a request", record)
 
     def _context(self, request: Request) -> Context:

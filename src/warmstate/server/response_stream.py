@@ -12,7 +12,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from warmstate.api.results import Completion, Delta
-from warmstate.core.messages import Service, Submission, Update
+from warmstate.core.messages import Update
+from warmstate.core.service import Service, Submission
 from warmstate.errors import WarmstateError
 from warmstate.frontend.messages import Json
 from warmstate.frontend.reply import Reply
@@ -77,14 +78,12 @@ class Exchange(Response):
             with contextlib.suppress(RuntimeError):  # the server has already stopped
                 loop.call_soon_threadsafe(self._queue_update, index, update)
 
-        jobs = [(reply.job, partial(listen, index)) for index, reply in enumerate(self._replies)]
+        requests = [(reply.request, partial(listen, index)) for index, reply in enumerate(self._replies)]
         try:
-            # A grammar's first mask can take a while.
-            submit = partial(self._service.submit, list(jobs))
-            job = self._replies[0].job
-            self._submission = (
-                await asyncio.to_thread(submit) if job.grammar or job.call_grammar else submit()
-            )
+            # The call waits while the core compiles a grammar.
+            submit = partial(self._service.submit, requests)
+            has_grammar = self._replies[0].request.output.has_grammar
+            self._submission = await asyncio.to_thread(submit) if has_grammar else submit()
         except WarmstateError as error:
             return await ErrorResponse(type(self._adapter), error)(scope, receive, send)
         answering = self._stream(send) if self._adapter.shared.stream else self._answer(scope, receive, send)

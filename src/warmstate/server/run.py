@@ -21,7 +21,7 @@ from warmstate.system.process import STOP_SIGNALS
 from warmstate.system.progress import Stage
 
 if TYPE_CHECKING:
-    from warmstate.core.messages import Service
+    from warmstate.core.service import Service
 
 log = logging.getLogger("warmstate")
 

@@ -26,7 +26,8 @@ from warmstate.backends.batch import Batch
 from warmstate.backends.matrix import Matrix, row_bytes
 from warmstate.backends.triton import matmul
 from warmstate.backends.triton.backend import TritonBackend
-from warmstate.core.plan import Chunk, LinearStateCacheOp, Span
+from warmstate.cache.spans import LinearStateCacheOp, Span
+from warmstate.core.plan import Chunk
 from warmstate.executor.executor import Executor
 from warmstate.executor.setup import ExecutorSetup, PoolSetup
 from warmstate.models.formats.tensors import Tensors
@@ -42,14 +43,14 @@ GGUF_TYPES = ["Q8_0", "Q4_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "I
 
 
 def batch_of(lengths, start, drafts=()):
-    chunks = []
+    chunks, pages = [], np.arange(8192, dtype=np.int32)
     for slot, length in enumerate(lengths):
         span = Span(start, start + length, LinearStateCacheOp(slot), linear_state_initialized=start > 0)
         positions = np.arange(span.start, span.stop, dtype=np.int32)
         chunks.append(
-            Chunk(slot, np.zeros(length, np.int32), positions, [span], (length - 1,), drafts=drafts)
+            Chunk(np.zeros(length, np.int32), positions, [span], pages, (length - 1,), drafts=drafts)
         )
-    return Batch(chunks, [np.arange(8192, dtype=np.int32)] * len(chunks), 1)
+    return Batch(chunks, 1)
 
 
 @allow_overlap

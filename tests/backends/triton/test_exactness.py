@@ -48,7 +48,7 @@ def watched(name, **options):
 
 
 def backend_of(engine):
-    return engine._supervisor._core.worker.backend
+    return engine._client._worker.core.executor.backend
 
 
 @cache
@@ -71,7 +71,7 @@ def at_once(engine):
 def test_batches_chunks_graphs_drafts_and_the_disk_change_no_bit(name, tmp_path):
     expected, texts = cold(name)
     with watched(name, cache_dir=tmp_path, step_tokens=11) as (engine, seen):
-        engine._supervisor.use_drafter(Oracle(future_among(texts), 0.3))
+        engine._client.use_drafter(Oracle(future_among(texts), 0.3))
         replies = at_once(engine)
         assert backend_of(engine)._graphs._captured
     assert seen == expected
@@ -86,7 +86,7 @@ def test_hits_pages_growing_tables_and_the_models_own_drafts_change_no_bit(monke
     expected, texts = cold(MODELS[0])
     monkeypatch.setattr(page_tables, "LEAST_TOKENS", 16)
     with watched(MODELS[0], page_size=3) as (engine, seen):
-        engine._supervisor.use_drafter(HeadAfter(len(PROMPTS[1]) + 2, Oracle(future_among(texts), 0)))
+        engine._client.use_drafter(HeadAfter(len(PROMPTS[1]) + 2, Oracle(future_among(texts), 0)))
         replies = [engine.generate(PROMPTS[n], seed=n, **REQUEST) for n in (2, 0, 1)]
     assert seen == expected
     assert replies[2].cached_tokens >= 15 and replies[2].rejected_drafts
@@ -110,7 +110,7 @@ def test_the_heads_logits_match_transformers(monkeypatch):
         return passes[-1]
 
     with Engine(folder, **OPTIONS, kv_dtype="float32") as engine:
-        engine._supervisor.use_drafter(HeadAfter())
+        engine._client.use_drafter(HeadAfter())
         monkeypatch.setattr(TritonBackend, "multiply_rows", recording)
         reply = engine.generate(PROMPT[:9], max_tokens=3, temperature=0, ignore_eos=True)
     logits = passes[1][0].cpu().numpy()  # the first pass is the backbone's
@@ -122,7 +122,7 @@ def test_only_tokens_come_back_unless_log_probabilities_are_wanted(monkeypatch):
     fetched, to_host = [], TritonBackend.to_host
     monkeypatch.setattr(TritonBackend, "to_host", lambda self, x: fetched.append(x.shape) or to_host(self, x))
     with Engine(FIXTURES / "models/qwen3_5_head", **OPTIONS) as engine:
-        engine._supervisor.use_drafter(HeadAfter())
+        engine._client.use_drafter(HeadAfter())
         engine.generate(PROMPT[:3], max_tokens=3, presence_penalty=1, ignore_eos=True)
         assert not fetched
         drawn = engine.generate(PROMPT[:3], max_tokens=2, logprobs=2, ignore_eos=True)

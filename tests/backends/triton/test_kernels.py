@@ -15,7 +15,8 @@ from warmstate.backends.ops import DeltaRule, Experts, Mamba2, Mlp
 from warmstate.backends.torch.backend import TorchBackend
 from warmstate.backends.triton import matmul
 from warmstate.backends.triton.backend import TritonBackend
-from warmstate.core.plan import Chunk, LinearStateCacheOp, Span
+from warmstate.cache.spans import LinearStateCacheOp, Span
+from warmstate.core.plan import Chunk
 from warmstate.models.formats.gguf import read_gguf
 from warmstate.models.formats.tensors import Tensors
 
@@ -45,7 +46,7 @@ def rows_of(weight, count):
 def batch_of(start, stop, pages, inputs):
     span = Span(start, stop, LinearStateCacheOp(0), linear_state_initialized=start > 0)
     positions = np.arange(start, stop, dtype=np.int32)
-    batch = Batch([Chunk(0, positions, positions, [span])], [pages], 1)
+    batch = Batch([Chunk(positions, positions, [span], pages)], 1)
     batch.inputs = inputs
     return batch
 

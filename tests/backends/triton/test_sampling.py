@@ -7,11 +7,11 @@ import torch
 
 from tests.backends.triton.stand_ins import DEVICE
 from warmstate.backends.triton.backend import TritonBackend
-from warmstate.core.plan import ChunkResult
+from warmstate.core.penalties import History
+from warmstate.core.plan import ChunkResult, SamplingRules
 from warmstate.core.sampling import Sampling
 from warmstate.executor.device_sampler import DeviceSampler, Wanted
-from warmstate.executor.penalties import History
-from warmstate.executor.sampler import NOTHING_TO_DRAW, SamplingRules, sample
+from warmstate.executor.sampler import NOTHING_TO_DRAW, sample
 
 VOCABULARY, KNOWN = 9000, 8990
 CHOICES = {

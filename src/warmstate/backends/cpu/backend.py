@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from warmstate.backends.activation import Activation
 from warmstate.backends.batch import Batch
 from warmstate.backends.cpu.attending import Attending, AttentionPlan
-from warmstate.backends.cpu.embedding import EmbeddingTable
 from warmstate.backends.cpu.journal import Journal
 from warmstate.backends.cpu.matmul.products import Products
 from warmstate.backends.cpu.ops import rowwise, streams
@@ -96,7 +95,6 @@ class CpuBackend:
         self._replay_program = lru_cache(KEPT_PROGRAMS)(self._build_replay)
         self._stages_added = 0
         self._pools: Pools | None = None
-        self._embeddings: list[EmbeddingTable] = []
         # Of the step that is being built:
         self._program: Program
         self._tables: Tables
@@ -112,10 +110,9 @@ class CpuBackend:
     def matrix(self, source: Matrix, role: Role = "body", experts: int = 1) -> Packed:
         return self._store.add(source, role, experts)
 
-    def table(self, source: Matrix) -> EmbeddingTable:
+    def table(self, source: Matrix) -> Matrix:
         _check_width("the hidden size", source.columns)
-        self._embeddings.append(EmbeddingTable(self._store.add_table(source)))
-        return self._embeddings[-1]
+        return self._store.add_table(source)
 
     def vector(self, values: Floats) -> Floats:
         values = np.ascontiguousarray(values, np.float32)
@@ -189,10 +186,6 @@ class CpuBackend:
         self.pools.kv.release(extents)
         self.pools.states.release(slots)
 
-    def expect(self, tokens: Sequence[int]) -> None:
-        for table in self._embeddings:
-            table.expect(tokens)
-
     def make_resident(self, slots: Sequence[int]) -> None:
         for slot in slots:
             self.pools.state(slot).fill(0)
@@ -222,7 +215,7 @@ class CpuBackend:
     def scope(self) -> AbstractContextManager[None]:
         return self._program.scope()
 
-    def embed(self, table: EmbeddingTable, scale: float) -> Buffer:
+    def embed(self, table: Matrix, scale: float) -> Buffer:
         out = self._program.buffer(self._tables.tokens, table.columns)
         self._tables.embeddings.append(Embedding(table, np.float32(scale), self._program.view(out)))
         return out

@@ -6,8 +6,7 @@ import numpy as np
 
 from warmstate.backends.batch import Batch
 from warmstate.backends.cpu.attending import Cuts
-from warmstate.backends.cpu.embedding import EmbeddingTable
-from warmstate.backends.matrix import Floats
+from warmstate.backends.matrix import Floats, Matrix
 from warmstate.backends.ops import NgramTable
 from warmstate.backends.recent import RecentTokens
 
@@ -24,7 +23,7 @@ class StepShape(NamedTuple):
 
 
 class Embedding(NamedTuple):
-    table: EmbeddingTable
+    table: Matrix
     scale: np.float32
     out: Floats
 
@@ -55,7 +54,9 @@ class Tables:
         if self.inputs is not None:
             self.inputs[:] = batch.inputs
         for embedding in self.embeddings:
-            np.multiply(embedding.table.rows(batch.tokens.tolist()), embedding.scale, out=embedding.out)
+            np.multiply(
+                embedding.table.floats(batch.tokens.astype(np.int64)), embedding.scale, out=embedding.out
+            )
         for first_row, embedded in batch.image_rows:
             self.embeddings[0].out[first_row : first_row + len(embedded)] = embedded
         for table, out in self.ngrams:

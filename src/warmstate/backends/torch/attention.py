@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from warmstate.backends.memory import AttentionShape
 from warmstate.backends.torch.batch import DeviceBatch
-from warmstate.core.plan import NO_SLOT
+from warmstate.cache.spans import NO_SLOT
 
 ALIGNMENT = 8  # of a head's width, for the fused kernels
 

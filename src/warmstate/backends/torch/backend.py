@@ -30,7 +30,7 @@ from warmstate.backends.recent import RecentTokens
 from warmstate.backends.torch import attention, feed_forward, int8_rows, recurrence
 from warmstate.backends.torch.batch import DeviceBatch
 from warmstate.backends.torch.feed_forward import activate, gated, linear, run_mlp
-from warmstate.core.plan import NO_SLOT
+from warmstate.cache.spans import NO_SLOT
 from warmstate.errors import ModelError, first_line
 
 NUMERICS_VERSION = 1
@@ -149,9 +149,6 @@ class TorchBackend:
 
     def release(self, extents: Sequence[int], slots: Sequence[int]) -> None:
         """Torch cannot hand back part of a tensor."""
-
-    def expect(self, tokens: Sequence[int]) -> None:
-        """The embedding is in memory already."""
 
     def make_resident(self, slots: Sequence[int]) -> None:
         """Device memory is resident from the start."""

@@ -28,7 +28,7 @@ from warmstate.backends.triton.page_tables import PageTables
 from warmstate.backends.triton.pool import Pool, lines_needed, upload
 from warmstate.backends.triton.step import Step, Table, step_tables
 from warmstate.backends.triton.weights import Weight, load_weight
-from warmstate.core.plan import NO_SLOT
+from warmstate.cache.spans import NO_SLOT
 from warmstate.errors import ModelError
 
 NUMERICS_VERSION = 1

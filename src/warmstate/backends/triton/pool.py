@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from warmstate.backends.triton.tiles import ELEMENTS, options
-from warmstate.core.plan import NO_SLOT
+from warmstate.cache.spans import NO_SLOT
 
 NO_LINE = -1
 Lines = NDArray[np.int32]

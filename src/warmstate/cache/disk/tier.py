@@ -13,7 +13,7 @@ from warmstate.cache.disk.writes import MIN_GAIN_TOKENS, WriteQueue
 from warmstate.cache.tokens import PrefixKey
 from warmstate.cache.tree import Checkpoint
 from warmstate.core.plan import Piece, StepPlan, Transfer, TransferResult
-from warmstate.core.scheduler.request import Request
+from warmstate.core.request import Request
 
 log = logging.getLogger("warmstate")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from warmstate.core.scheduler.request import Request
+from warmstate.core.request import Request
 
 MAX_QUEUED = 16
 MIN_TOKENS = 6  # fewer are not worth a checkpoint

@@ -9,13 +9,13 @@ import numpy as np
 from warmstate.cache import Ending, Kind, Lease, PrefixCache
 from warmstate.cache.disk.tier import DiskTier
 from warmstate.cache.scores import cached_scores, keep_scores
-from warmstate.core.plan import ChunkResult, Mask, Sample, StepPlan, StepResult
+from warmstate.core.plan import ChunkResult, Sample, StepPlan, StepResult
+from warmstate.core.request import Request
 from warmstate.core.scheduler import prewarm
-from warmstate.core.scheduler.chunks import ChunkMaker, next_images
-from warmstate.core.scheduler.request import Request
+from warmstate.core.scheduler.chunks import make_chunk, make_verification, next_images
 from warmstate.core.scheduler.waiting import WaitingQueue, prefill_order
 from warmstate.core.speculative.drafter import Drafter
-from warmstate.core.speculative.verification import Drafting
+from warmstate.core.speculative.speculation import Speculation
 
 HEADROOM_TOKENS = 32  # admitted along with a prompt, so that its first tokens preempt nobody
 RETRY_STEPS = 4  # between tries to admit from an unchanged queue, since each try looks its prompts up
@@ -40,7 +40,7 @@ class Scheduler:
         disk: DiskTier | None = None,
         drafter: Drafter | None = None,
     ) -> None:
-        self.drafting = Drafting(cache, drafter)
+        self.speculation = Speculation(cache, drafter)
         self.cache = cache
         self.disk = disk
         self.running: list[Request] = []
@@ -48,7 +48,7 @@ class Scheduler:
         self.prewarms = prewarm.PrewarmQueue()
         self._step_tokens = step_tokens
         self._max_running = max_running
-        self._chunks = ChunkMaker()
+        self._ready_images: frozenset[bytes] = frozenset()
         self._plan = StepPlan()
         self._in_step: list[Request] = []
         self._prewarming: Request | None = None
@@ -66,28 +66,13 @@ class Scheduler:
         return self.has_requests or bool(self.prewarms or self._prewarming or (self.disk and self.disk.busy))
 
     @property
-    def is_checking(self) -> bool:
-        return bool(self.drafting.checking)
+    def is_verifying(self) -> bool:
+        return bool(self.speculation.verifying)
 
     def add(self, request: Request) -> None:
         request.arrival = self._work_done
         self.prewarms.discard_overtaken_by(request)
         self._enqueue(request)
-
-    def take_over(self, request: Request) -> None:
-        """From a scheduler whose worker is gone. The request goes on from its tokens."""
-        request.lease = request.last_lease = None
-        request.leader = None
-        request.loading = False
-        if not request.generated:
-            request.match = None
-            request.loaded_tokens = 0
-        self.add(request)
-
-    def constrain(self, request: Request, allowed: Mask | None, forced: Sequence[int] = ()) -> None:
-        """Sets which tokens may come next, and those that probably must."""
-        request.allowed = allowed
-        request.forced = forced
 
     def pause(self, request: Request) -> None:
         """It gives up its place and its memory until `resume`, and keeps its work as if preempted."""
@@ -113,12 +98,11 @@ class Scheduler:
 
     def schedule(self, now: float = 0.0) -> StepPlan:
         plan = self._plan = StepPlan()
-        if self.is_checking:
-            self._check_or_replay(plan)
+        if self.is_verifying:
+            self._verify_or_replay(plan)
         else:
             self._plan_work(plan, now)
         plan.release_extents, plan.release_slots = self.cache.allocator.trim(self.cache.spec.budget_bytes)
-        plan.ended_sequences = self._chunks.take_ended()
         return plan
 
     def commit(self, result: StepResult, now: float = 0.0) -> list[Progress]:
@@ -141,12 +125,12 @@ class Scheduler:
                 progress.append(Progress(request, taken))
             if not request.prewarm:
                 self._last_busy = now
-        self.drafting.end_step(self._plan, result)
+        self.speculation.end_step(self._plan, result)
         for request in stepped:
             self._settle(request)
         self.cache.counts["state_copies"] += result.state_copies
         self.cache.counts["encoded_images"] += result.encoded_images
-        self._chunks.ready_images = result.ready_images
+        self._ready_images = result.ready_images
         if self.disk:
             if self._plan.chunks:
                 self.disk.record_step(self._work_done - work_before, result.seconds)
@@ -251,7 +235,7 @@ class Scheduler:
         decoding = [request for request in ready if request.generated and request.remaining == 1]
         # A step with prompt tokens is busy multiplying, so there a draft would cost as much as a token.
         may_draft = decoding and len(decoding) == len(ready) and not suspect
-        proposals = self.drafting.propose(decoding) if may_draft else {}
+        proposals = self.speculation.propose(decoding) if may_draft else {}
         for request in decoding:
             self._add_chunk(plan, request, 1)
             if proposal := proposals.get(request):
@@ -262,16 +246,16 @@ class Scheduler:
             if budget > 0:
                 budget -= self._add_chunk(plan, request, budget)
 
-    def _check_or_replay(self, plan: StepPlan) -> None:
-        self._in_step = self.drafting.due_for_checks()
-        plan.checks = [self._chunks.check(request) for request in self._in_step]
-        if plan.checks:
+    def _verify_or_replay(self, plan: StepPlan) -> None:
+        self._in_step = self.speculation.due_for_verification()
+        plan.verifications = [make_verification(request) for request in self._in_step]
+        if plan.verifications:
             return
-        self._in_step = list(self.drafting.checking)
+        self._in_step = list(self.speculation.verifying)
         for request in self._in_step:
             # To the cache these are tokens like any others, with their checkpoints.
             spans = self.cache.prepare(_lease_of(request), len(request.tokens) - 1)
-            plan.replays.append(self._chunks.make(request, spans))
+            plan.replays.append(make_chunk(request, spans))
 
     def _can_run(self, request: Request) -> bool:
         capacity = len(_lease_of(request).pages) * self.cache.spec.page_size
@@ -282,18 +266,18 @@ class Scheduler:
         lease = _lease_of(request)
         start = lease.computed
         stop = min(len(request.tokens), start + limit)
-        stop = request.images.stop_at_unready(start, stop, self._chunks.ready_images)
+        stop = request.images.stop_at_unready(start, stop, self._ready_images)
         if stop == start:
             return 0
         page_boundary = stop - stop % self.cache.spec.page_size
         if stop < len(request.tokens) and page_boundary > start:
             stop = page_boundary  # so that an abort here can still save
-        plan.chunks.append(self._chunks.make(request, self.cache.prepare(lease, stop)))
+        plan.chunks.append(make_chunk(request, self.cache.prepare(lease, stop)))
         self._in_step.append(request)
         return stop - start
 
     def _advance(self, request: Request, outcome: ChunkResult) -> None:
-        if not self._plan.checks:
+        if not self._plan.verifications:
             self._commit_chunk(request, outcome)
         request.follows_draft = False
         if request.finish_reason:
@@ -303,7 +287,7 @@ class Scheduler:
             request.error = outcome.error
         elif outcome.samples:
             self._append(request, [sample.token for sample in outcome.samples])
-            self.drafting.compare(request, outcome.samples[0].token)
+            self.speculation.compare(request, outcome.samples[0].token)
         elif not request.remaining:
             request.finish_reason = "length"
 
@@ -316,7 +300,7 @@ class Scheduler:
         request.computed_tokens += done
         request.suspect = False
         self.cache.counts["prewarm_computed_tokens" if request.prewarm else "computed_tokens"] += done
-        self.drafting.note_run(request, outcome)
+        self.speculation.note_run(request, outcome)
         if outcome.scores is not None:
             request.add_scores(request.scored, outcome.scores)
         if request.scores is not None:
@@ -356,7 +340,7 @@ class Scheduler:
         """Takes a finished or paused request out, unless the worker is using its memory."""
         if not (request.finish_reason or request.paused) or request.loading or request in self._in_step:
             return
-        if self.drafting.awaits_replay(request):
+        if self.speculation.awaits_replay(request):
             return
         if request.lease:
             self._release(request, finished=request.finish_reason not in (None, "abort"))
@@ -376,8 +360,7 @@ class Scheduler:
 
     def _detach(self, request: Request) -> None:
         request.lease = None
-        self._chunks.end(request)
-        self.drafting.forget(request)
+        self.speculation.forget(request)
         if request.prewarm:
             self._prewarming = None
         else:

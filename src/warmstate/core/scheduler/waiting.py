@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from warmstate.cache import Kind, PrefixCache
 from warmstate.cache.scores import cached_scores
 from warmstate.cache.tokens import common_length
-from warmstate.core.scheduler.request import Request
+from warmstate.core.request import Request
 
 WINDOW = 32  # how many of the oldest requests compete for admission
 MIN_SHARED_TOKENS = 9  # fewer are not worth a step of waiting

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from warmstate.core.messages import Job
 from warmstate.core.plan import Mask
+from warmstate.core.request import Request
 from warmstate.errors import RequestError
 from warmstate.frontend.grammar.constraint import Constraint
 from warmstate.frontend.output.calls import Parsed
@@ -16,41 +16,46 @@ from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 MAX_CHARACTER_TOKENS = 4
 
 
-class Output:
-    def __init__(self, job: Job, bundle: TokenizerBundle) -> None:
+class OutputProcessor:
+    def __init__(self, request: Request, bundle: TokenizerBundle) -> None:
         """Compiles the grammars, so call it off the engine's thread."""
-        self._job = job
+        self._request = request
+        options = self._options = request.output
         self._tokenizer = bundle.tokenizer
         self._mask_words = bundle.vocabulary.mask_words
-        model_stops = () if job.ignore_eos and not job.grammar else bundle.stop_tokens
-        self.stop_tokens = frozenset((*model_stops, *job.stop_tokens))
+        model_stops = () if options.ignore_eos and not options.grammar else bundle.stop_tokens
+        self.stop_tokens = frozenset((*model_stops, *options.stop_tokens))
         self.is_over = False  # by a stop string or a line limit, or after the only call that was allowed
         self.in_text = False  # the last token belongs to the answer's text
         self.error: str | None = None
-        self._stops = StopStrings(job.stop, job.keeps_stop)
-        self._lines = LineStops(job.line_limits) if job.line_limits else None
+        self._stops = StopStrings(options.stop, options.keeps_stop)
+        self._lines = LineStops(options.line_limits) if options.line_limits else None
         self._count = 0
         self._thought_tokens = 0
         self._thought_ends_line = False
         self._closed_thoughts = 0  # by the budget
         self._forced: list[int] = []
 
-        self._reply = Constraint(bundle.vocabulary, job.grammar, job.limits_numbers) if job.grammar else None
-        self._call = Constraint(bundle.vocabulary, job.call_grammar) if job.call_grammar else None
+        self._reply = (
+            Constraint(bundle.vocabulary, options.grammar, options.limits_numbers)
+            if options.grammar
+            else None
+        )
+        self._call = Constraint(bundle.vocabulary, options.call_grammar) if options.call_grammar else None
         self._calls_seen = 0
         self._in_constrained_call = False
-        if self._reply and job.grammar_start and not self._reply.restart(job.grammar_start):
+        if self._reply and options.grammar_start and not self._reply.restart(options.grammar_start):
             raise RequestError("the last assistant message does not begin the format that was asked for")
 
-        hidden = self._tokenizer.hidden if job.hides_special_tokens else frozenset()
-        if job.grammar:  # it takes them for text
+        hidden = self._tokenizer.hidden if options.hides_special_tokens else frozenset()
+        if options.grammar:  # it takes them for text
             hidden -= self._tokenizer.control_tags
         self._parser = None
         self._budget = None
-        if chat := job.chat:
+        if chat := options.chat:
             tool_format = chat.calls.tool_format
             admits = self._call.admits if self._call else None
-            self._parser = make_parser(chat.in_reasoning, chat.tools, chat.calls, admits, job.id)
+            self._parser = make_parser(chat.in_reasoning, chat.tools, chat.calls, admits, request.id)
             call_tags = (tool_format.opener, *tool_format.call_tags) if chat.tools else ()
             hidden -= set(map(self._tokenizer.single_token, (*tool_format.thought_tags, *call_tags)))
             self._budget = chat.thinking_budget
@@ -83,7 +88,7 @@ class Output:
         if was_thinking:
             self._thought_tokens += 1
             self._thought_ends_line = text.endswith("\n")
-        if self._count > self._job.min_tokens:
+        if self._count > self._options.min_tokens:
             if self._lines:
                 parsed.text = self._lines.push(parsed.text)
             parsed.text = self._stops.push(parsed.text, final or self.is_cut or bool(parsed.call_deltas))
@@ -111,7 +116,7 @@ class Output:
             if self._call.error or self._call.is_met:
                 mask = None
                 self._in_constrained_call = False
-        if self._count < self._job.min_tokens:
+        if self._count < self._options.min_tokens:
             going_on = ~self._mask_of(list(self.stop_tokens))
             going_on = going_on if mask is None else going_on & mask
             return going_on if going_on.any() else mask
@@ -127,7 +132,7 @@ class Output:
 
     def _check_strict_calls(self) -> None:
         """A strict tool's calls can be neither held nor checked without their grammar, so the reply fails."""
-        if self._call and self._job.chat and self._job.chat.calls.strict:
+        if self._call and self._options.chat and self._options.chat.calls.strict:
             self.error = self.error or self._call.error or None
 
     def _advance(self, token: int) -> None:
@@ -146,7 +151,7 @@ class Output:
                 self._call.advance(token)
 
     def _text_to_force(self) -> str:
-        chat, parser = self._job.chat, self._parser
+        chat, parser = self._options.chat, self._parser
         if chat is None or parser is None:
             return ""
         tool_format = chat.calls.tool_format
@@ -156,7 +161,7 @@ class Output:
             return end.removeprefix(tool_format.thoughts.padding) if self._thought_ends_line else end
         if isinstance(parser, ChannelParser) and parser.awaits_channel and not self._reply:
             # It could think on for ever, or call a tool: no token of a call is its own, to be banned.
-            may_not_call = not chat.tools and bool(self._job.layout.call_opener or self._closed_thoughts)
+            may_not_call = not chat.tools and bool(self._request.layout.call_opener or self._closed_thoughts)
             if may_not_call or self._closed_thoughts > 1:
                 return tool_format.text_start
         return ""

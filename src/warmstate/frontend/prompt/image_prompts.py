@@ -19,13 +19,12 @@ import numpy as np
 from warmstate.cache.tokens import Ids, as_ids
 from warmstate.core.images import NO_IMAGES, Image, PlacedImage, PromptImages
 from warmstate.errors import ContextLengthError, RequestError
+from warmstate.frontend.images import pixels
+from warmstate.frontend.images.parts import IMAGE_PLACEHOLDER, IMAGE_TAGS, UNREAD_IMAGE, ImagePart
 from warmstate.frontend.messages import Conversation, Message
-from warmstate.frontend.prompt import pixels
 from warmstate.frontend.prompt.builder import Prompt
-from warmstate.frontend.prompt.image_parts import IMAGE_TAGS, ImagePart
 from warmstate.frontend.tokenizer import Tokenizer
 from warmstate.models.image_size import VisionConfig
-from warmstate.protocols.content import IMAGE_PLACEHOLDER, UNREAD_IMAGE
 
 MAX_IMAGES = 600
 REMEMBERED_FILES = 8192

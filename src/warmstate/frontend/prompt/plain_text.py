@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 
+from warmstate.frontend.images.parts import IMAGE_TAGS
 from warmstate.frontend.literals import map_strings, whole_characters
 from warmstate.frontend.messages import Conversation, Message, ToolCall
-from warmstate.frontend.prompt.image_parts import IMAGE_TAGS
 from warmstate.frontend.tokenizer import PLAIN_MARK, Tokenizer
 
 

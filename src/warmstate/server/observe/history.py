@@ -37,7 +37,7 @@ class History:
         for index, reply in enumerate(record.replies):
             fields = _describe(record, index)
             if reply.finish_reason:
-                self._prompt_tokens += len(reply.job.tokens)
+                self._prompt_tokens += len(reply.request.prompt)
                 self._restored_tokens += reply.timings.cache_n
                 fields |= {"outcome": "finished", "finish_reason": reply.finish_reason}
                 self._finished.appendleft(_Entry(fields, reply.path()))
@@ -76,7 +76,7 @@ def _head(record: RequestRecord, choice: int) -> Json:
 def _describe(record: RequestRecord, index: int) -> Json:
     reply = record.replies[index]
     return _head(record, index) | {
-        "prompt_tokens": len(reply.job.tokens),
+        "prompt_tokens": len(reply.request.prompt),
         **(asdict(reply.report) if reply.report else {}),
         "first_token_seconds": record.first_token_seconds.get(index),
         "timings": reply.timings.as_json(),

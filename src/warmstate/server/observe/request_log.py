@@ -65,7 +65,7 @@ class RequestRecord:
             speed = 1000 * (now.prompt_n - before.prompt_n) / (now.prompt_ms - before.prompt_ms)
         self._last_logged[index] = now
         done = now.cache_n + now.prompt_n
-        total = len(reply.job.tokens)
+        total = len(reply.request.prompt)
         if speed > 0:
             log.info(
                 "%s: prefill at %d of %d tokens (%d%%), %.0f tokens/s, about %s left",
@@ -94,7 +94,7 @@ class RequestRecord:
         report = begun[0].report
         assert report is not None
         timings = [reply.timings for reply in begun]
-        prompt_tokens = sum(len(reply.job.tokens) for reply in begun)
+        prompt_tokens = sum(len(reply.request.prompt) for reply in begun)
         matched = sum(reply.report.matched_tokens for reply in begun if reply.report)
         accepted = sum(each.draft_n_accepted for each in timings)
         parts = [

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from warmstate.core.messages import Service
+from warmstate.core.service import Service
 from warmstate.errors import RequestError
 from warmstate.server.observe.metrics import Observer
 from warmstate.server.response_stream import json_response

@@ -11,7 +11,7 @@ from warmstate.backends.cpu.ops.states import LayerStates, restore, span_numbers
 from warmstate.backends.cpu.runtime.program import Buffer
 from warmstate.backends.cpu.runtime.simd import ints, longs
 from warmstate.backends.cpu.runtime.struct_access import read
-from warmstate.core.plan import NO_SLOT
+from warmstate.cache.spans import NO_SLOT
 
 
 class SlideArgs(NamedTuple):

@@ -9,7 +9,7 @@ from warmstate.backends.cpu.runtime.activations import Function, activate
 from warmstate.backends.cpu.runtime.program import Buffer, row_of
 from warmstate.backends.cpu.runtime.simd import Pointer, floats, fma, inlined, load, splat, store
 from warmstate.backends.cpu.runtime.struct_access import read
-from warmstate.core.plan import NO_SLOT
+from warmstate.cache.spans import NO_SLOT
 
 
 class ShortConvolutionArgs(NamedTuple):

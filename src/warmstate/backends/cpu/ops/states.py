@@ -11,7 +11,7 @@ from warmstate.backends.cpu.ops.scan import BUFFER_BYTES, MAX_STATE_DIM
 from warmstate.backends.cpu.runtime.simd import floats, helper, inlined, load, longs, splat, store
 from warmstate.backends.cpu.runtime.threads import SCRATCH_BYTES
 from warmstate.backends.memory import CONV_TAPS
-from warmstate.core.plan import NO_SLOT
+from warmstate.cache.spans import NO_SLOT
 
 HISTORY = CONV_TAPS - 1
 

@@ -10,8 +10,13 @@ from typing import Any
 from PIL import Image
 
 from warmstate.errors import RequestError
-from warmstate.frontend.prompt.pixels import BadImageError, as_file
+from warmstate.frontend.images.pixels import BadImageError, as_file
 
+IMAGE_PLACEHOLDER = "[An image was here. This model reads only text.]"
+UNREAD_IMAGE = (
+    "[An image was here, but it could not be read. It may be damaged, too large or one too many, "
+    "a link, or not a PNG, JPEG, WebP, GIF or BMP file.]"
+)
 IMAGE_TAGS = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
 # Where the vendors, transformers and MCP keep an image, or the object that holds it.
 SOURCE_FIELDS = ("image_url", "source", "image", "url", "data", "base64", "file_id", "path")

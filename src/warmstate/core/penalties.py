@@ -32,6 +32,10 @@ class History:
         self._seen = TokenCounts()
         self._generated = TokenCounts()
 
+    @property
+    def length(self) -> int:
+        return len(self._tokens)
+
     def extend(self, tokens: NDArray[np.int32]) -> None:
         self._seen.add(tokens)
         self._generated.add(tokens[max(0, self._prompt_length - len(self._tokens)) :])

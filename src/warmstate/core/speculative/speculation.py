@@ -6,14 +6,14 @@ So tokens still come one at a time, and each can change the next one's mask or e
 
 from warmstate.cache import PrefixCache
 from warmstate.core.plan import MAX_DRAFTS, ChunkResult, StepPlan, StepResult
-from warmstate.core.scheduler.request import Request
+from warmstate.core.request import Request
 from warmstate.core.speculative.drafter import Draftee, Drafter, Proposal
 
 
-class Drafting:
+class Speculation:
     def __init__(self, cache: PrefixCache, drafter: Drafter | None) -> None:
         self.drafter = drafter
-        self.checking: list[Request] = []  # their accepted drafts have not reached their state yet
+        self.verifying: list[Request] = []  # their accepted drafts have not reached their state yet
         self._cache = cache
         self._is_timing = False
 
@@ -29,6 +29,7 @@ class Drafting:
     def note_run(self, request: Request, outcome: ChunkResult) -> None:
         """Before the chunk's sample is appended."""
         request.drafts = outcome.drafts
+        request.first_draft_row = outcome.first_draft_row
         request.drafted_tokens += len(outcome.drafts)
         if self.drafter and outcome.are_from_head:
             self.drafter.note_head_drafts(request.tokens, outcome.drafts)
@@ -39,23 +40,23 @@ class Drafting:
         request.drafts = request.drafts[1:]
         request.follows_draft = True
         request.accepted_tokens += 1
-        if request not in self.checking:
-            self.checking.append(request)
+        if request not in self.verifying:
+            self.verifying.append(request)
 
-    def due_for_checks(self) -> list[Request]:
-        going_on = (each for each in self.checking if not (each.finish_reason or each.paused))
+    def due_for_verification(self) -> list[Request]:
+        going_on = (each for each in self.verifying if not (each.finish_reason or each.paused))
         return [each for each in going_on if each.follows_draft]
 
     def awaits_replay(self, request: Request) -> bool:
-        return request in self.checking and request.remaining > 1
+        return request in self.verifying and request.remaining > 1
 
     def forget(self, request: Request) -> None:
-        if request in self.checking:
-            self.checking.remove(request)
+        if request in self.verifying:
+            self.verifying.remove(request)
 
     def end_step(self, plan: StepPlan, result: StepResult) -> None:
         if self.drafter and plan.replays:
-            self.checking = []
+            self.verifying = []
             self.drafter.timing.record_replay(result.forward_seconds)
         elif self.drafter and self._is_timing:
             drafts = sum(len(outcome.drafts) for outcome in result.chunks)

@@ -13,7 +13,7 @@ import numpy as np
 
 from warmstate.cache import Ending, Signs
 from warmstate.cache.tokens import as_ids
-from warmstate.core.messages import Job
+from warmstate.core.request import Request
 from warmstate.errors import WarmstateError
 from warmstate.system.files import open_binary
 
@@ -30,25 +30,25 @@ class Recorder:
         except OSError as error:
             raise WarmstateError(f"cannot record to {path}: {error.strerror}") from error
 
-    def __call__(self, job: Job, reply: Sequence[int], ending: Ending) -> None:
+    def __call__(self, request: Request, reply: Sequence[int], ending: Ending) -> None:
         if self._file is None:
             return
-        tokens = np.concatenate([job.tokens, as_ids(reply)])
-        salt = hashlib.sha256(job.salt.encode()).digest()
+        tokens = np.concatenate([request.prompt, as_ids(reply)])
+        salt = hashlib.sha256(request.salt.encode()).digest()
         chained = hashlib.blake2b(salt, key=self._secret, digest_size=8)
         key = chained.copy()
         hashes = []
         for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
             chained.update(tokens[end - BLOCK_TOKENS : end].data)
             hashes.append(chained.hexdigest())
-        signs = job.layout.signs or Signs()
+        signs = request.layout.signs or Signs()
         key.update(ascii(signs.key).encode())
         record = {
             "warmstate_trace": 1,
             "timestamp": round(1000 * time.time()),
-            "input_length": len(job.tokens),
+            "input_length": len(request.prompt),
             "output_length": len(reply),
-            **{name: getattr(job.layout, name) for name in ("message_starts", "system_end", "next_turn")},
+            **{name: getattr(request.layout, name) for name in ("message_starts", "system_end", "next_turn")},
             "ending": ending.name.lower(),
             "tools": signs.tools,
             "system": signs.system,

@@ -1,0 +1,234 @@
+"""The core's loop takes messages, runs a step, turns its tokens into text, and sends that without waiting."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from warmstate.api.options import EngineOptions
+from warmstate.cache import CacheSpec, PrefixCache
+from warmstate.cache.disk.index import DiskIndex
+from warmstate.cache.disk.tier import DiskTier
+from warmstate.cache.outline import TokenPath, outline
+from warmstate.cache.policy.reuse import Evidence
+from warmstate.cache.summary import SUMMARY_KEYS, Summary, summary
+from warmstate.core.messages import Add, Answer, Call, Outputs, Status, Update
+from warmstate.core.output_reader import OutputReader
+from warmstate.core.request import Request
+from warmstate.core.scheduler.scheduler import Progress, Scheduler
+from warmstate.core.speculative.drafter import Drafter
+from warmstate.core.status import status_under, whole_status
+from warmstate.errors import EngineError, WarmstateError, first_line
+from warmstate.executor.setup import PoolSetup
+from warmstate.frontend.tokenizer_bundle import TokenizerBundle
+from warmstate.system.sizes import parse_size
+
+if TYPE_CHECKING:
+    from warmstate.executor.executor import Executor
+
+log = logging.getLogger("warmstate")
+
+POLL_SECONDS = 0.005  # The loop sleeps so long while only a timer or a disk transfer is pending.
+IDLE_SECONDS = 1.0  # An idle loop still turns this often, which shows the watchdog that it is not frozen.
+MAX_FAULTS = 8  # When more steps than this fail in a row, no request is to blame.
+SHUTTING_DOWN = "the engine is shutting down"
+
+
+@dataclass(frozen=True)
+class CoreSetup:
+    options: EngineOptions
+    spec: CacheSpec
+    pools: PoolSetup
+    disk_index: DiskIndex | None
+    bundle: TokenizerBundle
+
+
+class EngineCore:
+    """Only `receive` may be called from another thread than the one in `run`."""
+
+    def __init__(
+        self, executor: "Executor", setup: CoreSetup, send: Callable[[Outputs | Answer], None]
+    ) -> None:
+        options = setup.options
+        executor.allocate(setup.pools)
+        cache = PrefixCache(setup.spec, enabled=options.prefix_cache)
+        disk = None
+        if setup.disk_index is not None:
+            disk = DiskTier(cache, setup.disk_index, bytes_per_second=parse_size(options.cache_disk_rate))
+        drafter = Drafter(executor.has_mtp_head) if options.drafts else None
+        self.scheduler = Scheduler(cache, options.step_tokens, options.max_running, disk, drafter)
+        self.executor = executor
+        self.turns = 0  # The watchdog sees this grow.
+        self._bundle = setup.bundle
+        self._send = send
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._readers: dict[Request, OutputReader] = {}
+        self._requests: dict[int, Request] = {}
+        self._updates: list[tuple[int, Update]] = []
+        self._sent_status: Status | None = None
+        self._faults = 0
+        self._flush_deadline: float | None = None
+
+    def receive(self, message: Add | Call) -> None:
+        if isinstance(message, Call):
+            self._inbox.put(partial(self._answer, message))
+        elif message.in_background:
+            threading.Thread(target=self._add, args=(message,), name="warmstate-grammar", daemon=True).start()
+        else:
+            self._add(message)
+
+    def run(self) -> None:
+        """Returns after `shut_down`. After an exception the core may not be used again."""
+        wait_seconds = 0.0
+        while not self._has_shut_down():
+            self.turns += 1
+            with suppress(queue.Empty):
+                self._inbox.get(timeout=wait_seconds)()
+                while True:
+                    self._inbox.get_nowait()()
+            worked = self._step()
+            self._send_outputs()
+            is_due_soon = self.scheduler.has_work or self._flush_deadline is not None
+            wait_seconds = 0.0 if worked else POLL_SECONDS if is_due_soon else IDLE_SECONDS
+
+    # The client calls the public methods below through a `Call`.
+
+    def abort(self, number: int) -> None:
+        if request := self._requests.get(number):
+            self._forget(request)
+            self.scheduler.finish(request, "abort")
+
+    def set_paused(self, number: int, paused: bool) -> None:
+        if request := self._requests.get(number):
+            (self.scheduler.pause if paused else self.scheduler.resume)(request)
+
+    def prewarm(self, request: Request, conversation_length: int) -> None:
+        self.scheduler.prewarms.add(request, conversation_length)
+
+    def status(self, salt_prefix: str | None, own_only: bool, path: TokenPath | None) -> Status:
+        if salt_prefix is None:
+            return whole_status(self.scheduler)
+        self._send_prompt_progress()  # Otherwise the page would show its requests a step behind its tree.
+        status = status_under(self.scheduler, salt_prefix) if own_only else whole_status(self.scheduler)
+        return status | {"tree": outline(self.scheduler.cache, salt_prefix, path)}
+
+    def clear(self, salt_prefix: str) -> None:
+        self.scheduler.clear(salt_prefix)
+        self._send_outputs()
+
+    def use_drafter(self, drafter: Drafter | None) -> Drafter | None:
+        earlier = self.scheduler.speculation.drafter
+        self.scheduler.speculation.drafter = drafter
+        return earlier
+
+    def summary(self) -> Summary:
+        """Tells a router what is cached. After a restart, the cache folder's checkpoints are all there is."""
+        in_memory = summary(self.scheduler.cache)
+        keys = in_memory.keys
+        if disk := self.scheduler.disk:
+            stored = (
+                end.key for end in reversed(disk.index.ends) if end.fingerprint == disk.index.fingerprint
+            )
+            keys = list(dict.fromkeys([*keys, *islice(stored, SUMMARY_KEYS)]))
+        return in_memory._replace(keys=keys[:SUMMARY_KEYS])
+
+    def exchange_evidence(self, pooled: Evidence | None) -> Evidence:
+        return self.scheduler.cache.reuse.exchange(pooled)
+
+    def wind_down(self) -> None:
+        self.scheduler.wind_down()
+
+    def shut_down(self, flush_seconds: float) -> None:
+        """Ends every request, and leaves so long for the queued disk writes."""
+        for number in list(self._requests):
+            self.abort(number)
+            self._updates.append((number, Update(finish_reason="error", error=SHUTTING_DOWN)))
+        self._send_outputs()
+        self.scheduler.wind_down()
+        self._flush_deadline = time.monotonic() + flush_seconds
+
+    def _has_shut_down(self) -> bool:
+        deadline = self._flush_deadline
+        return deadline is not None and (not self.scheduler.has_work or time.monotonic() > deadline)
+
+    def _answer(self, call: Call) -> None:
+        value = call.function(self, *call.arguments)
+        if call.number is not None:
+            self._send(Answer(call.number, value))
+
+    def _add(self, message: Add) -> None:
+        """Compiles the requests' grammars, which is why it does not run on the loop's thread."""
+        error = None
+        try:
+            readers = [OutputReader(new, self._bundle) for new in message.requests]
+            self._inbox.put(partial(self._enqueue, readers))
+        except WarmstateError as refusal:
+            error = refusal
+        except BaseException as fault:  # A panic in Rust is no Exception.
+            log.exception("a request could not be added")
+            error = EngineError(f"the request could not be added: {first_line(fault)}")
+        self._send(Answer(message.number, error=error))
+
+    def _enqueue(self, readers: list[OutputReader]) -> None:
+        if self._flush_deadline is None:
+            for reader in readers:
+                self._readers[reader.request] = reader
+                self._requests[reader.number] = reader.request
+                self.scheduler.add(reader.request)
+
+    def _forget(self, request: Request) -> None:
+        del self._requests[self._readers.pop(request).number]
+
+    def _step(self) -> bool:
+        """Runs one forward pass and verifies its draft tokens. Returns whether there was anything to do."""
+        worked = self._run_plan()
+        while self.scheduler.is_verifying:
+            self._run_plan()
+        return worked
+
+    def _run_plan(self) -> bool:
+        plan = self.scheduler.schedule(time.monotonic())
+        self._send_prompt_progress()
+        result = self.executor.run(plan)
+        if result.fault is not None:
+            self._faults += 1
+            if self._faults > MAX_FAULTS:
+                raise EngineError(f"every step fails: {result.fault}")
+        elif plan.chunks:
+            self._faults = 0
+        for progress in self.scheduler.commit(result, time.monotonic()):
+            self._read(progress)
+        return bool(result.chunks or plan.images or plan.spare_slots or result.transfers)
+
+    def _read(self, progress: Progress) -> None:
+        request = progress.request
+        reader = self._readers[request]
+        (sample,) = progress.samples or (None,)
+        try:
+            update = reader.read(sample, self.scheduler)
+        except Exception as error:
+            log.exception("a reply could not be read")
+            update = Update(finish_reason="error", error=f"the reply could not be read: {first_line(error)}")
+            self.scheduler.finish(request, "abort")
+        if update.finish_reason:
+            self._forget(request)
+        self._updates.append((reader.number, update))
+
+    def _send_prompt_progress(self) -> None:
+        readers = (self._readers[request] for request in self.scheduler.running if request in self._readers)
+        if updates := [(each.number, update) for each in readers if (update := each.early_update())]:
+            self._updates += updates
+            self._send_outputs()
+
+    def _send_outputs(self) -> None:
+        status = whole_status(self.scheduler)
+        if self._updates or status != self._sent_status:
+            self._send(Outputs(self._updates, status))
+            self._updates = []
+            self._sent_status = status
