@@ -1,17 +1,24 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: run test test-gpu lint
+.PHONY: run test test-all test-slow test-gpu lint
 
 # make run MODEL=... ARGS="--port 8080"
 run: .venv/base
 	$(BIN)/warmstate serve $(MODEL) $(ARGS)
 
-# Where Python writes no bytecode, each of the tests' many processes would compile the source again.
+# The quick suite. Where Python writes no bytecode, each of its many processes would compile the source again.
 test: .venv/dev
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: test test-slow test-gpu
+
+# These tests start Ray or a browser, kill servers, or sweep many cases.
+test-slow: .venv/dev
+	$(PYTEST) -m slow $(ARGS)
 
 # On a GPU if there is one, and else in Triton's interpreter.
 test-gpu: .venv/gpu

@@ -7,12 +7,12 @@ import pytest
 from tests.frontend.test_tool_formats import TOOL_FORMATS, template_path
 from tests.support.protocols import PROTOCOLS, ROUTES, body_for, fields, tool
 from tests.support.servers import Server, run_cli, words
-from warmstate.api.results import explain
 from warmstate.cache import Match
 from warmstate.cache.tokens import common_length
 from warmstate.frontend.prompt.builder import PromptBuilder
 from warmstate.frontend.prompt.template import ChatTemplate
 from warmstate.frontend.prompt.tool_lists import ToolLists
+from warmstate.frontend.reply import explain
 from warmstate.frontend.tokenizer import Tokenizer
 from warmstate.protocols.chat_completions import read_conversation
 
