@@ -19,20 +19,20 @@ from warmstate.core.scheduler.waiting import MIN_SHARED_TOKENS
 from warmstate.core.service import Submission
 from warmstate.frontend.reply import Reply
 
-Event = tuple[int, Update]  # with the reply's place in the list
+Event = tuple[int, Update]  # The number is the reply's place in the list.
 
 
 class Batch:
-    """Iterate over it once, in either way. Closing the iterator stops the work."""
+    """A batch is iterated over once, with or without async. Closing the iterator stops the work."""
 
     def __init__(self, client: CoreClient, replies: list[Reply], window: int, past_limit: bool) -> None:
-        """At most `window` of them are in the engine at once. With `past_limit` a full queue refuses none."""
+        """The core gets at most `window` replies at once. With `past_limit`, a full queue refuses none."""
         self._submit_requests = partial(client.submit, past_limit=past_limit)
         self._replies = replies
         self._window = window
         self._unsent = deque(_in_prefix_order([reply.request for reply in replies]))
         self._running: dict[int, Submission] = {}
-        self._lock = threading.Lock()  # an async caller may be cancelled while another thread submits
+        self._lock = threading.Lock()  # An async caller may be cancelled while another thread submits.
 
     def deltas(self) -> Generator[tuple[int, Delta], None, None]:
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
@@ -51,13 +51,14 @@ class Batch:
         events: asyncio.Queue[Event] = asyncio.Queue()
 
         def deliver(event: Event) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has been closed
+            with contextlib.suppress(RuntimeError):  # The event loop may have been closed.
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
         try:
             while self._unsent or self._running:
                 if self._has_room:
-                    await asyncio.to_thread(self._submit, deliver)  # it compiles grammars
+                    # The call waits while grammars are compiled.
+                    await asyncio.to_thread(self._submit, deliver)
                 index, update = await events.get()
                 if not update.is_early:
                     yield index, self._read(index, update)
@@ -92,9 +93,10 @@ class Batch:
 
 
 def _in_prefix_order(requests: list[Request]) -> list[tuple[int, Request]]:
-    """Each with its place in the list, and told where the others part from it.
+    """Sorts the requests by their tokens, and tells each where the others part from it.
 
-    A state cannot be rewound, so whichever runs first must save it there.
+    A state cannot be rewound, so whichever runs first must save it there. Each request comes with its place
+    in the list.
     """
     order = sorted(range(len(requests)), key=lambda index: requests[index].prompt.tobytes())
     shared = [_shared_length(requests[one], requests[other]) for one, other in pairwise(order)]
@@ -107,7 +109,7 @@ def _in_prefix_order(requests: list[Request]) -> list[tuple[int, Request]]:
 
 
 def _shared_length(one: Request, other: Request) -> int:
-    """As far as it can be restored: a last token always runs, and so does the one before a token to score."""
+    """Returns how much of a shared prefix can be restored. A last or scored token has to run again."""
     length = common_length(one.prompt, other.prompt)
     if one.scores_prompt or length in (len(one.prompt), len(other.prompt)):
         return length - 1
@@ -115,7 +117,7 @@ def _shared_length(one: Request, other: Request) -> int:
 
 
 def _partings(shared: list[int]) -> list[list[int]]:
-    """From what neighbours in sorted order share: for each prompt, where those before it part from it."""
+    """Lists, for each sorted prompt, where earlier ones part from it, given what neighbours share."""
     partings: list[list[int]] = [[]]
     for length in shared:
         partings.append([*(earlier for earlier in partings[-1] if earlier < length), length])
@@ -123,7 +125,7 @@ def _partings(shared: list[int]) -> list[list[int]]:
 
 
 def _spaced(positions: set[int]) -> tuple[int, ...]:
-    """Without those that save only a few tokens more than the one before."""
+    """Drops the positions that save only a few tokens more than the one before."""
     kept = [0]
     for position in sorted(positions):
         if position - kept[-1] >= MIN_SHARED_TOKENS:

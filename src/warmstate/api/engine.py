@@ -1,4 +1,4 @@
-"""The Python API. docs/python.md describes it."""
+"""`Engine` is the Python API, which docs/python.md describes."""
 
 import asyncio
 import weakref
@@ -49,14 +49,14 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 class Engine:
-    """A model with its prefix cache, in this process. Calls from several threads are batched together."""
+    """Runs a model with its prefix cache in this process. Calls from several threads are batched together."""
 
     def __init__(self, model: str | Path, **options: Any) -> None:
         """`model` and the options are those of `warmstate serve`."""
         settings = EngineOptions(**options)
-        self._window = 2 * settings.max_running  # of a list: as one ends, the next is already waiting
+        self._window = 2 * settings.max_running  # When one item of a list ends, the next is already waiting.
         self._placeholders = settings.images == "placeholder"
-        read_template(settings)  # a bad one should fail before the weights are read
+        read_template(settings)  # A bad template should fail before the weights are read.
         self._client = CoreClient(find_model(model, settings), settings)
         self._finaliser = weakref.finalize(self, self._client.close)
         try:
@@ -72,7 +72,7 @@ class Engine:
     def generate(self, prompt: Sequence[Prompt], **options: Any) -> list[Completion]: ...
 
     def generate(self, prompt: Any, *, progress: bool = True, **options: Any) -> Any:
-        """Continue a text or a list of token ids, or each of a list of those."""
+        """Continues a text or a list of token ids, or each of a list of those."""
         return self._complete(self._prepare_prompts(prompt, options), progress)
 
     @overload
@@ -82,7 +82,7 @@ class Engine:
     def chat(self, messages: Sequence[Messages], **options: Any) -> list[Completion]: ...
 
     def chat(self, messages: Any, *, progress: bool = True, **options: Any) -> Any:
-        """Answer messages in Chat Completions form, or each of a list of conversations."""
+        """Answers messages in Chat Completions form, or each of a list of conversations."""
         return self._complete(self._prepare_chats(messages, options), progress)
 
     @overload
@@ -92,11 +92,11 @@ class Engine:
     def score(self, prompt: Sequence[Prompt], logprobs: int = 0, **options: Any) -> list[Completion]: ...
 
     def score(self, prompt: Any, logprobs: int = 0, *, progress: bool = False, **options: Any) -> Any:
-        """Fill `prompt_logprobs` for a prompt, or for each of a list of prompts, and generate nothing."""
+        """Fills `prompt_logprobs` for a prompt, or for each of a list of prompts, and generates nothing."""
         return self._complete(self._prepare_scores(prompt, logprobs, options), progress)
 
     def stream(self, prompt: Prompt | Messages, **options: Any) -> Iterator[Delta]:
-        """`generate` or `chat`, piece by piece. Leaving the loop early stops the work."""
+        """Yields the reply of `generate` or `chat` token by token. Leaving the loop early stops the work."""
         return self._stream(self._prepare_one(prompt, options))
 
     @overload
@@ -138,7 +138,7 @@ class Engine:
         return self._client.status()
 
     def clear_cache(self) -> None:
-        """Drop from memory what no running request needs."""
+        """Drops from memory what no running request needs."""
         self._client.clear()
 
     def close(self) -> None:
@@ -164,9 +164,7 @@ class Engine:
 
     def _prepare_prompts(self, given: Any, options: dict[str, Any]) -> Reply | list[Reply]:
         if not isinstance(given, str):
-            given = (
-                given.tolist() if hasattr(given, "tolist") else list(given)
-            )  # a tensor's items are tensors
+            given = given.tolist() if hasattr(given, "tolist") else list(given)
         if not isinstance(given, str) and given and all(isinstance(each, Sized) for each in given):
             return _each("prompt", given, partial(self._prepare_prompt, options=options))
         return self._prepare_prompt(given, options)
@@ -217,7 +215,7 @@ class Engine:
 
 
 class _Completions:
-    """Those of a list, as they come."""
+    """Collects a list's completions as they come, and shows a progress bar."""
 
     def __init__(self, count: int, progress: bool) -> None:
         self.in_order: list[Completion | None] = [None] * count
@@ -244,7 +242,7 @@ def chat_generation(messages: Messages, options: Mapping[str, Any], placeholders
 
 
 def _each(kind: str, items: Iterable[Any], prepare: Callable[[Any], Reply]) -> list[Reply]:
-    """All are checked before any runs."""
+    """Prepares every item before any runs. An error names the item's number."""
     replies = []
     for number, item in enumerate(items):
         try:

@@ -1,4 +1,4 @@
-"""An engine's settings. The Python API and the command line share them."""
+"""The Python API and the command line share these settings of an engine."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,13 +31,13 @@ class EngineOptions:
     preserve_thinking: bool = False
     trust_special_tokens: bool = False
     sort_tools: bool = False
-    chat_template: str | Path | None = None  # a file
+    chat_template: str | Path | None = None
     images: str = "auto"
-    mmproj: str | Path | None = None  # a file
+    mmproj: str | Path | None = None
     image_max_tokens: int = 4096
     cache_dir: str | Path | None = None
     cache_disk: int | str = "20GiB"
-    cache_disk_rate: int | str = "2GiB"  # written in a second, on average
+    cache_disk_rate: int | str = "2GiB"  # The cache folder takes so many bytes a second, on average.
     backend: str = "cpu"
     device: str | None = None
     memory_check: bool = True

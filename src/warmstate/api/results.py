@@ -1,4 +1,4 @@
-"""What a request returns."""
+"""A request returns these results."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,14 +15,14 @@ Reason = Literal["never_seen", "diverged", "history_rerendered", "checkpoint_evi
 
 @dataclass(frozen=True)
 class CacheReport:
-    """How much of a prompt was reused, and why not more."""
+    """Says how much of a prompt was reused, and why not more."""
 
     prompt_tokens: int
-    matched_tokens: int  # whose KV was cached
-    restored_tokens: int  # that were not computed: those up to the deepest checkpoint
+    matched_tokens: int  # The KV of so many tokens was cached.
+    restored_tokens: int  # So many tokens, up to the deepest checkpoint, were not computed.
     tier: Literal["memory", "disk"] | None
-    reason: Reason | None  # None if nothing more could have been reused
-    message: int | None  # where the prompt left the one it matched, counted from 0
+    reason: Reason | None  # There is no reason if nothing more could have been reused.
+    message: int | None  # The prompt left the one it matched in this message, counted from 0.
     explanation: str
 
 
@@ -30,13 +30,13 @@ class CacheReport:
 class TokenLogprob:
     token: int
     logprob: float
-    top: tuple[tuple[int, float], ...]  # the likeliest tokens, best first
-    in_text: bool = True  # not in the reasoning or a call
-    rank: int | None = None  # of a prompt's token; 1 for the likeliest
+    top: tuple[tuple[int, float], ...]  # These are the likeliest tokens, best first.
+    in_text: bool = True  # The token is in neither the reasoning nor a tool call.
+    rank: int | None = None  # Only a prompt's tokens have a rank, and the likeliest has rank 1.
 
 
 class PromptLogprobs(Sequence[TokenLogprob]):
-    """For each token of a prompt but the first. There can be many, so each is made as it is read."""
+    """Scores each token of a prompt but the first. There can be many, so each is made as it is read."""
 
     def __init__(self, tokens: Ids, scores: Scores, alternatives: int) -> None:
         self._tokens = tokens[1:]
@@ -66,11 +66,11 @@ class PromptLogprobs(Sequence[TokenLogprob]):
 
 @dataclass(frozen=True)
 class Timings:
-    cache_n: int = 0  # prompt tokens that were restored
-    prompt_n: int = 0  # and those computed
-    prompt_ms: float = 0.0  # from leaving the queue to the first token
+    cache_n: int = 0  # So many prompt tokens were restored.
+    prompt_n: int = 0  # So many prompt tokens were computed.
+    prompt_ms: float = 0.0  # This runs from leaving the queue to the first token.
     predicted_n: int = 0
-    predicted_ms: float = 0.0  # from the first token to the last
+    predicted_ms: float = 0.0  # This runs from the first token to the last.
     draft_n: int = 0
     draft_n_accepted: int = 0
 
@@ -100,14 +100,14 @@ class Completion:
     reasoning: str
     tool_calls: tuple[ToolCall, ...]
     tokens: tuple[int, ...]
-    logprobs: tuple[TokenLogprob, ...]  # empty unless asked for
-    finish_reason: str  # stop, length or tool_calls
+    logprobs: tuple[TokenLogprob, ...]
+    finish_reason: str  # This is stop, length or tool_calls.
     stop_string: str | None
     reasoning_tokens: int
     cache: CacheReport
-    dropped_keywords: tuple[DroppedKeyword, ...] = ()  # of schemas, which were not enforced
-    prompt_logprobs: Sequence[TokenLogprob] = ()  # empty unless asked for
-    # They depend on the machine's timing, and the answer does not depend on them.
+    dropped_keywords: tuple[DroppedKeyword, ...] = ()  # These schema keywords were not enforced.
+    prompt_logprobs: Sequence[TokenLogprob] = ()
+    # The last three fields depend on the machine's timing, and the answer does not depend on them.
     accepted_drafts: int = field(default=0, compare=False)
     rejected_drafts: int = field(default=0, compare=False)
     timings: Timings = field(default=Timings(), compare=False)
@@ -123,7 +123,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class Delta:
-    """What one step added to a reply. The last one carries the whole completion."""
+    """A delta is what one token added to a reply. The last one carries the whole completion."""
 
     text: str
     reasoning: str
@@ -132,8 +132,8 @@ class Delta:
     cache: CacheReport
     completion: Completion | None
     call_deltas: tuple[CallDelta, ...] = ()
-    prompt_logprobs: Sequence[TokenLogprob] = ()  # in the first one, if asked for
-    timings: Timings = field(default=Timings(), compare=False)  # so far
+    prompt_logprobs: Sequence[TokenLogprob] = ()  # Only the first delta has these.
+    timings: Timings = field(default=Timings(), compare=False)
 
 
 def _ratio(above: float, below: float) -> float:
