@@ -1,4 +1,4 @@
-"""warmstate: serving hybrid language models with an exact prefix cache."""
+"""warmstate serves hybrid language models with an exact prefix cache."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ __all__ = ["Completion", "ContextLengthError", "Delta", "Engine", "RequestError"
 
 
 def __getattr__(name: str) -> Any:
-    # Late, so that `import warmstate.cache` stays light.
+    # The import is late, so that `import warmstate.cache` stays light.
     if name not in __all__:
         raise AttributeError(f"module 'warmstate' has no attribute {name!r}")
     return getattr(

@@ -1,10 +1,10 @@
-"""Errors whose message is meant for the user: one line that names the cause."""
+"""These errors' messages are meant for the user: each is one line that names the cause."""
 
 MAX_MESSAGE_CHARS = 1000
 
 
 class WarmstateError(Exception):
-    """Base of every error that warmstate raises on purpose."""
+    """Every error that warmstate raises on purpose is one of these."""
 
 
 class ModelError(WarmstateError):
@@ -52,11 +52,11 @@ class EngineError(WarmstateError):
 
 
 def _shortened(text: str) -> str:
-    """A message may quote the request. Its two ends say what is wrong."""
+    """Keeps the two ends of a long message, which say what is wrong. Its middle quotes the request."""
     half = MAX_MESSAGE_CHARS // 2
     return text if len(text) <= MAX_MESSAGE_CHARS else f"{text[:half]}...{text[-half:]}"
 
 
 def first_line(error: BaseException) -> str:
-    """Of another library's error, as the cause in one of ours."""
+    """Returns the first line of another library's error, to give as the cause in one of ours."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -86,7 +86,7 @@ def resident_bytes():
     return psutil.Process().memory_info().rss
 
 
-@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("torch", marks=pytest.mark.slow)])
 def test_closing_frees_the_pools_at_once(model, backend):
     engine = Engine(model("smollm2"), cache_memory="128MiB", max_model_len=1000, backend=backend)
     for first in range(3):

@@ -42,6 +42,7 @@ def hasty(model):
         yield running
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_replaced_and_its_stream_goes_on(hasty):
     request, before = {"prompt": words(50), "max_tokens": 1000, "temperature": 0}, restarts(hasty)
     expected = hasty.post(TEXT, **request)["choices"][0]["text"]
@@ -60,6 +61,7 @@ def test_a_frozen_worker_is_replaced_and_its_stream_goes_on(hasty):
     assert restarts(hasty) == before + 1 and "made no progress" in hasty.log
 
 
+@pytest.mark.slow
 def test_a_slow_step_is_not_taken_for_a_frozen_one(hasty):
     before, worker = restarts(hasty), hasty.children[0]
     with ThreadPoolExecutor(1) as pool:
@@ -88,6 +90,7 @@ def test_a_worker_that_is_alive_but_stuck_counts_as_frozen(monkeypatch, progress
     assert frozen.wait(10)
 
 
+@pytest.mark.slow
 def test_a_stream_that_stays_unread_is_dropped(hasty):
     with hasty.http.stream("POST", TEXT, json={"prompt": words(5), **ENDLESS}) as response:
         wait_until(lambda: "has read nothing" in hasty.log)
@@ -96,6 +99,7 @@ def test_a_stream_that_stays_unread_is_dropped(hasty):
     assert "Traceback" not in hasty.log
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_server_whose_worker_is_frozen(model):
     with (
         Server(model("tiny"), *FLAGS, program=faulty.program("hasty")) as server,
@@ -109,6 +113,7 @@ def test_sigterm_ends_a_server_whose_worker_is_frozen(model):
         assert not worker.is_running()
 
 
+@pytest.mark.slow
 def test_sigterm_does_not_wait_for_a_stream_that_nobody_reads(model):
     with (
         Server(model("tiny"), *FLAGS) as server,
@@ -120,6 +125,7 @@ def test_sigterm_does_not_wait_for_a_stream_that_nobody_reads(model):
         assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_a_server_that_cannot_recover_exits_with_an_error(model, tmp_path):
     folder = shutil.copytree(model("tiny"), tmp_path / "model")
     with Server(folder, *FLAGS) as server:
@@ -166,6 +172,7 @@ def test_an_exception_fails_its_own_request_and_keeps_the_cache(poisoned):
         assert server.settle()["live_slots"] == 0 and "IndexError: poisoned" in server.log
 
 
+@pytest.mark.slow
 def test_unread_streams_give_up_their_places_and_go_on_when_read(model):
     with Server(model("tiny"), *FLAGS, "--max-running", 4) as server, contextlib.ExitStack() as streams:
         prompts = [words(10) for _ in range(4)]
@@ -182,7 +189,7 @@ def test_unread_streams_give_up_their_places_and_go_on_when_read(model):
         assert text == server.complete(prompts[0], max_tokens=1500)["choices"][0]["text"]
 
 
-@pytest.mark.parametrize("program", ["module", "script"])
+@pytest.mark.parametrize("program", ["module", pytest.param("script", marks=pytest.mark.slow)])
 def test_nothing_is_imported_from_the_current_folder(model, decoys, program):
     command = {} if program == "module" else {"program": [os.path.join(sys.prefix, "bin", "warmstate")]}
     with contextlib.chdir(decoys), Server(model("tiny"), *FLAGS, **command) as server:

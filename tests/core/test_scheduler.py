@@ -1,46 +1,17 @@
 """Placement, bursts, eviction and hints, through the real scheduler and cache with the fake worker."""
 
 import random
-from itertools import accumulate, count
+from itertools import accumulate
 
 import pytest
 
-from tests.support.fake_executor import FakeExecutor, run_to_end, true_continuation
+from tests.support.fake_executor import run_to_end, true_continuation
+from tests.support.scheduler_rig import KV, STATE, Rig
 from warmstate.cache import CacheSpec, Keep, PrefixCache, PromptLayout, accounts
 from warmstate.cache.policy.eviction_score import ValuePolicy
 from warmstate.cache.tokens import as_ids
 from warmstate.core.request import Request
-from warmstate.core.scheduler.scheduler import RETRY_STEPS, Scheduler
-
-KV, STATE = 10, 8000
-
-
-class Rig:
-    def __init__(self, budget=1 << 25, page_size=1, step_tokens=512, state=STATE, **options):
-        self.cache = PrefixCache(CacheSpec(KV, state, budget, page_size))
-        self.scheduler, self.worker = (
-            Scheduler(self.cache, step_tokens, **options),
-            FakeExecutor(self.cache.spec),
-        )
-        self.now, self._fresh = 0.0, count(100)
-
-    def text(self, length):
-        return [next(self._fresh) for _ in range(length)]
-
-    def add(self, tokens, reply=1, salt="", **layout):
-        request = Request(as_ids(tokens), reply, salt, PromptLayout(**layout))
-        self.scheduler.add(request)
-        return request
-
-    def step(self):
-        plan = self.scheduler.schedule(self.now)
-        self.scheduler.commit(self.worker.run(plan), self.now)
-        return plan
-
-    def ask(self, tokens, reply=1, salt="", **layout):
-        request = self.add(tokens, reply, salt, **layout)
-        run_to_end(self.scheduler, self.worker, self.now)
-        return request
+from warmstate.core.scheduler.scheduler import RETRY_STEPS
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -119,7 +90,7 @@ def test_a_burst_computes_its_prefix_once_even_if_the_leader_aborts(state):
     followers.append(rig.add(shared + rig.text(10)))
     rig.step()
     rig.scheduler.finish(leader, "abort")
-    run_to_end(rig.scheduler, rig.worker)
+    run_to_end(rig.scheduler, rig.executor)
     assert [request.finish_reason for request in followers] == ["length"] * 4
     assert rig.cache.counts["computed_tokens"] == 777 + 4 * 10
 
@@ -165,7 +136,7 @@ def test_a_prompts_own_work_does_not_age_it():
 def test_preemption_resumes_from_the_cache():
     rig = Rig(budget=2 * STATE + 1500 * KV)
     requests = [rig.add(rig.text(50), reply=900) for _ in range(2)]
-    run_to_end(rig.scheduler, rig.worker)
+    run_to_end(rig.scheduler, rig.executor)
     assert rig.cache.counts["preemptions"] > 0
     for request in requests:
         tokens = request.tokens.ids.tolist()

@@ -11,8 +11,9 @@ from warmstate.core.scheduler.scheduler import Scheduler
 from warmstate.executor import runner
 
 
-def test_seeded_simulation_passes_and_reaches_every_fault():
-    counts = simulate(0, 20_000)
+@pytest.mark.parametrize(("seed", "steps"), [(0, 6_000), pytest.param(15, 14_000, marks=pytest.mark.slow)])
+def test_seeded_simulation_passes_and_reaches_every_fault(seed, steps):
+    counts = simulate(seed, steps)
     for event in (
         *("hits", "abort", "preemptions", "failed_restores", "evicted_checkpoints", "skipped_saves_no_slot"),
         *("disk_hits", "disk_errors", "prewarm_used_tokens", "prewarm_wasted_tokens", "pauses", "error"),
@@ -22,7 +23,7 @@ def test_seeded_simulation_passes_and_reaches_every_fault():
 
 
 def drop_restore(monkeypatch):
-    """In the code that the real backends also go by."""
+    """This breaks the code that the real backends also go by."""
     monkeypatch.setattr(
         batch, "initial_state", lambda span: span.op.linear_state_id if span.start else NO_SLOT
     )

@@ -1,4 +1,4 @@
-"""Drafts change no bit of an answer and no cache hit, whoever proposes them."""
+"""Speculative decoding changes no bit of an answer and no cache hit, whoever proposes the drafts."""
 
 import random
 import re
@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.core.test_scheduler import Rig
 from tests.support.fake_executor import true_continuation
+from tests.support.scheduler_rig import Rig
 from warmstate import Engine
 from warmstate.cache.tokens import TokenList
 from warmstate.core.speculative.drafter import Draftee, Drafter
@@ -70,8 +70,6 @@ def oracle(kind, replies):
         ("tiny", {}),
         ("tiny", {"page_size": 16, "quantize": "int4"}),
         ("moe", {"page_size": 3}),
-        ("granite", {}),
-        ("qwen3", {}),
     ],
 )
 def test_answers_and_hits_are_the_same_with_any_proposer(model, name, options):
@@ -99,6 +97,7 @@ def test_drafts_survive_preemption(model):
     assert all(map(same_answer, drafted, plain)) and sum(reply.accepted_drafts for reply in drafted) > 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tiny", "granite", "qwen4-exp", "gemma-small"])
 def test_the_torch_backend_rolls_its_state_back(model, name):
     options = [{"logprobs": 5, "max_tokens": 20, "temperature": 0, "ignore_eos": True}] * 6

@@ -34,7 +34,7 @@ class Batch:
         self._running: dict[int, Submission] = {}
         self._lock = threading.Lock()  # An async caller may be cancelled while another thread submits.
 
-    def deltas(self) -> Generator[tuple[int, Delta], None, None]:
+    def deltas(self) -> Generator[Delta, None, None]:
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         try:
             while self._unsent or self._running:
@@ -42,11 +42,11 @@ class Batch:
                     self._submit(events.put)
                 index, update = events.get()
                 if not update.is_early:
-                    yield index, self._read(index, update)
+                    yield self._read(index, update)
         finally:
             self._cancel()
 
-    async def async_deltas(self) -> AsyncGenerator[tuple[int, Delta], None]:
+    async def async_deltas(self) -> AsyncGenerator[Delta, None]:
         loop = asyncio.get_running_loop()
         events: asyncio.Queue[Event] = asyncio.Queue()
 
@@ -61,7 +61,7 @@ class Batch:
                     await asyncio.to_thread(self._submit, deliver)
                 index, update = await events.get()
                 if not update.is_early:
-                    yield index, self._read(index, update)
+                    yield self._read(index, update)
         finally:
             self._cancel()
 

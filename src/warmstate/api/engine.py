@@ -164,9 +164,10 @@ class Engine:
 
     def _prepare_prompts(self, given: Any, options: dict[str, Any]) -> Reply | list[Reply]:
         if not isinstance(given, str):
+            # A tensor's own items would be tensors.
             given = given.tolist() if hasattr(given, "tolist") else list(given)
-        if not isinstance(given, str) and given and all(isinstance(each, Sized) for each in given):
-            return _each("prompt", given, partial(self._prepare_prompt, options=options))
+            if given and all(isinstance(each, Sized) for each in given):
+                return _each("prompt", given, partial(self._prepare_prompt, options=options))
         return self._prepare_prompt(given, options)
 
     def _prepare_chats(self, given: Any, options: dict[str, Any]) -> Reply | list[Reply]:
@@ -182,30 +183,32 @@ class Engine:
     def _complete(self, replies: Reply | list[Reply], progress: bool) -> Any:
         if isinstance(replies, Reply):
             return deque(self._stream(replies), maxlen=1)[0].completion
-        with _Completions(len(replies), progress) as done, closing(self._batch(replies).deltas()) as deltas:
-            for index, delta in deltas:
-                done.add(index, delta)
-        return done.in_order
+        with _progress_bar(replies, progress) as bar, closing(self._batch(replies).deltas()) as deltas:
+            for delta in deltas:
+                if delta.completion:
+                    bar.update()
+        return [reply.completion for reply in replies]
 
     async def _acomplete(self, prepare: Callable[[], Reply | list[Reply]], progress: bool) -> Any:
         replies = await asyncio.to_thread(prepare)
         if isinstance(replies, Reply):
             return [delta.completion async for delta in self._astream(replies)][-1]
-        with _Completions(len(replies), progress) as done:
-            async for index, delta in self._batch(replies).async_deltas():
-                done.add(index, delta)
-        return done.in_order
+        with _progress_bar(replies, progress) as bar:
+            async for delta in self._batch(replies).async_deltas():
+                if delta.completion:
+                    bar.update()
+        return [reply.completion for reply in replies]
 
     def _stream(self, reply: Reply) -> Iterator[Delta]:
         with closing(self._batch([reply], past_limit=False).deltas()) as deltas:
-            for _, delta in deltas:
+            for delta in deltas:
                 if delta.completion:
                     self._frontend.prewarm(reply, delta.completion)
                 yield delta
 
     async def _astream(self, reply: Reply) -> AsyncGenerator[Delta, None]:
         async with aclosing(self._batch([reply]).async_deltas()) as deltas:
-            async for _, delta in deltas:
+            async for delta in deltas:
                 if delta.completion:
                     await asyncio.to_thread(self._frontend.prewarm, reply, delta.completion)
                 yield delta
@@ -214,25 +217,10 @@ class Engine:
         return Batch(self._client, replies, self._window, past_limit)
 
 
-class _Completions:
-    """Collects a list's completions as they come, and shows a progress bar."""
-
-    def __init__(self, count: int, progress: bool) -> None:
-        self.in_order: list[Completion | None] = [None] * count
-        self._bar = ProgressBar(
-            total=count, desc="running", unit=" prompts", delay=BAR_DELAY_SECONDS, shown=progress
-        )
-
-    def add(self, index: int, delta: Delta) -> None:
-        if delta.completion:
-            self.in_order[index] = delta.completion
-            self._bar.update()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._bar.close()
+def _progress_bar(replies: list[Reply], shown: bool) -> ProgressBar:
+    return ProgressBar(
+        total=len(replies), desc="running", unit=" prompts", delay=BAR_DELAY_SECONDS, shown=shown
+    )
 
 
 def chat_generation(messages: Messages, options: Mapping[str, Any], placeholders: bool = False) -> Generation:

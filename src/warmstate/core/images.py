@@ -1,4 +1,4 @@
-"""Where a prompt's images stand, and what follows from that for its tokens and rotary positions.
+"""Records where a prompt's images stand, and what that means for its tokens and rotary positions.
 
 To the cache, an image and the marker that opens it are a run of negative ids that spell its digest. The model
 never sees those. Each id holds 31 bits, so the marker carries some too: no row of an image is then shared
@@ -19,25 +19,25 @@ Ids = NDArray[np.int32]
 
 @dataclass(frozen=True)
 class Image:
-    digest: bytes  # of all that its embeddings depend on
-    rows: int  # of tokens
+    digest: bytes  # The digest covers all that the embeddings depend on.
+    rows: int  # Rows and columns count tokens.
     columns: int
-    file: bytes = field(repr=False)  # far smaller than its pixels, which only a miss needs
+    file: bytes = field(repr=False)  # The file is far smaller than its pixels, which only a miss needs.
 
     @property
     def tokens(self) -> int:
         return self.rows * self.columns
 
     def placeholders(self) -> Ids:
-        """For its opening marker and each of its tokens."""
+        """Returns the ids that stand for the opening marker and for each of the image's tokens."""
         spelled = hashlib.shake_128(self.digest).digest(4 * (1 + self.tokens))
         return np.asarray(np.frombuffer(spelled, "<i4") | np.int32(-(1 << 31)), np.int32)
 
 
 class PlacedImage(NamedTuple):
     image: Image
-    start: int  # its first token, after the opening marker
-    position: int  # the rotary position there
+    start: int  # This is the image's first token, after the opening marker.
+    position: int  # This is the rotary position of that token.
 
     @property
     def stop(self) -> int:
@@ -50,7 +50,7 @@ class PlacedImage(NamedTuple):
 
 
 class ImageRows(NamedTuple):
-    """From `row` on, a chunk or a batch holds the tokens [start, stop) of an image."""
+    """A chunk or a batch holds the tokens [start, stop) of an image, from its row `row` on."""
 
     row: int
     digest: bytes
@@ -65,17 +65,17 @@ class PromptImages:
     image_token: int = 0
 
     def next_from(self, start: int) -> Image | None:
-        """The first that has tokens at or after `start`."""
+        """Returns the first image that has tokens at or after `start`."""
         index = self._count_before(start)
         return self.placed[index].image if index < len(self.placed) else None
 
     def stop_at_unready(self, start: int, stop: int, ready: Container[bytes]) -> int:
-        """How far the tokens [start, stop) can run with the embeddings that there are."""
+        """Returns how far the tokens [start, stop) can run with the embeddings that are ready."""
         unready = (each.start for each in self._within(start, stop) if each.image.digest not in ready)
         return max(start, next(unready, stop))
 
     def model_tokens(self, tokens: Ids, start: int, stop: int) -> Ids:
-        """tokens[start:stop], with ids of the vocabulary for the placeholders."""
+        """Returns tokens[start:stop], with ids of the vocabulary in place of the placeholders."""
         part = tokens[start:stop]
         if images := list(self._within(start, stop + 1)):
             part = np.where(part < 0, np.int32(self.image_token), part)
@@ -94,7 +94,7 @@ class PromptImages:
         )
 
     def positions(self, start: int, stop: int) -> Ids:
-        """[tokens] for text alone, and otherwise [tokens, (time, height, width)]."""
+        """Returns rotary positions, shaped [tokens] for text alone, or [tokens, (time, height, width)]."""
         positions = np.arange(start, stop, dtype=np.int32)
         if before := self._count_before(start):
             positions += self.placed[before - 1].next_position - self.placed[before - 1].stop

@@ -22,7 +22,8 @@ from warmstate.system.sizes import available_cores, format_size, parse_size
 
 log = logging.getLogger("warmstate")
 
-# Of what the weights leave. The torch backend reserves KV and states separately, so up to twice its share.
+# The cache takes this share of the device memory that the weights leave. The torch backend reserves KV and
+# states separately, and so takes up to twice its share.
 DEVICE_MEMORY_SHARES = {"torch": 0.35, "triton": 0.6}
 
 
@@ -31,7 +32,7 @@ class Launcher:
         self._options = options
         self._isolated = isolated
         threads = options.threads or available_cores()
-        self._footprint = check_fit(model, options, threads)
+        self._estimate = check_fit(model, options, threads)
         self._disk = CacheFolder(Path(options.cache_dir).expanduser()) if options.cache_dir else None
         self._setup = ExecutorSetup(
             model.name,
@@ -43,14 +44,14 @@ class Launcher:
             options.device,
             options.progress,
             self._disk.fingerprints() if self._disk else frozenset(),
-            self._footprint.mtp_head,
-            self._footprint.tower,
+            self._estimate.mtp_head,
+            self._estimate.tower,
         )
         self._fingerprints: tuple[str | None, ...] | None = None
         self._spec: CacheSpec | None = None
         self._worker: Worker | None = None
         self.limits: Limits
-        log.info("loading %s: %s", model.name, self._footprint.describe())
+        log.info("loading %s: %s", model.name, self._estimate.describe())
 
     def start(self, load_bundle: Callable[[], TokenizerBundle], receive: Receiver) -> tuple[Worker, Status]:
         """Replaces the worker, if there is one. `load_bundle` is called while the new one loads."""
@@ -89,7 +90,7 @@ class Launcher:
 
     def _check_fingerprint(self, info: ModelInfo) -> None:
         fingerprints = (info.fingerprint, info.tower_fingerprint, info.ngram_digest)
-        if self._fingerprints not in (None, fingerprints):  # replies would go on with another model
+        if self._fingerprints not in (None, fingerprints):  # Replies would go on with another model.
             raise ModelError(f"{self._setup.name} has changed since it was loaded: start again to use it")
         if self._fingerprints is None and self._disk and info.older_numerics:
             log.warning(
@@ -100,12 +101,12 @@ class Launcher:
 
     def _describe_drafts(self) -> str:
         if self._setup.mtp_head:
-            return "drafts by lookup and the model's own head"
-        return "drafts by lookup" if self._options.drafts else "no drafts"
+            return "speculative decoding by prompt lookup and the model's MTP head"
+        return "speculative decoding by prompt lookup" if self._options.drafts else "no speculative decoding"
 
     def _plan_memory(self, info: ModelInfo) -> CacheSpec:
         options = self._options
-        budget = self._footprint.cache_bytes
+        budget = self._estimate.cache_bytes
         if options.cache_memory is None and info.free_device_bytes is not None:
             budget = int(DEVICE_MEMORY_SHARES[options.backend] * info.free_device_bytes)
         spec = cache_spec(info.kv_bytes_per_token, info.state_bytes, budget, options.page_size)

@@ -1,4 +1,4 @@
-"""Penalties for repetition, from counts that are kept up to date as tokens come."""
+"""Penalises repetition, from token counts that are kept up to date as tokens come."""
 
 from array import array
 
@@ -10,7 +10,7 @@ from warmstate.core.sampling import Sampling
 
 class TokenCounts:
     def __init__(self) -> None:
-        self.ids = np.empty(0, np.intp)  # sorted
+        self.ids = np.empty(0, np.intp)  # The ids stay sorted.
         self.counts = np.empty(0, np.int64)
 
     def add(self, tokens: NDArray[np.int32]) -> None:
@@ -51,7 +51,7 @@ class History:
         return recent
 
     def penalise(self, scores: NDArray[np.float32], sampling: Sampling) -> None:
-        """The repetition penalty counts the prompt too; the other two, only the reply."""
+        """Changes the scores in place. Only the repetition penalty counts the prompt's tokens too."""
         counted = self._within(sampling.repeat_last_n)
         if sampling.repetition_penalty != 1:
             penalty = np.float32(sampling.repetition_penalty)
@@ -61,7 +61,7 @@ class History:
         scores[generated.ids] -= sampling.presence_penalty + sampling.frequency_penalty * generated.counts
 
     def changes(self, sampling: Sampling) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
-        """`penalise` as data: sorted tokens, and for each its repetition penalty and what is added."""
+        """Returns `penalise` as data: sorted tokens, each with its repetition penalty and what is added."""
         counted = self._within(sampling.repeat_last_n)
         generated = counted._generated
         tokens = generated.ids if sampling.repetition_penalty == 1 else counted._seen.ids

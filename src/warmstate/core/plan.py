@@ -1,4 +1,4 @@
-"""The step plan and its result: plain data, and all that scheduler and worker share."""
+"""The scheduler describes a step to the executor with a plan, and gets a result back."""
 
 from dataclasses import dataclass, field
 
@@ -11,10 +11,10 @@ from warmstate.core.penalties import History
 from warmstate.core.sampling import Sampling
 from warmstate.core.scores import Scores
 
-MAX_DRAFTS = 31  # of one sequence in a step
-MAX_STEP_DRAFTS = 64  # of all of them
+MAX_DRAFTS = 31  # One sequence has at most so many draft tokens in a step.
+MAX_STEP_DRAFTS = 64  # All sequences together have at most so many.
 
-Mask = NDArray[np.int32]  # one bit a token of the vocabulary
+Mask = NDArray[np.int32]  # A mask has one bit for each token of the vocabulary.
 
 
 @dataclass(slots=True)
@@ -23,25 +23,25 @@ class SamplingRules:
 
     sampling: Sampling
     history: History | None = None  # Only penalties need it.
-    allowed: Mask | None = None  # None allows any token.
+    allowed: Mask | None = None  # Without a mask, any token is allowed.
 
 
 @dataclass(slots=True)
 class Chunk:
-    """One sequence's share of a step. Each of its tokens is one row of the step's activations."""
+    """A chunk is one sequence's share of a step. Each of its tokens is one row of the step's activations."""
 
     tokens: NDArray[np.int32]
-    positions: NDArray[np.int32]  # rotary ones, as in `Batch`; where the KV goes is for the spans to say
-    spans: list[Span]  # consecutive, each starting from the state that the one before saved
+    positions: NDArray[np.int32]  # These are rotary positions. The spans say where the KV goes.
+    spans: list[Span]  # Each span starts from the state that the one before saved.
     pages: NDArray[np.int32]  # This is the page table, from token 0.
-    output_rows: tuple[int, ...] = ()  # those that need logits; a token is sampled after the last
-    rules: SamplingRules | None = None  # With these, a token is sampled after the last output row.
-    drafts: tuple[int, ...] = ()  # guesses at the next tokens: they run too, but change no state slot
-    head_drafts: int = 0  # instead, the worker drafts so many with the model's own head
-    scored_rows: range = range(0)  # those whose logits score the prompt's next token
-    scored_tokens: NDArray[np.int32] | None = None  # those next tokens
+    output_rows: tuple[int, ...] = ()  # These rows need logits.
+    rules: SamplingRules | None = None  # Rules ask for a token to be sampled after the last output row.
+    drafts: tuple[int, ...] = ()  # Draft tokens run too, but change no state slot.
+    head_drafts: int = 0  # The MTP head is to propose so many draft tokens, in place of `drafts`.
+    scored_rows: range = range(0)  # The logits of these rows score the prompt's next tokens.
+    scored_tokens: NDArray[np.int32] | None = None
     first_draft_row: int = 0  # A replay's tokens begin here among the last step's drafts.
-    images: tuple[ImageRows, ...] = ()  # only of those that the last step's result called ready
+    images: tuple[ImageRows, ...] = ()  # Only images that the last result called ready may be used.
 
     @property
     def start(self) -> int:
@@ -63,7 +63,7 @@ class Verification:
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """A file that holds the KV of the tokens [start, stop) and, if `with_state`, the state at `stop`."""
+    """A piece is a file with the KV of the tokens [start, stop) and, if `with_state`, the state at `stop`."""
 
     path: str
     start: int
@@ -73,29 +73,29 @@ class Piece:
 
 @dataclass(slots=True)
 class Transfer:
-    """Files to read into, or write from, a page table and a slot. It runs beside the steps."""
+    """A transfer reads files into a page table and a slot, or writes them from there, beside the steps."""
 
     id: int
     pieces: list[Piece]
     pages: NDArray[np.int32]
     slot: int
-    skip: int = 0  # a load leaves the KV of this many tokens alone: their pages are shared
-    delete: list[str] = field(default_factory=list)  # before a store, to make room
+    skip: int = 0  # A load leaves the KV of so many tokens alone, since their pages are shared.
+    delete: list[str] = field(default_factory=list)  # A store first deletes these files, to make room.
 
 
 @dataclass(slots=True)
 class StepPlan:
-    """It has chunks, checks or replays, and only one of the three. The last two follow chunks with drafts."""
+    """A plan has either chunks, verifications or replays. The last two follow chunks with draft tokens."""
 
     chunks: list[Chunk] = field(default_factory=list)
     verifications: list[Verification] = field(default_factory=list)
-    replays: list[Chunk] = field(default_factory=list)  # accepted drafts, to go from journal to state
-    images: list[Image] = field(default_factory=list)  # to be encoded beside the chunks, or kept if they are
+    replays: list[Chunk] = field(default_factory=list)  # A replay advances the state over accepted drafts.
+    images: list[Image] = field(default_factory=list)  # These are encoded beside the chunks, or kept.
     loads: list[Transfer] = field(default_factory=list)
     stores: list[Transfer] = field(default_factory=list)
     release_extents: list[int] = field(default_factory=list)
     release_slots: list[int] = field(default_factory=list)
-    spare_slots: list[int] = field(default_factory=list)  # free ones, to be made resident
+    spare_slots: list[int] = field(default_factory=list)  # These free slots are to be made resident.
 
 
 @dataclass(slots=True)
@@ -110,28 +110,28 @@ class TransferResult:
     id: int
     seconds: float = 0.0
     error: str | None = None
-    path: str | None = None  # the file at fault
+    path: str | None = None  # This file caused the error.
 
 
 @dataclass(slots=True)
 class ChunkResult:
-    samples: list[Sample] = field(default_factory=list)  # a worker gives one; a trace, its whole reply
-    drafts: tuple[int, ...] = ()  # that ran
+    samples: list[Sample] = field(default_factory=list)  # An executor gives one, and a trace all of a reply.
+    drafts: tuple[int, ...] = ()  # These draft tokens ran.
     first_draft_row: int = 0  # They begin here among the drafts of the whole step.
     are_from_head: bool = False
-    scores: Scores | None = None  # one for each scored row
-    unrestored_span: int | None = None  # the first that had no state to start from: the chunk did not run
-    error: str | None = None  # the chunk ran, but no token could be sampled
+    scores: Scores | None = None  # Each scored row has one.
+    unrestored_span: int | None = None  # The chunk did not run, because this span had no state to start from.
+    error: str | None = None  # The chunk ran, but no token could be sampled.
 
 
 @dataclass(slots=True)
 class StepResult:
-    chunks: list[ChunkResult] = field(default_factory=list)  # one for each chunk, check or replay
-    fault: str | None = None  # the forward pass raised this, so no chunk's pages or slots can be trusted
-    transfers: list[TransferResult] = field(default_factory=list)  # those that ended since the last step
-    ready_images: frozenset[bytes] = frozenset()  # of the plan's, by digest: the next step may use them
+    chunks: list[ChunkResult] = field(default_factory=list)  # Each chunk, verification or replay has one.
+    fault: str | None = None  # The forward pass raised this, so no chunk's pages or slots can be trusted.
+    transfers: list[TransferResult] = field(default_factory=list)  # These have ended since the last step.
+    ready_images: frozenset[bytes] = frozenset()  # The next step may use the images with these digests.
     encoded_images: int = 0
     state_copies: int = 0
     seconds: float = 0.0
-    forward_seconds: float = 0.0  # of those, in the forward pass or the replay
-    head_pass_seconds: float | None = None  # and for each draft of the head
+    forward_seconds: float = 0.0  # The forward pass or the replay took so much of `seconds`.
+    head_pass_seconds: float | None = None  # The MTP head took so long for each draft token.

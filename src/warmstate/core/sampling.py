@@ -1,4 +1,4 @@
-"""How tokens are chosen."""
+"""These parameters say how tokens are chosen."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ MAX_LOGPROBS = 20
 @dataclass(frozen=True, slots=True)
 class Sampling:
     temperature: float = 1.0
-    top_k: int = 0  # 0 and -1 mean no limit
+    top_k: int = 0  # Both 0 and -1 mean no limit.
     top_p: float = 1.0
     min_p: float = 0.0
     presence_penalty: float = 0.0
@@ -22,7 +22,7 @@ class Sampling:
     seed: int = 0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     suppress_tokens: Sequence[int] = ()  # These are never drawn, whatever their bias.
-    logprobs: int | None = None  # how many alternatives to report beside the chosen token
+    logprobs: int | None = None  # So many alternatives are reported beside the chosen token.
 
     def __post_init__(self) -> None:
         check_number("temperature", self.temperature, 0, 100)

@@ -12,7 +12,7 @@ BEAT_SECONDS = 1.0
 
 
 class Heartbeat:
-    """The worker's end. It beats only if `progress` has changed. A beat names the stage of loading."""
+    """Runs in the worker, and beats only if `progress` has changed. A beat names the stage of loading."""
 
     def __init__(self, connection: Connection, stage: Stage) -> None:
         # Loading may wait long for another process's packing, so until then being alive is enough.
@@ -24,14 +24,14 @@ class Heartbeat:
         """Returns when the other end's process is gone."""
         reported = None
         with contextlib.suppress(OSError):
-            while not self._connection.poll(BEAT_SECONDS):  # nothing is ever sent this way
+            while not self._connection.poll(BEAT_SECONDS):  # Nothing is ever sent this way.
                 if (progress := self.progress()) != reported:
                     self._connection.send_bytes(self._stage.text.encode())
                     reported = progress
 
 
 class Watchdog:
-    """The server's end. Its thread ends with the worker."""
+    """Runs in the server, and calls `on_frozen` when the beats stop. Its thread ends with the worker."""
 
     def __init__(self, connection: Connection, limit_seconds: int, on_frozen: Callable[[], None]) -> None:
         self.limit_seconds = limit_seconds

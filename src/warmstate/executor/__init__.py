@@ -1,1 +1,1 @@
-"""Runs step plans: restore, forward, sample. Only this side touches tensors."""
+"""The executor runs step plans on a model. It is the only part of the core that touches tensors."""

@@ -13,7 +13,7 @@ from warmstate.executor.sampler import NOTHING_TO_DRAW, is_greedy, suppressed, u
 
 
 class Wanted(NamedTuple):
-    """A token to sample, and where to put it."""
+    """This asks for a token to be sampled into `outcome`."""
 
     logits: Tensor
     rules: SamplingRules
@@ -27,7 +27,7 @@ class DeviceSampler:
         self._known_tokens = known_tokens
 
     def compile(self, logits: Tensor) -> None:
-        """A draw that takes every kernel."""
+        """Makes one draw that needs every kernel, so that none is compiled later."""
         allowed = np.full(-(-len(logits) // 32), -1, np.int32)
         rules = SamplingRules(Sampling(top_k=2, logit_bias={0: 1.0}), allowed=allowed)
         self.sample([Wanted(logits, rules, 0, ChunkResult())])

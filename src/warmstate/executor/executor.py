@@ -1,4 +1,4 @@
-"""The worker, in the calling process: a model on a backend."""
+"""Loads a model onto a backend, and runs step plans on it."""
 
 import time
 from dataclasses import replace
@@ -29,7 +29,7 @@ from warmstate.models.vision_tower import tower_quantisation
 from warmstate.system.daemons import DaemonPool
 from warmstate.system.progress import announce
 
-# In a shorter row of logits, too little of sampling is spent without the GIL.
+# A shorter row of logits is sampled mostly under the GIL, so more threads would not help.
 MIN_SHARED_VOCABULARY = 100_000
 MAX_SAMPLERS = 8
 
@@ -77,7 +77,7 @@ class Executor:
         self._decoder: Decoder | None = None
         self._head: MtpDrafter | None = None
         self._images: ImageEncoder | None = None
-        # The backbone's final states in the last step, if the head or a score needs them.
+        # These are the backbone's final states in the last step, if the MTP head or a score needs them.
         self._states: Tensor
         self._draft_states: Tensor
 
@@ -87,12 +87,13 @@ class Executor:
         # The settings decide which rows of a tensor go where.
         origin = replace(origin, stamp=f"{origin.stamp} {digest(self._model.settings)}")
         self._decoder = Decoder(self._model, self._tensors, self.backend)
-        fingerprint, older = self._choose_arithmetic(origin)
+        fingerprint, older = self._choose_numerics(origin)
         ngrams = ngram_digest(self._model, self._tensors, origin, self._setup.progress)
         kv_bytes_per_token = self._shape.kv_bytes_per_token(self._setup.kv_dtype)
         state_bytes = self.backend.slot_bytes(self._shape)
         if self._setup.mtp_head:
-            backend = make_backend(replace(self._setup, progress=False))  # it is small
+            # The head is too small for a progress bar.
+            backend = make_backend(replace(self._setup, progress=False))
             self._head = MtpDrafter(self._model, self._tensors, backend, self._setup.kv_dtype, self._logits)
             self._head.finish_loading(origin)
             kv_bytes_per_token += self._head.kv_bytes_per_token
@@ -113,8 +114,8 @@ class Executor:
             ngram_digest=ngrams,
         )
 
-    def _choose_arithmetic(self, origin: Origin) -> tuple[Fingerprint, int | None]:
-        """The newest, unless the cache folder has this model's entries only in an older version."""
+    def _choose_numerics(self, origin: Origin) -> tuple[Fingerprint, int | None]:
+        """Picks the newest numerics version, unless the cache folder has this model only in an older one."""
         stored, newest = self._setup.stored_fingerprints, self._finish_loading(origin, None)
         if not stored or newest.name in stored or not (versions := self.backend.older_numerics()):
             return newest, None
@@ -126,14 +127,14 @@ class Executor:
         return self._finish_loading(origin, None), None
 
     def _finish_loading(self, origin: Origin, version: int | None) -> Fingerprint:
-        arithmetic = self.backend.finish_loading(origin, version)
+        numerics = self.backend.finish_loading(origin, version)
         settings = {
             name: value
             for name, value in self._model.settings.items()
             if name not in ("transformers_version", "_name_or_path")
         }
         rest: list[object] = [settings, self._setup.quantize, self._setup.kv_dtype]
-        return choose_fingerprint(arithmetic, rest, self._setup.stored_fingerprints)
+        return choose_fingerprint(numerics, rest, self._setup.stored_fingerprints)
 
     def allocate(self, setup: PoolSetup) -> None:
         self.backend.allocate(self._shape, setup.page_size, setup.extent_tokens, setup.extents, setup.slots)
@@ -217,7 +218,7 @@ class Executor:
             self._transfers.close()
         if self._samplers:
             self._samplers.shutdown()
-        self._decoder = None  # it holds the weights, if the backend does not
+        self._decoder = None  # The decoder holds the weights, if the backend does not.
         if self._head:
             self._head.backend.close()
         self._head = None

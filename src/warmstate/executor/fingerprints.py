@@ -1,4 +1,4 @@
-"""Fingerprints, and which of a model's a cache folder is used under.
+"""A fingerprint names all that decides a model's cached bits, and so the entries that it may use.
 
 The CPU backend names its vector width in a fingerprint, yet every width gives the same bits. So a folder from
 another processor keeps the width that it was written with.
@@ -17,21 +17,21 @@ def digest(described: object) -> str:
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def with_lanes(arithmetic: str, lanes: int | None) -> str:
-    """`arithmetic` is from a backend's `finish_loading`. Only the CPU backend's changes."""
+def with_lanes(numerics: str, lanes: int | None) -> str:
+    """Changes the vector width in what a backend's `finish_loading` returned. Only the CPU's has one."""
     if lanes is None:
-        return arithmetic
-    return re.sub(r"^cpu lanes=\d+", f"cpu lanes={lanes}", arithmetic)
+        return numerics
+    return re.sub(r"^cpu lanes=\d+", f"cpu lanes={lanes}", numerics)
 
 
 class Fingerprint(NamedTuple):
     name: str
-    lanes: int | None  # None for this processor's own
+    lanes: int | None  # This processor's own width is given as None.
 
 
-def choose_fingerprint(arithmetic: str, rest: list[object], stored: Collection[str]) -> Fingerprint:
-    """This processor's own, unless only that of another is stored."""
+def choose_fingerprint(numerics: str, rest: list[object], stored: Collection[str]) -> Fingerprint:
+    """Returns this processor's own fingerprint, unless only that of another is stored."""
     choices = [
-        Fingerprint(digest([with_lanes(arithmetic, lanes), *rest]), lanes) for lanes in (None, *CPU_LANES)
+        Fingerprint(digest([with_lanes(numerics, lanes), *rest]), lanes) for lanes in (None, *CPU_LANES)
     ]
     return next((choice for choice in choices if choice.name in stored), choices[0])

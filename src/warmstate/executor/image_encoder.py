@@ -35,7 +35,8 @@ POLL_SECONDS = 0.005
 @dataclass
 class _Encoding:
     pieces: Generator[None, None, Floats]
-    seconds: float  # the one with the fewest goes next, so a small image does not wait for a large one
+    # The image that has had the least time goes next, so a small one does not wait for a large one.
+    seconds: float
 
 
 class ImageEncoder:
@@ -44,22 +45,22 @@ class ImageEncoder:
         self._tower = tower
         self._tensors = Tensors(tower.places)
         self._network: VisionTransformer | None = None
-        self._decoder = DaemonPool(1, "warmstate-images")  # a file can be slow to decode
+        self._decoder = DaemonPool(1, "warmstate-images")  # A file can be slow to decode.
         self._decoding: Future[NDArray[np.uint8]] | None = None
         self._under_way: dict[bytes, _Encoding] = {}
-        self._done: OrderedDict[bytes, Floats] = OrderedDict()  # the one used longest ago first
+        self._done: OrderedDict[bytes, Floats] = OrderedDict()  # The least recently used comes first.
         self._failed: dict[bytes, str] = {}
 
     def load(self, name: str) -> str:
-        """Returns the fingerprint."""
+        """Loads the vision tower, and returns its fingerprint."""
         origin = self._tensors.origin(f"{name} (vision tower)")
         settings = self._tower.config.model_dump_json()
         self._network = VisionTransformer(self._tower.config, self._tensors, self.backend)
-        arithmetic = self.backend.finish_loading(replace(origin, stamp=f"{origin.stamp} {settings}"))
+        numerics = self.backend.finish_loading(replace(origin, stamp=f"{origin.stamp} {settings}"))
         side = self._tower.sizing.token_side
-        for _ in self._network.encode(np.zeros((side, side, 3), np.uint8)):  # compiles every kernel
+        for _ in self._network.encode(np.zeros((side, side, 3), np.uint8)):  # This compiles every kernel.
             pass
-        return f"{arithmetic} {xxhash.xxh3_128_hexdigest(self._network.learned_positions.data)} {settings}"
+        return f"{numerics} {xxhash.xxh3_128_hexdigest(self._network.learned_positions.data)} {settings}"
 
     def embeddings(self, rows: ImageRows) -> Floats:
         if rows.digest in self._failed:
@@ -96,12 +97,12 @@ class ImageEncoder:
         return digest in self._done or digest in self._failed
 
     def _begin(self, wanted: dict[bytes, Image]) -> None:
-        """In order, as far as memory allows."""
+        """Starts encoding the wanted images in order, as far as memory allows."""
         if (
             sum(self._done[digest].nbytes for digest in wanted if digest in self._done)
             > EMBEDDING_CACHE_BYTES
         ):
-            return  # until the language model has caught up
+            return  # The language model has to catch up first.
         room = LARGEST_IMAGES_AT_ONCE * self._tower.sizing.max_tokens
         room -= sum(wanted[digest].tokens for digest in self._under_way)
         for digest, image in wanted.items():
@@ -122,7 +123,7 @@ class ImageEncoder:
         except StopIteration as end:
             self._done[digest] = end.value
         except WarmstateError:
-            raise  # the model's files are at fault, and no request is
+            raise  # The model's files are at fault, and no request is.
         except Exception as error:
             log.exception("an image could not be encoded")
             self._failed[digest] = first_line(error)
@@ -139,7 +140,8 @@ class ImageEncoder:
                 pixels.scale(pixels.decode(image.file), image.rows * side, image.columns * side)
             )
 
-        while self._decoding and not wait([self._decoding], POLL_SECONDS).done:  # so that none pile up
+        # Only one file is decoded at a time.
+        while self._decoding and not wait([self._decoding], POLL_SECONDS).done:
             yield
         decoding = self._decoding = self._decoder.submit(decode)
         while not wait([decoding], POLL_SECONDS).done:

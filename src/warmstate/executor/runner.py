@@ -1,4 +1,4 @@
-"""Runs a plan: restore, forward, sample. It is the same for every backend and the simulation."""
+"""Runs a plan's forward pass and samples its tokens, in the same way for every backend."""
 
 import logging
 import time
@@ -22,24 +22,24 @@ from warmstate.system.daemons import DaemonPool
 log = logging.getLogger("warmstate")
 
 
-SCORED_ROWS = 48  # at a time, since each has a logit for every token of the vocabulary
+SCORED_ROWS = 48  # Only so many rows are scored at a time, since each has a logit for the whole vocabulary.
 
 _Run = Callable[[list[Chunk], list[ChunkResult], StepResult], Batch]
 
 
 class Network(Protocol):
-    """A model with its KV and states."""
+    """A network is a model with its KV and states."""
 
     def forward(self, batch: Batch) -> Tensor:
-        """The logits of the output rows, where they are sampled. They are valid until the next call."""
+        """Returns the logits of the output rows, where they are sampled. They last until the next call."""
 
     def replay(self, batch: Batch, journal_rows: list[int]) -> None: ...
 
     def logits_of(self, rows: range) -> Floats:
-        """Of any rows of the last batch, if that `is_scored`."""
+        """Returns the logits of any rows of the last batch, if that `is_scored`."""
 
     def draft(self, chunks: list[Chunk]) -> list[tuple[int, ...]]:
-        """Each chunk's `head_drafts`."""
+        """Returns as many tokens from the MTP head as each chunk's `head_drafts` asks for."""
 
 
 class Runner:
@@ -51,7 +51,7 @@ class Runner:
         samplers: DaemonPool | None = None,
         device_sampler: DeviceSampler | None = None,
     ) -> None:
-        """With `samplers`, a step's rows are sampled side by side."""
+        """The threads of `samplers`, if given, sample a step's rows side by side."""
         self._draft_logits: list[Tensor] = []  # These are the logits after each of the last step's drafts.
         self._network = network
         self._page_size = page_size
@@ -80,7 +80,7 @@ class Runner:
         try:
             batch = run([chunks[number] for number in runnable], outcomes, result)
         except WarmstateError:
-            raise  # the model's files are at fault, and no request is
+            raise  # The model's files are at fault, and no request is.
         except Exception as error:
             log.exception("a step failed")
             result.fault = first_line(error)

@@ -20,7 +20,7 @@ class SamplingError(Exception):
 
 
 def sample(logits: Floats, rules: SamplingRules, position: int, known_tokens: int) -> Sample:
-    """Log-probabilities are the model's own, before penalties, bias and temperature."""
+    """Draws a token. Its log-probabilities are the model's own, before penalties, bias and temperature."""
     sampling = rules.sampling
     scores = _adjust(logits, rules, known_tokens)
     peaks = _block_peaks(scores)
@@ -48,7 +48,7 @@ def with_logprobs(token: int, logits: Floats, alternatives: int, known_tokens: i
 
 
 def score(logits: Floats, tokens: NDArray[np.int32], known_tokens: int) -> Scores:
-    """Of one given token for each row: the very numbers that `sample` would report, had it drawn them."""
+    """Scores one given token for each row, with the very numbers that `sample` would report for it."""
     scores = np.zeros(len(tokens), SCORE)
     scores["top_tokens"] = NO_TOKEN
     for entry, row, token in zip(scores, logits, tokens, strict=True):
@@ -73,7 +73,7 @@ def _adjust(logits: Floats, rules: SamplingRules, known_tokens: int) -> Floats:
     takes_few = sampling.temperature < GREEDY_BELOW or 0 < sampling.top_k < known_tokens
     is_changed = rules.history or sampling.logit_bias or sampling.suppress_tokens or rules.allowed is not None
     if takes_few and not is_changed:
-        return logits[:known_tokens]  # nothing will write to them
+        return logits[:known_tokens]  # Nothing will write to them.
     scores = logits.copy()
     if rules.history:
         rules.history.penalise(scores, sampling)
@@ -97,7 +97,7 @@ def _block_peaks(scores: Floats) -> Floats:
 
 
 def _largest(scores: Floats, count: int, peaks: Floats | None = None) -> NDArray[np.intp]:
-    """The best `count` tokens, best first. The count-th largest block peak bounds them from below."""
+    """Returns the best `count` tokens, best first. The count-th largest block peak is a lower bound."""
     if count == 0:
         return np.empty(0, np.intp)
     if peaks is None:
@@ -112,7 +112,7 @@ def _largest(scores: Floats, count: int, peaks: Floats | None = None) -> NDArray
 
 
 def _draw(scores: Floats, peaks: Floats, sampling: Sampling, uniform: float) -> int:
-    """With no top-k it overwrites the scores: a new array of that size costs more than the arithmetic."""
+    """Draws a token. Without top-k it overwrites the scores, since a copy costs more than the arithmetic."""
     candidates = _largest(scores, sampling.top_k, peaks) if 0 < sampling.top_k < len(scores) else None
     weights = scores if candidates is None else scores[candidates]
     weights -= peaks.max()
@@ -132,7 +132,7 @@ def _draw(scores: Floats, peaks: Floats, sampling: Sampling, uniform: float) -> 
 
 
 def _first_past(weights: Floats, mass: float) -> int:
-    """The first entry at which the running sum exceeds `mass`, or the last one that has any weight."""
+    """Returns the first entry at which the running sum exceeds `mass`, or the last one with any weight."""
     start = 0
     for width in (BLOCK, 1):
         sums = np.add.reduceat(weights, np.arange(0, len(weights), width)).astype(np.float64)

@@ -1,25 +1,25 @@
-"""What the engine says to a worker, in process or not."""
+"""An executor is set up in two rounds, since its pools are sized from what loading the model shows."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from warmstate.models.vision_tower import Tower
 
-EMBEDDING_CACHE_BYTES = 256 << 20  # of images; they serve where the prefix cache cannot
-LARGEST_IMAGES_AT_ONCE = 2  # the room for images that are being encoded
+EMBEDDING_CACHE_BYTES = 256 << 20  # Images' embeddings are kept for where the prefix cache cannot serve.
+LARGEST_IMAGES_AT_ONCE = 2  # There is room to encode so many of the largest images at once.
 
 
 @dataclass(frozen=True)
 class ExecutorSetup:
     name: str
-    path: Path  # of a folder or a GGUF file
+    path: Path  # This is a folder or a GGUF file.
     threads: int
     kv_dtype: str = "bfloat16"
     quantize: str | None = None
     backend: str = "cpu"
     device: str | None = None
     progress: bool = False
-    stored_fingerprints: frozenset[str] = frozenset()  # of the cache folder's entries
+    stored_fingerprints: frozenset[str] = frozenset()  # The cache folder has entries under these.
     mtp_head: bool = False
     tower: Tower | None = None
 
@@ -30,11 +30,11 @@ class ModelInfo:
     state_bytes: int
     vocab_size: int
     context_length: int
-    fingerprint: str  # equal only where the cached bits would be
-    free_device_bytes: int | None = None  # None if the cache lives in main memory
-    older_numerics: int | None = None  # the version that runs for the cache folder's sake
+    fingerprint: str  # Two fingerprints are equal only where the cached bits would be.
+    free_device_bytes: int | None = None  # A cache that lives in main memory has no such figure.
+    older_numerics: int | None = None  # This numerics version runs for the cache folder's sake.
     tower_fingerprint: str | None = None
-    ngram_digest: str | None = None  # covers the n-gram tables, which the fingerprint only samples
+    ngram_digest: str | None = None  # This covers the n-gram tables, which the fingerprint only samples.
 
 
 @dataclass(frozen=True)
@@ -43,5 +43,5 @@ class PoolSetup:
     extent_tokens: int
     extents: int
     slots: int
-    known_tokens: int  # the tokenizer's; later rows of the embedding are padding, and never drawn
+    known_tokens: int  # The tokenizer has so many. Later rows of the embedding are padding, and never drawn.
     cache_files: Path | None = None

@@ -66,7 +66,7 @@ class Transfers:
             if self._head:
                 self._head.write_state(transfer.slot, content.draft_state)
             with contextlib.suppress(OSError):
-                os.utime(self._folder / piece.path)  # so that the order of use outlives a restart
+                os.utime(self._folder / piece.path)  # The order of use then outlives a restart.
 
     def _store(self, transfer: Transfer, piece: Piece) -> None:
         indices = token_indices(transfer.pages, self._page_size, piece.start, piece.stop)

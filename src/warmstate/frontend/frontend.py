@@ -1,4 +1,4 @@
-"""The text side of the engine: checks a request and makes its request."""
+"""Checks what a client asked for, and turns it into a request for the core."""
 
 import logging
 import secrets
@@ -89,7 +89,7 @@ class Frontend:
         if self._builder and defaults.template_options:
             try:
                 self.text(Generation(Conversation([Message("user", "?")])))
-            except RequestError as error:  # every chat would fail
+            except RequestError as error:  # Every chat would fail.
                 raise ModelError(f"--reasoning or --chat-template-kwargs cannot be used: {error}") from error
 
     @property
@@ -107,21 +107,21 @@ class Frontend:
         return self._images.place(self.builder.build(chat, generation.is_constrained), chat, images)
 
     def has_new_images(self, generation: Generation) -> bool:
-        """Whether preparing it will decode any, which even a small file can make slow."""
+        """Tells whether preparing it will decode an image, which even a small file can make slow."""
         chat = generation.input
         return isinstance(chat, Conversation) and self._images.needs_decoding(chat, generation.salt)
 
     def count_tokens(self, generation: Generation) -> int:
-        """Of a conversation, which need not fit the context."""
+        """Counts the tokens of a conversation, which need not fit the context."""
         chat = self._conversation(generation)
         return self._images.extra_tokens(chat) + self.builder.count(chat, generation.is_constrained)
 
     def text(self, generation: Generation, generation_prompt: bool = True) -> str:
-        """Of a conversation, as `PromptBuilder.text` gives it."""
+        """Renders a conversation with the chat template."""
         return self.builder.text(self._conversation(generation), generation.is_constrained, generation_prompt)
 
     def tokens(self, generation: Generation, generation_prompt: bool, limit: int) -> list[int]:
-        """Of a conversation, which need not fit the context."""
+        """Returns the tokens of a conversation, which need not fit the context."""
         tokens = self.bundle.tokenizer.encode(self.text(generation, generation_prompt), limit=limit).ids
         return self._images.widen(tokens, self._conversation(generation), limit)
 
@@ -151,7 +151,7 @@ class Frontend:
         )
 
     def without_grammars(self, generation: Generation) -> Reply:
-        """A server writes the grammars apart, so that no thread waits for them."""
+        """Prepares all but the grammars, which a server writes apart so that no other request waits."""
         if isinstance(generation.input, Conversation):
             generation = replace(generation, input=self._conversation(generation, decode_images=True))
         settings = generation.settings
@@ -212,7 +212,7 @@ class Frontend:
         return ChatOptions(prompt.in_reasoning, budget, chat.callable_tools(), calls, follows_result)
 
     def _max_tokens(self, generation: Generation, prompt: Prompt) -> int:
-        """How many tokens the reply may have."""
+        """Returns how many tokens the reply may have."""
         length, settings = self.limits.max_model_len, generation.settings
         room = length - len(prompt.tokens)
         only_scores = settings.prompt_logprobs is not None and settings.max_tokens == 0
@@ -248,7 +248,7 @@ class Frontend:
             self.service.prewarm(second, shared)
 
     def _next_turn(self, reply: Reply, chat: Conversation, said: Message, kind: Kind) -> Request | None:
-        """None if there can be no such turn."""
+        """Returns the prewarm of the next turn, or None if there can be no such turn."""
         request = reply.request
         try:
             rendered = self.builder.next_turn(chat, said, interrupted=kind == Kind.INTERRUPTION)

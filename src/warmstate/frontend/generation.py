@@ -1,4 +1,4 @@
-"""What is asked for, whichever protocol or method asked."""
+"""A generation is what a client asked for, in the same form whichever protocol or method it used."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -12,7 +12,7 @@ from warmstate.frontend.prompt.infill import Infill
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of Sampling that were given
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # These fields of Sampling were given.
     max_tokens: int | None = None
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
@@ -20,12 +20,12 @@ class Settings:
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    add_special_tokens: bool = True  # to a raw prompt; a template writes its own
-    prompt_logprobs: int | None = None  # score the prompt, with so many alternatives for each token
+    add_special_tokens: bool = True  # This applies to a raw prompt, since a template writes its own.
+    prompt_logprobs: int | None = None  # This asks to score the prompt, with so many alternatives a token.
     cache_salt: str | None = None
-    prompt_cache_key: str | None = None  # a sign for eviction; it parts no entries
-    keep_seconds: float | None = None  # keep the prompt cached for so long
-    keep_tokens: int | None = None  # or only so much of it
+    prompt_cache_key: str | None = None  # This informs eviction, and separates no entries.
+    keep_seconds: float | None = None  # This asks to keep the prompt cached for so long.
+    keep_tokens: int | None = None  # This limits how much of the prompt is kept.
 
     @classmethod
     def of(cls, **options: Any) -> Self:
@@ -36,11 +36,9 @@ class Settings:
 
 @dataclass(frozen=True)
 class Generation:
-    """The one internal request."""
-
     input: Conversation | Infill | str | Sequence[int]
     settings: Settings = field(default_factory=Settings)
-    namespace: str = ""  # of the API key; a salt only subdivides it
+    namespace: str = ""  # Each API key has its own, which a salt only subdivides.
     format: OutputFormat | None = None
 
     @property
@@ -49,14 +47,14 @@ class Generation:
 
     @property
     def is_constrained(self) -> bool:
-        """A grammar holds the whole answer."""
+        """Tells whether a grammar constrains the whole answer."""
         is_forced = isinstance(self.input, Conversation) and self.input.tool_choice == "required"
         return is_forced or self.format is not None
 
 
 @dataclass(frozen=True)
 class Defaults:
-    sampling: Mapping[str, Any] = field(default_factory=dict)  # fields of Sampling, over the model's own
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # These override the model's own.
     max_tokens: int | None = None
     template_options: Mapping[str, Any] = field(default_factory=dict)
     thinking_budget: int | None = None

@@ -1,4 +1,4 @@
-"""A request as its caller sees it: reads the engine's updates into deltas, and at last a completion."""
+"""Collects the core's updates for one request into deltas, and at last a completion."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -39,10 +39,11 @@ class Reply:
         self.generation = generation
         self.prompt = prompt
         self.request = request
-        self.ending = Ending.ABORT  # until the last update
-        self.timings = Timings()  # so far
-        self.report: CacheReport | None = None  # None while it waits
+        self.ending = Ending.ABORT  # The last update replaces this.
+        self.timings = Timings()
+        self.report: CacheReport | None = None  # There is none while the request waits.
         self.finish_reason: str | None = None
+        self.completion: Completion | None = None
         self._dropped = dropped
         self._whole = Parsed()
         self._tokens: list[int] = []
@@ -51,11 +52,11 @@ class Reply:
         self._reasoning_tokens = 0
 
     def path(self) -> TokenPath:
-        """The prompt and the reply so far, without the last token, which has not run."""
+        """Returns the prompt and the reply so far, without the last token, which has not run."""
         return TokenPath(self.request.salt, np.concatenate([self.request.prompt, as_ids(self._tokens[:-1])]))
 
     def again(self, number: int) -> "Reply":
-        """Another choice for the same prompt."""
+        """Returns another choice for the same prompt, with a seed of its own."""
         sampling = replace(self.request.sampling, seed=(self.request.sampling.seed + number) % 2**64)
         return Reply(
             self.generation,
@@ -76,7 +77,7 @@ class Reply:
         return Reply(self.generation, self.prompt, request, grammars.dropped)
 
     def read(self, update: Update) -> Delta:
-        if update.error and update.is_grammar_error:  # trying again would not help
+        if update.error and update.is_grammar_error:  # Trying again would not help.
             raise RequestError(update.error)
         if update.error:
             raise EngineError(update.error)
@@ -106,12 +107,11 @@ class Reply:
                 self._logprobs.append(logprob)
         if update.ending is not None:
             self.ending = update.ending
-        completion = None
         if finish_reason := update.finish_reason:
             if finish_reason == "stop" and whole.calls:
                 finish_reason = "tool_calls"
             self.finish_reason = finish_reason
-            completion = Completion(
+            self.completion = Completion(
                 text=whole.text,
                 reasoning=whole.reasoning,
                 tool_calls=tuple(whole.calls),
@@ -134,7 +134,7 @@ class Reply:
             calls,
             logprob,
             self.report,
-            completion,
+            self.completion,
             pieces,
             prompt_logprobs,
             timings,

@@ -1,4 +1,4 @@
-"""One generating request from submission to its last byte, or to the client's going away."""
+"""Carries one generating request from its submission to its last byte, or until its client leaves."""
 
 import asyncio
 import contextlib
@@ -21,8 +21,9 @@ from warmstate.protocols.adapter import Adapter, prompt_progress, status_of, to_
 from warmstate.server.observe.request_log import RequestRecord
 
 KEEP_ALIVE_SECONDS = 2.0
-MAX_UNSENT_UPDATES = 64  # beyond what the connection buffers; with more, the request is paused
-UNREAD_SECONDS = 300  # after which a stream that takes no byte is dropped
+MAX_UNSENT_UPDATES = 64  # A request is paused when so many updates wait beyond what the connection buffers.
+UNREAD_SECONDS = 300  # A stream that takes no byte for so long is dropped.
+WRITE_CHARS = 1 << 14
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -69,13 +70,13 @@ class Exchange(Response):
         self._writing = False
         self._paused = False
         self._updates: asyncio.Queue[tuple[int, Update]] = asyncio.Queue()
-        self._completions: dict[int, Completion] = {}
+        self._unfinished = len(self._replies)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop = asyncio.get_running_loop()
 
         def listen(index: int, update: Update) -> None:
-            with contextlib.suppress(RuntimeError):  # the server has already stopped
+            with contextlib.suppress(RuntimeError):  # The server may already have stopped.
                 loop.call_soon_threadsafe(self._queue_update, index, update)
 
         requests = [(reply.request, partial(listen, index)) for index, reply in enumerate(self._replies)]
@@ -106,8 +107,8 @@ class Exchange(Response):
             self._submission.pause()
 
     async def _next_updates(self) -> AsyncIterator[tuple[int, Update | None]]:
-        """None stands for a while of silence."""
-        while len(self._completions) < len(self._replies):
+        """Yields each update with its choice's number, and None after a while of silence."""
+        while self._unfinished:
             if self._paused and self._updates.empty():
                 self._paused = False
                 self._submission.resume()
@@ -127,9 +128,9 @@ class Exchange(Response):
         else:
             record.first_token_seconds.setdefault(index, record.seconds)
         if delta.completion:
-            self._completions[index] = delta.completion
+            self._unfinished -= 1
             self._on_finish(self._replies[index], delta.completion)
-            if len(self._completions) == len(self._replies):
+            if not self._unfinished:
                 record.end("finished")
         return delta
 
@@ -146,7 +147,7 @@ class Exchange(Response):
         return text
 
     def _in_order(self) -> list[Completion]:
-        return [self._completions[index] for index in range(len(self._replies))]
+        return [reply.completion for reply in self._replies if reply.completion]
 
     def _whole(self) -> Response:
         body = to_json(self._adapter.whole(self._in_order()), self._adapter.is_long)
@@ -169,7 +170,7 @@ class Exchange(Response):
 
     async def _stream(self, send: Send) -> None:
         async def write(text: str, more: bool = True) -> None:
-            self._writing = True  # others see this only while the connection's buffer is full
+            self._writing = True  # Others see this only while the connection's buffer is full.
             async with asyncio.timeout(UNREAD_SECONDS):
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
             self._writing = False
@@ -178,17 +179,20 @@ class Exchange(Response):
         written = time.monotonic()
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         await write("".join(adapter.opening()))
+        text = ""
         try:
             async for index, update in self._next_updates():
-                text = await self._frames(index, update) if update else ""
-                # Also while tokens come but nothing can be sent yet, as inside a tool call.
+                text += await self._frames(index, update) if update else ""
+                if not self._updates.empty() and len(text) < WRITE_CHARS:
+                    continue  # A server that has fallen behind the core catches up in one write.
+                # A keep-alive also goes out while tokens come but nothing can be sent, as inside a tool call.
                 if text or not update or time.monotonic() - written > KEEP_ALIVE_SECONDS:
                     await write(text or adapter.keep_alive())
-                    written = time.monotonic()
-            await write("".join(adapter.closing(self._in_order())), more=False)
+                    text, written = "", time.monotonic()
+            await write(text + "".join(adapter.closing(self._in_order())), more=False)
         except WarmstateError as error:
             self._record.end_with_error(status_of(error), str(error))
-            await write(adapter.failure(error), more=False)
+            await write(text + adapter.failure(error), more=False)
 
 
 async def _disconnection(receive: Receive) -> None:

@@ -1,1 +1,1 @@
-"""Requests, admission, chunking and preemption: makes a step plan and commits its result."""
+"""The scheduler admits, chunks and preempts requests. It makes each step's plan and commits its result."""

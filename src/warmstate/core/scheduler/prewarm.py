@@ -1,4 +1,4 @@
-"""Idle-time work: finished replies, rendered as the next turn will render them."""
+"""A prewarm computes, in idle time, a finished reply as the next turn's prompt will contain it."""
 
 from collections.abc import Iterator
 
@@ -7,14 +7,14 @@ import numpy as np
 from warmstate.core.request import Request
 
 MAX_QUEUED = 16
-MIN_TOKENS = 6  # fewer are not worth a checkpoint
-IDLE_SECONDS = 0.05  # a client that answers at once gains nothing from a step that is already under way
-STEP_TOKENS = 32  # the longest that a real request can be kept waiting
+MIN_TOKENS = 6  # Fewer tokens are not worth a checkpoint.
+IDLE_SECONDS = 0.05  # A client that answers at once gains nothing from a step that is already under way.
+STEP_TOKENS = 32  # A real request waits for at most so many tokens of a prewarm.
 
 
 class PrewarmQueue:
     def __init__(self) -> None:
-        self._conversation_lengths: dict[Request, int] = {}  # oldest first
+        self._conversation_lengths: dict[Request, int] = {}  # The oldest comes first.
 
     def __len__(self) -> int:
         return len(self._conversation_lengths)
@@ -23,13 +23,13 @@ class PrewarmQueue:
         return iter(list(self._conversation_lengths))
 
     def add(self, request: Request, conversation_length: int) -> None:
-        """A later prompt that starts with the first `conversation_length` tokens makes it moot."""
+        """Queues a prewarm, until a prompt comes that starts with its first `conversation_length` tokens."""
         self._conversation_lengths[request] = conversation_length
         if len(self) > MAX_QUEUED:
             self.discard(max(self, key=lambda request: request.prewarm_kind))
 
     def most_wanted(self) -> Request:
-        """The newest, but every conversation's likeliest turn before any second likeliest."""
+        """Returns the newest prewarm, but takes every conversation's likeliest turn before any other."""
         return min(reversed(self._conversation_lengths), key=lambda request: request.prewarm_kind)
 
     def discard(self, request: Request) -> None:

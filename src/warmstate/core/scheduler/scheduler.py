@@ -1,4 +1,4 @@
-"""Continuous batching. There are no prefill and decode phases: each request's computed count catches up."""
+"""Batches continuously. There are no prefill and decode phases: each request catches up with its tokens."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,9 +17,11 @@ from warmstate.core.scheduler.waiting import WaitingQueue, prefill_order
 from warmstate.core.speculative.drafter import Drafter
 from warmstate.core.speculative.speculation import Speculation
 
-HEADROOM_TOKENS = 32  # admitted along with a prompt, so that its first tokens preempt nobody
-RETRY_STEPS = 4  # between tries to admit from an unchanged queue, since each try looks its prompts up
-MIXED_STEP_DIVISOR = 4  # steps are shorter while someone is waiting for each of their tokens
+# A prompt is admitted with so many spare tokens, so that its reply preempts nobody at once.
+HEADROOM_TOKENS = 32
+# An unchanged queue is tried only once in so many steps, since each try looks its prompts up.
+RETRY_STEPS = 4
+MIXED_STEP_DIVISOR = 4  # Steps are so many times shorter while someone is waiting for each of their tokens.
 
 
 class Progress(NamedTuple):
@@ -30,7 +32,7 @@ class Progress(NamedTuple):
 
 
 class Scheduler:
-    """Call `schedule` and `commit` by turns. The other methods may come at any time."""
+    """`schedule` and `commit` are called by turns. The other methods may be called at any time."""
 
     def __init__(
         self,
@@ -55,7 +57,7 @@ class Scheduler:
         self._work_done = 0
         self._last_busy = 0.0
         self._steps = 0
-        self._refused_at: object = None  # the `_contenders` when a request last found no memory
+        self._refused_at: object = None  # These were the `_contenders` when a request last found no memory.
 
     @property
     def has_requests(self) -> bool:
@@ -75,7 +77,7 @@ class Scheduler:
         self._enqueue(request)
 
     def pause(self, request: Request) -> None:
-        """It gives up its place and its memory until `resume`, and keeps its work as if preempted."""
+        """Frees a request's place and memory until `resume`, and keeps its work as if it were preempted."""
         request.paused = True
         self._settle(request)
 
@@ -86,7 +88,7 @@ class Scheduler:
                 self._enqueue(request)
 
     def finish(self, request: Request, reason: str, error: str | None = None) -> None:
-        """End a request and keep its work. If the worker is using its memory, that happens at the commit."""
+        """Ends a request and keeps its work. If a step is using its memory, that happens at the commit."""
         if request.finish_reason is None:
             request.finish_reason = reason
             request.error = error
@@ -145,7 +147,7 @@ class Scheduler:
         self.cache.clear(salt_prefix)
 
     def wind_down(self) -> None:
-        """No more idle work, and no more delay before writes."""
+        """Drops the idle work, and stops delaying disk writes."""
         self._pause_prewarm()
         self.prewarms.clear("")
         if self.disk:
@@ -200,14 +202,14 @@ class Scheduler:
             )
             if request.lease is None:
                 self._refused_at = self._contenders()
-                return  # nobody overtakes it, or a large request might never fit
+                return  # Nobody overtakes it, or a large request might never fit.
             request.last_lease = request.lease
             for position in request.branches:
                 self.cache.propose(request.lease, position, Kind.BRANCH)
             self.waiting.requests.remove(request)
             self.running.append(request)
             request.match = request.match or request.lease.match
-            if self.disk and not request.needs_scores:  # the disk keeps none
+            if self.disk and not request.needs_scores:  # The disk keeps no scores.
                 self.disk.start_load(request, plan)
             if not request.generated and request.lease.computed < request.match.restored:
                 request.match = replace(
@@ -262,7 +264,7 @@ class Scheduler:
         return not request.loading and capacity >= len(request.tokens)
 
     def _add_chunk(self, plan: StepPlan, request: Request, limit: int) -> int:
-        """Returns the chunk's length. There is none while the request waits for an image."""
+        """Returns the chunk's length, which is 0 while the request waits for an image."""
         lease = _lease_of(request)
         start = lease.computed
         stop = min(len(request.tokens), start + limit)
@@ -271,7 +273,7 @@ class Scheduler:
             return 0
         page_boundary = stop - stop % self.cache.spec.page_size
         if stop < len(request.tokens) and page_boundary > start:
-            stop = page_boundary  # so that an abort here can still save
+            stop = page_boundary  # An abort can then still save a checkpoint here.
         plan.chunks.append(make_chunk(request, self.cache.prepare(lease, stop)))
         self._in_step.append(request)
         return stop - start
@@ -307,7 +309,7 @@ class Scheduler:
             keep_scores(lease.last_node, request.scores[: request.scored])
 
     def _append(self, request: Request, tokens: list[int]) -> None:
-        """Those after the reply's end are dropped."""
+        """Adds sampled tokens to a request, and drops those after the reply's end."""
         longest = request.longest(self.cache.spec.max_tokens)
         tokens = tokens[: longest - len(request.tokens)]
         if stops := request.stop_tokens.intersection(tokens):
@@ -327,7 +329,7 @@ class Scheduler:
         self._start_again(request)
 
     def _start_again(self, request: Request) -> None:
-        """Its lease has ended, and nothing of its last step was kept."""
+        """Queues a request again whose lease has ended, and of whose last step nothing was kept."""
         self._detach(request)
         if not request.prewarm:
             self._enqueue(request)
@@ -337,7 +339,7 @@ class Scheduler:
             self.waiting.add(request)
 
     def _settle(self, request: Request) -> None:
-        """Takes a finished or paused request out, unless the worker is using its memory."""
+        """Takes a finished or paused request out, unless the executor is using its memory."""
         if not (request.finish_reason or request.paused) or request.loading or request in self._in_step:
             return
         if self.speculation.awaits_replay(request):

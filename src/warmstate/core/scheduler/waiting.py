@@ -1,4 +1,4 @@
-"""The waiting queue: cached work first, with ageing, and one leader for a prefix that several share."""
+"""Orders the waiting requests: cached work goes first, and a prefix that several share is computed once."""
 
 from collections.abc import Iterator
 
@@ -7,17 +7,17 @@ from warmstate.cache.scores import cached_scores
 from warmstate.cache.tokens import common_length
 from warmstate.core.request import Request
 
-WINDOW = 32  # how many of the oldest requests compete for admission
-MIN_SHARED_TOKENS = 9  # fewer are not worth a step of waiting
+WINDOW = 32  # So many of the oldest requests compete for admission.
+MIN_SHARED_TOKENS = 9  # Fewer shared tokens are not worth a step of waiting.
 
 
 def urgency(request: Request, uncached_tokens: int) -> int:
-    """Lower goes first. Each token computed for others counts as one fewer to do, so nothing starves."""
+    """Returns a priority, lowest first. Tokens computed for others lower it, so that nothing starves."""
     return request.arrival + request.computed_tokens + uncached_tokens
 
 
 def prefill_order(requests: list[Request], step_tokens: int) -> list[Request]:
-    """By urgency. But prompts that can end in half of the step go first, and so never wait for a long one."""
+    """Sorts by urgency, but prompts that can end in half of the step go first, ahead of any long one."""
     short, others = [], []
     room = step_tokens // 2
     for request in sorted(requests, key=lambda request: urgency(request, request.remaining)):
@@ -39,7 +39,7 @@ class WaitingQueue:
         self.requests.sort(key=lambda request: request.arrival)
 
     def candidates(self, running: list[Request]) -> Iterator[Request]:
-        """In order of admission, leaving out those whose prefix one of `running` is about to compute."""
+        """Yields requests in order of admission, except those whose prefix one of `running` will compute."""
         ready = [request for request in self.requests if not _leader_is_working(request)][:WINDOW]
         restored = {request: self._restorable(request) for request in ready}
         for request in sorted(ready, key=lambda r: urgency(r, len(r.tokens) - restored[r])):
@@ -65,7 +65,7 @@ class WaitingQueue:
                 if shared > max(best, other.lease.computed):
                     best, request.leader = shared, (other, shared)
         if request.leader and (lease := request.leader[0].lease):
-            # One that is scored runs the last shared token itself, for the logits after it.
+            # A scored request runs the last shared token itself, for the logits after it.
             self._cache.propose(lease, best - 1 if request.needs_scores else best, Kind.BRANCH)
         return request.leader is not None
 

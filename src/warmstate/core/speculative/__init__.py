@@ -1,1 +1,1 @@
-"""Guesses at a reply's next tokens, and how many of them are worth running. No tensors."""
+"""Speculative decoding proposes a reply's next tokens, so that one step can verify several."""

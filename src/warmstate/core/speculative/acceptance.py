@@ -1,9 +1,9 @@
-"""How often each kind of guess has lately been right."""
+"""Tracks how often each kind of draft token has lately been right."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-PRIOR_WEIGHT = 2  # in guesses
+PRIOR_WEIGHT = 2  # A prior counts as much as so many observations.
 MEMORY = 100
 
 

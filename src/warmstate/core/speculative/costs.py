@@ -1,7 +1,7 @@
-"""What drafts add to a step's time, on this model and machine.
+"""Learns what draft tokens add to a step's time, on this model and machine.
 
 A step's time also moves with its context and with whatever else the machine does. Both change little from one
-step to the next, so all that is learnt from is the ratio between consecutive steps of different widths.
+step to the next, so only the ratio between consecutive steps of different widths is learnt from.
 """
 
 import math
@@ -13,14 +13,16 @@ from warmstate.core.plan import MAX_STEP_DRAFTS
 
 # The logarithm of the cost is linear between these numbers of drafts.
 KNOTS = np.array([0, 1, 2, 3, 4, 5, 7, 8, 11, 15, 23, 31, 47, MAX_STEP_DRAFTS])
-ROW_PRIOR = 0.06  # of a lone token's step. It is low, since a width that seems dear is never tried
-PRIOR_WEIGHT = 1.0  # in ratios
-FADING = 0.998  # with each step, so that a width that once was dear is tried again
-LARGEST_SURPRISE = 0.3  # in the logarithm; a stall says little about widths
+# A row is assumed to cost this share of a lone token's step. It is low, since a width that seems dear is
+# never tried.
+ROW_PRIOR = 0.06
+PRIOR_WEIGHT = 1.0  # The prior counts as much as so many measured ratios.
+FADING = 0.998  # Measurements fade with each step, so that a width that once was dear is tried again.
+LARGEST_SURPRISE = 0.3  # This caps the error of a logarithm, since a stall says little about widths.
 
 
 class StepCosts:
-    """For steps with about so many sequences."""
+    """Models the cost of steps that have about so many sequences."""
 
     def __init__(self, sequences: int) -> None:
         widths = np.arange(MAX_STEP_DRAFTS + 1)[:, None]
@@ -29,7 +31,8 @@ class StepCosts:
         self._products = np.zeros((len(self._prior), len(self._prior)))
         self._moments = np.zeros(len(self._prior))
         self._steps = 0
-        self.relative: NDArray[np.float64]  # for each number of drafts, over a step with none
+        # A step with n drafts takes relative[n] times as long as with none.
+        self.relative: NDArray[np.float64]
         self._fit()
 
     def record(self, drafts: int, earlier_drafts: int, ratio: float) -> None:
@@ -47,7 +50,7 @@ class StepCosts:
             self._fit()
 
     def _fit(self) -> None:
-        """Ridge regression towards the prior."""
+        """Fits the costs by ridge regression towards the prior."""
         weights = self._products + PRIOR_WEIGHT * np.eye(len(self._prior))
         rises = np.linalg.solve(weights, self._moments + PRIOR_WEIGHT * self._prior)
         self.relative = np.maximum.accumulate(np.exp(self._features @ rises))

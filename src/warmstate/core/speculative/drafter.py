@@ -1,4 +1,4 @@
-"""Chooses each step's drafts: those that promise the most tokens a second."""
+"""Chooses the draft tokens that promise the most tokens a second in each step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,33 +15,33 @@ from warmstate.core.speculative.acceptance import Acceptance, Rate
 from warmstate.core.speculative.lookup import continuation
 from warmstate.core.speculative.timing import Timing
 
-LEAST_CHANCE = 0.05  # no step is so cheap that a less likely draft would pay
+LEAST_CHANCE = 0.05  # No step is so cheap that a less likely draft would pay.
 # Drafts must promise a gain that grows with the load, since those of one sequence slow all the others.
 MARGIN_PER_SEQUENCE = 0.02
 MAX_MARGIN = 0.2
-FORCED_PRIOR = 0.9  # a grammar forces text, but not always its tokens
+FORCED_PRIOR = 0.9  # A grammar forces text, but not always its tokens.
 HEAD_PRIOR = 0.7
 MAX_HEAD_DRAFTS = 6
-HEAD_RETRY_STEPS = 64  # a head that has been no use is tried once in so many
+HEAD_RETRY_STEPS = 64  # An MTP head that has been no use is tried once in so many steps.
 
 
 class Draftee(NamedTuple):
-    """A sequence whose last token is about to run."""
+    """This is a sequence whose last token is about to run."""
 
     tokens: TokenList
-    room: int  # for drafts
-    forced: Sequence[int] = ()  # what its grammar says must come next
+    room: int  # The sequence can take so many draft tokens.
+    forced: Sequence[int] = ()  # Its grammar says that these must come next.
     allowed: Mask | None = None
 
 
 class Proposal(NamedTuple):
     tokens: tuple[int, ...] = ()
-    from_head: int = 0  # instead, the worker is to draft so many
+    from_head: int = 0  # The MTP head is to propose so many tokens instead.
 
 
 @dataclass
 class _Guesses:
-    """A chain, in which each guess assumes those before it."""
+    """The guesses form a chain, in which each assumes those before it."""
 
     start: int
     tokens: list[int] = field(default_factory=list)
@@ -51,7 +51,7 @@ class _Guesses:
         return list(accumulate((rate.chance for rate in self.rates), mul))
 
     def judge(self, tokens: TokenList) -> None:
-        """Whether they were drafted or not, the tokens that came since show which were right."""
+        """Records which guesses the later tokens have proved right, whether they were drafted or not."""
         for guess, rate, token in zip(self.tokens, self.rates, tokens.ids[self.start :], strict=False):
             rate.record(was_right=bool(guess == token))
             if guess != token:
@@ -69,19 +69,19 @@ class Drafter:
         self._unjudged: WeakKeyDictionary[TokenList, list[_Guesses]] = WeakKeyDictionary()
 
     def propose(self, draftees: Sequence[Draftee]) -> list[Proposal]:
-        """For a step that holds these sequences and no others."""
+        """Returns a proposal for each sequence, for a step that holds these sequences and no others."""
         self.timing.begin_step([id(each.tokens) for each in draftees])
         if self._steps_to_rest and len(draftees) > 1:
             self._steps_to_rest -= 1
             return [Proposal()] * len(draftees)
         proposals = self._best_proposals(draftees)
         if all(each == Proposal() for each in proposals):
-            # Under load drafts seldom pay, and guessing for many sequences takes time too.
+            # Drafts seldom pay under load, and guessing for many sequences takes time too.
             self._steps_to_rest = len(draftees) - 1
         return proposals
 
     def note_head_drafts(self, tokens: TokenList, drafts: Sequence[int]) -> None:
-        """Before the token that the first of them guesses is appended."""
+        """Records the MTP head's drafts, before the token that the first one guesses is added."""
         self._steps_without_head = 0
         self._unjudged.setdefault(tokens, []).append(_Guesses(len(tokens), list(drafts), self._head_rates))
 
@@ -107,7 +107,7 @@ class Drafter:
         ]
 
     def _guess(self, draftee: Draftee) -> _Guesses:
-        """Forced text, and then lookup."""
+        """Guesses the text that the grammar forces, and after that what prompt lookup finds."""
         for earlier in self._unjudged.get(draftee.tokens, ()):
             earlier.judge(draftee.tokens)
         chain = _Guesses(len(draftee.tokens), list(draftee.forced[: draftee.room]))
@@ -118,7 +118,7 @@ class Drafter:
             text = np.concatenate([text, as_ids(chain.tokens)])
         chance = 1.0
         for token, evidence in islice(continuation(text), draftee.room - len(chain.tokens)):
-            if token < 0:  # an image followed, which no model can write
+            if token < 0:  # An image followed there, which no model can write.
                 break
             if chance < LEAST_CHANCE or not (chain.tokens or _allows(draftee.allowed, token)):
                 break
@@ -130,7 +130,7 @@ class Drafter:
     def _head_chances(self) -> list[float]:
         self._steps_without_head += 1
         if self._steps_without_head >= HEAD_RETRY_STEPS:
-            return [1.0]  # so it runs, unless not even a perfect head would pay
+            return [1.0]  # The head then runs, unless not even a perfect one would pay.
         return _Guesses(0, rates=self._head_rates).chances()
 
     def _best_counts(self, chances: list[list[float]], uses_head: list[bool]) -> tuple[float, list[int]]:

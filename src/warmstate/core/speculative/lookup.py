@@ -1,4 +1,4 @@
-"""Guesses that a text goes on as it did before, where its latest tokens came up earlier."""
+"""Prompt lookup guesses that a text goes on as it did where its latest tokens came up before."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -10,38 +10,38 @@ from numpy.typing import NDArray
 
 from warmstate.cache.tokens import Ids
 
-MATCHES = 16  # that have a vote
+MATCHES = 16  # So many matches have a vote.
 LONGEST_MATCH = 32
 # A text that is one long repetition matches everywhere, so long matches are sought among the latest only.
 SEARCHED_IN_FULL = 3
 LATEST = 1024
-RECENT_TOKENS = 50  # a vote fades with the root of its distance, once that is beyond this
+RECENT_TOKENS = 50  # A vote fades with the root of its distance, once that is beyond this.
 LENGTH_STEPS = (2, 3, 4, 5, 7, 12, 24)
 SHARE_STEPS = (0.5, 0.75, 0.95)
 MANY_VOTERS = 3
 
 
 class Evidence(NamedTuple):
-    """What speaks for a guess, in coarse steps. Guesses with the same evidence are right equally often."""
+    """Evidence says coarsely what speaks for a guess. Guesses with the same are right equally often."""
 
-    length: int  # of the longest match
-    share: int  # of the votes
+    length: int  # This grades the longest match.
+    share: int  # This grades the guess's share of the votes.
     voters: int
 
     @property
     def prior(self) -> float:
-        """The chance that it is right, before any has been measured."""
+        """Returns the chance that such a guess is right, before any has been measured."""
         return (self.length + 1) / (self.length + 3.5) * (self.share + 2) / (len(SHARE_STEPS) + 2)
 
 
 class _Match(NamedTuple):
-    follower: int  # the position after it
+    follower: int  # This is the position after the match.
     length: int
     recency: float
 
 
 def continuation(tokens: Ids) -> Iterator[tuple[int, Evidence]]:
-    """Each guess assumes those before it. It may never end."""
+    """Yields guesses at the next tokens, perhaps without end. Each assumes those before it."""
     matches = _longest_matches(tokens)
     guesses: list[int] = []
 
@@ -67,7 +67,7 @@ def continuation(tokens: Ids) -> Iterator[tuple[int, Evidence]]:
 
 
 def _longest_matches(tokens: Ids) -> list[_Match]:
-    """Longest first, and then latest first. One pass over the tokens is too quick to be worth an index."""
+    """Returns the longest matches first, and then the latest. One pass is too quick to need an index."""
     by_length: list[NDArray[np.intp]] = []
     ends = np.flatnonzero(tokens[:-1] == tokens[-1])
     while len(ends) and len(by_length) < LONGEST_MATCH:

@@ -1,4 +1,4 @@
-"""Drafts replies that are already known, with mistakes on purpose. It shows that drafts change nothing."""
+"""Drafts replies that are already known, with mistakes on purpose, to show that drafts change nothing."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from warmstate.cache.tokens import TokenList
 from warmstate.core.plan import MAX_DRAFTS, MAX_STEP_DRAFTS
 from warmstate.core.speculative.drafter import Draftee, Drafter, Proposal
 
-Future = Callable[[TokenList], Sequence[int]]  # the tokens that will follow these
+Future = Callable[[TokenList], Sequence[int]]  # This returns the tokens that will follow the given ones.
 COUNTS = (1, 2, 5, 13, MAX_DRAFTS)
 
 

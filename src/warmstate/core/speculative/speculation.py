@@ -1,7 +1,8 @@
-"""The scheduler's side of drafts.
+"""Keeps the scheduler's records of speculative decoding.
 
-A step with drafts is followed by short ones: a check for each draft that turns out right, then one replay.
-So tokens still come one at a time, and each can change the next one's mask or end the reply.
+After a forward pass with draft tokens, each sample that equals the next draft lets one more row of logits be
+sampled. Then one replay advances the recurrent state over the accepted drafts. So tokens still come one at a
+time, and each can change the next one's mask or end the reply.
 """
 
 from warmstate.cache import PrefixCache
@@ -13,12 +14,12 @@ from warmstate.core.speculative.drafter import Draftee, Drafter, Proposal
 class Speculation:
     def __init__(self, cache: PrefixCache, drafter: Drafter | None) -> None:
         self.drafter = drafter
-        self.verifying: list[Request] = []  # their accepted drafts have not reached their state yet
+        self.verifying: list[Request] = []  # Their accepted drafts have not reached their state yet.
         self._cache = cache
         self._is_timing = False
 
     def propose(self, requests: list[Request]) -> dict[Request, Proposal]:
-        """For a step that runs the last token of each, and nothing else."""
+        """Returns draft tokens for a step that runs the last token of each request, and nothing else."""
         if self.drafter is None:
             return {}
         self._is_timing = True
@@ -27,7 +28,7 @@ class Speculation:
         return {request: self._with_pages(request, proposal) for request, proposal in proposals}
 
     def note_run(self, request: Request, outcome: ChunkResult) -> None:
-        """Before the chunk's sample is appended."""
+        """Records which drafts ran. It is called before the chunk's sample is added to the request."""
         request.drafts = outcome.drafts
         request.first_draft_row = outcome.first_draft_row
         request.drafted_tokens += len(outcome.drafts)
@@ -64,7 +65,7 @@ class Speculation:
         self._is_timing = False
 
     def _with_pages(self, request: Request, proposal: Proposal) -> Proposal:
-        """Cut to what free memory holds: nothing is evicted for a guess."""
+        """Cuts a proposal to what free memory holds, since nothing is evicted for a guess."""
         assert request.lease is not None
         length = len(request.tokens)
         wanted = length + max(len(proposal.tokens), proposal.from_head)
@@ -72,5 +73,5 @@ class Speculation:
         return Proposal(proposal.tokens[:room], min(proposal.from_head, room))
 
     def _room(self, request: Request) -> int:
-        """A reply's last token never runs, so it is no use as a draft."""
+        """Returns how many drafts are of use. A reply's last token never runs, so it is never one."""
         return min(MAX_DRAFTS, request.longest(self._cache.spec.max_tokens) - 1 - len(request.tokens))

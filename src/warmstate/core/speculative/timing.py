@@ -1,4 +1,4 @@
-"""Turns the worker's times into the costs of drafts."""
+"""Turns the executor's times into the costs of draft tokens."""
 
 from dataclasses import dataclass
 
@@ -12,13 +12,13 @@ HEAD_SMOOTHING = 0.1
 class _Step:
     sequences: list[int]
     drafts: int = 0
-    seconds: float = 0.0  # its replay included
+    seconds: float = 0.0  # This includes the replay.
 
 
 class Timing:
     def __init__(self) -> None:
-        self.costs = StepCosts(sequences=1)  # of the step that has begun
-        self.head_pass_cost = HEAD_PASS_PRIOR  # over a step with no drafts
+        self.costs = StepCosts(sequences=1)  # These apply to the step that has begun.
+        self.head_pass_cost = HEAD_PASS_PRIOR  # This is relative to a step with no drafts.
         self._costs_by_load = {0: self.costs}
         self._shapes_seen: set[tuple[int, int]] = set()
         self._earlier = _Step([])
@@ -45,7 +45,7 @@ class Timing:
     def _end_step(self) -> None:
         step = self._step
         shape = (len(step.sequences), step.drafts)
-        is_first_of_its_shape = shape not in self._shapes_seen  # which also builds its program
+        is_first_of_its_shape = shape not in self._shapes_seen  # Such a step also builds its program.
         self._shapes_seen.add(shape)
         if is_first_of_its_shape or not step.seconds:
             return
