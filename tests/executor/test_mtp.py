@@ -61,10 +61,10 @@ def passes(monkeypatch):
     """For each time that the head drafted: the sequence's length, the drafts, and the logits before each."""
     seen, draft = [], MtpDrafter.draft
 
-    def recording(self, chunks, page_tables):
+    def recording(self, chunks):
         logits, rows = self._logits, []
         self._logits = lambda *arguments: rows.append(logits(*arguments).copy()) or rows[-1]
-        drafts = draft(self, chunks, page_tables)
+        drafts = draft(self, chunks)
         self._logits = logits
         seen.append((chunks[0].stop, drafts[0], np.array([row[0] for row in rows])))
         return drafts
