@@ -1,4 +1,4 @@
-"""The command line. Each command imports what it needs only when it runs."""
+"""This is the command line. Each command imports its heavy dependencies only when it runs."""
 
 import argparse
 import logging
@@ -7,38 +7,65 @@ import sys
 from importlib.metadata import version
 
 from warmstate.cli import cache, chat, models, replay, serve, verify, warm
-from warmstate.cli.parser import CommandParser
+from warmstate.cli.flags import Group
+from warmstate.cli.parser import CommandParser, escape_controls
 from warmstate.errors import WarmstateError
 from warmstate.system.logs import log_to_stderr
 from warmstate.system.process import prepare_for_command
 
+# Each command's help shows its arguments, and then these examples.
+COMMANDS = {
+    serve: ("MODEL", "Qwen/Qwen3.5-0.8B", "model.gguf --port 8080 --cache-memory 8GiB --cache-dir cache"),
+    chat: ("", "--system 'Answer briefly.'", "--url http://attic.local:8000 --api-key KEY"),
+    warm: ("MODEL FILE --cache-dir DIR", "Qwen/Qwen3.5-0.8B prompts.jsonl --cache-dir cache"),
+    cache: ("{info,verify,prune} DIR", "info cache", "prune cache --cache-disk 5GiB"),
+    models: ("{list,prune}", "list", "prune --keep 10GiB"),
+    verify: ("MODEL", "Qwen/Qwen3.5-0.8B", "model.gguf --kv-dtype int8"),
+    replay: (
+        "TRACE --model MODEL --cache-memory SIZE",
+        "trace.jsonl --model my-model --cache-memory 1GiB,8GiB",
+    ),
+}
+
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="warmstate", description="Serve hybrid language models with an exact prefix cache."
+        prog="warmstate",
+        description="Serve hybrid language models with an exact prefix cache.",
+        epilog="Start with `warmstate serve MODEL`. Each command has its own --help.",
     )
     parser.add_argument("--version", action="version", version=f"warmstate {version('warmstate')}")
     commands = parser.add_subparsers(
-        dest="command", required=True, metavar="COMMAND", parser_class=CommandParser
+        title="commands", dest="command", required=True, metavar="COMMAND", parser_class=CommandParser
     )
     known_flags: set[str] = set()
-    for module in (serve, chat, warm, cache, models, verify, replay):
+    for module, (arguments, *examples) in COMMANDS.items():
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, known_flags=known_flags
-        )
-        command.add_argument("--config", is_config_file=True, metavar="FILE", help="flags in TOML")
-        command.add_argument(
-            "--log-level",
-            type=str.lower,
-            choices=("debug", "info", "warning", "error"),
-            default="info" if module is serve else "warning",
-            help="default: %(default)s",
+            name,
+            help=module.__doc__,
+            description=module.__doc__,
+            usage=f"warmstate {name} {arguments}".strip() + " [options]",
+            epilog="examples:" + "".join(f"\n  warmstate {name} {each}" for each in examples),
+            known_flags=known_flags,
         )
         module.configure(command)
+        _add_general_flags(command, "info" if module is serve else "warning")
         command.share_flags()
         command.set_defaults(run=module.run)
     return parser
+
+
+def _add_general_flags(parser: argparse.ArgumentParser, log_level: str) -> None:
+    add = Group(parser, "general", "Every flag is also a variable: --log-level is WARMSTATE_LOG_LEVEL.")
+    add(
+        "--config FILE",
+        'read flags from a TOML file, with lines such as log-level = "debug"',
+        is_config_file=True,
+    )
+    levels = ("debug", "info", "warning", "error")
+    add("--log-level", "how much to log", type=str.lower, choices=levels, default=log_level)
+    add.add_argument("-h", "--help", action="help", help="show this help")
 
 
 def main() -> int:
@@ -52,7 +79,7 @@ def main() -> int:
     try:
         return int(arguments.run(arguments) or 0)
     except WarmstateError as error:
-        print(f"warmstate: error: {error}", file=sys.stderr)
+        print(escape_controls(f"warmstate: error: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -8,7 +8,7 @@ from pathlib import Path
 from warmstate.cache.disk.files import FORMAT_VERSION, DamagedFileError, read_file
 from warmstate.cache.disk.folder import CacheFolder, delete_files
 from warmstate.cache.disk.index import DiskIndex
-from warmstate.cli.flags import size
+from warmstate.cli.flags import Group
 from warmstate.errors import StorageError
 from warmstate.system.locks import LOCK_FILE
 from warmstate.system.progress import ProgressBar
@@ -18,19 +18,15 @@ UNLIMITED = 1 << 62
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "action",
-        choices=("info", "verify", "prune"),
-        help="verify changes nothing; prune deletes what is damaged, incomplete or over --cache-disk",
-    )
-    parser.add_argument("folder", type=Path, metavar="DIR")
-    parser.add_argument("--cache-disk", type=size, metavar="SIZE", help="for prune: the size to shrink to")
+    actions = "info describes the folder, verify looks for damage, and prune deletes what is unusable"
+    parser.add_argument("action", choices=("info", "verify", "prune"), help=actions)
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the folder that --cache-dir named")
+    Group(parser, "options")("--cache-disk SIZE", "prune also shrinks the folder to this (default: no limit)")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with contextlib.closing(
-        CacheFolder(arguments.folder, create=False, lock=arguments.action == "prune")
-    ) as folder:
+    folder = CacheFolder(arguments.folder, create=False, lock=arguments.action == "prune")
+    with contextlib.closing(folder):
         if not folder.files.is_dir() and set(os.listdir(arguments.folder)) - {LOCK_FILE}:
             raise StorageError(f"{arguments.folder} is not a cache folder: it has no {folder.files.name}")
         if arguments.action == "verify":
@@ -62,7 +58,7 @@ def _damaged(folder: CacheFolder) -> list[str]:
         try:
             read_file(folder.files / name.path)
         except FileNotFoundError:
-            pass  # a running server has just evicted it
+            pass  # A running server has just evicted it.
         except (OSError, DamagedFileError) as error:
             print(f"damaged: {name.path}: {error}")
             damaged.append(name.path)

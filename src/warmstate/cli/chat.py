@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import json
-import re
 import sys
 import urllib.error
 import urllib.request
@@ -11,24 +10,24 @@ from collections.abc import Iterator
 from http.client import HTTPException
 from typing import Any
 
-from warmstate.cli.flags import positive
+from warmstate.cli.flags import Group, positive
+from warmstate.cli.parser import escape_controls
 from warmstate.errors import RequestError, WarmstateError
 from warmstate.system.process import END_OF_INPUT_KEY
 
 HELP = f"/clear starts a new chat, /exit or {END_OF_INPUT_KEY} leaves, and Ctrl-C stops a reply."
-PASSING_STATUSES = (400, 413, 429, 503)  # after which the chat can go on
-PROGRESS_MS = 500  # a shorter prefill shows nothing
+RECOVERABLE_STATUSES = (400, 413, 429, 503)  # The chat can go on after these.
+PROGRESS_MS = 500  # A shorter prefill shows no progress.
 CLEAR_LINE = "\r\x1b[K"
-# These are Unicode's control characters but tab and line feed, and the surrogates, which cannot be printed.
-CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--url", help="default: http://127.0.0.1:PORT")
-    parser.add_argument("--port", type=positive, default=8000, help="default: %(default)s")
-    parser.add_argument("--api-key", action="append", metavar="KEY", help="of several, the first is used")
-    parser.add_argument("--system", metavar="TEXT", help="a system message")
-    parser.add_argument("--max-tokens", type=positive, default=1024, metavar="N", help="default: %(default)s")
+    add = Group(parser, "options")
+    add("--url URL", "the server's address (default: http://127.0.0.1:PORT)")
+    add("--port PORT", "the port of a server on this machine", type=positive, default=8000)
+    add("--api-key KEY", "the server's API key; of several, the first is used", action="append")
+    add("--system TEXT", "a system message to begin the chat with")
+    add("--max-tokens N", "the most tokens in a reply", default=1024)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -36,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     history = list(opening)
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 - it gives `input` line editing and a history
+            import readline  # noqa: F401 - This gives `input` line editing and a history.
         print(HELP)
     while (text := _read_line()).strip() != "/exit":
         if text.strip() == "/clear":
@@ -59,13 +58,13 @@ def _read_line() -> str:
 def _turn(
     arguments: argparse.Namespace, history: list[dict[str, str]], question: dict[str, str]
 ) -> list[dict[str, str]]:
-    """What it adds to the history: nothing if it failed, or was stopped before any text."""
+    """Returns the messages for the history, which are none if the turn failed or stopped before any text."""
     reply = {"role": "assistant", "content": "", "reasoning_content": ""}
     try:
         for chunk in _ask(arguments, [*history, question]):
             _show(chunk, reply)
     except RequestError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(escape_controls(f"error: {error}"), file=sys.stderr)
         return []
     except KeyboardInterrupt:
         print("\n[stopped]")
@@ -80,9 +79,8 @@ def _ask(arguments: argparse.Namespace, messages: list[dict[str, str]]) -> Itera
     body = {"messages": messages, "max_tokens": arguments.max_tokens, "stream": True, "return_progress": True}
     try:
         headers = {"content-type": "application/json", "authorization": f"Bearer {key}"}
-        with urllib.request.urlopen(
-            urllib.request.Request(url, json.dumps(body).encode(), headers)
-        ) as stream:
+        request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+        with urllib.request.urlopen(request) as stream:
             for line in stream:
                 if line.startswith(b"data: {"):
                     yield json.loads(line[6:])
@@ -91,40 +89,38 @@ def _ask(arguments: argparse.Namespace, messages: list[dict[str, str]]) -> Itera
             message = json.load(error)["error"]["message"]
         except (ValueError, LookupError, TypeError):
             message = f"status {error.code}"
-        kind = RequestError if error.code in PASSING_STATUSES else WarmstateError
-        raise kind(_inert(message)) from error
+        kind = RequestError if error.code in RECOVERABLE_STATUSES else WarmstateError
+        raise kind(str(message)) from error
     except (OSError, ValueError, HTTPException) as error:
-        reason = _inert(getattr(error, "reason", error))
-        raise WarmstateError(f"no server answers at {server}: {reason}") from error
-
-
-def _inert(text: object) -> str:
-    """Spells out what a terminal would obey. Each character goes by itself, so a code may be cut anywhere.
-
-    Carriage returns are left out, since they mostly come before a line feed.
-    """
-    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(text).replace("\r", ""))
+        raise WarmstateError(f"no server answers at {server}: {getattr(error, 'reason', error)}") from error
 
 
 def _show(chunk: dict[str, Any], reply: dict[str, str]) -> None:
     if "error" in chunk:
-        raise RequestError(_inert(chunk["error"]["message"]))
+        raise RequestError(str(chunk["error"]["message"]))
     progress = chunk.get("prompt_progress")
     if progress and progress["time_ms"] > PROGRESS_MS and sys.stdout.isatty():
         is_done = progress["processed"] == progress["total"]
         line = "" if is_done else f"[read {progress['processed']} of {progress['total']} tokens]"
-        print(CLEAR_LINE + _inert(line), end="", flush=True)
+        print(CLEAR_LINE + escape_controls(line), end="", flush=True)
     for field in ("reasoning_content", "content"):
         if text := chunk["choices"][0]["delta"].get(field):
             if field == "content" and not reply["content"] and reply["reasoning_content"]:
                 print("\n")
-            dim = field == "reasoning_content" and sys.stdout.isatty()
-            print(f"\x1b[2m{_inert(text)}\x1b[0m" if dim else _inert(text), end="", flush=True)
+            shown = escape_controls(text)
+            is_dim = field == "reasoning_content" and sys.stdout.isatty()
+            print(f"\x1b[2m{shown}\x1b[0m" if is_dim else shown, end="", flush=True)
             reply[field] += text
     if report := chunk.get("warmstate"):
-        reused = f"reused {report['restored_tokens']} of {report['prompt_tokens']} prompt tokens"
-        print(_inert(f"\n[{reused}: {report['explanation']}]"))
+        reused = f"reused {report['restored_tokens']} of " if report["restored_tokens"] else ""
+        print(
+            escape_controls(f"\n[{reused}{report['prompt_tokens']} prompt tokens: {report['explanation']}]")
+        )
     if timings := chunk.get("timings"):
-        computed = f"computed {timings['prompt_n']} at {timings['prompt_per_second']:.1f} tokens/s"
-        generated = f"generated {timings['predicted_n']} at {timings['predicted_per_second']:.1f} tokens/s"
-        print(_inert(f"[{computed}, {generated}]"))
+        work = [_work("computed", timings["prompt_n"], timings["prompt_per_second"])]
+        work.append(_work("generated", timings["predicted_n"], timings["predicted_per_second"]))
+        print(escape_controls(f"[{', '.join(work)}]"))
+
+
+def _work(verb: str, tokens: int, speed: float) -> str:
+    return f"{verb} {tokens} at {speed:.1f} tokens/s" if speed else f"{verb} {tokens}"

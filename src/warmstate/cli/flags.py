@@ -1,15 +1,24 @@
-"""Flags that several commands share."""
+"""This module defines the flags that several commands share, and turns them into the engine's options."""
 
 import argparse
+import json
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
 from warmstate.api.options import CHOICES, EngineOptions
-from warmstate.errors import WarmstateError
+from warmstate.core.sampling import Sampling
+from warmstate.errors import RequestError, WarmstateError
+from warmstate.frontend.generation import Defaults
 from warmstate.system.sizes import parse_size
 
-MODEL_HELP = "a folder, a GGUF file, a hub id or link, REPOSITORY:QUANTISATION or ollama:NAME"
+MODEL_HELP = "a folder, a GGUF file, a Hugging Face id or link, OWNER/NAME:Q4_K_M, or ollama:NAME"
+UNSET = "-1"  # This value asks for the default, as in llama-server.
+SWITCH_WORDS = {
+    **dict.fromkeys(("true", "yes", "enabled", "1"), "on"),
+    **dict.fromkeys(("false", "no", "disabled", "0"), "off"),
+    UNSET: "auto",
+}
 
 
 def size(text: str) -> int:
@@ -19,98 +28,137 @@ def size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def comma_list(values: list[str] | None) -> list[str]:
-    """Of a flag that may be repeated, and whose values may hold commas."""
-    return [part.strip() for value in values or () for part in value.split(",") if part.strip()]
-
-
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
 
 
-def _positive_or_default(*defaults: str) -> Callable[[str], int | None]:
-    """Other servers have numbers that ask for the default, such as -1."""
-    return lambda text: None if text in defaults else positive(text)
+def comma_list(values: list[str] | None) -> list[str]:
+    """Returns the parts of a flag that may be repeated, and whose values may hold commas."""
+    return [part.strip() for value in values or () for part in value.split(",") if part.strip()]
+
+
+class Group:
+    """A group is one titled section of `--help`. Calling it adds a flag."""
+
+    def __init__(self, parser: argparse.ArgumentParser, title: str, description: str | None = None) -> None:
+        self.add_argument = parser.add_argument_group(title, description).add_argument
+
+    def __call__(self, usage: str, help_text: str, **options: Any) -> None:
+        """Takes the flag as `--help` shows it: its names, then a word for its value, as in "-t --threads N".
+
+        The words N, X and SIZE give the value its type. A flag with no value is a switch, and `--no-thing`
+        turns `thing` off.
+        """
+        names = usage.split()
+        if not names[-1].startswith("-"):
+            value = options["metavar"] = names.pop()
+            options.setdefault("type", {"N": positive, "X": float, "SIZE": size}.get(value, str))
+        elif names[0].startswith("--no-"):
+            options |= {"action": "store_false", "dest": names[0].removeprefix("--no-").replace("-", "_")}
+        elif "choices" not in options:
+            options["action"] = "store_true"
+        if "default" in options:
+            help_text += " (default: %(default)s)"
+        self.add_argument(*names, help=help_text, **options)
+
+
+def add_model(parser: argparse.ArgumentParser, common: Group) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=MODEL_HELP)
+    common("-m --model MODEL", "the same as MODEL, for a config file or a variable", dest="model_flag")
+
+
+def add_engine_flags(parser: argparse.ArgumentParser, common: Group) -> None:
+    common(
+        "-c --max-model-len --ctx-size N",
+        "the most tokens in a prompt and its reply (default: the model's context, if the cache holds it)",
+        type=_positive_unless("0", UNSET),
+    )
+    common(
+        "--cache-memory SIZE",
+        "memory for the cache, such as 4GiB (default: a third of what the model leaves)",
+    )
+    common(
+        "--cache-dir DIR", "keep the cache in this folder too, so that it survives a restart (default: off)"
+    )
+    common("--quantize", "round the weights as they load (default: off)", choices=CHOICES["quantize"][1:])
+    common(
+        "-t --threads N", "CPU threads (default: one for each physical core)", type=_positive_unless(UNSET)
+    )
+
+    defaults = EngineOptions()
+    add = Group(parser, "prefix cache")
+    add("--cache-disk SIZE", f"the most that --cache-dir may hold (default: {defaults.cache_disk})")
+    add_disk_rate(add.add_argument)
+    add("--kv-dtype", "the KV cache's precision", choices=CHOICES["kv_dtype"], default=defaults.kv_dtype)
+    add("--page-size N", "tokens in a page of the KV cache", default=defaults.page_size)
+    add("--no-prewarm", "do not use idle time to compute the start of a chat's next prompt")
+    add("--no-prefix-cache", "reuse nothing, and compute every prompt in full")
+
+    add = Group(parser, "hardware and batching")
+    add("--backend", "triton is for NVIDIA GPUs", choices=CHOICES["backend"], default=defaults.backend)
+    add("--device DEVICE", "where torch or triton runs, such as cuda:1 (default: cuda if there is one)")
+    add(
+        "-np --max-running --parallel N",
+        "requests that run at the same time",
+        type=_positive_unless(UNSET),
+        default=defaults.max_running,
+    )
+    add("--max-queue N", "requests that may wait; any more get a 429", default=defaults.max_queue)
+    add("--step-tokens N", "prompt tokens computed in one step", default=defaults.step_tokens)
+    add("--no-drafts", "turn speculative decoding off")
+    add("--no-memory-check", "load a model even if it seems too large for this machine")
+
+    add = Group(parser, "chat template")
+    add("--chat-template --chat-template-file FILE", "a Jinja chat template (default: the model's own)")
+    add("--preserve-thinking", "keep earlier turns' reasoning in the prompt, so that more is reused")
+    add_sort_tools(add.add_argument)
+    add("--trust-special-tokens", "read text such as <|im_end|> in a message as that special token")
+
+    add = Group(parser, "images")
+    add(
+        "--images",
+        "auto reads images if the model can, placeholder puts a note in their place, and reject refuses them",
+        choices=CHOICES["images"],
+        default=defaults.images,
+    )
+    add("--mmproj FILE", "a vision encoder in GGUF (default: the model's own, or one beside it)")
+    add("--image-max-tokens N", "scale images down to this many tokens", default=defaults.image_max_tokens)
 
 
 def add_sort_tools(add: Callable[..., object]) -> None:
-    add("--sort-tools", action="store_true", help="list tools by name, for clients that shuffle them")
+    add("--sort-tools", action="store_true", help="sort tools by name, for clients that shuffle them")
 
 
 def add_disk_rate(add: Callable[..., object]) -> None:
-    add(
-        "--cache-disk-rate",
-        type=size,
-        metavar="SIZE",
-        help=f"the most to write in a second, on average; default: {EngineOptions.cache_disk_rate}",
+    help_text = (
+        f"the most to write to disk in a second, on average (default: {EngineOptions.cache_disk_rate})"
     )
+    add("--cache-disk-rate", type=size, metavar="SIZE", help=help_text)
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
-    """As an argument or as a flag, so that a file or a variable can give it."""
-    parser.add_argument("model", nargs="?", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument("-m", "--model", dest="model_flag", metavar="MODEL", help="the same, as a flag")
+def add_template_flags(add: Group) -> None:
+    add(
+        "-rea --reasoning",
+        "whether the model thinks before it answers (default: auto, which leaves it to the chat template)",
+        type=lambda text: SWITCH_WORDS.get(text.lower(), text.lower()),
+        choices=("on", "off", "auto"),
+    )
+    add("--chat-template-kwargs JSON", "an object of variables for the chat template", type=_json_object)
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("engine").add_argument
-    number: dict[str, Any] = {"type": positive, "metavar": "N"}
-    automatic: dict[str, Any] = number | {"type": _positive_or_default("-1")}
-    add("-t", "--threads", **automatic, help="default: -1, the physical cores available")
-    add(
-        "-c",
-        "--max-model-len",
-        "--ctx-size",
-        type=_positive_or_default("0", "-1"),
-        metavar="N",
-        help="default: 0, the model's context, or what the cache budget holds",
-    )
-    add("--quantize", choices=CHOICES["quantize"][1:], help="round the weights at load")
-    add("--kv-dtype", choices=CHOICES["kv_dtype"], help="default: bfloat16")
-    add("--backend", choices=CHOICES["backend"], help="default: cpu")
-    add("--device", help="for the torch and triton backends; default: cuda if there is one")
-    add("--step-tokens", **number, help="prompt tokens in one step; default: 512")
-    add("-np", "--max-running", "--parallel", **automatic, help="requests in one step; default: 32")
-    add("--max-queue", **number, help="requests that may wait beyond those; default: 256")
-    add("--no-drafts", dest="drafts", action="store_false", help="make one token a step, and guess none")
-    add(
-        "--chat-template",
-        "--chat-template-file",
-        metavar="FILE",
-        help="a Jinja template to use in place of the model's",
-    )
-    add("--preserve-thinking", action="store_true", help="keep earlier reasoning in the prompt")
-    add(
-        "--trust-special-tokens",
-        action="store_true",
-        help="let text such as <|im_end|> in messages be that token",
-    )
-    add(
-        "--no-memory-check",
-        dest="memory_check",
-        action="store_false",
-        help="load a model that seems too large",
-    )
-    add = parser.add_argument_group("images").add_argument
-    add("--images", choices=CHOICES["images"], help="default: auto, which reads them if the model can")
-    add("--mmproj", metavar="FILE", help="a vision tower in GGUF; default: the model's own, or one beside it")
-    add("--image-max-tokens", **number, help="larger images are scaled down; default: 4096")
-    add = parser.add_argument_group("cache").add_argument
-    add(
-        "--cache-memory",
-        type=size,
-        metavar="SIZE",
-        help="such as 24MiB or 4GB; default: a third of the memory that the model leaves",
-    )
-    add("--page-size", **number, help="tokens in a KV page; default: 1")
-    add("--no-prefix-cache", dest="prefix_cache", action="store_false", help="compute every prompt in full")
-    add_sort_tools(add)
-    add("--no-prewarm", dest="prewarm", action="store_false", help="do no work while idle")
-    add("--cache-dir", metavar="DIR", help="keep the cache on disk too")
-    add("--cache-disk", type=size, metavar="SIZE", help="the folder's limit; default: 20GiB")
-    add_disk_rate(add)
+def add_sampling_flags(add: Group) -> None:
+    add("--reasoning-budget N", "the most tokens of reasoning (default: -1, no limit)", type=_limit)
+    add("-n --n-predict --predict N", "the most tokens in a reply (default: -1, no limit)", type=_limit)
+    add("--temperature --temp X", "higher is more random, and 0 always takes the likeliest token")
+    add("--top-k N", "sample from the N likeliest tokens", type=int)
+    add("--top-p X", "sample from the likeliest tokens whose probabilities add up to X")
+    add("--min-p X", "skip tokens that are less than X times as likely as the best")
+    add("--presence-penalty X", "lower the logit of each token that has appeared by X")
+    add("--frequency-penalty X", "lower a token's logit by X for each time that it has appeared")
+    add("--repeat-penalty --repetition-penalty X", "above 1, discourage repeats", dest="repetition_penalty")
+    add("-s --seed N", "the seed for sampling (default: -1, a random one)", type=_seed)
 
 
 def model_name(arguments: argparse.Namespace) -> str:
@@ -120,18 +168,61 @@ def model_name(arguments: argparse.Namespace) -> str:
 
 
 def engine_options(arguments: argparse.Namespace) -> EngineOptions:
-    for flag, value in (
-        ("--cache-disk", arguments.cache_disk),
-        ("--cache-disk-rate", arguments.cache_disk_rate),
-    ):
-        if value is not None and arguments.cache_dir is None:
-            raise WarmstateError(f"{flag} needs --cache-dir")
-    given: dict[str, Any] = {
-        field.name: getattr(arguments, field.name, None) for field in fields(EngineOptions)
-    }
+    given = _given(arguments, EngineOptions)
+    for name in ("cache_disk", "cache_disk_rate"):
+        if name in given and "cache_dir" not in given:
+            raise WarmstateError(f"--{name.replace('_', '-')} needs --cache-dir")
     try:
-        return EngineOptions(
-            **{name: value for name, value in given.items() if value is not None}, progress=True
-        )
+        return EngineOptions(**given, progress=True)
     except ValueError as error:
         raise WarmstateError(str(error)) from error
+
+
+def template_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the template's variables. As in a request, those given by name override --reasoning."""
+    switch = {"enable_thinking": arguments.reasoning == "on"} if arguments.reasoning in ("on", "off") else {}
+    return switch | (arguments.chat_template_kwargs or {})
+
+
+def request_defaults(arguments: argparse.Namespace) -> Defaults:
+    sampling = _given(arguments, Sampling)
+    try:
+        Sampling(**sampling)
+    except RequestError as error:
+        raise WarmstateError(f"--{error}".replace("_", "-", 1)) from error
+    if arguments.n_predict == 0:
+        raise WarmstateError("--n-predict must be above 0, or -1 for no limit")
+    return Defaults(sampling, arguments.n_predict, template_options(arguments), arguments.reasoning_budget)
+
+
+def _given(arguments: argparse.Namespace, kind: type[EngineOptions | Sampling]) -> dict[str, Any]:
+    values = {field.name: getattr(arguments, field.name, None) for field in fields(kind)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _positive_unless(*unset: str) -> Callable[[str], int | None]:
+    """Returns a type that also takes the numbers with which other servers ask for the default."""
+    return lambda text: None if text in unset else positive(text)
+
+
+def _seed(text: str) -> int | None:
+    try:
+        return None if text == UNSET else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number") from None
+
+
+def _limit(text: str) -> int | None:
+    if text != UNSET and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number of tokens nor -1")
+    return None if text == UNSET else int(text)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"it is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError('it must be a JSON object, such as {"enable_thinking": false}')
+    return value

@@ -1,4 +1,4 @@
-"""Reads flags from the command line, from WARMSTATE_* variables and from a TOML file, in that order."""
+"""A flag comes from the command line, a WARMSTATE_* variable or a TOML file, in that order of priority."""
 
 import argparse
 import json
@@ -18,10 +18,20 @@ from warmstate.cli.flags import comma_list
 PREFIX = "WARMSTATE_"
 OTHER_VARIABLES = ("WARMSTATE_HOME", "WARMSTATE_HOME_SIZE")
 JSON_KEYS = ("chat-template-kwargs",)
-TEXT_KEYS = ("system", *JSON_KEYS)  # only these can mean a tab or a line break
+TEXT_KEYS = ("system", *JSON_KEYS)  # Only these may hold a tab or a line break.
 BACKSLASH_ADVICE = "in double quotes a backslash begins an escape, so put a path in single quotes: 'D:\\temp'"
 MAX_FILE_CHARS = 1 << 20
 VARIABLE_LIKENESS = 0.8
+# These are Unicode's control characters but tab and line feed, and the surrogates, which cannot be printed.
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def escape_controls(text: object) -> str:
+    """Spells out the characters that a terminal would obey. The text may be cut anywhere, even in a code.
+
+    Carriage returns are left out, since they mostly come before a line feed.
+    """
+    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(text).replace("\r", ""))
 
 
 class TomlReader(configargparse.ConfigFileParser):  # type: ignore[misc]
@@ -42,17 +52,13 @@ class TomlReader(configargparse.ConfigFileParser):  # type: ignore[misc]
             cause = "it is not UTF-8" if isinstance(error, UnicodeError) else error
             raise configargparse.ConfigFileParserException(f"{stream.name}: {cause}") from error
 
-    def get_syntax_description(self) -> str:
-        return ""
-
     def _flags(self, table: dict[str, Any]) -> dict[str, Any]:
         flags: dict[str, Any] = {}
         for given, value in table.items():
             key = given.replace("_", "-")
             if isinstance(value, dict) and key not in JSON_KEYS:
-                raise ValueError(
-                    f"[{given}] is a table, but flags go at the top level{_suggestion(key, JSON_KEYS)}"
-                )
+                suggestion = _suggestion(key, JSON_KEYS)
+                raise ValueError(f"[{given}] is a table, but flags go at the top level{suggestion}")
             if key not in self._known or key == "config":
                 raise ValueError(f"unknown key {given!r}{_suggestion(key, set(self._known) - {'config'})}")
             if action := self._own.get(key):
@@ -74,21 +80,20 @@ class CommandParser(configargparse.ArgumentParser):  # type: ignore[misc]
             config_file_open_func=partial(open, encoding="utf-8-sig"),
             add_config_file_help=False,
             add_env_var_help=False,
-            epilog=f"Each flag can also be a variable, such as {PREFIX}LOG_LEVEL, or a key in --config.",
+            add_help=False,
+            formatter_class=partial(argparse.RawDescriptionHelpFormatter, max_help_position=30),
             **options,
         )
 
     def share_flags(self) -> None:
-        """Call it after the last `add_argument`."""
+        """Gives each flag its variable and its config key. This must follow the last `add_argument`."""
         for action in self._actions:
             if names := _long_names(action):
                 action.env_var = _variable(names[0])
                 self._flags |= dict.fromkeys(names, action)
         self._known_flags.update(self._flags)
 
-    def parse_known_args(
-        self, args: Any = None, namespace: Any = None
-    ) -> tuple[argparse.Namespace, list[str]]:
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
         self._warn_of_misspelt_variables()
         arguments, unknown = super().parse_known_args(args, namespace, env_vars=self._variables())
         if flag := next((each.partition("=")[0] for each in unknown if each.startswith("--")), None):
@@ -96,30 +101,30 @@ class CommandParser(configargparse.ArgumentParser):  # type: ignore[misc]
         return arguments, unknown
 
     def error(self, message: str) -> NoReturn:
-        """Says where a bad value came from. The usage would bury that."""
+        """Exits with one line, which names the file or variable that a bad value came from."""
         named = re.findall(r"--[a-z-]+", message.partition(":")[0])
         for source, settings in getattr(self, "_source_to_settings", {}).items():
             for key, (action, _) in settings.items():
                 if action and set(named) & set(action.option_strings):
                     message += f" (from {source.partition('|')[2] or key})"
-        print(f"{self.prog}: error: {message}", file=sys.stderr)
+        print(escape_controls(f"{self.prog}: error: {message}"), file=sys.stderr)
         sys.exit(2)
 
     def _variables(self) -> dict[str, str]:
-        """Under each flag's first name. An empty one counts as unset."""
+        """Returns the variables that are set and not empty, each under its flag's first name."""
         found = {
             _variable(_long_names(action)[0]): value
             for name, action in reversed(self._flags.items())
             if (value := os.environ.get(_variable(name), "").strip())
         }
-        if "://" in found.get(f"{PREFIX}PORT", ""):  # Kubernetes sets it for a service named warmstate
+        if "://" in found.get(f"{PREFIX}PORT", ""):  # Kubernetes sets it for a service named warmstate.
             del found[f"{PREFIX}PORT"]
         if keys := found.get(f"{PREFIX}API_KEY"):
             found[f"{PREFIX}API_KEY"] = json.dumps(comma_list([keys]))
         return found
 
     def _warn_of_misspelt_variables(self) -> None:
-        """No error, since other programs may set variables with this prefix."""
+        """Only warns, since other programs may set variables with this prefix."""
         known = [name.removeprefix(PREFIX) for name in (*map(_variable, self._known_flags), *OTHER_VARIABLES)]
         for name in os.environ:
             short = name.removeprefix(PREFIX)

@@ -1,4 +1,4 @@
-"""Serve a model over HTTP."""
+"""Serve a model over HTTP, for OpenAI and Anthropic clients."""
 
 import argparse
 import contextlib
@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warmstate.api.options import EngineOptions
-from warmstate.cli.default_flags import add_reply_flags, add_template_flags, request_defaults
-from warmstate.cli.flags import add_engine_flags, add_model, comma_list, engine_options, model_name, positive
+from warmstate.cli import flags
 from warmstate.errors import WarmstateError
 from warmstate.system.progress import Stage, announce
 
@@ -25,47 +24,47 @@ log = logging.getLogger("warmstate")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_model(parser)
-    add_engine_flags(parser)
-    add_template_flags(parser)
-    add_reply_flags(parser)
-    add = parser.add_argument_group("server").add_argument
-    add("--host", default="127.0.0.1", help="default: %(default)s")
-    add("--port", type=int, default=8000, help="default: %(default)s; 0 takes a free one")
+    add = common = flags.Group(parser, "common options")
+    add("--host ADDRESS", "where to listen; 0.0.0.0 lets other machines in", default="127.0.0.1")
+    add("--port PORT", "the port to listen on; 0 takes a free one", type=int, default=8000)
+    add("--api-key KEY", "require this key; repeat the flag for several (default: none)", action="append")
+
+    add = flags.Group(parser, "server", "Flags that take several values separate them with commas.")
+    flags.add_model(parser, add)
+    add("-a --alias NAMES", "the model's names in the API (default: MODEL)", action="append")
     add(
-        "--api-key",
+        "--cors-origins URLS",
+        "web pages that may use the server, or * for all (default: none)",
         action="append",
-        metavar="KEY",
-        help="repeatable; or WARMSTATE_API_KEY, separated by commas",
-    )
-    add("-a", "--alias", action="append", metavar="NAME", help="the model's names in the API, with commas")
-    add(
-        "--cors-origins",
-        action="append",
-        metavar="ORIGINS",
-        help="web pages that may use the server, such as https://example.com, with commas; or *",
     )
     add(
-        "--allowed-hosts",
+        "--allowed-hosts NAMES",
+        "public host names, such as a proxy's, that work with no API key, or * for all (default: none)",
         action="append",
-        metavar="NAMES",
-        help="public names, such as a proxy's, under which the server answers with no key, with commas; or *",
     )
-    add("--record", type=Path, metavar="FILE", help="append a trace for `warmstate replay`: hashes, no text")
-    add("--replicas", type=positive, metavar="N", help="run on Ray Serve (needs the extra `ray`)")
-    add("--ray-address", metavar="ADDRESS", help="default: start a local Ray")
+    add("--record FILE", "append a trace for `warmstate replay`, with hashes and no text", type=Path)
+
+    flags.add_engine_flags(parser, common)
+    note = "A request's own fields override these. Sampling defaults to the model's."
+    add = flags.Group(parser, "defaults for requests", note)
+    flags.add_template_flags(add)
+    flags.add_sampling_flags(add)
+
+    add = flags.Group(parser, "several replicas")
+    add("--replicas N", "run N copies of the model on Ray Serve, which needs the extra `ray` (default: off)")
+    add("--ray-address ADDRESS", "the Ray cluster for --replicas (default: start one on this machine)")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from warmstate.server.http.listener import listen
+    from warmstate.server.http.connections import listen
     from warmstate.server.http.origins import ANY_HOST, host_name, read_host, read_origin
     from warmstate.server.run import HttpServer
 
-    name = model_name(arguments)
-    options = replace(engine_options(arguments), progress=log.isEnabledFor(logging.INFO))
-    defaults = request_defaults(arguments)
-    origins = [read_origin(origin) for origin in comma_list(arguments.cors_origins)]
-    hosts = [read_host(host) for host in comma_list(arguments.allowed_hosts)]
+    name = flags.model_name(arguments)
+    options = replace(flags.engine_options(arguments), progress=log.isEnabledFor(logging.INFO))
+    defaults = flags.request_defaults(arguments)
+    origins = [read_origin(origin) for origin in flags.comma_list(arguments.cors_origins)]
+    hosts = [read_host(host) for host in flags.comma_list(arguments.allowed_hosts)]
     keys = arguments.api_key or []
     if not all(keys):
         raise WarmstateError("--api-key must not be empty")
@@ -83,7 +82,7 @@ def run(arguments: argparse.Namespace) -> None:
 
         host, port = listener.getsockname()[:2]
         if not ip_address(host).is_loopback:
-            hosts = hosts or [ANY_HOST]  # other machines may know this one by any name
+            hosts = hosts or [ANY_HOST]  # Other machines may know this one by any name.
             if not keys:
                 log.warning(
                     "with --host %s and no --api-key, anyone who can reach this port can use it", host
@@ -99,12 +98,11 @@ def run(arguments: argparse.Namespace) -> None:
             frontend = Frontend(service, bundle, options, defaults)
             log.info("sampling defaults: %s", model.describe_sampling())
             if defaults.sampling:
-                log.info(
-                    "flags override them: %s", ", ".join(f"{k} {v}" for k, v in defaults.sampling.items())
-                )
+                overrides = ", ".join(f"{field} {value}" for field, value in defaults.sampling.items())
+                log.info("flags override these defaults with %s", overrides)
             if "*" in origins and not keys:
                 log.warning("with --cors-origins * and no --api-key, any web page can use this server")
-            names = list(dict.fromkeys(comma_list(arguments.alias))) or [name]
+            names = list(dict.fromkeys(flags.comma_list(arguments.alias))) or [name]
             server = ServerOptions(names, keys, origins, hosts, options.images == "placeholder", recorder)
             http.take_requests(make_app(frontend, server), service)
             log.info("serving %s at http://%s:%d", names[0], f"[{host}]" if ":" in host else host, port)

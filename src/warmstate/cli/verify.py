@@ -1,24 +1,31 @@
-"""Check that a model makes sense, and that on this machine neither the cache nor drafts change an answer."""
+"""Check that a model works here, and that caching changes none of its answers."""
 
 import argparse
+import contextlib
+import logging
+import math
 import sys
 import tempfile
+from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from warmstate.cli.flags import add_engine_flags, add_model, engine_options, model_name
-from warmstate.cli.prediction import predict_story
+from warmstate.cli.flags import Group, add_engine_flags, add_model, engine_options, model_name
 from warmstate.core.speculative.oracle import Oracle, future_among
+from warmstate.errors import RequestError
 
 if TYPE_CHECKING:
     from warmstate.api.engine import Engine
-    from warmstate.api.results import Completion
+    from warmstate.api.results import Completion, TokenLogprob
     from warmstate.models.model import Model
+
+log = logging.getLogger("warmstate")
 
 REQUEST = {"max_tokens": 10, "temperature": 0, "logprobs": 20, "ignore_eos": True}
 PROMPT_TOKENS = 300
@@ -28,19 +35,53 @@ FORK_TOKENS = 20
 DRAFT_ERROR_RATE = 0.25
 TRANSFORMERS_TOLERANCE = 1e-3
 TORCH_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25, "int8": 0.25}
+STORY_REQUEST = "Tell me a short, simple story about a girl who grows a garden."
+STORY = (
+    "Once upon a time, there was a little girl who lived with her mother and father in a small house at the "
+    "edge of the forest. One day in the spring, she decided to plant a garden. She dug a hole in the ground, "
+    "put a seed in the hole, and covered it with soil. Every morning she went out to water it, and every "
+    "night she looked out of the window before she went to bed. She waited on Monday, Tuesday, Wednesday, "
+    "Thursday and Friday, but nothing happened. Her mother told her not to give up, because it takes a long "
+    "time for a plant to grow. A few days later, the sun came out from behind the clouds, and she saw a "
+    "tiny green leaf. By the end of the summer, the garden was full of flowers, and the little girl was so "
+    "happy that she could not wait to show them to all of her friends."
+)
+
+
+class Prediction(NamedTuple):
+    """A model makes sense if it predicts a story better than any model could without reading the context.
+
+    Such a model would at best give each token its frequency in this very story. That bar suits any tokenizer.
+    """
+
+    bits: float  # This is the mean for a token.
+    bits_without_context: float
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_model(parser)
-    add_engine_flags(parser)
-    parser.add_argument(
-        "--no-transformers",
-        action="store_true",
-        help="skip the comparison that needs float32 weights in memory",
-    )
+    add = Group(parser, "common options")
+    add("--no-transformers", "skip the comparison with transformers, which loads the weights in float32")
+    add_engine_flags(parser, add)
+    add_model(parser, add)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    logged: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        """Lets each message through once, since every check starts an engine that would repeat it."""
+        was_logged = record.getMessage() in logged
+        logged.add(record.getMessage())
+        return not was_logged
+
+    log.addFilter(is_new)
+    try:
+        return int(not _passes(arguments))
+    finally:
+        log.removeFilter(is_new)
+
+
+def _passes(arguments: argparse.Namespace) -> bool:
     from warmstate.api.engine import Engine
     from warmstate.core.memory_estimate import find_model
 
@@ -63,14 +104,13 @@ def run(arguments: argparse.Namespace) -> int:
 
     def compare(name: str, runs: list["Completion"], exercised: bool, evidence: str = "") -> None:
         gap = max(map(_difference, cold, runs))
-        passed.append(gap <= tolerance and exercised)
         result = f"largest difference {gap:.2g}" if gap else "identical to cold, bit for bit"
         evidence = evidence or f"{sum(each.cached_tokens for each in runs)} tokens reused"
         if not exercised:
             evidence += " (too few to tell)"
-        print(f"{'ok  ' if passed[-1] else 'FAIL'} {name}: {result}; {evidence}", flush=True)
+        passed.append(_report(gap <= tolerance and exercised, f"{name}: {result}; {evidence}"))
 
-    # On the cache's own drive, if a server has made that folder yet.
+    # The disk check runs on the cache's own drive, if a server has made that folder yet.
     cache_dir = Path(arguments.cache_dir or "").expanduser()
     place = cache_dir if arguments.cache_dir and cache_dir.is_dir() else None
     with tempfile.TemporaryDirectory(prefix="warmstate-verify-", dir=place) as disk:
@@ -84,48 +124,68 @@ def run(arguments: argparse.Namespace) -> int:
     drafted = answers(prefix_cache=True, drafter=Oracle(future_among(texts), DRAFT_ERROR_RATE))
     accepted = sum(each.accepted_drafts for each in drafted)
     rejected = sum(each.rejected_drafts for each in drafted)
-    compare("drafted", drafted, min(accepted, rejected) > 0, f"{accepted} accepted, {rejected} rejected")
+    evidence = f"accepted {accepted} of {accepted + rejected} draft tokens"
+    compare("drafted", drafted, min(accepted, rejected) > 0, evidence)
 
     is_unquantised = not model.from_gguf and not model.settings.get("quantization_config")
-    if arguments.no_transformers or not find_spec("torch") or not is_unquantised:
-        print(
-            "skip transformers: it needs torch and unquantised safetensors weights"
-            + ", and was turned off" * arguments.no_transformers
-        )
+    if not arguments.transformers:
+        print("skip transformers: --no-transformers was given")
+    elif not (find_spec("torch") and is_unquantised):
+        print("skip transformers: it needs torch and unquantised safetensors weights")
     else:
         ours = answers(prefix_cache=True, kv_dtype="float32", quantize=None)[-1]
         gap = _gap_to_transformers(model.path, prompts[-1], ours)
-        passed.append(gap <= TRANSFORMERS_TOLERANCE)
-        print(
-            f"{'ok  ' if passed[-1] else 'FAIL'} transformers: log-probabilities within {gap:.2g} "
-            "(float32, unquantised)"
-        )
-    return int(not all(passed))
+        result = f"transformers: log-probabilities within {gap:.2g} (float32, unquantised)"
+        passed.append(_report(gap <= TRANSFORMERS_TOLERANCE, result))
+    return all(passed)
+
+
+def _report(has_passed: bool, result: str) -> bool:
+    print("ok  " if has_passed else "FAIL", result, flush=True)
+    return has_passed
 
 
 def _check_prediction(model: "Model", engine: "Engine") -> bool:
     if model.has_random_weights:
         print("skip prediction: the model has the tag random-weights", flush=True)
         return True
-    prediction = predict_story(engine)
-    print(
-        f"{'ok  ' if prediction.makes_sense else 'FAIL'} prediction: {prediction.bits:.1f} bits a token on "
-        f"a simple story; any below {prediction.bits_without_context:.1f} show that it reads the context",
-        flush=True,
+    bits, bar = predict_story(engine)
+    result = (
+        f"prediction: {bits:.1f} bits a token on a simple story; "
+        f"any below {bar:.1f} show that it reads the context"
     )
-    if not prediction.makes_sense:
-        print(
-            "     The weights seem damaged or wrongly converted. A model that was never trained says so by "
+    if bits >= bar:
+        result += (
+            "\n     The weights seem damaged or wrongly converted. A model that was never trained says so by "
             "the tag\n     random-weights, under `tags` in its README.md or in a GGUF file's general.tags."
         )
-    return prediction.makes_sense
+    return _report(bits < bar, result)
+
+
+def predict_story(engine: "Engine") -> Prediction:
+    """Scores the story as plain text and as a reply, and returns the better: some models know only chats."""
+    plain = engine.score(STORY).prompt_logprobs[1:]  # A BOS would get the first token scored.
+    predictions = [_measure(plain)]
+    messages = [{"role": "user", "content": STORY_REQUEST}, {"role": "assistant", "content": STORY}]
+    with contextlib.suppress(RequestError):  # A base model has no chat template.
+        chat = engine.chat(messages, continue_final_message=True, max_tokens=0, prompt_logprobs=0)
+        predictions.append(_measure(chat.prompt_logprobs[-len(plain) :]))
+    return min(predictions)
+
+
+def _measure(scored: Sequence["TokenLogprob"]) -> Prediction:
+    counts = Counter(each.token for each in scored)
+    return Prediction(
+        bits=-sum(each.logprob for each in scored) / math.log(2) / len(scored),
+        bits_without_context=-sum(n * math.log2(n / len(scored)) for n in counts.values()) / len(scored),
+    )
 
 
 def _prompts(model: "Model", context: int) -> list[list[int]]:
     """Returns a prompt, its repeat, an extension and a fork. Each is longer than a sliding window."""
     window = shape.window if (shape := model.memory.window) else 0
-    room = context - EXTENSION_TOKENS - REQUEST["max_tokens"]
-    length = max(2 * FORK_TOKENS, min(max(PROMPT_TOKENS, window + PAST_WINDOW_TOKENS), room))
+    longest = context - EXTENSION_TOKENS - REQUEST["max_tokens"]
+    length = max(2 * FORK_TOKENS, min(max(PROMPT_TOKENS, window + PAST_WINDOW_TOKENS), longest))
     ids = np.random.default_rng(0).integers(100, min(model.config.need("vocab_size"), 20000), length + 100)
     base = ids.tolist()
     fork = base[: length - FORK_TOKENS] + base[-FORK_TOKENS:]
@@ -133,7 +193,7 @@ def _prompts(model: "Model", context: int) -> list[list[int]]:
 
 
 def _difference(first: "Completion", second: "Completion") -> float:
-    """Over the steps up to the first at which they choose differently."""
+    """Returns the largest gap in log-probabilities, up to the first token on which the two differ."""
     gap = 0.0
     for one, other in zip(first.logprobs, second.logprobs, strict=True):
         gap = max(gap, *(abs(a[1] - b[1]) for a, b in zip(one.top, other.top, strict=True)))
@@ -150,9 +210,8 @@ def _gap_to_transformers(folder: Path, prompt: list[int], ours: "Completion") ->
     if not sys.stderr.isatty():
         disable_progress_bar()
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokens = torch.tensor([prompt + list(ours.tokens[:-1])])
     with torch.no_grad():
-        logits = model(
-            torch.tensor([prompt + list(ours.tokens[:-1])]), logits_to_keep=len(ours.tokens)
-        ).logits[0]
+        logits = model(tokens, logits_to_keep=len(ours.tokens)).logits[0]
     rows = zip(logits.log_softmax(dim=-1), ours.logprobs, strict=True)
     return max(abs(float(row[token]) - value) for row, entry in rows for token, value in entry.top)

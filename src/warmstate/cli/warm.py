@@ -1,4 +1,4 @@
-"""Compute a file of prompts or messages into a cache folder."""
+"""Fill a cache folder from a file of prompts, ahead of serving."""
 
 import argparse
 import contextlib
@@ -6,10 +6,9 @@ import queue
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from warmstate.cli.default_flags import add_template_flags, template_options
-from warmstate.cli.flags import MODEL_HELP, add_engine_flags, engine_options
+from warmstate.cli import flags
 from warmstate.errors import RequestError, StorageError, WarmstateError
-from warmstate.frontend.generation import Defaults
+from warmstate.frontend.generation import Defaults, Generation, Settings
 from warmstate.frontend.grammar.output_format import read_output_format
 from warmstate.frontend.messages import Conversation, Message
 from warmstate.protocols.saved_requests import read_request, read_saved
@@ -17,27 +16,18 @@ from warmstate.system.progress import ProgressBar
 
 if TYPE_CHECKING:
     from warmstate.core.client import CoreClient
-    from warmstate.frontend.generation import Generation
     from warmstate.frontend.reply import Reply
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    add_engine_flags(parser)
-    add_template_flags(parser)
-    parser.add_argument(
-        "file",
-        type=Path,
-        metavar="FILE",
-        help="JSON Lines of requests, or a .txt file with a prompt on each line",
-    )
-    parser.add_argument(
-        "--api-key",
-        action="append",
-        metavar="KEY",
-        help="the key under which the server will be asked; of several, the first",
-    )
-    parser.add_argument("--cache-salt", metavar="SALT", help="for requests that name none")
+    parser.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
+    file_help = "JSON Lines of requests, or a .txt file with a prompt on each line"
+    parser.add_argument("file", type=Path, metavar="FILE", help=file_help)
+    add = flags.Group(parser, "common options", "Give the flags that `warmstate serve` will get.")
+    add("--api-key KEY", "the key that clients will send; of several, the first is used", action="append")
+    add("--cache-salt SALT", "the cache_salt for requests that have none")
+    flags.add_engine_flags(parser, add)
+    flags.add_template_flags(flags.Group(parser, "defaults for requests"))
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -47,15 +37,15 @@ def run(arguments: argparse.Namespace) -> None:
 
     if not arguments.cache_dir:
         raise WarmstateError("warm needs --cache-dir: that is where its work is kept")
-    options, records = engine_options(arguments), list(read_saved(arguments.file))
+    options, records = flags.engine_options(arguments), list(read_saved(arguments.file))
     if not records:
         raise WarmstateError(f"{arguments.file} holds no prompts")
     read_template(options)
     with contextlib.closing(CoreClient(find_model(arguments.model, options), options)) as client:
-        defaults = Defaults(template_options=template_options(arguments))
+        defaults = Defaults(template_options=flags.template_options(arguments))
         frontend = Frontend(client, client.bundle, options, defaults)
         replies = []
-        for where, record in records:  # all are checked before any is computed
+        for where, record in records:  # All are checked before any is computed.
             try:
                 replies.append(frontend.prepare(_generation(record, arguments)))
             except RequestError as error:
@@ -66,26 +56,24 @@ def run(arguments: argparse.Namespace) -> None:
         status = client.status()
         if not status["disk_writable"]:
             raise StorageError(f"could not write to {arguments.cache_dir}")
-        print(
-            f"{len(replies)} prompts, {total} tokens, {cached} of them already cached; "
-            f"{status['disk_entries']} prefixes on disk"
-        )
+        prompts = f"{len(replies)} prompts, {total} tokens, {cached} of them already cached"
+        print(f"{prompts}; {status['disk_entries']} prefixes on disk")
 
 
-def _generation(record: Any, arguments: argparse.Namespace) -> "Generation":
-    from warmstate.frontend.generation import Generation, Settings
+def _generation(record: Any, arguments: argparse.Namespace) -> Generation:
     from warmstate.server.http.guards import key_namespace
 
     request = read_request(record, arguments.images == "placeholder")
     given = request.input
     if isinstance(given, Conversation) and {message.role for message in given.messages} == {"system"}:
-        given.messages.append(Message("user", "?"))  # most templates want a question
+        given.messages.append(Message("user", "?"))  # Most templates need a user message.
     settings = Settings(max_tokens=0, cache_salt=request.body.get("cache_salt") or arguments.cache_salt)
     namespace = key_namespace(arguments.api_key[0]) if any(arguments.api_key or ()) else ""
     return Generation(given, settings, namespace, read_output_format(request.body))
 
 
 def _compute(client: "CoreClient", reply: "Reply", bar: ProgressBar) -> int:
+    """Computes one prompt and writes it to disk. Returns how many of its tokens were already cached."""
     updates: queue.SimpleQueue[Any] = queue.SimpleQueue()
     start = bar.n
     client.submit([(reply.request, updates.put)])

@@ -1,4 +1,4 @@
-"""The shape of a protocol's adapter, and what the adapters share."""
+"""An adapter translates between one wire protocol and the engine's `Generation`, `Delta` and `Completion`."""
 
 import io
 import json
@@ -18,90 +18,94 @@ from warmstate.frontend.output.calls import CallDelta
 from warmstate.frontend.prompt.infill import Infill
 from warmstate.frontend.reply import Reply
 from warmstate.frontend.tokenizer import Tokenizer
-from warmstate.protocols.field_aliases import resolve_aliases
-from warmstate.protocols.fields import KNOWN_EVERYWHERE, UNSUPPORTED, SharedFields, refuse, validate
-from warmstate.protocols.ignored_fields import IgnoredFields
+from warmstate.protocols import fields
 from warmstate.protocols.stored_items import StoredItems
 
-OPENAI_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    429: "rate_limit_error",
-    500: "server_error",
-    503: "server_error",
-}
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 @dataclass(frozen=True)
 class Context:
+    """This is what an adapter needs to know of the server and of the caller."""
+
     model_name: str
     tokenizer: Tokenizer
-    namespace: str
+    namespace: str  # Each API key has its own, with its own stored items.
     image_placeholders: bool
     max_model_len: int
     defaults: Defaults
-    ignored_fields: IgnoredFields = field(default_factory=IgnoredFields)
-    stored_items: StoredItems = field(default_factory=StoredItems)  # those of the namespace
+    ignored_fields: fields.IgnoredFields = field(default_factory=fields.IgnoredFields)
+    stored_items: StoredItems = field(default_factory=StoredItems)
 
 
 class Adapter(ABC):
-    """One request in one protocol. Making one reads the body; its methods write the response."""
+    """The constructor reads a request's body into `generations`, and the methods write the response.
+
+    A plain response is `whole`. A stream is `opening`, then `frames` for each delta, then `closing`.
+    """
 
     id_prefix: ClassVar[str]
-    # The protocol's own fields, beyond those that all take. Each is obeyed or refused, or changes no answer.
+    # The protocol defines these fields beside the shared ones. Each is obeyed, refused or harmless.
     own_fields: ClassVar[tuple[str, ...]]
 
     def __init__(self, given: Json, context: Context) -> None:
         self.context = context
-        self.id, self.created = f"{self.id_prefix}{secrets.token_hex(12)}", int(time.time())
-        self.choices = 1  # for each generation
-        self.is_long = False  # writing the response would hold up the event loop
-        self.notices: Json = {}  # for the response's `warmstate` field
-        body, origins = resolve_aliases(given)
+        self.id = f"{self.id_prefix}{secrets.token_hex(12)}"
+        self.created = int(time.time())
+        self.choices = 1  # Each generation is sampled this many times.
+        self.is_long = False  # A long response is written on a thread, or it would hold up the event loop.
+        self.notices: Json = {}  # These go into the response's `warmstate` field.
+        body, origins = fields.resolve_aliases(given)
+        unsupported = {name: each for name, each in fields.UNSUPPORTED.items() if name not in self.own_fields}
         try:
-            self._read_shared(body)
+            self.shared = fields.validate(fields.SharedFields, body)
+            self._settings = self.shared.settings(body) | {"max_tokens": self.token_limit()}
+            fields.refuse(body, **unsupported)
+            self._format = read_output_format(body)
             self.generations = self.read(body)
         except RequestError as error:
-            origin = origins.get(str(error.param).removeprefix("request."))
-            if origin is None:
-                raise
-            raise type(error)(f"{origin}: {error}", origin) from error
-        known = KNOWN_EVERYWHERE.union(self.own_fields)
+            if origin := origins.get(str(error.param).removeprefix("request.")):
+                raise type(error)(f"{origin}: {error}", origin) from error
+            raise
+        known = fields.KNOWN_EVERYWHERE.union(self.own_fields)
         self.notices |= context.ignored_fields.report([origins.get(n, n) for n in body if n not in known])
-
-    def _read_shared(self, body: Json) -> None:
-        self.shared = validate(SharedFields, body)
-        self._settings = self.shared.settings(body) | {"max_tokens": self.token_limit()}
-        refuse(body, **{name: values for name, values in UNSUPPORTED.items() if name not in self.own_fields})
-        self._format = read_output_format(body)
 
     @abstractmethod
     def read(self, body: Json) -> list[Generation]: ...
 
-    @abstractmethod
-    def whole(self, completions: list[Completion]) -> Json: ...
+    def token_limit(self, protocol_default: int | None = None) -> int | None:
+        default = self.context.defaults.max_tokens or protocol_default
+        return self.shared.token_limit(default and max(default, self.shared.min_tokens or 0))
 
-    @abstractmethod
-    def frames(self, index: int, delta: Delta) -> Iterator[str]: ...
+    def generation(self, given: Conversation | Infill | str | list[int], **own_settings: Any) -> Generation:
+        settings = Settings.of(**self._settings | own_settings)
+        return Generation(given, settings, self.context.namespace, self._format)
 
     def note_prompt(self, reply: Reply) -> None:
-        """For each generation in turn, once its tokens are known. It may still refuse the request."""
+        """Learns each generation's prompt once it is tokenized, and may still refuse the request."""
         sent, shown = self.generations[0].input, reply.generation.input
         if isinstance(sent, Conversation) and isinstance(shown, Conversation):
             kept = set(shown.images())
             if unread := [part.where for part in sent.images() if part not in kept]:
                 self.notices["unread_images"] = unread
 
+    @abstractmethod
+    def whole(self, completions: list[Completion]) -> Json: ...
+
     def opening(self) -> Iterator[str]:
         yield from ()
 
-    def keep_alive(self) -> str:
-        """For when there is nothing to send. Agents need an event: their timers ignore comments."""
-        return ": keep-alive\n\n"
+    @abstractmethod
+    def frames(self, index: int, delta: Delta) -> Iterator[str]: ...
 
     @abstractmethod
     def progress(self, index: int, fields: Json) -> str:
-        """An event that adds nothing to the reply, and carries these fields."""
+        """Returns an event that carries these fields and adds nothing to the reply."""
+
+    def keep_alive(self) -> str:
+        """Returns what a silent stream sends. A chat gets an event, since agents' timers ignore comments."""
+        is_chat = isinstance(self.generations[0].input, Conversation)
+        return self.progress(0, {}) if is_chat else ": keep-alive\n\n"
 
     def closing(self, completions: list[Completion]) -> Iterator[str]:
         yield from ()
@@ -111,25 +115,12 @@ class Adapter(ABC):
 
     @staticmethod
     def error_body(status: int, error: Exception) -> Json:
+        kind = "server_error" if status >= 500 else ERROR_TYPES.get(status, "invalid_request_error")
         details = {name: getattr(error, name, None) for name in ("param", "code")}
-        return {
-            "error": {
-                "message": str(error),
-                "type": OPENAI_ERROR_TYPES.get(status, "invalid_request_error"),
-                **details,
-            }
-        }
-
-    def token_limit(self, protocol_default: int | None = None) -> int | None:
-        default = self.context.defaults.max_tokens or protocol_default
-        return self.shared.token_limit(default and max(default, self.shared.min_tokens or 0))
-
-    def generation(self, given: Conversation | Infill | str | list[int], **settings: Any) -> Generation:
-        return Generation(
-            given, Settings.of(**self._settings | settings), self.context.namespace, self._format
-        )
+        return {"error": {"message": str(error), "type": kind, **details}}
 
     def extension(self, completion: Completion) -> Json:
+        """Returns the fields that warmstate adds to every protocol's response."""
         report = asdict(completion.cache) | self.notices
         if completion.dropped_keywords:
             report["dropped_keywords"] = [asdict(each) for each in completion.dropped_keywords]
@@ -140,13 +131,12 @@ class Adapter(ABC):
             data = self.context.tokenizer.token_bytes(token)
             return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
 
-        return describe(entry.token, entry.logprob) | {
-            "top_logprobs": [describe(*each) for each in entry.top]
-        }
+        top = [describe(*each) for each in entry.top]
+        return describe(entry.token, entry.logprob) | {"top_logprobs": top}
 
 
 def split_calls(delta: Delta) -> tuple[list[CallDelta], list[CallDelta]]:
-    """What comes before the step's text, which is the end of a call already begun, and what comes after."""
+    """Returns the pieces of calls begun earlier, which precede the delta's text, and those of new calls."""
     pieces = delta.call_deltas
     return [piece for piece in pieces if not piece.first], [piece for piece in pieces if piece.first]
 
@@ -169,12 +159,13 @@ def prompt_progress(delta: Delta) -> Json:
 def to_json(data: Json, is_long: bool = False) -> str:
     if not is_long:
         return json.dumps(data, separators=(",", ":"))
-    # Slower, but it lets go of the interpreter's lock on the way.
+    # This way is slower, but it releases the GIL as it goes.
     text = io.StringIO()
     json.dump(data, text, separators=(",", ":"))
     return text.getvalue()
 
 
-def frame(data: Json, named: bool = False, is_long: bool = False) -> str:
-    # ASCII, since some clients split lines at any Unicode line separator.
-    return (f"event: {data['type']}\n" if named else "") + f"data: {to_json(data, is_long)}\n\n"
+def frame(data: Json, is_long: bool = False) -> str:
+    """Returns a server-sent event. It is ASCII, since some clients split lines at any Unicode separator."""
+    name = f"event: {data['type']}\n" if "type" in data else ""
+    return f"{name}data: {to_json(data, is_long)}\n\n"

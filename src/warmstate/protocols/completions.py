@@ -1,4 +1,4 @@
-"""OpenAI's Completions, with the scores of prompts."""
+"""OpenAI's Completions is read and written here, with the log-probabilities of prompts."""
 
 import codecs
 from collections.abc import Iterator, Sequence
@@ -13,16 +13,16 @@ from warmstate.frontend.generation import Generation
 from warmstate.frontend.messages import Json
 from warmstate.frontend.prompt.infill import Infill
 from warmstate.frontend.reply import Reply
-from warmstate.protocols.chat_completions import Fields, OpenAIAdapter
+from warmstate.protocols.chat_completions import ChoiceFields, OpenAIAdapter
 from warmstate.protocols.fields import refuse, validate
 
 DEFAULT_TOKENS = 16
 MAX_PROMPTS = 256
-MAX_SCORES = 1 << 20  # in one response, alternatives included
+MAX_SCORES = 1 << 20  # One response holds at most this many, alternatives included.
 LONG_SCORES = 4096
 
 
-class TextFields(Fields):
+class TextFields(ChoiceFields):
     prompt: str | list[Any]
     suffix: str | None = None
     logprobs: int | None = None
@@ -31,7 +31,7 @@ class TextFields(Fields):
 
 
 class _Offsets:
-    """Where each token begins in a choice's text, in characters."""
+    """Tracks the character at which each token begins in a choice's text."""
 
     def __init__(self) -> None:
         self.position = 0
@@ -44,7 +44,8 @@ class _Offsets:
 
 
 class TextCompletions(OpenAIAdapter):
-    id_prefix, objects = "cmpl-", ("text_completion", "text_completion")
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
     no_content: ClassVar[Json] = {"text": ""}
     own_fields = (*TextFields.model_fields, "best_of", "tools", "raw")
 
@@ -64,10 +65,11 @@ class TextCompletions(OpenAIAdapter):
         self._offsets: dict[int, _Offsets] = {}
         self._replies: list[Reply] = []
         self._bytes = cache(self.context.tokenizer.token_bytes)
-        self._asked = [fields.prompt_logprobs, fields.logprobs if fields.echo else None]
+        asked = (fields.prompt_logprobs, fields.logprobs if fields.echo else None)
+        self._alternatives = [count for count in asked if count is not None]
         settings = {
             "logprobs": fields.logprobs,
-            "prompt_logprobs": max((count for count in self._asked if count is not None), default=None),
+            "prompt_logprobs": max(self._alternatives, default=None),
             "max_tokens": self.token_limit(DEFAULT_TOKENS),
         }
         if fields.prompt_logprobs is not None:
@@ -77,7 +79,7 @@ class TextCompletions(OpenAIAdapter):
     def note_prompt(self, reply: Reply) -> None:
         self._replies.append(reply)
         tokens = self.choices * sum(len(each.prompt.tokens) for each in self._replies)
-        per_token = sum(count + 1 for count in self._asked if count is not None)
+        per_token = sum(count + 1 for count in self._alternatives)
         scores = tokens * max(per_token, bool(self._fields.echo))
         self.is_long = scores > LONG_SCORES
         if scores > MAX_SCORES:
@@ -87,20 +89,19 @@ class TextCompletions(OpenAIAdapter):
                 "prompt",
             )
 
-    def choice(self, index: int, completion: Completion) -> Json:
-        content = self._content(index, completion.text, completion.logprobs, completion.prompt_logprobs)
-        return {"index": index, **content, "finish_reason": completion.finish_reason}
+    def choice_content(self, index: int, completion: Completion) -> Json:
+        return self._content(index, completion.text, completion.logprobs, completion.prompt_logprobs)
 
     def frames(self, index: int, delta: Delta) -> Iterator[str]:
         if delta.text or delta.logprob or delta.completion or delta.prompt_logprobs:
             logprobs = [delta.logprob] if delta.logprob else []
             content = self._content(index, delta.text, logprobs, delta.prompt_logprobs)
-            yield self.chunk(index, content, delta, is_last=True)
+            yield self.chunk(index, content, delta, may_finish=True)
 
     def _content(
         self, index: int, text: str, entries: Sequence[TokenLogprob], scores: Sequence[TokenLogprob]
     ) -> Json:
-        """The prompt's part goes with the first of a choice."""
+        """Returns a piece of a choice. The first piece also carries the prompt's echo and scores."""
         content: Json = {"text": text}
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         if index not in self._offsets:
@@ -121,7 +122,7 @@ class TextCompletions(OpenAIAdapter):
         text = given if isinstance(given, str) else spelled
         if self._fields.logprobs is not None:
             offsets = self._offsets[index]
-            offsets.position = -max(0, spelled.find(text))  # the tokenizer may have put a token before it
+            offsets.position = -max(0, spelled.find(text))  # The tokenizer may have put a token before it.
             for token, entry in zip(tokens, chain([None], scores), strict=True):
                 self._add_column(columns, offsets, token, entry)
             offsets.position = len(text)
@@ -138,7 +139,7 @@ class TextCompletions(OpenAIAdapter):
         columns["text_offset"].append(offsets.advance(self._bytes(token, is_first=offsets.position <= 0)))
 
     def _ranked(self, entry: TokenLogprob) -> Json:
-        """In vLLM's form: the prompt's token, and then the likeliest."""
+        """Returns a score in vLLM's form: the prompt's own token, and then the likeliest ones."""
         ranked = {entry.token: (entry.logprob, entry.rank)}
         for rank, (token, logprob) in enumerate(entry.top[: self._fields.prompt_logprobs], 1):
             ranked[token] = (logprob, rank)

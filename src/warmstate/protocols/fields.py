@@ -1,8 +1,11 @@
-"""The fields that every protocol takes, whether or not it defines them, and those that none does.
+"""Every protocol takes these request fields, whether or not its vendor defines them.
 
-A field that would change the answer works or gets a 400. It is never ignored.
+A field that would change the answer works or gets a 400. Any other unknown field is ignored, and reported.
 """
 
+import logging
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, TypeVar, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
@@ -10,21 +13,38 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from warmstate.core.sampling import Sampling
 from warmstate.errors import RequestError
 from warmstate.frontend.grammar.output_format import KINDS
-from warmstate.frontend.messages import Json, keep_seconds
+from warmstate.frontend.messages import Json, keep_seconds, optional
 from warmstate.frontend.prompt.features import KEY_FIELDS, read_cache_key
 from warmstate.frontend.reasoning import BUDGET_FIELDS
-from warmstate.protocols.field_aliases import ALIASES
+
+log = logging.getLogger("warmstate")
 
 Model = TypeVar("Model", bound=BaseModel)
-UNSET = -1  # for a token limit or a seed, as in llama-server
+UNSET = -1  # This value means no token limit, or a random seed, as in llama-server.
+TokenLimit = Annotated[int, Field(ge=UNSET)] | None
+EMPTY: tuple[Any, ...] = ("", [], {})
 MAX_ENTRIES = 65_536
 CHECKED_LISTS = ("logit_bias", "stop_token_ids", "stop", "stop_sequences", "include")
-EMPTY: tuple[Any, ...] = ("", [], {})
-TokenLimit = Annotated[int, Field(ge=UNSET)] | None
+MAX_LISTED = 256  # One response names at most this many ignored fields.
+MAX_LOGGED = 1024
+MAX_NAME_CHARS = 100
 
-# Other servers' fields, each with the values that ask for nothing.
+GROUPS = ("options", "parameters", "sampling_params")  # Ollama, TGI and SGLang nest their fields in these.
+RENAMED = {
+    **dict.fromkeys(("max_new_tokens", "num_predict", "max_tokens_to_sample"), "n_predict"),
+    "min_new_tokens": "min_tokens",
+    "n_cmpl": "n",
+    "sampling_seed": "seed",
+    "no_stop_trim": "include_stop_str_in_output",
+    "return_full_text": "echo",
+    "regex": "guided_regex",
+    "ebnf": "guided_grammar",
+}
+ALIASES = (*GROUPS, *RENAMED, "format", "think", "do_sample")
+
+# Other servers obey these fields. Here each is refused, unless it has one of the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    # Samplers and searches
+    # These choose samplers and searches.
     **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "length_penalty", "num_beams", "guidance_scale"), (1,)),
     **dict.fromkeys(("mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability", "top_a"), (0,)),
     **dict.fromkeys(("dynatemp_range", "no_repeat_ngram_size"), (0,)),
@@ -35,30 +55,29 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
     "min_keep": (0, 1),
     "best_of": (1,),
-    # Endings and grammars
+    # These end or constrain the reply.
     **dict.fromkeys(("stop_regex", "repetition_detection", "structural_tag"), EMPTY),
     **dict.fromkeys(("guided_whitespace_pattern", "grammar_triggers", "preserved_tokens"), EMPTY),
     "grammar_lazy": (False,),
     "n_indent": (0,),
     "t_max_predict_ms": (0, -1),
-    # The prompt, and the model that reads it
+    # These change the prompt, or the model that reads it.
     **dict.fromkeys(("system", "chat_template", "template", "tool_prompt", "documents", "task"), EMPTY),
     **dict.fromkeys(("context", "input_ids", "previous_input_messages", "session_params"), EMPTY),
     **dict.fromkeys(("images", "image_data", "images_config", "mm_processor_kwargs"), EMPTY),
     **dict.fromkeys(("lora", "lora_path", "adapter_id"), EMPTY),
-    **dict.fromkeys(
-        ("truncate_prompt_tokens", "prompt_embeds", "max_dynamic_patch", "min_dynamic_patch"), ()
-    ),
+    **dict.fromkeys(("truncate_prompt_tokens", "prompt_embeds"), ()),
+    **dict.fromkeys(("max_dynamic_patch", "min_dynamic_patch"), ()),
     "raw": (False,),
-    "truncate": (False, True),  # TGI's is a length. Under Ollama's switch, a long prompt gets an error
-    # Reasoning
+    "truncate": (False, True),  # TGI's is a length. With Ollama's switch, a long prompt still gets an error.
+    # These control reasoning.
     **dict.fromkeys(("reasoning_budget_message", "reasoning_budget_start_tag"), EMPTY),
     **dict.fromkeys(("reasoning_budget_end_tag", "reasoning_budget_end_tags"), EMPTY),
     **dict.fromkeys(("include_reasoning", "separate_reasoning"), (True,)),
     "reasoning_format": ("auto", "deepseek"),
     "think": (False,),
     "thinking_token_budget": (UNSET,),
-    # The response
+    # These add to the response.
     **dict.fromkeys(("echo", "post_sampling_probs", "return_tokens_as_token_ids"), (False,)),
     **dict.fromkeys(("n_probs", "top_n_tokens"), (0,)),
     **dict.fromkeys(("prompt_logprobs", "moderation"), ()),
@@ -76,22 +95,23 @@ FORMAT_FIELDS = (
     *("structured_outputs", *(f"guided_{kind}" for kind in KINDS)),
 )
 
-STRICT = ConfigDict(strict=True, extra="ignore")
-SPELLED_BY_PROTOCOL = ("seed", "logit_bias", "logprobs")
-SET_BY_MODEL = ("suppress_tokens",)
-SAMPLING_TYPES: dict[str, Any] = get_type_hints(Sampling)
+
+class StrictFields(BaseModel):
+    """Subclasses list request fields with their types. No value is converted to fit."""
+
+    model_config = ConfigDict(strict=True, extra="ignore")
+
+
+# The protocols spell the first three in their own ways, and only the model sets the last.
+NOT_COPIED = ("seed", "logit_bias", "logprobs", "suppress_tokens")
 SAMPLING_FIELDS: dict[str, Any] = {
-    name: (kind | None, None)
-    for name, kind in SAMPLING_TYPES.items()
-    if name not in SPELLED_BY_PROTOCOL + SET_BY_MODEL
+    name: (kind | None, None) for name, kind in get_type_hints(Sampling).items() if name not in NOT_COPIED
 }
-SamplingFields = create_model("SamplingFields", __config__=STRICT, **SAMPLING_FIELDS)
+SamplingFields = create_model("SamplingFields", __base__=StrictFields, **SAMPLING_FIELDS)
 
 
-class SettingFields(BaseModel):
-    """Those that go to the engine under the same name."""
-
-    model_config = STRICT
+class SettingFields(StrictFields):
+    """These fields become `Settings` of the same name."""
 
     min_tokens: int | None = None
     stop_token_ids: list[int] | None = None
@@ -142,21 +162,13 @@ class SharedFields(SettingFields):
         return settings
 
 
-KNOWN_EVERYWHERE = frozenset(
-    (
-        *SharedFields.model_fields,
-        *SAMPLING_FIELDS,
-        *FORMAT_FIELDS,
-        *KEY_FIELDS,
-        *UNSUPPORTED,
-        *ALIASES,
-        "metadata",
-    )
+KNOWN_EVERYWHERE = frozenset(SharedFields.model_fields).union(
+    SAMPLING_FIELDS, FORMAT_FIELDS, KEY_FIELDS, UNSUPPORTED, ALIASES, ["metadata"]
 )
 
 
 def validate(model: type[Model], body: Json) -> Model:
-    for name in CHECKED_LISTS:  # pydantic would build an error for every wrong entry
+    for name in CHECKED_LISTS:  # Without a limit, pydantic would build an error for every wrong entry.
         given = body.get(name)
         if name in model.model_fields and isinstance(given, list | dict) and len(given) > MAX_ENTRIES:
             raise RequestError(f"{name} must have at most {MAX_ENTRIES:,} entries", name)
@@ -168,7 +180,65 @@ def validate(model: type[Model], body: Json) -> Model:
 
 
 def refuse(body: Json, **harmless: tuple[Any, ...]) -> None:
-    """For known fields that cannot be honoured, unless they are null or ask for nothing."""
+    """Raises an error for any of the named fields that is neither null nor one of its harmless values."""
     for name, values in harmless.items():
         if body.get(name) is not None and body[name] not in values:
             raise RequestError(f"{name} is not supported", name)
+
+
+def resolve_aliases(given: Mapping[str, Any]) -> tuple[Json, dict[str, str]]:
+    """Returns the body with other servers' fields under our names, and the client's own name for each."""
+    body, origins = dict(given), dict[str, str]()
+
+    def add(name: str, value: Any, origin: str) -> None:
+        if body.get(name) is None:
+            body[name], origins[name] = value, origin
+        elif body[name] != value:
+            raise RequestError(f"{origin} and {origins.get(name, name)} ask for different things", origin)
+
+    for group in GROUPS:
+        for name, value in (optional(given, group, dict, "request") or {}).items():
+            if name in GROUPS:
+                raise RequestError(f"{group}.{name} is not supported", group)
+            if value is not None:
+                add(name, value, f"{group}.{name}")
+    for alias, name, value in list(_meanings(body)):
+        add(name, value, origins.get(alias, alias))
+    return body, origins
+
+
+def _meanings(body: Json) -> Iterator[tuple[str, str, Any]]:
+    """Yields each alias that asks for something, with the field and the value that it means."""
+    for alias, name in RENAMED.items():
+        if body.get(alias) not in (None, ""):
+            yield alias, name, body[alias]
+    if (think := body.get("think")) is not None:
+        yield "think", "reasoning_effort" if isinstance(think, str) else "enable_thinking", think
+    if optional(body, "do_sample", bool, "request") is False:
+        yield "do_sample", "temperature", 0
+    wanted = body.get("format")
+    if wanted == "json":
+        yield "format", "response_format", {"type": "json_object"}
+    elif isinstance(wanted, dict):
+        yield "format", "json_schema", wanted
+    elif wanted not in (None, ""):
+        raise RequestError('format must be "json" or a JSON Schema object', "format")
+
+
+class IgnoredFields:
+    """Tells the client and the operator about unknown fields. Any thread may call it."""
+
+    def __init__(self) -> None:
+        self._logged: set[str] = set()
+        self._lock = threading.Lock()
+
+    def report(self, names: Sequence[str]) -> Json:
+        """Logs the names that are new, and returns what the response's `warmstate` field gains."""
+        listed = [name[:MAX_NAME_CHARS] for name in names[:MAX_LISTED]]
+        with self._lock:
+            new = [name for name in listed if name not in self._logged][: MAX_LOGGED - len(self._logged)]
+            self._logged.update(new)
+            last = "; no more will be logged" if len(self._logged) == MAX_LOGGED else ""
+        if new:
+            log.warning("unknown fields are ignored: %s%s", ", ".join(map(ascii, new)), last)
+        return {"ignored_fields": listed} if listed else {}

@@ -1,9 +1,9 @@
-"""llama-server's /infill, which editors' plug-ins use."""
+"""llama-server's /infill, which editor plug-ins use, is read and written here."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from warmstate.api.results import Completion, Delta
 from warmstate.frontend.generation import Generation
@@ -11,15 +11,13 @@ from warmstate.frontend.messages import Json, objects, optional, required
 from warmstate.frontend.output.text_stream import LineLimits
 from warmstate.frontend.prompt.infill import Infill
 from warmstate.protocols.adapter import Adapter, frame
-from warmstate.protocols.fields import STRICT, refuse, validate
+from warmstate.protocols.fields import StrictFields, refuse, validate
 
 MAX_RESPONSE_FIELDS = 64
 MAX_MILLISECONDS = 1e12
 
 
-class Fields(BaseModel):
-    model_config = STRICT
-
+class Fields(StrictFields):
     input_prefix: str
     input_suffix: str
     input_extra: list[Any] | None = None
@@ -33,7 +31,7 @@ class Infills(Adapter):
     id_prefix = "infill-"
     own_fields = (
         *Fields.model_fields,
-        *("n", "logprobs", "tools", "samplers", "raw"),  # llama.vim always names its samplers
+        *("n", "logprobs", "tools", "samplers", "raw"),  # llama.vim always names its samplers.
         *("cache_prompt", "id_slot", "n_cache_reuse", "n_keep", "n_discard", "t_max_prompt_ms"),
     )
 
@@ -46,7 +44,7 @@ class Infills(Adapter):
             for file, where in objects(fields.input_extra, "input_extra")
         ]
         limits = LineLimits(max(0, fields.n_indent or 0), max(0, fields.t_max_predict_ms or 0) / 1000)
-        # Where llama-server puts `prompt`, though its manual says after the middle's mark.
+        # llama-server puts `prompt` here, although its manual says that it follows the middle token.
         prefix = fields.input_prefix + (fields.prompt or "")
         return [self.generation(Infill(prefix, fields.input_suffix, files, limits))]
 
@@ -76,7 +74,8 @@ class Infills(Adapter):
             "stopping_word": completion.stop_string or "",
             "tokens_evaluated": completion.prompt_tokens,
             "tokens_predicted": len(completion.tokens),
-            "tokens_cached": completion.prompt_tokens + max(0, len(completion.tokens) - 1),  # afterwards
+            # The cache holds this many once the request has ended.
+            "tokens_cached": completion.prompt_tokens + max(0, len(completion.tokens) - 1),
             "truncated": False,
             **self.extension(completion),
         }
@@ -84,12 +83,9 @@ class Infills(Adapter):
 
 
 def _pick(body: Json, paths: list[str]) -> Json:
-    """A path is like `timings/prompt_n`. Those that lead nowhere are left out."""
-    nested = {
-        f"{name}/{inner}": value
-        for name, part in body.items()
-        if isinstance(part, dict)
-        for inner, value in part.items()
-    }
-    known = body | nested
+    """Returns the fields at paths such as `timings/prompt_n`, and skips paths that lead nowhere."""
+    known = dict(body)
+    for name, part in body.items():
+        if isinstance(part, dict):
+            known |= {f"{name}/{inner}": value for inner, value in part.items()}
     return {path: known[path] for path in paths if path in known}

@@ -1,4 +1,4 @@
-"""Reads requests that were saved to a file, in any of the protocols. `warm` and `replay` share it."""
+"""`warm` and `replay` use this module to read requests, in any protocol, that were saved to a file."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from typing import Any
 from warmstate.errors import RequestError, WarmstateError
 from warmstate.frontend.messages import Conversation, Json
 from warmstate.protocols import anthropic, chat_completions
-from warmstate.protocols.field_aliases import resolve_aliases
+from warmstate.protocols.fields import resolve_aliases
 from warmstate.protocols.responses import InputReader
 from warmstate.system.records import read_lines, read_records
 
@@ -25,12 +25,12 @@ class SavedRequest:
 
 
 def read_saved(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each record, with where it is. A .txt file that holds no requests has a prompt on each line."""
+    """Yields each record's place and value. A .txt file that holds no requests has a prompt on each line."""
     if path.suffix.lower() == ".txt" and not _holds_records(path):
         return ((f"{path}, line {number}", line) for number, line in read_lines(path))
     records = read_records(path)
     first = list(islice(records, 1))
-    if first and isinstance(first[0][1], dict) and "role" in first[0][1]:  # the file is one conversation
+    if first and isinstance(first[0][1], dict) and "role" in first[0][1]:  # The file is one conversation.
         return iter([(str(path), [record for _, record in chain(first, records)])])
     return chain(first, records)
 
@@ -44,7 +44,7 @@ def _holds_records(path: Path) -> bool:
 
 
 def read_request(record: Any, placeholders: bool = False) -> SavedRequest:
-    """A body, bare or in either vendor's batch file; a list of messages; or a prompt."""
+    """Reads a request body (bare or from either vendor's batch file), a list of messages, or a prompt."""
     if not isinstance(record, dict):
         is_chat = isinstance(record, list) and record and isinstance(record[0], dict)
         record = {"messages" if is_chat else "prompt": record}

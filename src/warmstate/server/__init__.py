@@ -1,1 +1,1 @@
-"""HTTP: a small adapter for each protocol, over one internal request."""
+"""This package serves the protocols over HTTP, with a web page, a log and metrics."""

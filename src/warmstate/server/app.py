@@ -1,14 +1,19 @@
-"""The routes."""
+"""This module defines the server's routes, and wraps them in its middleware."""
 
+import asyncio
+import logging
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
+from importlib.resources import files
 
 from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
@@ -22,22 +27,21 @@ from warmstate.protocols.adapter import Adapter, Context
 from warmstate.protocols.anthropic import Messages
 from warmstate.protocols.chat_completions import ChatCompletions
 from warmstate.protocols.completions import TextCompletions
-from warmstate.protocols.ignored_fields import IgnoredFields
+from warmstate.protocols.fields import IgnoredFields
 from warmstate.protocols.infill import Infills
 from warmstate.protocols.responses import Responses
 from warmstate.protocols.stored_items import StoredItems
 from warmstate.protocols.tokenize import TextRoutes
-from warmstate.server.background import Background
-from warmstate.server.http.guards import Keys
 from warmstate.server.http.middleware import AccessCheck, FailureReport, protocol_of
 from warmstate.server.http.origins import with_cors
-from warmstate.server.observe.metrics import Observer
+from warmstate.server.observe.history import History
+from warmstate.server.observe.metrics import Metrics
 from warmstate.server.observe.recorder import Recorder
-from warmstate.server.observe.request_log import RequestLog
-from warmstate.server.observe.status import StatusRoutes
-from warmstate.server.page import add_page
+from warmstate.server.observe.request_log import RequestLog, RequestRecord
 from warmstate.server.preparation import Preparation
 from warmstate.server.response_stream import ErrorResponse, Exchange, json_response
+
+log = logging.getLogger("warmstate")
 
 ADAPTERS: dict[str, type[Adapter]] = {
     "/v1/chat/completions": ChatCompletions,
@@ -46,43 +50,92 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "/v1/responses": Responses,
     "/infill": Infills,
 }
-MAX_USER_CHARS = 80  # that the list of recent requests keeps
+MAX_USER_CHARS = 80  # The list of recent requests keeps this much of the `user` field.
+MAX_WAITING_PREWARMS = 64  # Each holds a whole conversation, so further ones are skipped.
+PAGE_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
+        "base-uri 'none'; form-action 'none'"
+    ),
+    "cache-control": "no-cache",  # Otherwise an upgrade would mix old files with new ones.
+    "x-content-type-options": "nosniff",
+}
+MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 
 
 @dataclass(frozen=True)
 class ServerOptions:
-    model_names: Sequence[str]  # responses give the first
+    model_names: Sequence[str]  # Responses carry the first.
     api_keys: Sequence[str] = ()
     cors_origins: Sequence[str] = ()
-    allowed_hosts: Collection[str] = ()  # public names that need no key
+    allowed_hosts: Collection[str] = ()  # These public names need no API key.
     image_placeholders: bool = False
     record: Recorder | None = None
 
 
+def make_app(frontend: Frontend, options: ServerOptions) -> ASGIApp:
+    app = FastAPI(openapi_url=None)
+    routes = Routes(frontend, options)
+    text = TextRoutes(frontend)
+    for path, adapter in ADAPTERS.items():
+        app.post(path)(routes.generate(adapter))
+    app.post("/v1/messages/count_tokens")(routes.answer(text.count_tokens))
+    app.post("/tokenize")(routes.answer(text.tokenize))
+    app.post("/detokenize")(routes.answer(text.detokenize))
+    app.post("/apply-template")(routes.answer(text.apply_template))
+    app.get("/v1/models")(routes.models)
+    app.get("/v1/models/{name:path}")(routes.model)
+    app.get("/health")(routes.health)
+    app.get("/metrics")(routes.metrics)
+    app.get("/v1/cache")(routes.cache)
+    app.delete("/v1/cache")(routes.clear_cache)
+    app.api_route("/", methods=["GET", "HEAD"])(routes.page)
+    app.get("/static/{name}")(routes.page_file)
+    for error in (WarmstateError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(error, _on_error)
+    app.add_middleware(AccessCheck, options.api_keys, options.cors_origins, options.allowed_hosts)
+    app.add_middleware(FailureReport)
+    return RequestLog(with_cors(app, options.cors_origins), routes.note_end)
+
+
 class Routes:
-    def __init__(self, frontend: Frontend, options: ServerOptions, observer: Observer) -> None:
-        self._frontend, self._service, self._options = frontend, frontend.service, options
-        self._observer, self._started = observer, int(time.time())
-        self._long_responses = ThreadPoolExecutor(1, "warmstate-response")  # each takes much memory
+    def __init__(self, frontend: Frontend, options: ServerOptions) -> None:
+        self._frontend = frontend
+        self._service = frontend.service
+        self._options = options
+        self._started = int(time.time())
         self._preparation = Preparation(frontend)
-        self._background = Background()
+        self._metrics = Metrics()
         self._ignored_fields = IgnoredFields()
-        self._stored_items: defaultdict[str, StoredItems] = defaultdict(StoredItems)  # by namespace
+        self._page_files = {
+            each.name: each.read_bytes() for each in (files(__package__) / "static").iterdir()
+        }
+        # Each API key's namespace has its own history and its own stored items.
+        self._histories: defaultdict[str, History] = defaultdict(History)
+        self._stored_items: defaultdict[str, StoredItems] = defaultdict(StoredItems)
+        self._long_responses = ThreadPoolExecutor(1, "warmstate-response")  # Each takes much memory.
+        # The cache is read between steps. Requests that wait for that must not take the threads of /health.
+        self._status_threads = ThreadPoolExecutor(2, "warmstate-status")
+        self._background = ThreadPoolExecutor(1, "warmstate-background")
+        self._prewarm_places = threading.Semaphore(MAX_WAITING_PREWARMS)
 
     def generate(self, kind: type[Adapter]) -> Callable[[Request], Awaitable[Response]]:
+        """Returns the route that runs the model for one protocol."""
+
         async def route(request: Request) -> Response:
             record = request.scope["record"]
-            adapter, replies = await self._preparation.replies(request, kind, self._context(request))
+            adapter, record.replies = await self._preparation.replies(request, kind, self._context(request))
             record.id = adapter.id
             record.user = (adapter.shared.user or "")[:MAX_USER_CHARS]
-            record.replies = replies
-            self._observer.histories[record.namespace].begin(record)
+            self._histories[record.namespace].begin(record)
             on_finish = partial(self._on_finish, adapter)
             return Exchange(adapter, record, self._service, on_finish, self._long_responses)
 
         return route
 
     def answer(self, method: Callable[[Json, Context], Json]) -> Callable[[Request], Awaitable[Response]]:
+        """Returns a route that runs no model, and answers with the method's result."""
+
         async def route(request: Request) -> Response:
             context = self._context(request)
             body = await self._preparation.answer(request, lambda body: method(body, context))
@@ -99,16 +152,66 @@ class Routes:
         names = self._options.model_names
         return json_response(self._model(name if name in names else names[0]))
 
-    def wait_for_prewarms(self) -> None:
-        """Until those of finished replies have been handed to the engine."""
-        self._background.wait()
+    def health(self) -> Response:
+        ready = self._service.ready
+        return json_response({"status": "ok" if ready else "unavailable"}, 200 if ready else 503)
+
+    def metrics(self) -> Response:
+        return Response(self._metrics.render(self._service.snapshot()), media_type=CONTENT_TYPE_LATEST)
+
+    async def cache(self, request: Request) -> Response:
+        namespace = request.scope["record"].namespace
+        history = self._histories[namespace]
+        choice = request.query_params.get("choice", "0")
+        if not (choice.isascii() and choice.isdecimal() and len(choice) < 10):
+            raise RequestError("choice must be a whole number", "choice")
+        path = history.path(request.query_params.get("request", ""), int(choice))
+        has_several_keys = len(set(self._options.api_keys)) > 1
+        reading = self._status_threads.submit(self._service.status, f"{namespace}/", has_several_keys, path)
+        status = await asyncio.wrap_future(reading)
+        if path:
+            status["path_tokens"] = len(path.tokens)
+        return json_response({"model": self._options.model_names[0]} | status | history.summary())
+
+    async def clear_cache(self, request: Request) -> Response:
+        # Earlier replies' prewarms must reach the engine first, or they would refill the cache.
+        await asyncio.wrap_future(self._background.submit(lambda: None))
+        namespace = request.scope["record"].namespace
+        await asyncio.wrap_future(self._status_threads.submit(self._service.clear, f"{namespace}/"))
+        return await self.cache(request)
+
+    async def page(self) -> Response:
+        return await self.page_file("index.html")
+
+    async def page_file(self, name: str) -> Response:
+        if name not in self._page_files:
+            raise HTTPException(404)
+        return Response(self._page_files[name], 200, PAGE_HEADERS, MEDIA_TYPES.get(name.rpartition(".")[2]))
+
+    def note_end(self, record: RequestRecord) -> None:
+        if not record.is_poll:
+            self._metrics.count(record)
+            if record.namespace is not None and record.method == "POST":
+                self._histories[record.namespace].end(record)
 
     def _on_finish(self, adapter: Adapter, reply: Reply, completion: Completion) -> None:
-        if adapter.choices == 1:
-            self._background.offer("a prewarm", partial(self._frontend.prewarm, reply, completion))
+        if adapter.choices == 1 and self._prewarm_places.acquire(blocking=False):
+            prewarm = self._in_background("a prewarm", partial(self._frontend.prewarm, reply, completion))
+            prewarm.add_done_callback(lambda _: self._prewarm_places.release())
         if self._options.record:
             record = partial(self._options.record, reply.request, completion.tokens, reply.ending)
-            self._background.submit("recording a request", record)
+            self._in_background("recording a request", record)
+
+    def _in_background(self, what: str, work: Callable[[], object]) -> Future[None]:
+        """Queues work that no client waits for, and logs it if it fails."""
+
+        def run() -> None:
+            try:
+                work()
+            except BaseException:  # A panic in Rust is not an Exception.
+                log.exception("%s failed", what)
+
+        return self._background.submit(run)
 
     def _context(self, request: Request) -> Context:
         namespace = request.scope["record"].namespace
@@ -147,41 +250,9 @@ async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         request.scope["record"].end("cancelled")
     if isinstance(error, HTTPException):
-        return ErrorResponse(
-            protocol, RequestError(f"{error.detail}: {request.method} {request.url.path}"), error.status_code
-        )
+        problem = RequestError(f"{error.detail}: {request.method} {request.url.path}")
+        return ErrorResponse(protocol, problem, error.status_code)
     response = ErrorResponse(protocol, error)
     if response.status_code == 408:
         response.headers["connection"] = "close"
     return response
-
-
-def make_app(frontend: Frontend, options: ServerOptions) -> ASGIApp:
-    app = FastAPI(openapi_url=None)
-    observer = Observer()
-    routes = Routes(frontend, options, observer)
-    app.add_middleware(
-        AccessCheck,
-        keys=Keys(options.api_keys),
-        cors_origins=options.cors_origins,
-        allowed_hosts=options.allowed_hosts,
-    )
-    app.add_middleware(FailureReport)
-    for error in (WarmstateError, HTTPException, ClientDisconnect):
-        app.add_exception_handler(error, _on_error)
-    for path, adapter in ADAPTERS.items():
-        app.post(path)(routes.generate(adapter))
-    text = TextRoutes(frontend)
-    app.post("/v1/messages/count_tokens")(routes.answer(text.count_tokens))
-    app.post("/tokenize")(routes.answer(text.tokenize))
-    app.post("/detokenize")(routes.answer(text.detokenize))
-    app.post("/apply-template")(routes.answer(text.apply_template))
-    app.get("/v1/models")(routes.models)
-    app.get("/v1/models/{name:path}")(routes.model)
-    shared = len(set(options.api_keys)) > 1
-    status = StatusRoutes(
-        frontend.service, observer, options.model_names[0], shared, routes.wait_for_prewarms
-    )
-    status.add_to(app)
-    add_page(app)
-    return RequestLog(with_cors(app, options.cors_origins), observer.end)

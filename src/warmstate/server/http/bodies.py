@@ -1,4 +1,4 @@
-"""Receives request bodies, within a deadline each and one cap on them all."""
+"""This module receives request bodies. Each has a deadline, and all share one memory limit."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from warmstate.server.http.guards import MAX_BODY_BYTES
 SILENCE_SECONDS = 15.0
 BODY_SECONDS = 120.0
 MAX_HELD_BYTES = 128 << 20
-SMALL_BODY_BYTES = 64 << 10  # always let in: any connection may buffer as much
+SMALL_BODY_BYTES = 64 << 10  # A body this small is never dropped, since any connection may buffer as much.
 
 
 @dataclass(eq=False)
@@ -26,11 +26,11 @@ class _Arrival:
 class Bodies:
     def __init__(self) -> None:
         self._held_bytes = 0
-        self._arriving: dict[_Arrival, None] = {}  # oldest first
+        self._arriving: dict[_Arrival, None] = {}  # The oldest comes first.
 
     @contextlib.asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[bytearray]:
-        """The body counts against the cap until the block ends, and is then emptied."""
+        """Yields the body, which counts against the limit until the block ends, and is then emptied."""
         _check_size(int(request.headers.get("content-length", 0)))
         arrival = _Arrival(asyncio.timeout(SILENCE_SECONDS))
         try:
@@ -55,19 +55,16 @@ class Bodies:
                     self._make_room()
         except TimeoutError:
             if not arrival.is_dropped:
-                raise SlowBodyError(
-                    f"the request body must come within {BODY_SECONDS:g} s, "
-                    f"with no pause of {SILENCE_SECONDS:g} s"
-                ) from None
+                limits = f"within {BODY_SECONDS:g} s, with no pause of {SILENCE_SECONDS:g} s"
+                raise SlowBodyError(f"the request body must come {limits}") from None
         finally:
             del self._arriving[arrival]
         if arrival.is_dropped:
-            raise OverloadedError(
-                f"request bodies fill the limit of {MAX_HELD_BYTES >> 20} MiB: try again shortly"
-            )
+            limit = f"{MAX_HELD_BYTES >> 20} MiB"
+            raise OverloadedError(f"request bodies fill the limit of {limit}: try again shortly")
 
     def _make_room(self) -> None:
-        """The body that has been arriving for longest gives way, so stalled ones cannot lock others out."""
+        """Drops the bodies that have been arriving for longest, so stalled ones cannot lock others out."""
         for arrival in self._arriving:
             if self._held_bytes <= MAX_HELD_BYTES:
                 return

@@ -1,4 +1,4 @@
-"""What wraps every route: who may ask, and the answer to a failure that nothing else expects."""
+"""This middleware wraps every route. It checks who may ask, and answers unexpected failures with a 500."""
 
 import asyncio
 import logging
@@ -12,58 +12,51 @@ from warmstate.errors import RequestError, WarmstateError
 from warmstate.protocols.adapter import Adapter
 from warmstate.protocols.anthropic import Messages
 from warmstate.protocols.chat_completions import ChatCompletions
-from warmstate.server.http.guards import Keys
+from warmstate.server.http.guards import find_namespace, key_namespace
 from warmstate.server.http.origins import is_allowed_host, is_foreign
-from warmstate.server.page import is_page
 from warmstate.server.response_stream import ErrorResponse
 
 log = logging.getLogger("warmstate")
 
 
-class InvalidKeyError(RequestError):
-    code = "invalid_api_key"
-
-
-class ForeignOriginError(RequestError):
-    code = "foreign_origin"
-
-
-class ForeignHostError(RequestError):
-    code = "foreign_host"
-
-
 def protocol_of(path: str) -> type[Adapter]:
-    """For the shape of an error."""
+    """Returns the protocol in whose form an error on this path is written."""
     return Messages if path.startswith("/v1/messages") else ChatCompletions
+
+
+def _refusal(path: str, status: int, code: str, problem: str) -> Response:
+    error = RequestError(problem)
+    error.code = code
+    return ErrorResponse(protocol_of(path), error, status)
 
 
 class AccessCheck:
     def __init__(
-        self, app: ASGIApp, keys: Keys, cors_origins: Sequence[str], allowed_hosts: Collection[str]
+        self, app: ASGIApp, keys: Sequence[str], cors_origins: Sequence[str], allowed_hosts: Collection[str]
     ) -> None:
         self._app = app
-        self._allowed_hosts = allowed_hosts
+        self._namespaces = [key_namespace(key) for key in keys]
         self._cors_origins = cors_origins
-        self._keys = keys
+        self._allowed_hosts = allowed_hosts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(scope) if scope["type"] == "http" else None
-        await (refusal or self._app)(scope, receive, send)
+        await (self._check(scope) or self._app)(scope, receive, send)
 
-    def _refusal(self, scope: Scope) -> Response | None:
-        path = scope["path"]
-        headers = Headers(scope=scope)
+    def _check(self, scope: Scope) -> Response | None:
+        """Notes the caller's namespace, and returns a refusal if the caller may not ask."""
+        path, headers = scope["path"], Headers(scope=scope)
         if problem := self._origin_problem(scope["method"], headers):
-            return ErrorResponse(protocol_of(path), ForeignOriginError(problem), 403)
-        host = headers.get("host")  # a browser always sends one
-        if host and not self._keys.are_needed and not is_allowed_host(host, self._allowed_hosts):
+            return _refusal(path, 403, "foreign_origin", problem)
+        host = headers.get("host")  # A browser always sends one.
+        if host and not self._namespaces and not is_allowed_host(host, self._allowed_hosts):
             problem = f"the Host {host!r} is a public name: it needs --allowed-hosts or --api-key"
-            return ErrorResponse(protocol_of(path), ForeignHostError(problem), 403)
-        namespace = scope["record"].namespace = self._keys.namespace(headers)
-        if namespace is not None or path == "/health":
+            return _refusal(path, 403, "foreign_host", problem)
+        scope["record"].namespace = find_namespace(headers, self._namespaces) if self._namespaces else ""
+        if scope["record"].namespace is not None or path == "/health":
             return None
-        response = ErrorResponse(protocol_of(path), InvalidKeyError("the API key is missing or wrong"), 401)
-        response.headers["www-authenticate"] = 'Basic realm="warmstate"' if is_page(path) else "Bearer"
+        response = _refusal(path, 401, "invalid_api_key", "the API key is missing or wrong")
+        is_page = path == "/" or path.startswith("/static/")
+        response.headers["www-authenticate"] = 'Basic realm="warmstate"' if is_page else "Bearer"
         return response
 
     def _origin_problem(self, method: str, headers: Headers) -> str | None:
@@ -72,7 +65,7 @@ class AccessCheck:
             return None
         if not is_foreign(origin, headers.get("host", ""), self._allowed_hosts):
             return None
-        if not self._keys.are_needed:
+        if not self._namespaces:
             return (
                 f"a web page at {origin} may use this server only if --cors-origins names it; "
                 "the server's own page under a public name needs --allowed-hosts or --api-key"
@@ -101,9 +94,9 @@ class FailureReport:
             await self._app(scope, receive, note)
         except (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit):
             raise
-        except BaseException:  # a panic in Rust is no Exception
+        except BaseException:  # A panic in Rust is not an Exception.
             if has_begun:
-                raise  # uvicorn logs it, and closes the connection
+                raise  # Uvicorn logs it, and closes the connection.
             log.exception("%s %r failed", scope["method"], scope["path"])
             error = WarmstateError("the server failed on this request; its log has the cause")
             await ErrorResponse(protocol_of(scope["path"]), error, 500)(scope, receive, send)

@@ -1,4 +1,4 @@
-"""Which web pages may use the server, and under which names.
+"""This module decides which web pages may use the server, and under which host names.
 
 Any page can make a browser post to the server. The owner of a public name can also point it at this machine
 (DNS rebinding). The browser then lets that page read the answers, and sends no `Origin` with a GET.
@@ -14,22 +14,21 @@ from starlette.types import ASGIApp
 
 from warmstate.errors import WarmstateError
 
-WEB_SCHEMES = ("http", "https", "ftp", "ipfs", "ipns")  # any other is that of an installed program
-PRIVATE_DOMAINS = (".local", ".internal", ".lan", ".home.arpa", ".localdomain")  # not in the public DNS
+WEB_SCHEMES = ("http", "https", "ftp", "ipfs", "ipns")  # Any other scheme belongs to an installed program.
+PRIVATE_DOMAINS = (".local", ".internal", ".lan", ".home.arpa", ".localdomain")  # Public DNS lacks these.
 DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 HOST = re.compile(r"(?:\[([0-9a-f:.]+)(?:%[\w.%-]+)?\]|([a-z0-9_.-]+?)\.?)(?::[0-9]*)?")
 ANY_HOST = "*"
 
 
 def read_origin(text: str) -> str:
-    """From how people write one, to how a browser sends it."""
+    """Converts an origin as people write it to the form in which a browser sends it."""
     if text == "*":
         return text
     found = re.fullmatch(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.:\[\]-]+)/?", text.lower())
     if not found:
-        raise WarmstateError(
-            f"--cors-origins takes * or origins like https://example.com:8443, with no path, not {text!r}"
-        )
+        wanted = "* or origins like https://example.com:8443, with no path"
+        raise WarmstateError(f"--cors-origins takes {wanted}, not {text!r}")
     scheme, host = found.groups()
     return f"{scheme}://{host.removesuffix(DEFAULT_PORTS.get(scheme, ''))}"
 
@@ -53,14 +52,14 @@ def with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
         app,
         allow_origins=origins,
         allow_methods=("GET", "POST", "DELETE"),
-        allow_headers=("*",),  # the vendors' clients add many of their own
+        allow_headers=("*",),  # The vendors' clients add many of their own.
         allow_private_network=True,
         expose_headers=("retry-after",),
     )
 
 
 def is_allowed_host(host: str, allowed: Collection[str]) -> bool:
-    """Says whether a `Host` header holds an allowed name, or one that no stranger can point here."""
+    """Returns whether a `Host` header holds an allowed name, or one that no stranger can point here."""
     name = _bare_name(host)
     if ANY_HOST in allowed or name in allowed:
         return True
@@ -68,12 +67,12 @@ def is_allowed_host(host: str, allowed: Collection[str]) -> bool:
 
 
 def is_foreign(origin: str, host: str, allowed_hosts: Collection[str]) -> bool:
-    """Says whether a page is a stranger's, from the values of the headers `Origin` and `Host`."""
+    """Returns whether a page is a stranger's, from the values of the headers `Origin` and `Host`."""
     try:
         parts = urlsplit(origin)
     except ValueError:
         return True
-    if not parts.scheme:  # "null", which any page can send from a sandboxed frame
+    if not parts.scheme:  # Any page can send "null" from a sandboxed frame.
         return True
     if parts.scheme not in WEB_SCHEMES:
         return False

@@ -1,4 +1,4 @@
-"""One key's running and recent requests, for `/v1/cache` and the page. No text is given out."""
+"""A history lists one API key's running and recent requests, without their text, for `/v1/cache`."""
 
 from collections import deque
 from dataclasses import asdict, dataclass
@@ -9,7 +9,7 @@ from warmstate.frontend.messages import Json
 from warmstate.server.observe.request_log import RequestRecord
 
 RECENT_REQUESTS = 200
-MAX_PATH_TOKENS = 1 << 21  # kept in each list, to find its requests in the tree
+MAX_PATH_TOKENS = 1 << 21  # Each list keeps this many token ids, to find its requests in the prefix tree.
 
 
 @dataclass
@@ -23,7 +23,7 @@ class History:
         self._prompt_tokens = 0
         self._restored_tokens = 0
         self._running: dict[RequestRecord, None] = {}
-        self._finished: deque[_Entry] = deque(maxlen=RECENT_REQUESTS)  # newest first
+        self._finished: deque[_Entry] = deque(maxlen=RECENT_REQUESTS)  # The newest comes first.
         self._unfinished: deque[_Entry] = deque(maxlen=RECENT_REQUESTS)
 
     def begin(self, record: RequestRecord) -> None:
@@ -31,9 +31,9 @@ class History:
 
     def end(self, record: RequestRecord) -> None:
         self._running.pop(record, None)
-        ending = {"outcome": record.outcome, "error": record.problem or None}
+        outcome = {"outcome": record.outcome, "error": record.problem or None}
         if not record.replies and record.outcome != "finished":
-            self._unfinished.appendleft(_Entry(_head(record, 0) | ending))
+            self._unfinished.appendleft(_Entry(_head(record, 0) | outcome))
         for index, reply in enumerate(record.replies):
             fields = _describe(record, index)
             if reply.finish_reason:
@@ -42,7 +42,7 @@ class History:
                 fields |= {"outcome": "finished", "finish_reason": reply.finish_reason}
                 self._finished.appendleft(_Entry(fields, reply.path()))
             else:
-                self._unfinished.appendleft(_Entry(fields | ending, reply.path()))
+                self._unfinished.appendleft(_Entry(fields | outcome, reply.path()))
         _forget_old_paths(self._finished)
         _forget_old_paths(self._unfinished)
 

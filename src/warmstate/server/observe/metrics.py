@@ -1,7 +1,6 @@
-"""What requests leave behind: metrics, and each key's history."""
+"""This module keeps the Prometheus metrics that `/metrics` serves."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import get_args
 
@@ -9,44 +8,22 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from warmstate.frontend.messages import Json
-from warmstate.server.observe.history import History
 from warmstate.server.observe.request_log import Outcome, RequestRecord
 
 FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 BYTE_KINDS = ("budget", "kv", "checkpoint", "live_state", "kept", "disk")
-COUNTERS = {  # name: description, label, and the engine's count for each of the label's values
-    "evictions": (
-        "Checkpoints and KV tokens evicted",
-        "kind",
-        {"checkpoint": "evicted_checkpoints", "kv_token": "evicted_tokens"},
-    ),
-    "skipped_saves": (
-        "Saves not made",
-        "reason",
-        {why: f"skipped_saves_{why}" for why in ("duplicate", "cached", "no_slot")},
-    ),
-    "prewarm_tokens": (
-        "Idle-time work",
-        "outcome",
-        {what: f"prewarm_{what}_tokens" for what in ("computed", "used", "wasted")},
-    ),
-    "events": (
-        "Other events of the engine",
-        "event",
-        {
-            name: name
-            for name in (
-                "promotions",
-                "state_copies",
-                "preemptions",
-                "failed_restores",
-                "worker_restarts",
-                "disk_errors",
-                "encoded_images",
-            )
-        },
-    ),
-}
+EVICTIONS = {"checkpoint": "evicted_checkpoints", "kv_token": "evicted_tokens"}
+SKIPPED_SAVES = {why: f"skipped_saves_{why}" for why in ("duplicate", "cached", "no_slot")}
+PREWARMS = {what: f"prewarm_{what}_tokens" for what in ("computed", "used", "wasted")}
+EVENTS = ["promotions", "state_copies", "preemptions", "failed_restores", "worker_restarts"]
+EVENTS += ["disk_errors", "encoded_images"]
+# Each row has a name, a description, a label, and the engine's count behind each of the label's values.
+ENGINE_COUNTERS = (
+    ("evictions", "Checkpoints and KV tokens evicted", "kind", EVICTIONS),
+    ("skipped_saves", "Checkpoints that were not saved", "reason", SKIPPED_SAVES),
+    ("prewarm_tokens", "Tokens computed ahead of time while idle", "outcome", PREWARMS),
+    ("events", "Other events of the engine", "event", {name: name for name in EVENTS}),
+)
 
 
 @dataclass(eq=False)
@@ -61,46 +38,38 @@ class _EngineMetrics:
         for kind in BYTE_KINDS:
             held.add_metric([kind], self.status.get(f"{kind}_bytes", 0))
         yield from (queue, held)
-        for name, (description, label, sources) in COUNTERS.items():
+        for name, description, label, sources in ENGINE_COUNTERS:
             counter = CounterMetricFamily(f"warmstate_{name}", description, labels=[label])
             for value, source in sources.items():
                 counter.add_metric([value], self.status["counts"].get(source, 0))
             yield counter
 
 
-class Observer:
+class Metrics:
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
+        self._registry = CollectorRegistry()
         self._first_token = Histogram(
             "warmstate_time_to_first_token_seconds",
             "From arrival to the first token",
             buckets=FIRST_TOKEN_BUCKETS,
-            registry=registry,
+            registry=self._registry,
         )
-        self._prompt_tokens = Counter(
-            "warmstate_prompt_tokens", "Prompt tokens by where they came from", ["tier"], registry=registry
-        )
-        self._generated = Counter("warmstate_generated_tokens", "Tokens generated", registry=registry)
-        self._drafts = Counter("warmstate_draft_tokens", "Drafts that ran", ["outcome"], registry=registry)
-        for outcome in ("accepted", "rejected"):
-            self._drafts.labels(outcome)
-        for tier in ("memory", "disk", "computed"):
-            self._prompt_tokens.labels(tier)
-        self._requests = Counter(
-            "warmstate_requests", "Requests, but for polls", ["outcome"], registry=registry
-        )
-        for outcome in get_args(Outcome):
-            self._requests.labels(outcome)
-        self._seconds = Counter(
-            "warmstate_request_seconds", "Time that requests have run", ["phase"], registry=registry
-        )
-        for phase in ("prompt", "generation"):
-            self._seconds.labels(phase)
-        self.histories: defaultdict[str, History] = defaultdict(History)  # by namespace
+        self._generated = Counter("warmstate_generated_tokens", "Tokens generated", registry=self._registry)
+        tiers, verdicts = ("memory", "disk", "computed"), ("accepted", "rejected")
+        self._prompt_tokens = self._counter("prompt_tokens", "Prompt tokens by source", "tier", tiers)
+        self._drafts = self._counter("draft_tokens", "Draft tokens that were verified", "outcome", verdicts)
+        self._requests = self._counter("requests", "Requests other than polls", "outcome", get_args(Outcome))
+        phases = ("prompt", "generation")
+        self._seconds = self._counter("request_seconds", "Time that requests have run", "phase", phases)
 
-    def end(self, record: RequestRecord) -> None:
-        if record.is_poll:
-            return
+    def _counter(self, name: str, description: str, label: str, values: Iterable[str]) -> Counter:
+        """Returns a counter that shows a zero for each of its label's values from the start."""
+        counter = Counter(f"warmstate_{name}", description, [label], registry=self._registry)
+        for value in values:
+            counter.labels(value)
+        return counter
+
+    def count(self, record: RequestRecord) -> None:
         self._requests.labels(record.outcome).inc()
         for seconds in record.first_token_seconds.values():
             self._first_token.observe(seconds)
@@ -113,8 +82,6 @@ class Observer:
             self._drafts.labels("rejected").inc(timings.draft_n - timings.draft_n_accepted)
             self._seconds.labels("prompt").inc(timings.prompt_ms / 1000)
             self._seconds.labels("generation").inc(timings.predicted_ms / 1000)
-        if record.namespace is not None and record.method == "POST":
-            self.histories[record.namespace].end(record)
 
-    def metrics(self, status: Json) -> bytes:
+    def render(self, status: Json) -> bytes:
         return generate_latest(self._registry) + generate_latest(_EngineMetrics(status))

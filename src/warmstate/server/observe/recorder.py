@@ -1,4 +1,4 @@
-"""Writes a server's requests as a trace that holds no text."""
+"""The recorder writes requests to a trace for `warmstate replay`. The trace holds hashes and no text."""
 
 import hashlib
 import json
@@ -24,7 +24,9 @@ BLOCK_TOKENS = 16
 
 class Recorder:
     def __init__(self, path: Path) -> None:
-        self._secret = secrets.token_bytes(32)  # never stored, so nobody can test a guess against the hashes
+        self._secret = secrets.token_bytes(
+            32
+        )  # This is never stored, so nobody can test a guess at the text.
         try:
             self._file: int | None = open_binary(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         except OSError as error:
@@ -41,8 +43,8 @@ class Recorder:
         for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
             chained.update(tokens[end - BLOCK_TOKENS : end].data)
             hashes.append(chained.hexdigest())
-        signs = request.layout.signs or Signs()
-        key.update(ascii(signs.key).encode())
+        features = request.layout.signs or Signs()
+        key.update(ascii(features.key).encode())
         record = {
             "warmstate_trace": 1,
             "timestamp": round(1000 * time.time()),
@@ -50,15 +52,15 @@ class Recorder:
             "output_length": len(reply),
             **{name: getattr(request.layout, name) for name in ("message_starts", "system_end", "next_turn")},
             "ending": ending.name.lower(),
-            "tools": signs.tools,
-            "system": signs.system,
-            "quotes": signs.quotes,
-            "key": signs.key and key.hexdigest(),
+            "tools": features.tools,
+            "system": features.system,
+            "quotes": features.quotes,
+            "key": features.key and key.hexdigest(),
             "block_size": BLOCK_TOKENS,
             "hashes": hashes,
         }
         try:
             os.write(self._file, (json.dumps(record) + "\n").encode())
         except OSError as error:
-            log.warning("cannot record (%s); recording is off", error.strerror)
+            log.warning("cannot write to the --record file (%s), so recording has stopped", error.strerror)
             self._file = None

@@ -1,13 +1,13 @@
-"""One log line for each request, however it ends, and lines on the way for a long prompt."""
+"""Every request logs one line when it ends, however it ends. A long prompt also logs its progress."""
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Literal
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-if TYPE_CHECKING:  # the port answers before the engine has been imported
+if TYPE_CHECKING:  # The port answers before the engine has been imported.
     from warmstate.api.results import Timings
     from warmstate.frontend.reply import Reply
 
@@ -16,21 +16,21 @@ log = logging.getLogger("warmstate")
 Outcome = Literal["finished", "refused", "cancelled", "failed"]
 LEVELS = {"refused": logging.WARNING, "failed": logging.ERROR}
 MAX_PATH_CHARS = 100
-PROGRESS_SECONDS = (2.0, 30.0)  # between lines: they grow rarer as a prompt takes longer
+PROGRESS_SECONDS = (2.0, 30.0)  # The pause between lines grows from the first to the second.
 
 
 class RequestRecord:
-    """What is known of a request so far. The routes find it in `scope["record"]`."""
+    """Collects what is known of an HTTP request. The routes find it in `scope["record"]`."""
 
     def __init__(self, scope: Scope, on_end: Callable[["RequestRecord"], None]) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.time = time.time()
-        self.namespace: str | None = None  # None without a valid key
+        self.namespace: str | None = None  # This stays None without a valid API key.
         self.id: str | None = None
         self.user = ""
         self.replies: list[Reply] = []
-        self.first_token_seconds: dict[int, float] = {}  # by reply
+        self.first_token_seconds: dict[int, float] = {}  # The key is the reply's index.
         self.outcome: Outcome | None = None
         self.problem = ""
         self._on_end = on_end
@@ -44,7 +44,7 @@ class RequestRecord:
 
     @property
     def is_poll(self) -> bool:
-        """Monitors and the page ask all the time, and browsers ask before they post."""
+        """Returns whether this is routine, like a monitor's or the page's poll, or a CORS preflight."""
         is_answered = self.outcome in ("finished", "cancelled")
         return self.path == "/health" or (is_answered and self.method in ("GET", "HEAD", "OPTIONS"))
 
@@ -59,21 +59,19 @@ class RequestRecord:
             return
         shortest, longest = PROGRESS_SECONDS
         self._next_progress_seconds = self.seconds + min(max(shortest, self.seconds / 4), longest)
-        # The latest speed, since attention slows a prompt down as it grows.
+        # The estimate uses the latest speed, since attention slows a prompt down as it grows.
         speed = now.prompt_per_second
         if (before := self._last_logged.get(index)) and now.prompt_ms > before.prompt_ms:
             speed = 1000 * (now.prompt_n - before.prompt_n) / (now.prompt_ms - before.prompt_ms)
         self._last_logged[index] = now
-        done = now.cache_n + now.prompt_n
-        total = len(reply.request.prompt)
+        done, total = now.cache_n + now.prompt_n, len(reply.request.prompt)
         if speed > 0:
-            log.info(
-                "%s: prefill at %d of %d tokens (%d%%), %.0f tokens/s, about %s left",
-                self.name, done, total, 100 * done // total, speed, _duration((total - done) / speed),
-            )  # fmt: skip
+            place = f"prefill at {done} of {total} tokens ({100 * done // total}%)"
+            left = _duration((total - done) / speed)
+            log.info("%s: %s, %.0f tokens/s, about %s left", self.name, place, speed, left)
 
     def end(self, outcome: Outcome, problem: str = "") -> None:
-        """Before the client is told, so that whoever has an answer finds it logged. The first call counts."""
+        """Logs the request once. This precedes the answer, so that a client with one finds it logged."""
         if self.outcome is None:
             self.outcome = outcome
             self.problem = problem
@@ -88,28 +86,10 @@ class RequestRecord:
         ending = f"{self.outcome} after {self.seconds:.2f} s"
         if self.problem:
             ending += f": {self.problem}"
-        begun = [reply for reply in self.replies if reply.report]
-        if not begun:
-            return ending
-        report = begun[0].report
-        assert report is not None
-        timings = [reply.timings for reply in begun]
-        prompt_tokens = sum(len(reply.request.prompt) for reply in begun)
-        matched = sum(reply.report.matched_tokens for reply in begun if reply.report)
-        accepted = sum(each.draft_n_accepted for each in timings)
-        parts = [
-            f"prompt {prompt_tokens}, matched {matched}, restored {sum(each.cache_n for each in timings)} "
-            f"from {report.tier or 'nowhere'} ({report.explanation})",
-            _work("computed", [(each.prompt_n, each.prompt_per_second) for each in timings]),
-            _work("generated", [(each.predicted_n, each.predicted_per_second) for each in timings]),
-        ]
-        if len(self.replies) > 1:
-            parts.insert(0, f"{len(self.replies)} choices")
+        parts = [f"{len(self.replies)} choices"] if len(self.replies) > 1 else []
+        parts += _describe_work(self.replies)
         if self.first_token_seconds:
             parts.append(f"first token after {min(self.first_token_seconds.values()):.2f} s")
-        parts.append(
-            f"drafts: {accepted} accepted, {sum(each.draft_n for each in timings) - accepted} rejected"
-        )
         return "; ".join([*parts, ending])
 
 
@@ -122,7 +102,7 @@ class RequestLog:
         record = scope["record"] = RequestRecord(scope, self._on_end)
 
         async def watch(message: Message) -> None:
-            """Most errors and all replies end their record themselves, and know more."""
+            """Ends the records that nothing else does. Replies and most errors end their own."""
             if message["type"] == "http.response.start" and not record.replies:
                 if message["status"] < 400:
                     record.end("finished")
@@ -139,11 +119,27 @@ class RequestLog:
             record.end("cancelled")
 
 
-def _work(verb: str, counts_and_speeds: list[tuple[int, float]]) -> str:
-    """Of several choices, the speed is that of the one with the most tokens."""
-    _, speed = max(counts_and_speeds)
-    text = f"{verb} {sum(count for count, _ in counts_and_speeds)}"
-    return f"{text} at {speed:.1f} tokens/s" if speed else text
+def _describe_work(replies: "list[Reply]") -> Iterator[str]:
+    """Yields what the replies reused, computed and generated, and leaves out whatever did not happen."""
+    reports = [reply.report for reply in replies if reply.report]
+    if not reports:
+        return
+    timings = [reply.timings for reply in replies]
+    prompt = f"{sum(each.prompt_tokens for each in reports)} prompt tokens"
+    if reused := sum(each.cache_n for each in timings):
+        prompt = f"reused {reused} of {prompt} from {reports[0].tier or 'memory'}"
+    matched = sum(each.matched_tokens for each in reports)
+    why = reports[0].explanation
+    yield f"{prompt} ({matched} matched, {why})" if matched > reused else f"{prompt} ({why})"
+    for verb, counts_and_speeds in (
+        ("computed", [(each.prompt_n, each.prompt_per_second) for each in timings]),
+        ("generated", [(each.predicted_n, each.predicted_per_second) for each in timings]),
+    ):
+        if tokens := sum(count for count, _ in counts_and_speeds):
+            _, speed = max(counts_and_speeds)  # The choice with the most tokens gives the speed.
+            yield f"{verb} {tokens} at {speed:.1f} tokens/s" if speed else f"{verb} {tokens}"
+    if drafts := sum(each.draft_n for each in timings):
+        yield f"accepted {sum(each.draft_n_accepted for each in timings)} of {drafts} draft tokens"
 
 
 def _duration(seconds: float) -> str:
@@ -151,5 +147,5 @@ def _duration(seconds: float) -> str:
 
 
 def _one_line(text: str) -> str:
-    """An error may quote the request, which must not forge a line or steer a terminal."""
+    """Escapes the text. An error may quote a request, which must not forge a line or steer a terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -1,18 +1,17 @@
-// The chat box. Its turns last as long as the browser's tab.
+// This is the chat box. Its turns last as long as the browser's tab.
 
-import {byId} from "./dom.js";
-import {streamChat} from "./stream.js";
+import {byId, route} from "./dom.js";
 import {Turn, submitOnEnter} from "./turn.js";
 
 const STORE = "warmstate-chat";
-const NEAR_END = 40; // pixels, within which the view follows the reply
+const NEAR_END = 40; // The view follows the reply while it is within this many pixels of the end.
 
 export class Chat {
   #turns = [];
-  #request = null; // stops the running reply
+  #request = null; // This AbortController stops the running reply.
   #settings = byId("settings-form");
 
-  // `onRequest` gets a reply's id as it begins and ends, and `onShow` when its button is pressed.
+  // `onRequest` gets a reply's id as it begins and ends, and `onShow` gets it when its button is pressed.
   constructor({onRequest, onShow}) {
     this.onRequest = onRequest;
     this.handlers = {onShow, ask: (turn, question) => this.#ask(this.#turns.indexOf(turn), question)};
@@ -58,7 +57,7 @@ export class Chat {
       ending = request.signal.aborted ? {isStopped: true} : {error: error.message};
     }
     following(() => turn.end(ending));
-    if (this.#request !== request) return; // another has taken its place
+    if (this.#request !== request) return; // Another request has taken its place.
     this.#setRequest(null);
     if (turn.data.id) this.onRequest(turn.data.id);
   }
@@ -120,4 +119,32 @@ export class Chat {
     byId("message").value = stored.draft;
     byId("turns").scrollTop = byId("turns").scrollHeight;
   }
+}
+
+// Yields the chunks of a streamed chat completion, and throws the server's errors.
+async function* streamChat(body, signal) {
+  const response = await fetch(route("v1/chat/completions"), {
+    method: "POST",
+    headers: {"content-type": "application/json"},
+    body: JSON.stringify({...body, stream: true, return_progress: true, timings_per_token: true}),
+    signal,
+  });
+  if (!response.ok) {
+    const answer = await response.json().catch(() => null); // A proxy's error is HTML.
+    throw new Error(answer?.error?.message ?? `status ${response.status}`);
+  }
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = (unfinished + read.value).split("\n");
+    unfinished = lines.pop();
+    for (const line of lines) {
+      if (line === "data: [DONE]") return;
+      if (!line.startsWith("data: ")) continue;
+      const chunk = JSON.parse(line.slice("data: ".length));
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
+  }
+  throw new Error("the connection ended before the reply did");
 }

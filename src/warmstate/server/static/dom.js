@@ -24,7 +24,7 @@ export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
 
-// `parts` gives an amount for each colour's class.
+// Returns a stacked bar. `parts` gives an amount for each colour's class.
 export function bar(parts, whole) {
   const pieces = Object.entries(parts).map(([kind, amount]) => {
     const piece = make("span", {class: kind});
@@ -34,5 +34,5 @@ export function bar(parts, whole) {
   return make("span", {class: "bar", "aria-hidden": true}, ...pieces);
 }
 
-// Not relative to the page's own address: `fetch` refuses one that holds a password.
+// Returns a route's URL. A relative one would inherit the page's password, which `fetch` refuses.
 export const route = path => new URL(path, location.origin + location.pathname);

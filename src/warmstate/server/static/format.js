@@ -9,12 +9,14 @@ export function work(verb, tokens, perSecond) {
   return `${verb} ${count(tokens)}${speed}`;
 }
 
+// Describes the work that was done, and leaves out any that was not.
 export function speeds(timings) {
-  const prompt = work("computed", timings.prompt_n, timings.prompt_per_second);
-  return `${prompt}, ${work("generated", timings.predicted_n, timings.predicted_per_second)}`;
+  const computed = timings.prompt_n && work("computed", timings.prompt_n, timings.prompt_per_second);
+  const generated = timings.predicted_n && work("generated", timings.predicted_n, timings.predicted_per_second);
+  return [computed, generated].filter(Boolean).join(", ");
 }
 
-// Takes a `prompt_progress`.
+// Describes a `prompt_progress`, with the time left.
 export function prefill({total, cache, processed, time_ms: milliseconds}) {
   const text = `Reading the prompt: ${count(processed)} of ${count(total)} tokens`;
   if (processed === cache) return text;

@@ -1,4 +1,4 @@
-// Polls the server, and keeps the chosen request lit everywhere.
+// The page polls the server, and highlights the chosen request in every view.
 
 import {Chat} from "./chat.js";
 import {bar, byId, make, route, setText} from "./dom.js";
@@ -11,7 +11,7 @@ const BUSY_POLL_MS = 700;
 const SHOWN_REQUESTS = 50;
 
 class Page {
-  #chosen = null; // a request's id and choice
+  #chosen = null; // This holds a request's id and choice.
   #timer = null;
   #isAsking = false;
   #isStale = false;
@@ -41,7 +41,7 @@ class Page {
     this.#refresh();
   }
 
-  // One question at a time, since the server answers only between steps.
+  // Only one poll runs at a time, since the server answers only between steps.
   async #refresh() {
     clearTimeout(this.#timer);
     this.#isStale = this.#isAsking;

@@ -1,4 +1,4 @@
-// A list of running or recent requests. Each is a button that chooses it.
+// This lists running or recent requests. Each row is a button that chooses its request.
 
 import {bar, button, make} from "./dom.js";
 import {count, prefill, speeds, work} from "./format.js";
@@ -56,15 +56,16 @@ function progress({prompt_tokens: total, explanation, timings}) {
 }
 
 function result(request) {
-  if (!request.explanation) return []; // it never ran
+  if (!request.explanation) return []; // The request never ran.
   const {prompt_tokens: total, restored_tokens: restored, first_token_seconds: wait} = request;
   const redone = Math.max(0, request.matched_tokens - restored);
   const fresh = total - restored - redone;
-  const source = request.tier === "disk" ? " from disk" : "";
-  const start = wait === null ? "No token" : `First token after ${wait.toFixed(2)} s`;
+  const reused = request.tier === "disk" ? "reused from disk" : "reused";
+  const parts = [[restored, reused], [redone, "recomputed"], [fresh, "new"]].filter(([tokens]) => tokens);
+  const start = wait !== null && `First token after ${wait.toFixed(2)} s`;
   return [
     bar({restored, redone, new: fresh}, total),
-    line(`${count(restored)} restored${source}, ${count(redone)} redone, ${count(fresh)} new: ${request.explanation}`),
-    line(`${start}; ${speeds(request.timings)}`, "note"),
+    line(`${parts.map(([tokens, kind]) => `${count(tokens)} ${kind}`).join(", ")}: ${request.explanation}`),
+    line([start, speeds(request.timings)].filter(Boolean).join("; "), "note"),
   ];
 }

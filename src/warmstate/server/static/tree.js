@@ -1,4 +1,4 @@
-// Draws the prefix tree over a token axis. Each leaf has a row, and a branch's first child goes on in its row.
+// This draws the prefix tree over a token axis. Each leaf has a row, and a branch's first child goes on in its row.
 
 import {byId, draw, setText} from "./dom.js";
 import {count} from "./format.js";
@@ -8,7 +8,7 @@ const MARGIN = 8;
 const BEND = 7;
 const AXIS_HEIGHT = 18;
 const TICK_SPACING = 64;
-const GUESSES = ["ladder", "stride"]; // checkpoints that take only spare memory
+const OPPORTUNISTIC_KINDS = ["ladder", "stride"]; // These checkpoints take only spare memory.
 
 export class Tree {
   #branches = [];
@@ -33,7 +33,7 @@ export class Tree {
     const width = byId("tree").clientWidth;
     const isSpread = byId("spread").checked;
     const picture = JSON.stringify([this.#branches, width, isSpread]);
-    if (picture === this.#drawn) return; // or a tooltip would close at each poll
+    if (picture === this.#drawn) return; // Redrawing would close a tooltip at each poll.
     this.#drawn = picture;
     if (!this.#branches.length) {
       byId("axis").replaceChildren();
@@ -63,7 +63,7 @@ export class Tree {
 
 const middle = row => ROW * (row + 0.5);
 
-// Branches come depth first. Those at the top all hang from the first row.
+// Gives each branch its row. Branches come depth first, and the top-level ones all hang from the first row.
 function inRows(branches) {
   const rowAtDepth = [];
   let row = -1;
@@ -79,15 +79,15 @@ function outline({start, row, parentRow}, end, x) {
   const left = x(start);
   const y = middle(row);
   if (row === parentRow) return `M${left} ${y}H${x(end)}`;
-  const right = Math.max(x(end), left + 3); // a short branch still shows
+  const right = Math.max(x(end), left + 3); // A short branch must still show.
   return `M${left} ${middle(parentRow)}V${y - BEND}Q${left} ${y} ${Math.min(left + BEND, right)} ${y}H${right}`;
 }
 
 function diamond({position, kind}, x, y) {
-  const isGuess = GUESSES.includes(kind);
-  const reach = isGuess ? 3.5 : 6;
+  const isOpportunistic = OPPORTUNISTIC_KINDS.includes(kind);
+  const reach = isOpportunistic ? 3.5 : 6;
   const d = `M${x(position)} ${y - reach}l${reach} ${reach}l${-reach} ${reach}l${-reach} ${-reach}Z`;
-  return draw("path", {class: isGuess ? "checkpoint guess" : "checkpoint", d},
+  return draw("path", {class: isOpportunistic ? "checkpoint opportunistic" : "checkpoint", d},
     draw("title", {}, `${kind.replace("_", " ")} at ${count(position)}`));
 }
 
@@ -102,7 +102,7 @@ function evenAxis(branches, width) {
   };
 }
 
-// From one fork or end to the next, the width grows only with the logarithm of the tokens.
+// The width between one fork or end and the next grows only with the logarithm of the tokens.
 function spreadAxis(branches, width) {
   const stops = [...new Set(branches.flatMap(branch => [branch.start, branch.end]))].sort((a, b) => a - b);
   const offsets = [0];

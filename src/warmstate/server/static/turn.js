@@ -1,4 +1,4 @@
-// One question and its reply, as the chat shows them.
+// A turn shows one question and its reply.
 
 import {button, make, setText} from "./dom.js";
 import {count, prefill, speeds} from "./format.js";
@@ -14,8 +14,8 @@ export function submitOnEnter(box) {
 
 export class Turn {
   #question = make("div", {class: "question"});
-  #thought = make("div", {class: "text"}, "");
-  #folded = make("details", {class: "thought"}, make("summary", {}, "Thinking"), this.#thought);
+  #reasoning = make("div", {class: "text"}, "");
+  #folded = make("details", {class: "reasoning"}, make("summary", {}, "Thinking"), this.#reasoning);
   #answer = make("div", {class: "text answer"}, "");
   #error = make("p", {class: "error"});
   #note = make("p", {class: "note"});
@@ -23,22 +23,22 @@ export class Turn {
 
   // `data` is plain, so that it can be stored. `ask` starts this turn again with a question.
   constructor(data, {ask, onShow}) {
-    this.data = {answer: "", thought: "", ...data};
+    this.data = {answer: "", reasoning: "", ...data};
     this.ask = ask;
     this.showButton = button("Show in tree", () => onShow(this.data.id));
     const again = button("Regenerate", () => ask(this, this.data.question), {class: "regenerate"});
     this.#actions.append(again, this.showButton);
     this.element = make("article", {class: "turn"},
       this.#question, this.#folded, this.#answer, this.#error, this.#note, this.#actions);
-    this.#thought.firstChild.appendData(this.data.thought);
+    this.#reasoning.firstChild.appendData(this.data.reasoning);
     this.#answer.firstChild.appendData(this.data.answer);
     this.#showQuestion();
     this.#update();
   }
 
   get messages() {
-    const {question, answer, thought} = this.data;
-    const reply = {role: "assistant", content: answer, ...(thought && {reasoning_content: thought})};
+    const {question, answer, reasoning} = this.data;
+    const reply = {role: "assistant", content: answer, ...(reasoning && {reasoning_content: reasoning})};
     return [{role: "user", content: question}, ...(answer ? [reply] : [])];
   }
 
@@ -50,9 +50,9 @@ export class Turn {
     data.timings = chunk.timings ?? data.timings;
     data.explanation = chunk.warmstate?.explanation ?? data.explanation;
     data.isCut ||= finishReason === "length";
-    data.thought += delta.reasoning_content ?? "";
+    data.reasoning += delta.reasoning_content ?? "";
     data.answer += delta.content ?? "";
-    this.#thought.firstChild.appendData(delta.reasoning_content ?? "");
+    this.#reasoning.firstChild.appendData(delta.reasoning_content ?? "");
     this.#answer.firstChild.appendData(delta.content ?? "");
     this.#update();
   }
@@ -63,8 +63,8 @@ export class Turn {
   }
 
   #update() {
-    const {thought, error, id, isRunning} = this.data;
-    this.#folded.hidden = !thought;
+    const {reasoning, error, id, isRunning} = this.data;
+    this.#folded.hidden = !reasoning;
     this.#actions.hidden = Boolean(isRunning);
     this.showButton.hidden = !id;
     this.element.setAttribute("aria-busy", Boolean(isRunning));
@@ -90,7 +90,7 @@ export class Turn {
     });
     form.addEventListener("keydown", event => {
       if (event.key === "Escape" && !event.isComposing) {
-        event.stopPropagation(); // elsewhere it stops the reply
+        event.stopPropagation(); // Elsewhere, Escape stops the reply.
         cancel();
       }
     });
@@ -106,9 +106,10 @@ function note({progress, timings, explanation, isRunning, isStopped, isCut}) {
   const parts = [];
   if (progress) {
     const why = explanation ? ` (${explanation})` : "";
-    parts.push(`Reused ${count(progress.cache)} of ${count(progress.total)} tokens${why}`);
+    const reused = progress.cache ? `Reused ${count(progress.cache)} of ` : "";
+    parts.push(`${reused}${count(progress.total)} prompt tokens${why}`);
   }
   if (timings) parts.push(speeds(timings));
   const ending = isStopped ? "Stopped. " : isCut ? "Cut at its limit. " : "";
-  return ending + parts.join("; ");
+  return ending + parts.filter(Boolean).join("; ");
 }
