@@ -1,4 +1,4 @@
-"""Measures JSON before it is parsed: as Python objects, three bytes of it can take eighty."""
+"""JSON is measured before it is parsed, because three bytes of it can become eighty as Python objects."""
 
 import json
 from collections.abc import Iterator
@@ -7,13 +7,13 @@ from typing import Any
 from warmstate.errors import RequestError
 
 MAX_CONTAINERS = 250_000
-MAX_VALUES = 1_200_000  # room for a prompt of a million token ids
-MAX_DIGITS = 400  # more than a float holds. Converting them takes quadratic time
+MAX_VALUES = 1_200_000  # This leaves room for a prompt of a million token ids.
+MAX_DIGITS = 400  # No float needs more, and converting digits takes quadratic time.
 PIECE_CHARS = 1 << 16
 
 
 class JsonBudget:
-    """One allowance for all the texts that are loaded through it."""
+    """A budget limits the total size of all the JSON texts that it is asked to count."""
 
     def __init__(self, subject: str) -> None:
         self._subject = subject
@@ -26,12 +26,12 @@ class JsonBudget:
             self._containers += opened
             self._values += opened + piece.count(",") + piece.count(":")
             if self._containers > MAX_CONTAINERS:
-                raise self._refusal(f"{MAX_CONTAINERS:,} arrays and objects")
-            if self._values > MAX_VALUES:
-                raise self._refusal(f"{MAX_VALUES:,} keys and values")
-
-    def _refusal(self, limit: str) -> RequestError:
-        return RequestError(f"the JSON of {self._subject} is over the limit of {limit}")
+                limit = f"{MAX_CONTAINERS:,} arrays and objects"
+            elif self._values > MAX_VALUES:
+                limit = f"{MAX_VALUES:,} keys and values"
+            else:
+                continue
+            raise RequestError(f"the JSON of {self._subject} is over the limit of {limit}")
 
 
 def load_json(text: str, strict: bool = True) -> Any:
@@ -46,7 +46,7 @@ def _whole_number(digits: str) -> int:
 
 def _outside_strings(text: str) -> Iterator[str]:
     in_string = False
-    is_escaped = False  # the piece before ended with a backslash
+    is_escaped = False  # This is true if the previous piece ended with a backslash.
     for start in range(0, len(text), PIECE_CHARS):
         piece = text[start + is_escaped : start + PIECE_CHARS].replace("\\\\", "")
         is_escaped = piece.endswith("\\")

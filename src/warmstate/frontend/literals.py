@@ -1,4 +1,4 @@
-"""JSON values as models and clients really write them."""
+"""These functions read and write JSON values, and accept the Python literals that models write for them."""
 
 import ast
 import json
@@ -13,9 +13,8 @@ MAX_DEPTH = 64
 JSON_NAMES = {"true": True, "false": False, "null": None}
 # Python's parser takes hundreds of bytes for each character outside a string, and cannot be interrupted.
 MAX_PYTHON_CHARS = 1 << 16
-PYTHON_TEXT = re.compile(  # a comment or a string, which may be left open
-    r"""#[^\n\r]*+|('''|\"\"\"|'|")(?:[^\\'"]++|\\.|(?!\1)['"])*+\1?""", re.DOTALL
-)
+# This matches a comment or a string, which may be left open.
+PYTHON_TEXT = re.compile(r"""#[^\n\r]*+|('''|\"\"\"|'|")(?:[^\\'"]++|\\.|(?!\1)['"])*+\1?""", re.DOTALL)
 F_STRING = re.compile(r"[fFtT][rR]?'")
 
 
@@ -25,7 +24,7 @@ class _JsonNames(ast.NodeTransformer):
 
 
 def load_literal(text: str) -> Any:
-    """JSON, or a Python literal, as a value that can be sent on. Raises ValueError for anything else."""
+    """Parses JSON or a Python literal into a JSON value. Raises ValueError for any other text."""
     try:
         try:
             value = load_json(text, strict=False)
@@ -45,14 +44,14 @@ def _load_python(text: str) -> Any:
 
 
 def _python_escape(escape: re.Match[str]) -> str:
-    """One that means nothing, as in a regular expression or a Windows path, keeps its backslash."""
+    """Keeps the backslash of an unknown escape, such as one in a regular expression or a Windows path."""
     if escape[1] == "/":
         return "/"
     return escape[0] if escape[1] in "\\'\"bfnrtux" else "\\" + escape[0]
 
 
 def as_json(value: Any, depth: int = MAX_DEPTH) -> Any:
-    """A copy that can be sent on. Raises ValueError if there is none."""
+    """Returns a copy that can be serialised as JSON in UTF-8. Raises ValueError if there is none."""
     if depth == 0:
         raise ValueError("nested too deeply")
     if isinstance(value, dict):
@@ -69,17 +68,17 @@ def as_json(value: Any, depth: int = MAX_DEPTH) -> Any:
 
 
 def dump(value: Any) -> str:
-    """As the templates' `tojson` writes it."""
+    """Writes JSON exactly as a chat template's `tojson` filter does."""
     return json.dumps(value, ensure_ascii=False)
 
 
 def whole_characters(text: str) -> str:
-    """Half a surrogate pair, left by a client that cut an emoji in two, becomes U+FFFD."""
+    """Replaces half a surrogate pair, which is left when a client cuts an emoji in two, with U+FFFD."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy with every string changed, keys too."""
+    """Returns a copy in which `change` has been applied to every string, including the keys."""
     if isinstance(value, dict):
         return {map_strings(key, change): map_strings(member, change) for key, member in value.items()}
     if isinstance(value, list | tuple):

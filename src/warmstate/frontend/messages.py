@@ -1,4 +1,4 @@
-"""The one form of a conversation, whichever protocol it came by."""
+"""Every protocol reads its requests into the `Conversation` defined here, with these field readers."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,12 +6,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from warmstate.errors import RequestError
+from warmstate.frontend.cancellation import check_cancelled
 from warmstate.frontend.images.parts import ImagePart
 
 DEFAULT_KEEP_SECONDS = 300.0
 MAX_KEEP_SECONDS = 86400.0
 MAX_TOOLS = 5000
-MAX_NAME_CHARS = 1024  # of a tool. Templates and namespaces repeat it
+MAX_NAME_CHARS = 1024  # A tool's name is limited because templates and namespaces repeat it.
+
+JSON_TYPE_NAMES = {str: "a string", dict: "an object", list: "a list", bool: "true or false"}
 
 Json = dict[str, Any]
 
@@ -25,17 +28,17 @@ class ToolCall:
 
 @dataclass
 class Message:
-    role: str  # system, user, assistant or tool
+    role: str  # The roles are system, user, assistant and tool.
     content: str = ""
     reasoning: str | None = None
     calls: list[ToolCall] = field(default_factory=list)
-    extra: Json = field(default_factory=dict)  # for the template: name, tool_call_id
-    keeps: list[tuple[int, float]] = field(default_factory=list)  # characters of the content, and seconds
-    number: int | None = None  # in the client's own list
-    images: list[tuple[int, ImagePart]] = field(default_factory=list)  # each stands for one character
+    extra: Json = field(default_factory=dict)  # The template also gets these: name and tool_call_id.
+    keeps: list[tuple[int, float]] = field(default_factory=list)  # A cache hint is (offset, seconds).
+    number: int | None = None  # This is the message's index in the client's own list.
+    images: list[tuple[int, ImagePart]] = field(default_factory=list)  # Each image replaces one character.
 
     def extend(self, field_name: Literal["content", "reasoning"], more: str) -> None:
-        """In linear time overall: Python grows a string in place only if one local name alone holds it."""
+        """Appends in linear time overall. Python grows a string in place only if one local name holds it."""
         text = getattr(self, field_name) or ""
         setattr(self, field_name, "")
         text += more
@@ -45,19 +48,19 @@ class Message:
 @dataclass
 class Conversation:
     messages: list[Message]
-    tools: list[Json] = field(default_factory=list)  # in Chat Completions form
+    tools: list[Json] = field(default_factory=list)  # They are in Chat Completions form.
     tool_choice: Literal["none", "auto", "required"] = "auto"
     parallel_calls: bool = True
-    allowed_tools: frozenset[str] | None = None  # if only some of them may be called
+    allowed_tools: frozenset[str] | None = None  # None allows all of them.
     strict_tools: set[str] = field(default_factory=set)
-    later_tools: list[Json] = field(default_factory=list)  # described in a message, not in the prompt's list
+    later_tools: list[Json] = field(default_factory=list)  # A message describes these, not the tool list.
     template_options: Json = field(default_factory=dict)
-    thinking_budget: int | None = None  # in tokens
-    names_thinking: bool = False  # the request itself turns it on or off
+    thinking_budget: int | None = None  # The budget counts tokens.
+    names_thinking: bool = False  # The request itself turns reasoning on or off.
     names_budget: bool = False
-    reply_start: str = ""  # text that the reply goes on from
-    reasoning_start: str = ""  # and the reasoning before that text
-    thought_is_open: bool = False  # the reply goes on from the reasoning
+    reply_start: str = ""  # The reply continues this prefilled text.
+    reasoning_start: str = ""  # This prefilled reasoning comes before that text.
+    thought_is_open: bool = False  # The reply continues the prefilled reasoning.
     _defined_tools: int = 0
 
     def callable_tools(self) -> list[Json]:
@@ -88,29 +91,28 @@ class Conversation:
 
 
 def keep_seconds(cache_control: Any, where: str) -> float:
-    """Of `{"type": "ephemeral", "ttl": "5m"}`. The time is a number of seconds, or has the unit s, m or h."""
+    """Returns the `ttl` of a cache hint, which is a number of seconds or has the unit s, m or h."""
     ttl = cache_control.get("ttl") if isinstance(cache_control, Mapping) else "?"
     found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smh]?)", str(DEFAULT_KEEP_SECONDS if ttl is None else ttl))
     seconds = float(found[1]) * {"m": 60, "h": 3600}.get(found[2], 1) if found else 0
     if not 0 < seconds <= MAX_KEEP_SECONDS:
-        raise RequestError(
-            f'{where} must be like {{"type": "ephemeral", "ttl": "5m"}}, for at most 24h', where
-        )
+        message = f'{where} must be like {{"type": "ephemeral", "ttl": "5m"}}, for at most 24h'
+        raise RequestError(message, where)
     return seconds
 
 
 def add_keep(message: Message, holder: Mapping[str, Any], where: str) -> None:
     if holder.get("cache_control") is not None:
-        message.keeps.append(
-            (len(message.content), keep_seconds(holder["cache_control"], f"{where}.cache_control"))
-        )
+        seconds = keep_seconds(holder["cache_control"], f"{where}.cache_control")
+        message.keeps.append((len(message.content), seconds))
 
 
 def objects(items: Any, where: str) -> Iterable[tuple[Mapping[str, Any], str]]:
-    """The objects of a list, each with its path."""
+    """Yields each object of a list with its path in the request, and refuses any other item."""
     if items is not None and (isinstance(items, str) or not isinstance(items, Sequence)):
         raise RequestError(f"{where} must be a list", where)
     for number, item in enumerate(items or ()):
+        check_cancelled()
         if not isinstance(item, Mapping):
             raise RequestError(f"{where}[{number}] must be an object", f"{where}[{number}]")
         yield item, f"{where}[{number}]"
@@ -118,10 +120,7 @@ def objects(items: Any, where: str) -> Iterable[tuple[Mapping[str, Any], str]]:
 
 def required(holder: Mapping[str, Any], name: str, kind: type, where: str) -> Any:
     if not isinstance(holder.get(name), kind):
-        expected = {"str": "a string", "dict": "an object", "list": "a list", "bool": "true or false"}[
-            kind.__name__
-        ]
-        raise RequestError(f"{where}.{name} must be {expected}", f"{where}.{name}")
+        raise RequestError(f"{where}.{name} must be {JSON_TYPE_NAMES[kind]}", f"{where}.{name}")
     return holder[name]
 
 

@@ -1,4 +1,4 @@
-"""Reads whether, how hard and for how long to think. Every protocol takes all the others' fields."""
+"""This module reads a request's reasoning switch, effort and budget, under any protocol's field names."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,21 +16,21 @@ BUDGET_FIELDS = (
     "reasoning_budget_tokens",
     "thinking_budget",
 )
-NO_BUDGET = -1  # in a request
-# The budget of a conversation with thinking off. Where the prompt cannot say so, it closes a thought at once.
+NO_BUDGET = -1  # A request sends this to lift the server's default budget.
+# This budget means that reasoning is off. If the prompt cannot say so, the reasoning is closed at once.
 UNWANTED = -2
 
 
 class Opening(Enum):
-    """What the prompt leaves for a reply to begin with, unless it ends inside a thought."""
+    """This says what a reply may begin with, unless its prompt ends inside reasoning."""
 
     ANYTHING = "anything"
-    ANSWER = "answer"  # text or calls
+    ANSWER = "answer"  # The answer is text or tool calls.
     TEXT = "text"
 
 
 def reply_opening(chat: Conversation, constrained: bool) -> Opening:
-    """A constrained answer comes at once, unless the client asked for thinking first."""
+    """Returns how the reply may begin. A constrained reply reasons first only if the client asks for that."""
     if chat.reply_start:
         return Opening.TEXT
     by_default = not constrained or (chat.thinking_budget or 0) > 0
@@ -40,13 +40,13 @@ def reply_opening(chat: Conversation, constrained: bool) -> Opening:
 
 
 def read_thinking(conversation: Conversation, body: Mapping[str, Any], default: bool | None = None) -> None:
-    """Later fields override earlier ones. `chat_template_kwargs` has the last word."""
+    """Sets the conversation's reasoning options. A later field wins, and `chat_template_kwargs` is last."""
     thinking, reasoning = _switch_or_object(body, "thinking"), _switch_or_object(body, "reasoning")
     output = optional(body, "output_config", dict, "request") or {}
     given_options = optional(body, "chat_template_kwargs", dict, "request") or {}
     options: Json = {}
     if effort := _effort(output.get("effort"), "output_config.effort"):
-        options["reasoning_effort"] = effort  # here it does not turn thinking on
+        options["reasoning_effort"] = effort  # This field does not turn reasoning on.
     for given, where in (
         (reasoning.get("effort"), "reasoning.effort"),
         (body.get("reasoning_effort"), "reasoning_effort"),
@@ -80,7 +80,7 @@ def read_thinking(conversation: Conversation, body: Mapping[str, Any], default: 
 
 
 def with_template_defaults(chat: Conversation, defaults: Mapping[str, Any]) -> Conversation:
-    """A server's defaults yield to what the request says, and override what only its protocol assumes."""
+    """Applies the server's defaults, which override what a protocol assumes but not what a request says."""
     options = {**defaults, **chat.template_options}
     budget = chat.thinking_budget
     if "enable_thinking" in defaults and not chat.names_thinking:
@@ -96,8 +96,7 @@ def _switch_or_object(body: Mapping[str, Any], name: str) -> Json:
     return optional(body, name, dict, "request") or {}
 
 
-def _effort(given: Any, where: str) -> str | None:
+def _effort(given: str | None, where: str) -> str | None:
     if given is not None and given not in EFFORTS:
         raise RequestError(f"{where} must be one of {', '.join(EFFORTS)}", where)
-    effort: str | None = given
-    return effort
+    return given

@@ -1,4 +1,4 @@
-"""From a request's bytes to its replies, off the event loop. No cheap request waits for a costly one."""
+"""Worker threads parse, render and tokenise requests, and no cheap request waits for a costly one."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
+from warmstate.frontend.cancellation import check_cancelled
 from warmstate.frontend.frontend import Frontend
 from warmstate.frontend.grammar.process import GrammarProcess, TooSlowError
 from warmstate.frontend.grammar.writer import Grammars, GrammarSource
@@ -16,9 +17,13 @@ from warmstate.frontend.reply import Reply
 from warmstate.protocols.adapter import Adapter, Context, to_json
 from warmstate.server.http.bodies import Bodies
 from warmstate.server.http.guards import MAX_BODY_BYTES, parse_body
-from warmstate.server.worker_threads import Lane
+from warmstate.server.worker_threads import WorkerThread
 
-LANE_BYTES = (16 << 10, 512 << 10, MAX_BODY_BYTES)  # the largest body that each lane takes
+THREAD_BODY_BYTES = (
+    16 << 10,
+    512 << 10,
+    MAX_BODY_BYTES,
+)  # Each thread takes bodies up to one of these sizes.
 QUICK_GRAMMAR_SECONDS = 0.25
 
 T = TypeVar("T")
@@ -29,10 +34,10 @@ class Preparation:
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
         self._bodies = Bodies()
-        self._lanes = {size: Lane() for size in LANE_BYTES}
-        self._image_lane = Lane()
-        self._quick_grammars = _GrammarLane()
-        self._slow_grammars = _GrammarLane()
+        self._text_threads = {size: WorkerThread() for size in THREAD_BODY_BYTES}
+        self._image_thread = WorkerThread()
+        self._quick_thread, self._quick_grammars = WorkerThread(), GrammarProcess()
+        self._slow_thread, self._slow_grammars = WorkerThread(), GrammarProcess()
 
     async def replies(
         self, request: Request, kind: type[Adapter], context: Context
@@ -41,13 +46,13 @@ class Preparation:
             return await _while_connected(request, self._replies(body, kind, context))
 
     async def answer(self, request: Request, route: Callable[[Json], Json]) -> str:
-        """For a route that needs no engine."""
+        """Returns the JSON answer of a route that does not run the model, such as /tokenize."""
 
         def work() -> str:
             return to_json(route(parse_body(body)), is_long=True)
 
         async with self._bodies.read(request) as body:
-            return await _while_connected(request, self._in_lane(body, work))
+            return await _while_connected(request, self._thread_for(body).run(work))
 
     async def _replies(
         self, body: bytearray, kind: type[Adapter], context: Context
@@ -58,41 +63,33 @@ class Preparation:
             return adapter, None if is_slow else prompts(adapter)
 
         def prompts(adapter: Adapter) -> _Prompts:
-            free = []
+            replies = []
             for generation in adapter.generations:
-                free.append(self._frontend.without_grammars(generation))
-                adapter.note_prompt(free[-1])
-            source = self._frontend.grammar_source(free[0])  # several prompts share one format
-            return free, source, source.write() if source.is_plain else None
+                check_cancelled()
+                replies.append(self._frontend.without_grammars(generation))
+                adapter.note_prompt(replies[-1])
+            source = self._frontend.grammar_source(replies[0])  # All of a request's prompts share one format.
+            return replies, source, source.write() if source.is_plain else None
 
-        adapter, made = await self._in_lane(body, read)
-        free, source, grammars = made or await self._image_lane.run(partial(prompts, adapter))
-        grammars = grammars or await self._write_apart(source)
-        replies = [reply.held_to(grammars) for reply in free]
+        adapter, prepared = await self._thread_for(body).run(read)
+        unconstrained, source, grammars = prepared or await self._image_thread.run(partial(prompts, adapter))
+        grammars = grammars or await self._write_in_child(source)
+        replies = [reply.held_to(grammars) for reply in unconstrained]
         return adapter, [reply.again(number) for reply in replies for number in range(adapter.choices)]
 
-    async def _in_lane(self, body: bytearray, function: Callable[[], T]) -> T:
-        lane = next(lane for size, lane in self._lanes.items() if len(body) <= size)
-        return await lane.run(function)
+    def _thread_for(self, body: bytearray) -> WorkerThread:
+        return next(thread for size, thread in self._text_threads.items() if len(body) <= size)
 
-    async def _write_apart(self, source: GrammarSource) -> Grammars:
-        """Size does not tell what a grammar costs, so each first gets a short try."""
+    async def _write_in_child(self, source: GrammarSource) -> Grammars:
+        """Gives every grammar a short try first, because its size does not tell what it will cost."""
         with suppress(TooSlowError):
-            return await self._quick_grammars.write(source, QUICK_GRAMMAR_SECONDS)
-        return await self._slow_grammars.write(source)
-
-
-class _GrammarLane:
-    def __init__(self) -> None:
-        self._lane = Lane()
-        self._process = GrammarProcess()
-
-    async def write(self, source: GrammarSource, seconds: float | None = None) -> Grammars:
-        return await self._lane.run(partial(self._process.write, source, seconds))
+            quick_try = partial(self._quick_grammars.write, source, QUICK_GRAMMAR_SECONDS)
+            return await self._quick_thread.run(quick_try)
+        return await self._slow_thread.run(partial(self._slow_grammars.write, source))
 
 
 async def _while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
-    """The body has been read, so all that can still come from the client is that it has left."""
+    """Cancels the work if the client leaves. The body has been read, so no other message can arrive."""
     working = asyncio.ensure_future(work)
     leaving = asyncio.ensure_future(request.receive())
     try:
@@ -103,4 +100,4 @@ async def _while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
     finally:
         working.cancel()
         leaving.cancel()
-        del working  # or it and its error would keep each other, and the request, alive
+        del working  # Otherwise the task and its error form a cycle that keeps the request in memory.

@@ -1,1 +1,1 @@
-"""These modules turn schemas into grammars, and hold a reply to them."""
+"""These modules turn schemas into grammars, and constrain a reply to them."""

@@ -1,5 +1,7 @@
-"""Holds a reply to a grammar, with llguidance."""
+"""This module constrains a reply to a grammar, one token mask at a time, with llguidance."""
 
+import math
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -11,24 +13,28 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from warmstate.frontend.grammar.limits import parser_limits
-from warmstate.frontend.grammar.number_limit import RECENT_BYTES, NumberLimit
+from warmstate.frontend.grammar.writer import parser_limits
 from warmstate.frontend.tokenizer import Tokenizer
 
 # Every other reply waits while a mask is computed, and llguidance's own limits let one take seconds.
 MASK_SECONDS = 0.05
 SPARE_SECONDS = 0.5
-# A text that is already written needs no masks. It is followed so many tokens at a time, in so long.
+# Text that is already written needs no masks. It is checked in steps of this many tokens and seconds.
 WRITTEN_TOKENS = 16
 WRITTEN_SECONDS = 0.0005
+
+MAX_NUMBER_CHARS = 40  # Any integer of 128 bits fits.
+RECENT_BYTES = 512  # The start of a number is looked for in this much of a reply's end.
+OPEN_NUMBER = re.compile(rb"[\s:=,\[(](-?[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]*)?)\Z")
+DIGITS = re.compile(rb"[0-9]+")
 
 T = TypeVar("T")
 
 
 class _TagsAsText:
-    """llguidance takes every added token in angle brackets for a special one, which no text can match.
+    """This wrapper lets a grammar's text match tags, since a value may quote <tool_call> with its own token.
 
-    But a value may quote <tool_call>, and the model writes that with the tag's own token.
+    By itself, llguidance takes every added token in angle brackets for a special one, which no text matches.
     """
 
     bos_token_id = None
@@ -37,14 +43,35 @@ class _TagsAsText:
         self._own = LLTokenizer(tokenizer.backend.to_str(), n_vocab=size, eos_token=stop_tokens, slices=[])
         self.eos_token_id = self._own.eos_token
         self.tokens = [self._own.decode_bytes([token]) for token in range(size)]
-        # Padding, and the byte 0xFF, have only their number for a text.
+        # Padding tokens and the byte 0xFF have no text, so llguidance shows their number.
         textless = [token for token, text in enumerate(self.tokens) if text == b"<[%d]>" % token]
-        self.special_token_ids = sorted(
-            {*(tokenizer.hidden - tokenizer.control_tags), *stop_tokens, *textless}
-        )
+        special = tokenizer.hidden - tokenizer.control_tags
+        self.special_token_ids = sorted({*special, *stop_tokens, *textless})
 
     def __call__(self, text: bytes) -> list[int]:
         return self._own.tokenize_bytes(text)
+
+
+class NumberLimit:
+    """This ends a number whose digits would go on for ever, which llguidance's rules for JSON allow."""
+
+    def __init__(self, tokens: list[bytes]) -> None:
+        self._letter = tokens.index(b"x")
+        self._digits = {token: found[0] for token, text in enumerate(tokens) if (found := DIGITS.match(text))}
+
+    def narrow(self, mask: NDArray[np.int32], recent: bytes) -> NDArray[np.int32]:
+        """Removes the digits that would make the number too long or infinite, if the grammar allows more."""
+        number = OPEN_NUMBER.search(recent)
+        if number is None:
+            return mask
+        allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")
+        if allowed[self._letter]:  # The digits are part of a string or of reasoning.
+            return mask
+        for token, digits in self._digits.items():
+            longer = number[1] + digits
+            if len(longer) > MAX_NUMBER_CHARS or math.isinf(float(longer)):
+                allowed[token] = 0
+        return np.packbits(allowed, bitorder="little").view(np.int32) if allowed.any() else mask
 
 
 class Vocabulary:
@@ -57,7 +84,7 @@ class Vocabulary:
         self._compiled: WeakValueDictionary[int, _Compiled] = WeakValueDictionary()
 
     def build(self) -> tuple[LLTokenizer, NumberLimit]:
-        with self._lock:  # on first use, since it takes a second or two for a large one
+        with self._lock:  # This waits for the first use, since a large vocabulary takes a second or two.
             if self._built is None:
                 texts = _TagsAsText(self._tokenizer, self.size, self._stop_tokens)
                 built = LLTokenizer(TokenizerWrapper(texts), eos_token=self._stop_tokens or None)
@@ -65,7 +92,7 @@ class Vocabulary:
             return self._built
 
     def compile(self, grammar: str) -> "_Compiled":
-        """Once for all the choices of a request. They are known by holding the very same string."""
+        """Compiles a grammar once for all the choices of a request, which hold the same string object."""
         compiled = self._compiled.get(id(grammar))
         if compiled is None:
             compiled = self._compiled[id(grammar)] = _Compiled(self.build()[0], grammar)
@@ -74,7 +101,7 @@ class Vocabulary:
 
 class _Compiled:
     def __init__(self, vocabulary: LLTokenizer, grammar: str) -> None:
-        self._grammar = grammar  # keeps its id from being used again
+        self._grammar = grammar  # This reference keeps the string's id from being used again.
         self._fresh = LLMatcher(vocabulary, grammar, log_level=0, limits=parser_limits())
         self._spare_seconds = SPARE_SECONDS
 
@@ -86,7 +113,7 @@ class _Compiled:
         return self._fresh.deep_copy()
 
     def step(self, function: Callable[[], T], allowed_seconds: float, otherwise: T) -> T:
-        """What it takes beyond its allowance comes out of the spare time, and what it leaves goes back in."""
+        """Runs `function`, and charges any time beyond its allowance to a reserve that quick steps refill."""
         if self.is_too_slow:
             return otherwise
         started = time.thread_time()
@@ -97,20 +124,20 @@ class _Compiled:
 
 
 class Constraint:
-    """One reply's way through a grammar."""
+    """A constraint follows one reply through a grammar."""
 
     def __init__(self, vocabulary: Vocabulary, grammar: str, limits_numbers: bool = True) -> None:
         self._vocabulary, number_limit = vocabulary.build()
         self._number_limit = number_limit if limits_numbers else None
-        self._recent = b" "  # the end of the text so far
+        self._recent = b" "  # This is the end of the text so far.
         self._compiled = vocabulary.compile(grammar)
         self._no_tokens = bytes(4 * vocabulary.mask_words)
         self._forced: list[int] = []
-        self._earlier_error = ""  # from checking a text that was already written
+        self._earlier_error = ""  # Checking a text that was already written may have failed.
 
     @cached_property
     def _matcher(self) -> LLMatcher:
-        """Late, since most replies never open a call."""
+        """Copies the matcher only when it is needed, since most replies never open a call."""
         return self._compiled.start()
 
     @property
@@ -125,7 +152,7 @@ class Constraint:
         return self._matcher.is_accepting()
 
     def restart(self, written: str) -> bool:
-        """Returns whether the grammar allows that start."""
+        """Starts again after a text that is already written, and returns whether the grammar allows it."""
         matcher = self._after(written)
         self._matcher = matcher or self._compiled.start()
         self._forced = []
@@ -147,7 +174,7 @@ class Constraint:
         return self._number_limit.narrow(allowed, self._recent) if self._number_limit else allowed
 
     def forced(self) -> list[int]:
-        """Worked out once for each stretch of text that leaves no choice."""
+        """Returns the tokens that the grammar forces next. They are computed once for each such stretch."""
         if not self._forced:
             self._forced = self._compiled.step(self._matcher.compute_ff_tokens, 0.0, [])
         return self._forced

@@ -1,4 +1,4 @@
-"""Reads what an answer must look like, by any of the names that clients and other servers have for it."""
+"""This module reads a request's structured output format, under any of the names that servers give it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,15 +12,16 @@ from warmstate.frontend.messages import optional
 Kind = Literal["json", "regex", "choice", "grammar"]
 KINDS: tuple[Kind, ...] = ("json", "regex", "choice", "grammar")
 HARMLESS_OPTIONS = ("disable_additional_properties", "disable_fallback")
+ANY_OBJECT = {"type": "object"}
 
 
 @dataclass(frozen=True)
 class OutputFormat:
     kind: Kind
-    value: Any  # a schema, a pattern, a list of strings, or a grammar in GBNF or Lark
-    field: str  # of the request
+    value: Any  # This is a schema, a pattern, a list of strings, or a grammar in GBNF or Lark.
+    field: str  # The format came in this field of the request.
     strict: bool = False
-    on_one_line: bool = False  # JSON may not be indented
+    on_one_line: bool = False  # The JSON may not be indented.
 
 
 def read_output_format(body: Mapping[str, Any]) -> OutputFormat | None:
@@ -36,24 +37,23 @@ def read_output_format(body: Mapping[str, Any]) -> OutputFormat | None:
         _typed(nested("text").get("format"), "text.format"),
         _typed(nested("output_config").get("format") or body.get("output_format"), "output_config.format"),
         _plain("json", body.get("json_schema"), "json_schema"),
-        _plain("json", {"type": "object"} if structured.get("json_object") else None, "structured_outputs"),
+        _plain("json", ANY_OBJECT if structured.get("json_object") else None, "structured_outputs"),
         _plain("grammar", body.get("grammar"), "grammar"),
         *(_plain(kind, body.get(f"guided_{kind}"), f"guided_{kind}") for kind in KINDS),
         *(_plain(kind, structured.get(kind), f"structured_outputs.{kind}") for kind in KINDS),
     ]
     formats = [each for each in found if each]
-    if any(each.kind == "json" and each.value != {"type": "object"} for each in formats):
-        formats = [each for each in formats if each.value != {"type": "object"}]  # JSON mode, and its schema
+    if any(each.kind == "json" and each.value != ANY_OBJECT for each in formats):
+        formats = [each for each in formats if each.value != ANY_OBJECT]  # A schema refines JSON mode.
     if len(formats) > 1:
         first, second = formats[0].field, formats[1].field
         raise RequestError(f"{first} and {second} cannot be used together", second)
-    return (
-        replace(formats[0], on_one_line=bool(structured.get("disable_any_whitespace"))) if formats else None
-    )
+    on_one_line = bool(structured.get("disable_any_whitespace"))
+    return replace(formats[0], on_one_line=on_one_line) if formats else None
 
 
 def _typed(given: Any, where: str) -> OutputFormat | None:
-    """The vendors' form, which names its type."""
+    """Reads the form that OpenAI and Anthropic use, which names its type."""
     kind = given.get("type") if isinstance(given, dict) else given and "?"
     if kind in (None, "text"):
         return None
@@ -63,9 +63,8 @@ def _typed(given: Any, where: str) -> OutputFormat | None:
     schema = optional(holder, "schema", dict, where)
     if schema is None and kind == "json_schema":
         raise RequestError(f"{where}.schema must be an object", f"{where}.schema")
-    if kind == "json_object":
-        schema = schema or {"type": "object"}
-    return OutputFormat("json", schema, where, strict=True in (holder.get("strict"), given.get("strict")))
+    strict = True in (holder.get("strict"), given.get("strict"))
+    return OutputFormat("json", (schema or ANY_OBJECT) if kind == "json_object" else schema, where, strict)
 
 
 def _plain(kind: Kind, value: Any, where: str) -> OutputFormat | None:

@@ -1,4 +1,4 @@
-"""Regular expressions for a schema's `format` and `pattern`."""
+"""These regular expressions enforce a schema's `format` and `pattern`."""
 
 import re
 
@@ -50,7 +50,7 @@ def text_without(*tags: str) -> str:
 
 
 def _without(tag: str) -> str:
-    """Each start of the tag must break off, either with another character or with a new start."""
+    """Returns a pattern in which every partial tag breaks off, at another character or at a new start."""
     assert tag[0] not in tag[1:]
     first, *rest = (f"\\x{{{ord(character):x}}}" for character in tag)
     starts = [first + "".join(rest[:length]) for length in range(len(rest))]
@@ -60,7 +60,7 @@ def _without(tag: str) -> str:
 
 
 def whole_match(pattern: str) -> str:
-    """A Lark terminal for the texts that hold a match: a schema's pattern is not anchored unless it says."""
+    """Returns a Lark terminal for the texts that contain a match, since a schema's pattern is unanchored."""
     branches: list[list[str]] = [[]]
     depth = 0
     for piece in re.findall(r"\\.|\[(?:\\.|[^\]\\])*\]|.", pattern, re.DOTALL):

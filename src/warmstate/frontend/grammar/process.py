@@ -1,4 +1,4 @@
-"""Writes and tries out grammars in a child process.
+"""Grammars are written and validated in a child process.
 
 A few lines of schema or regular expression can make llguidance take minutes or gigabytes, or overflow its
 stack. None of that can be stopped or survived in a thread. What passes here is safe to compile again.
@@ -12,14 +12,15 @@ import traceback
 import psutil
 
 from warmstate.errors import RequestError
+from warmstate.frontend.cancellation import check_cancelled
 from warmstate.frontend.grammar.writer import Grammars, GrammarSource
 from warmstate.system.children import Connection, connect_to_parent, start_child
 
 MAX_RESIDENT_BYTES = 192 << 20
-IDLE_RESIDENT_BYTES = 80 << 20  # a child that has grown past this is not kept
-IDLE_GROWTH_BYTES = 32 << 20  # unless it has grown by less than this: on some systems it starts larger
+IDLE_RESIDENT_BYTES = 80 << 20  # A child that has grown past this is replaced.
+IDLE_GROWTH_BYTES = 32 << 20  # But it must have grown by this much, as some systems start it larger.
 MAX_ANSWER_BYTES = 16 << 20
-STACK_BYTES = 4 << 20  # half of what the server's threads have
+STACK_BYTES = 4 << 20  # This is half of what the server's threads have.
 POLL_SECONDS = 0.01
 SECONDS = 2.0
 SECONDS_PER_TOOL = 0.004
@@ -38,11 +39,21 @@ class GrammarProcess:
         self._lock = threading.Lock()
 
     def write(self, source: GrammarSource, seconds: float | None = None) -> Grammars:
-        """Without `seconds`, a grammar may take as long as the limits allow for its number of tools."""
+        """Returns the grammars. The default for `seconds` grows with the number of tools."""
+        seconds = seconds or min(SECONDS + SECONDS_PER_TOOL * len(source.tools), MAX_SECONDS)
         with self._lock:
-            return self._write(
-                source, seconds or min(SECONDS + SECONDS_PER_TOOL * len(source.tools), MAX_SECONDS)
-            )
+            child = self._idle if self._idle and self._idle.is_alive else _Child()
+            self._idle = None
+            try:
+                answer = child.ask(source, seconds)
+                if child.resident_bytes < max(IDLE_RESIDENT_BYTES, child.start_bytes + IDLE_GROWTH_BYTES):
+                    self._idle = child
+            finally:
+                if self._idle is None:
+                    child.kill()
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
     def close(self) -> None:
         with self._lock:
@@ -50,28 +61,12 @@ class GrammarProcess:
                 self._idle.kill()
             self._idle = None
 
-    def _write(self, source: GrammarSource, seconds: float) -> Grammars:
-        child = self._idle
-        self._idle = None
-        if child is None or not child.is_alive:
-            child = _Child()
-        try:
-            answer = child.ask(source, seconds)
-            if child.resident_bytes < max(IDLE_RESIDENT_BYTES, child.start_bytes + IDLE_GROWTH_BYTES):
-                self._idle = child
-        finally:
-            if self._idle is None:
-                child.kill()
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
-
 
 class _Child:
     def __init__(self) -> None:
         self._process, (self._connection,) = start_child(__name__, pipes=1, own_session=True)
         self._usage = psutil.Process(self._process.pid)
-        self._connection.recv_bytes()  # it is ready
+        self._connection.recv_bytes()  # The child says that it is ready.
         self.start_bytes = self.resident_bytes
 
     @property
@@ -87,6 +82,7 @@ class _Child:
         try:
             self._connection.send(source)
             while not self._connection.poll(POLL_SECONDS):
+                check_cancelled()
                 if self.resident_bytes > MAX_RESIDENT_BYTES:
                     raise _refusal(source, f"it takes more than {MAX_RESIDENT_BYTES >> 20} MiB to compile")
                 if self._processor_seconds() > deadline:
@@ -98,8 +94,7 @@ class _Child:
 
     def kill(self) -> None:
         self._connection.close()
-        if self.is_alive:
-            self._process.kill()
+        self._process.kill()
         self._process.wait()
 
     def _processor_seconds(self) -> float:
@@ -115,10 +110,10 @@ def _answer(connection: Connection, source: GrammarSource) -> None:
     answer: Grammars | Exception
     try:
         answer = source.write()
-        source.try_out(answer)
+        source.validate(answer)
     except RequestError as error:
         answer = error
-    except BaseException:  # a panic in Rust is no Exception
+    except BaseException:  # A panic in Rust is not an Exception.
         answer = RuntimeError(f"writing a grammar failed:\n{traceback.format_exc()}")
     data = pickle.dumps(answer)
     if len(data) > MAX_ANSWER_BYTES:
@@ -131,7 +126,7 @@ def main() -> None:
     threading.stack_size(STACK_BYTES)
     try:
         connection.send_bytes(b"")
-        while True:  # this thread only listens, so it notices at once when the server is gone
+        while True:  # This thread only listens, so it notices at once when the server is gone.
             threading.Thread(target=_answer, args=(connection, connection.recv())).start()
     except (EOFError, OSError):
         os._exit(0)

@@ -1,4 +1,4 @@
-"""Reads a JSON Schema as a flat list of choices. Both the typing of arguments and the grammars use it."""
+"""This module flattens a JSON Schema into a list of choices, for typing arguments and writing grammars."""
 
 import re
 from collections.abc import Sequence
@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
+from warmstate.frontend.cancellation import check_cancelled
 from warmstate.frontend.messages import Json
 
-MAX_STEPS = 5000  # in flattening one schema: unions inside allOf multiply
-MAX_DOCUMENT_STEPS = 200_000  # for all the parts of one: under a second
+MAX_STEPS = 5000  # Flattening one subschema is limited, because unions inside allOf multiply.
+MAX_DOCUMENT_STEPS = 200_000  # All the parts of one schema may take this many, which is under a second.
 MAX_DEPTH = 64
 TYPE_NAMES = {
     str: "string",
@@ -36,7 +37,7 @@ Nodes = tuple[Json, ...]
 
 
 class Document:
-    """A whole schema. Its parts are each read once, and within one budget: replies are typed by them."""
+    """A document is a whole schema. Its parts are read once each, within one budget, even during a reply."""
 
     def __init__(self, root: Json) -> None:
         self.root = root
@@ -64,23 +65,24 @@ def read_schema(root: Json) -> "Schema":
 
 
 class Schema:
-    """What satisfies all of `nodes`, which are parts of `document`. Malformed parts ask for nothing."""
+    """A schema allows what satisfies all its `nodes`, which are parts of `document`. It skips bad nodes."""
 
     def __init__(self, document: Document, nodes: list[Any]) -> None:
         self.document = document
         self.nodes = list({id(node): node for node in nodes}.values())
-        self.unread: list[str] = []  # keywords that `choices` had to leave out
-        self.exclusive: list[tuple[Json, list[list[Nodes]]]] = []  # each oneOf, with what its members allow
-        self.steps = 0  # that `choices` took
+        self.unread: list[str] = []  # `choices` had to leave these keywords out.
+        self.exclusive: list[tuple[Json, list[list[Nodes]]]] = []  # Each oneOf has its flattened members.
+        self.steps = 0  # `choices` took this many steps.
 
     @property
     def key(self) -> frozenset[int]:
-        """The same each time that a cycle comes back to this schema."""
+        """Returns an identity that is the same each time that a cycle comes back to this schema."""
         return frozenset(map(id, self.nodes))
 
     @cached_property
     def choices(self) -> list["Choice"]:
-        """Empty if nothing satisfies the schema."""
+        """Returns the ways to satisfy the schema. The list is empty if there is none."""
+        check_cancelled()
         try:
             flat = self._all_of([self._flatten(node, ()) for node in self.nodes])
             for nodes in flat:
@@ -105,11 +107,8 @@ class Schema:
             implied = (IMPLIED_TYPES[word] for node in nodes for word in node if word in IMPLIED_TYPES)
             return [Choice(self.document, nodes, next(implied, None))]
         named = dict.fromkeys(kind for types in stated for kind in types)
-        return [
-            Choice(self.document, nodes, kind)
-            for kind in named
-            if all(has_type(each, kind) for each in stated)
-        ]
+        common = [kind for kind in named if all(has_type(each, kind) for each in stated)]
+        return [Choice(self.document, nodes, kind) for kind in common]
 
     def _types(self, node: Json) -> list[str]:
         given = node.get("type", [])
@@ -124,7 +123,7 @@ class Schema:
         self.document.spend(1)
         if node is False:
             return []
-        if not isinstance(node, dict) or id(node) in path:  # a cycle adds nothing the second time round
+        if not isinstance(node, dict) or id(node) in path:  # A cycle adds nothing the second time round.
             return [()]
         if len(path) > MAX_DEPTH:
             raise OverflowError
@@ -151,7 +150,7 @@ class Schema:
         return combined
 
     def _follow(self, reference: Any) -> Any:
-        """Only within the schema itself: nothing is fetched."""
+        """Resolves a reference inside the document. Nothing is ever fetched."""
         path = reference if isinstance(reference, str) else ""
         self.document.spend(len(path) // 16)
         start, *steps = unquote(path).split("/")
@@ -165,12 +164,12 @@ class Schema:
 
 @dataclass(frozen=True)
 class Choice:
-    """One way to satisfy a schema: a value of one type that meets every node's own keywords."""
+    """A choice is one way to satisfy a schema: a value of one type that meets every node's own keywords."""
 
     document: Document
     nodes: Nodes
-    type: str | None  # None allows any
-    values: list[Any] | None = None  # the only ones allowed
+    type: str | None  # None allows any type.
+    values: list[Any] | None = None  # Only these values are allowed, if there is a list.
 
     def stated(self, keyword: str, kind: Any = object) -> list[Any]:
         return [node[keyword] for node in self.nodes if keyword in node and isinstance(node[keyword], kind)]
@@ -186,20 +185,18 @@ class Choice:
 
     @property
     def other_properties(self) -> Schema | None:
-        """None unless the schema expressly allows keys that it does not name."""
+        """Returns the schema for keys that are not named, or None unless such keys are expressly allowed."""
         stated = self._rules_for_other_keys
         return self.document.part(stated) if stated and False not in stated else None
 
     @property
     def _rules_for_other_keys(self) -> list[Any]:
-        return [
-            *self.stated("additionalProperties", bool | dict),
-            *self.stated("unevaluatedProperties", bool | dict),
-        ]
+        keywords = ("additionalProperties", "unevaluatedProperties")
+        return [rule for keyword in keywords for rule in self.stated(keyword, bool | dict)]
 
     @property
     def is_bare_object(self) -> bool:
-        """It says nothing of its keys, so it stands for any object."""
+        """Says whether the schema says nothing about its keys, and so stands for any object."""
         return not (self.required or self.stated("properties") or self._rules_for_other_keys)
 
     def member(self, name: str) -> Schema:
@@ -232,7 +229,7 @@ class Choice:
         for node in self.nodes:
             if _names(node, name):
                 nodes.append(node["properties"][name])
-            elif not node.get("patternProperties"):  # which the key may match
+            elif not node.get("patternProperties"):  # The key might match one of the patterns.
                 nodes.append(self._rule_for_other_key(node, name))
         return self.document.part([node for node in nodes if node is not True])
 
@@ -268,7 +265,7 @@ def _names(node: Json, name: str | None) -> bool:
 
 
 def _cost(nodes: Nodes) -> int:
-    """The steps that it takes to make choices of them, and to list those choices' members."""
+    """Estimates the steps needed to turn the nodes into choices, and to list those choices' members."""
     entries = 0
     names = 0
     for node in nodes:
@@ -286,7 +283,7 @@ def _child(holder: Any, name: str) -> Any:
 
 
 def _type_name(given: Any) -> str:
-    """Cut short, so that a long one costs no more than a real one."""
+    """Truncates the name, so that a huge one costs no more than a real one."""
     return given[:16].lower() if isinstance(given, str) else ""
 
 

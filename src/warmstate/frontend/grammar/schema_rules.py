@@ -1,4 +1,4 @@
-"""Turns a schema into llguidance rules, and lists the keywords that they cannot enforce."""
+"""This module turns a schema into llguidance rules, and lists the keywords that they cannot enforce."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -25,9 +25,9 @@ FREE_SPACING = {
     "whitespace_pattern": r" |\n{1,2}(?: {0,32}|\t{0,8})",
     "json_allow_general_unicode_escapes": True,
 }
-MAX_STEPS = 60_000  # for one tool or answer: about a second's work
+MAX_STEPS = 60_000  # One tool or answer may take this many, which is about a second's work.
 STEPS_TO_COMPILE = 30
-MAX_COMPARED = 256  # members of a oneOf, which are compared in pairs
+MAX_COMPARED = 256  # The members of a oneOf are compared in pairs, so their number is limited.
 NUMBER_LIMITS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 LIMITS = {
     "string": ("format", "minLength", "maxLength", "pattern"),
@@ -45,14 +45,14 @@ NEVER_ENFORCED = (
 @dataclass(frozen=True)
 class DroppedKeyword:
     keyword: str
-    path: str  # the tool or the request's field, then each property
+    path: str  # The path names the tool or the request's field, and then each property.
 
 
 class SchemaRules:
-    """The rules for one tool's arguments, or for one answer."""
+    """This writes the rules for one tool's arguments, or for one answer."""
 
     def __init__(self, removes_repeats: bool = False, spacing: Json = FIXED_SPACING) -> None:
-        self.dropped: dict[DroppedKeyword, bool] = {}  # with whether an invalid value could now get through
+        self.dropped: dict[DroppedKeyword, bool] = {}  # True means that an invalid value could now pass.
         self._removes_repeats = removes_repeats
         self._spacing = spacing
         self._steps = 0
@@ -61,15 +61,15 @@ class SchemaRules:
         self._pending: list[tuple[Schema, str]] = []
 
     def json(self, choices: list[Choice], path: str, around: Callable[[Json], Json] = dict) -> str:
-        """A `%json` rule. Each subschema becomes a definition, so cycles need no special care."""
+        """Returns a `%json` rule. Each subschema becomes a definition, so cycles need no special care."""
         self._numbers, self._pending = {}, []
         written, definitions = around(self._union(choices, path)), {}
-        for number, (schema, where) in enumerate(self._pending):  # it grows as definitions refer to others
+        for number, (schema, where) in enumerate(self._pending):  # The list grows during the loop.
             definitions[str(number)] = self._union(self.choices(schema, where), where)
         return f"%json {json.dumps({**written, '$defs': definitions, 'x-guidance': self._spacing})}"
 
     def bare_string(self, choice: Choice, path: str) -> str | None:
-        """A terminal for the string without quotes or escapes. None if any text will do."""
+        """Returns a terminal for the string without quotes or escapes, or None if any text will do."""
         terminals = []
         for limit in self._limits(choice, path):
             if "pattern" in limit:
@@ -79,7 +79,7 @@ class SchemaRules:
         return f"({' & '.join(terminals)})" if terminals else None
 
     def item_counts(self, choice: Choice, path: str) -> Json:
-        """An array's `minItems` and `maxItems`, where it has them."""
+        """Returns an array's `minItems` and `maxItems`, where it has them."""
         counts: Json = {}
         limits = self._limits(choice, path)
         for keyword, tightest in (("minItems", max), ("maxItems", min)):
@@ -100,14 +100,17 @@ class SchemaRules:
                 self.drop(["propertyNames"], path, matters=names not in (True, {}, {"type": "string"}))
         self.drop(schema.unread, path)
         if len({True in each.stated("uniqueItems") for each in schema.choices if each.type == "array"}) > 1:
-            self.drop(["uniqueItems"], path)  # it is unclear whether a list's repeats should be removed
+            self.drop(["uniqueItems"], path)  # The choices disagree on whether repeats must go.
         narrowed = [self._narrow(choice, path) for choice in schema.choices]
         choices = [choice for choice in narrowed if choice.values != []]
         for node, members in schema.exclusive:
             inside = [choice for choice in choices if any(each is node for each in choice.nodes)]
             if max(len(inside), sum(map(len, members))) > MAX_COMPARED or _overlap(schema, inside, members):
-                self.drop(["oneOf"], path)  # it is read as anyOf
+                self.drop(["oneOf"], path)  # The keyword is enforced as if it were anyOf.
         return choices
+
+    def objects(self, schema: Schema, path: str) -> list[Choice]:
+        return [choice for choice in self.choices(schema, path) if choice.type in ("object", None)]
 
     def drop(self, keywords: Iterable[str], path: str, matters: bool = True) -> None:
         self.dropped |= {DroppedKeyword(keyword, path): matters for keyword in keywords}
@@ -131,9 +134,8 @@ class SchemaRules:
         if choice.values is None:
             return choice
         limits = self._limits(choice, path)
-        return replace(
-            choice, values=[each for each in choice.values if self._meets(each, choice, limits, path)]
-        )
+        values = [each for each in choice.values if self._meets(each, choice, limits, path)]
+        return replace(choice, values=values)
 
     def _meets(self, value: Any, choice: Choice, limits: list[Json], path: str) -> bool:
         """Checks a value of the choice's type against all but its list of values."""
@@ -184,11 +186,8 @@ class SchemaRules:
         written["additionalProperties"] = self._reference(other, path) if other else choice.is_bare_object
         if patterns:
             shapes = dict.fromkeys(patterns[0], True)
-            if (
-                members
-                or len(patterns) > 1
-                or not self._takes({"type": "object", "patternProperties": shapes}, path)
-            ):
+            is_map = not members and len(patterns) == 1
+            if not (is_map and self._takes({"type": "object", "patternProperties": shapes}, path)):
                 self.drop(["patternProperties"], path)
             else:
                 written["patternProperties"] = {k: self._reference(choice.patterned(k), path) for k in shapes}
@@ -210,14 +209,14 @@ class SchemaRules:
         return {"type": "array", "prefixItems": leading, "items": rest, **self.item_counts(choice, path)}
 
     def _limits(self, choice: Choice, path: str) -> list[Json]:
-        """Those that llguidance takes together, one keyword each. It is asked, since only it knows."""
+        """Returns the limits that llguidance accepts together, one keyword each. It is asked about each."""
         kept: list[Json] = []
         for keyword in LIMITS.get(choice.type or "", ()):
             for node in choice.nodes:
                 if node.get(keyword) is None or node[keyword] is False:
                     continue
                 if keyword == "format" and str(node[keyword]) not in FORMATS:
-                    self.drop([keyword], path, matters=False)  # such as "path": a remark, not a rule
+                    self.drop([keyword], path, matters=False)  # A format such as "path" is only a remark.
                     continue
                 limit = _limit(keyword, node)
                 works = self._takes({"type": choice.type, "allOf": [*kept, limit]}, path)
@@ -236,7 +235,7 @@ def _limit(keyword: str, node: Json) -> Json:
     value = node[keyword]
     if keyword == "format":
         return {"pattern": f"^(?:{FORMATS[value]})$"}
-    if keyword.startswith("exclusive") and value is True:  # draft 4's way
+    if keyword.startswith("exclusive") and value is True:  # Draft 4 of JSON Schema writes the bound this way.
         return {keyword: node.get(keyword.removeprefix("exclusive").lower())}
     return {keyword: int(value) if isinstance(value, float) and keyword.endswith("Length") else value}
 
@@ -277,7 +276,7 @@ def _may_meet(written: Choice, other: Choice, deep: bool = True) -> bool:
 
 
 def _may_have_type(kind: str | None, other: Choice) -> bool:
-    """A type that is only implied, as by `minimum`, rules out no other."""
+    """Says whether a value of this type may meet a choice. A merely implied type rules out no other."""
     if None in (kind, other.type) or (other.values is None and not other.stated("type")):
         return True
     return kind == other.type or {kind, other.type} == {"integer", "number"}

@@ -1,13 +1,12 @@
-"""Writes a request's grammars, in llguidance's Lark dialect: for its answer, and for each call."""
+"""This module writes a request's grammars in llguidance's Lark syntax: for the reply, and for a call."""
 
 import re
 from dataclasses import dataclass, replace
 
-from llguidance import LLMatcher, LLTokenizer, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from warmstate.errors import RequestError, first_line
-from warmstate.frontend.grammar.limits import parser_limits
 from warmstate.frontend.grammar.output_format import OutputFormat
 from warmstate.frontend.grammar.schema import read_schema
 from warmstate.frontend.grammar.schema_rules import FIXED_SPACING, FREE_SPACING, DroppedKeyword, SchemaRules
@@ -20,18 +19,25 @@ from warmstate.frontend.tool_formats.base import Tool, ToolFormat
 MAX_GRAMMAR_CHARS = 1 << 20
 MAX_PLAIN_TOOLS = 512
 COMBINING_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf")
+# A row of the parser holds all that may come next: four items for each optional property, and one for a tool.
+MAX_ITEMS_IN_ROW = 20_000
+
+
+def parser_limits() -> LLParserLimits:
+    """Returns the limits for both checking and using a grammar. A verbose error would quote all of it."""
+    return LLParserLimits(max_items_in_row=MAX_ITEMS_IN_ROW, verbose_errors=False)
 
 
 @dataclass(frozen=True)
 class Grammars:
-    reply: str | None = None  # for all of it
-    call: str | None = None  # for what follows a call's opener
+    reply: str | None = None  # This constrains the whole reply.
+    call: str | None = None  # This constrains what follows a call's opener.
     dropped: tuple[DroppedKeyword, ...] = ()
 
 
 @dataclass(frozen=True)
 class GrammarSource:
-    """The part of a request that its grammars depend on."""
+    """This is the part of a request that its grammars depend on."""
 
     format: OutputFormat | None
     chat: Conversation | None = None
@@ -56,7 +62,7 @@ class GrammarSource:
 
     @property
     def is_plain(self) -> bool:
-        """Its rules are our own, with little but the tools' names in them, so they are sure to be cheap."""
+        """Says whether the rules hold little but the tools' names, and so are sure to be cheap."""
         if self.format or (self.chat and (self.chat.strict_tools or self.chat.tool_choice == "required")):
             return False
         schemas = [tool["function"].get("parameters") or {} for tool in self.tools]
@@ -64,13 +70,16 @@ class GrammarSource:
         return len(schemas) <= MAX_PLAIN_TOOLS and not is_combined
 
     def write(self) -> Grammars:
-        if self.chat is None or self.tool_format is None:
-            return for_text(self.format)
-        return for_chat(self.chat, self.format, self.tool_format, self.in_reasoning, self.opening)
+        dropped: list[DroppedKeyword] = []
+        if self.chat and self.tool_format:
+            reply, call = _for_chat(self, self.chat, self.tool_format, dropped)
+        else:
+            reply, call = f"start: {_formatted(self.format, dropped)}" if self.format else None, None
+        return Grammars(reply, call, tuple(dropped))
 
-    def try_out(self, grammars: Grammars) -> None:
+    def validate(self, grammars: Grammars) -> None:
         """Compiles the grammars and takes a first step, which costs more than a check and can still fail."""
-        # The reader does not rely on a grammar, so only a strict tool cannot do without one.
+        # The parser works without a grammar, so only a strict tool needs the one for calls.
         has_strict_tools = bool(self.chat and self.chat.strict_tools)
         for rules in filter(None, (grammars.reply, grammars.call)):
             matcher = LLMatcher(LLTokenizer("byte"), rules, log_level=0, limits=parser_limits())
@@ -80,23 +89,13 @@ class GrammarSource:
                 raise RequestError(f"{self.field} cannot be enforced: {problem}", self.field)
 
 
-def for_text(output_format: OutputFormat | None) -> Grammars:
-    if output_format is None:
-        return Grammars()
-    dropped: list[DroppedKeyword] = []
-    return Grammars(f"start: {_formatted(output_format, dropped)}", None, tuple(dropped))
-
-
-def for_chat(
-    chat: Conversation,
-    output_format: OutputFormat | None,
-    tool_format: ToolFormat,
-    in_reasoning: bool,
-    opening: Opening = Opening.ANSWER,
-) -> Grammars:
+def _for_chat(
+    source: GrammarSource, chat: Conversation, tool_format: ToolFormat, dropped: list[DroppedKeyword]
+) -> tuple[str | None, str | None]:
+    """Returns the grammars for the whole reply and for a call, and adds to `dropped`."""
+    output_format, in_reasoning, opening = source.format, source.in_reasoning, source.opening
     tools = read_tools(chat.callable_tools(), frozenset(chat.strict_tools)).values()
     forced, rules, answers = chat.tool_choice == "required", [], []
-    dropped: list[DroppedKeyword] = []
     if forced and not tools:
         raise RequestError("tool_choice is required, but there are no tools", "tool_choice")
     is_free = not forced and output_format is None
@@ -111,22 +110,21 @@ def for_chat(
         any_tool = f"({' | '.join(f'tool{n}' for n in range(len(tools)))})"
         rules += [*tool_format.call_rules(any_tool, chat.parallel_calls), *tool_format.common_rules]
         call = "\n".join(["start: call", *rules])
-        answers.append(
-            f"{dump(tool_format.text_end if in_text else '')} {tool_format.calls_rule(chat.parallel_calls)}"
-        )
+        text_end = tool_format.text_end if in_text else ""
+        answers.append(f"{dump(text_end)} {tool_format.calls_rule(chat.parallel_calls)}")
     if is_free:
-        return Grammars(None, call, tuple(dropped))
+        return None, call
     if output_format and not forced:
         rules.append(f"formatted: {_formatted(output_format, dropped)}")
         answers.append("formatted" if in_text else f"{tool_format.text_start_rule} formatted")
-    thoughts = tool_format.thoughts
-    thought = ""
-    if in_reasoning or (thoughts.opened_by_model and opening is Opening.ANYTHING):
-        rules.append(f"thought[lazy]: {thoughts.rule}")
-        thought = f"thought {dump(thoughts.after)}"
+    tags = tool_format.thoughts
+    reasoning = ""
+    if in_reasoning or (tags.opened_by_model and opening is Opening.ANYTHING):
+        rules.append(f"reasoning[lazy]: {tags.rule}")
+        reasoning = f"reasoning {dump(tags.after)}"
         if not in_reasoning:
-            thought = f"({dump(thoughts.opener + thoughts.label)} {thought})?"
-    return Grammars("\n".join([f"start: {thought} ({' | '.join(answers)})", *rules]), call, tuple(dropped))
+            reasoning = f"({dump(tags.opener + tags.label)} {reasoning})?"
+    return "\n".join([f"start: {reasoning} ({' | '.join(answers)})", *rules]), call
 
 
 def _exact(rule: str, tool: Tool, tool_format: ToolFormat, dropped: list[DroppedKeyword]) -> list[str]:
@@ -136,7 +134,7 @@ def _exact(rule: str, tool: Tool, tool_format: ToolFormat, dropped: list[Dropped
     if tool.shapes:
         problem = _problem([f"start: {body}", *rules, *tool_format.common_rules])
     if tool.strict:
-        _insist(schemas, problem, f"the strict tool {tool.name!r}", "tools")
+        _require_enforceable(schemas, problem, f"the strict tool {tool.name!r}", "tools")
     if problem:
         schemas.dropped = {DroppedKeyword("parameters", tool.name): True}
         anything = Tool(tool.name, read_schema({"additionalProperties": True}))
@@ -146,20 +144,20 @@ def _exact(rule: str, tool: Tool, tool_format: ToolFormat, dropped: list[Dropped
 
 
 def _formatted(wanted: OutputFormat, dropped: list[DroppedKeyword]) -> str:
-    """The right side of a rule."""
+    """Returns the right side of a rule for an answer in the wanted format."""
     schemas = SchemaRules(spacing=FIXED_SPACING if wanted.on_one_line else FREE_SPACING)
     if wanted.kind == "json":
         rule = schemas.json(schemas.choices(read_schema(wanted.value), wanted.field), wanted.field)
     elif wanted.kind == "choice":
         rule = " | ".join(map(dump, wanted.value))
     elif wanted.kind == "regex":
-        rule = f"/(?:{regex_to_lark(wanted.value, use_ascii='d')})/"  # or \d allows every script's digits
+        rule = f"/(?:{regex_to_lark(wanted.value, use_ascii='d')})/"  # This keeps \d to ASCII.
     else:
         rule = f"%lark {{\n{_as_lark(wanted)}\n}}"
     dropped += schemas.dropped
-    if not wanted.strict:  # a type that does not exist is a mistake, though
+    if not wanted.strict:  # Only a type that does not exist is then an error.
         schemas.dropped = {each: each.keyword == "type" for each in schemas.dropped}
-    _insist(schemas, _problem([f"start: {rule}"]), wanted.field, wanted.field)
+    _require_enforceable(schemas, _problem([f"start: {rule}"]), wanted.field, wanted.field)
     return rule
 
 
@@ -173,9 +171,9 @@ def _as_lark(wanted: OutputFormat) -> str:
     try:
         # The converter drops the leading zeros of Unicode escapes.
         lark = any_to_lark(re.sub(r"\\\\|\\u([0-9a-fA-F]{4})|\\U([0-9a-fA-F]{8})", spelled, wanted.value))
-    except Exception as error:  # it has no one class for a bad grammar
+    except Exception as error:  # The converter raises many classes of error for a bad grammar.
         raise RequestError(f"{wanted.field} is not valid GBNF: {first_line(error)}", wanted.field) from None
-    # Terminals are matched greedily, which GBNF's rules are not. As one terminal, nothing depends on that.
+    # Lark matches terminals greedily, and GBNF does not. That makes no difference if all is one terminal.
     as_one = re.sub(r"(?m)^start:", "start: WHOLE_ANSWER\nWHOLE_ANSWER:", lark, count=1)
     return lark if _problem([as_one]) else as_one
 
@@ -184,7 +182,7 @@ def _problem(rules: list[str]) -> str:
     return LLMatcher.validate_grammar("\n".join(rules)).strip().partition("\n")[0]
 
 
-def _insist(schemas: SchemaRules, problem: str, subject: str, field: str) -> None:
+def _require_enforceable(schemas: SchemaRules, problem: str, subject: str, field: str) -> None:
     for each, matters in schemas.dropped.items():
         if matters:
             raise RequestError(f"{subject} cannot be enforced: {each.keyword!r} at {each.path}", field)

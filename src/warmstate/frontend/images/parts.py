@@ -1,4 +1,4 @@
-"""Finds the file in an image part, in any protocol's form. Nothing is ever fetched or opened by name."""
+"""This module finds the file in an image part of any protocol. Nothing is ever fetched or opened by name."""
 
 import base64
 import hashlib
@@ -18,7 +18,7 @@ UNREAD_IMAGE = (
     "a link, or not a PNG, JPEG, WebP, GIF or BMP file.]"
 )
 IMAGE_TAGS = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
-# Where the vendors, transformers and MCP keep an image, or the object that holds it.
+# The vendors' APIs, transformers and MCP keep an image, or the object that holds it, in these fields.
 SOURCE_FIELDS = ("image_url", "source", "image", "url", "data", "base64", "file_id", "path")
 BASE64_FIELDS = ("data", "base64")
 URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -32,14 +32,14 @@ InlineImage = bytes | bytearray | memoryview | Image.Image
 
 @dataclass(frozen=True, eq=False)
 class ImagePart:
-    """As it was sent. Only a model that sees looks inside."""
+    """A part stays as the client sent it, and is looked into only if the model has a vision tower."""
 
     part: Mapping[str, Any] = field(repr=False)
     where: str
 
     @cached_property
     def file(self) -> bytes:
-        """The media type that the client states is ignored: agents often get it wrong."""
+        """Returns the image file. The stated media type is ignored, because agents often get it wrong."""
         name = ""
         source: Any = self.part
         while isinstance(source, Mapping):
@@ -71,6 +71,6 @@ class ImagePart:
 
 
 def _from_base64(text: str) -> bytes:
-    """With or without line breaks and padding, in either alphabet."""
+    """Decodes base64 in either alphabet, with or without line breaks and padding."""
     bare = text.encode().translate(URL_SAFE, delete=b" \t\r\n").rstrip(b"=")
     return base64.b64decode(bare + b"=" * (-len(bare) % 4), validate=True)

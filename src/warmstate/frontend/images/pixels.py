@@ -1,4 +1,4 @@
-"""From an image file to the upright RGB pixels that a person would see."""
+"""This module decodes an image file into the upright RGB pixels that a viewer would show."""
 
 import contextlib
 import io
@@ -9,9 +9,10 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from warmstate.errors import first_line
+from warmstate.frontend.cancellation import check_cancelled
 from warmstate.system.sizes import format_size
 
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")  # Pillow has many more, and one of them starts a program
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")  # Pillow knows many more, and one of them runs a program.
 MAX_PIXELS = 1 << 26
 MAX_ASPECT = 200
 MAX_DECODER_BYTES = 512 << 20
@@ -30,31 +31,32 @@ TURNS = {
 
 
 class BadImageError(Exception):
-    pass
+    """The file is damaged, too large or in a format that is not supported."""
 
 
 class Picture:
-    """A decoded image. It stays as it was stored and is converted in strips, so it is never held twice."""
+    """A picture keeps a decoded image as stored, and converts it in strips so as never to hold it twice."""
 
     def __init__(self, stored: Image.Image) -> None:
         stored.load()
         self._stored = stored
         self._orientation = 1
-        with contextlib.suppress(Exception):  # viewers pass over damaged EXIF too
+        with contextlib.suppress(Exception):  # Viewers ignore damaged EXIF too.
             if (orientation := stored.getexif().get(ExifTags.Base.Orientation)) in TURNS:
                 self._orientation = orientation
         self._is_sideways = self._orientation >= 5
         self.size = self.width, self.height = stored.size[::-1] if self._is_sideways else stored.size
-        self._rows(0, 1)  # what cannot be converted fails now
+        self._rows(0, 1)  # An image that cannot be converted fails here, and not later.
 
     def strips(self) -> Iterator[tuple[int, Image.Image]]:
         """Yields upright RGB strips from the top down, each with the number of its first row."""
         step = max(1, STRIP_PIXELS // self.width)
         for top in range(0, self.height, step):
+            check_cancelled()
             yield top, self._rows(top, min(top + step, self.height))
 
     def _rows(self, start: int, stop: int) -> Image.Image:
-        if self._orientation in (3, 4, 7, 8):  # the top rows are stored last
+        if self._orientation in (3, 4, 7, 8):  # These store the top rows last.
             start, stop = self.height - stop, self.height - start
         box = (start, 0, stop, self.width) if self._is_sideways else (0, start, self.width, stop)
         strip = _on_white(self._stored.crop(box))
@@ -62,14 +64,14 @@ class Picture:
 
 
 def size_of(file: bytes) -> tuple[int, int]:
-    """Height and width as stored, from the header alone."""
+    """Returns the stored height and width, and reads only the header."""
     with _decoding():
         picture = _open(file)
     return picture.height, picture.width
 
 
 def decode(file: bytes) -> Picture:
-    """An animation gives its first frame."""
+    """Decodes an image, or the first frame of an animation."""
     with _decoding():
         return Picture(_open(file))
 
@@ -85,7 +87,7 @@ def scale(picture: Picture, height: int, width: int) -> Image.Image:
 
 
 def as_file(own: Image.Image) -> bytes:
-    """Writes a program's own image as it is shown, and leaves that image as it is."""
+    """Saves a Python caller's image as a viewer would show it, and leaves that image unchanged."""
     file = io.BytesIO()
     with _decoding():
         _check_size(own)
@@ -104,7 +106,7 @@ def _decoding() -> Iterator[None]:
         raise BadImageError(f"the data is not an image in one of {', '.join(FORMATS)}") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise BadImageError(TOO_LARGE) from None
-    except Exception as error:  # Pillow has no one class for a bad file
+    except Exception as error:  # Pillow raises many classes of error for a bad file.
         raise BadImageError(f"the image is damaged: {first_line(error)}") from error
 
 
@@ -121,23 +123,21 @@ def _open(file: bytes) -> Image.Image:
 
 
 def _check_size(picture: Image.Image) -> None:
+    size = f"{picture.width} x {picture.height}"
     if picture.width * picture.height > MAX_PIXELS:
-        raise BadImageError(f"{TOO_LARGE}: {picture.width} x {picture.height}")
+        raise BadImageError(f"{TOO_LARGE}: {size}")
     if not 0 < max(picture.size) <= MAX_ASPECT * min(picture.size):
-        raise BadImageError(
-            f"one side of an image may be at most {MAX_ASPECT} times the other, "
-            f"not {picture.width} x {picture.height}"
-        )
+        raise BadImageError(f"one side of an image may be at most {MAX_ASPECT} times the other, not {size}")
 
 
 def _decoder_bytes(stored: Image.Image, file: bytes) -> int:
     """Returns the most memory that Pillow holds while it decodes a file."""
     per_pixel = 4.0
     if stored.format == "WEBP":
-        per_pixel = 16  # two canvases and a copy of one stand beside the picture
+        per_pixel = 16  # The decoder holds two canvases and a copy of one beside the picture.
     elif isinstance(stored, JpegImageFile) and _comes_in_scans(stored, file):
         samples = [across * down for _, across, down, _ in stored.layer]
-        per_pixel += 2 * sum(samples) / max(samples)  # all coefficients are kept until the last scan
+        per_pixel += 2 * sum(samples) / max(samples)  # All coefficients are kept until the last scan.
     return int(per_pixel * stored.width * stored.height)
 
 
@@ -156,7 +156,7 @@ def _on_white(strip: Image.Image) -> Image.Image:
 
 
 def _to_8_bits(picture: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips, which leaves nearly everything white."""
+    """Scales 16-bit grey down. Pillow's own conversion clips, which leaves nearly everything white."""
     values = np.asarray(picture)
     grey = (values >> 8).astype(np.uint8)
     if (transparent := picture.info.get("transparency")) is not None:

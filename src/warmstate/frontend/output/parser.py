@@ -1,160 +1,150 @@
-"""Splits a streamed reply into reasoning, text and tool calls, however the stream happens to be cut."""
+"""This module splits a reply into reasoning, text and tool calls, alike however the stream is chunked."""
 
 from functools import partial
 
 from warmstate.frontend.messages import Json
-from warmstate.frontend.output.calls import Admits, CallOptions, CallScanner, Parsed, read_tools
-from warmstate.frontend.output.channels import JOINT, ChannelParser
+from warmstate.frontend.output.calls import Admits, CallOptions, CallScanner, NewScanner, Parsed, read_tools
+from warmstate.frontend.output.channels import SEPARATOR, ChannelParser
 from warmstate.frontend.output.text_stream import partial_suffix
-from warmstate.frontend.tool_formats.base import Ending
+from warmstate.frontend.tool_formats.base import Finish
 from warmstate.frontend.tool_formats.harmony import Harmony
 
 
 class ReplyParser:
-    """For the tool formats whose thoughts stand between two tags."""
+    """This parser serves the tool formats whose reasoning stands between two tags."""
 
-    def __init__(
-        self,
-        in_reasoning: bool,
-        tools: list[Json],
-        options: CallOptions | None = None,
-        admits: Admits | None = None,
-        id_seed: str | None = None,
-    ) -> None:
-        options = options or CallOptions()
-        self._scanner = partial(
-            CallScanner, read_tools(tools, options.strict), options, admits=admits, id_seed=id_seed
-        )
-        self.answer, self._thought = self._scanner(), self._scanner(in_thought=True)
-        thoughts = self._thoughts = options.tool_format.thoughts
-        # In an answer that has a format, they could only be part of a value.
-        may_recur = thoughts.recurs and not options.first_only
-        self._later_tags = (thoughts.opener + thoughts.label, thoughts.closer) if may_recur else ()
-        self._bare_label = thoughts.label + thoughts.padding if may_recur else ""
+    def __init__(self, in_reasoning: bool, options: CallOptions, new_scanner: NewScanner) -> None:
+        self._new_scanner = new_scanner
+        self.answer = new_scanner(in_reasoning=False)
+        self._planned = new_scanner(in_reasoning=True)  # This finds the calls inside the reasoning.
+        tags = self._tags = options.tool_format.thoughts
+        # In an answer that has a format, later reasoning tags could only be part of a value.
+        may_recur = tags.recurs and not options.first_only
+        self._later_tags = (tags.opener + tags.label, tags.closer) if may_recur else ()
+        self._bare_label = tags.label + tags.padding if may_recur else ""
         self._step = self._reasoning if in_reasoning else self._opening
         self._buffer = ""
         self._after_tag = in_reasoning
-        self._thought_so_far: list[str] = []
-        self._joint = ""  # before the next of the reasoning
+        self._reasoning_so_far: list[str] = []
+        self._separator = ""  # This goes before the next piece of reasoning.
         self._has_answer = False
 
     @property
-    def in_thought(self) -> bool:
+    def in_reasoning(self) -> bool:
         return self._step == self._reasoning
 
     def push(self, text: str, final: bool = False, cut: bool = False) -> Parsed:
         """`cut` says that the token limit ended the reply, and not the model."""
         self._buffer += text
-        ending = Ending.CUT if cut else Ending.STOPPED if final else Ending.NOT_YET
+        finish = Finish.CUT if cut else Finish.STOPPED if final else Finish.NOT_YET
         parsed = Parsed()
-        while self._step(parsed, ending):
+        while self._step(parsed, finish):
             pass
         return parsed
 
-    def _opening(self, parsed: Parsed, ending: Ending) -> bool:
-        """Like each step, it returns whether there is more to read."""
-        start, opener = self._buffer.lstrip(), self._thoughts.opener
+    def _opening(self, parsed: Parsed, finish: Finish) -> bool:
+        """Reads the start of the reply. Like every step, it returns whether there is more to read."""
+        start, opener = self._buffer.lstrip(), self._tags.opener
         if start.startswith(opener):
             self._buffer = start.removeprefix(opener)
             self._step = self._label
         elif self._bare_label and start.startswith(self._bare_label):
             # The model forgot the opener, or its answer begins with that word. Only a later tag can tell.
-            if any(tag in start for tag in (self._thoughts.closer, *self._thoughts.never_holds)):
+            if any(tag in start for tag in (self._tags.closer, *self._tags.never_holds)):
                 self._buffer, self._step = start, self._label
-            elif ending is Ending.NOT_YET:
+            elif finish is Finish.NOT_YET:
                 return False
             else:
                 self._step = self._text
-        elif ending is Ending.NOT_YET and (opener.startswith(start) or self._bare_label.startswith(start)):
+        elif finish is Finish.NOT_YET and (opener.startswith(start) or self._bare_label.startswith(start)):
             return False
         else:
             self._step = self._text
         return True
 
-    def _label(self, parsed: Parsed, ending: Ending) -> bool:
-        opener, label = self._thoughts.opener, self._thoughts.label
-        if label and self._buffer.startswith(opener):  # it came twice
+    def _label(self, parsed: Parsed, finish: Finish) -> bool:
+        opener, label = self._tags.opener, self._tags.label
+        if label and self._buffer.startswith(opener):  # The model wrote the opener twice.
             self._buffer = self._buffer.removeprefix(opener)
             return True
         if label and any(each.startswith(self._buffer) and each != self._buffer for each in (opener, label)):
-            if ending is Ending.NOT_YET:
+            if finish is Finish.NOT_YET:
                 return False
             self._buffer = ""
         self._buffer = self._buffer.removeprefix(label)
         self._step, self._after_tag = self._reasoning, True
         return True
 
-    def _reasoning(self, parsed: Parsed, ending: Ending) -> bool:
+    def _reasoning(self, parsed: Parsed, finish: Finish) -> bool:
         self._drop_newlines_after_tag()
-        thought, closed, rest = self._buffer.partition(self._thoughts.closer)
+        inside, closed, rest = self._buffer.partition(self._tags.closer)
         if closed:
-            self._think(parsed, self._thought.push(thought.rstrip()).text)
-            self._buffer, self._step, self._after_tag = rest, self._after_thought, not self._has_answer
+            self._emit_reasoning(parsed, self._planned.push(inside.rstrip()).text)
+            self._buffer, self._step, self._after_tag = rest, self._after_reasoning, not self._has_answer
             return True
-        if ending is Ending.NOT_YET:
-            thought = thought[: len(thought) - partial_suffix(thought, self._thoughts.closer)].rstrip()
-        self._buffer = self._buffer[len(thought) :]
-        scanned = self._thought.push(thought, ending)
-        self._think(parsed, scanned.text)
+        if finish is Finish.NOT_YET:
+            inside = inside[: len(inside) - partial_suffix(inside, self._tags.closer)].rstrip()
+        self._buffer = self._buffer[len(inside) :]
+        scanned = self._planned.push(inside, finish)
+        self._emit_reasoning(parsed, scanned.text)
         self._add_calls(parsed, scanned)
-        if ending is Ending.STOPPED and not self._has_answer:
-            # The model answered without closing its thought, and clients show only the text.
-            parsed.text += "".join(self._thought_so_far)
+        if finish is Finish.STOPPED and not self._has_answer:
+            # The model answered without closing its reasoning, and clients show only the text.
+            parsed.text += "".join(self._reasoning_so_far)
         return False
 
-    def _after_thought(self, parsed: Parsed, ending: Ending) -> bool:
-        """Calls at the end of a thought are only a plan, unless the reply has nothing else."""
+    def _after_reasoning(self, parsed: Parsed, finish: Finish) -> bool:
+        """Treats calls at the end of the reasoning as a mere plan, unless the reply has nothing else."""
         is_alone = not (self._has_answer or self._buffer.strip())
-        if is_alone and self._thought.abandon() and ending is Ending.NOT_YET:
+        if is_alone and self._planned.abandon() and finish is Finish.NOT_YET:
             return False
-        if is_alone and ending is Ending.STOPPED:
-            scanned = self._thought.push("", ending)
-            self._think(parsed, scanned.text)
+        if is_alone and finish is Finish.STOPPED:
+            scanned = self._planned.push("", finish)
+            self._emit_reasoning(parsed, scanned.text)
             self._add_calls(parsed, scanned)
         else:
-            self._think(parsed, self._thought.abandon())
+            self._emit_reasoning(parsed, self._planned.abandon())
         self._step = self._text
         return True
 
-    def _think(self, parsed: Parsed, reasoning: str) -> None:
+    def _emit_reasoning(self, parsed: Parsed, reasoning: str) -> None:
         if reasoning:
-            self._thought_so_far.append(self._joint + reasoning)
-            parsed.reasoning += self._joint + reasoning
-            self._joint = ""
+            self._reasoning_so_far.append(self._separator + reasoning)
+            parsed.reasoning += self._separator + reasoning
+            self._separator = ""
 
-    def _text(self, parsed: Parsed, ending: Ending) -> bool:
+    def _text(self, parsed: Parsed, finish: Finish) -> bool:
         self._drop_newlines_after_tag()
         text, tags = self._buffer, self._later_tags
         found = [(text.index(tag), tag) for tag in tags if tag in text]
         if not found:
             unsure = max((partial_suffix(text, tag) for tag in tags), default=0)
-            is_held = ending is Ending.NOT_YET or (ending is Ending.CUT and unsure > 1)
-            self._answer(parsed, len(text) - unsure if is_held else len(text), ending)
+            is_held = finish is Finish.NOT_YET or (finish is Finish.CUT and unsure > 1)
+            self._answer(parsed, len(text) - unsure if is_held else len(text), finish)
             return False
         position, tag = min(found)
-        self._answer(parsed, position, Ending.NOT_YET)
+        self._answer(parsed, position, Finish.NOT_YET)
         if self.answer.in_call or self.answer.in_code or self.answer.done:
-            self._answer(parsed, len(tag), Ending.NOT_YET)
+            self._answer(parsed, len(tag), Finish.NOT_YET)
             return True
         self._buffer = self._buffer.removeprefix(tag)
-        if tag != self._thoughts.closer:  # which alone is a slip
-            self._answer(parsed, 0, Ending.STOPPED)
-            self._thought = self._scanner(in_thought=True)
-            self._thought.count = self.answer.count
-            self._joint = JOINT if self._thought_so_far else ""
+        if tag != self._tags.closer:  # A closer by itself is a slip, and is dropped.
+            self._answer(parsed, 0, Finish.STOPPED)
+            self._planned = self._new_scanner(in_reasoning=True)
+            self._planned.count = self.answer.count
+            self._separator = SEPARATOR if self._reasoning_so_far else ""
             self._step, self._after_tag = self._reasoning, True
         return True
 
-    def _answer(self, parsed: Parsed, length: int, ending: Ending) -> None:
+    def _answer(self, parsed: Parsed, length: int, finish: Finish) -> None:
         text, self._buffer = self._buffer[:length], self._buffer[length:]
-        scanned = self.answer.push(text, ending)
+        scanned = self.answer.push(text, finish)
         parsed.text += scanned.text
         self._has_answer |= bool(scanned.text)
         self._add_calls(parsed, scanned)
 
     def _add_calls(self, parsed: Parsed, scanned: Parsed) -> None:
-        parsed.calls += scanned.calls
-        parsed.call_deltas += scanned.call_deltas
+        parsed.add_calls(scanned)
         self._has_answer |= bool(scanned.calls)
 
     def _drop_newlines_after_tag(self) -> None:
@@ -164,11 +154,9 @@ class ReplyParser:
 
 
 def make_parser(
-    in_reasoning: bool,
-    tools: list[Json],
-    options: CallOptions,
-    admits: Admits | None = None,
-    id_seed: str | None = None,
+    in_reasoning: bool, tools: list[Json], options: CallOptions, admits: Admits | None = None, seed: str = ""
 ) -> ReplyParser | ChannelParser:
+    """Returns the parser for a tool format. The ids of the reply's calls are derived from `seed`."""
     kind = ChannelParser if isinstance(options.tool_format, Harmony) else ReplyParser
-    return kind(in_reasoning, tools, options, admits, id_seed)
+    new_scanner = partial(CallScanner, read_tools(tools, options.strict), options, admits, seed)
+    return kind(in_reasoning, options, new_scanner)

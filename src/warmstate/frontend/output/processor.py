@@ -1,4 +1,4 @@
-"""One reply as it is made: from tokens to text and calls, and from those to the tokens that may come next."""
+"""The processor turns a reply's tokens into text and calls, and says which tokens may come next."""
 
 import numpy as np
 
@@ -18,37 +18,34 @@ MAX_CHARACTER_TOKENS = 4
 
 class OutputProcessor:
     def __init__(self, request: Request, bundle: TokenizerBundle) -> None:
-        """Compiles the grammars, so call it off the engine's thread."""
+        """Compiles the request's grammars, which is too slow for the engine's own thread."""
         self._request = request
         options = self._options = request.output
         self._tokenizer = bundle.tokenizer
         self._mask_words = bundle.vocabulary.mask_words
         model_stops = () if options.ignore_eos and not options.grammar else bundle.stop_tokens
         self.stop_tokens = frozenset((*model_stops, *options.stop_tokens))
-        self.is_over = False  # by a stop string or a line limit, or after the only call that was allowed
-        self.in_text = False  # the last token belongs to the answer's text
+        self.is_over = False  # A stop string, a line limit or the only allowed call has ended the reply.
+        self.in_text = False  # The last token belongs to the answer's text.
         self.error: str | None = None
         self._stops = StopStrings(options.stop, options.keeps_stop)
         self._lines = LineStops(options.line_limits) if options.line_limits else None
         self._count = 0
-        self._thought_tokens = 0
-        self._thought_ends_line = False
-        self._closed_thoughts = 0  # by the budget
+        self._reasoning_tokens = 0
+        self._reasoning_ends_line = False
+        self._forced_closes = 0  # The budget has closed the reasoning this many times.
         self._forced: list[int] = []
 
-        self._reply = (
-            Constraint(bundle.vocabulary, options.grammar, options.limits_numbers)
-            if options.grammar
-            else None
-        )
-        self._call = Constraint(bundle.vocabulary, options.call_grammar) if options.call_grammar else None
+        vocabulary, grammar = bundle.vocabulary, options.grammar
+        self._reply = Constraint(vocabulary, grammar, options.limits_numbers) if grammar else None
+        self._call = Constraint(vocabulary, options.call_grammar) if options.call_grammar else None
         self._calls_seen = 0
         self._in_constrained_call = False
         if self._reply and options.grammar_start and not self._reply.restart(options.grammar_start):
             raise RequestError("the last assistant message does not begin the format that was asked for")
 
         hidden = self._tokenizer.hidden if options.hides_special_tokens else frozenset()
-        if options.grammar:  # it takes them for text
+        if options.grammar:  # A grammar treats the control tags as text.
             hidden -= self._tokenizer.control_tags
         self._parser = None
         self._budget = None
@@ -56,8 +53,8 @@ class OutputProcessor:
             tool_format = chat.calls.tool_format
             admits = self._call.admits if self._call else None
             self._parser = make_parser(chat.in_reasoning, chat.tools, chat.calls, admits, request.id)
-            call_tags = (tool_format.opener, *tool_format.call_tags) if chat.tools else ()
-            hidden -= set(map(self._tokenizer.single_token, (*tool_format.thought_tags, *call_tags)))
+            call_tokens = (tool_format.opener, *tool_format.call_tokens) if chat.tools else ()
+            hidden -= set(map(self._tokenizer.single_token, (*tool_format.reasoning_tokens, *call_tokens)))
             self._budget = chat.thinking_budget
             if self._budget == UNWANTED:
                 self._budget = 0 if tool_format.thoughts.opened_by_model else None
@@ -69,25 +66,25 @@ class OutputProcessor:
 
     @property
     def is_cut(self) -> bool:
-        """By a line limit."""
+        """Says whether a line limit has ended the reply."""
         return bool(self._lines and self._lines.has_stopped and self.stopped_by is None)
 
     def push(self, token: int | None, finish_reason: str | None) -> Parsed:
-        """`token` is None if the reply ends without one."""
+        """Returns what a token adds to the reply. `token` is None if the reply ends without one."""
         final = finish_reason is not None
         self._count += 1
         text = self._text.push(None if finish_reason == "stop" else token, final)
-        was_thinking = self._parser is not None and self._parser.in_thought
+        was_thinking = self._parser is not None and self._parser.in_reasoning
         if self._parser:
             parsed = self._parser.push(text, final, cut=final and finish_reason != "stop")
-            is_elsewhere = was_thinking or self._parser.in_thought or self._parser.answer.in_call
+            is_elsewhere = was_thinking or self._parser.in_reasoning or self._parser.answer.in_call
             self.in_text = not is_elsewhere and bool(parsed.text or self.in_text) and not parsed.call_deltas
         else:
             parsed, self.in_text = Parsed(text=text), True
         self.in_text &= finish_reason != "stop"
         if was_thinking:
-            self._thought_tokens += 1
-            self._thought_ends_line = text.endswith("\n")
+            self._reasoning_tokens += 1
+            self._reasoning_ends_line = text.endswith("\n")
         if self._count > self._options.min_tokens:
             if self._lines:
                 parsed.text = self._lines.push(parsed.text)
@@ -100,7 +97,7 @@ class OutputProcessor:
         return parsed
 
     def allowed(self) -> Mask | None:
-        """For the next token. None allows any."""
+        """Returns the mask for the next token, or None if any token is allowed."""
         if not self._forced and (text := self._text_to_force()):
             self._forced = self._tokenizer.encode(text).ids
         if self._forced:
@@ -112,7 +109,7 @@ class OutputProcessor:
         elif self._call and self._in_constrained_call:
             mask = self._call.allowed()
             self._check_strict_calls()
-            # The reader does not rely on the grammar, so any other call that outgrows it goes on without.
+            # The parser works without the grammar, so a call that is not strict goes on if that fails.
             if self._call.error or self._call.is_met:
                 mask = None
                 self._in_constrained_call = False
@@ -123,7 +120,7 @@ class OutputProcessor:
         return mask
 
     def forced(self) -> list[int]:
-        """After `allowed`: the next tokens, as far as there is only one text that they can spell."""
+        """Returns the next tokens for as long as only one text is possible. Call `allowed` first."""
         if self._forced:
             return self._forced
         if self._reply:
@@ -131,7 +128,7 @@ class OutputProcessor:
         return self._call.forced() if self._call and self._in_constrained_call else []
 
     def _check_strict_calls(self) -> None:
-        """A strict tool's calls can be neither held nor checked without their grammar, so the reply fails."""
+        """Fails the reply if the grammar has failed, since a strict tool's calls cannot be checked then."""
         if self._call and self._options.chat and self._options.chat.calls.strict:
             self.error = self.error or self._call.error or None
 
@@ -143,7 +140,7 @@ class OutputProcessor:
             answer = self._parser.answer
             if answer.opened > self._calls_seen and answer.call_so_far is not None:
                 self._calls_seen = answer.opened
-                # A call that began in another form is left to the reader, which checks a strict one.
+                # A call that began in another form is left to the parser, which checks a strict one.
                 self._in_constrained_call = self._call.restart(answer.call_so_far)
             elif not answer.in_call:
                 self._in_constrained_call = False
@@ -155,21 +152,20 @@ class OutputProcessor:
         if chat is None or parser is None:
             return ""
         tool_format = chat.calls.tool_format
-        if parser.in_thought and self._is_out_of_thought():
-            self._closed_thoughts += 1
+        if parser.in_reasoning and self._is_over_budget():
+            self._forced_closes += 1
             end = tool_format.thoughts.end
-            return end.removeprefix(tool_format.thoughts.padding) if self._thought_ends_line else end
+            return end.removeprefix(tool_format.thoughts.padding) if self._reasoning_ends_line else end
         if isinstance(parser, ChannelParser) and parser.awaits_channel and not self._reply:
-            # It could think on for ever, or call a tool: no token of a call is its own, to be banned.
-            may_not_call = not chat.tools and bool(self._request.layout.call_opener or self._closed_thoughts)
-            if may_not_call or self._closed_thoughts > 1:
+            # The model could reason for ever, or call a tool, and a call has no token that could be banned.
+            may_not_call = not chat.tools and bool(self._request.layout.call_opener or self._forced_closes)
+            if may_not_call or self._forced_closes > 1:
                 return tool_format.text_start
         return ""
 
-    def _is_out_of_thought(self) -> bool:
-        if self._budget is None:
-            return False
-        return self._thought_tokens >= self._budget + (MAX_CHARACTER_TOKENS if self._text.in_character else 0)
+    def _is_over_budget(self) -> bool:
+        grace = MAX_CHARACTER_TOKENS if self._text.in_character else 0  # A character is never cut in two.
+        return self._budget is not None and self._reasoning_tokens >= self._budget + grace
 
     def _mask_of(self, tokens: list[int]) -> Mask:
         bits = np.zeros(self._mask_words * 32, np.uint8)

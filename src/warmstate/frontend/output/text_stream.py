@@ -1,12 +1,15 @@
-"""A reply's text, a token at a time: whole characters only, and nothing past where it should stop."""
+"""These classes follow a reply's text a token at a time: its characters, its stops and its Markdown."""
 
 import codecs
+import re
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-if TYPE_CHECKING:  # it is slow to import, and the process that writes grammars has no use for it
+if TYPE_CHECKING:  # The import is slow, and the process that writes grammars has no use for it.
     from warmstate.frontend.tokenizer import Tokenizer
+
+FENCE = re.compile(r"\s*(?:```[^`]*|~~~.*)\Z")
 
 
 class TextStream:
@@ -27,7 +30,7 @@ class TextStream:
 
 
 class StopStrings:
-    """Holds back what may be the start of one."""
+    """This ends the text at a stop string, and holds back what may be the start of one."""
 
     def __init__(self, stops: tuple[str, ...], included: bool = False) -> None:
         self.stopped_by: str | None = None
@@ -46,10 +49,10 @@ class StopStrings:
 
 @dataclass(frozen=True)
 class LineLimits:
-    """With these an editor asks for no more than the block that its cursor is in. 0 is no limit."""
+    """An editor sets these limits to get no more than the block that its cursor is in. 0 is no limit."""
 
-    indent: int = 0  # that each line after the first must have
-    seconds: float = 0.0  # from the first token, after which the next line's end is the last
+    indent: int = 0  # Each line after the first must be indented this far.
+    seconds: float = 0.0  # The reply ends at the first line break this long after its first token.
 
 
 class LineStops:
@@ -74,6 +77,22 @@ class LineStops:
         return text
 
 
+class MarkdownState(NamedTuple):
+    """This tells whether the text so far ends in Markdown code, where tags are quoted and not meant."""
+
+    line: str = ""
+    fenced: bool = False
+
+    def after(self, text: str) -> "MarkdownState":
+        *lines, line = (self.line + text).split("\n")
+        fences = sum(FENCE.match(each) is not None for each in lines)
+        return MarkdownState(line, self.fenced != (fences % 2 == 1))
+
+    @property
+    def in_code(self) -> bool:
+        return self.fenced or self.line.count("`") % 2 == 1
+
+
 def partial_suffix(text: str, marker: str) -> int:
-    """How many of the text's last characters could be the start of the marker."""
+    """Returns how many of the text's last characters could be the start of the marker."""
     return next((n for n in range(min(len(text), len(marker) - 1), 0, -1) if text.endswith(marker[:n])), 0)

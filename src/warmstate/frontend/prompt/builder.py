@@ -1,4 +1,4 @@
-"""Turns a conversation into tokens, and finds where its messages begin. It costs three renderings."""
+"""The builder turns a conversation into tokens and finds where each message begins, in three renderings."""
 
 import re
 from bisect import bisect_right
@@ -9,15 +9,15 @@ from typing import Any
 from warmstate.cache import Keep, PromptLayout
 from warmstate.cache.tokens import Ids, as_ids
 from warmstate.errors import RequestError
+from warmstate.frontend.cancellation import check_cancelled
 from warmstate.frontend.messages import Conversation, Json, Message
-from warmstate.frontend.prompt.boundaries import message_starts
 from warmstate.frontend.prompt.plain_text import PlainText
-from warmstate.frontend.prompt.template import ChatTemplate
+from warmstate.frontend.prompt.template import ChatTemplate, MessageDelimiters
 from warmstate.frontend.prompt.text_size import check_length, check_size
 from warmstate.frontend.reasoning import Opening, reply_opening
 from warmstate.frontend.tokenizer import Tokenizer
 
-# Unicode keeps these two for internal use. A text that holds them only loses its message positions.
+# Unicode reserves these two for internal use. A text that holds them only loses its message positions.
 MARK_OPEN, MARK_CLOSE = "\ufdd0", "\ufdd1"
 MARK = re.compile(f"{MARK_OPEN}([0-9]{{1,9}}){MARK_CLOSE}")
 MAX_KEEPS = 64
@@ -27,10 +27,10 @@ MAX_KEEPS = 64
 class Prompt:
     tokens: Ids
     layout: PromptLayout
-    messages: tuple[tuple[int, str, int | None], ...] = ()  # first token, role, number in the client's list
-    boilerplate: int = 0  # tokens before the first of the client's own
-    in_reasoning: bool = False  # the prompt ends inside a thought
-    tools: range = range(0)  # the tokens that list them
+    messages: tuple[tuple[int, str, int | None], ...] = ()  # Each is (first token, role, client's index).
+    boilerplate: int = 0  # The template wrote this many tokens before the client's first.
+    in_reasoning: bool = False  # The prompt ends inside reasoning.
+    tools: range = range(0)  # These tokens list the tools.
 
     def message_at(self, position: int) -> tuple[str, int | None]:
         index = bisect_right(self.messages, position, key=lambda message: message[0]) - 1
@@ -52,16 +52,18 @@ class PromptBuilder:
         self._plain_text = PlainText(tokenizer, trust_special_tokens)
 
     def build(self, conversation: Conversation, constrained: bool = False) -> Prompt:
-        """`constrained` says that a grammar holds the answer."""
+        """Returns the prompt and its layout. `constrained` says that a grammar covers the whole answer."""
         conversation, messages, tools, history = self._render(conversation)
         options = conversation.template_options
         text, in_reasoning = self._begin_reply(history, conversation, constrained)
-        # Before the other renderings, which a prompt that is too long is spared.
+        # Encoding comes first, so a prompt that is too long is refused before the other two renderings.
         encoding = self._tokenizer.encode(text, limit=self._max_tokens)
         contents = self._content_starts(messages, tools, options, history)
-        starts = message_starts([each.role for each in messages], contents, history, self.template.seams)
+        roles = [message.role for message in messages]
+        starts = _message_starts(roles, contents, history, self.template.delimiters)
 
         def position(offset: int) -> int:
+            check_cancelled()
             return tokens_before(encoding, offset, len(text))
 
         positions = [position(start) for start in starts]
@@ -72,19 +74,16 @@ class PromptBuilder:
                 if number in contents and message.content[offset:].strip():
                     length = position(contents[number] + len(message.content[:offset].strip())) - 1
                 keeps.append(Keep(length, seconds))
-        first_turn = int(messages[0].role == "system")
+        first_turn = int(roles[0] == "system")
+        call_lead = self.template.tool_format.call_lead
         layout = PromptLayout(
             message_starts=tuple(positions[1:]),
             system_end=positions[first_turn] if first_turn or tools else None,
             next_turn=position(self._shared_with_next_turn(messages, tools, options, text)),
-            call_opener=tuple(self._tokenizer.encode(self.template.tool_format.call_lead).ids)
-            if conversation.tools
-            else (),
+            call_opener=tuple(self._tokenizer.encode(call_lead).ids) if conversation.tools else (),
             keep=tuple(keeps),
         )
-        named = tuple(
-            (start, m.role, m.number) for start, m in zip([0, *positions[1:]], messages, strict=False)
-        )
+        named = tuple(zip([0, *positions[1:]], roles, (each.number for each in messages), strict=False))
         boilerplate = 0 if tools else position(contents.get(0, 0))
         listing = range(*map(position, self._tools_offsets(conversation, history)))
         return Prompt(as_ids(encoding.ids), layout, named, boilerplate, in_reasoning, listing)
@@ -93,70 +92,70 @@ class PromptBuilder:
         return self._tokenizer.count(self.text(conversation, constrained), self._max_tokens)
 
     def text(self, conversation: Conversation, constrained: bool, generation_prompt: bool = True) -> str:
-        """As it is tokenised: with PLAIN_MARK in what only looks like a control token."""
+        """Returns the text that is tokenised. PLAIN_MARK is inside each escaped special token."""
         conversation, _, _, history = self._render(conversation, generation_prompt)
         return self._begin_reply(history, conversation, constrained)[0] if generation_prompt else history
 
     def _render(
         self, given: Conversation, generation_prompt: bool = True
     ) -> tuple[Conversation, list[Message], list[Json], str]:
-        """The conversation as plain text, its messages and tools as the template gets them, and the text."""
+        """Returns the escaped conversation, its normalised messages and tools, and the rendered text."""
         if not given.messages:
             raise RequestError("messages must not be empty", "messages")
         check_size(given)
         if self._sorts_tools:
             given = given.with_sorted_tools()
-        messages = self.template.with_thoughts_apart(_with_last_keeps(given.messages))
+        messages = self.template.with_reasoning_apart(_with_last_keeps(given.messages))
         conversation = self._plain_text.apply(replace(given, messages=messages))
-        messages, tools = self.template.arrange(conversation.messages, conversation.tools)
+        messages, tools = self.template.normalise(conversation.messages, conversation.tools)
         text = self.template.render(messages, tools, conversation.template_options, generation_prompt)
         check_length(len(text))
         return conversation, messages, tools, text
 
     def _begin_reply(self, text: str, chat: Conversation, constrained: bool) -> tuple[str, bool]:
-        """Adds what the reply goes on from. Also returns whether that is a thought."""
-        template, thoughts = self.template, self.template.tool_format.thoughts
+        """Appends the reply's prefilled start. Also returns whether the text now ends inside reasoning."""
+        template, tags = self.template, self.template.tool_format.thoughts
         if chat.thought_is_open:
-            return template.with_thought(text, is_open=True) + chat.reasoning_start, True
+            return template.with_reasoning(text, is_open=True) + chat.reasoning_start, True
         opening = reply_opening(chat, constrained)
         if chat.reasoning_start:
-            text = template.with_thought(text, is_open=True) + chat.reasoning_start.strip() + thoughts.end
+            text = template.with_reasoning(text, is_open=True) + chat.reasoning_start.strip() + tags.end
         elif chat.reply_start:
-            text = template.with_thought(text, is_open=False)
+            text = template.with_reasoning(text, is_open=False)
         elif constrained and template.thinking_is_optional:
-            text = template.with_thought(text, is_open=opening is Opening.ANYTHING)
-        if thoughts.is_open(text):
+            text = template.with_reasoning(text, is_open=opening is Opening.ANYTHING)
+        if tags.is_open(text):
             return text, True
         if opening is Opening.TEXT:
             text += template.tool_format.text_start + chat.reply_start
         return text, False
 
     def next_turn(self, conversation: Conversation, reply: Message, interrupted: bool = False) -> Prompt:
-        """What the next request will begin with: the history and this reply, as the template will
-        render them. `interrupted` says that a user's message will follow the result of its call.
+        """Returns the prefix that the next request will have: the history and this reply, rendered again.
+
+        `interrupted` says that a user's message will follow the result of the reply's call.
         """
         replies = [message for message in conversation.messages if message.role == "assistant"]
         if replies and not any(message.reasoning for message in replies):
-            reply = replace(reply, reasoning=None)  # this client does not send reasoning back
+            reply = replace(reply, reasoning=None)  # This client does not send reasoning back.
         followers = [Message("tool", "?", extra={"tool_call_id": call.id}) for call in reply.calls[:1]]
         if interrupted or not followers:
             followers.append(Message("user", "?"))
         messages = [*conversation.messages, reply, *followers]
-        prompt = self.build(
-            Conversation(messages, conversation.tools, template_options=conversation.template_options)
-        )
+        chat = Conversation(messages, conversation.tools, template_options=conversation.template_options)
+        prompt = self.build(chat)
         starts = prompt.layout.message_starts[: -len(followers)]
         return Prompt(prompt.tokens[: starts[-1]], replace(prompt.layout, message_starts=starts, keep=()))
 
     def _tools_offsets(self, conversation: Conversation, text: str) -> tuple[int, int]:
-        """Where the text lists the tools: the part of the first messages that is not there without them."""
+        """Finds the tool list in the text, by rendering the first messages with and without the tools."""
         if not conversation.tools:
             return 0, 0
         roles = [message.role for message in conversation.messages]
         first = conversation.messages[: next((n for n, role in enumerate(roles) if role != "system"), 0) + 1]
         try:
             listed, plain = (
-                self.template.render(*self.template.arrange(first, tools), conversation.template_options)
+                self.template.render(*self.template.normalise(first, tools), conversation.template_options)
                 for tools in (conversation.tools, [])
             )
         except RequestError:
@@ -172,7 +171,7 @@ class PromptBuilder:
     def _content_starts(
         self, messages: list[Message], tools: list[Json], options: Json, text: str
     ) -> dict[int, int]:
-        """Where in the text each message's content begins, found by rendering it with a mark there."""
+        """Finds where each message's content begins in the text, by rendering again with a mark there."""
         marked = []
         for number, message in enumerate(messages):
             # Templates test for blank content and for tags at its start, so those are left as they are.
@@ -203,8 +202,37 @@ class PromptBuilder:
             return len(text)
 
 
+def _message_starts(
+    roles: list[str], contents: dict[int, int], text: str, delimiters: MessageDelimiters
+) -> list[int]:
+    """Returns where each message, and then the reply, begins: the last offset that any other would share.
+
+    `contents` holds the offset of a message's content, where that is known.
+    """
+    limits = [len(text)] * (len(roles) + 1)  # No message begins after its own content, or a later one's.
+    for number in reversed(range(len(roles))):
+        limits[number] = contents.get(number, limits[number + 1])
+    starts, cursor = [], 0
+    for number, role in enumerate([*roles, None]):
+        follows_result = number > 0 and roles[number - 1] == "tool"
+        delimiter = (follows_result and delimiters.after_result) or delimiters.usual
+        # A message with no delimiter before it, such as a second tool result, starts just before its content.
+        fallback = max(cursor, contents[number] - 2) if number in contents else cursor
+        if role is None:
+            found, fallback = text.rfind(delimiter, cursor), len(text)
+        elif role == "tool" and not delimiters.before_result and not follows_result:
+            found = -1
+        elif number in contents and not (role == "assistant" and delimiters.inside_reply and number):
+            found = text.rfind(delimiter, cursor, limits[number])
+        else:
+            found = text.find(delimiter, cursor, limits[number]) if number else -1
+        starts.append(found + len(delimiter) if found >= 0 and delimiter else fallback)
+        cursor = max(starts[-1], contents.get(number, 0))
+    return starts
+
+
 def _with_last_keeps(messages: list[Message]) -> list[Message]:
-    """Each one costs a pass over its message here, and a checkpoint in the cache."""
+    """Drops all but the last cache hints, since each costs a pass over its message and a checkpoint."""
     trimmed = []
     room = MAX_KEEPS
     for message in reversed(messages):
@@ -216,11 +244,11 @@ def _with_last_keeps(messages: list[Message]) -> list[Message]:
 
 
 def tokens_before(encoding: Any, offset: int, text_length: int) -> int:
-    """How many tokens end at or before a character offset."""
+    """Returns the number of tokens that end at or before a character offset."""
     if offset >= text_length:
         return len(encoding)
 
-    def end(token: int) -> int:  # a token that the tokenizer adds is in no place
+    def end(token: int) -> int:  # A token that the tokenizer itself adds has no offsets.
         return int((encoding.token_to_chars(token) or (0, 0))[1])
 
     return bisect_right(range(len(encoding)), offset, key=end)

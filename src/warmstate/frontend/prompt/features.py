@@ -1,23 +1,28 @@
-"""Reads from a request the signs by which the cache learns whether it will come back."""
+"""This module reads the request features from which the cache predicts whether a follow-up will come."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 
 from warmstate.cache import PromptLayout, Signs
 from warmstate.cache.tokens import Ids
 from warmstate.frontend.messages import Conversation
 
-# The most particular first. Each may stand at the top level or in `metadata`.
+# The most specific field comes first. Each may stand at the top level or in `metadata`.
 KEY_FIELDS = ("prompt_cache_key", "session_id", "conversation_id", "user_id", "safety_identifier", "user")
 MAX_KEY_CHARS = 1024
+PHRASE_TOKENS = 12
+SAMPLED_BITS = 5  # One phrase in 32 is sampled, by its hash, so a quotation samples the same ones.
+MAX_TOKENS = 1 << 14  # Only this much of a prompt's end is searched for quotations.
+MAX_PHRASES = 1 << 14
+MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def read_cache_key(body: Mapping[str, Any]) -> str | None:
-    """It never changes an answer, so one of the wrong type is passed over."""
+    """Returns the client's session key. A wrong type is ignored, since a key never changes an answer."""
     holders = [each for each in (body, body.get("metadata")) if isinstance(each, Mapping)]
     given = (holder.get(name) for name in KEY_FIELDS for holder in holders)
     return next((key for key in given if key and isinstance(key, str)), None)
@@ -28,43 +33,33 @@ class SignReader:
         self._quotes = Quotes()
 
     def read(self, given: object, tokens: Ids, layout: PromptLayout, salt: str, key: str | None) -> Signs:
-        """`given` is the conversation or the raw prompt that became `tokens`."""
+        """Returns the request features. `given` is the conversation or raw prompt that became `tokens`."""
         key = (key or "")[:MAX_KEY_CHARS]
         quotes = self._quotes.observe(tokens, layout.system_end or 0, salt)
         if not isinstance(given, Conversation):
             return Signs(key=key, quotes=quotes)
-        # A later turn's own history may move too, where the template drops its thoughts.
+        # A later turn's own history moves too if the template drops old reasoning, and that is no quotation.
         is_first_turn = all(message.role != "assistant" for message in given.messages)
         return Signs(bool(given.tools), given.messages[0].role == "system", key, quotes and is_first_turn)
 
 
-PHRASE_TOKENS = 12
-SAMPLED_BITS = 5  # one phrase in 32, chosen by its content, so that a quote has the same ones
-MAX_TOKENS = 1 << 14  # of a prompt's end
-MAX_PHRASES = 1 << 14
-MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
-
-
 class Quotes:
     def __init__(self) -> None:
-        self._positions: OrderedDict[tuple[str, int], int] = OrderedDict()  # where each phrase first stood
+        self._first_positions: LRUCache[tuple[str, int], int] = LRUCache(MAX_PHRASES)
         self._lock = threading.Lock()
 
     def observe(self, tokens: Ids, start: int, salt: str) -> bool:
-        """Whether most of the text from `start` on stood at another place in a recent prompt."""
+        """Returns whether most of the text from `start` on stood at another position in a recent prompt."""
         phrases = _phrases(tokens, max(start, len(tokens) - MAX_TOKENS))
         moved = 0
         with self._lock:
             for phrase, position in phrases.items():
-                moved += self._positions.setdefault((salt, phrase), position) != position
-                self._positions.move_to_end((salt, phrase))
-            while len(self._positions) > MAX_PHRASES:
-                self._positions.popitem(last=False)
+                moved += self._first_positions.setdefault((salt, phrase), position) != position
         return 2 * moved > len(phrases)
 
 
 def _phrases(tokens: Ids, start: int) -> dict[int, int]:
-    """The sampled phrases' hashes, with the position of each."""
+    """Returns the position of each sampled phrase, by the phrase's hash."""
     ids = tokens[start:].astype(np.uint64)
     hashes = np.zeros(max(0, len(ids) - PHRASE_TOKENS + 1), np.uint64)
     for offset in range(PHRASE_TOKENS):

@@ -1,4 +1,4 @@
-"""Reads a conversation's images, and makes room for them in its prompt.
+"""This module reads a conversation's images, and makes room for their tokens in its prompt.
 
 A client sends its history again with every turn, so an image there that cannot be read becomes a note.
 In the rendered text each image is three tags. The middle one is then widened to the image's tokens.
@@ -8,17 +8,17 @@ import contextlib
 import hashlib
 import threading
 from bisect import bisect_left
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate, count, pairwise
 
 import numpy as np
+from cachetools import LRUCache
 
 from warmstate.cache.tokens import Ids, as_ids
 from warmstate.core.images import NO_IMAGES, Image, PlacedImage, PromptImages
 from warmstate.errors import ContextLengthError, RequestError
+from warmstate.frontend.cancellation import check_cancelled
 from warmstate.frontend.images import pixels
 from warmstate.frontend.images.parts import IMAGE_PLACEHOLDER, IMAGE_TAGS, UNREAD_IMAGE, ImagePart
 from warmstate.frontend.messages import Conversation, Message
@@ -29,23 +29,24 @@ from warmstate.models.image_size import VisionConfig
 MAX_IMAGES = 600
 REMEMBERED_FILES = 8192
 DIGEST_BYTES = 16
-MIN_TEXT_BEFORE = 16  # tokens; fewer are not worth a checkpoint
+MIN_TEXT_BEFORE = 16  # Fewer tokens of text before an image are not worth a checkpoint.
 
 
 class ImagePrompts:
-    """Any thread may use it."""
+    """Any thread may call these methods."""
 
     def __init__(
         self, tokenizer: Tokenizer, vision: VisionConfig | None, max_tokens: int, rejects: bool = False
     ) -> None:
-        """An image in the history is refused like a new one if `rejects` is set."""
+        """`rejects` makes an unreadable image an error in the history too, as it is in the last message."""
         self._rejects = rejects
         by_text = {text: token for token, text in tokenizer.tags.items()}
         self._tags = [by_text[tag] for tag in IMAGE_TAGS if tag in by_text]
         self.vision = vision if len(self._tags) == len(IMAGE_TAGS) else None
         self._max_tokens = max_tokens
-        # By salt too, or the time that a request takes would tell what others have sent.
-        self._seen: OrderedDict[tuple[str, bytes], Image | str] = OrderedDict()  # or why it is unreadable
+        # Each file maps to its image, or to why it is unreadable. The key includes the salt, because the time
+        # that a request takes would otherwise reveal what other clients have sent.
+        self._seen: LRUCache[tuple[str, bytes], Image | str] = LRUCache(REMEMBERED_FILES)
         self._lock = threading.Lock()
 
     def needs_decoding(self, chat: Conversation, salt: str) -> bool:
@@ -58,40 +59,30 @@ class ImagePrompts:
     def with_notes(self, chat: Conversation, salt: str, decode: bool) -> Conversation:
         """Returns the conversation with a note for each image of its history that the model cannot be shown.
 
-        Whether one can depends only on it and on the images before it, so later turns get the same prompt.
-        Without `decode`, damage past a file's header is found only if an earlier request has found it.
+        That depends only on the image and those before it, so later turns get the same prompt. Unless
+        `decode` is set, damage past a file's header is noticed only if an earlier request has found it.
         """
         if self._rejects:
             return chat
         if self.vision is None:
             return _with_notes(chat, IMAGE_PLACEHOLDER, lambda part: False)
         numbers = count()
-        chat = _with_notes(
-            chat, UNREAD_IMAGE, lambda part: next(numbers) < MAX_IMAGES and self._fits(part, salt)
-        )
+
+        def fits(part: ImagePart) -> bool:
+            return next(numbers) < MAX_IMAGES and self._known_tokens(part, salt) < self._max_tokens
+
+        chat = _with_notes(chat, UNREAD_IMAGE, fits)
         if decode:
             self._check_room(chat, salt)
-            chat = _with_notes(chat, UNREAD_IMAGE, partial(self._decodes, salt=salt))
+            chat = _with_notes(chat, UNREAD_IMAGE, lambda part: bool(self._image(part, salt)))
         return chat
 
-    def _fits(self, part: ImagePart, salt: str) -> bool:
-        try:
-            return self._known_tokens(part, salt) < self._max_tokens
-        except RequestError:
-            return False
-
-    def _decodes(self, part: ImagePart, salt: str) -> bool:
-        try:
-            return bool(self._recall(part, salt) or self._decode(part, salt))
-        except RequestError:
-            return False
-
     def extra_tokens(self, chat: Conversation) -> int:
-        """Beyond those of the rendered text. Only headers are read."""
+        """Returns how many tokens the images add to those of the rendered text. Only headers are read."""
         return sum(self._tokens(part) - 1 for part in self._parts(chat))
 
     def widen(self, tokens: list[int], chat: Conversation, limit: int) -> list[int]:
-        """The rendered text's tokens, with each image's at its full length. Only headers are read."""
+        """Repeats each image's placeholder token to the image's full length. Only headers are read."""
         widths = [self._tokens(part) for part in self._parts(chat)]
         if not widths:
             return tokens
@@ -103,9 +94,9 @@ class ImagePrompts:
         return widened
 
     def read(self, chat: Conversation, salt: str) -> list[Image]:
-        """Every limit is checked before any image is decoded."""
+        """Returns the conversation's images. Every limit is checked before any image is decoded."""
         self._check_room(chat, salt)
-        return [self._recall(part, salt) or self._decode(part, salt) for part in self._parts(chat)]
+        return [self._image(part, salt) for part in self._parts(chat)]
 
     def _check_room(self, chat: Conversation, salt: str) -> None:
         tokens = sum(self._known_tokens(part, salt) for part in self._parts(chat))
@@ -119,7 +110,7 @@ class ImagePrompts:
     def place(
         self, prompt: Prompt, chat: Conversation, images: Sequence[Image]
     ) -> tuple[Prompt, PromptImages]:
-        """`prompt` is that of the rendered text."""
+        """Widens the placeholder of each image in a rendered prompt, and moves the layout to match."""
         if not images:
             return prompt, NO_IMAGES
         opening, middle, _ = self._tags
@@ -170,13 +161,12 @@ class ImagePrompts:
         if parts and self.vision is None:
             raise parts[0].refusal(", only text, since no vision tower is loaded")
         if len(parts) > MAX_IMAGES:
-            raise RequestError(
-                f"a request may hold at most {MAX_IMAGES} images, not {len(parts)}", "messages"
-            )
+            message = f"a request may hold at most {MAX_IMAGES} images, not {len(parts)}"
+            raise RequestError(message, "messages")
         return parts
 
     def _tokens(self, part: ImagePart) -> int:
-        """Turning an image upright does not change their number."""
+        """Counts an image's tokens from its header. Turning the image upright does not change the count."""
         assert self.vision is not None
         try:
             rows, columns = self.vision.sizing.grid(*pixels.size_of(part.file))
@@ -188,43 +178,42 @@ class ImagePrompts:
         image = self._recall(part, salt)
         return image.tokens if image else self._tokens(part)
 
-    def _remember(self, part: ImagePart, salt: str, outcome: Image | str) -> None:
-        with self._lock:
-            self._seen[salt, part.file_digest] = outcome
-            if len(self._seen) > REMEMBERED_FILES:
-                self._seen.popitem(last=False)
-
     def _recall(self, part: ImagePart, salt: str) -> Image | None:
+        check_cancelled()
         key = (salt, part.file_digest)
         with self._lock:
-            if key not in self._seen:
-                return None
-            self._seen.move_to_end(key)
-            outcome = self._seen[key]
+            outcome = self._seen.get(key)
+        if isinstance(outcome, str):
+            raise part.error(outcome)
+        return outcome
+
+    def _image(self, part: ImagePart, salt: str) -> Image:
+        outcome = self._recall(part, salt) or self._decode(part.file, salt)
+        with self._lock:
+            self._seen[salt, part.file_digest] = outcome
         if isinstance(outcome, str):
             raise part.error(outcome)
         return replace(outcome, file=part.file)
 
-    def _decode(self, part: ImagePart, salt: str) -> Image:
+    def _decode(self, file: bytes, salt: str) -> Image | str:
+        """Returns the image's digest and size without its file, or the reason why it cannot be read."""
         assert self.vision is not None
         try:
-            picture = pixels.decode(part.file)
+            picture = pixels.decode(file)
         except pixels.BadImageError as error:
-            self._remember(part, salt, str(error))
-            raise part.error(str(error)) from error
+            return str(error)
         side = self.vision.sizing.token_side
         rows, columns = self.vision.sizing.grid(picture.height, picture.width)
         digest = hashlib.sha256(ascii((self.vision.fingerprint, salt, picture.size, rows, columns)).encode())
         for _, strip in picture.strips():
             digest.update(strip.tobytes())
-        digest.update(pixels.scale(picture, rows * side, columns * side).tobytes())  # Pillow's may change
-        image = Image(digest.digest()[:DIGEST_BYTES], rows, columns, file=b"")
-        self._remember(part, salt, image)
-        return replace(image, file=part.file)
+        # The scaled pixels count too, because another version of Pillow may scale differently.
+        digest.update(pixels.scale(picture, rows * side, columns * side).tobytes())
+        return Image(digest.digest()[:DIGEST_BYTES], rows, columns, file=b"")
 
 
 def _with_notes(chat: Conversation, note: str, is_readable: Callable[[ImagePart], bool]) -> Conversation:
-    """Leaves the user's last message as it is, so that its sender gets an error and can mend it.
+    """Replaces unreadable images with a note, except in the user's last message, which can still be mended.
 
     A user message that answers a call may be the agent's own: many agents put a tool's images there.
     """
@@ -236,7 +225,12 @@ def _with_notes(chat: Conversation, note: str, is_readable: Callable[[ImagePart]
 
 
 def _message_with_notes(message: Message, note: str, is_readable: Callable[[ImagePart], bool]) -> Message:
-    unread = [offset for offset, part in message.images if not is_readable(part)]
+    unread = []
+    for offset, part in message.images:
+        with contextlib.suppress(RequestError):
+            if is_readable(part):
+                continue
+        unread.append(offset)
     if not unread:
         return message
 
@@ -244,24 +238,20 @@ def _message_with_notes(message: Message, note: str, is_readable: Callable[[Imag
         return offset + bisect_left(unread, offset) * (len(note) - 1)
 
     gone = set(unread)
+    texts = (message.content[a + 1 : b] for a, b in pairwise([-1, *unread, len(message.content)]))
     return replace(
         message,
-        content=note.join(
-            message.content[a + 1 : b] for a, b in pairwise([-1, *unread, len(message.content)])
-        ),
+        content=note.join(texts),
         keeps=[(moved(offset), seconds) for offset, seconds in message.keeps],
         images=[(moved(offset), part) for offset, part in message.images if offset not in gone],
     )
 
 
 def _with_image_bounds(starts: list[int], placed: list[PlacedImage], chat: Conversation) -> tuple[int, ...]:
-    """Prompts also part inside a message: with another question about an image, or another image."""
-    is_followed = [
-        offset + 1 < len(message.content) for message in chat.messages for offset, _ in message.images
-    ]
-    bounds = sorted(
-        [*starts, *(each.stop + 1 for each, more in zip(placed, is_followed, strict=True) if more)]
-    )
+    """Adds boundaries around images, where prompts diverge with another image or another question."""
+    is_followed = [offset + 1 < len(each.content) for each in chat.messages for offset, _ in each.images]
+    ends = [each.stop + 1 for each, more in zip(placed, is_followed, strict=True) if more]
+    bounds = sorted(starts + ends)
     openings = []
     for each in placed:
         index = bisect_left(bounds, each.start)

@@ -1,4 +1,4 @@
-"""Fill-in-the-middle prompts, laid out as llama-server lays them out."""
+"""This module lays out fill-in-the-middle prompts as llama-server does."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from warmstate.frontend.prompt.builder import Prompt, tokens_before
 from warmstate.frontend.prompt.plain_text import text_escaper
 from warmstate.frontend.tokenizer import Tokenizer
 
-MARKS = (  # before the prefix, the suffix and the middle
+MARKS = (  # A model has one of these sets of tokens, which precede the prefix, the suffix and the middle.
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
     ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),
@@ -30,7 +30,7 @@ SNIPPET_MARK = "\n\n--- snippet ---\n\n"
 class Infill:
     prefix: str
     suffix: str
-    files: Sequence[tuple[str, str]] | None = None  # name and text. None leaves the repository's frame out
+    files: Sequence[tuple[str, str]] | None = None  # Each is (name, text). None omits the repository.
     line_limits: LineLimits | None = None
 
 
@@ -48,15 +48,14 @@ class InfillPrompts:
 
     def build(self, infill: Infill, special_tokens: bool) -> Prompt:
         if self._marks is None:
-            raise RequestError(
-                f"this model cannot fill in before a suffix: it has no tokens such as {MARKS[0][0]}", "suffix"
-            )
+            message = f"this model cannot fill in before a suffix: it has no tokens such as {MARKS[0][0]}"
+            raise RequestError(message, "suffix")
         prefix_mark, suffix_mark, middle_mark = self._marks
         text = "" if infill.files is None else self._context(infill.files)
         text += prefix_mark
         context_end = len(text)
         prefix = self._escape(infill.prefix)
-        # Typing changes the cursor's line, and a state cannot be rewound.
+        # Typing changes the cursor's line, and a state cannot be rewound, so a checkpoint goes here.
         line_start = context_end + prefix.rfind("\n") + 1
         text += prefix + suffix_mark + self._escape(infill.suffix) + middle_mark
         encoding = self._tokenizer.encode(text, special_tokens, self._max_tokens)

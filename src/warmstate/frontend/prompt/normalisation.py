@@ -1,73 +1,70 @@
-"""Puts a conversation into a shape that a template can render, without changing its earlier turns."""
+"""Normalisation reshapes a conversation so that a template can render it, and keeps earlier turns stable."""
 
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from warmstate.frontend.literals import dump
 from warmstate.frontend.messages import Json, Message, ToolCall
-from warmstate.frontend.tags import CALL_CLOSE, CALL_OPEN
 from warmstate.frontend.tool_formats.json_tags import JsonTags
 
-JOINT = "\n\n"
-TOOLS_NOTE = (
-    "You can call these functions:\n{tools}\n\nTo call one, write:\n"
-    f'{CALL_OPEN}\n{{{{"name": "its name", "arguments": {{{{"parameter": "value"}}}}}}}}\n{CALL_CLOSE}'
-)
+SEPARATOR = "\n\n"
+HOW_TO_CALL = "To call one, write:\n" + JsonTags().write("its name", {"parameter": "value"})
 
 
 @dataclass(frozen=True)
-class Habits:
-    """What a template can render."""
+class TemplateCapabilities:
+    """These flags say what a chat template can render. They are found by probing it."""
 
     system: bool
-    late_system: bool
+    late_system: bool  # A system message may follow other messages.
     tools: bool
-    several_calls: bool  # in one message
+    several_calls: bool  # One message may hold several calls.
     repeated_roles: bool
-    reply_first: bool  # beside tools: some put them into the first message, taking it for the user's
-    lone_results: bool  # that follow no call
-    names_results: bool  # by their own call, and not by the latest
+    reply_first: bool  # A reply may come first. Some templates put the tools into the first message.
+    lone_results: bool  # A tool result may follow no call.
+    names_results: bool  # A result is named after its own call, and not after the latest one.
 
 
-def arrange(messages: list[Message], tools: list[Json], habits: Habits) -> tuple[list[Message], list[Json]]:
-    if habits.tools and not habits.lone_results:
+def normalise(
+    messages: list[Message], tools: list[Json], capabilities: TemplateCapabilities
+) -> tuple[list[Message], list[Json]]:
+    if capabilities.tools and not capabilities.lone_results:
         messages = _without_lone_results(messages)
-    messages = _place_system_messages(messages, habits)
-    if not habits.tools:
+    messages = _place_system_messages(messages, capabilities)
+    if not capabilities.tools:
         messages, tools = _spell_out_tools(messages, tools), []
-    elif not habits.names_results:
+    elif not capabilities.names_results:
         messages = _each_call_by_its_result(messages)
-    elif not habits.several_calls:
+    elif not capabilities.several_calls:
         messages = [part for message in messages for part in _one_call_each(message)]
-    if not habits.system and messages[0].role == "system":
+    if not capabilities.system and messages[0].role == "system":
         messages = _alternate([replace(messages[0], role="user"), *messages[1:2]]) + messages[2:]
     first = int(messages[0].role == "system")
-    needs_question = not habits.repeated_roles or (tools and not habits.reply_first)
+    needs_question = not capabilities.repeated_roles or (tools and not capabilities.reply_first)
     if needs_question and any(message.role != "user" for message in messages[first : first + 1]):
         messages = [*messages[:first], Message("user"), *messages[first:]]
-    return messages if habits.repeated_roles else _alternate(messages), tools
+    return messages if capabilities.repeated_roles else _alternate(messages), tools
 
 
-def with_thought_apart(message: Message, tags: list[tuple[str, str]]) -> Message:
-    """Moves a thought that a client sent back at the start of a reply's text into its reasoning."""
+def with_reasoning_apart(message: Message, tags: list[tuple[str, str]]) -> Message:
+    """Moves reasoning that a client sent back at the start of a reply's text into the reasoning field."""
     text = message.content.lstrip()
     for opener, closer in tags:
         if message.role == "assistant" and text.startswith(opener) and closer in text and not message.images:
-            thought, _, answer = text.removeprefix(opener).partition(closer)
+            inside, _, answer = text.removeprefix(opener).partition(closer)
             answer = answer.lstrip("\n")
             removed = len(message.content) - len(answer)
             keeps = [(max(0, offset - removed), seconds) for offset, seconds in message.keeps]
-            return replace(
-                message, content=answer, reasoning=message.reasoning or thought.strip(), keeps=keeps
-            )
+            reasoning = message.reasoning or inside.strip()
+            return replace(message, content=answer, reasoning=reasoning, keeps=keeps)
     return message
 
 
 @dataclass
 class _Turn:
-    """Messages that become one. They are joined once, at the end: each join copies all their text."""
+    """A turn collects messages that become one. They are joined once, since a join copies all their text."""
 
-    like: Message  # gives all but the text
+    like: Message  # The joined message takes everything but its text from this one.
     parts: list[Message]
 
     def joined(self) -> Message:
@@ -77,26 +74,26 @@ class _Turn:
         start = 0
         for part in self.parts:
             keeps += [(start + offset, seconds) for offset, seconds in part.keeps]
-            start += len(part.content) + len(JOINT)
-        return replace(self.like, content=JOINT.join(part.content for part in self.parts), keeps=keeps)
+            start += len(part.content) + len(SEPARATOR)
+        return replace(self.like, content=SEPARATOR.join(part.content for part in self.parts), keeps=keeps)
 
 
-def _place_system_messages(messages: list[Message], habits: Habits) -> list[Message]:
+def _place_system_messages(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     turns: list[_Turn] = []
     notes: list[Message] = []
     for message in messages:
         if message.role == "system" and len(turns) == 1 and turns[0].like.role == "system":
             turns[0].parts.append(message)
-        elif message.role == "system" and turns and not habits.late_system:
+        elif message.role == "system" and turns and not capabilities.late_system:
             notes.append(_wrap(message, "<system-note>\n", "\n</system-note>"))
-            if turns[-1].like.role != "assistant":  # there it stays, whatever comes later
-                _attach_to_last(turns, notes, habits)
+            if turns[-1].like.role != "assistant":  # The note stays in this turn, whatever comes later.
+                _attach_to_last(turns, notes, capabilities)
         else:
             if message.role == "assistant":
-                _attach_to_last(turns, notes, habits)
+                _attach_to_last(turns, notes, capabilities)
             turns.append(_Turn(message, [*notes, message]))
             notes.clear()
-    _attach_to_last(turns, notes, habits)
+    _attach_to_last(turns, notes, capabilities)
     return [turn.joined() for turn in turns]
 
 
@@ -106,22 +103,22 @@ def _one_call_each(message: Message) -> list[Message]:
 
 
 def _each_call_by_its_result(messages: list[Message]) -> list[Message]:
-    turns: list[tuple[Message, list[Message]]] = []  # each message with the results that follow it
+    turns: list[tuple[Message, list[Message]]] = []  # Each message is paired with the results that follow it.
     for message in messages:
         if message.role == "tool" and turns:
             turns[-1][1].append(message)
         else:
             turns.append((message, []))
-    arranged = []
+    paired = []
     for message, results in turns:
         calls = _in_order_of(results, message.calls)
         pairs = zip_longest(_one_call_each(replace(message, calls=calls)), results)
-        arranged += [each for pair in pairs for each in pair if each is not None]
-    return arranged
+        paired += [each for pair in pairs for each in pair if each is not None]
+    return paired
 
 
 def _in_order_of(results: list[Message], calls: list[ToolCall]) -> list[ToolCall]:
-    """Results may come in any order. Where their ids do not tell, they are taken to have the calls'."""
+    """Sorts the calls into the order of their results, unless the results' ids do not identify them."""
     places = {result.extra.get("tool_call_id"): place for place, result in enumerate(results)}
     if not set(places) <= {call.id for call in calls}:
         return calls
@@ -160,11 +157,11 @@ def _wrap(message: Message, before: str, after: str) -> Message:
     return replace(message, content=before + message.content + after, keeps=keeps)
 
 
-def _attach_to_last(turns: list[_Turn], notes: list[Message], habits: Habits) -> None:
+def _attach_to_last(turns: list[_Turn], notes: list[Message], capabilities: TemplateCapabilities) -> None:
     if notes and turns[-1].like.role == "assistant":
-        # Not a user turn: templates render earlier replies differently once a new question follows them.
-        # But a template that has no place for a lone result leaves no choice.
-        role = "user" if habits.tools and not habits.lone_results else "tool"
+        # A user turn is the last resort, for a template that has no place for a lone result, because
+        # templates render earlier replies differently once a new question follows them.
+        role = "user" if capabilities.tools and not capabilities.lone_results else "tool"
         turns.append(_Turn(replace(notes[0], role=role), list(notes)))
     elif notes:
         turns[-1].parts += notes
@@ -172,7 +169,7 @@ def _attach_to_last(turns: list[_Turn], notes: list[Message], habits: Habits) ->
 
 
 def _spell_out_tools(messages: list[Message], tools: list[Json]) -> list[Message]:
-    """For a template with no tool format of its own: JSON calls, written into the messages' text."""
+    """Writes the tools and their calls into the text as JSON, for a template with no tool format."""
     spelled = []
     for message in messages:
         parts = [message.content, *(JsonTags().write(call.name, call.arguments) for call in message.calls)]
@@ -181,7 +178,7 @@ def _spell_out_tools(messages: list[Message], tools: list[Json]) -> list[Message
     if not tools:
         return spelled
     listing = "\n".join(dump(tool["function"]) for tool in tools)
-    note = Message("system", TOOLS_NOTE.format(tools=listing))
+    note = Message("system", f"You can call these functions:\n{listing}\n\n{HOW_TO_CALL}")
     if spelled[0].role != "system":
         return [note, *spelled]
     return [_Turn(spelled[0], [note, spelled[0]]).joined(), *spelled[1:]]

@@ -1,7 +1,7 @@
-"""Keeps a conversation's text from becoming control tokens, with which a fetched page could forge turns.
+"""This module escapes special tokens in a conversation's text, so that a fetched page cannot forge turns.
 
-A mark is put inside each control token's text. It passes through the template, keeps the tokenizer from
-seeing the token, and is then dropped by the tokenizer's normaliser.
+A mark is put inside each special token's text. The mark passes through the template, keeps the tokenizer from
+matching the token, and is then dropped by the tokenizer's normaliser.
 """
 
 import re
@@ -9,10 +9,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 
+from warmstate.frontend.cancellation import check_cancelled
 from warmstate.frontend.images.parts import IMAGE_TAGS
 from warmstate.frontend.literals import map_strings, whole_characters
 from warmstate.frontend.messages import Conversation, Message, ToolCall
 from warmstate.frontend.tokenizer import PLAIN_MARK, Tokenizer
+
+Escape = Callable[[str], str]
 
 
 class PlainText:
@@ -20,63 +23,49 @@ class PlainText:
         tags = {} if trust_special_tokens else tokenizer.tags
         # Tags such as <tool_call> stay tokens in the model's own replies: that is how it wrote them.
         in_replies = [text for token, text in tags.items() if token in tokenizer.hidden]
-        self._without_images = _Escaping(list(tags.values()), in_replies)
+        self._without_images = _escaper(list(tags.values())), _escaper(in_replies)
         # Not even trusted text may pass for one of a conversation's images.
-        self._with_images = _Escaping([*tags.values(), *IMAGE_TAGS], [*in_replies, *IMAGE_TAGS])
+        self._with_images = _escaper([*tags.values(), *IMAGE_TAGS]), _escaper([*in_replies, *IMAGE_TAGS])
 
-    def apply(self, conversation: Conversation) -> Conversation:
-        has_images = any(message.images for message in conversation.messages)
-        return (self._with_images if has_images else self._without_images).apply(conversation)
+    def apply(self, chat: Conversation) -> Conversation:
+        escape, escape_reply = self._with_images if chat.images() else self._without_images
+        messages = [_escaped(m, escape_reply if m.role == "assistant" else escape) for m in chat.messages]
+        return replace(
+            chat,
+            messages=messages,
+            tools=map_strings(chat.tools, escape),
+            template_options=map_strings(chat.template_options, escape),
+            reply_start=escape_reply(chat.reply_start),
+            reasoning_start=escape_reply(chat.reasoning_start),
+        )
 
 
-def text_escaper(tokenizer: Tokenizer) -> Callable[[str], str]:
-    """For text outside a conversation."""
+def text_escaper(tokenizer: Tokenizer) -> Escape:
+    """Returns a function that escapes special tokens in a text that is not part of a conversation."""
     return _escaper(list(tokenizer.tags.values()))
 
 
-class _Escaping:
-    def __init__(self, tags: list[str], tags_in_replies: list[str]) -> None:
-        self._escape = _escaper(tags)
-        self._escape_reply = _escaper(tags_in_replies)
+def _escaped(message: Message, escape: Escape) -> Message:
+    def written(length: int) -> str:
+        check_cancelled()
+        cuts = [-1, *(offset for offset, _ in message.images if offset < length), length]
+        return "".join(IMAGE_TAGS).join(escape(message.content[a + 1 : b]) for a, b in pairwise(cuts))
 
-    def apply(self, conversation: Conversation) -> Conversation:
-        return replace(
-            conversation,
-            messages=[self._message(message) for message in conversation.messages],
-            tools=map_strings(conversation.tools, self._escape),
-            template_options=map_strings(conversation.template_options, self._escape),
-            reply_start=self._escape_reply(conversation.reply_start),
-            reasoning_start=self._escape_reply(conversation.reasoning_start),
-        )
-
-    def _message(self, message: Message) -> Message:
-        escape = self._escape_reply if message.role == "assistant" else self._escape
-        calls = [
-            ToolCall(escape(call.id), escape(call.name), map_strings(call.arguments, escape))
-            for call in message.calls
-        ]
-
-        def written(length: int) -> str:
-            cuts = [-1, *(offset for offset, _ in message.images if offset < length), length]
-            return "".join(IMAGE_TAGS).join(escape(message.content[a + 1 : b]) for a, b in pairwise(cuts))
-
-        content = written(len(message.content))
-
-        def moved(offset: int) -> int:
-            return offset if content == message.content else len(written(offset))
-
-        return replace(
-            message,
-            content=content,
-            reasoning=map_strings(message.reasoning, escape),
-            calls=calls,
-            extra=map_strings(message.extra, escape),
-            keeps=[(moved(offset), seconds) for offset, seconds in message.keeps],
-        )
+    calls = [ToolCall(escape(c.id), escape(c.name), map_strings(c.arguments, escape)) for c in message.calls]
+    content = written(len(message.content))
+    is_unchanged = content == message.content
+    return replace(
+        message,
+        content=content,
+        reasoning=map_strings(message.reasoning, escape),
+        calls=calls,
+        extra=map_strings(message.extra, escape),
+        keeps=[(at if is_unchanged else len(written(at)), seconds) for at, seconds in message.keeps],
+    )
 
 
-def _escaper(tokens: list[str]) -> Callable[[str], str]:
-    # Templates put names and keys in angle brackets, so a token may lack those and still be finished.
+def _escaper(tokens: list[str]) -> Escape:
+    # Templates put names and keys in angle brackets, which would complete a token that lacks its own.
     insides = {token[1:-1] for token in tokens if not token[1:-1].isidentifier()}
     # Only the first character is matched, so that tokens that overlap are all found.
     by_first: dict[str, list[str]] = {}

@@ -1,4 +1,4 @@
-"""Rewrites a tool's schema for templates that show only types, properties and items, as Gemma 4's does.
+"""This module simplifies tool schemas for templates that show only types, properties and items, as Gemma 4's.
 
 References are followed, and a union with null becomes `nullable`. Where the template would still hide
 something, the whole schema is added to the tool's description.
@@ -12,7 +12,9 @@ from warmstate.frontend.grammar.schema import Choice, Schema, read_schema
 from warmstate.frontend.literals import dump
 from warmstate.frontend.messages import Json
 
-MAX_GROWTH = 8  # of a schema's text, which following references could multiply without bound
+MAX_GROWTH = (
+    8  # Following references could multiply a schema's text without bound, so it stops at this factor.
+)
 MAX_DEPTH = 16
 REWRITTEN = (
     *("$ref", "$defs", "definitions", "allOf", "anyOf", "oneOf", "const", "enum", "type"),
@@ -23,7 +25,7 @@ TEXT = {"type": "string"}
 
 
 class Feature(Enum):
-    """A template may hide each of these. The value is a parameter that tries it, and a word to look for."""
+    """A template may hide any of these. Each value is a parameter that uses it, and a word to look for."""
 
     INNER_DESCRIPTION = ({"type": "object", "properties": {"a": TEXT | {"description": WORD}}}, WORD)
     OBJECT_IN_LIST = ({"type": "array", "items": {"type": "object", "properties": {WORD * 20: TEXT}}}, WORD)
@@ -59,7 +61,7 @@ class SimpleSchemas:
 class _Rewriting:
     def __init__(self, max_chars: int) -> None:
         self.features: set[Feature] = set()
-        self.has_left_out = False  # the schema has something that no simple one can say
+        self.has_left_out = False  # The schema says something that a simple one cannot.
         self._chars_left = max_chars
 
     def simple(self, schema: Schema, parents: tuple[frozenset[int], ...]) -> Json:
@@ -69,14 +71,9 @@ class _Rewriting:
             return {}
         shared = set.intersection(*({id(node) for node in each.nodes} for each in choices))
         common = replace(choices[0], nodes=tuple(node for node in choices[0].nodes if id(node) in shared))
-        # Of the descriptions, defaults and limits that hold for every choice, the outermost wins.
-        simple = {
-            key: value
-            for node in reversed(common.nodes)
-            for key, value in node.items()
-            if key not in REWRITTEN
-        }
-        simple |= self._kind(choices)
+        # Descriptions, defaults and limits are kept if they hold for every choice. The outermost one wins.
+        keywords = {key: value for node in reversed(common.nodes) for key, value in node.items()}
+        simple = {key: value for key, value in keywords.items() if key not in REWRITTEN} | self._kind(choices)
         self._chars_left -= len(dump(simple))
         if len(choices) < len(schema.choices):
             simple["nullable"] = True
@@ -89,7 +86,7 @@ class _Rewriting:
                 inside = self._object if common.type == "object" else self._array
                 simple |= inside(common, (*parents, schema.key))
         if simple.get("type") == "object":
-            simple.setdefault("properties", {})  # or Gemma's template would list the keywords as properties
+            simple.setdefault("properties", {})  # Gemma's template would otherwise list the keywords instead.
         return simple
 
     def _kind(self, choices: list[Choice]) -> Json:

@@ -1,4 +1,4 @@
-"""Reads a chat template's source, from the file that `--chat-template` names or from a model's own."""
+"""This module reads a chat template's source from the file that `--chat-template` names."""
 
 import json
 import re
@@ -13,7 +13,7 @@ FENCED = re.compile(r"\s*(`{3,}+|~{3,}+)[^\n{]*\n(.*\n)[ \t]*\1[`~]*\s*", re.DOT
 
 
 def read_template_file(path: Path) -> str:
-    """Jinja itself, or the JSON that repositories keep it in: chat_template.json or tokenizer_config.json."""
+    """Reads a Jinja file, or the template inside a chat_template.json or a tokenizer_config.json."""
     try:
         text = path.expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
@@ -25,7 +25,7 @@ def read_template_file(path: Path) -> str:
     except (ValueError, RecursionError) as error:
         if path.suffix.lower() == ".json" and not text.lstrip().startswith(("{%", "{{", "{#")):
             raise ModelError(f"the chat template {path} is not valid JSON: {error}") from error
-        source = re.sub(r"(?<=%})\s+\Z", "\n", text)  # blank lines after the last tag would end every prompt
+        source = re.sub(r"(?<=%})\s+\Z", "\n", text)  # Blank lines after the last tag would end every prompt.
     if "messages" not in source:
         raise ModelError(
             f"the chat template {path} drops the messages: it must be a Jinja template that reads `messages`"
@@ -39,7 +39,7 @@ def _without_fence(text: str, path: Path) -> str:
     if len(FENCE.findall(before_tags)) % 2 == 0 and not text.lstrip().startswith("`"):
         return text
     whole = FENCED.fullmatch(text)
-    # A bare fence that a second opening one follows, with no tag between them, parts two blocks of a page.
+    # A closing fence followed by an opening one, with no tag between them, separates two blocks of a page.
     if whole and not re.search(rf"^{whole[1]}[ \t]*\n[^{{]*?^{whole[1]}", whole[2], re.MULTILINE):
         return whole[2]
     raise ModelError(
@@ -49,7 +49,7 @@ def _without_fence(text: str, path: Path) -> str:
 
 
 def one_source(templates: str | dict[str, str]) -> str:
-    """A model may have several templates by name. The one named tool_use is for requests with tools."""
+    """Combines a model's named templates into one. The template `tool_use` is for requests with tools."""
     if isinstance(templates, str):
         return templates
     plain, with_tools = templates.get("default"), templates.get("tool_use")

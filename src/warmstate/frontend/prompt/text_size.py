@@ -1,4 +1,4 @@
-"""Refuses a conversation that is too large to render, since a template copies its text many times."""
+"""These checks refuse a conversation that is too large to render, since a template copies text many times."""
 
 from typing import Any
 
@@ -7,17 +7,14 @@ from warmstate.frontend.messages import Conversation
 
 MAX_MESSAGES = 50_000
 MAX_TEXT_CHARS = 8 << 20
-INDENT = 4  # some templates write each value of a schema on a line of its own
+INDENT = 4  # Some templates write each value of a schema on its own indented line.
 
 
 def check_size(chat: Conversation) -> None:
     if sum(1 + len(message.calls) for message in chat.messages) > MAX_MESSAGES:
-        raise ContextLengthError(
-            f"the prompt is too long: the limit is {MAX_MESSAGES:,} messages and calls", "messages"
-        )
-    size = (
-        len(chat.reply_start) + len(chat.reasoning_start) + _size(chat.tools) + _size(chat.template_options)
-    )
+        raise _too_long(f"{MAX_MESSAGES:,} messages and calls")
+    size = len(chat.reply_start) + len(chat.reasoning_start)
+    size += _size(chat.tools) + _size(chat.template_options)
     for message in chat.messages:
         size += len(message.content) + len(message.reasoning or "") + _size(message.extra)
         size += sum(len(call.id) + len(call.name) + _size(call.arguments) for call in message.calls)
@@ -26,9 +23,11 @@ def check_size(chat: Conversation) -> None:
 
 def check_length(characters: int) -> None:
     if characters > MAX_TEXT_CHARS:
-        raise ContextLengthError(
-            f"the prompt is too long: the limit is {MAX_TEXT_CHARS:,} characters", "messages"
-        )
+        raise _too_long(f"{MAX_TEXT_CHARS:,} characters")
+
+
+def _too_long(limit: str) -> ContextLengthError:
+    return ContextLengthError(f"the prompt is too long: the limit is {limit}", "messages")
 
 
 def _size(value: Any, depth: int = 1) -> int:

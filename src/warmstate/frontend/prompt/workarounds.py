@@ -1,4 +1,4 @@
-"""Works around what the templates of Gemma 4, gpt-oss, LFM2 and Nemotron Nano 2 refuse, drop or garble."""
+"""These workarounds mend what the templates of Gemma 4, gpt-oss, LFM2 and Nemotron Nano 2 get wrong."""
 
 import re
 import secrets
@@ -14,22 +14,22 @@ from warmstate.frontend.tool_formats.harmony import PREAMBLE, Harmony
 from warmstate.frontend.tool_formats.json_list import JsonList
 from warmstate.frontend.tool_formats.pythonic import Pythonic, escaped
 
-Render = Callable[[list[Json], list[Json]], str]  # of messages and tools, as the template takes them
+Render = Callable[[list[Json], list[Json]], str]  # This takes messages and tools in the template's form.
 QUESTION = {"role": "user", "content": "QUESTION"}
 SCHEMA_WORDS = ("description", "type", "properties", "required", "nullable")
 
-# A switch is a word of its own. The template also finds one in a path such as src/thinker.py.
+# A real /think switch is a word of its own, but the template also finds one in src/thinker.py.
 NOT_A_SWITCH = re.compile(r"(?<=\S)/(?=think)|/(?=(?:no_)?think(?:[\w/-]|\.\w))")
 
 PATCHES = {
-    # For each message these scan all the others, which takes seconds in a long conversation.
+    # These loops scan all the messages for each message, which takes seconds in a long conversation.
     "{%- set prev_nt.found = true -%}": "{%- set prev_nt.found = true -%}{%- break -%}",
     "{%- set ns_tool_scan.stopped = true -%}": "{%- set ns_tool_scan.stopped = true -%}{%- break -%}",
     "{%- for future_message in loop_messages[loop.index:] %}": (
         "{%- for future_message in (message.next_answer if message.next_answer is defined "
         "else loop_messages[loop.index:]) %}"
     ),
-    # gpt-oss's template shows a list of objects as any[], and escapes a tool's result again.
+    # The template of gpt-oss shows a list of objects as any[], and escapes a tool's result again.
     " or inner_type|length > 50": "",
     '<|message|>" + message.content|tojson + "<|end|>': '<|message|>" + message.content + "<|end|>',
     # Nemotron Nano 2's template stops thinking only for /no_think in a message.
@@ -45,55 +45,50 @@ def patched(source: str) -> str:
     return source
 
 
-class Repairs:
-    """For the templates that need none."""
+class Workarounds:
+    """The base class changes nothing, and serves the templates that need no workaround."""
 
     def render(self, render: Render, messages: list[Json], tools: list[Json]) -> str:
         return render(messages, tools)
 
 
-def find_repairs(tool_format: ToolFormat, probe: Render) -> Repairs:
-    """`probe` returns an empty text where the template fails."""
+def find_workarounds(tool_format: ToolFormat, probe: Render) -> Workarounds:
+    """Chooses the workarounds for a tool format. `probe` returns an empty text if the template fails."""
     if isinstance(tool_format, Harmony):
-        return _HarmonyRepairs(tool_format)
+        return _HarmonyWorkarounds()
     if isinstance(tool_format, Gemma4):
-        return _GemmaRepairs(tool_format, probe)
+        return _GemmaWorkarounds(probe)
     if isinstance(tool_format, Pythonic):
-        return _PythonicRepairs(tool_format, probe)
+        return _PythonicWorkarounds(probe)
     if isinstance(tool_format, JsonList):
-        return _SwitchRepairs()
-    return Repairs()
+        return _SwitchWorkarounds()
+    return Workarounds()
 
 
-class _SwitchRepairs(Repairs):
-    """The template obeys and deletes /think and /no_think wherever they stand in a message."""
+class _SwitchWorkarounds(Workarounds):
+    """Nemotron Nano 2's template obeys and deletes /think and /no_think wherever they stand in a message."""
 
     def render(self, render: Render, messages: list[Json], tools: list[Json]) -> str:
-        return render([self._message(message) for message in messages], tools)
+        def hide(message: Json) -> Json:
+            return message | {"content": NOT_A_SWITCH.sub(f"/{PLAIN_MARK}", message["content"])}
 
-    @staticmethod
-    def _message(message: Json) -> Json:
-        if message["role"] not in ("system", "user"):
-            return message
-        return message | {"content": NOT_A_SWITCH.sub(f"/{PLAIN_MARK}", message["content"])}
+        return render([hide(m) if m["role"] in ("system", "user") else m for m in messages], tools)
 
 
-class _HarmonyRepairs(Repairs):
-    """The template refuses a call with both a thought and text, and some defaults."""
-
-    def __init__(self, tool_format: Harmony) -> None:
-        self._before_preamble = tool_format.thoughts.end + PREAMBLE
+class _HarmonyWorkarounds(Workarounds):
+    """The template of gpt-oss refuses a call with both reasoning and text, and non-string defaults."""
 
     def render(self, render: Render, messages: list[Json], tools: list[Json]) -> str:
         messages = _with_next_answers([self._with_preamble(message) for message in messages])
         return render(messages, [tool | {"function": self._function(tool["function"])} for tool in tools])
 
-    def _with_preamble(self, message: Json) -> Json:
-        """The text goes where the model wrote it: into a message of its own, after the thought."""
+    @staticmethod
+    def _with_preamble(message: Json) -> Json:
+        """Puts the text where the model wrote it: in a harmony message of its own, after the reasoning."""
         if not ("tool_calls" in message and message.get("reasoning_content") and message["content"]):
             return message
-        thought = message["reasoning_content"] + self._before_preamble + message["content"]
-        return message | {"reasoning_content": thought, "content": ""}
+        reasoning = message["reasoning_content"] + Harmony.text_end + PREAMBLE + message["content"]
+        return message | {"reasoning_content": reasoning, "content": ""}
 
     @staticmethod
     def _function(function: Json) -> Json:
@@ -108,16 +103,16 @@ class _HarmonyRepairs(Repairs):
         return function | {"parameters": function["parameters"] | {"properties": repaired}}
 
 
-class _GemmaRepairs(Repairs):
-    """It puts the text that came before a call after the call's results, and ends the turn there, so the
-    model takes it for its answer. And it leaves out each parameter that is named like a word of a schema.
+class _GemmaWorkarounds(Workarounds):
+    """Gemma 4's template moves the text before a call to after the call's results, and ends the turn, so
+    the model takes it for its answer. It also leaves out any parameter that is named like a schema keyword.
     """
 
-    def __init__(self, tool_format: Gemma4, probe: Render) -> None:
-        self._mark = secrets.token_hex(16)  # that no message can hold
-        self._marked = re.compile(rf"({re.escape(tool_format.opener + CALL)})?{self._mark}([0-9]+);")
+    def __init__(self, probe: Render) -> None:
+        self._mark = secrets.token_hex(16)  # No real message can hold this text.
+        self._marked = re.compile(rf"({re.escape(Gemma4.opener + CALL)})?{self._mark}([0-9]+);")
         called = probe([QUESTION, _calling({}) | {"content": "PREAMBLE"}], [])
-        self._moves_text = "PREAMBLE" in called.rpartition(tool_format.opener)[2]
+        self._moves_text = "PREAMBLE" in called.rpartition(Gemma4.opener)[2]
         responses = {"tool_responses": [{"name": "PROBE", "response": "RESULT"}]}
         self._takes_responses = "RESULT" in probe([QUESTION, _calling({}) | responses], [])
         schema = {"type": "object", "properties": {"type": {"type": "string", "description": "SHOWN"}}}
@@ -139,7 +134,7 @@ class _GemmaRepairs(Repairs):
         return self._marked.sub(put_back, render(marked, tools))
 
     def _without_text(self, message: Json, number: int) -> Json:
-        """A mark in the first call's name says where the text belongs."""
+        """Removes the text before a call. A mark in the first call's name says where to put it back."""
         if not (message["role"] == "assistant" and "tool_calls" in message and message["content"]):
             return message
         first, *others = message["tool_calls"]
@@ -147,14 +142,13 @@ class _GemmaRepairs(Repairs):
         return message | {"content": "", "tool_calls": [first | {"function": function}, *others]}
 
 
-class _PythonicRepairs(Repairs):
-    """Older ones write no calls at all. Newer ones escape nothing in a string, which a model would copy."""
+class _PythonicWorkarounds(Workarounds):
+    """Older LFM2 templates write no calls. Newer ones leave strings unescaped, which a model would copy."""
 
-    def __init__(self, tool_format: Pythonic, probe: Render) -> None:
-        self._tool_format = tool_format
+    def __init__(self, probe: Render) -> None:
         self._mark = secrets.token_hex(16)
         called = probe([QUESTION, _calling({"text": "A'B"})], [])
-        self._writes_calls = tool_format.opener in called
+        self._writes_calls = Pythonic.opener in called
         self._escapes = "'A'B'" not in called
 
     def render(self, render: Render, messages: list[Json], tools: list[Json]) -> str:
@@ -165,10 +159,8 @@ class _PythonicRepairs(Repairs):
             return message
         if not self._writes_calls:
             functions = [call["function"] for call in message["tool_calls"]]
-            listing = self._tool_format.listing([(each["name"], each["arguments"]) for each in functions])
-            return message | {
-                "content": message["content"] + self._tool_format.opener + listing + self._tool_format.closer
-            }
+            listing = Pythonic().listing([(each["name"], each["arguments"]) for each in functions])
+            return message | {"content": message["content"] + Pythonic.opener + listing + Pythonic.closer}
         calls = []
         for call in message["tool_calls"]:
             arguments = {key: self._value(value) for key, value in call["function"]["arguments"].items()}
@@ -176,7 +168,7 @@ class _PythonicRepairs(Repairs):
         return message | {"tool_calls": calls}
 
     def _value(self, value: Any) -> Any:
-        if isinstance(value, list):  # Python prints it, and would spell a plain-text mark out as escapes
+        if isinstance(value, list):  # The template prints a list with repr(), which would escape PLAIN_MARK.
             return map_strings(value, lambda text: text.replace(PLAIN_MARK, self._mark))
         return escaped(value) if isinstance(value, str) and not self._escapes else value
 
@@ -187,7 +179,7 @@ def _calling(arguments: Json) -> Json:
 
 
 def _with_next_answers(messages: list[Json]) -> list[Json]:
-    """For the shortcut through gpt-oss's template, which drops the thoughts that an answer has followed."""
+    """Tells gpt-oss's patched template whether an answer follows each call, so that it need not search."""
     noted: list[Json] = []
     next_answer: list[Json] = []
     for message in reversed(messages):
@@ -198,8 +190,8 @@ def _with_next_answers(messages: list[Json]) -> list[Json]:
 
 
 def _with_responses(messages: list[Json]) -> list[Json]:
-    """Results inside the message that called. Gemma 4's first template knows no other form, and the next one
-    fails on a result whose id is missing.
+    """Moves tool results into the message that made the calls. Gemma 4's first template knows no other form,
+    and its second fails on a result whose id is missing.
     """
     folded: list[Json] = []
     names: dict[str, str] = {}
@@ -216,7 +208,7 @@ def _with_responses(messages: list[Json]) -> list[Json]:
 
 
 def _with_marked_names(holder: Json) -> Json:
-    """The mark hides a name from the template's filter, and the tokenizer drops it."""
+    """Hides parameter names from the template's keyword filter, with a mark that the tokenizer drops."""
     marked = dict(holder)
     for keyword in ("parameters", "items"):
         if isinstance(holder.get(keyword), dict):

@@ -1,1 +1,1 @@
-"""The ways in which models write tool calls: for each, how to read one, and its grammar."""
+"""A tool format is one way in which models write tool calls. Each has a writer, a reader and a grammar."""

@@ -1,4 +1,4 @@
-"""Gives the values of a tool call the types that the tool's schema declares."""
+"""This module gives the values of a tool call the types that the tool's schema declares."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -33,7 +33,7 @@ def as_declared(value: Any, choices: list[Choice], removes_repeats: bool) -> Any
     """
     value = _converted(value, choices)
     matching = [choice for choice in choices if choice.type == type_of(value)]
-    if any(each.values for each in matching):  # then the listed values say what is inside
+    if any(each.values for each in matching):  # The listed values then say what is inside.
         matching = []
     if isinstance(value, dict):
         return {

@@ -1,4 +1,4 @@
-"""Gemma 4's thoughts and calls. Keys are bare and sorted, and nothing in a string is escaped.
+"""Gemma 4 writes reasoning and calls like this. Keys are bare and sorted, and strings have no escapes.
 
 <|channel>thought
 The file is missing.
@@ -6,36 +6,29 @@ The file is missing.
 """
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from warmstate.frontend import tags
 from warmstate.frontend.grammar.patterns import text_without
 from warmstate.frontend.grammar.schema_rules import SchemaRules
 from warmstate.frontend.literals import dump
 from warmstate.frontend.messages import Json
-from warmstate.frontend.tags import (
-    GEMMA_CALL_CLOSE,
-    GEMMA_CALL_OPEN,
-    GEMMA_QUOTE,
-    GEMMA_THINK_CLOSE,
-    GEMMA_THINK_OPEN,
-)
-from warmstate.frontend.tool_formats.base import QUOTING_MARKS, CallReader, Reading, Tool, ToolFormat
-from warmstate.frontend.tool_formats.reasoning_tags import Thoughts
+from warmstate.frontend.tags import GEMMA_QUOTE
+from warmstate.frontend.tool_formats.base import QUOTING_MARKS, Reading, ReasoningTags, Tool, ToolFormat
 from warmstate.frontend.tool_formats.value_reader import BRACKETS, NoCallError, Steps, ValueReader
 from warmstate.frontend.tool_formats.value_rules import BARE_KEY, Notation, ValueRules, is_bare
 
 CALL = "call:"
 NAME = re.compile(r"[^{(<\n]*")
-THOUGHTS = Thoughts(
-    GEMMA_THINK_OPEN,
+REASONING_TAGS = ReasoningTags(
+    tags.GEMMA_THINK_OPEN,
     "thought",
-    GEMMA_THINK_CLOSE,
+    tags.GEMMA_THINK_CLOSE,
     after="",
     opened_by_model=True,
     recurs=True,
-    never_holds=(GEMMA_CALL_OPEN,),
+    never_holds=(tags.GEMMA_CALL_OPEN,),
 )
 
 
@@ -51,13 +44,9 @@ class GemmaNotation(Notation):
     comma = ","
     any_string = _quoted(text_without(GEMMA_QUOTE))
 
-    def spellings(self, value: Any) -> list[str]:
+    def scalar_spellings(self, value: Any) -> list[str]:
         if isinstance(value, str):
             return [GEMMA_QUOTE + value + GEMMA_QUOTE]
-        if isinstance(value, dict):
-            return [f"{{{self.members(value)}}}"]
-        if isinstance(value, list):
-            return [self.items(value)]
         return ["None", "null"] if value is None else [dump(value)]
 
     def key_spellings(self, key: str, is_parameter: bool) -> list[str]:
@@ -77,41 +66,6 @@ class GemmaNotation(Notation):
         return sorted(keys, key=str.lower)
 
 
-@dataclass(frozen=True)
-class Gemma4(ToolFormat):
-    thoughts: Thoughts = field(default=THOUGHTS, kw_only=True)
-
-    opener = GEMMA_CALL_OPEN
-    closer = GEMMA_CALL_CLOSE
-    gap = ""
-    body_start = ""  # `call:` is sometimes left out
-    bare_starts = ()
-    leftovers = (GEMMA_CALL_CLOSE, "}")
-    between_calls = ""
-    mentioned_after = QUOTING_MARKS
-    thought_tags = (GEMMA_THINK_OPEN, GEMMA_THINK_CLOSE)
-    call_tags = (GEMMA_CALL_CLOSE, GEMMA_QUOTE)
-
-    def body(self, name: str, arguments: Json) -> str:
-        return f"{CALL}{name}{{{GemmaNotation().members(arguments)}}}"
-
-    def reader(self, tools: Mapping[str, Tool], start: int, closes_at_once: bool) -> CallReader:
-        return GemmaReader(tools, start, self.closer)
-
-    def exact_rules(self, rule: str, tool: Tool, schemas: SchemaRules) -> list[str]:
-        values = ValueRules(rule, GemmaNotation(), schemas)
-        arguments = values.arguments(tool.schema, tool.name)
-        return [f'{rule}: {dump(f"{CALL}{tool.name}{{")} {arguments} "}}"', *values.rules]
-
-    def loose_rules(self, rule: str, tool: Tool) -> list[str]:
-        arguments = "" if tool.takes_nothing else "any_arguments"
-        return [f'{rule}: {dump(f"{CALL}{tool.name}{{")} {arguments} "}}" {self.closing_rule}']
-
-    @property
-    def common_rules(self) -> list[str]:
-        return GemmaNotation().common_rules
-
-
 class GemmaReader(ValueReader):
     raw_quote = GEMMA_QUOTE
     takes_bare_strings = True
@@ -125,3 +79,33 @@ class GemmaReader(ValueReader):
         self.name = name if name in self._tools else name.rpartition(":")[2].strip()
         arguments = yield from self._arguments(BRACKETS[opening])
         return Reading(self._cursor, arguments)
+
+
+@dataclass(frozen=True)
+class Gemma4(ToolFormat):
+    thoughts: ReasoningTags = field(default=REASONING_TAGS, kw_only=True)
+
+    reader = GemmaReader
+    opener = tags.GEMMA_CALL_OPEN
+    closer = tags.GEMMA_CALL_CLOSE
+    gap = ""
+    body_start = ""  # The model sometimes leaves out `call:`.
+    bare_starts = ()
+    leftovers = (closer, "}")
+    between_calls = ""
+    mentioned_after = QUOTING_MARKS
+    reasoning_tokens = (REASONING_TAGS.opener, REASONING_TAGS.closer)
+    call_tokens = (closer, GEMMA_QUOTE)
+    common_rules = GemmaNotation().common_rules
+
+    def body(self, name: str, arguments: Json) -> str:
+        return f"{CALL}{name}{{{GemmaNotation().members(arguments)}}}"
+
+    def exact_rules(self, rule: str, tool: Tool, schemas: SchemaRules) -> list[str]:
+        values = ValueRules(rule, GemmaNotation(), schemas)
+        arguments = values.arguments(tool.schema, tool.name)
+        return [f'{rule}: {dump(f"{CALL}{tool.name}{{")} {arguments} "}}"', *values.rules]
+
+    def loose_rules(self, rule: str, tool: Tool) -> list[str]:
+        arguments = "" if tool.takes_nothing else "any_arguments"
+        return [f'{rule}: {dump(f"{CALL}{tool.name}{{")} {arguments} "}}" {self.closing_rule}']

@@ -1,4 +1,4 @@
-"""gpt-oss's harmony format. A reply is a few messages, each with a header; frontend/output/channels.py parts them.
+"""A reply in gpt-oss's harmony format is a few messages with headers, which output/channels.py separates.
 
 <|channel|>analysis<|message|>The file is missing.<|end|>
 <|start|>assistant<|channel|>commentary to=functions.save <|constrain|>json<|message|>{"path": "notes.txt"}
@@ -8,21 +8,19 @@ The recipient may also stand before the channel, as the template writes it. A ca
 """
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from warmstate.frontend.grammar.schema_rules import FREE_SPACING, SchemaRules
 from warmstate.frontend.literals import dump
 from warmstate.frontend.messages import Json
-from warmstate.frontend.tags import CHANNEL, CONSTRAIN, END, MESSAGE, START
-from warmstate.frontend.tool_formats.base import CallReader, Reading, Tool, ToolFormat
+from warmstate.frontend.tags import CHANNEL, CONSTRAIN, END, HARMONY_TAGS, MESSAGE, START
+from warmstate.frontend.tool_formats.base import Reading, ReasoningTags, Tool, ToolFormat
 from warmstate.frontend.tool_formats.json_tags import argument_shapes
-from warmstate.frontend.tool_formats.reasoning_tags import Thoughts
 from warmstate.frontend.tool_formats.value_reader import NoCallError, Steps, ValueReader
 
 NEXT_MESSAGE = f"{START}assistant"
 PREAMBLE = f"{CHANNEL}commentary{MESSAGE}"
-THOUGHTS = Thoughts(
+REASONING_TAGS = ReasoningTags(
     f"{CHANNEL}analysis{MESSAGE}",
     closer=END,
     padding="",
@@ -31,58 +29,10 @@ THOUGHTS = Thoughts(
     never_holds=(START, CHANNEL),
     efforts=("low", "medium", "high"),
 )
-ANY_OBJECT = {"type": "object", "x-guidance": FREE_SPACING}
+CHANNEL_RULE = f'{dump(CHANNEL)} ("commentary" | "analysis")'
+CONTENT_TYPE_RULE = f'(" " | " "? {dump(CONSTRAIN)} " "?) ("json" | "code")'
 UP_TO_TAG = re.compile(r"[^<{\n]*")
 CONTENT_TYPE = re.compile(r"\s+(?:json|code)\Z")
-
-
-@dataclass(frozen=True)
-class Harmony(ToolFormat):
-    thoughts: Thoughts = field(default=THOUGHTS, kw_only=True)
-
-    opener = "to=functions"
-    closer = ""  # <|call|> ends the reply
-    gap = ""
-    body_start = "."
-    bare_starts = ()
-    leftovers = ("}",)
-    thought_tags = (START, CHANNEL, CONSTRAIN, MESSAGE, END)
-    text_start = f"{CHANNEL}final{MESSAGE}"
-    text_end = END + NEXT_MESSAGE
-
-    def body(self, name: str, arguments: Json) -> str:
-        return f".{name}{CHANNEL}commentary json{MESSAGE}{dump(arguments)}"
-
-    def reader(self, tools: Mapping[str, Tool], start: int, closes_at_once: bool) -> CallReader:
-        return HarmonyReader(tools, start, self.closer)
-
-    def exact_rules(self, rule: str, tool: Tool, schemas: SchemaRules) -> list[str]:
-        arguments = schemas.json(argument_shapes(tool, schemas), tool.name)
-        return [f"{rule}: {dump(f'.{tool.name}')} HEADER_END {rule}_json", f"{rule}_json: {arguments}"]
-
-    def loose_rules(self, rule: str, tool: Tool) -> list[str]:
-        arguments = '"{}"' if tool.takes_nothing else "any_arguments"
-        return [f"{rule}: {dump(f'.{tool.name}')} HEADER_END {arguments}"]
-
-    @property
-    def common_rules(self) -> list[str]:
-        channel = f'{dump(CHANNEL)} ("commentary" | "analysis")'
-        content_type = f'(" " | " "? {dump(CONSTRAIN)} " "?) ("json" | "code")'
-        return [
-            f"HEADER_END: ({channel})? ({content_type})? {dump(MESSAGE)}",
-            f"any_arguments: %json {dump(ANY_OBJECT)}",
-        ]
-
-    def calls_rule(self, several: bool) -> str:
-        return f"({dump(f' {self.opener}')} | {dump(f'{CHANNEL}commentary {self.opener}')}) call"
-
-    @property
-    def text_start_rule(self) -> str:
-        return f"({dump(self.text_start)} | {dump(f'{CHANNEL}final {CONSTRAIN}json{MESSAGE}')})"
-
-    @property
-    def call_lead(self) -> str:
-        return NEXT_MESSAGE
 
 
 class HarmonyReader(ValueReader):
@@ -90,7 +40,7 @@ class HarmonyReader(ValueReader):
         yield from self._take(".")
         name = (yield from self._run(UP_TO_TAG)).strip()
         self.name = name if name in self._tools else CONTENT_TYPE.sub("", name)
-        while (yield from self._take(CHANNEL, CONSTRAIN)):  # in any order, and some twice
+        while (yield from self._take(CHANNEL, CONSTRAIN)):  # These come in any order, and some twice.
             yield from self._run(UP_TO_TAG)
         has_message = yield from self._take(MESSAGE)
         if (yield from self._take("{")):
@@ -100,3 +50,39 @@ class HarmonyReader(ValueReader):
         if has_message and tool and tool.takes_nothing and self._cursor == len(self._text):
             return Reading(self._cursor, {})
         raise NoCallError
+
+
+@dataclass(frozen=True)
+class Harmony(ToolFormat):
+    thoughts: ReasoningTags = field(default=REASONING_TAGS, kw_only=True)
+
+    reader = HarmonyReader
+    opener = "to=functions"
+    closer = ""  # The stop token <|call|> ends the reply.
+    gap = ""
+    body_start = "."
+    bare_starts = ()
+    leftovers = ("}",)
+    reasoning_tokens = HARMONY_TAGS
+    common_rules = (
+        f"HEADER_END: ({CHANNEL_RULE})? ({CONTENT_TYPE_RULE})? {dump(MESSAGE)}",
+        f"any_arguments: %json {dump({'type': 'object', 'x-guidance': FREE_SPACING})}",
+    )
+    text_start = f"{CHANNEL}final{MESSAGE}"
+    text_start_rule = f"({dump(text_start)} | {dump(f'{CHANNEL}final {CONSTRAIN}json{MESSAGE}')})"
+    text_end = END + NEXT_MESSAGE
+    call_lead = NEXT_MESSAGE
+
+    def body(self, name: str, arguments: Json) -> str:
+        return f".{name}{CHANNEL}commentary json{MESSAGE}{dump(arguments)}"
+
+    def exact_rules(self, rule: str, tool: Tool, schemas: SchemaRules) -> list[str]:
+        arguments = schemas.json(argument_shapes(tool, schemas), tool.name)
+        return [f"{rule}: {dump(f'.{tool.name}')} HEADER_END {rule}_json", f"{rule}_json: {arguments}"]
+
+    def loose_rules(self, rule: str, tool: Tool) -> list[str]:
+        arguments = '"{}"' if tool.takes_nothing else "any_arguments"
+        return [f"{rule}: {dump(f'.{tool.name}')} HEADER_END {arguments}"]
+
+    def calls_rule(self, several: bool) -> str:
+        return f"({dump(f' {self.opener}')} | {dump(f'{CHANNEL}commentary {self.opener}')}) call"

@@ -1,4 +1,4 @@
-"""Llama 3's calls: the reply is a JSON object, sometimes after a special token.
+"""Llama 3 writes a call as a JSON object that is the whole reply, sometimes after a special token.
 
 {"name": "save", "parameters": {"path": "notes.txt"}}
 """

@@ -1,10 +1,9 @@
-"""The calls of LFM2 and LFM2.5: a Python list, in which JSON's words and quotes are as good as Python's.
+"""LFM2 and LFM2.5 write their calls as a Python list, in which JSON's words and quotes are accepted too.
 
 <|tool_call_start|>[save(path='notes.txt', force=True), close()]<|tool_call_end|>
 """
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,21 +12,12 @@ from warmstate.frontend.grammar.schema_rules import SchemaRules
 from warmstate.frontend.literals import dump
 from warmstate.frontend.messages import Json
 from warmstate.frontend.tags import LIST_CLOSE, LIST_OPEN
-from warmstate.frontend.tool_formats.base import QUOTING_MARKS, CallReader, Reading, Tool
-from warmstate.frontend.tool_formats.lists import ListToolFormat
-from warmstate.frontend.tool_formats.reasoning_tags import Thoughts
-from warmstate.frontend.tool_formats.value_reader import (
-    AFTER_STRING,
-    SPACE,
-    WORD,
-    NoCallError,
-    Steps,
-    ValueReader,
-)
+from warmstate.frontend.tool_formats.base import QUOTING_MARKS, ListToolFormat, Reading, ReasoningTags, Tool
+from warmstate.frontend.tool_formats.value_reader import AFTER_STRING, WORD, NoCallError, Steps, ValueReader
 from warmstate.frontend.tool_formats.value_rules import BARE_KEY, Notation, ValueRules, is_bare
 
 NAME = re.compile(r"[^(\[\]{<\n]*")
-THOUGHTS = Thoughts(padding="", after="", opened_by_model=True)
+REASONING_TAGS = ReasoningTags(padding="", after="", opened_by_model=True)
 STRING_QUOTES = ("'", '"')
 _PLAIN_KEY = r"""/'[^'\\\x00-\x1f]*'|"[^"\\\x00-\x1f]*"/"""
 
@@ -35,7 +25,7 @@ _PLAIN_KEY = r"""/'[^'\\\x00-\x1f]*'|"[^"\\\x00-\x1f]*"/"""
 def _between(quote: str, escapes: bool) -> str:
     """Returns a pattern for a string's text, with the unescaped quotes that `ValueReader` keeps in one.
 
-    Without them, a model that writes 'print('a')' would have to end its value at the second quote.
+    Without those, a model that writes 'print('a')' would have to end its value at the second quote.
     """
     escape = r"|\\(?s:.)" if escapes else ""
     in_word = f"{WORD}(?:{quote}{WORD})+"
@@ -46,7 +36,7 @@ def _between(quote: str, escapes: bool) -> str:
 
 
 def escaped(text: str) -> str:
-    """As it stands between single quotes."""
+    """Returns the text as it is written between single quotes."""
     return text.replace("\\", "\\\\").replace("'", "\\'")
 
 
@@ -54,15 +44,11 @@ class PythonNotation(Notation):
     comma = ", "
     any_string = f"/{'|'.join(each + _between(each, escapes=True) + each for each in STRING_QUOTES)}/"
 
-    def spellings(self, value: Any) -> list[str]:
+    def scalar_spellings(self, value: Any) -> list[str]:
         if isinstance(value, str):
             # Grammars count and match the characters of a string with escapes only in JSON's form.
             single = f"'{escaped(value)}'"
             return [single, dump(value)] if escaped(value) == value else [dump(value), single]
-        if isinstance(value, dict):
-            return [f"{{{self.members(value)}}}"]
-        if isinstance(value, list):
-            return [self.items(value)]
         return list(dict.fromkeys([repr(value), dump(value)]))
 
     def key_spellings(self, key: str, is_parameter: bool) -> list[str]:
@@ -82,21 +68,40 @@ class PythonNotation(Notation):
         return f""" "'" ({text} & /{single}/) "'" """, [as_json]
 
 
+class PythonReader(ValueReader):
+    """This reads one call of the list, and says whether another follows."""
+
+    def _call(self) -> Steps[Reading]:
+        yield from self._take("[")
+        yield from self._take()  # This only skips whitespace.
+        name = (yield from self._run(NAME)).strip()
+        if not (yield from self._take("(")):
+            raise NoCallError
+        self.name = name
+        arguments = yield from self._arguments(")")
+        has_comma = bool((yield from self._take(",")))
+        is_last = (yield from self._take("]")) or (yield from self._sees("<"))
+        if is_last or self._cursor == len(self._text):
+            return Reading(self._cursor, arguments)
+        if not has_comma:  # The bracket was inside a string whose quotes were not escaped.
+            raise NoCallError
+        return Reading(self._cursor, arguments, goes_on=True)
+
+
 @dataclass(frozen=True)
 class Pythonic(ListToolFormat):
-    thoughts: Thoughts = field(default=THOUGHTS, kw_only=True)
+    thoughts: ReasoningTags = field(default=REASONING_TAGS, kw_only=True)
 
+    reader = PythonReader
     opener = LIST_OPEN
     closer = LIST_CLOSE
     leftovers = (LIST_CLOSE, "]")
     mentioned_after = QUOTING_MARKS
-    call_tags = (LIST_CLOSE,)
+    call_tokens = (LIST_CLOSE,)
+    common_rules = PythonNotation().common_rules
 
     def item(self, name: str, arguments: Json) -> str:
         return f"{name}({PythonNotation().members(arguments, is_parameter=True)})"
-
-    def reader(self, tools: Mapping[str, Tool], start: int, closes_at_once: bool) -> CallReader:
-        return PythonReader(tools, start, self.closer)
 
     def exact_rules(self, rule: str, tool: Tool, schemas: SchemaRules) -> list[str]:
         values = ValueRules(rule, PythonNotation(), schemas)
@@ -112,27 +117,3 @@ class Pythonic(ListToolFormat):
             f"{rule}: {header} ({empty} | ANY_PARAMETER {rule}_rest)",
             f"{rule}_rest[lazy]: /{ANY_TEXT}/ {dump(self.closer)}",
         ]
-
-    @property
-    def common_rules(self) -> list[str]:
-        return PythonNotation().common_rules
-
-
-class PythonReader(ValueReader):
-    """Reads one call of the list, and says whether another follows."""
-
-    def _call(self) -> Steps[Reading]:
-        yield from self._take("[")
-        yield from self._run(SPACE)
-        name = (yield from self._run(NAME)).strip()
-        if not (yield from self._take("(")):
-            raise NoCallError
-        self.name = name
-        arguments = yield from self._arguments(")")
-        has_comma = bool((yield from self._take(",")))
-        is_last = (yield from self._take("]")) or (yield from self._sees("<"))
-        if is_last or self._cursor == len(self._text):
-            return Reading(self._cursor, arguments)
-        if not has_comma:  # the bracket was in a string, whose quotes were not escaped
-            raise NoCallError
-        return Reading(self._cursor, arguments, goes_on=True)

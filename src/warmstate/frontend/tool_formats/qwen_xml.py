@@ -1,4 +1,4 @@
-"""The XML calls of Qwen3.5 and later, Qwen3-Coder and Nemotron.
+"""Qwen3.5 and later, Qwen3-Coder and Nemotron write a call in this XML.
 
 <tool_call>
 <function=save>
@@ -13,7 +13,6 @@ comes. From the first tag that is out of place, the rest waits for the reply's e
 """
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,28 +23,21 @@ from warmstate.frontend.literals import dump
 from warmstate.frontend.messages import Json
 from warmstate.frontend.tags import CALL_CLOSE, CALL_OPEN
 from warmstate.frontend.tool_formats.arguments import Unquoted
-from warmstate.frontend.tool_formats.base import (
-    LONGEST_CLOSING_TAG,
-    TAG_NAME,
-    CallReader,
-    Ending,
-    Reading,
-    Tool,
-    ToolFormat,
-)
+from warmstate.frontend.tool_formats.base import TAG_NAME, CallReader, Finish, Reading, Tool, ToolFormat
 
 VALUE_CLOSE = "\n</parameter>"
 VALUE_END = dump(f"{VALUE_CLOSE}\n")
 ANY_KEY = r"/[^<>\n]{1,256}/"
-MAX_UNORDERED = 64  # parameters: llguidance keeps track of them in one word
+LONGEST_CLOSING_TAG = len("</>") + 64
+MAX_UNORDERED = 64  # llguidance keeps track of the parameters that were written in one 64-bit word.
 # A string runs to the first closing tag that is not part of a quoted call.
 _QUOTE_START = r"/<function=[^<>\n]*>\n<parameter=/"
 _UNQUOTED = f"(/{ANY_TEXT}/ & ~(/{ANY_TEXT}/ {_QUOTE_START} /{ANY_TEXT}/))"
 FREE_STRING = f'{_UNQUOTED} ({_QUOTE_START} /{ANY_TEXT}/ "</function>" {_UNQUOTED})?'
 
-# For text in the exact form.
+# These patterns read text in the exact form.
 NAME_PADDING = " \"'"
-_NAME = r"([^<>\n]{1,256})(?:>|(?=\n))"  # the bracket is sometimes dropped
+_NAME = r"([^<>\n]{1,256})(?:>|(?=\n))"  # The model sometimes drops the bracket.
 HEADER = re.compile(f"<function={_NAME}")
 # Models mix in the closing tags of other formats, such as </invoke>.
 _STRAY = rf"(?:\s*</(?!(?:parameter|function|tool_call)>){TAG_NAME}>)"
@@ -58,7 +50,7 @@ EXACT_NEXT = re.compile(r"(?<=\n)</parameter>\n<parameter=([^<>\n]+)>\n")
 EXACT_END = re.compile(r"(?<=\n)</parameter>\n</function>\n</tool_call>")
 NEXT_OPENER = re.compile(r"\s*<tool_call>")
 
-# For all other text, in which tags may be missing, doubled, indented or quoted.
+# These patterns read all other text, in which tags may be missing, doubled, indented or quoted.
 _CLOSED = r"(?P<closed>(?:\n</parameter>){1,4}|(?:\n[ \t]+)?</parameter>)"
 ANY_NEXT = re.compile(
     rf"(?:{_CLOSED}{_STRAY}{{0,4}}(?P<gap>\s*)|\n)<parameter=(?P<key>[^<>\n]{{1,256}})(?=(?P<tail>>\n?|\n))"
@@ -73,121 +65,19 @@ WHOLE_QUOTE = re.compile(rf"(?P<start><tool_call>\n{_QUOTED}")
 NEXT_CALL = re.compile(rf"\s*(?:\Z|(?:<tool_call>\s*)*<function={_NAME})")
 
 
-@dataclass(frozen=True)
-class QwenXml(ToolFormat):
-    python_literals: bool = False  # the template writes True and None
-    ends_line: bool = False  # and a newline after the last call too
-
-    opener = CALL_OPEN
-    closer = CALL_CLOSE
-    gap = "\n"
-    body_start = "<function="
-    bare_starts = ("<function=",)
-    leftovers = (CALL_CLOSE, "</function>")
-
-    def body(self, name: str, arguments: Json) -> str:
-        parameters = (
-            f"<parameter={key}>\n{self._text(value)}{VALUE_CLOSE}\n" for key, value in arguments.items()
-        )
-        return f"<function={name}>\n{''.join(parameters)}</function>"
-
-    def reader(self, tools: Mapping[str, Tool], start: int, closes_at_once: bool) -> CallReader:
-        return XmlReader(tools, start, closes_at_once)
-
-    def exact_rules(self, rule: str, tool: Tool, schemas: SchemaRules) -> list[str]:
-        shapes = [each for each in schemas.choices(tool.schema, tool.name) if each.type in ("object", None)]
-        rules: list[str] = []
-        lists = [
-            self._parameters(f"{rule}_{n}", each, tool.name, schemas, rules) for n, each in enumerate(shapes)
-        ]
-        header = dump(f"<function={tool.name}>\n")
-        return [f'{rule}: {header} ({" | ".join(lists)}) "</function>"', *rules]
-
-    def loose_rules(self, rule: str, tool: Tool) -> list[str]:
-        header, empty = dump(f"<function={tool.name}>\n"), f'"</function>" {self.closing_rule}'
-        if tool.takes_nothing:
-            return [f"{rule}: {header} {empty}"]
-        # No stricter: where a value ends is the reader's to say. This keeps the reply from ending in one.
-        # The last token may reach past the closing tag, so any text can follow.
-        return [
-            rf'{rule}: {header} ({empty} | "<parameter=" {ANY_KEY} ">\n" {rule}_rest /{ANY_TEXT}/)',
-            f'{rule}_rest[lazy]: /{ANY_TEXT}/ ("</function>" | "</tool_call>")',
-        ]
-
-    def calls_rule(self, several: bool) -> str:
-        calls = super().calls_rule(several)
-        # A model that ends its line would otherwise have to go on to another call, and another.
-        return rf'{calls} "\n"?' if self.ends_line else calls
-
-    def _parameters(self, rule: str, shape: Choice, path: str, schemas: SchemaRules, rules: list[str]) -> str:
-        """Each at most once, in any order. Adds to `rules`, and returns what stands for the list."""
-        counting = ("patternProperties", "minProperties", "maxProperties")
-        schemas.drop([keyword for keyword in counting if shape.stated(keyword)], path)
-        optional = [
-            key for key, each in shape.properties.items() if key not in shape.required and each.choices
-        ]
-        parameters = []
-        for number, key in enumerate([*shape.required, *optional]):
-            value = self._value(f"{rule}_{number}", shape.properties[key], f"{path}.{key}", schemas, rules)
-            opening = dump(f"<parameter={key}>\n")
-            parameters.append(f"{opening} {value}")
-        others = '""'
-        if shape.other_properties:
-            named = "".join(f" & ~{dump(key)}" for key in shape.properties)
-            rules.append(rf'{rule.upper()}_KEY: "<parameter=" ({ANY_KEY}{named}) ">\n"')
-            value = self._value(f"{rule}_other", shape.other_properties, path, schemas, rules)
-            others = f"({rule.upper()}_KEY {value})*"
-        needed = len(shape.required)
-        if len(parameters) > MAX_UNORDERED:
-            return " ".join([*parameters[:needed], *(f"({each})?" for each in parameters[needed:]), others])
-        # The rule's parameter has a bit for each one that has been written.
-        rules += [f"{rule}_others: {others}", *(f"{rule}_p{n}: {each}" for n, each in enumerate(parameters))]
-        options = [f"{rule}_p{n} {rule}::set_bit({n}) %if bit_clear({n})" for n in range(len(parameters))]
-        last = f"{rule}_others %if is_ones([0:{needed}])" if needed else f"{rule}_others %if true"
-        if not options:
-            return f"{rule}_others"
-        rules.append(f"{rule}::_: " + "\n  | ".join([last, *options]))
-        return f"{rule}::0x0"
-
-    def _value(self, rule: str, schema: Schema, path: str, schemas: SchemaRules, rules: list[str]) -> str:
-        """Strings stand bare, and other values as the template writes them."""
-        terminals, in_json = [], []
-        for choice in schemas.choices(schema, path):
-            fixed = choice.values or FIXED_VALUES.get(choice.type)
-            if fixed:
-                terminals += [dump(self._text(value)) for value in fixed]
-            elif choice.type in ("string", None):
-                limited = schemas.bare_string(choice, path)
-                terminals.append(f"({limited} & {text_without(VALUE_CLOSE)})" if limited else FREE_STRING)
-            else:
-                in_json.append(choice)
-        options = []
-        if terminals:
-            options.append(f"{rule}_text")
-            rules.append(f"{rule}_text[lazy]: ({' | '.join(terminals)}) {VALUE_END}")
-        if in_json or not terminals:
-            options.append(f"{rule}_json {VALUE_END}")
-            rules.append(f"{rule}_json: {schemas.json(in_json, path)}")
-        return f"({' | '.join(options)})"
-
-    def _text(self, value: Any) -> str:
-        is_literal = self.python_literals and (value is None or isinstance(value, bool))
-        return str(value) if isinstance(value, str) or is_literal else dump(value)
-
-
 class XmlReader(CallReader):
-    def __init__(self, tools: Mapping[str, Tool], start: int, closes_at_once: bool) -> None:
-        super().__init__(tools, start, closes_at_once)
+    def __init__(self, tools: dict[str, Tool], start: int, closer: str, closes_at_once: bool) -> None:
+        super().__init__(tools, start, closer, closes_at_once)
         self._arguments: Json = {}
-        self._key: str | None = None  # of the value that begins at the cursor
-        self._searched = 0  # for markup in that value
-        self._streamed: int | None = None  # how far it has gone out, if it is known to be a string
+        self._key: str | None = None  # This is the key of the value that begins at the cursor.
+        self._searched = 0  # That value has been searched for markup up to here.
+        self._streamed: int | None = None  # A string value has been streamed up to here.
 
     @property
     def _tool(self) -> Tool:
         return self._tools[self.name or ""]
 
-    def read(self, text: str, ending: Ending) -> Reading | None:
+    def read(self, text: str, finish: Finish) -> Reading | None:
         if self.name is None:
             header = HEADER.match(text, self._cursor)
             if header is None:
@@ -200,11 +90,11 @@ class XmlReader(CallReader):
             if tag is None:
                 return self._unless_unfinished(text)
             if tag[1] is None:
-                return self._closed(text, tag.end(), CALL_CLOSE, {}, ending)
+                return self._closed(text, tag.end(), {}, finish)
             self._begin_value(tag[1].strip(NAME_PADDING), tag.end() + text.startswith("\n", tag.end()))
         if reading := self._read_exact(text):
             return reading
-        return None if ending is Ending.NOT_YET else self._repair(text, ending)
+        return None if finish is Finish.NOT_YET else self._repair(text, finish)
 
     def _unless_unfinished(self, text: str) -> Reading | None:
         return None if UNFINISHED_TAG.match(text, self._cursor) else Reading(self._cursor, None)
@@ -225,7 +115,7 @@ class XmlReader(CallReader):
         return None
 
     def _next_markup(self, text: str) -> re.Match[str] | None:
-        """Also sends on what comes before it, since the value cannot end any sooner."""
+        """Finds the next tag, and streams the text before it, since the value cannot end any sooner."""
         markup = MARKUP.search(text, self._searched)
         unsure = text.rfind("<", max(self._searched, len(text) - len("</parameter")))
         self._searched = markup.start() if markup else unsure if unsure >= 0 else len(text)
@@ -252,13 +142,13 @@ class XmlReader(CallReader):
 
     def _end_value(self, text: str) -> None:
         key = self._key or ""
-        self._arguments[key] = self._tool.settled(key, Unquoted(text))
+        self._arguments[key] = self._tool.typed(key, Unquoted(text))
         self.json = dump(self._arguments).removesuffix("}")
 
-    def _repair(self, text: str, ending: Ending) -> Reading | None:
+    def _repair(self, text: str, finish: Finish) -> Reading | None:
         self.repaired, sent = True, self.json
         rest = text[self._cursor :]
-        end = self._find_end(rest, ending)
+        end = self._find_end(rest, finish)
         if end is None:
             return None
         in_block = text[self._cursor - 1] == "\n"
@@ -271,11 +161,11 @@ class XmlReader(CallReader):
             self._end_value(value)
             if earlier.get(key, self._arguments[key]) != self._arguments[key]:
                 self.json = sent
-                return Reading(reading_end, None)  # two values for one key: neither can be trusted
+                return Reading(reading_end, None)  # One key has two values, and neither can be trusted.
         return Reading(reading_end, self._arguments)
 
-    def _find_end(self, text: str, ending: Ending) -> re.Match[str] | None:
-        """The likeliest of the places where closing tags stand, as a match in the masked text."""
+    def _find_end(self, text: str, finish: Finish) -> re.Match[str] | None:
+        """Returns the likeliest of the places where closing tags stand, as a match in the masked text."""
 
         def is_last(end: re.Match[str]) -> bool:
             following = NEXT_CALL.match(text, end.end())
@@ -285,14 +175,14 @@ class XmlReader(CallReader):
             ends = ANY_END.finditer(_mask_quoted_calls(text, quote))
             return [end for end in ends if sum(map(bool, end.groups())) >= count]
 
-        if ending is Ending.CUT:  # only the exact form shows that the call was whole
+        if finish is Finish.CUT:  # Only the exact form shows that the call was complete.
             exact = [end for end in having(3) if EXACT_END.search(end[0])]
             ranked = [*filter(is_last, exact), *reversed(exact)]
         else:
             ranked = [
                 *filter(is_last, having(3)),
                 *filter(is_last, having(2)),
-                *filter(is_last, having(3, WHOLE_QUOTE)),  # what looked like a quoted call was only tags
+                *filter(is_last, having(3, WHOLE_QUOTE)),  # What looked like a quoted call was only tags.
                 *reversed(having(3)),
                 *filter(is_last, having(1)),
                 *reversed(having(2)),
@@ -300,40 +190,40 @@ class XmlReader(CallReader):
         return next(iter(ranked), None)
 
     def _split(self, text: str, end: re.Match[str], in_block: bool) -> list[tuple[str, str]] | None:
-        """Keys and values. None if stray text follows a value's closing tag: it might belong to the value."""
+        """Returns keys and values, or None if a value's closing tag is followed by stray text."""
         known = {key for shape in self._tool.shapes for key in shape.properties}
         masked = end.string
-        seams = [seam for seam in ANY_NEXT.finditer(masked) if seam.end() < end.start()]
+        breaks = [gap for gap in ANY_NEXT.finditer(masked) if gap.end() < end.start()]
         values: list[tuple[str, str]] = []
         key, start = self._key or "", 0
-        for number, seam in enumerate(seams):
-            name, later = seam["key"].strip(NAME_PADDING), seams[number + 1 :]
+        for number, gap in enumerate(breaks):
+            name, later = gap["key"].strip(NAME_PADDING), breaks[number + 1 :]
             is_new = name not in (*self._arguments, *(each for each, _ in values), key)
             is_needed = is_new and name in known and not any(s["closed"] and s["key"] == name for s in later)
-            if not seam["closed"]:
+            if not gap["closed"]:
                 # A parameter in a value is closed within it. One whose neighbour lost its tag is not.
                 closing = later[0] if later else end
-                inside = masked[seam.end() : closing.start()] + (closing["closed"] or "")
-                splits = is_needed and "\n" in seam["tail"] and inside.count("</parameter>") <= 1
-            elif in_block and "\n" not in seam["gap"]:
+                inside = masked[gap.end() : closing.start()] + (closing["closed"] or "")
+                splits = is_needed and "\n" in gap["tail"] and inside.count("</parameter>") <= 1
+            elif in_block and "\n" not in gap["gap"]:
                 splits = False
-            elif _unclosed(masked[start : seam.start()]) > 0:
+            elif _unclosed(masked[start : gap.start()]) > 0:
                 splits = is_needed
             else:
-                is_exact = seam[0] + seam["tail"] == f"{VALUE_CLOSE}\n<parameter={name}>\n"
+                is_exact = gap[0] + gap["tail"] == f"{VALUE_CLOSE}\n<parameter={name}>\n"
                 splits = is_exact or not in_block or (is_new and name in known)
-            if splits and not seam["closed"] and _unclosed(masked[start : seam.start()]) < 0:
+            if splits and not gap["closed"] and _unclosed(masked[start : gap.start()]) < 0:
                 return None
             if splits:
-                values.append((key, _value_before(seam, text, start, key)))
-                key, start = name, seam.end("tail")
+                values.append((key, _value_before(gap, text, start, key)))
+                key, start = name, gap.end("tail")
         if not end["closed"] and _unclosed(masked[start : end.start()]) < 0:
             return None
         return [*values, (key, _value_before(end, text, start, key))]
 
 
 def _mask_quoted_calls(text: str, quote: re.Pattern[str]) -> str:
-    """The text with each call that it quotes blanked. One that is left open runs to the end."""
+    """Blanks out each call that the text quotes. A quoted call that is left open runs to the end."""
     pieces, depth, position = [], 0, 0
     for tag in quote.finditer(text):
         if tag["start"] and depth == 0:
@@ -351,12 +241,109 @@ def _unclosed(value: str) -> int:
 
 
 def _value_before(closing: re.Match[str], text: str, start: int, key: str) -> str:
-    """A doubled closing tag is a slip, unless the value had opened a parameter of its own."""
+    """Returns the value up to a closing tag. A doubled tag is dropped, unless the value opened one."""
     spare = (closing["closed"] or "").count("</parameter>") - 1
-    if spare > 0 and closing.start() < start:  # the newline before the first is the opening tag's
+    if spare > 0 and closing.start() < start:  # The newline before the first tag belongs to the opening tag.
         return "</parameter>"
     value = text[start : closing.start()]
     if not closing["closed"] and (tag := LAST_LINE_TAG.search(value)):
         is_misnamed = (tag[1] == key or tag[1].startswith(("param", "arg"))) and f"<{tag[1]}" not in value
         return value[: tag.start()] if is_misnamed else value
     return value + VALUE_CLOSE * min(spare, _unclosed(value))
+
+
+@dataclass(frozen=True)
+class QwenXml(ToolFormat):
+    python_literals: bool = False  # The template writes True and None.
+    ends_line: bool = False  # The template writes a newline after the last call too.
+
+    reader = XmlReader
+    opener = CALL_OPEN
+    closer = CALL_CLOSE
+    gap = "\n"
+    body_start = "<function="
+    bare_starts = ("<function=",)
+    leftovers = (CALL_CLOSE, "</function>")
+
+    def body(self, name: str, arguments: Json) -> str:
+        texts = {key: self._text(value) for key, value in arguments.items()}
+        parameters = (f"<parameter={key}>\n{text}{VALUE_CLOSE}\n" for key, text in texts.items())
+        return f"<function={name}>\n{''.join(parameters)}</function>"
+
+    def exact_rules(self, rule: str, tool: Tool, schemas: SchemaRules) -> list[str]:
+        shapes = schemas.objects(tool.schema, tool.name)
+        rules: list[str] = []
+        lists = [
+            self._parameters(f"{rule}_{n}", each, tool.name, schemas, rules) for n, each in enumerate(shapes)
+        ]
+        header = dump(f"<function={tool.name}>\n")
+        return [f'{rule}: {header} ({" | ".join(lists)}) "</function>"', *rules]
+
+    def loose_rules(self, rule: str, tool: Tool) -> list[str]:
+        header, empty = dump(f"<function={tool.name}>\n"), f'"</function>" {self.closing_rule}'
+        if tool.takes_nothing:
+            return [f"{rule}: {header} {empty}"]
+        # Only the reader can say where a value ends, so this only keeps the reply from ending inside one.
+        # The last token may reach past the closing tag, so any text can follow.
+        return [
+            rf'{rule}: {header} ({empty} | "<parameter=" {ANY_KEY} ">\n" {rule}_rest /{ANY_TEXT}/)',
+            f'{rule}_rest[lazy]: /{ANY_TEXT}/ ("</function>" | "</tool_call>")',
+        ]
+
+    def calls_rule(self, several: bool) -> str:
+        calls = super().calls_rule(several)
+        # A model that ends its line would otherwise have to go on to another call, and another.
+        return rf'{calls} "\n"?' if self.ends_line else calls
+
+    def _parameters(self, rule: str, shape: Choice, path: str, schemas: SchemaRules, rules: list[str]) -> str:
+        """Returns an expression for the parameters, each at most once and in any order. Adds to `rules`."""
+        counting = ("patternProperties", "minProperties", "maxProperties")
+        schemas.drop([keyword for keyword in counting if shape.stated(keyword)], path)
+        possible = [key for key, schema in shape.properties.items() if schema.choices]
+        parameters = []
+        for number, key in enumerate(dict.fromkeys([*shape.required, *possible])):
+            value = self._value(f"{rule}_{number}", shape.properties[key], f"{path}.{key}", schemas, rules)
+            opening = dump(f"<parameter={key}>\n")
+            parameters.append(f"{opening} {value}")
+        others = '""'
+        if shape.other_properties:
+            named = "".join(f" & ~{dump(key)}" for key in shape.properties)
+            rules.append(rf'{rule.upper()}_KEY: "<parameter=" ({ANY_KEY}{named}) ">\n"')
+            value = self._value(f"{rule}_other", shape.other_properties, path, schemas, rules)
+            others = f"({rule.upper()}_KEY {value})*"
+        needed = len(shape.required)
+        if len(parameters) > MAX_UNORDERED:
+            return " ".join([*parameters[:needed], *(f"({each})?" for each in parameters[needed:]), others])
+        # The rule's parameter has a bit for each one that has been written.
+        rules += [f"{rule}_others: {others}", *(f"{rule}_p{n}: {each}" for n, each in enumerate(parameters))]
+        options = [f"{rule}_p{n} {rule}::set_bit({n}) %if bit_clear({n})" for n in range(len(parameters))]
+        last = f"{rule}_others %if is_ones([0:{needed}])" if needed else f"{rule}_others %if true"
+        if not options:
+            return f"{rule}_others"
+        rules.append(f"{rule}::_: " + "\n  | ".join([last, *options]))
+        return f"{rule}::0x0"
+
+    def _value(self, rule: str, schema: Schema, path: str, schemas: SchemaRules, rules: list[str]) -> str:
+        """Returns an expression for a value: a bare string, or another type as the template writes it."""
+        terminals, in_json = [], []
+        for choice in schemas.choices(schema, path):
+            fixed = choice.values or FIXED_VALUES.get(choice.type)
+            if fixed:
+                terminals += [dump(self._text(value)) for value in fixed]
+            elif choice.type in ("string", None):
+                limited = schemas.bare_string(choice, path)
+                terminals.append(f"({limited} & {text_without(VALUE_CLOSE)})" if limited else FREE_STRING)
+            else:
+                in_json.append(choice)
+        options = []
+        if terminals:
+            options.append(f"{rule}_text")
+            rules.append(f"{rule}_text[lazy]: ({' | '.join(terminals)}) {VALUE_END}")
+        if in_json or not terminals:
+            options.append(f"{rule}_json {VALUE_END}")
+            rules.append(f"{rule}_json: {schemas.json(in_json, path)}")
+        return f"({' | '.join(options)})"
+
+    def _text(self, value: Any) -> str:
+        is_literal = self.python_literals and (value is None or isinstance(value, bool))
+        return str(value) if isinstance(value, str) or is_literal else dump(value)

@@ -1,19 +1,19 @@
-"""Reads calls whose arguments are nested values, in Gemma's notation, in Python's or in JSON.
+"""This module reads calls whose arguments are nested values, in Gemma's notation, in Python's or in JSON.
 
-It is a recursive descent that pauses wherever the text runs out, so no cut can change what it reads.
+The reader is a recursive descent that pauses wherever the text runs out, so chunking makes no difference.
 """
 
 import math
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 from warmstate.frontend.literals import MAX_DEPTH, dump, whole_characters
 from warmstate.frontend.messages import Json
 from warmstate.frontend.tool_formats.arguments import Unquoted, allows_text
-from warmstate.frontend.tool_formats.base import CallReader, Ending, Reading, Tool
+from warmstate.frontend.tool_formats.base import CallReader, Finish, Reading, Tool
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]
@@ -35,8 +35,8 @@ NUMBERED_ESCAPE = re.compile(
 )
 LONGEST_ESCAPE = 12
 # These two are patterns for Python's `re` and for Lark alike.
-WORD = r"[^\x00-\x2f:-@\[-`{-\x7f]"  # a letter, a digit or anything beyond ASCII
-AFTER_STRING = r" \t\r\n,:)\]}<"  # the characters that may follow a closing quote
+WORD = r"[^\x00-\x2f:-@\[-`{-\x7f]"  # This is a letter, a digit or anything beyond ASCII.
+AFTER_STRING = r" \t\r\n,:)\]}<"  # These characters may follow a closing quote.
 
 
 class NoCallError(ValueError):
@@ -44,12 +44,11 @@ class NoCallError(ValueError):
 
 
 class ValueReader(CallReader):
-    raw_quote: ClassVar[str | None] = None  # around a string in which nothing is escaped
+    raw_quote: ClassVar[str | None] = None  # Nothing is escaped in a string between these quotes.
     takes_bare_strings: ClassVar[bool] = False
 
-    def __init__(self, tools: Mapping[str, Tool], start: int, closer: str) -> None:
-        super().__init__(tools, start, closes_at_once=True)
-        self._closer = closer
+    def __init__(self, tools: dict[str, Tool], start: int, closer: str, closes_at_once: bool) -> None:
+        super().__init__(tools, start, closer, closes_at_once)
         self._quotes = (self.raw_quote, *QUOTES) if self.raw_quote else QUOTES
         self._text = ""
         self._has_stopped = False
@@ -60,9 +59,9 @@ class ValueReader(CallReader):
     def _call(self) -> Steps[Reading]:
         """Sets the name, and reads up to the closing tag."""
 
-    def read(self, text: str, ending: Ending) -> Reading | None:
+    def read(self, text: str, finish: Finish) -> Reading | None:
         self._text = text
-        self._has_stopped = ending is Ending.STOPPED
+        self._has_stopped = finish is Finish.STOPPED
         try:
             if self._whole is None:
                 next(self._steps)
@@ -75,11 +74,11 @@ class ValueReader(CallReader):
         assert whole is not None
         if whole.goes_on:
             return whole
-        closed = self._closed(text, whole.end, self._closer, None, ending)
+        closed = self._closed(text, whole.end, None, finish)
         return closed and replace(whole, end=closed.end)
 
     def _arguments(self, closing: str) -> Steps[Json]:
-        """The members up to a closing bracket. Strings go out as they come, and other values when whole."""
+        """Reads members up to a closing bracket. Strings stream as they come, and other values when whole."""
         tool = self._tools.get(self.name or "")
         if tool is None:
             raise NoCallError
@@ -94,7 +93,7 @@ class ValueReader(CallReader):
                 arguments[key] = yield from self._string(quote, self._send)
                 self.json += '"'
             else:
-                arguments[key] = tool.settled(key, (yield from self._value(MAX_DEPTH - 1)))
+                arguments[key] = tool.typed(key, (yield from self._value(MAX_DEPTH - 1)))
                 self.json += dump(arguments[key])
         return arguments
 
@@ -102,15 +101,12 @@ class ValueReader(CallReader):
         self.json += dump(piece)[1:-1]
 
     def _has_more(self, closing: str, has_some: bool, is_outermost: bool = False) -> Steps[bool]:
-        """Passes a comma, or the closing bracket. Before the call's closing tag, that may be missing."""
+        """Consumes a comma or the closing bracket, which may be missing before the call's closing tag."""
         is_parted = not has_some or bool((yield from self._take(",")))
         if (yield from self._take(closing)):
             return False
-        if (
-            is_outermost
-            and self._closer
-            and ((yield from self._sees(self._closer)) or (yield from self._sees("</")))
-        ):
+        may_close = is_outermost and self._closer
+        if may_close and ((yield from self._sees(self._closer)) or (yield from self._sees("</"))):
             self.repaired = True
             return False
         if not is_parted:
@@ -137,8 +133,7 @@ class ValueReader(CallReader):
         if opening in BRACKETS:
             items: list[Any] = []
             while (yield from self._has_more(BRACKETS[opening], bool(items))):
-                item = yield from self._value(depth - 1)
-                items.append(item)
+                items.append((yield from self._value(depth - 1)))
             return items
         if opening:
             return (yield from self._string(opening))
@@ -161,46 +156,44 @@ class ValueReader(CallReader):
             if send:
                 send(piece)
 
-        yield from (
-            self._raw_string(quote, add) if quote == self.raw_quote else self._quoted_string(quote, add)
-        )
+        read = self._raw_string if quote == self.raw_quote else self._quoted_string
+        yield from read(quote, add)
         return "".join(pieces)
 
     def _raw_string(self, quote: str, add: Send) -> Steps[None]:
         while (end := self._text.find(quote, self._cursor)) < 0:
             unsure = self._text.find(quote[0], max(self._cursor, len(self._text) - len(quote) + 1))
-            add(self._pass_to(unsure if unsure >= 0 else len(self._text)))
+            add(self._advance_to(unsure if unsure >= 0 else len(self._text)))
             yield
-        add(self._pass_to(end))
+        add(self._advance_to(end))
         self._cursor += len(quote)
 
     def _quoted_string(self, quote: str, add: Send) -> Steps[None]:
-        """Models forget to escape quotes. One that opens an inner string is kept, with its partner."""
+        """Reads a string in which a model may not have escaped its quotes. An inner pair of them is kept."""
         awaits_partner = False
         while True:
-            add(self._pass_over(UNESCAPED))
+            add(self._advance_over(UNESCAPED))
             if self._cursor == len(self._text):
                 yield
             elif self._text[self._cursor] == "\\":
                 add((yield from self._escape()))
             elif not (yield from self._sees(quote)):
-                add(self._pass_to(self._cursor + 1))
+                add(self._advance_to(self._cursor + 1))
             else:
                 before = self._text[self._cursor - 1]
                 after = (yield from self._peek(len(quote) + 1))[len(quote) :]
                 self._cursor += len(quote)
                 follows_word, precedes_word = (bool(re.match(WORD, each)) for each in (before, after))
-                if not (follows_word and precedes_word):  # or it is an apostrophe
-                    opens = precedes_word or not (
-                        awaits_partner or follows_word or re.match(rf"[{AFTER_STRING}]|\Z", after)
-                    )
+                if not (follows_word and precedes_word):  # A quote inside a word is an apostrophe.
+                    may_close = awaits_partner or follows_word or re.match(rf"[{AFTER_STRING}]|\Z", after)
+                    opens = precedes_word or not may_close
                     if not (opens or awaits_partner):
                         return
                     awaits_partner = opens
                 add(quote)
 
     def _escape(self) -> Steps[str]:
-        """One that means nothing, as in a regular expression or a Windows path, keeps its backslash."""
+        """Reads an escape. An unknown one, as in a regex or a Windows path, keeps its backslash."""
         letter = (yield from self._peek(2))[1:]
         if letter in ESCAPES:
             self._cursor += 2
@@ -209,14 +202,14 @@ class ValueReader(CallReader):
         if numbered := NUMBERED_ESCAPE.match(ahead):
             self._cursor += numbered.end()
             return whole_characters(numbered[0].encode().decode("unicode_escape"))
-        return self._pass_to(self._cursor + 1)
+        return self._advance_to(self._cursor + 1)
 
     def _take(self, *options: str) -> Steps[str]:
-        """Passes whitespace, and then the first of the options that is there. Empty if none is."""
+        """Consumes whitespace and the first option that is there, and returns that option or ""."""
         yield from self._run(SPACE)
         for option in options:
             if (yield from self._sees(option)):
-                return self._pass_to(self._cursor + len(option))
+                return self._advance_to(self._cursor + len(option))
         return ""
 
     def _sees(self, wanted: str) -> Steps[bool]:
@@ -233,19 +226,19 @@ class ValueReader(CallReader):
         return self._text[self._cursor : self._cursor + count]
 
     def _run(self, characters: re.Pattern[str]) -> Steps[str]:
-        """Passes as many of them as there are."""
+        """Consumes and returns the longest run of these characters."""
         start = self._cursor
-        self._pass_over(characters)
+        self._advance_over(characters)
         while self._cursor == len(self._text) and not self._has_stopped:
             yield
-            self._pass_over(characters)
+            self._advance_over(characters)
         return self._text[start : self._cursor]
 
-    def _pass_over(self, characters: re.Pattern[str]) -> str:
+    def _advance_over(self, characters: re.Pattern[str]) -> str:
         run = characters.match(self._text, self._cursor)
         assert run is not None
-        return self._pass_to(run.end())
+        return self._advance_to(run.end())
 
-    def _pass_to(self, end: int) -> str:
+    def _advance_to(self, end: int) -> str:
         start, self._cursor = self._cursor, end
         return self._text[start:end]

@@ -1,4 +1,4 @@
-"""Lark rules for values that fit a schema, in a notation that llguidance's `%json` does not know."""
+"""This module writes Lark rules for values that fit a schema, in notations that llguidance does not know."""
 
 import re
 from abc import ABC, abstractmethod
@@ -9,34 +9,34 @@ from warmstate.frontend.grammar.schema import Choice, Schema
 from warmstate.frontend.grammar.schema_rules import FIXED_VALUES, SchemaRules, too_large
 from warmstate.frontend.literals import dump
 
-BARE_KEY = r"""[^\s\x00-\x20:=,{}\[\]()<>'"]+"""  # one that needs no quotes, to Python's `re` and to Lark
+BARE_KEY = r"""[^\s\x00-\x20:=,{}\[\]()<>'"]+"""  # Such a key needs no quotes. `re` and Lark both read this.
 NUMBER = r"/-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,2})?/"
-MAX_TUPLE_ITEMS = 256  # each is a rule inside the one before, and llguidance follows them on its stack
+MAX_TUPLE_ITEMS = 256  # Each item is a rule inside the one before, and takes room on llguidance's stack.
 
 
 class Notation(ABC):
     comma: ClassVar[str]
-    any_string: ClassVar[str]  # a terminal
+    any_string: ClassVar[str]  # This is a Lark terminal.
 
     @abstractmethod
-    def spellings(self, value: Any) -> list[str]:
-        """The ways to write it, the template's first."""
+    def scalar_spellings(self, value: Any) -> list[str]:
+        """Returns the ways to write a value that is no list or object. The template's way comes first."""
 
     @abstractmethod
     def key_spellings(self, key: str, is_parameter: bool) -> list[str]:
-        """Each with the sign that follows it."""
+        """Returns the ways to write a key, each with the colon or equals sign that follows it."""
 
     @abstractmethod
     def any_key(self, is_parameter: bool) -> str:
-        """A terminal, which spells a key in no way that `key_spellings` lacks."""
+        """Returns a terminal for any key. It must allow only spellings that `key_spellings` has."""
 
     @abstractmethod
     def limited_key(self, text: str) -> str:
-        """A terminal for the keys of an inner object that match the terminal `text`."""
+        """Returns a terminal for the keys of an inner object that match the terminal `text`."""
 
     @abstractmethod
     def limited_string(self, text: str, as_json: str, has_pattern: bool) -> tuple[str, list[str]]:
-        """A terminal that quotes the terminal `text`, and the other rules that will do."""
+        """Returns a terminal that quotes the terminal `text`, and any other rules that are accepted too."""
 
     def in_order(self, keys: list[str]) -> list[str]:
         return keys
@@ -47,15 +47,19 @@ class Notation(ABC):
             for key in self.in_order(list(value))
         )
 
-    def items(self, value: list[Any]) -> str:
-        return f"[{self.comma.join(self.spellings(item)[0] for item in value)}]"
+    def spellings(self, value: Any) -> list[str]:
+        if isinstance(value, dict):
+            return [f"{{{self.members(value)}}}"]
+        if isinstance(value, list):
+            return [f"[{self.comma.join(self.spellings(item)[0] for item in value)}]"]
+        return self.scalar_spellings(value)
 
     @property
-    def common_rules(self) -> list[str]:
-        """They define `any_value` and `any_arguments`."""
+    def common_rules(self) -> tuple[str, ...]:
+        """Returns the rules that define `any_value` and `any_arguments`."""
         comma = dump(self.comma)
         words = " | ".join(dump(each) for value in (True, False, None) for each in self.spellings(value))
-        return [
+        return (
             f"ANY_STRING: {self.any_string}",
             f"ANY_KEY: {self.any_key(is_parameter=False)}",
             f"ANY_PARAMETER: {self.any_key(is_parameter=True)}",
@@ -63,7 +67,7 @@ class Notation(ABC):
             f'any_object: "{{" (ANY_KEY any_value ({comma} ANY_KEY any_value)*)? "}}"',
             f'any_array: "[" (any_value ({comma} any_value)*)? "]"',
             f"any_arguments: (ANY_PARAMETER any_value ({comma} ANY_PARAMETER any_value)*)?",
-        ]
+        )
 
 
 def is_bare(key: str) -> bool:
@@ -71,7 +75,7 @@ def is_bare(key: str) -> bool:
 
 
 class ValueRules:
-    """Those of one tool. They build on the notation's common rules."""
+    """This writes the rules for one tool's values. They build on the notation's common rules."""
 
     def __init__(self, prefix: str, notation: Notation, schemas: SchemaRules) -> None:
         self.rules: list[str] = []
@@ -81,10 +85,10 @@ class ValueRules:
         self._pending: list[tuple[str, Schema, str]] = []
 
     def arguments(self, schema: Schema, path: str) -> str:
-        """Adds to `rules`, and returns what stands for the arguments without their brackets."""
-        shapes = [each for each in self._schemas.choices(schema, path) if each.type in ("object", None)]
+        """Returns an expression for the arguments without their brackets, and adds to `rules`."""
+        shapes = self._schemas.objects(schema, path)
         lists = [self._members(shape, path, is_parameter=True) for shape in shapes]
-        for name, part, where in self._pending:  # it grows as rules refer to others
+        for name, part, where in self._pending:  # The list grows during the loop.
             options = [self._value(choice, where) for choice in self._schemas.choices(part, where)]
             self.rules.append(f"{name}: {' | '.join(options) or self._nothing(where)}")
         return f"({' | '.join(lists)})"
@@ -120,9 +124,8 @@ class ValueRules:
         if text is None:
             return "ANY_STRING"
         has_pattern = bool(choice.stated("pattern") or choice.stated("format"))
-        terminal, others = self._notation.limited_string(
-            text, self._schemas.json([choice], path), has_pattern
-        )
+        as_json = self._schemas.json([choice], path)
+        terminal, others = self._notation.limited_string(text, as_json, has_pattern)
         return " | ".join([self._rule(terminal, is_terminal=True), *map(self._rule, others)])
 
     def _members(self, shape: Choice, path: str, is_parameter: bool) -> str:
@@ -152,7 +155,7 @@ class ValueRules:
         return some if is_needed else f"({some})?"
 
     def _patterned_member(self, shape: Choice, path: str) -> str | None:
-        """Of a map whose keys all match one pattern."""
+        """Returns an expression for one member of a map whose keys all match one pattern, if this is one."""
         patterns = [pair for stated in shape.stated("patternProperties", dict) for pair in stated.items()]
         if len(patterns) != 1 or shape.properties or shape.other_properties:
             return None
@@ -163,7 +166,7 @@ class ValueRules:
         return f"{key} {self._reference(shape.patterned(pattern), path)}"
 
     def _some_of(self, members: list[tuple[str, bool]]) -> tuple[str, bool]:
-        """At least one, in order, and whether any is required. By halves, so that rules stay few and flat."""
+        """Returns a shallow rule for one or more members in order, and whether any of them is required."""
         if len(members) == 1:
             return self._rule(members[0][0]), members[0][1]
         first, needs_first = self._some_of(members[: len(members) // 2])

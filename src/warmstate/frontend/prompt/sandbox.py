@@ -1,0 +1,45 @@
+"""Chat templates run in the Jinja sandbox of transformers, with checks that let a rendering be cancelled."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from typing import Any
+
+from jinja2 import Template, filters, nodes
+
+from warmstate.frontend.cancellation import check_cancelled
+
+
+@lru_cache(maxsize=16)
+def compile_template(source: str) -> Template:
+    """Adds a check wherever a template can repeat work. The checks write nothing, so the text is the same."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template  # The import is slow.
+
+    sandbox = _compile_jinja_template("").environment.overlay()
+    # The check is a filter, because the sandbox makes a function call several times as costly.
+    sandbox.filters = sandbox.filters | {"check_cancelled": lambda _: check_cancelled()}
+    # Filters such as `select` and `map` call these two for each item.
+    sandbox.call_test = partial(_call_checked, sandbox.call_test)
+    sandbox.call_filter = partial(_call_checked, sandbox.call_filter)
+    # These two loop as often as an argument says. No prompt needs the random filler text of `lipsum`.
+    sandbox.filters["slice"] = _checked_slices
+    sandbox.globals = {name: value for name, value in sandbox.globals.items() if name != "lipsum"}
+
+    tree = sandbox.parse(source)
+    check = nodes.Filter(nodes.ContextReference(), "check_cancelled", [], [], None, None)
+    for node in list(tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block))):
+        node.body.insert(0, nodes.ExprStmt(check, lineno=node.lineno))
+        if isinstance(node, nodes.For) and node.test:  # The body never runs for an item that fails the test.
+            node.test = nodes.Or(check, node.test, lineno=node.lineno)
+    template: Template = sandbox.from_string(tree.set_environment(sandbox))
+    return template
+
+
+def _call_checked(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    check_cancelled()
+    return function(*arguments, **options)
+
+
+def _checked_slices(*arguments: Any, **options: Any) -> Iterator[list[Any]]:
+    for piece in filters.sync_do_slice(*arguments, **options):
+        check_cancelled()
+        yield piece
