@@ -1,8 +1,9 @@
-"""The disk tier: restarts, damage, kills and limits."""
+"""The disk tier must survive restarts, damage and kills, and keep within its limit."""
 
 import contextlib
 import logging
 import os
+import pickle
 import random
 import resource
 import shutil
@@ -40,11 +41,17 @@ def folder_bytes(disk):
     return sum(path.stat().st_blocks * 512 for path in disk.rglob("*"))
 
 
+def test_a_folder_is_private_and_has_one_writer_at_a_time(model, tmp_path):
+    ask(model("tiny"), tmp_path)
+    assert {path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")} == {0}
+    with contextlib.closing(CacheFolder(tmp_path)), pytest.raises(StorageError, match="in use by another"):
+        ask(model("tiny"), tmp_path)
+
+
+@pytest.mark.slow
 def test_a_prompt_survives_kill_9_and_the_worker_does_not(model, tmp_path):
-    prompt, flags = (
-        [{"role": "user", "content": words(3000)}],
-        ["--cache-dir", tmp_path, "--cache-memory", "64MiB"],
-    )
+    prompt = [{"role": "user", "content": words(3000)}]
+    flags = ["--cache-dir", tmp_path, "--cache-memory", "64MiB"]
     with Server(model("tiny"), *flags) as first:
         cold = first.chat(prompt, logprobs=True, top_logprobs=5)
         refused = run_cli("serve", model("tiny"), *flags, "--port", 0)
@@ -66,9 +73,9 @@ def test_a_prompt_survives_kill_9_and_the_worker_does_not(model, tmp_path):
             and warm["warmstate"]["tier"] == "disk"
             and warm["choices"] == cold["choices"]
         )
-    assert {path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")} == {0}
 
 
+@pytest.mark.slow
 def test_sigterm_drains_and_flushes(model, tmp_path):
     server = Server(model("tiny"), "--cache-dir", tmp_path, program=faulty.program("patient"))
     with server, ThreadPoolExecutor() as pool:
@@ -109,7 +116,7 @@ def test_a_damaged_file_is_a_miss_and_one_log_line(model, tmp_path, caplog, kind
             again = engine.generate(PROMPT, **GREEDY)
     assert (again.cached_tokens, again.logprobs) == (0, cold.logprobs)
     assert [path.name in record.getMessage() for record in caplog.records] == [True]
-    assert ask(model("tiny"), tmp_path).cached_tokens == 699  # and it was written again
+    assert ask(model("tiny"), tmp_path).cached_tokens == 699  # The file was written again.
 
 
 def test_an_evicted_prefix_comes_back_and_a_loop_writes_only_what_is_new(model, tmp_path):
@@ -123,7 +130,7 @@ def test_an_evicted_prefix_comes_back_and_a_loop_writes_only_what_is_new(model, 
         long = PROMPT * 4
         cold, written = turn(long)
         state = engine._client._worker.core.scheduler.cache.spec.state_bytes
-        assert len(list(tmp_path.rglob("end-*"))) == 1, "speculative checkpoints stay in memory"
+        assert len(list(tmp_path.rglob("end-*"))) == 1, "opportunistic checkpoints stay in memory"
         assert turn(long + PROMPT[:100])[1] - written < state + 400 * 2048
         engine.clear_cache()
         warm, _ = turn(long)
@@ -160,6 +167,7 @@ def write_for_ever(disk, limit, seed):
             write_file(folder.files / name.path, Content(*content_of(name)))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_100_kills_while_writing_leave_only_whole_files_within_the_limit(tmp_path):
     limit, pick, seen = 600_000, random.Random(0), 0
@@ -189,11 +197,10 @@ def test_a_newer_format_is_refused_by_name_and_left_alone(model, tmp_path):
 
 
 def test_the_version_1_fixture_opens_whole(tmp_path):
-    """It holds the tokens 0 to 299 under the salt "/": KV row n is four times n % 256, and the
-    state 0 to 63.
-    """
+    """The fixture has tokens 0 to 299 under the salt "/". KV row n repeats n % 256; the state is 0 to 63."""
     with contextlib.closing(CacheFolder(shutil.copytree(FIXTURE, tmp_path / "disk"))) as folder:
-        chain = folder.tidy("1" * 32, 1 << 20).deepest("/", as_ids(range(400)))
+        index = pickle.loads(pickle.dumps(folder.tidy("1" * 32, 1 << 20)))  # The core gets it in this way.
+        chain = index.deepest("/", as_ids(range(400)))
         parts = [read_file(folder.files / name.path) for name in chain]
     assert np.concatenate([part.kv for part in parts]).tolist() == [[n % 256] * 4 for n in range(300)]
     assert parts[-1][1].tolist() == list(range(64))
@@ -237,5 +244,6 @@ def test_an_engine_that_is_never_closed_still_flushes(model, tmp_path):
     assert ask(model("tiny"), tmp_path).cached_tokens == 699
 
 
+@pytest.mark.slow
 def test_a_server_that_is_killed_while_writing_starts_and_answers_rightly(model):
     assert kill_while_writing(model("tiny"), kills=4)["disk"] > 0

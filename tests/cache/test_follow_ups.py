@@ -1,4 +1,4 @@
-"""A real server, short of memory, keeps the conversation that is coming back."""
+"""A real server, short of memory, keeps the conversation that will get a follow-up."""
 
 import json
 
@@ -60,6 +60,7 @@ def replay(records, path, model):
     return json.loads(run_cli("replay", path, "--model", model, *SMALL[:2], "--json").stdout)
 
 
+@pytest.mark.slow
 def test_an_agent_outlasts_its_sub_agents_and_so_it_does_in_a_replay(small, model, tmp_path):
     call, tools = thinking(10, xml_call("read", path="a")), [read_tool()]
     agent = Conversation(small, words(3200), words(1000), [call], tools=tools)
@@ -78,12 +79,12 @@ def test_an_agent_outlasts_its_sub_agents_and_so_it_does_in_a_replay(small, mode
     records = read_recording(tmp_path / "recording", 13)
     assert [record["ending"] for record in records[:5]] == ["call", "answer", "call", "loop_answer", "call"]
     released = [{name: record[name] for name in RELEASED_FIELDS} for record in records]
-    with_signs, without = (replay(each, tmp_path / "trace", model("tiny")) for each in (records, released))
-    assert sum(with_signs["lost_tokens"].values()) <= 3 * 200  # for each of the agent's turns
-    assert without["ceiling"] == with_signs["ceiling"] > without["hit_rate"] > 0
+    informed, without = (replay(each, tmp_path / "trace", model("tiny")) for each in (records, released))
+    assert sum(informed["lost_tokens"].values()) <= 3 * 200  # The agent has three follow-ups.
+    assert without["ceiling"] == informed["ceiling"] > without["hit_rate"] > 0
 
 
-def test_a_recording_has_each_protocols_signs_but_not_the_key_itself(small, tmp_path):
+def test_a_recording_has_each_protocols_request_features_but_not_the_key_itself(small, tmp_path):
     asked = [{"role": "user", "content": f"Hello. {small.script(thinking(5, 'Hi.'))}"}]
     small.post("/v1/chat/completions", messages=asked, tools=[read_tool()], prompt_cache_key="secret")
     small.post("/v1/responses", input=asked, instructions="Be brief.", prompt_cache_key="other")
@@ -101,6 +102,7 @@ def test_a_recording_has_each_protocols_signs_but_not_the_key_itself(small, tmp_
     assert "secret" not in json.dumps(records)
 
 
+@pytest.mark.slow
 def test_a_chat_outlasts_the_requests_that_quote_it(small):
     tasks, costs = [words(30) for _ in range(3)], []
     for _ in range(4):
@@ -114,7 +116,7 @@ def test_a_chat_outlasts_the_requests_that_quote_it(small):
     assert max(costs[2:]) <= 100, costs
 
 
-@pytest.mark.parametrize("sends_result", [True, False])
+@pytest.mark.parametrize("sends_result", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_message_in_the_middle_of_a_tool_loop_finds_the_history_ready(small, sends_result):
     replies = [thinking(100, xml_call("read", path=name)) for name in "abcd"]
     agent = Conversation(small, words(400), words(100), replies, tools=[read_tool()])

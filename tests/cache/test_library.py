@@ -11,9 +11,8 @@ from warmstate.cache.audit import audit
 
 
 def test_the_cache_imports_nothing_heavy():
-    code = (
-        "import sys, warmstate.cache; print(*sorted({'numba', 'torch', 'transformers'} & set(sys.modules)))"
-    )
+    others = {"cachetools", "numba", "torch", "transformers"}
+    code = f"import sys, warmstate.cache; print(*sorted({others} & set(sys.modules)))"
     assert (
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
         == "\n"
@@ -71,7 +70,7 @@ def test_a_lease_that_has_ended_is_refused_and_changes_nothing(end):
             getattr(cache, method)(lease, *arguments)
     with pytest.raises(ValueError, match="the lease was released"):
         lease.extend([1])
-    cache.record_ending(lease, Ending.CALL)  # how a reply ended may be known only afterwards
+    cache.record_ending(lease, Ending.CALL)  # The finish type may be known only afterwards.
     assert (accounts(cache), cache.counts) == before
     audit(cache)
 

@@ -1,4 +1,4 @@
-"""The rule of docs/caching.md, on seeded mixes of agents, sub-agents, chats and side requests."""
+"""Eviction keeps the conversations that get a follow-up, in seeded mixes of agents, chats and others."""
 
 import random
 
@@ -10,6 +10,10 @@ from warmstate.cache import CacheSpec, Ending, PrefixCache, PromptLayout, Signs
 from warmstate.frontend.prompt.features import Quotes
 
 
+def seeds(count, quick):
+    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, count))]
+
+
 def run_sub_agent(traffic, pick, system, length):
     """Returns the tokens redone in its own loop."""
     agent, message = traffic.conversation(system, tools=True), traffic.text(length - len(system))
@@ -17,11 +21,11 @@ def run_sub_agent(traffic, pick, system, length):
     for _ in range(calls := pick.randrange(4)):
         redone += agent.send(message, Ending.CALL)
         message = traffic.text(pick.randint(5, 60))
-    ending = pick.choice([Ending.LOOP_ANSWER if calls else Ending.ANSWER] * 3 + [Ending.LIMIT])
-    return redone + agent.send(message, ending)
+    finish_type = pick.choice([Ending.LOOP_ANSWER if calls else Ending.ANSWER] * 3 + [Ending.LIMIT])
+    return redone + agent.send(message, finish_type)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(12, quick=4))
 def test_a_call_that_awaits_its_result_outlasts_all_that_has_finished(seed):
     pick, traffic = random.Random(seed), Traffic()
     count = pick.randint(1, 3)
@@ -41,7 +45,7 @@ def test_a_call_that_awaits_its_result_outlasts_all_that_has_finished(seed):
     assert not any(redone), redone
 
 
-SIGNS = {
+FEATURES = {
     "quotes": ({}, {"quotes": True}),
     "the chat has a system message": ({"system": [7] * 200}, {}),
     "the others have one": ({}, {"system": [8] * 50}),
@@ -51,11 +55,11 @@ SIGNS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("sign", SIGNS)
-def test_any_sign_that_tells_chats_from_side_requests_is_learned(sign, seed):
+@pytest.mark.parametrize("seed", seeds(3, quick=1))
+@pytest.mark.parametrize("feature", FEATURES)
+def test_any_feature_that_tells_chats_from_side_requests_is_learned(feature, seed):
     pick, traffic = random.Random(seed), Traffic()
-    (of_chat, of_others), others, redone = SIGNS[sign], pick.randint(3, 4), []
+    (of_chat, of_others), others, redone = FEATURES[feature], pick.randint(3, 4), []
     for _ in range(8):
         chat, length = traffic.conversation(**of_chat), pick.randint(4000, 4500)
         chat.send(traffic.text(length))
@@ -65,7 +69,7 @@ def test_any_sign_that_tells_chats_from_side_requests_is_learned(sign, seed):
     assert not any(redone[2:]), redone
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", seeds(6, quick=2))
 def test_an_agent_and_chats_with_side_requests_share_the_memory(seed):
     pick, traffic = random.Random(seed), Traffic(budget=6 << 20)
     agent, system = traffic.conversation(traffic.text(2000), tools=True), traffic.text(500)
@@ -114,7 +118,7 @@ def test_a_quote_is_the_same_text_at_another_place_in_the_same_namespace():
     assert not observe(task)
 
 
-def test_a_request_may_end_after_another_has_gone_on_from_it():
+def test_a_request_may_end_after_another_has_continued_it():
     cache, layout = PrefixCache(CacheSpec(8, 100, 10_000)), PromptLayout(signs=Signs())
 
     def run(tokens, finished=True):

@@ -1,4 +1,4 @@
-"""The request patterns of agents and chats, on the published template of each newer family."""
+"""The request patterns of agents and chats run on the published template of each newer family."""
 
 import json
 from os.path import commonprefix
@@ -11,7 +11,9 @@ from tests.support.servers import NO_THINKING
 from tests.support.tagged_models import SPECIAL_TOKENS, make_tagged_model
 from warmstate import Engine
 from warmstate.api.engine import chat_generation
-from warmstate.cache.policy.placement import RUNGS
+from warmstate.cache.policy.placement import BACKOFF_TOKENS
+
+FIRST, *OTHERS = SPECIAL_TOKENS
 
 
 class Auditor(workload.Player):
@@ -37,7 +39,7 @@ class Auditor(workload.Player):
         return {"role": "assistant", "content": reply.text}
 
 
-@pytest.mark.parametrize("name", SPECIAL_TOKENS)
+@pytest.mark.parametrize("name", [FIRST, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)])
 def test_the_workload_stays_within_8_tokens_a_request_of_a_perfect_cache(model, shared, tmp_path, name):
     tagged = make_tagged_model(model("tiny"), shared / f"data/templates/{name}.jinja", tmp_path / name)
     folder = shared / "data/transcripts"
@@ -57,5 +59,5 @@ def test_the_workload_stays_within_8_tokens_a_request_of_a_perfect_cache(model, 
             is_burst = scenario is workload.burst
             worst[scenario.__name__] = mean(player.extra) if is_burst else max(player.extra)
     print(name, worst)
-    assert worst.pop("document") <= RUNGS[0]  # its prompts part inside a message
+    assert worst.pop("document") <= BACKOFF_TOKENS[0]  # Its prompts diverge inside a message.
     assert max(worst.values()) <= 8, worst

@@ -1,6 +1,7 @@
 import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from itertools import islice
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from tests.support.ray_nodes import assert_on_loopback, workers_of
 from tests.support.servers import NO_THINKING, Server, cached, wait_until, words
 
-pytest.importorskip("ray.serve")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("ray"), reason="needs the extra `ray`")]
 KEY = "cluster-key"
 
 
@@ -120,13 +121,13 @@ def test_killing_a_replica_under_load_loses_no_request_and_no_stored_prompt(clus
         assert cluster.chat([{"role": "user", "content": "still there?"}])["usage"]["completion_tokens"] == 8
         assert [len(answer.result().split()) for answer in answers] == [1500] * 6
     wait_until(lambda: len(cluster.cache()["replicas"]) == 2, 120)
-    time.sleep(1)  # the new replica's first report
+    time.sleep(1)  # The new replica sends its first report meanwhile.
     assert [cached(cluster.complete(prompt)) for prompt in stored] == [299] * 6
     assert cluster.metrics()["warmstate_prompt_tokens_total", "disk"] >= 299
 
 
 def test_a_shutdown_writes_what_is_queued_for_the_folder(cluster, folder):
-    """Last, since it stops the server."""
+    """This test comes last, since it stops the server."""
     cluster.complete(words(333))
     stop(cluster)
     assert len(list(folder.glob("replica-[01]/*/*/end-332-*.safetensors"))) == 1

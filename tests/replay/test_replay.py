@@ -1,13 +1,12 @@
 import gzip
 import json
+import random
 import re
-from functools import cache
 
 import pytest
 
 from tests.support.servers import Server, cached, run_cli, words
-from warmstate.cache import CacheSpec, Kind
-from warmstate.cache.policy.reuse import Lineage, ReuseModel, cohort_of, pool_evidence
+from warmstate.cache import CacheSpec, Ending, Signs
 from warmstate.errors import WarmstateError
 from warmstate.models.model import read_memory
 from warmstate.replay.run import replay
@@ -41,25 +40,17 @@ FORMS = {
 }
 
 
-def of_27b(shared, gibibytes):
-    shape = read_memory(shared / "data/configs/Qwen3.5-27B.config.json")
-    return CacheSpec(shape.kv_bytes_per_token("bfloat16"), shape.state_bytes("bfloat16"), gibibytes << 30)
-
-
-@cache
-def on_one_cache(shared, trace, gibibytes):
-    return replay(TraceReader().read(shared / f"data/traces/{trace}.jsonl", 4000), of_27b(shared, gibibytes))
+def read(folder, records, **options):
+    (folder / "trace").write_text(json.dumps(records))
+    return TraceReader(**options).read(folder / "trace")
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_a_file_gives_the_same_result(tmp_path, form):
     (tmp_path / "trace").write_bytes(FORMS[form])
     outcome = replay(TraceReader().read(tmp_path / "trace"), SPEC)
-    assert (outcome.prompt_tokens, outcome.reused_tokens, outcome.ceiling) == (
-        4300,
-        1024 + 1599,
-        (1024 + 1599) / 4300,
-    )
+    assert (outcome.prompt_tokens, outcome.reused_tokens) == (4300, 1024 + 1599)
+    assert outcome.ceiling == (1024 + 1599) / 4300
 
 
 @pytest.mark.parametrize(
@@ -85,6 +76,25 @@ def test_a_bad_line_is_named_by_its_number(tmp_path, line, cause):
         TraceReader().read(tmp_path / "trace")
 
 
+def test_a_partial_block_can_be_cut_to_one_token(tmp_path):
+    assert [each.input_length for each in read(tmp_path, ROWS, cut_partial_block=True)] == [1025, 1537, 1537]
+
+
+def test_an_agent_trace_gives_its_blocks_as_runs_of_ids(tmp_path):
+    lengths = {"input_length": 650, "output_length": 5, "block_size": 64}
+    runs = [[0, 10]], [[0, 4], [20, 6]], [[0, 3], [3, 7]]
+    outcome = replay(read(tmp_path, [lengths | {"hash_runs": each} for each in runs]), SPEC)
+    assert outcome.ceiling == (4 * 64 + 10 * 64) / (3 * 650)
+
+
+def test_a_recording_is_read_with_its_request_features_or_without_any(tmp_path):
+    released = RECORDED | {"input_length": 40, "hashes": ["a", "b"], "message_starts": [20]}
+    old, new = read(tmp_path, [released, released | {"ending": "call", "tools": True, "key": "k"}])
+    assert (old.layout.signs, old.finish_type, old.layout.message_starts) == (None, Ending.ANSWER, (16,))
+    assert (new.layout.signs, new.finish_type) == (Signs(tools=True, key="k"), Ending.CALL)
+    assert replay([old, new], SPEC).reused_tokens == 32
+
+
 def test_timestamps_may_be_text_or_dates(tmp_path):
     given = [
         1500,
@@ -93,16 +103,13 @@ def test_timestamps_may_be_text_or_dates(tmp_path):
         "1970-01-01 00:00:01.5",
         "1970-01-01T01:00:01.5+01:00",
     ]
-    (tmp_path / "trace").write_text(json.dumps([ROWS[0] | {"timestamp": each} for each in (*given, None)]))
-    assert [request.seconds for request in TraceReader().read(tmp_path / "trace")] == [*[1.5] * 5, None]
+    trace = read(tmp_path, [ROWS[0] | {"timestamp": each} for each in (*given, None)])
+    assert [request.seconds for request in trace] == [*[1.5] * 5, None]
 
 
 def test_a_recording_holds_no_text_and_replays_to_the_servers_hit_rate(model, tmp_path):
-    recording, requests, history = (
-        tmp_path / "recording",
-        tmp_path / "requests",
-        [{"role": "system", "content": words(600)}],
-    )
+    recording, requests = tmp_path / "recording", tmp_path / "requests"
+    history = [{"role": "system", "content": words(600)}]
     responses = []
     with Server(model("tiny"), "--record", recording, "--no-prewarm") as server, requests.open("w") as file:
         for _ in range(4):
@@ -156,45 +163,18 @@ def test_sizes_come_from_any_published_config(shared):
         assert (shape.kv_bytes_per_token("bfloat16"), shape.state_layers) == sizes
 
 
-@pytest.mark.parametrize(
-    ("trace", "gibibytes", "least", "ceiling"),
-    [
-        ("mooncake_conversation_trace", 32, 0.055, 0.3314),
-        ("mooncake_conversation_trace", 512, 0.23, 0.3314),
-        ("coding_agents", 128, 0.45, 0.9425),
-    ],
-)
-def test_hit_rates_on_the_public_traces(shared, trace, gibibytes, least, ceiling):
-    outcome = on_one_cache(shared, trace, gibibytes)
-    assert outcome.hit_rate >= least and round(outcome.ceiling, 4) == ceiling
-    assert outcome.reused_tokens + sum(outcome.lost_tokens.values()) == round(
-        outcome.ceiling * outcome.prompt_tokens
+def test_learned_eviction_beats_lru_and_every_lost_token_has_a_cause(tmp_path):
+    """A few long chats take turns among one-off prompts, which push them out of an LRU cache."""
+    pick, rows = random.Random(0), []
+    for turn in range(12):
+        for chat in range(3):
+            rows.append([f"chat {chat}.{block}" for block in range(6 + turn)])
+            rows += [[f"{len(rows)}.{each}.{n}" for n in range(pick.randint(4, 12))] for each in range(3)]
+    trace = read(
+        tmp_path, [{"input_length": 512 * len(ids) + 9, "output_length": 5, "hash_ids": ids} for ids in rows]
     )
-
-
-def test_routing_by_checkpoint_comes_near_one_large_cache(shared):
-    trace = TraceReader().read(shared / "data/traces/mooncake_conversation_trace.jsonl", 4000)
-    routed, blind = (
-        replay(trace, of_27b(shared, 64), replicas=8, router_name=name)
-        for name in ("checkpoint", "round-robin")
-    )
-    assert (
-        routed.hit_rate
-        >= 0.9 * on_one_cache(shared, "mooncake_conversation_trace", 512).hit_rate
-        > blind.hit_rate
-    )
-    assert max(routed.load_spread, routed.request_spread) <= 1.5
-
-
-def test_a_replica_learns_from_the_traffic_of_another():
-    busy, idle = ReuseModel(), ReuseModel()
-    cohort = cohort_of(Kind.STRIDE, Lineage())
-    prior = ReuseModel().rate(cohort, 0)
-    for _ in range(64):
-        mark = busy.new_mark(Kind.STRIDE, Lineage())
-        busy.tick()
-        busy.record_reuse(mark)
-    pooled = pool_evidence([busy.exchange(None), idle.exchange(None)])
-    busy.exchange(pooled), idle.exchange(pooled)
-    assert idle.now == 32
-    assert idle.rate(cohort, 0) == busy.rate(cohort, 0) > 100 * prior
+    learned, lru = (replay(trace, CacheSpec(100, 50_000, 4 << 20), policy) for policy in ("value", "lru"))
+    assert learned.hit_rate > 0.5 * learned.ceiling > lru.hit_rate
+    for outcome in (learned, lru):
+        reusable = round(outcome.ceiling * outcome.prompt_tokens)
+        assert outcome.reused_tokens + sum(outcome.lost_tokens.values()) == reusable

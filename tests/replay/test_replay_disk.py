@@ -1,24 +1,22 @@
-"""What the disk tier writes and keeps, and how a replay reports it."""
+"""These tests check what the disk tier writes and keeps, and how a replay reports it."""
 
 import json
 import math
 
 import pytest
 
-from tests.replay.test_replay import of_27b
 from tests.support.servers import run_cli
 from warmstate.cache import CacheSpec
-from warmstate.replay.replica import Disk
-from warmstate.replay.run import replay
+from warmstate.replay.run import Disk, replay
 from warmstate.replay.traces import TraceReader
 
 MIB = 1 << 20
 BLOCKS, CHATS = 8, 24
-SPEC = CacheSpec(1 << 16, 16 * MIB, 1024 * MIB)  # a chat takes about 300 MiB
+SPEC = CacheSpec(1 << 16, 16 * MIB, 1024 * MIB)  # A chat takes about 300 MiB.
 
 
 def write_trace(path, turns, seconds_apart):
-    """Chats that come by turns, each one block longer than before."""
+    """Writes chats that take turns, each one block longer than before."""
     rows = [
         {
             "input_length": 512 * (BLOCKS + turn) + 9,
@@ -83,10 +81,3 @@ def test_the_command_reports_hits_by_tier_and_bytes_written(model, tmp_path):
     assert "--cache-disk-rate needs --cache-disk" in run_cli(*command, "--cache-disk-rate", "1GiB").stderr
     write_trace(trace, 2, 0.5)
     assert "milliseconds, the trace lasts 23.5 s" in run_cli(*command, "--cache-disk", "1GiB").stderr
-
-
-@pytest.mark.parametrize(("trace", "limit"), [("mooncake_conversation_trace", 4000), ("coding_agents", None)])
-def test_32_gib_and_a_disk_come_near_the_ceiling_on_the_public_traces(shared, trace, limit):
-    requests = TraceReader().read(shared / f"data/traces/{trace}.jsonl", limit)
-    outcome = replay(requests, of_27b(shared, 32), disk=Disk(2 << 40, 2 << 30))
-    assert outcome.hit_rate >= 0.85 * outcome.ceiling

@@ -1,4 +1,4 @@
-"""A Ray cluster of two nodes on loopback, confined like the Ray that `serve` starts."""
+"""This Ray cluster has two nodes on loopback, and is confined like the Ray that `serve` starts."""
 
 import ipaddress
 import os
@@ -16,7 +16,7 @@ from tests.support.servers import Server
 def command_of(process):
     try:
         return " ".join(process.cmdline())
-    except psutil.NoSuchProcess:  # it has just ended
+    except psutil.NoSuchProcess:  # It has just ended.
         return ""
 
 
@@ -36,7 +36,7 @@ class TwoNodes:
     """The head has one CPU. The other node has two, and two GPUs, which to Ray are only a number."""
 
     def __init__(self):
-        self._folder = tempfile.TemporaryDirectory()  # not pytest's, whose name is too long for a socket
+        self._folder = tempfile.TemporaryDirectory()  # The path of pytest's is too long for a socket.
         self.env = os.environ | {
             "RAY_TMPDIR": self._folder.name,
             "RAY_AUTH_MODE": "token",
@@ -58,7 +58,7 @@ class TwoNodes:
         return psutil.Process(self._process.pid).children(recursive=True)
 
     def workers(self):
-        """Those of warmstate, for each node."""
+        """Returns warmstate's worker processes on each node."""
         raylets = [process for process in self.processes if "--raylet_socket_name" in command_of(process)]
         return [workers_of(raylet.children(recursive=True)) for raylet in raylets]
 
@@ -78,14 +78,14 @@ class TwoNodes:
 
 
 def run_nodes():
-    """Until the input ends. Not by `ray start`, which always runs the dashboard's process."""
+    """Runs the nodes until standard input ends. `ray start` would always run the dashboard's process."""
     from warmstate.cluster.local_ray import prepare_environment, without_dashboard_process
 
     prepare_environment(None)
     from ray.cluster_utils import Cluster
 
     with without_dashboard_process():
-        cluster = Cluster()  # it stops its nodes when this process exits
+        cluster = Cluster()  # It stops its nodes when this process exits.
         cluster.add_node(num_cpus=1, num_gpus=0, include_dashboard=False)
         cluster.add_node(num_cpus=2, num_gpus=2)
     print(cluster.address, flush=True)

@@ -1,19 +1,19 @@
-"""Conversations as token ids, run through the real scheduler and cache at the sizes of `tiny`."""
+"""These conversations of token ids run through the real scheduler and cache, at the sizes of `tiny`."""
 
 from itertools import count
 
 from warmstate.cache import CacheSpec, Ending, PromptLayout, Signs
 from warmstate.cache.tokens import as_ids
-from warmstate.replay.replica import Replica
-from warmstate.replay.traces import TraceRequest
+from warmstate.core.request import Request
+from warmstate.replay.run import SimulatedReplica
 
-KV, STATE, BUDGET = 256, 58368, 4 << 20  # 16,000 tokens
-ROLE, OPENER = [1, 2, 3], [1, 4, 3, 5, 3]  # the last two of the opener are not in the history
+KV, STATE, BUDGET = 256, 58368, 4 << 20  # The budget holds 16,000 tokens.
+ROLE, OPENER = [1, 2, 3], [1, 4, 3, 5, 3]  # The history leaves out the opener's last two tokens.
 
 
 class Traffic:
-    def __init__(self, budget=BUDGET, page_size=1):
-        self.replica = Replica(CacheSpec(KV, STATE, budget, page_size), "value", None)
+    def __init__(self, budget=BUDGET):
+        self.replica = SimulatedReplica(CacheSpec(KV, STATE, budget))
         self._fresh = count(100)
 
     def text(self, length):
@@ -24,25 +24,23 @@ class Traffic:
 
 
 class Conversation:
-    """As under Qwen3.5's template, a call stays in the history as it was written, and an answer does not."""
+    """A call stays in the history as it was written and an answer does not, as in Qwen3.5's template."""
 
-    def __init__(self, traffic, system, signs):
-        self._traffic, self._signs = traffic, signs
+    def __init__(self, traffic, system, features):
+        self._traffic, self._features = traffic, features
         self._tokens = [*ROLE, *system] if system else []
         self._system_end = len(self._tokens) or None
         self._starts = []
         self._computed = 0
 
-    def send(self, message, ending=Ending.ANSWER):
+    def send(self, message, finish_type=Ending.ANSWER):
         """Returns how many tokens of its earlier prompts were computed again."""
         traffic = self._traffic
         self._starts += [len(self._tokens), len(self._tokens) + len(ROLE) + len(message)]
-        prompt = [*self._tokens, *ROLE, *message, *OPENER]
-        layout = PromptLayout(tuple(self._starts), self._system_end, len(prompt) - 2, signs=self._signs)
-        tokens = as_ids(prompt + traffic.text(20))
-        request = traffic.replica.run(
-            TraceRequest(tokens, tokens, len(prompt), layout, ending=ending), tokens
-        )
-        redone, self._computed = max(0, self._computed - request.match.restored), len(prompt) - 2
-        self._tokens = tokens.tolist() if ending == Ending.CALL else prompt[:-2] + traffic.text(15)
+        prompt, reply = [*self._tokens, *ROLE, *message, *OPENER], traffic.text(20)
+        layout = PromptLayout(tuple(self._starts), self._system_end, len(prompt) - 2, signs=self._features)
+        request = Request(as_ids(prompt), len(reply), layout=layout)
+        match = traffic.replica.run(request, as_ids(reply), finish_type)
+        redone, self._computed = max(0, self._computed - match.restored), len(prompt) - 2
+        self._tokens = prompt + reply if finish_type == Ending.CALL else prompt[:-2] + traffic.text(15)
         return redone

@@ -1,12 +1,13 @@
-"""A prefix cache for hybrid models that holds no tensors. See docs/library.md."""
+"""This prefix cache for hybrid models holds no tensors, so any engine can use it. See docs/library.md."""
 
 from warmstate.cache.accounts import accounts
 from warmstate.cache.allocator import CacheSpec
-from warmstate.cache.lease import Lease, Match
-from warmstate.cache.policy.placement import Keep, Kind, Placement, PromptLayout, Proposal
-from warmstate.cache.policy.signs import Ending, Signs
+from warmstate.cache.layout import Ending, Keep, PromptLayout, Signs
+from warmstate.cache.lease import Lease
+from warmstate.cache.policy.placement import Kind, Placement, Proposal
 from warmstate.cache.prefix_cache import PrefixCache
 from warmstate.cache.spans import LinearStateCacheOp, Span
+from warmstate.cache.tree import Match
 
 __all__ = [
     "CacheSpec",

@@ -1,58 +1,52 @@
-"""What the cache holds, in bytes and tokens by kind."""
+"""The accounts say what the cache holds, in bytes and tokens by kind."""
 
 from warmstate.cache.prefix_cache import PrefixCache
 
 
 def accounts(cache: PrefixCache) -> dict[str, int]:
-    """Cheap enough for every step."""
-    spec = cache.spec
-    allocator = cache.allocator
+    """Reads the running totals, so it is cheap enough to call at every step."""
+    spec, allocator, tree = cache.spec, cache.allocator, cache.tree
     checkpoints = len(cache.table.by_digest) if spec.state_bytes else 0
-    tree_tokens = cache.tree.evictable_size + cache.tree.protected_size
-    return {
-        "budget_bytes": spec.budget_bytes,
-        "used_bytes": allocator.used_bytes,
-        "kv_bytes": allocator.extents.used * spec.extent_bytes,
-        "checkpoint_bytes": checkpoints * spec.state_bytes,
-        "live_state_bytes": (allocator.slots.used - checkpoints) * spec.state_bytes,
+    live_slots = allocator.slots.used - checkpoints
+    return _memory(cache, allocator.extents.used * spec.extent_tokens, checkpoints, live_slots) | {
         "kept_bytes": cache.evictor.hints.kept_bytes,
-        "evictable_tokens": cache.tree.evictable_size,
-        "protected_tokens": cache.tree.protected_size,
-        "private_tokens": allocator.used_pages * spec.page_size - tree_tokens,
-        "checkpoints": checkpoints,
+        "evictable_tokens": tree.evictable_size,
+        "protected_tokens": tree.protected_size,
+        "private_tokens": allocator.used_pages * spec.page_size - tree.evictable_size - tree.protected_size,
         "pinned_checkpoints": len(cache.table.by_digest) - cache.table.unpinned,
-        "live_slots": allocator.slots.used - checkpoints,
         "leases": len(cache.leases),
     }
 
 
 def accounts_under(cache: PrefixCache, salt_prefix: str) -> dict[str, int]:
-    """The same for the salts with this prefix alone. KV counts by the token, since extents are shared."""
+    """Counts only the salts with this prefix. KV counts by the token here, since salts share extents."""
     spec = cache.spec
-    roots = {root for salt, root in cache.tree.roots.items() if salt.startswith(salt_prefix)}
+    roots = cache.tree.roots_under(salt_prefix)
     nodes = [node for root in roots for node in root.descendants() if node.pages is not None]
     leases = [lease for lease in cache.leases if lease.salt.startswith(salt_prefix)]
     checkpoints = [node.checkpoint for node in nodes if node.checkpoint]
-    states = len(checkpoints) if spec.state_bytes else 0
-    live_slots = len(leases) if spec.state_bytes else 0
-    protected_tokens = sum(node.length for node in nodes if node.lock_ref)
-    evictable_tokens = sum(node.length for node in nodes if not node.lock_ref)
-    private_tokens = sum(len(lease.pages) * spec.page_size - lease.cache_protected_len for lease in leases)
-    kv_bytes = (protected_tokens + evictable_tokens + private_tokens) * spec.kv_bytes_per_token
-    kept_tokens = sum(node.length for node in nodes if node.keep_ref)
+    states, live_slots = (len(checkpoints), len(leases)) if spec.state_bytes else (0, 0)
+    tokens = {
+        "evictable_tokens": sum(node.length for node in nodes if not node.lock_ref),
+        "protected_tokens": sum(node.length for node in nodes if node.lock_ref),
+        "private_tokens": sum(lease.capacity - lease.cache_protected_len for lease in leases),
+    }
     kept_states = sum(node in cache.evictor.hints.expiry for node in nodes)
-    return {
-        "budget_bytes": spec.budget_bytes,
-        "used_bytes": kv_bytes + (states + live_slots) * spec.state_bytes,
-        "kv_bytes": kv_bytes,
-        "checkpoint_bytes": states * spec.state_bytes,
-        "live_state_bytes": live_slots * spec.state_bytes,
-        "kept_bytes": kept_tokens * spec.kv_bytes_per_token + kept_states * spec.state_bytes,
-        "evictable_tokens": evictable_tokens,
-        "protected_tokens": protected_tokens,
-        "private_tokens": private_tokens,
-        "checkpoints": states,
+    return _memory(cache, sum(tokens.values()), states, live_slots) | {
+        "kept_bytes": spec.bytes_of(sum(node.length for node in nodes if node.keep_ref), kept_states),
+        **tokens,
         "pinned_checkpoints": sum(checkpoint.pins > 0 for checkpoint in checkpoints),
-        "live_slots": live_slots,
         "leases": len(leases),
+    }
+
+
+def _memory(cache: PrefixCache, tokens: int, checkpoints: int, live_slots: int) -> dict[str, int]:
+    return {
+        "budget_bytes": cache.spec.budget_bytes,
+        "used_bytes": cache.spec.bytes_of(tokens, checkpoints + live_slots),
+        "kv_bytes": tokens * cache.spec.kv_bytes_per_token,
+        "checkpoint_bytes": checkpoints * cache.spec.state_bytes,
+        "live_state_bytes": live_slots * cache.spec.state_bytes,
+        "checkpoints": checkpoints,
+        "live_slots": live_slots,
     }

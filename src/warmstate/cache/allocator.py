@@ -1,4 +1,4 @@
-"""KV pages and state slots, drawn from one byte budget."""
+"""The allocator draws KV pages and state slots from one byte budget."""
 
 import math
 from dataclasses import dataclass
@@ -9,13 +9,13 @@ from warmstate.cache.spans import NO_SLOT
 from warmstate.cache.tokens import Ids
 
 MIN_EXTENT_TOKENS = 16
-MAX_TOKENS = 2**31 - 1  # indices are int32
+MAX_TOKENS = 2**31 - 1  # Token indices are int32.
 SPARE_SLOTS, SPARE_BYTES = 16, 512 << 20
 
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """What a model's cache entries weigh, and how much room there is. `state_bytes` is 0 without state."""
+    """A spec gives the sizes of a model's entries, and the budget. `state_bytes` is 0 without state."""
 
     kv_bytes_per_token: int
     state_bytes: int
@@ -49,16 +49,19 @@ class CacheSpec:
 
     @property
     def max_tokens(self) -> int:
-        """The longest sequence that can run. Token indices stay below this too."""
+        """Returns the length of the longest sequence that can run. Token indices stay below this too."""
         return self.max_extents * self.extent_tokens
 
     @property
     def max_slots(self) -> int:
         return self.budget_bytes // self.state_bytes if self.state_bytes else 0
 
+    def bytes_of(self, tokens: int, states: int) -> int:
+        return tokens * self.kv_bytes_per_token + states * self.state_bytes
+
 
 class UnitPool:
-    """Ids of equal pieces of memory. A free one stays resident, for cheap reuse, until it is released."""
+    """Numbers equal pieces of memory. A free one stays resident, for cheap reuse, until it is released."""
 
     def __init__(self, unit_bytes: int) -> None:
         self.unit_bytes = unit_bytes
@@ -99,12 +102,12 @@ def _pop(stack: list[int], count: int) -> list[int]:
 
 
 def _without_repeats(values: Ids) -> Ids:
-    """Of each run of equal values, one."""
+    """Returns the values with consecutive repeats removed."""
     return np.append(values[:-1][values[:-1] != values[1:]], values[-1])
 
 
 class Allocator:
-    """The allocator. It never evicts: callers make room first, until `fits` says yes."""
+    """The allocator never evicts: callers make room first, until `fits` says yes."""
 
     def __init__(self, spec: CacheSpec) -> None:
         self.spec = spec
@@ -114,20 +117,21 @@ class Allocator:
         self._extent_pages = spec.extent_tokens // spec.page_size
         self._max_extents = spec.max_extents
         self.taken = np.zeros((spec.max_extents, self._extent_pages), dtype=bool)
-        self._partial: dict[int, None] = {}  # extents with both taken and free pages
+        self._partial: dict[int, None] = {}  # These extents have both taken and free pages.
 
     @property
     def used_bytes(self) -> int:
         return self.extents.used * self.extents.unit_bytes + self.slots.used * self.slots.unit_bytes
 
+    @property
+    def resident_bytes(self) -> int:
+        return self.extents.resident_bytes + self.slots.resident_bytes
+
     def fits(self, pages: int, slots: int) -> bool:
         holes = self.extents.used * self._extent_pages - self.used_pages
         extents = max(0, -((holes - pages) // self._extent_pages))
-        needed = extents * self.extents.unit_bytes + slots * self.slots.unit_bytes
-        return (
-            self.extents.used + extents <= self._max_extents
-            and self.used_bytes + needed <= self.spec.budget_bytes
-        )
+        needed = self.used_bytes + extents * self.extents.unit_bytes + slots * self.slots.unit_bytes
+        return self.extents.used + extents <= self._max_extents and needed <= self.spec.budget_bytes
 
     def take_pages(self, count: int) -> Ids:
         self.used_pages += count
@@ -152,7 +156,7 @@ class Allocator:
         if not len(pages):
             return
         taken = self.taken.ravel()
-        indices = pages.astype(np.intp)  # or each use would convert them
+        indices = pages.astype(np.intp)  # Otherwise each use would convert them.
         assert taken[indices].all(), "a page was freed twice"
         taken[indices] = False
         self.used_pages -= len(pages)
@@ -173,9 +177,9 @@ class Allocator:
             self.slots.give([slot])
 
     def add_spare_slot(self) -> list[int]:
-        """One more free slot to make resident, if few are: a first touch costs more than a restore."""
+        """Returns a free slot to make resident, if few are: a first touch costs more than a restore."""
         slots, size = self.slots, self.spec.state_bytes
-        room = self.spec.budget_bytes - self.extents.resident_bytes - slots.resident_bytes
+        room = self.spec.budget_bytes - self.resident_bytes
         if not 0 < size <= room or len(slots.idle) >= min(SPARE_SLOTS, SPARE_BYTES // size):
             return []
         taken = slots.take(len(slots.idle) + 1)
@@ -183,9 +187,6 @@ class Allocator:
         return taken[-1:]
 
     def trim(self, limit_bytes: int) -> tuple[list[int], list[int]]:
-        """Free extents and slots to hand back to the system, so that at most the limit stays resident."""
-
-        def excess() -> int:
-            return self.extents.resident_bytes + self.slots.resident_bytes - limit_bytes
-
-        return self.extents.release(excess()), self.slots.release(excess())
+        """Returns free extents and slots for the system, so that at most the limit stays resident."""
+        extents = self.extents.release(self.resident_bytes - limit_bytes)
+        return extents, self.slots.release(self.resident_bytes - limit_bytes)

@@ -1,4 +1,4 @@
-"""Recounts everything in a cache, and raises AssertionError if an account is off. It is slow."""
+"""An audit slowly recounts everything in a cache, and raises AssertionError if an account is off."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The checkpoint table: digest to slot, with the pins that keep a slot from being reused."""
+"""The checkpoint table finds a slot by its prefix's digest. A pin keeps a slot from being reused."""
 
 from warmstate.cache.allocator import Allocator
 from warmstate.cache.tokens import PrefixKey
@@ -7,7 +7,7 @@ from warmstate.cache.tree import Checkpoint, Node
 
 class CheckpointTable:
     def __init__(self, allocator: Allocator) -> None:
-        self._allocator = allocator
+        self.allocator = allocator
         self.by_digest: dict[bytes, Checkpoint] = {}
         self.unpinned = 0
 
@@ -17,12 +17,12 @@ class CheckpointTable:
         return node.checkpoint
 
     def remove(self, checkpoint: Checkpoint) -> None:
-        """Nobody can find it from now on. If it is pinned, the last unpin frees its slot."""
+        """Hides the checkpoint from now on. If it is pinned, the last unpin frees its slot."""
         del self.by_digest[checkpoint.key.digest]
         checkpoint.node.checkpoint = None
         if not checkpoint.pins:
             self.unpinned -= 1
-            self._allocator.free_slot(checkpoint.slot)
+            self.allocator.free_slot(checkpoint.slot)
 
     def pin(self, checkpoint: Checkpoint) -> None:
         self.unpinned -= not checkpoint.pins
@@ -35,4 +35,4 @@ class CheckpointTable:
         if checkpoint.valid:
             self.unpinned += 1
         else:
-            self._allocator.free_slot(checkpoint.slot)
+            self.allocator.free_slot(checkpoint.slot)

@@ -1,44 +1,33 @@
-"""What one running sequence holds."""
+"""A lease is all that one running sequence holds in the cache."""
 
 from dataclasses import dataclass, field
 
-from warmstate.cache.policy.placement import Keep, Kind, PromptLayout
-from warmstate.cache.policy.reuse import Lineage
+from warmstate.cache.layout import Keep, PromptLayout
+from warmstate.cache.policy.placement import Kind
+from warmstate.cache.policy.reuse import Origin
 from warmstate.cache.spans import NO_SLOT, Span
-from warmstate.cache.tokens import Ids, PrefixHasher, PrefixKey, TokenList
-from warmstate.cache.tree import Checkpoint, Node
-
-
-@dataclass(frozen=True)
-class Match:
-    """How much of a prompt the cache knows: restored <= matched <= seen < the prompt's length."""
-
-    restored: int = 0  # tokens with KV and, at their end, a checkpoint
-    matched: int = 0  # tokens with KV
-    seen: int = 0  # tokens that some earlier sequence began with, cached or not
-    diverged: bool = False  # that sequence went on differently
-    at_turn: bool = False  # and it did so just where its template was expected to
-    checkpoint_evicted: bool = False  # a deeper checkpoint was wanted within `matched`, and is not there
+from warmstate.cache.tokens import PrefixHasher, PrefixKey, TokenList
+from warmstate.cache.tree import Checkpoint, Match, Node
 
 
 @dataclass(slots=True)
 class Save:
-    """A proposal that the running step will pass."""
+    """A save is a proposed checkpoint that the running step will pass."""
 
     key: PrefixKey
     kind: Kind
+    is_temporary: bool  # It is thinned out as the reply grows.
     granted: bool = False
-    replacement: int = NO_SLOT
-    rolling: bool = False
+    replacement: int = NO_SLOT  # The sequence goes on in this slot, since the checkpoint takes its own.
 
 
 @dataclass(eq=False)
 class Lease:
-    """Token ranges and their owners:
+    """A lease's tokens fall into three ranges:
 
-    [0, cache_protected_len)         pages of the tree, locked through `last_node`
-    [cache_protected_len, computed)  private pages that hold KV
-    [computed, capacity)             private pages, not written yet
+    [0, cache_protected_len)         The tree owns these pages, and `last_node` locks them.
+    [cache_protected_len, computed)  These pages are private, and hold KV.
+    [computed, capacity)             These pages are private, and are not written yet.
     """
 
     tokens: TokenList
@@ -46,30 +35,42 @@ class Lease:
     prompt_length: int
     layout: PromptLayout
     match: Match
-    pages: Ids  # the token-to-page table: replaced when it changes, never written to
-    computed: int
     last_node: Node
-    slot: int
-    hasher: PrefixHasher
-    lineage: Lineage
+    origin: Origin
     page_size: int
-    prewarm: Kind | None  # of the mark at its end, if it is one
-    linear_state_initialized: bool = False  # whether the live slot's content is valid
-    pinned: Checkpoint | None = None  # where a cold slot will be restored from
-    proposals: dict[int, Kind] = field(default_factory=dict)  # in the prompt, and not reached yet
+    prewarm: Kind | None  # A prewarm saves its last checkpoint as this kind.
+    slot: int = NO_SLOT
+    linear_state_initialized: bool = False  # The live slot's content is valid.
+    pinned: Checkpoint | None = None  # A cold slot will be restored from this.
+    proposals: dict[int, Kind] = field(default_factory=dict)  # These prompt positions are still ahead.
     keep: list[Keep] = field(default_factory=list)
-    rungs: list[Checkpoint] = field(default_factory=list)  # saved while decoding, to be thinned out
-    step_stop: int | None = None  # set from `prepare` until `commit` or `fail`
+    temporary: list[Checkpoint] = field(default_factory=list)  # The reply will thin these out.
     step_saves: list[Save] = field(default_factory=list)
-    step_spans: list[Span] = field(default_factory=list)
+    step_spans: list[Span] = field(default_factory=list)  # This is empty except from `prepare` to `commit`.
     ended: bool = False
+
+    def __post_init__(self) -> None:
+        self.pages = self.last_node.path_pages()  # The page table is replaced on a change, never written to.
+        self.computed = self.last_node.end
+        self._hasher = PrefixHasher(self.salt)
 
     @property
     def cache_protected_len(self) -> int:
         return self.last_node.end
 
+    @property
+    def capacity(self) -> int:
+        return len(self.pages) * self.page_size
+
+    def page_start(self, position: int) -> int:
+        return position - position % self.page_size
+
+    def key(self, length: int) -> PrefixKey:
+        """Returns the key of the first `length` tokens. The length must never be less than the last one."""
+        return self._hasher.key(self.tokens.ids, length)
+
     def extend(self, tokens: list[int]) -> None:
-        """Append generated tokens."""
+        """Appends generated tokens."""
         self.check_open()
         self.tokens.extend(tokens)
 

@@ -1,4 +1,4 @@
-"""The prefix tree as the status page draws it. It holds no tokens."""
+"""An outline is the prefix tree as the status page draws it, without any tokens."""
 
 from typing import Any, NamedTuple
 
@@ -15,12 +15,11 @@ class TokenPath(NamedTuple):
 
 
 def outline(cache: PrefixCache, salt_prefix: str, path: TokenPath | None = None) -> list[dict[str, Any]]:
-    """The live tree under some salts as unbranched runs, depth first, and the latest used first.
+    """Returns the live tree under some salts as unbranched runs, depth first and most recently used first.
 
-    Those that `path` runs through are never left out, and say where it leaves them.
+    A run that `path` passes through is never left out, and says where the path leaves it.
     """
-    roots = [root for salt, root in cache.tree.roots.items() if salt.startswith(salt_prefix)]
-    tops = [child for root in roots for child in _live_children(root)]
+    tops = [child for root in cache.tree.roots_under(salt_prefix) for child in _live_children(root)]
     last_uses = _last_uses(tops, cache.reuse.now)
     reached: dict[Node, int] = {}
     if path and path.salt in cache.tree.roots:
@@ -33,8 +32,8 @@ def outline(cache: PrefixCache, salt_prefix: str, path: TokenPath | None = None)
             continue
         branch: dict[str, Any] = {"depth": depth, "start": node.end - node.length, "checkpoints": []}
         while True:
-            if node.checkpoint and node.mark and cache.spec.state_bytes:
-                branch["checkpoints"].append({"position": node.end, "kind": node.mark.kind.name.lower()})
+            if node.checkpoint and node.record and cache.spec.state_bytes:
+                branch["checkpoints"].append({"position": node.end, "kind": node.record.kind.name.lower()})
             if node in reached:
                 branch["path_end"] = reached[node]
             children = _live_children(node)
@@ -47,13 +46,13 @@ def outline(cache: PrefixCache, salt_prefix: str, path: TokenPath | None = None)
 
 
 def _last_uses(tops: list[Node], now: int) -> dict[Node, int]:
-    """When each live node, or any below it, was last used."""
+    """Returns when each live node, or any below it, was last used."""
     nodes = list(tops)
-    for node in nodes:  # it grows, so parents come before their children
+    for node in nodes:  # The list grows as it is read, so parents come before their children.
         nodes += _live_children(node)
     last_uses: dict[Node, int] = {}
     for node in reversed(nodes):
-        own = now if node.lock_ref else node.mark.born if node.mark else 0
+        own = now if node.lock_ref else node.record.last_used if node.record else 0
         last_uses[node] = max([own, *(last_uses[child] for child in _live_children(node))])
     return last_uses
 

@@ -1,6 +1,6 @@
-"""Keeps prompts' scores in the tree, for as long as their KV is there.
+"""The tree keeps prompts' log-probabilities ("scores") for as long as it keeps their KV.
 
-A node has the scores of all its tokens, or none. It has them only if every node above it does.
+A node has the scores of all its tokens, or none, and has them only if every node above it does.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from warmstate.core.scores import Scores
 
 
 def cached_scores(tree: RadixTree, tokens: Ids, salt: str) -> Iterator[Scores]:
-    """Of a prefix of the tokens, in consecutive parts."""
+    """Yields the scores of the longest scored prefix of the tokens, in consecutive parts."""
     for node, end in tree.walk(tree.roots[salt], tokens) if salt in tree.roots else ():
         if node.scores is None:
             return
@@ -20,7 +20,7 @@ def cached_scores(tree: RadixTree, tokens: Ids, salt: str) -> Iterator[Scores]:
 
 
 def keep_scores(last_node: Node, scores: Scores) -> None:
-    """`scores` are of a prefix of the path to the node, or of more."""
+    """Stores scores, which begin at the first token, in each node of the path that they cover whole."""
     for node in takewhile(lambda node: node.scores is None, last_node.ancestry()):
         if node.end <= len(scores):
             node.scores = scores[node.end - node.length : node.end].copy()

@@ -7,18 +7,18 @@ NO_SLOT = -1
 
 @dataclass(slots=True)
 class LinearStateCacheOp:
-    """One span's dealings with recurrent state. A hash asks for something, and a slot grants it."""
+    """An op says what a span does with recurrent state. A hash asks for something, and a slot grants it."""
 
-    linear_state_id: int = NO_SLOT  # the live slot, which the span overwrites
+    linear_state_id: int = NO_SLOT  # This is the live slot, which the span overwrites.
     restore_prefix_hash: bytes = b""
     restore_src_slot_id: int = NO_SLOT
     save_prefix_hash: bytes = b""
-    save_dst_slot_id: int = NO_SLOT  # the live slot again, if the save was granted
+    save_dst_slot_id: int = NO_SLOT  # This is the live slot again, if the save was granted.
 
 
 @dataclass(slots=True)
 class Span:
-    """The tokens [start, stop) of a sequence, which run in one state slot."""
+    """A span is the tokens [start, stop) of a sequence, which run in one state slot."""
 
     start: int
     stop: int

@@ -1,4 +1,4 @@
-"""Token sequences, and the digests that name their prefixes."""
+"""A prefix of a token sequence is named by a digest of its salt and its tokens."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 Ids = NDArray[np.int32]
 TOKEN_BYTES = 4
-ANCHOR_TOKENS = 256
+ANCHOR_TOKENS = 256  # Prefixes whose length is a multiple of this are called anchors.
 
 
 def as_ids(tokens: Sequence[int] | Ids) -> Ids:
@@ -26,7 +26,7 @@ def common_length(a: Ids, b: Ids) -> int:
 
 
 class TokenList:
-    """A sequence that only grows, with appends in amortised constant time."""
+    """This sequence only grows, and an append takes amortised constant time."""
 
     def __init__(self, tokens: Sequence[int] | Ids) -> None:
         self._buffer = np.array(tokens, dtype=np.int32)
@@ -48,7 +48,7 @@ class TokenList:
 
 
 class PrefixKey(NamedTuple):
-    """Names a prefix. `anchor` is the digest at the last multiple of ANCHOR_TOKENS, at or before its end."""
+    """A key names a prefix. `anchor` is the digest of the last anchor at or before the prefix's end."""
 
     length: int
     digest: bytes
@@ -56,7 +56,7 @@ class PrefixKey(NamedTuple):
 
 
 class PrefixHasher:
-    """Digests of the salt and ever longer prefixes of one sequence. Each token is hashed once."""
+    """Makes the keys of ever longer prefixes of one sequence, and hashes each token only once."""
 
     def __init__(self, salt: str) -> None:
         self._hash = hashlib.sha256(hashlib.sha256(salt.encode("utf-8", "surrogatepass")).digest())
@@ -83,14 +83,14 @@ class PrefixHasher:
 
 
 def anchors(salt: str, tokens: Ids) -> Iterator[tuple[PrefixKey, PrefixHasher]]:
-    """The key of every anchor from length 0 on. The hasher stands at that anchor until the next one."""
+    """Yields the key of every anchor from length 0 on, with a hasher that stands there until the next."""
     hasher = PrefixHasher(salt)
     for length in range(0, len(tokens) + 1, ANCHOR_TOKENS):
         yield hasher.key(tokens, length), hasher
 
 
 class KeyIndex:
-    """A set of prefix keys that can say, in time linear in a prompt, which of them it starts with."""
+    """This set of prefix keys finds those that a prompt starts with, in time linear in the prompt."""
 
     def __init__(self) -> None:
         self._by_anchor: dict[bytes, set[PrefixKey]] = {}
@@ -105,7 +105,7 @@ class KeyIndex:
             self._by_anchor.pop(key.anchor, None)
 
     def prefixes_of(self, salt: str, tokens: Ids) -> list[PrefixKey]:
-        """Shortest first."""
+        """Returns the keys in the set that are prefixes of `tokens`, shortest first."""
         found = []
         for anchor, hasher in anchors(salt, tokens):
             if keys := self._by_anchor.get(anchor.digest):

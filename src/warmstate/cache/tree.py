@@ -1,25 +1,27 @@
-"""The radix tree of token prefixes: who shares which KV pages, and which of them are locked.
+"""The radix tree of token prefixes records who shares which KV pages, and which of them are locked.
 
-Live nodes own pages and hang together from the root. Below them hang *ghosts*: nodes whose KV was
-evicted, which keep only their tokens so that branch points and reuse are still seen.
+Live nodes own pages and hang together from the root. Below them hang ghost entries, as in ARC: nodes whose KV
+was evicted, and which keep only their tokens so that branch points and reuse are still seen.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from warmstate.cache.policy.reuse import Mark
+from warmstate.cache.policy.placement import Kind
+from warmstate.cache.policy.reuse import ReuseRecord
 from warmstate.cache.tokens import TOKEN_BYTES, Ids, PrefixKey, common_length
 from warmstate.core.scores import Scores
 
-GHOST_NODE_BYTES = 800  # what a node weighs in the interpreter, apart from its tokens
+GHOST_NODE_BYTES = 800  # A node takes this much of the interpreter's memory, apart from its tokens.
 
 
 @dataclass(slots=True, eq=False)
 class Checkpoint:
-    """A frozen slot. A model without state has these too, with no slot, to carry a prefix's value."""
+    """A checkpoint is a frozen slot. Without recurrent state it has no slot, but still scores its prefix."""
 
     key: PrefixKey
     slot: int
@@ -33,29 +35,33 @@ class Checkpoint:
 
 @dataclass(slots=True, eq=False)
 class Node:
-    """Covers the tokens [start, end). Its mark and its checkpoint stand at `end`."""
+    """A node covers the tokens [end - length, end). Its reuse record and its checkpoint stand at `end`."""
 
     parent: "Node | None"
     tokens: bytes
     end: int
-    pages: Ids | None
+    pages: Ids | None  # A ghost has none.
     salt: str
     children: dict[bytes, "Node"] = field(default_factory=dict)
     live_children: int = 0
-    lock_ref: int = 0  # holders of this node, plus its locked children
-    keep_ref: int = 0  # the same count for client hints
+    lock_ref: int = 0  # This counts the node's holders and its locked children.
+    keep_ref: int = 0  # This counts clients' hints in the same way.
     checkpoint: Checkpoint | None = None
-    mark: Mark | None = None
-    stored: PrefixKey | None = None  # the key under which a lower tier took its checkpoint
-    prewarmed: bool = False  # computed ahead of time, and not used yet
-    scores: Scores | None = None  # see scores.py
+    record: ReuseRecord | None = None
+    stored: PrefixKey | None = None  # The disk tier took its checkpoint under this key.
+    prewarmed: bool = False  # Its KV was computed ahead of time, and has not been used yet.
+    scores: Scores | None = None  # These are its tokens' log-probabilities. See scores.py.
 
     @property
     def length(self) -> int:
         return len(self.tokens) // TOKEN_BYTES
 
+    @property
+    def is_unlocked_leaf(self) -> bool:
+        return not (self.live_children or self.lock_ref)
+
     def ancestry(self) -> Iterator["Node"]:
-        """This node and those above it, without the root."""
+        """Yields this node and those above it, without the root."""
         node = self
         while node.parent is not None:
             yield node
@@ -76,14 +82,32 @@ class Node:
         return np.frombuffer(b"".join(reversed([node.tokens for node in self.ancestry()])), np.int32)
 
 
+@dataclass(frozen=True)
+class Match:
+    """A match says how much of a prompt the cache knows: restored <= matched <= seen < its length."""
+
+    restored: int = 0  # These tokens have KV and, at their end, a checkpoint.
+    matched: int = 0  # These tokens have KV.
+    seen: int = 0  # Some earlier sequence began with these tokens, whether or not it is still cached.
+    diverged: bool = False  # That sequence went on differently.
+    at_turn: bool = False  # The two differ just where the template was expected to render the turn anew.
+    checkpoint_evicted: bool = False  # A deeper checkpoint was proposed within `matched`, and is not there.
+
+
+class MatchResult(NamedTuple):
+    match: Match
+    last_node: Node | None  # The usable prefix ends in this node.
+    deepest_record: ReuseRecord | None
+
+
 class RadixTree:
-    def __init__(self, page_size: int, max_ghost_bytes: int, on_forget: Callable[[Mark], None]) -> None:
+    def __init__(self, page_size: int, ghost_limit: int, on_forget: Callable[[ReuseRecord], None]) -> None:
         self.page_size = page_size
         self.roots: dict[str, Node] = {}
-        self.evictable_size = 0  # tokens
+        self.evictable_size = 0  # Both sizes count tokens.
         self.protected_size = 0
         self.ghost_bytes = 0
-        self._max_ghost_bytes = max_ghost_bytes
+        self._max_ghost_bytes = ghost_limit
         self._ghosts: OrderedDict[Node, None] = OrderedDict()
         self._on_forget = on_forget
         self._page_bytes = page_size * TOKEN_BYTES
@@ -93,8 +117,33 @@ class RadixTree:
             self.roots[salt] = Node(None, b"", 0, np.empty(0, np.int32), salt)
         return self.roots[salt]
 
+    def roots_under(self, salt_prefix: str) -> list[Node]:
+        return [root for salt, root in self.roots.items() if salt.startswith(salt_prefix)]
+
+    def match_prefix(self, tokens: Ids, salt: str, needs_state: bool) -> MatchResult:
+        """Looks a prompt up, and changes nothing. Its last token always runs, and so is never matched."""
+        if salt not in self.roots:
+            return MatchResult(Match(), None, None)
+        restored = matched = seen = proposed = 0
+        node, usable, deepest = self.roots[salt], None, None
+        for node, seen in self.walk(self.roots[salt], tokens[:-1]):
+            whole = seen == node.end
+            if whole and node.record:
+                deepest = node.record
+            if node.pages is not None:
+                matched = seen
+                if whole and node.record:
+                    proposed = seen
+                if not needs_state or (whole and node.checkpoint):
+                    restored, usable = seen, node
+        exhausted = seen + self.page_size >= len(tokens)
+        diverged = not exhausted and (seen < node.end or bool(node.children))
+        at_turn = diverged and seen == node.end and node.record is not None and node.record.kind == Kind.TURN
+        match = Match(restored, matched, seen, diverged, at_turn, checkpoint_evicted=proposed > restored)
+        return MatchResult(match, usable, deepest)
+
     def walk(self, node: Node, tokens: Ids) -> Iterator[tuple[Node, int]]:
-        """The nodes below `node` that `tokens` runs through, each with the position matched in it."""
+        """Yields the nodes below `node` that `tokens` runs through, each with the position matched in it."""
         base = node.end
         data = tokens[base:].tobytes()
         while True:
@@ -110,7 +159,7 @@ class RadixTree:
             node = child
 
     def split(self, node: Node, position: int) -> Node:
-        """The node that ends at `position`, at or above `node`. Whoever holds `node` still holds its end."""
+        """Returns a node that ends at `position`, at or above `node`. `node` itself keeps its end."""
         while node.parent is not None and node.parent.end >= position:
             node = node.parent
         parent = node.parent
@@ -144,8 +193,8 @@ class RadixTree:
         return [*above, upper, *self.split_all(node, positions[middle + 1 :])]
 
     def merge_into_child(self, node: Node) -> None:
-        """Undo a split that no longer marks anything."""
-        if len(node.children) != 1 or node.mark or node.checkpoint or node.parent is None:
+        """Undoes a split at which nothing stands any more."""
+        if len(node.children) != 1 or node.record or node.checkpoint or node.parent is None:
             return
         (child,) = node.children.values()
         held = (node.lock_ref, node.keep_ref) != (min(child.lock_ref, 1), min(child.keep_ref, 1))
@@ -161,7 +210,7 @@ class RadixTree:
         node.pages = None
 
     def insert(self, node: Node, tokens: Ids, pages: Ids, prewarmed: bool) -> tuple[Node, list[Ids]]:
-        """Extend the path below `node` to cover `tokens`, taking over pages from the table `pages`.
+        """Extends the path below `node` to cover `tokens`, taking over pages from the table `pages`.
 
         Returns the last node, and the pages that the tree did not take because it had their KV already.
         """
@@ -184,7 +233,7 @@ class RadixTree:
         return node, duplicates
 
     def inc_lock_ref(self, node: Node) -> None:
-        """Move the path to `node` from `evictable_size` to `protected_size`."""
+        """Moves the path to `node` from `evictable_size` to `protected_size`."""
         node.lock_ref += 1
         while node.lock_ref == 1 and node.parent is not None:
             self.evictable_size -= node.length
@@ -203,9 +252,9 @@ class RadixTree:
         self._drop_if_bare(node)
 
     def take_pages(self, leaf: Node) -> Ids:
-        """Turn an unlocked live leaf into a ghost."""
+        """Turns an unlocked live leaf into a ghost, and returns its pages."""
         pages, leaf.pages, leaf.prewarmed = leaf.pages, None, False
-        assert pages is not None and leaf.parent is not None and not (leaf.lock_ref or leaf.live_children)
+        assert pages is not None and leaf.parent is not None and leaf.is_unlocked_leaf
         leaf.scores = None
         leaf.parent.live_children -= 1
         self.evictable_size -= leaf.length
@@ -218,14 +267,14 @@ class RadixTree:
             self.forget(next(iter(self._ghosts)))
 
     def forget(self, ghost: Node) -> None:
-        """Remove a ghost, and those below it."""
+        """Removes a ghost, and those below it."""
         assert ghost.parent is not None
         del ghost.parent.children[ghost.tokens[: self._page_bytes]]
         for node in [ghost, *ghost.descendants()]:
             self._leave_ghosts(node)
-            if node.mark:
-                self._on_forget(node.mark)
-            node.children.clear()  # no cycle is left for the garbage collector to find
+            if node.record:
+                self._on_forget(node.record)
+            node.children.clear()  # This leaves no cycle for the garbage collector to find.
         self._drop_if_bare(ghost.parent)
 
     def _give_pages(self, parent: Node, node: Node, pages: Ids, prewarmed: bool) -> None:

@@ -1,4 +1,4 @@
-"""Run a trace through the real scheduler and cache, with no weights, and report hit rates."""
+"""Estimate the cache's hit rate on recorded traffic, for several cache sizes, without running the model."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ from dataclasses import asdict
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from warmstate.api.options import CHOICES, EngineOptions
 from warmstate.cache import CacheSpec, PromptLayout
@@ -18,8 +18,7 @@ from warmstate.cli.flags import add_disk_rate, add_sort_tools, positive, size
 from warmstate.cluster.routing import ROUTERS
 from warmstate.errors import WarmstateError
 from warmstate.frontend.messages import Conversation
-from warmstate.replay.replica import Disk
-from warmstate.replay.run import LOSSES, Outcome, clock_of, replay
+from warmstate.replay.run import LOSSES, Disk, Outcome, clock_of, replay
 from warmstate.replay.traces import MAX_TOKENS, Render, TraceReader
 from warmstate.system.progress import ProgressBar
 from warmstate.system.sizes import format_size, parse_size
@@ -30,38 +29,27 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "trace",
-        type=Path,
-        metavar="TRACE",
-        help="Mooncake, coding-agent, saved requests, or what `serve --record` wrote",
-    )
-    add(
-        "--model",
-        required=True,
-        metavar="CONFIG_OR_MODEL",
-        help="a config.json, a folder, a GGUF file or a hub id",
-    )
-    add(
-        "--cache-memory",
-        required=True,
-        type=_sizes,
-        metavar="SIZE,...",
-        help="budgets to try, for each replica",
-    )
-    add("--cache-disk", type=size, metavar="SIZE", help="add a disk tier, which the replicas divide")
+    parser.epilog = "example: warmstate replay trace.jsonl --model config.json --cache-memory 32GiB,128GiB"
+    number: dict[str, Any] = {"type": positive, "metavar": "N"}
+    add = parser.add_argument_group("common flags").add_argument
+    add("trace", type=Path, metavar="TRACE", help="from `serve --record`, saved requests or Mooncake")
+    add("--model", required=True, help="a config.json, folder, GGUF file or hub id; no weights are loaded")
+    add("--cache-memory", required=True, type=_sizes, metavar="SIZE,...", help="the cache sizes to compare")
+    add("--limit", **number, help="replay only the first N requests")
+    add("--json", action="store_true", help="print a line of JSON for each size, in place of the table")
+    add("--plot", type=Path, metavar="FILE", help="draw hit rate against memory; needs the extra `plot`")
+    add = parser.add_argument_group("a disk behind the memory").add_argument
+    add("--cache-disk", type=size, metavar="SIZE", help="simulate a disk cache of this size")
     add_disk_rate(add)
+    add = parser.add_argument_group("several replicas").add_argument
+    add("--replicas", **number, default=1, help="each gets --cache-memory, and they divide the disk")
+    add("--router", choices=ROUTERS, default="checkpoint", help="default: checkpoint, which `serve` uses")
+    add = parser.add_argument_group("cache details").add_argument
+    add("--kv-dtype", choices=CHOICES["kv_dtype"], default="bfloat16", help="default: bfloat16")
+    add("--page-size", **number, default=1, help="tokens in a KV page; default: 1")
+    add("--policy", choices=POLICIES, default="value", help="how to evict; default: value, as in `serve`")
     add_sort_tools(add)
-    add("--kv-dtype", choices=CHOICES["kv_dtype"], default="bfloat16")
-    add("--page-size", type=positive, default=1, metavar="N")
-    add("--limit", type=positive, metavar="N", help="only the first N requests")
-    add("--policy", choices=POLICIES, default="value", help="default: %(default)s, which `serve` uses")
-    add("--replicas", type=positive, default=1, metavar="N")
-    add("--router", choices=ROUTERS, default="checkpoint", help="default: %(default)s, which `serve` uses")
     add("--cut-partial-block", action="store_true", help="cut each prompt's partial last block to one token")
-    add("--json", action="store_true", help="one line for each budget")
-    add("--plot", type=Path, metavar="FILE", help="needs the extra `plot`")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -84,13 +72,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     outcomes = []
     for spec in specs:
-        with ProgressBar(
-            total=len(trace),
-            desc=format_size(spec.budget_bytes),
-            unit=" requests",
-            leave=False,
-            mininterval=0.5,
-        ) as bar:
+        label = format_size(spec.budget_bytes)
+        with ProgressBar(total=len(trace), desc=label, unit=" requests", leave=False, mininterval=0.5) as bar:
             outcomes.append(
                 replay(trace, spec, arguments.policy, arguments.replicas, arguments.router, bar.update, disk)
             )
@@ -123,7 +106,7 @@ def _disk(arguments: argparse.Namespace) -> Disk | None:
 
 
 def _describe_clock(clock: list[float] | None) -> str:
-    """So that timestamps in another unit are noticed."""
+    """Says how long the trace lasts, so that the user notices timestamps in another unit."""
     if clock is None:
         return "the trace has no timestamps, so no rate limits the writes"
     return f"with its timestamps read as milliseconds, the trace lasts {clock[-1]:,.1f} s"
@@ -153,7 +136,7 @@ def _renderer(load_tokenizer: Callable[[], "Tokenizer"]) -> Render:
     from warmstate.frontend.prompt.builder import PromptBuilder
     from warmstate.frontend.prompt.template import ChatTemplate
 
-    # Loaded on first use, since a trace of hashes needs neither.
+    # These are loaded on first use, since a trace of hashes needs neither.
     tokenizer = cache(load_tokenizer)
     builder = cache(lambda: PromptBuilder(tokenizer(), ChatTemplate(tokenizer()), MAX_TOKENS))
 
@@ -167,7 +150,7 @@ def _renderer(load_tokenizer: Callable[[], "Tokenizer"]) -> Render:
 
 
 def _cells(outcome: Outcome) -> dict[str, str]:
-    """A row of the table, by heading."""
+    """Returns one row of the table, keyed by the columns' headings."""
     cells = {"memory": format_size(outcome.cache_bytes), "hit rate": f"{outcome.hit_rate:.2%}"}
     if outcome.disk_bytes:
         for tier, tokens in outcome.reused_by_tier.items():

@@ -1,6 +1,6 @@
-"""Keeps a Ray that is on loopback there, and any Ray out of the current folder.
+"""These functions keep a local Ray on loopback, and keep any Ray from importing from the current folder.
 
-Ray has no settings for three of these steps, so they reach into it. docs/scaling.md says why.
+Ray has no settings for three of these steps, so they use its private names.
 """
 
 import contextlib
@@ -24,12 +24,12 @@ def is_loopback(host: str) -> bool:
 
 
 def prepare_environment(address: str | None) -> None:
-    """Before Ray is imported. `address` is a cluster's, or None for a Ray that we start."""
+    """Call this before Ray is imported. `address` is a cluster's, or None for a Ray that we start."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Otherwise replies over 100 kB go through Ray's object store, where a race in Ray can abort this process.
     os.environ["RAY_SERVE_USE_GRPC_BY_DEFAULT"] = "1"
     if not address or is_loopback(address.rpartition(":")[0]):
-        # Despite its name, this is how Ray is told to stay on loopback on any system. Without it, Ray
+        # Despite its name, this is how Ray is told to stay on loopback on any system. Otherwise Ray
         # replaces a loopback address with this machine's outer one, where nobody may be listening.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
@@ -43,10 +43,10 @@ def job_config() -> "JobConfig":
 
 @contextlib.contextmanager
 def without_dashboard_process() -> Iterator[None]:
-    """Around the start of a head node.
+    """Keeps a head node that starts in this block from running the dashboard's process.
 
-    With the dashboard and usage statistics both off, Ray still starts the dashboard's process, whose one
-    module asks the cloud providers' metadata addresses where it is running. Serve does not need it.
+    Ray starts that process even with the dashboard and usage statistics off, and it then asks the cloud
+    providers' metadata addresses where it is running. Serve does not need it.
     """
     from ray._private.node import Node
 
@@ -73,13 +73,11 @@ def start_local_ray(gpus: int) -> None:
 
 
 def confine_replica() -> None:
-    """In a replica's constructor. Serve is about to open a gRPC port on every interface."""
+    """Call this in a replica's constructor, after which Serve would open a gRPC port on every interface."""
     from ray.serve._private import replica
     from ray.util import get_node_ip_address
 
-    if not is_loopback(get_node_ip_address()):  # other machines call this node
+    if not is_loopback(get_node_ip_address()):  # Other machines call this node.
         return
     add_port = replica.add_port_to_grpc_server
-    replica.add_port_to_grpc_server = lambda server, address: add_port(
-        server, address.replace("[::]", "127.0.0.1")
-    )
+    replica.add_port_to_grpc_server = lambda server, at: add_port(server, at.replace("[::]", "127.0.0.1"))

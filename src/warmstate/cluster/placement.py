@@ -1,4 +1,4 @@
-"""What each replica reserves from Ray, and the options that follow from that."""
+"""A placement is what each replica reserves from Ray, with the engine options that follow from that."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from warmstate.api.options import EngineOptions
 from warmstate.errors import ModelError
 from warmstate.system.sizes import available_cores, available_memory
 
-MEMORY_SHARE = 1 / 4  # of this machine's, for the caches of all its replicas
+MEMORY_SHARE = 1 / 4  # The caches of all local replicas get this share of the machine's memory.
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Placement:
 
 
 def local_gpus(options: EngineOptions) -> int:
-    """Those that the backend can use. Ray would also count others, such as a Mac's."""
+    """Counts the GPUs that the backend can use. Ray would also count others, such as a Mac's."""
     if not _may_use_gpu(options) or not find_spec("torch"):
         return 0
     import torch
@@ -28,16 +28,16 @@ def local_gpus(options: EngineOptions) -> int:
 
 
 def place_locally(options: EngineOptions, replicas: int, gpus: int) -> Placement:
-    """The replicas divide this machine."""
+    """Divides this machine's cores, memory and GPUs among the replicas."""
     options = replace(options, threads=options.threads or max(1, available_cores() // replicas))
     if not _takes_gpu(options, gpus):
         if options.cache_memory is None:
             options = replace(options, cache_memory=int(MEMORY_SHARE * available_memory() / replicas))
         return Placement(_without_gpu(options), cpus=0, gpus=0)
-    if not gpus:  # Ray would wait for one for ever
+    if not gpus:  # Ray would wait for one for ever.
         raise ModelError(f"cannot use the device {options.device!r}: torch finds no GPU")
     sharing = math.ceil(replicas / gpus)
-    if sharing > 1 and options.cache_memory is None:  # each would count the same free memory as its own
+    if sharing > 1 and options.cache_memory is None:  # Each would count the same free memory as its own.
         raise ModelError(f"{sharing} replicas would share a GPU: set --cache-memory, or --replicas {gpus}")
     return Placement(options, cpus=0, gpus=1 / sharing)
 

@@ -1,9 +1,9 @@
-"""One data-parallel rank: an engine with its own cache, inside a Ray Serve replica."""
+"""A replica is one data-parallel rank: a core with its own cache, inside a Ray Serve actor."""
 
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -12,8 +12,6 @@ from typing import Any
 from ray import serve
 
 from warmstate.api.options import EngineOptions
-from warmstate.cache.outline import TokenPath
-from warmstate.cache.policy.reuse import Evidence
 from warmstate.cluster.local_ray import confine_replica
 from warmstate.cluster.ray_router import REMEMBERED_ORIGINS
 from warmstate.core.client import CoreClient
@@ -28,7 +26,7 @@ class Replica:
     def __init__(self, model: str, options: EngineOptions) -> None:
         confine_replica()
         self._serial = count()
-        self._submissions: dict[str, Submission] = {}  # by request id
+        self._submissions: dict[str, Submission] = {}  # The keys are requests' ids.
         self._origins: deque[str] = deque(maxlen=REMEMBERED_ORIGINS)
         if options.cache_dir:
             rank = serve.get_replica_context().rank.rank
@@ -36,7 +34,7 @@ class Replica:
         self._client = CoreClient(find_model(model, options), options, isolated=True)
 
     async def generate(self, request: Request) -> AsyncIterator[list[Update]]:
-        """In batches, since each message costs Ray about a millisecond."""
+        """Yields the request's updates in batches, since each message costs Ray about a millisecond."""
         loop, updates = asyncio.get_running_loop(), asyncio.Queue[Update]()
 
         def listen(update: Update) -> None:
@@ -58,7 +56,7 @@ class Replica:
             self._submissions.pop(request.id, None)
 
     async def set_paused(self, request_ids: list[str], paused: bool) -> None:
-        """Every replica is told."""
+        """Every replica gets this call, and ignores the requests that it does not have."""
         for submission in filter(None, map(self._submissions.get, request_ids)):
             if paused:
                 submission.pause()
@@ -76,23 +74,18 @@ class Replica:
     async def snapshot(self) -> dict[str, Any]:
         return self._client.snapshot()
 
-    async def status(self, salt_prefix: str | None, own_only: bool, path: TokenPath | None) -> dict[str, Any]:
-        return await asyncio.to_thread(self._client.status, salt_prefix, own_only, path)
-
-    async def clear(self, salt_prefix: str) -> None:
-        await asyncio.to_thread(self._client.clear, salt_prefix)
-
-    async def exchange_evidence(self, pooled: Evidence | None) -> Evidence:
-        return await asyncio.to_thread(self._client.call, EngineCore.exchange_evidence, pooled)
+    async def call_client(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls a method of `CoreClient` that waits for the core, without blocking the event loop."""
+        return await asyncio.to_thread(method, self._client, *arguments)
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        summary = await asyncio.to_thread(self._client.call, EngineCore.summary)
+        summary = await self.call_client(CoreClient.call, EngineCore.summary)
         return {"serial": next(self._serial), "summary": summary}
 
     async def check_health(self) -> None:
         if self._client.failure:
             raise RuntimeError(self._client.failure)
 
-    def __del__(self) -> None:  # Ray Serve calls it on an orderly shutdown
-        if hasattr(self, "_client"):  # or the constructor failed
+    def __del__(self) -> None:  # Ray Serve calls this on an orderly shutdown.
+        if hasattr(self, "_client"):  # The constructor may have failed.
             self._client.close()

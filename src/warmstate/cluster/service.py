@@ -1,4 +1,4 @@
-"""Replicas on Ray Serve, behind the interface of one engine. Ray does membership, health and restarts."""
+"""A cluster is the `Service` of several replicas on Ray Serve, which does membership, health and restarts."""
 
 import asyncio
 import contextlib
@@ -16,16 +16,17 @@ from ray import serve
 
 from warmstate.api.options import EngineOptions
 from warmstate.cache.outline import TokenPath
-from warmstate.cache.policy.reuse import pool_evidence
+from warmstate.cache.policy.reuse import pool_counts
 from warmstate.cluster.local_ray import job_config, start_local_ray
 from warmstate.cluster.placement import Placement, local_gpus, place_locally, place_on_cluster
 from warmstate.cluster.ray_router import router_config
 from warmstate.cluster.replica import Replica
+from warmstate.core.client import CoreClient
+from warmstate.core.engine_core import EngineCore
 from warmstate.core.messages import Update
 from warmstate.core.request import Request
 from warmstate.core.service import Limits, Listener, QueueLimit, Submission
 from warmstate.errors import EngineError, ModelError
-from warmstate.system.daemons import DaemonPool
 from warmstate.system.sizes import parse_size
 
 log = logging.getLogger("warmstate")
@@ -34,18 +35,17 @@ APPLICATION = "warmstate"
 ATTEMPTS = 3
 NO_REPLICA_SECONDS = 120.0
 CONTROL_SECONDS = 30.0
-CONTROL_CALLS = 64  # at once, on one replica
+CONTROL_CALLS = 64  # One replica may have this many at once, beside its requests.
 EXCHANGE_SECONDS = 2.0
 
 
 class Cluster:
     def __init__(self, model: str, options: EngineOptions, replicas: int, address: str | None) -> None:
-        self.failure: str | None = None  # stays so, since Ray never gives up replacing a replica
+        self.failure: str | None = None  # This stays None, since Ray never gives up replacing a replica.
         self._queue_limit = QueueLimit(replicas * (options.max_running + options.max_queue))
         self._lock = threading.Lock()
         self._closed = threading.Event()
-        self._pauses = DaemonPool(1, "warmstate-pauses")  # one thread, which keeps them in order
-        self._relays: set[asyncio.Task[Any]] = set()
+        self._pausing = asyncio.Lock()  # This keeps pauses and resumptions in order.
         options = replace(
             options,
             progress=False,
@@ -64,7 +64,7 @@ class Cluster:
         self.limits: Limits = min(self._call_all("limits"), key=lambda limits: limits.max_model_len)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="warmstate-relay", daemon=True).start()
-        threading.Thread(target=self._pool_evidence, name="warmstate-evidence", daemon=True).start()
+        threading.Thread(target=self._pool_reuse_counts, name="warmstate-reuse", daemon=True).start()
 
     @property
     def ready(self) -> bool:
@@ -86,17 +86,18 @@ class Cluster:
             for relay in relays:
                 relay.cancel()
 
-        set_paused = partial(
-            self._pauses.start, self._call_all, "set_paused", [request.id for request, _ in requests]
-        )
+        def set_paused(paused: bool) -> None:
+            ids = [request.id for request, _ in requests]
+            asyncio.run_coroutine_threadsafe(self._set_paused(ids, paused), self._loop)
+
         return Submission(cancel, pause=partial(set_paused, True), resume=partial(set_paused, False))
 
     def prewarm(self, request: Request, conversation_length: int) -> None:
-        """The router sends it where the reply was written. It waits, so that a later `clear` finds it."""
+        """Sends the prewarm to the replica that wrote the reply, and waits, so that `clear` can find it."""
         call = self._handle.prewarm.remote(request, conversation_length)
         try:
             call.result(timeout_s=CONTROL_SECONDS)
-        except Exception as error:  # as in `_call_all`
+        except Exception as error:  # Ray has many ways to say that nobody is there.
             call.cancel()
             log.warning("a prewarm was dropped (%s)", _last_line(error))
 
@@ -106,46 +107,48 @@ class Cluster:
     def status(
         self, salt_prefix: str | None = None, own_only: bool = False, path: TokenPath | None = None
     ) -> dict[str, Any]:
-        return _add_up(self._call_all("status", salt_prefix, own_only, path))
+        return _add_up(self._call_all("call_client", CoreClient.status, salt_prefix, own_only, path))
 
     def clear(self, salt_prefix: str = "") -> None:
-        self._call_all("clear", salt_prefix)
+        self._call_all("call_client", CoreClient.clear, salt_prefix)
 
     def close(self) -> None:
         with self._lock:
             was_closed = self._closed.is_set()
             self._closed.set()
         if not was_closed:
-            self._loop.call_soon_threadsafe(lambda: [relay.cancel() for relay in self._relays])
+            self._loop.call_soon_threadsafe(lambda: [task.cancel() for task in asyncio.all_tasks()])
             serve.delete(APPLICATION)
             ray.shutdown()
 
-    def _pool_evidence(self) -> None:
+    def _pool_reuse_counts(self) -> None:
         pooled = None
         while not self._closed.wait(EXCHANGE_SECONDS):
             with contextlib.suppress(EngineError):
-                pooled = pool_evidence(self._call_all("exchange_evidence", pooled))
+                parts = self._call_all("call_client", CoreClient.call, EngineCore.exchange_evidence, pooled)
+                pooled = pool_counts(parts)
 
     def _call_all(self, method: str, *arguments: Any) -> list[Any]:
         try:
-            answers = self._handle.broadcast(method, *arguments).results(
-                timeout_s=CONTROL_SECONDS, return_exceptions=True
-            )
-        except Exception as error:  # Ray has many ways to say that nobody is there
+            call = self._handle.broadcast(method, *arguments)
+            answers = call.results(timeout_s=CONTROL_SECONDS, return_exceptions=True)
+        except Exception as error:  # Ray has many ways to say that nobody is there.
             raise EngineError(f"no replica answers: {_last_line(error)}") from error
         if alive := [answer for answer in answers if not isinstance(answer, BaseException)]:
             return alive
         raise EngineError("no replica answers")
 
-    async def _relay(self, request: Request, listener: Listener) -> None:
-        """If a replica dies, another starts the request again.
+    async def _set_paused(self, request_ids: list[str], paused: bool) -> None:
+        async with self._pausing:
+            try:
+                call = self._handle.broadcast("set_paused", request_ids, paused)
+                await call.results_async(timeout_s=CONTROL_SECONDS, return_exceptions=True)
+            except Exception as error:
+                log.warning("the replicas were not told of a slow client (%s)", _last_line(error))
 
-        It gives the same tokens, so those sent are skipped.
-        """
-        task, sent, problem = asyncio.current_task(), list[Update](), "no replica is running"
-        assert task is not None
-        self._relays.add(task)
-        task.add_done_callback(self._relays.discard)
+    async def _relay(self, request: Request, listener: Listener) -> None:
+        """If a replica dies, another runs the request again, and the tokens already sent are skipped."""
+        sent: list[Update] = []
         for _ in range(ATTEMPTS):
             stream = self._streams.generate.remote(request)
             try:
@@ -174,7 +177,7 @@ class Cluster:
             finally:
                 batch.cancel()
             for update in batch.result():
-                if update.is_early:  # whether one comes depends on the replica's cache
+                if update.is_early:  # Early updates differ between replicas, as their caches do.
                     listener(update)
                     continue
                 if position == len(sent):
@@ -203,7 +206,7 @@ def _join_ray(options: EngineOptions, replicas: int, address: str) -> Placement:
 
 
 def _deploy(model: str, placement: Placement, replicas: int) -> Any:
-    """Returns the handle, once every replica runs."""
+    """Returns the deployment's handle, once every replica is running."""
     options = placement.options
     capacity = options.max_running + options.max_queue
     quiet = {"log_level": "ERROR", "enable_access_log": False}
@@ -216,15 +219,14 @@ def _deploy(model: str, placement: Placement, replicas: int) -> Any:
         ray_actor_options={"num_cpus": placement.cpus, "num_gpus": placement.gpus},
         request_router_config=router_config(capacity),
         health_check_period_s=2,
-        graceful_shutdown_wait_loop_s=0.1,  # Ray's 2 s would come out of the time for the flush
+        graceful_shutdown_wait_loop_s=0.1,  # Ray's 2 s would shorten the time for the flush.
         logging_config=quiet,
     )
     try:
         serve.start(proxy_location="Disabled", logging_config=quiet)
-        return serve.run(
-            deployment.bind(model, options), name=APPLICATION, route_prefix=None, logging_config=quiet
-        )
-    except BaseException as error:  # a signal too, or the replicas would keep their places on the cluster
+        application = deployment.bind(model, options)
+        return serve.run(application, name=APPLICATION, route_prefix=None, logging_config=quiet)
+    except BaseException as error:  # A signal must not leave the replicas on the cluster either.
         serve.delete(APPLICATION)
         ray.shutdown()
         if isinstance(error, RuntimeError):
@@ -237,10 +239,8 @@ def _add_up(statuses: list[dict[str, Any]]) -> dict[str, Any]:
     total: dict[str, Any] = {name: sum(each.get(name, 0) for each in numbers) for name in numbers[0]}
     total["counts"] = dict(sum((Counter(each["counts"]) for each in statuses), Counter()))
     total["tree"] = [branch for each in statuses for branch in each.get("tree", ())]
-    total["replicas"] = [
-        own | {"counts": each["counts"]} for own, each in zip(numbers, statuses, strict=True)
-    ]
-    return total
+    replicas = [own | {"counts": each["counts"]} for own, each in zip(numbers, statuses, strict=True)]
+    return total | {"replicas": replicas}
 
 
 def _last_line(error: BaseException) -> str:

@@ -1,1 +1,1 @@
-"""Traces through the real scheduler and cache, with no model."""
+"""A replay runs a trace through the real scheduler and cache, with no model."""

@@ -1,4 +1,4 @@
-"""Hit rate against memory, as a picture."""
+"""This module plots the hit rate against the cache's memory."""
 
 from pathlib import Path
 
@@ -11,14 +11,10 @@ from warmstate.system.sizes import format_size
 def plot(outcomes: list[Outcome], title: str, path: Path) -> None:
     ordered = sorted(outcomes, key=lambda outcome: outcome.cache_bytes)
     budgets = [outcome.cache_bytes for outcome in ordered]
+    percentages = [100 * outcome.hit_rate for outcome in ordered]
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
-    axes.plot(
-        budgets,
-        [100 * outcome.hit_rate for outcome in ordered],
-        marker="o",
-        label=f"{ordered[0].policy} policy",
-    )
+    axes.plot(budgets, percentages, marker="o", label=f"{ordered[0].policy} policy")
     axes.axhline(100 * ordered[0].ceiling, color="grey", linestyle="--", label="unlimited memory")
     axes.set_xscale("log", base=2)
     axes.set_xticks(budgets, [format_size(budget) for budget in budgets])

@@ -1,28 +1,42 @@
-"""Runs a trace, one request at a time, through the scheduler and cache that `serve` uses."""
+"""A replay runs a trace, one request at a time, through the scheduler and cache that `serve` uses."""
 
 import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
+from typing import NamedTuple
 
-from warmstate.cache import CacheSpec, Match
-from warmstate.cache.policy.reuse import pool_evidence
+from warmstate.cache import CacheSpec, Ending, Match, PrefixCache
+from warmstate.cache.disk.index import DiskIndex
+from warmstate.cache.disk.tier import DiskTier
+from warmstate.cache.policy.reuse import pool_counts
 from warmstate.cache.summary import summary
+from warmstate.cache.tokens import Ids
 from warmstate.cache.tree import RadixTree
 from warmstate.cluster.routing import ROUTERS
-from warmstate.replay.replica import Disk, Replica
+from warmstate.core.plan import ChunkResult, Sample, StepResult, TransferResult
+from warmstate.core.request import Request
+from warmstate.core.scheduler.scheduler import Scheduler
 from warmstate.replay.traces import TraceRequest
 
 LOSSES = ("kv_evicted", "checkpoint_evicted", "no_checkpoint", "too_long")
-EXCHANGE_REQUESTS = 4  # for each replica: how often they pool their reuse statistics
+EXCHANGE_REQUESTS = 4  # Replicas pool their reuse counts after this many requests each.
+
+
+class Disk(NamedTuple):
+    limit_bytes: int
+    bytes_per_second: float  # This limits writes only.
 
 
 @dataclass(frozen=True)
 class Outcome:
-    cache_bytes: int  # of each replica
+    """`warmstate replay --json` prints these fields."""
+
+    cache_bytes: int  # Each replica has this budget.
     hit_rate: float
-    ceiling: float
+    ceiling: float  # Unlimited memory would give this hit rate.
     requests: int
     prompt_tokens: int
     reused_tokens: int
@@ -30,23 +44,48 @@ class Outcome:
     policy: str
     replicas: int
     router: str
-    load_spread: float  # the busiest replica's computed tokens over the mean
+    load_spread: float  # This is the busiest replica's computed tokens over the mean.
     request_spread: float
-    disk_bytes: int  # of all replicas
+    disk_bytes: int  # The replicas divide this.
     reused_by_tier: dict[str, int]
     written_bytes: int
-    seconds: float | None  # that the trace spans, if it has timestamps
+    seconds: float | None  # The trace lasts this long, if it has timestamps.
 
 
-def ceilings(trace: list[TraceRequest]) -> list[int]:
-    """For each request, the tokens that unlimited memory would let it reuse."""
-    tree, reusable = RadixTree(1, 0, on_forget=lambda mark: None), []
-    for request in trace:
-        root = tree.root(request.salt)
-        runs = max((matched for _, matched in tree.walk(root, request.ids)), default=0)
-        reusable.append(min(int(request.lengths[:runs].sum()), request.input_length - 1))
-        tree.insert(root, request.ids, request.ids, prewarmed=False)
-    return reusable
+class SimulatedReplica:
+    """The scheduler, cache and disk index are real, but steps take no time and transfers move no bytes."""
+
+    def __init__(self, spec: CacheSpec, policy: str = "value", disk: Disk | None = None) -> None:
+        self.cache = PrefixCache(spec, policy=policy)
+        self._disk = None
+        if disk:
+            index = DiskIndex("0" * 32, disk.limit_bytes, ())
+            self._disk = DiskTier(self.cache, index, disk.bytes_per_second)
+        self._scheduler = Scheduler(self.cache, step_tokens=1 << 30, disk=self._disk)
+        self._now = 0.0
+
+    def run(self, request: Request, reply: Ids, finish_type: Ending) -> Match:
+        self._scheduler.add(request)
+        samples = list(map(cache(Sample), reply.tolist()))  # A trace's tokens come in long runs of one id.
+        while request.finish_reason is None:
+            # The whole reply but its last token is sampled at once, and is then run as one chunk.
+            self._step(samples[request.generated : -1] or samples[-1:])
+        self._scheduler.record_ending(request, finish_type)
+        assert request.match is not None
+        return request.match
+
+    def idle_until(self, seconds: float) -> None:
+        """Makes the disk writes that fall due by then."""
+        while self._disk and (due := self._disk.next_write_time()) is not None and due <= seconds:
+            self._now = max(self._now, due)
+            self._step([])
+        self._now = max(self._now, seconds)
+
+    def _step(self, samples: list[Sample]) -> None:
+        plan = self._scheduler.schedule(self._now)
+        transfers = [TransferResult(transfer.id) for transfer in plan.loads + plan.stores]
+        result = StepResult([ChunkResult(samples) for _ in plan.chunks], transfers=transfers)
+        self._scheduler.commit(result, self._now)
 
 
 def replay(
@@ -58,54 +97,47 @@ def replay(
     on_request: Callable[[], object] = lambda: None,
     disk: Disk | None = None,
 ) -> Outcome:
-    """Replicas divide the disk among them, as a server's do."""
-    clock = clock_of(trace)
-    own_disk = disk and Disk(
-        disk.limit_bytes // replicas, disk.bytes_per_second / replicas if clock else math.inf
-    )
-    members = {str(number): Replica(spec, policy, own_disk) for number in range(replicas)}
-    names, router, possible = list(members), ROUTERS[router_name](), ceilings(trace)
+    """Each replica gets the budget of `spec`, but they divide the disk among them, as a server's do."""
+    clock, own_disk = clock_of(trace), None
+    if disk:
+        own_disk = Disk(disk.limit_bytes // replicas, disk.bytes_per_second / replicas if clock else math.inf)
+    members = {str(number): SimulatedReplica(spec, policy, own_disk) for number in range(replicas)}
+    names, router, ceilings = list(members), ROUTERS[router_name](), _reusable_tokens(trace)
     lost, reused = dict.fromkeys(LOSSES, 0), {"memory": 0, "disk": 0}
-    computed: Counter[str] = Counter()
-    served: Counter[str] = Counter()
+    computed, served = Counter[str](), Counter[str]()
     pooled = None
-    for number, (traced, ceiling) in enumerate(zip(trace, possible, strict=True)):
-        tokens, name = traced.tokens(), names[0]
-        if replicas > 1:
-            name = router.choose(
-                str(number), tokens[: traced.input_length], traced.salt, traced.layout, names
-            )
+    for number, (traced, ceiling) in enumerate(zip(trace, ceilings, strict=True)):
+        tokens = traced.tokens()
+        prompt, reply = tokens[: traced.input_length], tokens[traced.input_length :]
+        request = Request(prompt, len(reply), traced.salt, traced.layout)
+        name = router.choose(request.id, request, names) if replicas > 1 else names[0]
         if len(tokens) > spec.max_tokens:
             match = Match()
             lost["too_long"] += ceiling
         else:
             members[name].idle_until(clock[number] if clock else number)
-            request = members[name].run(traced, tokens)
-            assert request.match is not None
-            match = request.match
+            match = members[name].run(request, reply, traced.finish_type)
             reused["memory"] += match.restored - request.loaded_tokens
             reused["disk"] += request.loaded_tokens
             lost["kv_evicted"] += ceiling - match.matched
-            lost["checkpoint_evicted" if match.checkpoint_evicted else "no_checkpoint"] += (
-                match.matched - match.restored
-            )
+            cause = "checkpoint_evicted" if match.checkpoint_evicted else "no_checkpoint"
+            lost[cause] += match.matched - match.restored
         computed[name] += len(tokens) - match.restored
         served[name] += 1
         if replicas > 1:
-            router.finished(str(number))
-            reporter = names[number % replicas]  # in turn, so that reports lag as real ones do
+            router.finished(request.id)
+            reporter = names[number % replicas]  # They take turns, so that reports lag as real ones do.
             router.report(reporter, summary(members[reporter].cache))
             if number % (EXCHANGE_REQUESTS * replicas) == 0:
-                pooled = pool_evidence([each.cache.reuse.exchange(pooled) for each in members.values()])
+                pooled = pool_counts([each.cache.reuse.exchange(pooled) for each in members.values()])
         on_request()
     for member in members.values():
         member.idle_until(clock[-1] if clock else len(trace))
     total = sum(request.input_length for request in trace)
-    spreads = [max(counts.values()) * replicas / counts.total() for counts in (computed, served)]
     return Outcome(
         cache_bytes=spec.budget_bytes,
         hit_rate=sum(reused.values()) / total,
-        ceiling=sum(possible) / total,
+        ceiling=sum(ceilings) / total,
         requests=len(trace),
         prompt_tokens=total,
         reused_tokens=sum(reused.values()),
@@ -113,8 +145,8 @@ def replay(
         policy=policy,
         replicas=replicas,
         router=router_name,
-        load_spread=spreads[0],
-        request_spread=spreads[1],
+        load_spread=max(computed.values()) * replicas / computed.total(),
+        request_spread=max(served.values()) * replicas / served.total(),
         disk_bytes=disk.limit_bytes if disk else 0,
         reused_by_tier=reused,
         written_bytes=sum(member.cache.counts["disk_written_bytes"] for member in members.values()),
@@ -123,10 +155,19 @@ def replay(
 
 
 def clock_of(trace: list[TraceRequest]) -> list[float] | None:
-    """Each request's seconds since the first. One without a timestamp comes with the one before."""
+    """Returns each request's seconds since the first. One without a timestamp comes with the one before."""
     first = next((request.seconds for request in trace if request.seconds is not None), None)
     if first is None:
         return None
-    return [
-        seconds - first for seconds in accumulate((each.seconds or 0 for each in trace), max, initial=first)
-    ][1:]
+    return list(accumulate((max(0.0, (request.seconds or 0) - first) for request in trace), max))
+
+
+def _reusable_tokens(trace: list[TraceRequest]) -> list[int]:
+    """Returns, for each request, the tokens that unlimited memory would let it reuse."""
+    tree, reusable = RadixTree(1, 0, on_forget=lambda record: None), []
+    for request in trace:
+        root = tree.root(request.salt)
+        runs = max((matched for _, matched in tree.walk(root, request.ids)), default=0)
+        reusable.append(min(int(request.lengths[:runs].sum()), request.input_length - 1))
+        tree.insert(root, request.ids, request.ids, prewarmed=False)
+    return reusable

@@ -1,6 +1,4 @@
-"""Reads the trace formats into one form: runs of equal stand-in tokens, which match where the real
-ones did.
-"""
+"""Every trace format is read into one form: runs of placeholder tokens that match where the real ones did."""
 
 import contextlib
 import json
@@ -24,20 +22,20 @@ from warmstate.protocols.saved_requests import SavedRequest, read_request, read_
 MOONCAKE_BLOCK_TOKENS = 512
 DEFAULT_REPLY_TOKENS = 256
 MAX_TOKENS = 1 << 26
-ENDINGS = {ending.name.lower(): ending for ending in Ending}
+FINISH_TYPES = {each.name.lower(): each for each in Ending}
 
 Render = Callable[[Conversation | str], tuple[Ids, PromptLayout]]
 
 
 @dataclass(frozen=True)
 class TraceRequest:
-    ids: Ids  # one for each run, of prompt and reply
+    ids: Ids  # Each run of equal tokens in the prompt and the reply has one id, and one length.
     lengths: Ids
     input_length: int
     layout: PromptLayout
     salt: str = ""
-    ending: Ending = Ending.ANSWER
-    seconds: float | None = None  # by the trace's own clock
+    finish_type: Ending = Ending.ANSWER
+    seconds: float | None = None  # The request arrived at this time on the trace's own clock.
 
     def tokens(self) -> Ids:
         return np.repeat(self.ids, self.lengths)
@@ -47,11 +45,11 @@ class TraceReader:
     def __init__(
         self, render: Render | None = None, cut_partial_block: bool = False, sort_tools: bool = False
     ) -> None:
-        """Without `render`, chat requests are split into words, which only approximates a tokenizer."""
+        """If `render` is None, chat requests are split into words, which only approximates a tokenizer."""
         self.approximated = False
         self._render, self._cut = render or self._words, cut_partial_block
         self._sorts_tools = sort_tools
-        self._signs = SignReader()
+        self._features = SignReader()
         self._numbers: dict[Hashable, int] = {}
         self._unique = count(-1, -1)
 
@@ -67,17 +65,15 @@ class TraceReader:
         return requests
 
     def _request(self, record: Any) -> TraceRequest:
-        readers = {"hash_ids": self._mooncake, "hash_runs": self._runs, "warmstate_trace": self._recorded}
+        readers = {"hash_ids": self._mooncake, "hash_runs": self._agent, "warmstate_trace": self._recorded}
         for field, reader in readers.items():
             if isinstance(record, dict) and field in record:
                 return reader(record)
         return self._saved(read_request(record, placeholders=True))
 
     def _mooncake(self, record: Json) -> TraceRequest:
-        length, size = (
-            _whole(record, "input_length", 1),
-            _whole(record, "block_size", 1, MOONCAKE_BLOCK_TOKENS),
-        )
+        length = _whole(record, "input_length", 1)
+        size = _whole(record, "block_size", 1, MOONCAKE_BLOCK_TOKENS)
         ids = self._number(_listed(record, "hash_ids", int | str))
         if not length // size <= len(ids) <= -(-length // size):
             raise RequestError(
@@ -85,12 +81,9 @@ class TraceReader:
             )
         return self._from_blocks(ids, size, length, _whole(record, "output_length", 0))
 
-    def _runs(self, record: Json) -> TraceRequest:
-        length, size, runs = (
-            _whole(record, "input_length", 1),
-            _whole(record, "block_size", 1),
-            _listed(record, "hash_runs", list),
-        )
+    def _agent(self, record: Json) -> TraceRequest:
+        length, size = _whole(record, "input_length", 1), _whole(record, "block_size", 1)
+        runs = _listed(record, "hash_runs", list)
         if not all(len(run) == 2 and all(type(part) is int and part >= 0 for part in run) for run in runs):
             raise RequestError("hash_runs must be a list of [first id, count]")
         if (blocks := sum(run[1] for run in runs)) > -(-length // size):
@@ -101,13 +94,13 @@ class TraceReader:
     def _from_blocks(self, ids: list[int], size: int, length: int, reply: int) -> TraceRequest:
         whole = min(len(ids), length // size)
         tail = min(length - whole * size, 1) if self._cut else length - whole * size
-        # Nothing finer is known, so the last block ends stand in for message boundaries.
+        # Nothing finer is known, so the last two block ends are taken for message boundaries.
         end = whole * size
-        layout = PromptLayout(tuple(start for start in (end - size, end) if start > 0), next_turn=end)
-        if not tail:  # a prompt's last token is always computed, yet the next turn shares it
-            layout = PromptLayout(layout.message_starts)
+        starts = tuple(start for start in (end - size, end) if start > 0)
+        # A prompt's last token is always computed, even if it ends a block that the next turn shares.
+        layout = PromptLayout(starts, next_turn=end if tail else None)
         ids = [*ids[:whole], ids[whole] if len(ids) > whole else next(self._unique), next(self._unique)]
-        return _without_empty_runs(ids, [*[size] * whole, tail, max(1, reply)], end + tail, layout)
+        return _from_runs(ids, [*[size] * whole, tail, max(1, reply)], end + tail, layout)
 
     def _recorded(self, record: Json) -> TraceRequest:
         if record["warmstate_trace"] != 1:
@@ -121,14 +114,14 @@ class TraceReader:
         system_end = _whole(record, "system_end", 0, 0) // size * size
         next_turn = min(_whole(record, "next_turn", 0, length), length - 1) // size * size
         layout = PromptLayout(starts, system_end, next_turn)
-        request = _without_empty_runs([*ids, next(self._unique)], [*[size] * len(ids), rest], length, layout)
-        if "ending" not in record:  # earlier releases recorded no signs
+        request = _from_runs([*ids, next(self._unique)], [*[size] * len(ids), rest], length, layout)
+        if "ending" not in record:  # Earlier releases recorded no request features.
             return request
-        if record["ending"] not in list(ENDINGS):
-            raise RequestError(f"ending must be one of {', '.join(ENDINGS)}, not {record['ending']!r}")
+        if record["ending"] not in list(FINISH_TYPES):
+            raise RequestError(f"ending must be one of {', '.join(FINISH_TYPES)}, not {record['ending']!r}")
         tools, system, quotes = (bool(record.get(name)) for name in ("tools", "system", "quotes"))
-        signs = Signs(tools, system, str(record.get("key") or ""), quotes)
-        return replace(request, layout=replace(layout, signs=signs), ending=ENDINGS[record["ending"]])
+        layout = replace(layout, signs=Signs(tools, system, str(record.get("key") or ""), quotes))
+        return replace(request, layout=layout, finish_type=FINISH_TYPES[record["ending"]])
 
     def _saved(self, request: SavedRequest) -> TraceRequest:
         record, given = request.body, request.input
@@ -148,13 +141,11 @@ class TraceReader:
         for name in ("max_tokens", "max_completion_tokens", "max_output_tokens"):
             limit = _whole(record, name, 0, limit)
         reply = max(1, _whole(record, "output_length", 0, min(limit, DEFAULT_REPLY_TOKENS)))
-        ids, lengths = (
-            as_ids(np.append(tokens, next(self._unique))),
-            as_ids(np.append(np.ones(len(tokens)), reply)),
-        )
+        ids = as_ids(np.append(tokens, next(self._unique)))
+        lengths = as_ids(np.append(np.ones(len(tokens)), reply))
         salt = str(record.get("cache_salt") or "")
-        signs = self._signs.read(given, tokens, layout, salt, read_cache_key(record))
-        return TraceRequest(ids, lengths, len(tokens), replace(layout, signs=signs), salt)
+        features = self._features.read(given, tokens, layout, salt, read_cache_key(record))
+        return TraceRequest(ids, lengths, len(tokens), replace(layout, signs=features), salt)
 
     def _words(self, conversation: Conversation | str) -> tuple[Ids, PromptLayout]:
         self.approximated = True
@@ -170,8 +161,7 @@ class TraceReader:
         return as_ids(self._number([*pieces, "<assistant>"])), PromptLayout(tuple(starts), system_end)
 
     def _number(self, keys: Iterable[Hashable]) -> list[int]:
-        numbers = self._numbers
-        return [numbers.setdefault(key, len(numbers)) for key in keys]
+        return [self._numbers.setdefault(key, len(self._numbers)) for key in keys]
 
 
 def _seconds(record: Any) -> float | None:
@@ -194,9 +184,7 @@ def _split(text: str) -> list[str]:
     return re.findall(r" ?[A-Za-z]{1,8}|\s+|.", text)
 
 
-def _without_empty_runs(
-    ids: list[int], lengths: list[int], input_length: int, layout: PromptLayout
-) -> TraceRequest:
+def _from_runs(ids: list[int], lengths: list[int], input_length: int, layout: PromptLayout) -> TraceRequest:
     present = as_ids(lengths) > 0
     return TraceRequest(as_ids(ids)[present], as_ids(lengths)[present], input_length, layout)
 

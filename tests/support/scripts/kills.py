@@ -23,7 +23,7 @@ def kill_while_writing(model, kills, seed=0):
         expected = [cold.complete(prompt)["choices"] for prompt in prompts]
     with tempfile.TemporaryDirectory() as disk:
         for _ in range(kills):
-            # So little memory that every entry is written at once.
+            # The memory is so small that every entry is written at once.
             with Server(
                 model, "--cache-dir", disk, "--cache-disk", LIMIT_BYTES, "--cache-memory", "1MiB"
             ) as server:

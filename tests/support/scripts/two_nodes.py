@@ -1,4 +1,4 @@
-"""`--ray-address` against two nodes on loopback. It starts too many servers for `make test`.
+"""These tests run `--ray-address` against two nodes on loopback. They start too many servers for the suite.
 
 pytest tests/support/scripts/two_nodes.py
 """
@@ -33,7 +33,7 @@ def test_after_a_restart_every_prompt_hits_from_disk(nodes, model, tmp_path):
     assert {path.parts[-4] for path in tmp_path.glob("*/*/*/end-*")} == {"replica-0", "replica-1"}
 
     with nodes.serve(model("tiny"), *flags) as server:
-        time.sleep(1)  # the replicas' first reports
+        time.sleep(1)  # The replicas send their first reports meanwhile.
         for prompt in sorted(prompts):
             response = server.complete(prompt)
             assert (cached(response), response["choices"]) == (299, answers[prompt])
@@ -57,7 +57,7 @@ class TestSmallReplicas:
             before = prewarmed()
             small.chat([{"role": "user", "content": words(100)}])
             wait_until(lambda before=before: prewarmed() > before, 20)
-            assert prewarmed() - before < 100  # another replica would compute the prompt too
+            assert prewarmed() - before < 100  # Another replica would compute the prompt too.
 
     def test_full_replicas_pass_requests_on_and_still_answer(self, small):
         def requests():

@@ -1,1 +1,1 @@
-"""The disk tier. docs/disk.md describes the format."""
+"""The disk tier keeps prefixes in a folder, across evictions and restarts."""

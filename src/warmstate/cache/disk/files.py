@@ -1,4 +1,4 @@
-"""One cache file: safetensors with a fixed-size header and a checksum over its name and content."""
+"""A cache file is safetensors, with a fixed-size header and a checksum over its name and content."""
 
 import contextlib
 import json
@@ -24,9 +24,9 @@ class DamagedFileError(Exception):
 
 
 class Content(NamedTuple):
-    kv: Bytes  # [tokens, bytes a token]
+    kv: Bytes  # Each token has one row.
     state: Bytes
-    # Of the model's draft head, if that was loaded. No answer depends on them.
+    # These belong to the model's MTP head, if that was loaded. No answer depends on them.
     draft_kv: Bytes | None = None
     draft_state: Bytes | None = None
 
@@ -40,11 +40,7 @@ def _header(path: Path, content: Content) -> bytes:
     offset = 0
     for name, data in content.tensors().items():
         checksum.update(data.ravel().data)
-        entries[name] = {
-            "dtype": "U8",
-            "shape": list(data.shape),
-            "data_offsets": [offset, offset + data.size],
-        }
+        entries[name] = {"dtype": "U8", "shape": data.shape, "data_offsets": [offset, offset + data.size]}
         offset += data.size
     metadata = {"warmstate_format": str(FORMAT_VERSION), "xxh3_128": checksum.hexdigest()}
     header = json.dumps({"__metadata__": metadata, **entries}).encode()
@@ -52,7 +48,7 @@ def _header(path: Path, content: Content) -> bytes:
 
 
 def write_file(path: Path, content: Content) -> None:
-    """Atomic. There is no fsync: a file that a power cut left incomplete fails its checksum."""
+    """Writes atomically. There is no fsync, since a file that a power cut left short fails its checksum."""
     # The safetensors package would copy the state while holding the interpreter's lock, and stall decoding.
     partial = path.with_suffix(PARTIAL_SUFFIX)
     path.parent.mkdir(mode=0o700, exist_ok=True)
@@ -69,7 +65,7 @@ def write_file(path: Path, content: Content) -> None:
 
 
 def read_file(path: Path) -> Content:
-    """Raises OSError or DamagedFileError."""
+    """Raises OSError if the file cannot be read, and DamagedFileError if it is not as it was written."""
     whole = np.fromfile(path, np.uint8)
     header, body = whole[:HEADER_BYTES].tobytes(), whole[HEADER_BYTES:]
     try:

@@ -1,4 +1,4 @@
-"""A cache folder: its format version, its lock and its listing."""
+"""This module opens a cache folder: it checks the format version, takes the lock and lists the files."""
 
 import contextlib
 import hashlib
@@ -16,7 +16,7 @@ from warmstate.system.locks import locked_folder
 
 log = logging.getLogger("warmstate")
 
-LABEL_PREFIX = "ngrams-"  # an empty file's name, followed by the digest of the table that owns the subfolder
+LABEL_PREFIX = "ngrams-"  # An empty file with this prefix and a table's digest labels the table's subfolder.
 
 
 class CacheFolder:
@@ -28,12 +28,11 @@ class CacheFolder:
         try:
             if create:
                 root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            versions = [
-                int(found[1]) for name in os.listdir(root) if (found := re.fullmatch(r"format-(\d+)", name))
-            ]
-            if max(versions, default=0) > FORMAT_VERSION:
+            found = (re.fullmatch(r"format-(\d+)", name) for name in os.listdir(root))
+            newest = max((int(each[1]) for each in found if each), default=0)
+            if newest > FORMAT_VERSION:
                 raise StorageError(
-                    f"{root} holds cache format {max(versions)}, which is newer than this warmstate's "
+                    f"{root} holds cache format {newest}, which is newer than this warmstate's "
                     f"format {FORMAT_VERSION}: upgrade, or choose another folder"
                 )
             if lock:
@@ -43,11 +42,11 @@ class CacheFolder:
         except OSError as error:
             raise StorageError(f"cannot use {root} as a cache folder: {error.strerror}") from error
         if create:
-            with contextlib.suppress(OSError):  # the first write will say why, and turn writing off
+            with contextlib.suppress(OSError):  # The first write will say why, and turn writing off.
                 self.files.mkdir(mode=0o700, exist_ok=True)
 
     def listing(self) -> list[tuple[FileName, int]]:
-        """Names and sizes, least recently used first."""
+        """Returns the files' names and sizes, least recently used first."""
         found = []
         for path in self.files.glob("*/*.safetensors"):
             if name := parse_name(f"{path.parent.name}/{path.name}"):
@@ -57,7 +56,7 @@ class CacheFolder:
         return [(name, size) for _, name, size in sorted(found, key=lambda entry: entry[0])]
 
     def fingerprints(self) -> frozenset[str]:
-        """Of the models that have entries. One file of each is enough to tell."""
+        """Returns the fingerprints of the models that have entries, without listing all their files."""
         return frozenset(model.name for model in self.files.glob("*") if any(model.glob("*.safetensors")))
 
     def subfolder_for(self, fingerprint: str, ngram_digest: str | None) -> str:
@@ -89,7 +88,7 @@ class CacheFolder:
         return fingerprint
 
     def tidy(self, fingerprint: str, limit_bytes: int) -> DiskIndex:
-        """Delete what is useless or over the limit, and index the rest."""
+        """Deletes what is useless or over the limit, and indexes the rest."""
         index = DiskIndex(fingerprint, limit_bytes, self.listing())
         partial = (str(path.relative_to(self.files)) for path in self.files.glob(f"*/*{PARTIAL_SUFFIX}"))
         delete_files(self.files, [*partial, *(name.path for name in index.sweep() + index.shrink())])
@@ -103,4 +102,4 @@ def delete_files(folder: Path, paths: Iterable[str]) -> None:
     for path in paths:
         with contextlib.suppress(OSError):
             (folder / path).unlink()
-            (folder / path).parent.rmdir()  # if that was a model's last file
+            (folder / path).parent.rmdir()  # This succeeds only after a model's last file.

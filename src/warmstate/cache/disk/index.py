@@ -1,4 +1,4 @@
-"""Which prefixes a cache folder holds, and which files go when it is full. It does no I/O."""
+"""The index knows which prefixes a cache folder holds, and which files depend on which. It does no I/O."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ DIRECTORIES_BYTES = 3 * BLOCK_BYTES
 
 
 class DiskIndex:
-    """Ends are evicted least recently used first, whatever their model. A segment goes with its last user."""
+    """End files are kept in order of use, whatever their model. A segment goes with its last user."""
 
     def __init__(self, fingerprint: str, limit_bytes: int, files: Iterable[tuple[FileName, int]]) -> None:
         """`files` are names and sizes, least recently used first."""
@@ -28,6 +28,9 @@ class DiskIndex:
 
     def __contains__(self, name: FileName) -> bool:
         return name in self._sizes
+
+    def has(self, key: PrefixKey) -> bool:
+        return self.end_name(key) in self._sizes
 
     def add(self, name: FileName, file_bytes: int) -> None:
         self._sizes[name] = charged_bytes(file_bytes)
@@ -56,7 +59,7 @@ class DiskIndex:
             self._keys.discard(name.key)
 
     def chain(self, end: FileName) -> list[FileName] | None:
-        """The files that make up a prefix, in order, or None if one is missing."""
+        """Returns the files that make up a prefix, in order, or None if one is missing."""
         files = [end]
         while files[-1].start > 0:
             segment = self._segments.get((end.fingerprint, files[-1].parent))
@@ -66,7 +69,7 @@ class DiskIndex:
         return files[::-1]
 
     def deepest(self, salt: str, tokens: Ids, page_size: int = 1) -> list[FileName]:
-        """The files of the longest whole prefix of `tokens`, or none."""
+        """Returns the files of the longest prefix of `tokens` that is stored whole, if there is one."""
         for key in reversed(self._keys.prefixes_of(salt, tokens)):
             if key.length % page_size == 0 and (files := self.chain(self.end_name(key))):
                 return files
@@ -76,14 +79,12 @@ class DiskIndex:
         return FileName(self.fingerprint, True, key.length, key.anchor, key.digest)
 
     def names_for(self, salt: str, tokens: Ids, key: PrefixKey) -> list[FileName]:
-        keys = [anchor for anchor, _ in anchors(salt, tokens)]
-        segments = [
-            FileName(self.fingerprint, False, b.length, a.digest, b.digest) for a, b in pairwise(keys)
-        ]
+        pairs = pairwise(anchor for anchor, _ in anchors(salt, tokens))
+        segments = [FileName(self.fingerprint, False, b.length, a.digest, b.digest) for a, b in pairs]
         return [*segments, self.end_name(key)]
 
     def shrink(self, spare: FileName | None = None) -> list[FileName]:
-        """Evict down to the limit. Returns the files to delete."""
+        """Evicts the least recently used prefixes down to the limit, and returns the files to delete."""
         removed: list[FileName] = []
         while self.used_bytes > self.limit_bytes:
             victim = next((end for end in self.ends if end != spare), None)
@@ -93,9 +94,7 @@ class DiskIndex:
         return removed
 
     def sweep(self) -> list[FileName]:
-        """Forget what a crash or damage left useless: ends with a missing segment, and segments
-        with no end.
-        """
+        """Removes the end files that lack a segment and the segments that lack an end, as after a crash."""
         removed: list[FileName] = []
         for end in [end for end in self.ends if self.chain(end) is None]:
             removed += self.remove_with_unused_parents(end)

@@ -1,4 +1,4 @@
-"""File names. They carry all that the index needs, so the folder is its own index."""
+"""A file's name carries all that the index needs, so the folder is its own index."""
 
 import re
 from dataclasses import dataclass
@@ -13,15 +13,12 @@ _NAME = re.compile(r"([0-9a-f]{32})/(kv|end)-(\d+)-([0-9a-f]{32})-([0-9a-f]{32})
 
 @dataclass(frozen=True, slots=True)
 class FileName:
-    """A *segment* holds the KV between two anchors. An *end* holds the rest, and the state.
-
-    Either way `parent` is the digest of the prefix before the file's first token.
-    """
+    """A segment file holds the KV between two anchors. An end file holds the remaining KV and the state."""
 
     fingerprint: str
     is_end: bool
     length: int
-    parent: bytes
+    parent: bytes  # This is the digest of the prefix before the file's first token.
     digest: bytes
 
     @property
@@ -46,5 +43,5 @@ def parse_name(path: str) -> FileName | None:
 
 
 def charged_bytes(file_bytes: int) -> int:
-    """What a file costs on a usual file system."""
+    """Returns the space that a file takes on a typical file system."""
     return -(-file_bytes // BLOCK_BYTES) * BLOCK_BYTES + DIRECTORY_ENTRY_BYTES

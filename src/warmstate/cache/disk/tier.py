@@ -1,63 +1,55 @@
-"""Decides what goes to disk and what comes back. The worker moves the bytes."""
+"""The disk tier decides what is written to disk and what is loaded back. The executor moves the bytes."""
 
 import logging
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
+from typing import NamedTuple
 
-from warmstate.cache import PrefixCache
+from warmstate.cache import Lease, PrefixCache
 from warmstate.cache.disk.index import DIRECTORIES_BYTES, DiskIndex
 from warmstate.cache.disk.names import HEADER_BYTES, FileName, charged_bytes, parse_name
-from warmstate.cache.disk.retention import Retention
-from warmstate.cache.disk.writes import MIN_GAIN_TOKENS, WriteQueue
-from warmstate.cache.tokens import PrefixKey
+from warmstate.cache.disk.policy import MIN_GAIN_TOKENS, Retention, WriteQueue
 from warmstate.cache.tree import Checkpoint
 from warmstate.core.plan import Piece, StepPlan, Transfer, TransferResult
 from warmstate.core.request import Request
 
 log = logging.getLogger("warmstate")
 
-ASSUMED_READ_BYTES_PER_SECOND = 500e6  # until loads have been timed
-MIN_TIMED_BYTES = 64 << 20
+# The estimate of the disk's speed starts as if one load of this size had been timed at this rate.
+ASSUMED_READ_BYTES, ASSUMED_BYTES_PER_SECOND = 64 << 20, 500e6
 
 
-@dataclass
-class _Store:
+class _Store(NamedTuple):
     id: int
     checkpoint: Checkpoint
     files: list[FileName]
 
 
 class DiskTier:
-    def __init__(
-        self,
-        cache: PrefixCache,
-        index: DiskIndex,
-        writable: bool = True,
-        bytes_per_second: float = math.inf,
-    ) -> None:
+    """Only `start_load` and `finish` see a request. All else works on leases and checkpoints."""
+
+    def __init__(self, cache: PrefixCache, index: DiskIndex, bytes_per_second: float = math.inf) -> None:
         self.index = index
-        self.writable = writable
-        self.flushing = False  # write what is queued without delay
+        self.writable = True
+        self.flushing = False  # If this is set, what is queued is written without delay.
         self.storing: _Store | None = None
         self.loading: dict[int, tuple[Request, list[FileName]]] = {}
         self._cache = cache
-        self._queue = WriteQueue(cache, bytes_per_second)
+        self._queue = WriteQueue(cache, index, bytes_per_second)
         self._retention = Retention(cache, index)
         self._ids = count()
         self._now = 0.0
-        self._read_bytes, self._read_seconds = (
-            MIN_TIMED_BYTES,
-            MIN_TIMED_BYTES / ASSUMED_READ_BYTES_PER_SECOND,
-        )
-        self._seconds_per_token: float | None = None
-        self._damaged: list[str] = []
+        self._read_bytes = ASSUMED_READ_BYTES
+        self._read_seconds = ASSUMED_READ_BYTES / ASSUMED_BYTES_PER_SECOND
+        self._seconds_per_token = math.inf
+        self._damaged: list[str] = []  # The next write deletes these files.
         cache.promoter.on_save = self._enqueue
-        cache.is_stored = self._is_stored
+        cache.evictor.policy.is_stored = index.has
 
     @property
     def busy(self) -> bool:
-        return bool(self.storing or self.loading or self._queue)
+        return bool(self.storing or self.loading or self._queue.due)
 
     def set_time(self, now: float) -> None:
         self._now = now
@@ -67,29 +59,17 @@ class DiskTier:
             self._seconds_per_token = seconds / tokens
 
     def start_load(self, request: Request, plan: StepPlan) -> None:
-        """Fill a newly admitted request's own pages and slot from disk, if that beats computing them."""
+        """Fills a newly admitted request's own pages and slot from disk, if that beats computing them."""
         lease = request.lease
         assert lease is not None
-        chain = self.index.deepest(request.salt, lease.tokens.ids[:-1], self._cache.spec.page_size)
-        if not chain:
-            return
-        self.index.ends.move_to_end(chain[-1])  # it is in use, even if memory has it too
-        gain = chain[-1].length - lease.computed
-        if gain < MIN_GAIN_TOKENS or (self.storing and not set(chain).isdisjoint(self.storing.files)):
-            return
-        files = [name for name in chain if name.length > lease.computed]
-        read_seconds = sum(map(self._file_bytes, files)) * self._read_seconds / self._read_bytes
-        if self._seconds_per_token is not None and read_seconds > gain * self._seconds_per_token:
-            return
-        transfer = Transfer(
-            next(self._ids), self._pieces(files), lease.pages, lease.slot, skip=lease.computed
-        )
-        plan.loads.append(transfer)
-        self.loading[transfer.id] = (request, files)
-        request.loading = True
+        if files := self._files_to_load(lease):
+            load = Transfer(next(self._ids), _pieces(files), lease.pages, lease.slot, skip=lease.computed)
+            plan.loads.append(load)
+            self.loading[load.id] = (request, files)
+            request.loading = True
 
     def next_write_time(self) -> float | None:
-        if not self._queue:
+        if not self._queue.due:
             return None
         return self._now if self.flushing else self._queue.next_time()
 
@@ -99,49 +79,63 @@ class DiskTier:
                 self._store(checkpoint, plan)
 
     def finish(self, result: TransferResult) -> Request | None:
-        """Returns the request, if this was its load."""
+        """Ends a transfer. If that was a load, it returns the request that was waiting for it."""
         if self.storing and self.storing.id == result.id:
             self._finish_store(self.storing, result)
             return None
         request, files = self.loading.pop(result.id)
-        lease, request.loading = request.lease, False
-        assert lease is not None
-        if result.error:
-            log.warning("cache file %s cannot be used (%s); recomputing", result.path, result.error)
-            self._cache.counts["disk_errors"] += 1
-            if name := parse_name(result.path or ""):
-                self.index.remove(name)
-                self._retention.forget(name)
-                self._damaged.append(name.path)
-            return request
-        self._read_bytes += sum(map(self._file_bytes, files))
-        self._read_seconds += result.seconds
-        length = files[-1].length
-        loaded = length - lease.computed
-        self._cache.adopt(lease, length)
-        if request.match and not request.generated:
+        request.loading = False
+        assert request.lease is not None
+        loaded = self._finish_load(request.lease, files, result)
+        if loaded and request.match and not request.generated:
+            length = request.lease.computed
             matched, seen = max(length, request.match.matched), max(length, request.match.seen)
             request.match = replace(request.match, restored=length, matched=matched, seen=seen)
             request.loaded_tokens = loaded
         return request
 
+    def _files_to_load(self, lease: Lease) -> list[FileName]:
+        chain = self.index.deepest(lease.salt, lease.tokens.ids[:-1], lease.page_size)
+        if not chain:
+            return []
+        self.index.ends.move_to_end(chain[-1])  # The prefix counts as used, even if memory has it too.
+        gain = chain[-1].length - lease.computed
+        if gain < MIN_GAIN_TOKENS or (self.storing and not set(chain).isdisjoint(self.storing.files)):
+            return []
+        files = [name for name in chain if name.length > lease.computed]
+        read_seconds = sum(map(self._file_bytes, files)) * self._read_seconds / self._read_bytes
+        return files if read_seconds <= gain * self._seconds_per_token else []
+
+    def _finish_load(self, lease: Lease, files: list[FileName], result: TransferResult) -> int:
+        """Returns how many tokens the lease has gained."""
+        if result.error:
+            log.warning("cache file %s cannot be used (%s); recomputing", result.path, result.error)
+            self._cache.counts["disk_errors"] += 1
+            if name := parse_name(result.path or ""):
+                self.index.remove(name)
+                self._retention.records.pop(name, None)
+                self._damaged.append(name.path)
+            return 0
+        self._read_bytes += sum(map(self._file_bytes, files))
+        self._read_seconds += result.seconds
+        gain = files[-1].length - lease.computed
+        self._cache.adopt(lease, files[-1].length)
+        return gain
+
     def _enqueue(self, checkpoint: Checkpoint) -> None:
-        if self._is_stored(checkpoint.key):
+        if self.index.has(checkpoint.key):
             self._note_stored(checkpoint)
         if self.writable:
             self._queue.add(checkpoint, self._now)
 
-    def _is_stored(self, key: PrefixKey) -> bool:
-        return self.index.end_name(key) in self.index
-
     def _note_stored(self, checkpoint: Checkpoint) -> None:
         checkpoint.node.stored = checkpoint.key
-        if mark := checkpoint.node.mark:
-            self._retention.watch(self.index.end_name(checkpoint.key), mark)
+        if record := checkpoint.node.record:
+            self._retention.records[self.index.end_name(checkpoint.key)] = record
 
     def _store(self, checkpoint: Checkpoint, plan: StepPlan) -> None:
         node = checkpoint.node
-        assert node.mark is not None
+        assert node.record is not None
         tokens = node.path_tokens()
         stored = self.index.deepest(node.salt, tokens, self._cache.spec.page_size)
         gain = node.end - (stored[-1].length if stored else 0)
@@ -154,7 +148,7 @@ class DiskTier:
         in_use = {loaded[-1] for _, loaded in self.loading.values()}
         is_full = self.index.used_bytes + self._charged_bytes(files) > self.index.limit_bytes
         is_mostly_new = 2 * gain > node.end
-        if is_full and is_mostly_new and not self._retention.admits(chain[-1], node.mark, in_use):
+        if is_full and is_mostly_new and not self._retention.admits(node.record, in_use):
             return
         for name in files:
             self.index.add(name, self._file_bytes(name))
@@ -165,7 +159,7 @@ class DiskTier:
         self._cache.hold(checkpoint)
         self.storing = _Store(next(self._ids), checkpoint, files)
         pages = node.path_pages()
-        plan.stores.append(Transfer(self.storing.id, self._pieces(files), pages, checkpoint.slot, 0, delete))
+        plan.stores.append(Transfer(self.storing.id, _pieces(files), pages, checkpoint.slot, delete=delete))
 
     def _finish_store(self, store: _Store, result: TransferResult) -> None:
         self.storing = None
@@ -176,7 +170,7 @@ class DiskTier:
         log.warning("cannot write to the cache folder (%s); writing is off until restart", result.error)
         self._cache.counts["disk_errors"] += 1
         self.writable = False
-        self._queue.clear()
+        self._queue.due.clear()
         for name in store.files:
             self.index.remove(name)
 
@@ -184,10 +178,8 @@ class DiskTier:
         return sum(charged_bytes(self._file_bytes(name)) for name in files)
 
     def _file_bytes(self, name: FileName) -> int:
-        spec = self._cache.spec
-        kv_bytes = (name.length - name.start) * spec.kv_bytes_per_token
-        return HEADER_BYTES + kv_bytes + spec.state_bytes * name.is_end
+        return HEADER_BYTES + self._cache.spec.bytes_of(name.length - name.start, states=name.is_end)
 
-    @staticmethod
-    def _pieces(files: list[FileName]) -> list[Piece]:
-        return [Piece(name.path, name.start, name.length, name.is_end) for name in files]
+
+def _pieces(files: list[FileName]) -> list[Piece]:
+    return [Piece(name.path, name.start, name.length, name.is_end) for name in files]

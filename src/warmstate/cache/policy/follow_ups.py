@@ -1,187 +1,241 @@
-"""Learns which conversations come back, and how soon, from the signs of their latest requests.
+"""This model learns from request features which conversations get a follow-up, and how soon.
 
-A *visit* is one request of a conversation. It is open until a later prompt goes on from it: its *return*.
+A turn is one request of a conversation. It is open until its follow-up, a later prompt that continues it.
+The priors below only matter at a start: what the traffic does soon outweighs them.
 """
 
+import math
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from warmstate.cache.policy.follow_up_fit import ReturnFit
-from warmstate.cache.policy.hazard_table import Outlook, prior_hazard
+from warmstate.cache.layout import Ending, Signs
+from warmstate.cache.policy.hazard_table import (
+    EDGES,
+    HORIZON,
+    MAX_HAZARD,
+    WIDTHS,
+    Floats,
+    SurvivalCurve,
+    prior_hazard,
+)
 from warmstate.cache.policy.placement import Kind
-from warmstate.cache.policy.signs import Ending, Signs
 
-WINDOW = 4096  # the latest visits, which are all that is learned from
-VISITS_PER_STALE_REQUEST = 512  # a fit on many is kept for a few requests
+WINDOW = 4096  # The model learns from this many of the latest turns.
+TURNS_PER_STALE_REQUEST = 512  # A fit is kept for one more request for each so many turns in it.
 NOT_YET = np.iinfo(np.intp).max
+RUNNING = -1  # A turn has this in place of a finish type until it ends.
 
-# Beliefs before any evidence: the chance of a return, and its median age.
-PRIOR_RETURN = {
-    Ending.CALL: (0.97, 8),
-    Ending.ANSWER: (0.25, 64),
-    Ending.LOOP_ANSWER: (0.15, 64),
-    Ending.LIMIT: (0.2, 64),
-    Ending.ABORT: (0.25, 64),
+# Each finish type has a prior chance of a follow-up, and a median delay in requests.
+PRIOR_FOLLOW_UP = {
+    Ending.CALL: (0.97, 8),  # A program runs the tool, and nearly always sends the result at once.
+    Ending.ANSWER: (0.25, 64),  # Most questions are one-offs, and a person takes a while to write the next.
+    Ending.LOOP_ANSWER: (0.15, 64),  # This often ends a sub-agent, whose work is then done.
+    Ending.LIMIT: (0.2, 64),  # A small limit often marks a side request, such as for a title.
+    Ending.ABORT: (0.25, 64),  # An abort says no more about the conversation than an answer does.
 }
-# The marks at which a return may go on, and how many returns each is believed to have served.
+# A follow-up resumes at one of these kinds of position. Each starts out credited with so many follow-ups.
 END_KINDS = {
-    Kind.PREWARM: 1.0,
-    Kind.TURN: 0.8,
-    Kind.REPLY: 0.6,
-    Kind.PROMPT: 0.4,
-    Kind.TOOL_CALL: 0.2,
-    Kind.INTERRUPTION: 0.2,
+    Kind.PREWARM: 1.0,  # This is exactly what the next prompt is expected to begin with.
+    Kind.TURN: 0.8,  # This serves however the template renders the reply.
+    Kind.REPLY: 0.6,  # This serves only if the reply comes back token for token.
+    Kind.PROMPT: 0.4,  # This serves a request to regenerate.
+    Kind.TOOL_CALL: 0.2,  # This serves only a client that serialises the call anew.
+    Kind.INTERRUPTION: 0.2,  # Users seldom write in the middle of a tool loop.
 }
-SERVED_DECAY = 0.99
+SERVED_DECAY = 0.99  # Each follow-up fades the earlier ones' credit by this factor.
+
+PRIOR_TURNS = 4.0  # The prior hazard table weighs as much as this many turns.
+PRIOR_FOLLOW_UPS = 1.0  # The prior of a feature's factor weighs as much as this many follow-ups.
+SMOOTHING_OCTAVES = 0.4  # A follow-up also counts for the ages around its own.
+FIT_ROUNDS = 3
+STEPS_PER_OCTAVE = 8  # Factors are rounded to these steps, so that turns can share a survival curve.
+
+_OCTAVES = np.log2(np.maximum(EDGES[:-1], 0.5))
+_SMOOTHING = np.exp(-0.5 * ((_OCTAVES[:, None] - _OCTAVES) / SMOOTHING_OCTAVES) ** 2)
+_SMOOTHING /= _SMOOTHING.sum(axis=1, keepdims=True)
+
+Integers = NDArray[np.intp]
 
 
-class Values(NamedTuple):
-    """A visit's signs, each as a number."""
+class Features(NamedTuple):
+    """Each feature of a turn is a small number, which selects a factor on the rate of follow-ups."""
 
-    came_back: int  # the conversation has, other than with a tool's result
-    opening: int  # each system message with its tools has a number, and so has the start of any other prompt
-    opening_use: int  # of a prompt with neither system message nor tools: its first, or a later one
+    continued: int  # The conversation has had a follow-up other than a tool's result.
+    opening: int  # This numbers the system message with its tools, or else the first tokens.
+    opening_use: int  # A prompt with neither has 1 if its first tokens are new, and 2 if they are not.
     key: int
-    key_use: int  # none, its first, or a later one
+    key_use: int  # This is 0 without a key, 1 for a new key, and 2 for a known one.
     system: int
     tools: int
     quotes: int
     size: int
 
 
-def _prior_factors(ending: Ending) -> list[list[float]]:
-    """For each of `Values`. A call is answered whatever else is known."""
-    each_its_own = [1.0] * (WINDOW + 1)
-    came_back, templated, quotes = (1.0, 1.0, 1.0) if ending == Ending.CALL else (3.0, 0.4, 0.15)
+def _prior_factors(finish_type: Ending) -> list[Floats]:
+    """Returns, for each feature, the prior factor of each of its values."""
+    is_call = finish_type == Ending.CALL  # A call gets its result whatever the conversation has been like.
     factors: dict[str, list[float]] = {
-        "came_back": [1, came_back],
-        "opening": each_its_own,
-        "opening_use": [1, 1, templated],
-        "key": each_its_own,
-        "key_use": [1, 1.5, 1],
+        "continued": [1, 1 if is_call else 3],  # A conversation that went on once tends to go on again.
+        "opening_use": [1, 1, 1 if is_call else 0.4],  # Repeated first tokens suggest a program's template.
+        "quotes": [1, 1 if is_call else 0.15],  # Titles and summaries quote a chat, and are not continued.
+        "key_use": [1, 1.5, 1],  # A client that names a new conversation probably means to continue it.
+        "tools": [1, 1.5],  # Agents run for many turns.
+        # Nothing is assumed about the other features.
+        "opening": [1] * (WINDOW + 1),
+        "key": [1] * (WINDOW + 1),
         "system": [1, 1],
-        "tools": [1, 1.5],
-        "quotes": [1, quotes],
         "size": [1] * 4,
     }
-    return [factors[name] for name in Values._fields]
+    return [np.array(factors[name], float) for name in Features._fields]
+
+
+PRIORS = {each: (prior_hazard(*prior), _prior_factors(each)) for each, prior in PRIOR_FOLLOW_UP.items()}
 
 
 @dataclass(slots=True, eq=False)
-class Visit:
+class Turn:
     number: int
-    values: Values
-    next_turn: int  # the positions of the prompt's own two ends
-    last: int
-    ending: Ending  # while it runs, the likeliest
+    features: Features
+    next_turn: int  # The next turn will share the prompt up to this position.
+    last: int  # A repeat of the prompt would restart at this position.
+    finish_type: Ending  # While the turn runs, this is the likeliest one.
     ended_at: int | None = None
-    successor: "Visit | None" = None
-    kinds: set[Kind] = field(default_factory=lambda: {Kind.TURN, Kind.PROMPT})  # of its ends
+    follow_up: "Turn | None" = None  # `latest` moves this on to a later turn, to shorten the chain.
+    kinds: set[Kind] = field(default_factory=lambda: {Kind.TURN, Kind.PROMPT})  # It has these END_KINDS.
 
-    def latest(self) -> "Visit":
-        """Of its conversation."""
-        visit = self
-        while visit.successor:
-            visit = visit.successor
-        if self.successor:
-            self.successor = visit
-        return visit
+    @property
+    def may_resume(self) -> bool:
+        """Tells whether the turn is still running, or was cut off as a preemption does."""
+        return self.ended_at is None or self.finish_type == Ending.ABORT
+
+    def latest(self) -> "Turn":
+        """Returns the latest turn of this conversation."""
+        turn = self
+        while turn.follow_up:
+            turn = turn.follow_up
+        if self.follow_up:
+            self.follow_up = turn
+        return turn
 
 
-class _Numbers:
-    """Numbers for the names that the visits in the window bear, from 1 on."""
+class _Numbering(OrderedDict[bytes, int]):
+    """Numbers names from 1 to WINDOW. A new name then takes the number of the least recently used."""
 
-    def __init__(self) -> None:
-        self._numbers: OrderedDict[bytes, int] = OrderedDict()
-
-    def __contains__(self, name: bytes) -> bool:
-        return name in self._numbers
-
-    def of(self, name: bytes) -> int:
+    def use(self, name: bytes) -> int:
         if name not in self:
-            is_full = len(self._numbers) == WINDOW
-            self._numbers[name] = self._numbers.popitem(last=False)[1] if is_full else len(self._numbers) + 1
-        self._numbers.move_to_end(name)
-        return self._numbers[name]
+            self[name] = self.popitem(last=False)[1] if len(self) == WINDOW else len(self) + 1
+        self.move_to_end(name)
+        return self[name]
 
 
-class Returns:
+class _Fit:
+    """This proportional-hazards model is one hazard table, times a factor for each feature's value."""
+
+    def __init__(self, finish_type: Ending, features: Integers, ages: Integers, followed: Floats) -> None:
+        """Each turn has a column of features, and the age at which it was followed up (1) or still waits."""
+        prior, prior_factors = PRIORS[finish_type]
+        ages = np.minimum(ages, HORIZON - 1)
+        buckets = np.searchsorted(EDGES, ages, side="right") - 1
+        into_bucket = (ages - EDGES[buckets] + 1) / WIDTHS[buckets]
+        follow_ups = _SMOOTHING @ np.bincount(buckets, followed, len(prior))
+        self._factors = factors = list(prior_factors)
+        weights = np.prod([each[values] for each, values in zip(factors, features, strict=True)], axis=0)
+        for _ in range(FIT_ROUNDS):  # A round fits the table to the factors, then each factor to the rest.
+            older = weights.sum() - np.bincount(buckets, weights, len(prior)).cumsum()
+            waited = older + np.bincount(buckets, weights * into_bucket, len(prior))
+            waited[0] = 0  # No follow-up can come before the next request.
+            expected = _SMOOTHING @ (waited * prior)
+            hazard = prior * (follow_ups + PRIOR_TURNS * prior) / (expected + PRIOR_TURNS * prior)
+            hazard[0] = 0
+            exposure = hazard.cumsum()[buckets] - hazard[buckets] * (1 - into_bucket)
+            for number, (assumed, values) in enumerate(zip(prior_factors, features, strict=True)):
+                weights /= factors[number][values]
+                seen = np.bincount(values, followed, len(assumed)) + PRIOR_FOLLOW_UPS
+                due = np.bincount(values, weights * exposure, len(assumed)) + PRIOR_FOLLOW_UPS / assumed
+                factors[number] = seen / due
+                weights *= factors[number][values]
+        self._hazard = hazard
+        self._curves: dict[int, SurvivalCurve] = {}
+
+    def curve(self, features: Features) -> SurvivalCurve:
+        factor = math.prod(each[value] for each, value in zip(self._factors, features, strict=True))
+        step = round(STEPS_PER_OCTAVE * math.log2(factor))
+        if step not in self._curves:
+            each_request = np.minimum(2 ** (step / STEPS_PER_OCTAVE) * self._hazard / WIDTHS, MAX_HAZARD)
+            self._curves[step] = SurvivalCurve(1 - (1 - each_request) ** WIDTHS)
+        return self._curves[step]
+
+
+class FollowUpModel:
+    """Keeps the latest turns in ring buffers, and fits each finish type's turns apart."""
+
     def __init__(self) -> None:
         self._count = 0
-        self._values = np.zeros((len(Values._fields), WINDOW), np.intp)
-        self._endings = np.full(WINDOW, -1)  # while one runs
+        self._features = np.zeros((len(Features._fields), WINDOW), np.intp)
+        self._finish_types = np.full(WINDOW, RUNNING)
         self._ended_at = np.zeros(WINDOW, np.intp)
-        self._returned_at = np.full(WINDOW, NOT_YET)
-        self._openings, self._keys = _Numbers(), _Numbers()
-        self._served = {ending: dict.fromkeys(END_KINDS, 0.0) for ending in Ending}
-        self._priors = {
-            ending: (prior_hazard(*prior), [np.array(each, float) for each in _prior_factors(ending)])
-            for ending, prior in PRIOR_RETURN.items()
-        }
-        self._fits: dict[Ending, tuple[int, ReturnFit]] = {}  # with the time of each
+        self._followed_at = np.full(WINDOW, NOT_YET)
+        self._openings, self._keys = _Numbering(), _Numbering()
+        self._served = {finish_type: dict.fromkeys(END_KINDS, 0.0) for finish_type in Ending}
+        self._fits: dict[Ending, tuple[int, _Fit]] = {}  # Each fit comes with the time when it was made.
 
-    def values_of(self, signs: Signs, opening: bytes, key: bytes, size: int, earlier: Visit | None) -> Values:
-        key_use = 0 if not signs.key else 2 if key in self._keys else 1
-        is_bare = not (signs.system or signs.tools)
+    def features(self, given: Signs, opening: bytes, key: bytes, size: int, earlier: Turn | None) -> Features:
+        key_use = 0 if not given.key else 2 if key in self._keys else 1
+        is_bare = not (given.system or given.tools)
         opening_use = 0 if earlier or not is_bare else 2 if opening in self._openings else 1
-        return Values(
-            came_back=int(
-                earlier is not None and (earlier.values.came_back or earlier.ending != Ending.CALL)
-            ),
-            # In a later turn, the start of a bare prompt would only say once more that it came back.
-            opening=self._openings.of(opening) if opening_use or not is_bare else 0,
+        continued = earlier is not None and (earlier.features.continued or earlier.finish_type != Ending.CALL)
+        return Features(
+            continued=int(continued),
+            # In a later turn, the first tokens of a bare prompt would only repeat what `continued` says.
+            opening=self._openings.use(opening) if opening_use or not is_bare else 0,
             opening_use=opening_use,
-            key=self._keys.of(key) if signs.key else 0,
+            key=self._keys.use(key) if given.key else 0,
             key_use=key_use,
-            system=int(signs.system),
-            tools=int(signs.tools),
-            quotes=int(signs.quotes),
+            system=int(given.system),
+            tools=int(given.tools),
+            quotes=int(given.quotes),
             size=size,
         )
 
-    def begin(self, values: Values, next_turn: int, last: int) -> Visit:
-        visit = Visit(self._count, values, next_turn, last, Ending.CALL if values.tools else Ending.ANSWER)
+    def begin(self, features: Features, next_turn: int, last: int) -> Turn:
+        turn = Turn(self._count, features, next_turn, last, Ending.CALL if features.tools else Ending.ANSWER)
         row = self._count % WINDOW
         self._count += 1
-        self._values[:, row], self._endings[row], self._returned_at[row] = values, -1, NOT_YET
-        return visit
+        self._features[:, row], self._finish_types[row], self._followed_at[row] = features, RUNNING, NOT_YET
+        return turn
 
-    def end(self, visit: Visit, ending: Ending, now: int) -> None:
-        if visit.successor:  # another prompt went on from it while it was preempted
+    def end(self, turn: Turn, finish_type: Ending, now: int) -> None:
+        if turn.follow_up:  # Another prompt continued it while it was preempted.
             return
-        visit.ending, visit.ended_at = ending, now
-        if self._count - visit.number <= WINDOW:
-            self._endings[visit.number % WINDOW], self._ended_at[visit.number % WINDOW] = ending, now
+        turn.finish_type, turn.ended_at = finish_type, now
+        if self._count - turn.number <= WINDOW:
+            self._finish_types[turn.number % WINDOW], self._ended_at[turn.number % WINDOW] = finish_type, now
 
-    def record_return(self, visit: Visit, successor: Visit, kind: Kind, now: int) -> None:
-        """`kind` is that of the deepest mark that it reached."""
-        visit.successor = successor
-        if self._count - visit.number <= WINDOW:
-            self._returned_at[visit.number % WINDOW] = now
-        served = self._served[visit.ending]
-        for each in served:
-            served[each] = SERVED_DECAY * served[each] + (each == kind)
+    def record_follow_up(self, turn: Turn, follow_up: Turn, resumed_at: Kind, now: int) -> None:
+        turn.follow_up = follow_up
+        if self._count - turn.number <= WINDOW:
+            self._followed_at[turn.number % WINDOW] = now
+        served = self._served[turn.finish_type]
+        for kind in served:
+            served[kind] = SERVED_DECAY * served[kind] + (kind == resumed_at)
 
-    def share(self, visit: Visit, kind: Kind) -> float:
-        """How often returns go on at this kind of end, against the best that the visit has or may yet get."""
-        served = self._served[visit.ending]
-        rivals = END_KINDS if visit.ended_at is None else (kind, *visit.kinds)
+    def share(self, turn: Turn, kind: Kind) -> float:
+        """Returns how often follow-ups resume at this kind, relative to the best kind the turn can offer."""
+        served = self._served[turn.finish_type]
+        rivals = END_KINDS if turn.ended_at is None else (kind, *turn.kinds)
         return (served[kind] + END_KINDS[kind]) / max(served[each] + END_KINDS[each] for each in rivals)
 
-    def outlook(self, visit: Visit, now: int) -> tuple[Outlook, int]:
-        """With the visit's age at the next request."""
-        fitted_at, fit = self._fits.get(visit.ending, (0, None))
-        if fit is None or now - fitted_at > min(self._count, WINDOW) // VISITS_PER_STALE_REQUEST:
-            fit = self._fit(visit.ending, now)
-            self._fits[visit.ending] = (now, fit)
-        return fit.outlook(visit.values), 1 if visit.ended_at is None else now - visit.ended_at + 1
-
-    def _fit(self, ending: Ending, now: int) -> ReturnFit:
-        rows = np.flatnonzero(self._endings == ending)
-        returned_at = self._returned_at[rows]
-        ages = np.minimum(returned_at, now) - self._ended_at[rows]
-        returned = (returned_at != NOT_YET).astype(float)
-        return ReturnFit(*self._priors[ending], self._values[:, rows], ages, returned)
+    def curve_and_age(self, turn: Turn, now: int) -> tuple[SurvivalCurve, int]:
+        """Returns the survival curve of an open turn, and the age that it will have at the next request."""
+        fitted_at, fit = self._fits.get(turn.finish_type, (0, None))
+        if fit is None or now - fitted_at > min(self._count, WINDOW) // TURNS_PER_STALE_REQUEST:
+            rows = np.flatnonzero(self._finish_types == turn.finish_type)
+            ages = np.minimum(self._followed_at[rows], now) - self._ended_at[rows]
+            followed = (self._followed_at[rows] != NOT_YET).astype(float)
+            fit = _Fit(turn.finish_type, self._features[:, rows], ages, followed)
+            self._fits[turn.finish_type] = (now, fit)
+        return fit.curve(turn.features), 1 if turn.ended_at is None else now - turn.ended_at + 1

@@ -1,4 +1,4 @@
-"""Prefixes that clients asked to keep, each for a time, all within a share of the budget."""
+"""A hint keeps a prefix for a time because a client asked. All hints together get a share of the budget."""
 
 from collections.abc import Callable
 from itertools import takewhile
@@ -11,17 +11,17 @@ MAX_HINTS = 1024
 
 
 class Hints:
-    def __init__(self, spec: CacheSpec, on_lapse: Callable[[Node], None]) -> None:
+    def __init__(self, spec: CacheSpec, on_drop: Callable[[Node], None]) -> None:
         self._spec = spec
-        self._on_lapse = on_lapse
+        self._on_drop = on_drop
         self._now = 0.0
         self._next_expiry = float("inf")
-        self.expiry: dict[Node, float] = {}  # oldest hint first
+        self.expiry: dict[Node, float] = {}  # The oldest hint comes first.
         self.kept_tokens = 0
 
     @property
     def kept_bytes(self) -> int:
-        return self.kept_tokens * self._spec.kv_bytes_per_token + len(self.expiry) * self._spec.state_bytes
+        return self._spec.bytes_of(self.kept_tokens, len(self.expiry))
 
     def held_alone(self) -> tuple[int, int]:
         """Counts the tokens and the checkpoints that hints keep and that no lock or pin holds."""
@@ -32,9 +32,9 @@ class Hints:
         return sum(node.length for node in nodes), checkpoints
 
     def keep(self, node: Node, seconds: float) -> None:
-        """Keep the checkpoint on `node`, and the KV above it. Older hints make way."""
+        """Keeps the checkpoint on `node`, and the KV above it. Older hints make way."""
         limit = KEPT_SHARE * self._spec.budget_bytes
-        if node.end * self._spec.kv_bytes_per_token + self._spec.state_bytes > limit:
+        if self._spec.bytes_of(node.end, states=1) > limit:
             return
         if node not in self.expiry:
             self._count(node, +1)
@@ -46,7 +46,7 @@ class Hints:
     def drop(self, node: Node) -> None:
         if self.expiry.pop(node, None) is not None:
             self._count(node, -1)
-            self._on_lapse(node)
+            self._on_drop(node)
 
     def drop_oldest(self) -> None:
         self.drop(next(iter(self.expiry)))
@@ -61,6 +61,6 @@ class Hints:
     def _count(self, node: Node, change: int) -> None:
         for ancestor in node.ancestry():
             ancestor.keep_ref += change
-            if ancestor.keep_ref != (change > 0):
+            if ancestor.keep_ref != (1 if change > 0 else 0):  # Another hint keeps it, before and after.
                 return
             self.kept_tokens += change * ancestor.length

@@ -1,62 +1,41 @@
-"""Where checkpoints are worth having. A placement proposes; the budget decides."""
+"""A placement proposes positions for checkpoints. The budget decides which of them are saved."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from warmstate.cache.policy.signs import Signs
+from warmstate.cache.layout import PromptLayout
 from warmstate.cache.tokens import Ids
 
-RUNGS = (32, 128, 512)
-STRIDE = 1024
+# Back-off checkpoints lie this far before a message's end, so an edit near the end recomputes little.
+BACKOFF_TOKENS = (32, 128, 512)
+STRIDE = 1024  # A checkpoint at this interval bounds what any other edit recomputes.
 RECENT_MESSAGES = 2
 
 
 class Kind(IntEnum):
-    """Why a position was proposed. Where two proposals meet, the lower number names it."""
+    """A kind says why a position was proposed. Where two proposals meet, the lower number wins."""
 
-    TURN = 0  # the last prompt position that the next turn will share
-    PREWARM = 1  # the end of a finished reply, as the next turn will render it
-    SYSTEM = 2  # the end of system message and tools
-    BRANCH = 3  # where two prompts were seen to part
-    REPLY = 4  # the last token forwarded
-    RESUME = 5  # where an aborted or preempted request stopped
-    PROMPT = 6  # one token before the prompt's end: serves a repeat
+    TURN = 0  # The next turn will share the prompt up to here.
+    PREWARM = 1  # A finished reply ends here, as the next turn will render it.
+    SYSTEM = 2  # The system message and the tools end here.
+    BRANCH = 3  # Two prompts were seen to diverge here.
+    REPLY = 4  # The last token that ran ends here.
+    RESUME = 5  # An aborted or preempted request stopped here.
+    PROMPT = 6  # A repeat of the prompt restarts here, one token before its end.
     TOOL_CALL = 7
     RECENT_MESSAGE = 8
     MESSAGE = 9
-    LADDER = 10
+    LADDER = 10  # This is a back-off checkpoint.
     STRIDE = 11
-    INTERRUPTION = 12  # the end of a call, as a user's message after it would have it rendered
+    INTERRUPTION = 12  # A tool call ends here, as it would be rendered if a user's message came next.
 
     @property
-    def speculative(self) -> bool:
+    def is_opportunistic(self) -> bool:
+        """Tells whether such a checkpoint is only a guess, which may take nothing but spare memory."""
         return self in (Kind.LADDER, Kind.STRIDE)
-
-
-class Keep(NamedTuple):
-    """A client's wish that the first `length` tokens stay cached."""
-
-    length: int
-    seconds: float
-
-
-@dataclass(frozen=True)
-class PromptLayout:
-    """What is known of a prompt's structure, in token positions. All of it is optional."""
-
-    message_starts: tuple[int, ...] = ()
-    system_end: int | None = None
-    next_turn: int | None = None
-    call_opener: tuple[int, ...] = ()  # the tokens with which a reply begins a tool call
-    keep: tuple[Keep, ...] = ()
-    signs: Signs | None = None  # without them, reuse is learned from positions alone
-
-    def turn_position(self, length: int) -> int:
-        return length - 1 if self.next_turn is None else min(self.next_turn, length - 1)
 
 
 class Proposal(NamedTuple):
@@ -66,10 +45,10 @@ class Proposal(NamedTuple):
 
 class Placement(Protocol):
     def in_prompt(self, length: int, layout: PromptLayout) -> Iterator[Proposal]:
-        """Positions in a prompt of this length, in any order."""
+        """Yields positions in a prompt of this length, in any order."""
 
     def in_reply(self, tokens: Ids, start: int, stop: int, layout: PromptLayout) -> Iterator[Proposal]:
-        """Positions in (start, stop], among generated tokens."""
+        """Yields positions in (start, stop], among generated tokens."""
 
 
 class DefaultPlacement:
@@ -84,13 +63,14 @@ class DefaultPlacement:
         for start in starts:
             yield Proposal(start, Kind.RECENT_MESSAGE if start in recent else Kind.MESSAGE)
         for start, end in zip([0, *starts], [*starts, length], strict=True):
-            yield from (Proposal(end - rung, Kind.LADDER) for rung in RUNGS if end - rung > start)
+            yield from (Proposal(end - back, Kind.LADDER) for back in BACKOFF_TOKENS if end - back > start)
         yield from (Proposal(position, Kind.STRIDE) for position in range(STRIDE, length, STRIDE))
 
     def in_reply(self, tokens: Ids, start: int, stop: int, layout: PromptLayout) -> Iterator[Proposal]:
-        # A reply's end is not known in advance, so its ladder rolls: see `rung_has_expired`.
-        for position in range(start - start % RUNGS[0] + RUNGS[0], stop + 1, RUNGS[0]):
-            if not rung_has_expired(position, stop):
+        # A reply's end is not known in advance, so back-off checkpoints are saved densely and expire later.
+        spacing = BACKOFF_TOKENS[0]
+        for position in range(start - start % spacing + spacing, stop + 1, spacing):
+            if not backoff_has_expired(position, stop):
                 yield Proposal(position, Kind.LADDER if position % STRIDE else Kind.STRIDE)
         if opener := layout.call_opener:
             for end in (start + 1 + np.flatnonzero(tokens[start:stop] == opener[-1])).tolist():
@@ -98,9 +78,9 @@ class DefaultPlacement:
                     yield Proposal(end, Kind.TOOL_CALL)
 
 
-def rung_has_expired(position: int, end: int) -> bool:
-    """Whether a reply has gone so far past a rung that the next coarser one serves well enough."""
+def backoff_has_expired(position: int, end: int) -> bool:
+    """Tells whether a reply is so far past a back-off checkpoint that the next coarser one is enough."""
     if position % STRIDE == 0:
         return False
-    spacing = max((rung for rung in RUNGS if position % rung == 0), default=0)
+    spacing = max((tokens for tokens in BACKOFF_TOKENS if position % tokens == 0), default=0)
     return end - position >= 3 * spacing

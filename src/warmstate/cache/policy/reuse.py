@@ -1,12 +1,11 @@
-"""Learns online how soon each sort of position is wanted again.
+"""This model learns online how soon each sort of position is reused.
 
-Every proposed position carries a mark, whether or not its checkpoint was saved and after it was evicted,
-so what is learned does not depend on what was kept. A prompt *reuses* the deepest mark on its token
-match. Ages count requests. The estimate is a life table for each kind and reuse count, scaled for the
-conversation's turn and the request's size.
+Every proposed position has a reuse record, even if its checkpoint was never saved or has been evicted, so
+what is learned does not depend on what was kept. A prompt reuses the deepest record that its tokens match.
+Each kind and reuse count has a hazard table, which is scaled for the turn's number and the request's size.
 
-Where requests have signs, the ends of a conversation's latest request are valued by `returns.py`. Once the
-conversation has gone on they are no more than the starts of messages, and here they count as such throughout.
+If requests have features, `follow_ups.py` predicts the reuse of a conversation's latest turn. After the
+follow-up, that turn's positions are only the starts of messages, so here they count as such throughout.
 """
 
 from bisect import bisect_right
@@ -17,61 +16,62 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmstate.cache.policy.follow_ups import END_KINDS, Returns, Visit
-from warmstate.cache.policy.hazard_table import AGES, EDGES, HORIZON, Floats, Outlook, bucket_of, prior_hazard
+from warmstate.cache.policy.follow_ups import END_KINDS, FollowUpModel, Turn
+from warmstate.cache.policy.hazard_table import EDGES, HORIZON, Floats, SurvivalCurve, bucket_of, prior_hazard
 from warmstate.cache.policy.placement import Kind
 
+# A record's class is its kind, and the steps that its reuses, its earlier turns and its new tokens reach.
+ReuseClass = tuple[int, int, int, int]
 REUSE_STEPS = (1, 2, 4)
 TURN_STEPS = (1, 2, 4)
 SIZE_STEPS = (256, 2048, 16384)
-SHAPE = (len(Kind), len(REUSE_STEPS) + 1, len(TURN_STEPS) + 1, len(SIZE_STEPS) + 1)
+CLASSES = (len(Kind), len(REUSE_STEPS) + 1, len(TURN_STEPS) + 1, len(SIZE_STEPS) + 1)
 REFRESH_REQUESTS = 16
 HALF_LIFE_REQUESTS = 4096
 
-# Beliefs before any evidence. Each is outweighed after a few dozen requests.
+# Each kind has a prior chance of ever being reused. A few dozen requests outweigh it.
 PRIOR_CHANCE = {
-    Kind.TURN: 0.4,
-    Kind.PREWARM: 0.5,
-    Kind.SYSTEM: 0.4,
-    Kind.BRANCH: 0.5,
-    Kind.REPLY: 0.3,
-    Kind.RESUME: 0.8,
-    Kind.PROMPT: 0.2,
-    Kind.TOOL_CALL: 0.1,
-    Kind.RECENT_MESSAGE: 0.05,
-    Kind.MESSAGE: 0.02,
-    Kind.LADDER: 0.01,
-    Kind.STRIDE: 0.005,
-    Kind.INTERRUPTION: 0.05,
+    Kind.TURN: 0.4,  # Any next turn can use it, but many conversations have none.
+    Kind.PREWARM: 0.5,  # A next turn prefers it, since it lies deeper.
+    Kind.SYSTEM: 0.4,  # Other conversations often have the same system message.
+    Kind.BRANCH: 0.5,  # Two prompts have shared it already.
+    Kind.REPLY: 0.3,  # Templates often render a reply differently in the next turn.
+    Kind.RESUME: 0.8,  # A preempted request comes back, and an aborted one is often retried.
+    Kind.PROMPT: 0.2,  # Only a repeat of the prompt uses it.
+    Kind.TOOL_CALL: 0.1,  # Only a client that serialises the call anew uses it.
+    Kind.RECENT_MESSAGE: 0.05,  # Edits are rare, and mostly touch the last messages.
+    Kind.MESSAGE: 0.02,  # Older messages are edited or pruned more rarely still.
+    Kind.LADDER: 0.01,  # A prompt must diverge inside a message, near its end.
+    Kind.STRIDE: 0.005,  # A prompt must diverge deep inside a long message.
+    Kind.INTERRUPTION: 0.05,  # Users seldom write in the middle of a tool loop.
 }
-PRIOR_CHANCE_IF_POPULAR = 0.8
+PRIOR_CHANCE_IF_POPULAR = 0.8  # A position that was reused twice is a shared prefix, whatever its kind.
 PRIOR_MEDIAN_AGE = 64
-PRIOR_TURN_FACTOR = (0.5, 2.0, 2.0, 2.0)
-PRIOR_MARKS = 24.0
-PRIOR_REUSES = 4.0
+PRIOR_TURN_FACTOR = (0.5, 2.0, 2.0, 2.0)  # A conversation past its first turn counts as four one-off prompts.
+PRIOR_RECORDS = 24.0  # A prior hazard table weighs as much as this many records.
+PRIOR_REUSES = 4.0  # The prior of a class's factor weighs as much as this many reuses.
 
-Cohort = tuple[int, int, int, int]
-Measure = Callable[[Outlook, int], float]  # at an age
+Measure = Callable[[SurvivalCurve, int], float]  # This reads a curve at an age.
 
 
 class Evidence(NamedTuple):
-    """What replicas tell each other, so that each learns from the traffic of all."""
+    """Replicas exchange these reuse counts, so that each learns from the traffic of all."""
 
-    counts: NDArray[np.float32]  # marks reused, and marks that lasted unused: [2, age bucket, *SHAPE]
-    requests: float  # since the last exchange
+    counts: NDArray[np.float32]  # The axes are [reused or left unused, age bucket, *CLASSES].
+    requests: float  # So many have arrived since the last exchange.
 
 
-def pool_evidence(parts: Sequence[Evidence]) -> Evidence:
+def pool_counts(parts: Sequence[Evidence]) -> Evidence:
     counts, requests = zip(*parts, strict=True)
     return Evidence(np.sum(counts, axis=0), sum(requests) / len(requests))
 
 
-class Lineage(NamedTuple):
-    """The request that made a mark: how many turns came before it, and how many tokens it added."""
+class Origin(NamedTuple):
+    """An origin describes the request that made a reuse record."""
 
-    turn: int = 0
+    earlier_turns: int = 0
     new_tokens: int = 0
-    visit: Visit | None = None  # if it had signs
+    turn: Turn | None = None  # A request without features has none.
 
     @property
     def size(self) -> int:
@@ -79,47 +79,49 @@ class Lineage(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Mark:
+class ReuseRecord:
     kind: Kind
-    lineage: Lineage
-    born: int
-    cohort: Cohort
+    origin: Origin
+    position: int
+    last_used: int
+    reuse_class: ReuseClass
     reuses: int = 0
-    counted: bool = True
+    is_watched: bool = True  # The model will count its next reuse, or the lack of one.
 
     @property
-    def speculative(self) -> bool:
-        return self.kind.speculative and not self.reuses
+    def is_opportunistic(self) -> bool:
+        return self.kind.is_opportunistic and not self.reuses
+
+    def open_turn(self) -> Turn | None:
+        """Returns the open turn, if any, whose follow-up may resume at this position."""
+        if self.origin.turn is None or self.kind not in END_KINDS:
+            return None
+        latest = self.origin.turn.latest()
+        # Throughout a tool loop, the position at which a user's next message will resume stays the same.
+        is_current = latest is self.origin.turn or self.position in (latest.next_turn, latest.last)
+        return latest if is_current else None
 
 
-def cohort_of(kind: Kind, lineage: Lineage, reuses: int = 0) -> Cohort:
-    # A later turn mostly parts from its own last reply, which is no sign that others will.
-    if lineage.visit and (kind in END_KINDS or (kind == Kind.BRANCH and lineage.turn)):
+def _class_of(kind: Kind, origin: Origin, reuses: int) -> ReuseClass:
+    # A later turn mostly diverges from its own last reply, which does not suggest that other prompts will.
+    if origin.turn and (kind in END_KINDS or (kind == Kind.BRANCH and origin.earlier_turns)):
         kind = Kind.RECENT_MESSAGE
-    return int(kind), bisect_right(REUSE_STEPS, reuses), bisect_right(TURN_STEPS, lineage.turn), lineage.size
-
-
-def awaiting(kind: Kind, lineage: Lineage, position: int) -> Visit | None:
-    """The open visit, if any, whose return may go on from a mark at this position."""
-    if lineage.visit is None or kind not in END_KINDS:
-        return None
-    latest = lineage.visit.latest()
-    # Through a tool loop, the place where a user's next message will go on stays the same.
-    return latest if latest is lineage.visit or position in (latest.next_turn, latest.last) else None
+    turn_step = bisect_right(TURN_STEPS, origin.earlier_turns)
+    return int(kind), bisect_right(REUSE_STEPS, reuses), turn_step, origin.size
 
 
 class ReuseModel:
     def __init__(self) -> None:
-        self.now = 0
-        self.returns = Returns()
-        self._waiting = np.zeros((HORIZON, *SHAPE), np.int16)  # marks not reused yet, by birth
-        self._counts = np.zeros((2, len(AGES) - 1, *SHAPE), np.float32)
-        self._reused, self._outlived = self._counts
-        self._borrowed = np.zeros_like(self._counts)  # from other replicas
-        self._lent = Evidence(np.zeros_like(self._counts), 0)
+        self.now = 0  # The clock counts requests.
+        self.follow_ups = FollowUpModel()
+        self._watched = np.zeros((HORIZON, *CLASSES), np.int16)  # This counts records by their last use.
+        self._counts = np.zeros((2, len(EDGES) - 1, *CLASSES), np.float32)
+        self._reused, self._unused = self._counts
+        self._others_counts = np.zeros_like(self._counts)  # The other replicas sent these.
+        self._sent = Evidence(np.zeros_like(self._counts), 0)
         self._requests = 0
-        self._lag = 0.0  # ticks behind the replicas' mean
-        self._outlooks: dict[Cohort, Outlook] = {}
+        self._lag = 0.0  # The clock is this far behind the replicas' mean.
+        self._curves: dict[ReuseClass, SurvivalCurve] = {}
         self._hazards: dict[tuple[int, int], Floats] = {}
 
     def tick(self) -> None:
@@ -130,90 +132,83 @@ class ReuseModel:
             self._advance()
 
     def exchange(self, pooled: Evidence | None) -> Evidence:
-        """`pooled` is made of what all replicas returned last time.
+        """Takes the pool of what all replicas returned last time, and returns this replica's counts.
 
-        Their clocks keep pace too, or one whose entries look valuable would get no requests, and never age.
+        The clocks keep pace too, or a replica whose entries score high would get no requests and never age.
         """
         if pooled is not None:
-            self._borrowed = np.maximum(pooled.counts - self._lent.counts, 0)
-            self._lag += pooled.requests - self._lent.requests
+            self._others_counts = np.maximum(pooled.counts - self._sent.counts, 0)
+            self._lag += pooled.requests - self._sent.requests
             while self._lag >= 1:
                 self._lag -= 1
                 self._advance()
-        self._lent, self._requests = Evidence(self._counts.copy(), self._requests), 0
-        return self._lent
+        self._sent, self._requests = Evidence(self._counts.copy(), self._requests), 0
+        return self._sent
+
+    def trial_record(self, kind: Kind, origin: Origin, position: int) -> ReuseRecord:
+        """Returns a record that nothing is learned from, to score an entry that does not exist yet."""
+        return ReuseRecord(kind, origin, position, self.now, _class_of(kind, origin, 0))
+
+    def watch(self, kind: Kind, origin: Origin, position: int) -> ReuseRecord:
+        record = self.trial_record(kind, origin, position)
+        self._watched[self.now % HORIZON][record.reuse_class] += 1
+        if origin.turn and kind in END_KINDS:
+            origin.turn.kinds.add(kind)
+        return record
+
+    def unwatch(self, record: ReuseRecord) -> None:
+        """Stops watching a record, which counts neither for nor against its class."""
+        if record.is_watched and self.now - record.last_used < HORIZON:
+            self._watched[record.last_used % HORIZON][record.reuse_class] -= 1
+        record.is_watched = False
+
+    def count_reuse(self, record: ReuseRecord, is_follow_up: bool = False) -> None:
+        if not record.is_watched:
+            return
+        age = self.now - record.last_used
+        if age < HORIZON and not (is_follow_up and record.kind in END_KINDS):
+            self._reused[bucket_of(age)][record.reuse_class] += 1
+        self.unwatch(record)
+        record.reuses += 1
+        record.last_used, record.is_watched = self.now, True
+        record.reuse_class = _class_of(record.kind, record.origin, record.reuses)
+        self._watched[self.now % HORIZON][record.reuse_class] += 1
+
+    def expect(self, record: ReuseRecord, read: Measure = SurvivalCurve.rate, is_leaf: bool = False) -> float:
+        """Returns the expected reuse by the record's class, or by a follow-up if that promises more."""
+        by_class = read(self._curve(record.reuse_class), self.now - record.last_used)
+        if turn := record.open_turn():
+            by_turn = read(*self.follow_ups.curve_and_age(turn, self.now))
+            serves_all = is_leaf and record.kind == Kind.TURN  # The turn's later positions have been evicted.
+            return max(by_class, by_turn * (1 if serves_all else self.follow_ups.share(turn, record.kind)))
+        return by_class
 
     def _advance(self) -> None:
         self.now += 1
-        self._outlived += self._waiting[(self.now - EDGES[1:]) % HORIZON]
-        self._waiting[self.now % HORIZON] = 0
+        self._unused += self._watched[(self.now - EDGES[1:]) % HORIZON]
+        self._watched[self.now % HORIZON] = 0
         if self.now % REFRESH_REQUESTS == 0:
             self._counts *= 0.5 ** (REFRESH_REQUESTS / HALF_LIFE_REQUESTS)
-            self._outlooks.clear()
+            self._curves.clear()
             self._hazards.clear()
 
-    def new_mark(self, kind: Kind, lineage: Lineage) -> Mark:
-        mark = self.unwatched_mark(kind, lineage)
-        self._waiting[self.now % HORIZON][mark.cohort] += 1
-        if lineage.visit and kind in END_KINDS:
-            lineage.visit.kinds.add(kind)
-        return mark
+    def _curve(self, reuse_class: ReuseClass) -> SurvivalCurve:
+        if reuse_class not in self._curves:
+            kind, reuse_step, turn_step, _ = reuse_class
+            base = self._hazard_table(kind, reuse_step)
+            reused, unused = self._counts[:, :, *reuse_class] + self._others_counts[:, :, *reuse_class]
+            prior = PRIOR_TURN_FACTOR[turn_step] if reuse_step == 0 else 1.0
+            factor = (reused.sum() + PRIOR_REUSES * prior) / ((reused + unused) @ base + PRIOR_REUSES)
+            self._curves[reuse_class] = SurvivalCurve(1 - (1 - base) ** factor)
+        return self._curves[reuse_class]
 
-    def retire(self, mark: Mark) -> None:
-        """Stop watching a mark. That is no evidence either way."""
-        if mark.counted and self.now - mark.born < HORIZON:
-            self._waiting[mark.born % HORIZON][mark.cohort] -= 1
-        mark.counted = False
-
-    def record_reuse(self, mark: Mark, is_return: bool = False) -> None:
-        if not mark.counted:
-            return
-        age = self.now - mark.born
-        if age < HORIZON and not (is_return and mark.kind in END_KINDS):
-            self._reused[bucket_of(age)][mark.cohort] += 1
-        self.retire(mark)
-        mark.reuses += 1
-        mark.born, mark.counted = self.now, True
-        mark.cohort = cohort_of(mark.kind, mark.lineage, mark.reuses)
-        self._waiting[self.now % HORIZON][mark.cohort] += 1
-
-    def rate(self, cohort: Cohort, age: int) -> float:
-        """Reuses expected for each request that the entry is held, if it is held for the best span."""
-        return self._outlook(cohort).rate(age)
-
-    def expect(
-        self, mark: Mark, position: int, measure: Measure = Outlook.rate, is_leaf: bool = False
-    ) -> float:
-        """Of the mark at this position, or its conversation's return if that promises more."""
-        own = measure(self._outlook(mark.cohort), self.now - mark.born)
-        if visit := awaiting(mark.kind, mark.lineage, position):
-            of_return = measure(*self.returns.outlook(visit, self.now))
-            serves_all = is_leaf and mark.kind == Kind.TURN  # the later ends lay below it, and are gone
-            return max(own, of_return * (1.0 if serves_all else self.returns.share(visit, mark.kind)))
-        return own
-
-    def unwatched_mark(self, kind: Kind, lineage: Lineage) -> Mark:
-        """To value an entry that does not exist yet."""
-        return Mark(kind, lineage, self.now, cohort_of(kind, lineage))
-
-    def _outlook(self, cohort: Cohort) -> Outlook:
-        if cohort not in self._outlooks:
-            base = self._base_hazard(cohort[0], cohort[1])
-            reused, outlived = self._counts[:, :, *cohort] + self._borrowed[:, :, *cohort]
-            prior = PRIOR_TURN_FACTOR[cohort[2]] if cohort[1] == 0 else 1.0
-            factor = (reused.sum() + PRIOR_REUSES * prior) / ((reused + outlived) @ base + PRIOR_REUSES)
-            self._outlooks[cohort] = Outlook(1 - (1 - base) ** factor)
-        return self._outlooks[cohort]
-
-    def _base_hazard(self, kind: int, reuse_step: int) -> Floats:
+    def _hazard_table(self, kind: int, reuse_step: int) -> Floats:
         if (kind, reuse_step) not in self._hazards:
             chance = PRIOR_CHANCE_IF_POPULAR if reuse_step > 1 else PRIOR_CHANCE[Kind(kind)]
-            if reuse_step == 1:
+            if reuse_step == 1:  # A position that was reused once is no longer a long shot.
                 chance = max(chance, PRIOR_CHANCE[Kind.PROMPT])
-            prior = prior_hazard(chance, PRIOR_MEDIAN_AGE)
-            seen = self._counts[:, :, kind, reuse_step] + self._borrowed[:, :, kind, reuse_step]
-            reused, outlived = seen.sum(axis=(2, 3))
-            self._hazards[kind, reuse_step] = (reused + PRIOR_MARKS * prior) / (
-                reused + outlived + PRIOR_MARKS
-            )
+            assumed = PRIOR_RECORDS * prior_hazard(chance, PRIOR_MEDIAN_AGE)
+            seen = self._counts[:, :, kind, reuse_step] + self._others_counts[:, :, kind, reuse_step]
+            reused, unused = seen.sum(axis=(2, 3))
+            self._hazards[kind, reuse_step] = (reused + assumed) / (reused + unused + PRIOR_RECORDS)
         return self._hazards[kind, reuse_step]
