@@ -1,13 +1,12 @@
-"""Templates, boundaries and prewarm, on our test template and on the published ones where they are
-at hand.
-"""
+"""Message boundaries and prewarming work with our XML template, and with Qwen's published ones."""
 
 import json
 import time
 
+import jsonschema
 import pytest
 
-from tests.support.models import TEMPLATES
+from tests.support.chats import FORCED, PARAMETERS, TOOLS, slow, template_path
 from tests.support.servers import NO_THINKING, wait_until, words
 from warmstate import Engine
 from warmstate.frontend.prompt.builder import PromptBuilder
@@ -15,45 +14,12 @@ from warmstate.frontend.prompt.template import ChatTemplate
 from warmstate.frontend.tokenizer import Tokenizer
 from warmstate.protocols.chat_completions import read_conversation
 
-PARAMETERS = {
-    "type": "object",
-    "properties": {
-        "path": {"type": "string", "maxLength": 12},
-        "mode": {"$ref": "#/$defs/mode"},
-        "force": {"type": "boolean"},
-        "lines": {
-            "type": "array",
-            "items": {"type": "integer", "minimum": 0, "maximum": 9},
-            "minItems": 2,
-            "maxItems": 2,
-        },
-        "code": {"type": "string", "pattern": "^[a-c]{2}/$"},
-    },
-    "required": ["path", "mode", "force", "lines", "code"],
-    "additionalProperties": False,
-    "$defs": {"mode": {"enum": ["read", "write"]}},
-}
-TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": "open", "description": "Opens a file", "parameters": PARAMETERS},
-    }
-]
-FORCED = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "open"}}}
 GREEDY = {"temperature": 0, "max_tokens": 20, **NO_THINKING}
 
 
-@pytest.fixture(params=["xml_calls", "qwen3_5_think", "qwen3_5_nothink", "qwen3_6"])
+@pytest.fixture(params=["xml_calls", *slow("qwen3_5_think", "qwen3_5_nothink", "qwen3_6")])
 def template(request):
-    folder = (
-        TEMPLATES if request.param == "xml_calls" else request.getfixturevalue("shared") / "data/templates"
-    )
-    return folder / f"{request.param}.jinja"
-
-
-@pytest.fixture(scope="module")
-def tokenizer(model):
-    return Tokenizer(model("tiny"))
+    return template_path(request, request.param)
 
 
 def say(role, count, seed=None):
@@ -100,7 +66,8 @@ def test_a_late_system_message_stays_in_place_and_changes_nothing_before_it(toke
 
     def render(messages):
         return chat.render(
-            *chat.arrange(read_conversation({"messages": messages}).messages, TOOLS), generation_prompt=False
+            *chat.normalise(read_conversation({"messages": messages}).messages, TOOLS),
+            generation_prompt=False,
         )
 
     loop = [say("system", 5), say("user", 5), *call_and_result(0)]
@@ -147,9 +114,7 @@ def test_without_prewarm_nothing_before_the_loop_is_redone(model, template):
 
 
 def send_back(engine, tokenizer):
-    """A forced call is valid, and renders as the text that was generated."""
-    import jsonschema
-
+    """Checks that a forced call is valid, and renders as the text that was generated."""
     history = [say("user", 20, seed=1)]
     first = engine.chat(history, **FORCED, **GREEDY | {"max_tokens": 200})
     (call,) = first.tool_calls
@@ -177,13 +142,13 @@ def test_forced_xml_calls_are_valid_and_canonical(model, tokenizer, template):
         send_back(engine, tokenizer)
 
 
-@pytest.mark.parametrize("name", ["granite", "smollm2"])
+@pytest.mark.parametrize("name", ["granite", *slow("smollm2")])
 def test_forced_json_calls_are_valid_and_canonical(model, name):
     with Engine(model(name), prewarm=False, cache_memory="64MiB") as engine:
         send_back(engine, Tokenizer(model(name)))
 
 
-def test_a_forced_answer_can_follow_thinking(model, tokenizer):
+def test_a_forced_answer_can_follow_reasoning(model, tokenizer):
     closer = tokenizer.single_token("</think>")
     with Engine(model("tiny"), cache_memory="64MiB") as engine:
         options = {"reasoning_effort": "high", "logit_bias": {closer: 11.0}, "seed": 1, "max_tokens": 400}

@@ -1,8 +1,8 @@
-"""Chats with the templates and special tokens of Gemma 4, gpt-oss, LFM2.5 and Nemotron 3 Nano."""
+"""Chats work in each tool format, with our own templates and with the published ones."""
 
+import contextlib
 import cProfile
 import json
-from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from functools import cache
 from os.path import commonprefix
@@ -12,31 +12,39 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field, create_model
 
-from tests.frontend.test_history import READERS
+from tests.support.chats import (
+    COUNT,
+    COUNTED,
+    OWN_TEMPLATES,
+    QUESTION,
+    READERS,
+    SAVE,
+    SAVED,
+    TEXT,
+    calling,
+    result,
+    slow,
+    template_path,
+)
 from tests.support.protocols import PROTOCOLS, ROUTES, answer, body_for, fields, tool, xml_call
 from tests.support.reciting import RecitingServer
 from tests.support.servers import words
-from tests.support.tagged_models import SPECIAL_TOKENS, make_tagged_model
+from tests.support.tagged_models import make_tagged_model, special_tokens
 from warmstate.core.memory_estimate import find_model
 from warmstate.frontend.messages import Message, ToolCall
 from warmstate.frontend.prompt.builder import PromptBuilder
 from warmstate.frontend.prompt.template import ChatTemplate
 from warmstate.frontend.tokenizer_bundle import TokenizerBundle
+from warmstate.frontend.tool_formats.json_list import JsonList
 
-TEXT = {"type": "string"}
-SAVE = tool("save", fields(body=TEXT, path=TEXT))
-COUNT = tool("count", fields(tags={"type": "array", "items": TEXT}, to={"type": "integer"}), strict=True)
 TOOLS = [SAVE, COUNT]
 FORMAT = {
     "response_format": {"type": "json_schema", "json_schema": {"schema": fields(n={"type": "integer"})}}
 }
 THINKING = {"enable_thinking": True}
-QUESTION = {"role": "user", "content": "Go on."}
 NEXT = "<|end|><|start|>assistant"
 
-# What each model writes: a thought, an answer, the text before a call, and two calls.
-SAVED = {"body": 'é🙂 "x"\n', "path": "a b"}
-COUNTED = {"tags": ["x"], "to": 3}
+# This is how each model writes reasoning, an answer, the text before a call, and two calls.
 WRITES = {
     "gemma_4": (
         "<|channel>thought\n{}\n<channel|>",
@@ -67,7 +75,35 @@ WRITES = {
         xml_call("count", **COUNTED) + "\n",
     ),
 }
-each_family = pytest.mark.parametrize("name", WRITES)
+OWN = {"gemma_4": "gemma_calls", "gpt_oss": "harmony_calls", "lfm2_5": "pythonic_calls"}
+WRITES |= {own: WRITES[published] for published, own in OWN.items()}
+WRITES["xml_calls"] = (
+    "{}\n</think>\n\n",
+    "{}",
+    "{}\n\n",
+    xml_call("save", **SAVED),
+    xml_call("count", **COUNTED),
+)
+WRITES["json_list_calls"] = (
+    "{}\n</think>\n\n",
+    "{}",
+    "{}\n",
+    JsonList().write("save", SAVED) + "\n",
+    JsonList().write("count", COUNTED) + "\n",
+)
+
+
+def templates(*names, also=()):
+    """Runs a test on each template and on our own of its format. Published ones are slow, as is `also`."""
+    own = [OWN.get(name, name) for name in names if name in OWN or name in OWN_TEMPLATES]
+    published = [name for name in names if name not in OWN_TEMPLATES]
+    return pytest.mark.parametrize("name", [*own, *slow(*published, *also)])
+
+
+each_family = templates(*OWN, "nemotron_3_nano", "xml_calls", "json_list_calls")
+# A server takes seconds to start, so those for the JSON list and for Llama 3 are in the slow suite.
+each_server = templates(*OWN, "nemotron_3_nano", "xml_calls", also=["json_list_calls"])
+each_protocol = pytest.mark.parametrize("protocol", ["chat", *slow("messages", "responses")])
 
 
 class Family:
@@ -76,8 +112,9 @@ class Family:
         self.bundle = TokenizerBundle(find_model(folder))
         self.tokenizer = self.bundle.tokenizer
         self.builder = PromptBuilder(self.tokenizer, ChatTemplate(self.tokenizer), 1 << 20)
-        thought, said, preamble, self.save, self.count = WRITES[name]
-        self.thought, self.said, self.preamble = thought.format, said.format, preamble.format
+        if name in WRITES:
+            reasoning, said, preamble, self.save, self.count = WRITES[name]
+            self.reasoning, self.said, self.preamble = reasoning.format, said.format, preamble.format
 
     def prompt(self, messages, tools=(), protocol="chat", constrained=False, **body):
         return self.builder.build(READERS[protocol](body_for(protocol, messages, tools) | body), constrained)
@@ -87,37 +124,26 @@ class Family:
 
 
 @pytest.fixture(scope="module")
-def families(model, shared, tmp_path_factory):
+def families(model, tmp_path_factory):
     root = tmp_path_factory.mktemp("tagged")
-
-    @cache
-    def family(name):
-        template = shared / f"data/templates/{name}.jinja"
-        return Family(name, make_tagged_model(model("tiny"), template, root / name))
-
-    return family
+    return cache(lambda path: Family(path.stem, make_tagged_model(model("tiny"), path, root / path.stem)))
 
 
 @pytest.fixture
-def family(families, name):
-    return families(name)
+def family(request, families, name):
+    return families(template_path(request, name))
 
 
 @pytest.fixture(scope="module")
-def servers(families):
-    """They start and stop side by side, which is most of what they cost."""
+def servers():
     flags = ["--cache-memory", "64MiB", "--threads", 1]
-    with ThreadPoolExecutor(len(WRITES)) as pool:
-        starts = {name: pool.submit(RecitingServer, families(name).folder, *flags) for name in WRITES}
-        try:
-            yield {name: start.result() for name, start in starts.items()}
-        finally:
-            list(pool.map(lambda start: start.exception() or start.result().__exit__(), starts.values()))
+    with contextlib.ExitStack() as running:
+        yield cache(lambda folder: running.enter_context(RecitingServer(folder, *flags)))
 
 
 @pytest.fixture
-def server(servers, name):
-    return servers[name]
+def server(request, servers, family, name):
+    return request.getfixturevalue("reciter") if name == "xml_calls" else servers(family.folder)
 
 
 def recited(server, reply, tools=TOOLS, protocol="chat", streamed=False, **body):
@@ -131,29 +157,17 @@ def refusal(server, reply, tools=TOOLS, **body):
     return server.http.post(ROUTES["chat"], json=body).json()["error"]["message"]
 
 
-def calling(*arguments, content="", reasoning=""):
-    calls = [
-        {"id": f"call_{number}", "function": {"name": name, "arguments": json.dumps(values)}}
-        for number, (name, values) in enumerate(arguments)
-    ]
-    return {"role": "assistant", "content": content, "reasoning_content": reasoning, "tool_calls": calls}
-
-
-def result(content, number=0):
-    return {"role": "tool", "content": content, "tool_call_id": f"call_{number}"}
-
-
-@each_family
-@pytest.mark.parametrize("protocol", PROTOCOLS)
+@each_server
+@each_protocol
 def test_a_reply_is_read_and_comes_back_as_it_was_written(family, server, protocol):
-    reply = family.thought("Hm, é.") + family.preamble("I will save:") + family.save
+    reply = family.reasoning("Hm, é.") + family.preamble("I will save:") + family.save
     for streamed in (False, True):
         assert recited(server, reply, TOOLS, protocol, streamed, **THINKING) == (
             "Hm, é.",
             "I will save:",
             [SAVED],
         )
-        answered = family.thought("So.") + family.said("It is 🙂.")
+        answered = family.reasoning("So.") + family.said("It is 🙂.")
         assert recited(server, answered, (), protocol, streamed, **THINKING) == ("So.", "It is 🙂.", [])
 
     loop = [QUESTION, calling(("save", SAVED), content="I will save:", reasoning="Hm, é."), result("DONE")]
@@ -161,10 +175,24 @@ def test_a_reply_is_read_and_comes_back_as_it_was_written(family, server, protoc
     assert answered.startswith(asked + reply) and "DONE" in answered[len(asked + reply) :]
 
 
-@pytest.mark.parametrize("name", ["gemma_4", "gpt_oss"])
-@pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_a_second_thought_may_follow_some_text(family, server, protocol):
-    reply = family.thought("One.") + family.preamble("So:") + family.thought("Two.") + family.save
+@templates("json_calls", also=["llama3_calls"])
+def test_a_call_without_reasoning_is_read_constrained_and_comes_back_as_it_was_written(family, server):
+    write = family.builder.template.tool_format.write
+    for protocol in PROTOCOLS:
+        for streamed in (False, True):
+            assert recited(server, write("save", SAVED), TOOLS, protocol, streamed) == ("", "", [SAVED])
+    for choice in ("auto", "required"):
+        assert recited(server, write("count", COUNTED), tool_choice=choice) == ("", "", [COUNTED])
+        assert "many" in refusal(server, write("count", COUNTED | {"to": "many"}), tool_choice=choice)
+    assert "forbids" in refusal(server, "No.", tool_choice="required")
+    answered = family.render([QUESTION, calling(("save", SAVED)), result("DONE")], TOOLS)
+    assert answered.startswith(family.render([QUESTION], TOOLS) + write("save", SAVED)) and "DONE" in answered
+
+
+@templates("gemma_4", "gpt_oss")
+@each_protocol
+def test_more_reasoning_may_follow_some_text(family, server, protocol):
+    reply = family.reasoning("One.") + family.preamble("So:") + family.reasoning("Two.") + family.save
     for streamed in (False, True):
         assert recited(server, reply, TOOLS, protocol, streamed, **THINKING) == (
             "One.\n\nTwo.",
@@ -173,36 +201,38 @@ def test_a_second_thought_may_follow_some_text(family, server, protocol):
         )
 
 
-@each_family
-def test_grammars_hold_calls_and_formats_after_a_thought(family, server):
-    thought = family.thought("Hm.")
+@each_server
+def test_grammars_hold_calls_and_formats_after_reasoning(family, server):
+    reasoned = family.reasoning("Hm.")
     named = {"tool_choice": {"type": "function", "function": {"name": "count"}}}
     for body in ({}, {"tool_choice": "required"}, named, FORMAT):
-        assert recited(server, thought + family.count, **body, **THINKING) == ("Hm.", "", [COUNTED])
-        assert "many" in refusal(server, thought + family.count.replace("3", "many"), **body, **THINKING)
-    assert "other" in refusal(server, thought + family.save.replace("save", "other"), **THINKING)
-    assert "forbids" in refusal(server, thought + family.save, **named, **THINKING)
-    assert "forbids" in refusal(server, thought + family.said("No."), tool_choice="required", **THINKING)
-    assert "forbids" in refusal(server, thought + family.save.partition("a b")[0], **THINKING)
+        assert recited(server, reasoned + family.count, **body, **THINKING) == ("Hm.", "", [COUNTED])
+        assert "many" in refusal(server, reasoned + family.count.replace("3", "many"), **body, **THINKING)
+    assert "other" in refusal(server, reasoned + family.save.replace("save", "other"), **THINKING)
+    assert "forbids" in refusal(server, reasoned + family.save, **named, **THINKING)
+    assert "forbids" in refusal(server, reasoned + family.said("No."), tool_choice="required", **THINKING)
+    assert "forbids" in refusal(server, reasoned + family.save.partition("a b")[0], **THINKING)
     assert recited(server, family.save, tool_choice="required") == ("", "", [SAVED])
 
     for tools in (TOOLS, ()):
-        formatted = thought + family.said('{"n": 1}')
+        formatted = reasoned + family.said('{"n": 1}')
         assert recited(server, formatted, tools, **FORMAT, **THINKING) == ("Hm.", '{"n": 1}', [])
-        assert "No." in refusal(server, thought + family.said("No."), tools, **FORMAT, **THINKING)
+        assert "No." in refusal(server, reasoned + family.said("No."), tools, **FORMAT, **THINKING)
     assert recited(server, '{"n": 1}', (), **FORMAT) == ("", '{"n": 1}', [])
 
 
-@pytest.mark.parametrize("name", ["gemma_4", "lfm2_5"])
+@templates("gemma_4", "lfm2_5", also=["json_list_calls"])
 def test_several_calls_or_only_the_first(family, server):
     both = (family.save + family.count).replace("]<|tool_call_end|><|tool_call_start|>[", ", ")
+    both = both.replace("]</TOOLCALL>\n<TOOLCALL>[", ", ")
     for choice in ("auto", "required"):
-        assert recited(server, both, streamed=True, tool_choice=choice) == ("", "", [SAVED, COUNTED])
-        assert "many" in refusal(server, both.replace("3", "many"), tool_choice=choice)
-        assert recited(server, family.save, tool_choice=choice, parallel_tool_calls=False)[2] == [SAVED]
+        body = {"tool_choice": choice, "enable_thinking": False}
+        assert recited(server, both, streamed=True, **body) == ("", "", [SAVED, COUNTED])
+        assert "many" in refusal(server, both.replace("3", "many"), **body)
+        assert recited(server, family.save, **body, parallel_tool_calls=False)[2] == [SAVED]
 
 
-@each_family
+@each_server
 def test_random_weights_keep_to_a_grammar_after_a_spent_budget(server):
     short = fields(mode={"enum": ["a", "b"]}, note={"type": "string", "maxLength": 4}, on={"type": "boolean"})
     begun = [QUESTION, {"role": "assistant", "reasoning_content": "Hm"}]
@@ -215,36 +245,43 @@ def test_random_weights_keep_to_a_grammar_after_a_spent_budget(server):
         jsonschema.validate(value, short)
 
 
-@pytest.mark.parametrize("name", ["gemma_4", "gpt_oss", "lfm2_5"])
-def test_a_thought_that_the_model_opens_is_closed_by_a_budget_or_by_the_switch(family, server, name):
-    def thought(text):
-        return family.thought(text) + family.said("Yes.")
+@templates("gemma_4", "gpt_oss", "lfm2_5")
+def test_reasoning_that_the_model_opens_is_closed_by_a_budget_or_by_the_switch(family, server, name):
+    def reasoned(text):
+        return family.reasoning(text) + family.said("Yes.")
 
-    assert recited(server, thought("one two"), thinking_token_budget=9, **THINKING)[:2] == ("one two", "Yes.")
-    too_long = thought("one two three four five")
+    assert recited(server, reasoned("one two"), thinking_token_budget=9, **THINKING)[:2] == (
+        "one two",
+        "Yes.",
+    )
+    too_long = reasoned("one two three four five")
     assert "four five" in refusal(server, too_long, thinking_token_budget=3, **THINKING)
-    assert recited(server, thought("").replace("\n\n", "\n"), enable_thinking=False) == ("", "Yes.", [])
-    assert "one two" in refusal(server, thought("one two"), enable_thinking=False)
+    assert recited(server, reasoned("").replace("\n\n", "\n"), enable_thinking=False) == ("", "Yes.", [])
+    assert "one two" in refusal(server, reasoned("one two"), enable_thinking=False)
 
 
-@pytest.mark.parametrize("name", ["gpt_oss"])
+@templates("gpt_oss")
 def test_gpt_oss_cannot_call_when_told_not_to_or_think_again_and_again(family, server):
-    thought = family.thought("Hm.")
-    assert "functions" in refusal(server, thought + family.save, tool_choice="none")
-    assert recited(server, thought + family.said("No."), tool_choice="none") == ("Hm.", "No.", [])
-    assert "analysis" in refusal(server, family.thought("") * 3, thinking_token_budget=0)
+    reasoned = family.reasoning("Hm.")
+    assert "functions" in refusal(server, reasoned + family.save, tool_choice="none")
+    assert recited(server, reasoned + family.said("No."), tool_choice="none") == ("Hm.", "No.", [])
+    assert "analysis" in refusal(server, family.reasoning("") * 3, thinking_token_budget=0)
 
 
-ENDS = {  # of a prompt: with thinking off, before an answer that is begun, and in a thought
+# A prompt ends like this with reasoning off, before a prefilled answer, and before prefilled reasoning.
+ENDS = {
     "gemma_4": ("model\n<|channel>thought\n<channel|>",) * 2 + ("<|turn>model\n<|channel>thought\n",),
     "gpt_oss": ("assistant<|channel|>final<|message|>",) * 2 + ("assistant<|channel|>analysis<|message|>",),
     "lfm2_5": ("assistant\n", "assistant\n", "assistant\n<think>"),
     "nemotron_3_nano": ("assistant\n<think></think>",) * 2 + ("assistant\n<think>\n",),
+    "xml_calls": ("assistant\n<think>\n\n</think>\n\n",) * 2 + ("assistant\n<think>\n",),
 }
+ENDS |= {own: ENDS[published] for published, own in OWN.items()}
+ENDS["json_list_calls"] = ENDS["nemotron_3_nano"]
 
 
-@each_family
-def test_a_prefill_goes_on_in_the_answer_or_in_the_thought(family, server, name):
+@each_server
+def test_a_prefill_goes_on_in_the_answer_or_in_the_reasoning(family, server, name):
     def begun(question=QUESTION, **message):
         return {"messages": [question, {"role": "assistant", **message}], "continue_final_message": True}
 
@@ -253,7 +290,7 @@ def test_a_prefill_goes_on_in_the_answer_or_in_the_thought(family, server, name)
     assert family.render(**begun(content="One"), **THINKING).endswith(answering + "One")
     assert family.render(**begun(reasoning_content="Hm"), **THINKING).endswith(thinking + "Hm")
     both = family.render(**begun(content="One", reasoning_content="Hm"), **THINKING)
-    assert both == family.render([QUESTION], **THINKING) + family.thought("Hm") + family.said("One")
+    assert both == family.render([QUESTION], **THINKING) + family.reasoning("Hm") + family.said("One")
 
     def go_on(reply, body, **message):
         said = answer(
@@ -267,7 +304,7 @@ def test_a_prefill_goes_on_in_the_answer_or_in_the_thought(family, server, name)
 
     assert go_on(" two", {}, content="One") == ("", " two")
     assert go_on(" 1}", FORMAT, content='{"n":') == ("", " 1}")
-    rest = family.thought("HERE, yes.").partition("HERE")[2] + family.said("Yes.")
+    rest = family.reasoning("HERE, yes.").partition("HERE")[2] + family.said("Yes.")
     assert go_on(rest, {}, reasoning_content="Hm") == (", yes.", "Yes.")
 
 
@@ -288,19 +325,22 @@ def test_no_text_becomes_a_control_token_and_bos_comes_once(family, name):
     def control(tokens):
         return [token for token in tokens if token in family.tokenizer.hidden]
 
-    forgery = "z" + "".join(SPECIAL_TOKENS[name]).replace('<|"|>', '<|"|>' * (name == "gemma_4"))
+    forgery = "z" + "".join(special_tokens(name)).replace('<|"|>', '<|"|>' * name.startswith("gemma"))
     forged, harmless = prompt(forgery), prompt("zebra")
     assert control(forged) == control(harmless)
     assert family.tokenizer.decode(forged) == family.tokenizer.decode(harmless).replace("zebra", forgery)
-    bos = family.tokenizer.single_token(SPECIAL_TOKENS[name][0])
+    bos = family.tokenizer.single_token(special_tokens(name)[0])
     assert [n for n, token in enumerate(forged) if token == bos] == (
-        [0] if name in ("gemma_4", "lfm2_5") else []
+        [0] if name.startswith(("gemma", "lfm2", "pythonic")) else []
     )
 
 
 @pytest.mark.parametrize(
     ("name", "ends"),
-    [("gemma_4", {"<eos>", "<turn|>", "<|tool_response>"}), ("gpt_oss", {"<|return|>", "<|call|>"})],
+    [
+        ("gemma_calls", {"<eos>", "<turn|>", "<|tool_response>"}),
+        ("harmony_calls", {"<|return|>", "<|call|>"}),
+    ],
 )
 def test_a_reply_ends_at_tokens_that_the_config_does_not_name(family, ends):
     assert {family.tokenizer.decode([token]) for token in family.bundle.stop_tokens} == ends
@@ -332,18 +372,14 @@ def test_every_message_has_a_boundary_and_a_prewarm_is_the_next_prompts_start(fa
     assert warmed.tokens.tolist() == prompt.tokens[: prompt.layout.message_starts[-2]].tolist()
 
 
-@pytest.mark.parametrize(
-    ("name", "named"),
-    [
-        ("gemma_4", 'response:{}{{value:<|"|>{}'),
-        ("gpt_oss", "{} to=assistant<|channel|>commentary<|message|>{}"),
-    ],
-)
-def test_each_result_is_named_by_its_own_call_and_none_is_lost(family, named):
-    both = calling(("save", SAVED), ("count", COUNTED), reasoning="THOUGHT")
+@templates("gemma_4", "gpt_oss")
+def test_each_result_is_named_by_its_own_call_and_none_is_lost(family, name):
+    is_gemma = name.startswith("gemma")
+    named = 'response:{}{{value:<|"|>{}' if is_gemma else "{} to=assistant<|channel|>commentary<|message|>{}"
+    both = calling(("save", SAVED), ("count", COUNTED), reasoning="REASONING")
     text = family.render([QUESTION, both, result("THREE", 1), result("SAVED", 0)], TOOLS)
     assert named.format("count", "THREE") in text and named.format("save", "SAVED") in text
-    assert text.index("THOUGHT") < min(text.index("a b"), text.rindex("tags"))
+    assert text.index("REASONING") < min(text.index("a b"), text.rindex("tags"))
     without_ids = [{"role": "tool", "content": content} for content in ("SAVED", "THREE")]
     text = family.render([QUESTION, both, *without_ids], TOOLS)
     assert named.format("count", "THREE") in text and named.format("save", "SAVED") in text
@@ -365,7 +401,7 @@ def test_a_long_history_is_the_templates_own_text_in_linear_time(family):
             family.builder.count(conversation)
         return sum(entry.callcount for entry in profile.getstats())
 
-    function_calls(1)  # compiles the template
+    function_calls(1)  # This compiles the template.
     assert function_calls(100) < 11 * function_calls(10)
     messages, tools = json.loads(json.dumps(history(2))), [tool("count", {}, description="Counts.")]
     ours = family.render(messages, tools)
@@ -374,7 +410,7 @@ def test_a_long_history_is_the_templates_own_text_in_linear_time(family):
     published = family.tokenizer.hf.apply_chat_template(
         messages, tools, add_generation_prompt=True, tokenize=False
     )
-    assert ours == published.replace('<|message|>"ok"', "<|message|>ok")  # gpt-oss's would quote a result
+    assert ours == published.replace('<|message|>"ok"', "<|message|>ok")  # gpt-oss's quotes a result.
 
 
 @each_family
@@ -420,7 +456,7 @@ def test_the_model_is_shown_every_parameters_shape(family, kind, shown):
     assert [word for word in shown if word not in text] == []
 
 
-@pytest.mark.parametrize("name", ["gemma_4", "gpt_oss"])
+@templates("gpt_oss", also=["gemma_4"])
 def test_a_reference_is_shown_as_if_its_target_stood_there_and_cannot_multiply(family):
     def shown(schema):
         return family.render([QUESTION], [tool("run", schema)])
@@ -434,14 +470,15 @@ def test_a_reference_is_shown_as_if_its_target_stood_there_and_cannot_multiply(f
 
 
 @each_family
-def test_a_thought_inside_an_old_replys_text_is_rendered_like_any_thought(family):
+def test_reasoning_inside_an_old_replys_text_is_rendered_like_any_reasoning(family):
     def rendered(**reply):
         return family.render([QUESTION, {"role": "assistant", **reply}, QUESTION])
 
     assert rendered(content="<think>Hm.</think>\nHi.") == rendered(content="Hi.", reasoning_content="Hm.")
 
 
-@pytest.mark.parametrize("name", ["lfm2_5"])
+@templates("lfm2_5")
+@pytest.mark.slow
 def test_no_grammar_ends_a_string_at_an_unescaped_quote(server):
     def call(name, body, rest=""):
         return f"<|tool_call_start|>[{name}(body='{body}', path='a'){rest}]<|tool_call_end|>"
@@ -462,7 +499,7 @@ def test_no_grammar_ends_a_string_at_an_unescaped_quote(server):
     assert "many" in refusal(server, call("save", "f('a')", ", count(tags=[], to=many)"))
 
 
-@pytest.mark.parametrize("name", ["gpt_oss"])
+@templates("gpt_oss")
 def test_gpt_oss_takes_three_efforts_and_a_fixed_date(family):
     shown = {
         effort: family.render([QUESTION], reasoning_effort=effort).partition("Reasoning: ")[2].split()[0]
@@ -475,15 +512,15 @@ def test_gpt_oss_takes_three_efforts_and_a_fixed_date(family):
     assert f"Current date: {date.today()}" in family.render([QUESTION])
 
 
-@pytest.mark.parametrize("name", ["gemma_4", "lfm2_5", "nemotron_3_nano"])
-def test_preserve_thinking_keeps_the_thoughts_of_an_earlier_tool_loop(family):
-    messages = [QUESTION, calling(("save", SAVED), reasoning="THOUGHT"), result("ok"), QUESTION]
+@templates("gemma_4", "lfm2_5", "nemotron_3_nano", "xml_calls")
+def test_preserve_thinking_keeps_the_reasoning_of_an_earlier_tool_loop(family):
+    messages = [QUESTION, calling(("save", SAVED), reasoning="REASONING"), result("ok"), QUESTION]
     keeping = PromptBuilder(family.tokenizer, ChatTemplate(family.tokenizer, preserve_thinking=True), 1 << 20)
     kept = keeping.build(READERS["chat"](body_for("chat", messages, TOOLS))).tokens.tolist()
-    assert "THOUGHT" in family.tokenizer.decode(kept) and "THOUGHT" not in family.render(messages, TOOLS)
+    assert "REASONING" in family.tokenizer.decode(kept) and "REASONING" not in family.render(messages, TOOLS)
 
 
-@pytest.mark.parametrize("name", ["lfm2_5"])
+@templates("pythonic_calls")
 def test_an_lfm2_template_that_writes_no_calls_gets_them_in_its_own_form(family):
     source = (
         "{{ tools | tojson }}{% for each in messages %}"
@@ -494,7 +531,7 @@ def test_an_lfm2_template_that_writes_no_calls_gets_them_in_its_own_form(family)
     chat = READERS["chat"](
         body_for("chat", [QUESTION, calling(("count", COUNTED), ("save", {})), result("ok")], TOOLS)
     )
-    text = template.render(*template.arrange(chat.messages, chat.tools))
+    text = template.render(*template.normalise(chat.messages, chat.tools))
     assert (
         "assistant\n<|tool_call_start|>[count(tags=['x'], to=3), save()]<|tool_call_end|><|im_end|>" in text
     )

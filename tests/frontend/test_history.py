@@ -1,34 +1,22 @@
 """Whatever is in a history renders, the same way each turn, and as text."""
 
 import json
+from functools import cache
 
 import pytest
 
-from tests.frontend.test_tool_formats import TOOL_FORMATS, template_path
+from tests.support.chats import QUESTION, READERS, TEMPLATE_FORMATS, slow, template_path
 from tests.support.protocols import PROTOCOLS, body_for, fields, tool
 from warmstate import Engine
 from warmstate.frontend.prompt.builder import PromptBuilder
 from warmstate.frontend.prompt.template import ChatTemplate
-from warmstate.frontend.tokenizer import Tokenizer
-from warmstate.protocols import anthropic, chat_completions
-from warmstate.protocols.responses import InputReader
 
-READERS = {
-    "chat": chat_completions.read_conversation,
-    "messages": anthropic.read_conversation,
-    "responses": lambda body: InputReader(body, False).conversation,
-}
-QUESTION = {"role": "user", "content": "Go on."}
 TOOLS = [tool("run", fields(cmd={"type": "string"}))]
-
-
-@pytest.fixture(scope="module")
-def tokenizer(model):
-    return Tokenizer(model("tiny"))
 
 
 @pytest.fixture
 def builder(request, tokenizer):
+    @cache
     def build(name="xml_calls", **options):
         template = ChatTemplate(tokenizer, template_path(request, name).read_text())
         return PromptBuilder(tokenizer, template, 1 << 20, **options)
@@ -122,7 +110,7 @@ def test_every_kind_of_item_shows_its_text(builder, tokenizer, protocol, name):
         )
 
 
-@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("name", TEMPLATE_FORMATS)
 def test_a_tool_loop_needs_no_question_and_may_call_twice(builder, tokenizer, name):
     twice = calling('{"cmd": "ONE"}')
     twice["tool_calls"] += calling('{"cmd": "TWO"}')["tool_calls"]
@@ -205,7 +193,7 @@ def test_a_template_that_must_think_takes_a_grammar_and_a_prefill(request, token
     assert tokenizer.decode(prompts.build(READERS["chat"](begun)).tokens.tolist()).endswith("</think>\n\nOne")
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_8"])
+@pytest.mark.parametrize("name", slow("qwen3_5_think", "qwen3_8"))
 def test_a_real_agents_transcript_renders_alike_on_every_protocol(builder, shared, name):
     """`python -m tests.support.scripts.transcript` sends every one of its turns to a server."""
     messages = json.loads((shared / "data/transcripts/pi_coding_agent.jsonl").read_text())["messages"]

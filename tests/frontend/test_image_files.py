@@ -1,4 +1,4 @@
-"""From a part of a message to pixels: odd files give what a viewer shows, and bad ones a clear error."""
+"""An odd image file gives the pixels that a viewer shows, and a bad one gives a clear error."""
 
 import base64
 import io
@@ -6,12 +6,12 @@ import random
 import struct
 import subprocess
 import sys
-import zlib
 
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from tests.support.costly import claiming
 from tests.support.weights.vision_model import base64_of, data_url, file_of, picture
 from warmstate import RequestError
 from warmstate.frontend.images import pixels
@@ -28,13 +28,6 @@ def decoded(file):
 
 def shown(image, kind="PNG", **options):
     return decoded(file_of(image, kind, **options))
-
-
-def claiming(width, height):
-    """A PNG file whose header states this size."""
-    file = file_of(PICTURE)
-    header = b"IHDR" + struct.pack(">II", width, height) + file[24:29]
-    return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
@@ -63,7 +56,7 @@ def test_strips_give_the_pixels_that_pillow_gives_for_the_whole_image(orientatio
 
 MEASURE_PEAK = """
 import re, sys
-from warmstate.images import pixels
+from warmstate.frontend.images import pixels
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
 file = sys.stdin.buffer.read()
 before = peak()
@@ -84,6 +77,7 @@ print(peak() - before)
         ("WEBP", "RGBA", {"lossless": True, "method": 0}),
     ],
 )
+@pytest.mark.slow
 def test_decoding_takes_little_more_memory_than_the_header_promises(kind, mode, options):
     exif, side = Image.Exif(), 3000
     exif[0x0112] = 6

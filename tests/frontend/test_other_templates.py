@@ -1,22 +1,21 @@
-"""Templates with habits of their own. Those written here have only the habit that a published one has."""
+"""Templates with quirks still work. Each one written here has just one quirk of a published template."""
 
 import json
 import logging
+from pathlib import Path
 
 import pytest
 
-from tests.frontend.test_family_chats import COUNT, COUNTED, QUESTION, SAVE, SAVED, TOOLS, calling, result
+from tests.support.chats import COUNT, COUNTED, QUESTION, SAVE, SAVED, calling, result
 from tests.support.models import TEMPLATES
-from tests.support.protocols import PROTOCOLS, ROUTES, answer, body_for, fields, tool
-from tests.support.reciting import RecitingServer
 from warmstate.frontend.prompt.builder import PromptBuilder
 from warmstate.frontend.prompt.template import ChatTemplate
 from warmstate.frontend.prompt.template_file import read_template_file
-from warmstate.frontend.tokenizer import Tokenizer
 from warmstate.frontend.tool_formats.json_list import JsonList
 from warmstate.frontend.tool_formats.json_tags import JsonTags
 from warmstate.protocols.chat_completions import read_conversation
 
+TOOLS = [SAVE, COUNT]
 JSON_CALLS = (TEMPLATES / "json_calls.jinja").read_text()
 TURNS = "{% for each in messages %}<{{ each.role }}>{{ each.content }}\n{% endfor %}"
 HEADER = "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -24,9 +23,7 @@ LOOP = [{"role": "system", "content": "RULES"}, QUESTION, calling(("count", COUN
 
 
 @pytest.fixture(scope="module")
-def render(model):
-    tokenizer = Tokenizer(model("tiny"))
-
+def render(tokenizer):
     def rendered(source, messages, tools=(), **body):
         builder = PromptBuilder(tokenizer, ChatTemplate(tokenizer, source), 1 << 20)
         prompt = builder.build(read_conversation({"messages": messages, "tools": list(tools), **body}))
@@ -47,17 +44,17 @@ UNREADABLE = {
 }
 
 
-@pytest.mark.parametrize("habit", UNREADABLE)
-def test_tools_get_our_form_where_a_template_has_none_that_we_read(render, habit, caplog):
+@pytest.mark.parametrize("quirk", UNREADABLE)
+def test_tools_get_our_form_where_a_template_has_none_that_we_read(render, quirk, caplog):
     with caplog.at_level(logging.INFO, "warmstate"):
-        text = render(UNREADABLE[habit], LOOP, TOOLS)
+        text = render(UNREADABLE[quirk], LOOP, TOOLS)
     assert "JSON in <tool_call> tags" in caplog.text
     for part in (json.dumps(COUNT["function"]), JsonTags().write("count", COUNTED), "RULES", "DONE"):
         assert part in text
 
 
 def test_a_template_for_tools_alone_is_used_with_and_without_them(render, tmp_path):
-    """Hermes' needs a list of tools, each with a description and parameters."""
+    """Hermes' template needs a list of tools, each with a description and parameters."""
     listing = (
         "{% for each in tools %}{{ each.function.description + each.function.parameters.type }}{% endfor %}"
     )
@@ -74,7 +71,7 @@ def test_a_template_for_tools_alone_is_used_with_and_without_them(render, tmp_pa
 
 
 def test_a_template_with_no_default_for_thinking_thinks(render):
-    """QwQ's closes the thought unless the switch is set. Others say that they mean that."""
+    """QwQ's template closes the reasoning unless the switch is set. Others state a default."""
     source = (
         TURNS
         + "{% if add_generation_prompt %}<think>\n{% if not enable_thinking %}</think>{% endif %}{% endif %}"
@@ -100,26 +97,13 @@ def test_nemotron_nano_2_obeys_its_switch_and_ours_and_keeps_other_text(render, 
     assert not thinks("Hi", enable_thinking=False) and not thinks(f"{paths} /no_think")
 
 
-def test_nemotron_nano_2_calls_in_its_own_form(model, render, nano_2):
+def test_nemotron_nano_2_calls_in_its_own_form(render, nano_2):
     calls = JsonList.opener + JsonList().listing([("save", SAVED), ("count", COUNTED)]) + JsonList.closer
     history = [QUESTION, calling(("save", SAVED), ("count", COUNTED)), result("ok"), result("ok", 1)]
     assert f"Assistant\n{calls}\n" in render(nano_2.read_text(), history, TOOLS)
 
-    with RecitingServer(
-        model("tiny"), "--chat-template", nano_2, "--cache-memory", "64MiB", "--threads", 1
-    ) as server:
 
-        def body(protocol, reply, **rest):
-            question = {"role": "user", "content": server.script(f"Hm.\n</think>\n\n{reply}\n")}
-            return body_for(protocol, [question], [*TOOLS, tool("rest", fields())]) | rest
-
-        for protocol in PROTOCOLS:
-            said = answer(server, protocol, True, **body(protocol, f"So:\n{calls}", enable_thinking=True))
-            assert (said.reasoning, said.text, said.calls) == ("Hm.", "So:", [SAVED, COUNTED])
-        for choice in ("auto", "required"):
-            assert answer(server, "chat", False, **body("chat", calls, tool_choice=choice)).calls == [
-                SAVED,
-                COUNTED,
-            ]
-            invalid = body("chat", calls.replace('"to": 3', '"to": "many"'), tool_choice=choice)
-            assert "forbids" in server.http.post(ROUTES["chat"], json=invalid).text
+def test_a_template_sees_only_plain_copies_of_a_python_callers_objects(render):
+    source = "{{ (home or '').exists is defined }} {{ home }} " + TURNS + HEADER
+    text = render(source, [QUESTION], chat_template_kwargs={"home": Path("here")})
+    assert text.startswith("False here ")

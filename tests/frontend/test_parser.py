@@ -1,31 +1,20 @@
-"""Untidy replies, cut at every possible point."""
+"""The parser reads untidy XML and JSON replies alike, wherever the stream is cut."""
 
 import json
 import random
 
 import pytest
 
-from tests.support import FIXTURES
-from tests.support.protocols import tool, xml_call
+from tests.support.chats import slow
+from tests.support.protocols import xml_call
+from tests.support.replies import SAMPLES, WRITE_TOOLS, read, read_every_way
 from warmstate.frontend.output.calls import CallOptions
 from warmstate.frontend.output.parser import make_parser
 from warmstate.frontend.output.text_stream import StopStrings, TextStream
-from warmstate.frontend.tokenizer import Tokenizer
 from warmstate.frontend.tool_formats.json_tags import JsonTags
 from warmstate.frontend.tool_formats.llama3 import Llama3
 from warmstate.frontend.tool_formats.qwen_xml import QwenXml
 
-SAMPLES = [json.loads(line) for line in (FIXTURES / "cases/replies.jsonl").read_text().splitlines()]
-PROPERTIES = {
-    "path": {"type": "string"},
-    "code": {"type": "string"},
-    "lines": {"type": "integer"},
-    "force": {"type": "boolean"},
-    "tags": {"type": "array"},
-    "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
-    "level": {"enum": ["1", 2]},
-}
-TOOLS = [tool("write", {"type": "object", "properties": PROPERTIES})]
 CODE = "    if a < b:\n\n        return '</tool_call> </parameter> x'\n"
 
 
@@ -37,29 +26,6 @@ def tagged(body):
     return f"<tool_call>\n{body}\n</tool_call>"
 
 
-def read(pieces, in_reasoning=False, tools=TOOLS, cut=False, **options):
-    """Reasoning, text and calls. What was streamed of each call must be its arguments, or never close."""
-    parser = make_parser(in_reasoning, tools, CallOptions(**options))
-    parsed = [*map(parser.push, pieces), parser.push("", final=True, cut=cut)]
-    calls, streamed = [call for each in parsed for call in each.calls], {}
-    for piece in (piece for each in parsed for piece in each.call_deltas):
-        streamed[piece.id] = streamed.get(piece.id, "") + piece.arguments
-    for call in calls:
-        assert json.loads(streamed.pop(call.id)) == call.arguments
-    for unfinished in streamed.values():
-        with pytest.raises(json.JSONDecodeError):
-            json.loads(unfinished)
-    reasoning, text = ("".join(getattr(each, name) for each in parsed) for name in ("reasoning", "text"))
-    return reasoning, text, [call.arguments for call in calls]
-
-
-def read_every_way(reply, **options):
-    whole = read([reply], **options)
-    for pieces in [list(reply), *([reply[:cut], reply[cut:]] for cut in range(len(reply)))]:
-        assert read(pieces, **options) == whole, pieces
-    return whole
-
-
 @pytest.mark.parametrize("case", SAMPLES, ids=lambda case: case["name"])
 def test_the_reported_replies(case):
     _, text, calls = read_every_way(case["text"], in_reasoning=case["in_reasoning"], tools=case["tools"])
@@ -69,7 +35,7 @@ def test_the_reported_replies(case):
 
 A, B = xml(path="a"), xml(path="b")
 UNCLOSED = A.replace("</parameter>\n", "")
-THOUGHTS = [
+REASONING = [
     ("Hm.\n\nYes.\n</think>\n\n  Hello", ("Hm.\n\nYes.", "  Hello", [])),
     ("never ends </thi", ("never ends </thi", "never ends </thi", [])),
     (f"Try\n{A}\nNo.\n{B}\n", (f"Try\n{A}\nNo.", "", [{"path": "b"}])),
@@ -82,8 +48,8 @@ THOUGHTS = [
 ]
 
 
-@pytest.mark.parametrize(("reply", "expected"), THOUGHTS)
-def test_thoughts(reply, expected):
+@pytest.mark.parametrize(("reply", "expected"), REASONING)
+def test_reasoning_is_split_from_text_and_calls(reply, expected):
     assert read_every_way(reply, in_reasoning=True) == expected
     assert read_every_way(f"<think>\n{reply}") == expected
 
@@ -153,7 +119,7 @@ VALUES = [
 ]
 
 
-@pytest.mark.parametrize("value", VALUES)
+@pytest.mark.parametrize("value", [*VALUES[::3], *slow(*VALUES[1::3], *VALUES[2::3])])
 def test_a_value_that_quotes_markup_stays_a_value(value):
     calls = [{"code": value, "path": "p"}, {"lines": 1, "code": value}]
     for chosen in (calls[:1], calls[1:], calls):
@@ -233,7 +199,7 @@ def test_a_call_cut_by_the_limit_is_absent_and_leaves_no_markup(tool_format):
 @pytest.mark.parametrize("tool_format", [QwenXml(), JsonTags(), Llama3()])
 def test_a_string_streams_before_its_call_ends(tool_format):
     reply = tool_format.write("write", {"lines": 1, "code": "one two three"}).partition(" three")[0]
-    parser = make_parser(False, TOOLS, CallOptions(tool_format))
+    parser = make_parser(False, WRITE_TOOLS, CallOptions(tool_format))
     sent = "".join(piece.arguments for each in reply for piece in parser.push(each).call_deltas)
     assert sent == '{"lines": 1, "code": "one two'
 
@@ -241,39 +207,14 @@ def test_a_string_streams_before_its_call_ends(tool_format):
 @pytest.mark.parametrize("tool_format", [QwenXml(), JsonTags(), Llama3()])
 def test_any_jumble_reads_the_same_however_it_is_cut(tool_format):
     call = tool_format.write("write", {"path": "a", "lines": 1, "tags": ["é"]})
-    pieces = [
-        call,
-        *call.splitlines(keepends=True),
-        call[:30],
-        call[30:],
-        tool_format.opener,
-        "<think>",
-        "</think>",
-    ]
-    pieces += [
-        "\n",
-        " ",
-        "x",
-        "`",
-        "\n```\n",
-        "\\",
-        '"',
-        "'",
-        "}",
-        ";",
-        "<",
-        "</function>",
-        "<parameter=code>\n",
-    ]
+    pieces = [call, *call.splitlines(keepends=True), call[:30], call[30:], tool_format.opener]
+    pieces += ["<think>", "</think>", "\n", " ", "x", "`", "\n```\n", "\\", '"', "'", "}", ";", "<"]
+    pieces += ["</function>", "<parameter=code>\n"]
     for _ in range(500):
         reply = "".join(random.choices(pieces, k=random.randrange(9)))
         options = {name: random.random() < 0.3 for name in ("in_reasoning", "cut", "single", "first_only")}
-        assert read(reply, tool_format=tool_format, **options) == read(
-            [reply], tool_format=tool_format, **options
-        ), (
-            reply,
-            options,
-        )
+        options["tool_format"] = tool_format
+        assert read(reply, **options) == read([reply], **options), (reply, options)
 
 
 def test_a_cut_json_answer_is_not_taken_for_a_call():
@@ -289,8 +230,7 @@ def test_options():
 
 
 @pytest.mark.parametrize("text", ["naïve 日本語 🙂", *("\ufffd" * count + "🙂\ufffd" for count in range(12))])
-def test_no_character_is_lost_or_split(model, text):
-    tokenizer = Tokenizer(model("tiny"))
+def test_no_character_is_lost_or_split(tokenizer, text):
     tokens, stream = tokenizer.encode(text).ids, TextStream(tokenizer)
     assert b"".join(map(tokenizer.token_bytes, tokens)) == text.encode()
     assert "".join(map(stream.push, tokens)) == text

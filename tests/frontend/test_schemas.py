@@ -5,46 +5,34 @@ import decimal
 import enum
 import ipaddress
 import json
-import random
 import uuid
 from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import jsonschema
-import numpy as np
 import pytest
 from jsonschema import Draft202012Validator as Validator
 from pydantic import AnyUrl, BaseModel, Field, TypeAdapter, create_model
 
 from tests.support.protocols import fields, tool, xml_call
+from tests.support.random_schemas import (
+    EOS,
+    TOOL_FORMATS,
+    format_grammars,
+    grammars,
+    tool_formats,
+    walk,
+    written,
+)
 from warmstate import RequestError
-from warmstate.frontend.grammar import writer
 from warmstate.frontend.grammar.constraint import Constraint, Vocabulary
 from warmstate.frontend.grammar.output_format import read_output_format
+from warmstate.frontend.grammar.writer import GrammarSource
 from warmstate.frontend.output.calls import CallOptions
 from warmstate.frontend.output.parser import make_parser
-from warmstate.frontend.tokenizer import Tokenizer
-from warmstate.frontend.tool_formats.gemma4 import Gemma4
-from warmstate.frontend.tool_formats.harmony import Harmony
-from warmstate.frontend.tool_formats.json_list import JsonList
-from warmstate.frontend.tool_formats.json_tags import JsonTags
-from warmstate.frontend.tool_formats.llama3 import Llama3
-from warmstate.frontend.tool_formats.pythonic import Pythonic
 from warmstate.frontend.tool_formats.qwen_xml import QwenXml
 from warmstate.protocols.chat_completions import read_conversation
-
-EOS = 2
-TOOL_FORMATS = [
-    QwenXml(python_literals=True),
-    JsonTags(),
-    Llama3(),
-    Gemma4(),
-    Pythonic(),
-    Harmony(),
-    JsonList(),
-]
-NAMES = ["xml", "json", "llama", "gemma", "python", "harmony", "list"]
 
 
 class Colour(enum.Enum):
@@ -65,7 +53,7 @@ class Dog(BaseModel):
     kind: Literal["dog"]
 
 
-# Each with a value that the grammar must allow.
+# Each type comes with a value that the grammar must allow.
 TYPES = [
     (Path, "a/b.txt"),
     (set[int], [1, 2]),
@@ -117,48 +105,8 @@ SCHEMAS = [
 
 
 @pytest.fixture(scope="module")
-def tokenizer(model):
-    return Tokenizer(model("tiny"))
-
-
-@pytest.fixture(scope="module")
 def vocabulary(tokenizer):
     return Vocabulary(tokenizer, tokenizer.size, [EOS])
-
-
-def grammars(schema, tool_format, strict=False, choice="required"):
-    body = {
-        "tools": [tool("run", schema, strict=strict)],
-        "tool_choice": choice,
-        "parallel_tool_calls": False,
-    }
-    return writer.for_chat(read_conversation(body), None, tool_format, in_reasoning=False)
-
-
-def written(tool_format, name, arguments):
-    """gpt-oss's call goes on from `assistant`."""
-    return (" " if tool_format == Harmony() else "") + tool_format.write(name, arguments)
-
-
-def walk(tokenizer, vocabulary, rules):
-    """A random text that the grammar allows. It leans towards whatever closes something."""
-    closers = [tokenizer.encode(text).ids[0] for text in ('"', "'", "]", "}", ")", ",", ":", "=")]
-    value_end = tokenizer.encode('<|"|>' if '"call:' in rules else "\n</parameter>\n").ids
-    constraint, tokens = Constraint(vocabulary, rules), []
-    while len(tokens) < 3000:
-        allowed = np.flatnonzero(np.unpackbits(constraint.allowed().view(np.uint8), bitorder="little"))
-        if EOS in allowed:
-            return tokenizer.decode(tokens)
-        chosen = [int(random.choice(allowed))]
-        if random.random() < 0.5 and constraint._matcher.validate_tokens(value_end) == len(value_end):
-            chosen = value_end
-        elif random.random() < 0.5 and (closing := [token for token in closers if token in allowed]):
-            chosen = [random.choice(closing)]
-        for token in chosen:
-            constraint.advance(token)
-        tokens += chosen
-        assert not constraint.error
-    raise AssertionError(f"it never ends: {tokenizer.decode(tokens)}")
 
 
 def random_calls(tokenizer, vocabulary, schema, tool_format, count):
@@ -175,9 +123,7 @@ def random_calls(tokenizer, vocabulary, schema, tool_format, count):
         yield calls[0].arguments
 
 
-@pytest.mark.parametrize(
-    "tool_format", [*TOOL_FORMATS[:2], *TOOL_FORMATS[3:5]], ids=[*NAMES[:2], *NAMES[3:5]]
-)
+@tool_formats("xml", slow="json gemma python")
 @pytest.mark.parametrize(("kind", "example"), TYPES + LOOSE_TYPES, ids=lambda each: str(each)[:24])
 def test_pydantic_types(tokenizer, vocabulary, tool_format, kind, example):
     model = create_model("Arguments", value=(kind, ...))
@@ -193,7 +139,7 @@ def test_pydantic_types(tokenizer, vocabulary, tool_format, kind, example):
             TypeAdapter(model).validate_json(json.dumps(arguments))
 
 
-@pytest.mark.parametrize("tool_format", TOOL_FORMATS, ids=NAMES)
+@tool_formats("xml json gemma python", slow="llama harmony list")
 @pytest.mark.parametrize("schema", SCHEMAS, ids=range(len(SCHEMAS)))
 def test_references_unions_and_cycles(tokenizer, vocabulary, tool_format, schema):
     assert list(random_calls(tokenizer, vocabulary, schema, tool_format, 2))
@@ -205,7 +151,7 @@ def test_a_schema_that_includes_itself(vocabulary):
     assert constraint.admits(xml_call("run", a=True)) and not constraint.admits(xml_call("run", a=1))
 
 
-@pytest.mark.parametrize("tool_format", TOOL_FORMATS, ids=NAMES)
+@tool_formats(" ".join(TOOL_FORMATS))
 def test_no_key_is_invented(vocabulary, tool_format):
     def admits(schema, **arguments):
         return Constraint(vocabulary, grammars(schema, tool_format).reply).admits(
@@ -220,11 +166,11 @@ def test_no_key_is_invented(vocabulary, tool_format):
     assert admits({}) and not admits({}, c=1)
 
 
-@pytest.mark.parametrize("tool_format", TOOL_FORMATS, ids=NAMES)
+@tool_formats(" ".join(TOOL_FORMATS))
 def test_a_reply_with_a_format_may_call_a_tool_instead(vocabulary, tool_format):
     chat = read_conversation({"tools": [tool("run", fields(a=FLAG)), tool("rest", {})]})
     wanted = read_output_format({"json_schema": fields(note=FLAG)})
-    constraint = Constraint(vocabulary, writer.for_chat(chat, wanted, tool_format, in_reasoning=False).reply)
+    constraint = Constraint(vocabulary, GrammarSource(wanted, chat, tool_format).write().reply)
     replies = [
         tool_format.text_start + '{"note": true}',
         written(tool_format, "run", {"a": True}),
@@ -241,7 +187,7 @@ def test_a_huge_schema_is_refused():
         grammars(schema | {"$defs": {"union": union}}, QwenXml())
 
 
-@pytest.mark.parametrize("tool_format", TOOL_FORMATS[3:5], ids=NAMES[3:5])
+@tool_formats("gemma python")
 def test_arrays_keep_their_counts_and_objects_their_required_keys(vocabulary, tool_format):
     def admitted(schema, values):
         constraint = Constraint(vocabulary, grammars(fields(a=schema), tool_format, strict=True).reply)
@@ -285,17 +231,17 @@ UNENFORCEABLE = [
 @pytest.mark.parametrize(("keyword", "schema"), UNENFORCEABLE)
 def test_what_cannot_be_enforced_is_dropped_or_under_strict_refused(keyword, schema):
     parameters = fields(outer=fields(to=schema))
-    for tool_format in TOOL_FORMATS:
+    for tool_format in TOOL_FORMATS.values():
         dropped = grammars(parameters, tool_format).dropped
         assert [(each.keyword, each.path) for each in dropped] == [(keyword, "run.outer.to")]
         with pytest.raises(RequestError, match=r"strict tool 'run'.* at run\.outer\.to"):
             grammars(parameters, tool_format, strict=True, choice="auto")
         assert not grammars(parameters, tool_format, choice="auto").dropped
     wanted = {"type": "json_schema", "json_schema": {"schema": parameters}}
-    assert writer.for_text(read_output_format({"response_format": wanted})).dropped[0].keyword == keyword
+    assert format_grammars({"response_format": wanted}).dropped[0].keyword == keyword
     wanted["json_schema"]["strict"] = True
     with pytest.raises(RequestError, match=r"response_format\.outer\.to"):
-        writer.for_text(read_output_format({"response_format": wanted}))
+        format_grammars({"response_format": wanted})
 
 
 GBNF = [
@@ -309,11 +255,11 @@ GBNF = [
 
 @pytest.mark.parametrize(("source", "good", "bad"), GBNF)
 def test_grammars_in_gbnf_and_lark(vocabulary, source, good, bad):
-    constraint = Constraint(vocabulary, writer.for_text(read_output_format({"grammar": source})).reply)
+    constraint = Constraint(vocabulary, format_grammars({"grammar": source}).reply)
     assert constraint.admits(good) and not constraint.admits(bad)
 
 
 @pytest.mark.parametrize("pattern", [r"\d\d", r"[\d.]+"])
 def test_a_digit_in_a_regular_expression_is_0_to_9(vocabulary, pattern):
-    constraint = Constraint(vocabulary, writer.for_text(read_output_format({"guided_regex": pattern})).reply)
+    constraint = Constraint(vocabulary, format_grammars({"guided_regex": pattern}).reply)
     assert constraint.admits("42") and not constraint.admits("4\u0b69")

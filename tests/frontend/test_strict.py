@@ -8,13 +8,20 @@ import pytest
 import tokenizers
 from jsonschema import Draft202012Validator as Validator
 
-from tests.frontend.test_schemas import EOS, NAMES, TOOL_FORMATS, grammars, walk, written
 from tests.support.protocols import ROUTES, fields, tool
-from tests.support.random_schemas import random_schema
+from tests.support.random_schemas import (
+    EOS,
+    TOOL_FORMATS,
+    format_grammars,
+    grammars,
+    random_schema,
+    tool_formats,
+    walk,
+    written,
+)
 from warmstate import Engine, RequestError
-from warmstate.frontend.grammar import constraint, writer
+from warmstate.frontend.grammar import constraint
 from warmstate.frontend.grammar.constraint import Constraint, Vocabulary
-from warmstate.frontend.grammar.output_format import read_output_format
 from warmstate.frontend.output.calls import CallOptions
 from warmstate.frontend.output.parser import make_parser
 from warmstate.frontend.tokenizer import Tokenizer
@@ -22,12 +29,11 @@ from warmstate.frontend.tool_formats.qwen_xml import QwenXml
 
 TEXT, DIGIT = {"type": "string"}, {"type": "integer", "minimum": 0, "maximum": 3}
 HELLO = [{"role": "user", "content": "Hello"}]
-LARGE_VOCABULARY = 262_144  # as Gemma's
+LARGE_VOCABULARY = 262_144  # Gemma's is this large.
 
 
 @pytest.fixture(scope="module")
-def tiny(model):
-    tokenizer = Tokenizer(model("tiny"))
+def tiny(tokenizer):
     return SimpleNamespace(tokenizer=tokenizer, vocabulary=Vocabulary(tokenizer, tokenizer.size, [EOS]))
 
 
@@ -52,11 +58,11 @@ def strict_format(schema):
 
 
 def format_rules(schema, **body):
-    return writer.for_text(read_output_format({"response_format": strict_format(schema), **body})).reply
+    return format_grammars({"response_format": strict_format(schema), **body}).reply
 
 
 def random_values(tiny, schema, tool_format, count):
-    """With no tool format, the schema is an answer's format."""
+    """Yields values that the grammar allows. With no tool format, the schema is an answer's format."""
     rules = grammars(schema, tool_format, strict=True).reply if tool_format else format_rules(schema)
     for _ in range(count):
         reply = walk(tiny.tokenizer, tiny.vocabulary, rules)
@@ -78,15 +84,13 @@ MEETING_KEYWORDS = [
 ]
 
 
-@pytest.mark.parametrize("tool_format", [None, *TOOL_FORMATS], ids=["format", *NAMES])
+@tool_formats("format", slow=" ".join(TOOL_FORMATS))
 def test_keywords_that_meet_all_hold(tiny, tool_format):
     for schema in (fields(v=each) for each in MEETING_KEYWORDS):
         assert all(map(Validator(schema).is_valid, random_values(tiny, schema, tool_format, 6))), schema
 
 
-@pytest.mark.parametrize(
-    "tool_format", [None, TOOL_FORMATS[0], TOOL_FORMATS[3]], ids=["format", NAMES[0], NAMES[3]]
-)
+@tool_formats("xml", slow="format gemma")
 def test_a_random_schema_holds_or_is_refused(tiny, tool_format):
     held = 0
     for _ in range(60):
@@ -110,11 +114,9 @@ LIMITED_STRINGS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "tool_format", [*TOOL_FORMATS[:2], *TOOL_FORMATS[3:5]], ids=[*NAMES[:2], *NAMES[3:5]]
-)
+@tool_formats("", slow="xml json gemma python")
 def test_limited_strings_are_followed_on_a_large_vocabulary(large, tool_format, monkeypatch):
-    monkeypatch.setattr(constraint, "SPARE_SECONDS", 1e9)  # llguidance's own limits count work, not time
+    monkeypatch.setattr(constraint, "SPARE_SECONDS", 1e9)  # The limits of llguidance count work, not time.
     for limits, value in LIMITED_STRINGS:
         held = Constraint(large.vocabulary, grammars(fields(a=TEXT | limits), tool_format, strict=True).reply)
         for token in large.tokenizer.encode(written(tool_format, "run", {"a": value})).ids:
@@ -124,7 +126,7 @@ def test_limited_strings_are_followed_on_a_large_vocabulary(large, tool_format, 
 
 
 @pytest.mark.parametrize(
-    ("tool_format", "end"), [(TOOL_FORMATS[0], "\n</parameter>\n"), (TOOL_FORMATS[3], '<|"|>')]
+    ("tool_format", "end"), [(TOOL_FORMATS["xml"], "\n</parameter>\n"), (TOOL_FORMATS["gemma"], '<|"|>')]
 )
 def test_a_limited_string_cannot_run_over_its_own_end(tiny, tool_format, end):
     held = Constraint(tiny.vocabulary, grammars(fields(a=TEXT | {"minLength": 30}), tool_format).reply)
@@ -190,7 +192,7 @@ def test_a_number_cannot_become_infinite(tiny):
 
 @pytest.mark.parametrize("is_strict", [True, False])
 def test_a_strict_call_never_goes_on_without_its_grammar(engine, tiny, is_strict, monkeypatch):
-    monkeypatch.setattr(constraint, "SPARE_SECONDS", -1.0)  # every grammar is too slow
+    monkeypatch.setattr(constraint, "SPARE_SECONDS", -1.0)  # Every grammar is now too slow.
     tools = [tool("run", fields(a=DIGIT), strict=is_strict)]
     opens = {tiny.tokenizer.single_token(QwenXml.opener): 100}
     options = {"tools": tools, "logit_bias": opens, "max_tokens": 4, "enable_thinking": False}
@@ -201,6 +203,7 @@ def test_a_strict_call_never_goes_on_without_its_grammar(engine, tiny, is_strict
         assert engine.chat(HELLO, **options).finish_reason == "length"
 
 
+@pytest.mark.slow
 def test_no_grammar_can_end_the_process_of_an_engines_caller(engine):
     links = {str(n): fields(a={"$ref": f"#/$defs/{n + 1}"}) for n in range(3000)}
     chain, nested = {"$ref": "#/$defs/0", "$defs": links | {"3000": DIGIT}}, DIGIT

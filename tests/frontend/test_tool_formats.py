@@ -1,50 +1,25 @@
-"""Each published template's calls, written by the template and read back."""
+"""Each template's tool format is detected, and the calls that the template writes are read back."""
 
 import logging
 import random
 
 import pytest
 
-from tests.frontend.test_parser import read
+from tests.support.chats import OWN_TEMPLATES, PUBLISHED_TEMPLATES, TEMPLATE_FORMATS, slow, template_path
 from tests.support.models import TEMPLATES
 from tests.support.protocols import tool
+from tests.support.replies import read
 from warmstate.frontend.messages import Message, ToolCall
 from warmstate.frontend.prompt.template import ChatTemplate
-from warmstate.frontend.tokenizer import Tokenizer
 from warmstate.frontend.tool_formats.gemma4 import Gemma4
 from warmstate.frontend.tool_formats.harmony import Harmony
-from warmstate.frontend.tool_formats.json_list import JsonList
 from warmstate.frontend.tool_formats.json_tags import JsonTags
-from warmstate.frontend.tool_formats.llama3 import Llama3
-from warmstate.frontend.tool_formats.pythonic import Pythonic
-from warmstate.frontend.tool_formats.qwen_xml import QwenXml
-from warmstate.frontend.tool_formats.reasoning_tags import Thoughts
 
-TOOL_FORMATS = {
-    "xml_calls": QwenXml(),
-    "json_calls": JsonTags(),
-    **dict.fromkeys(("qwen3_5_think", "qwen3_5_nothink", "qwen3_coder"), QwenXml(True)),
-    "nemotron_3_nano": QwenXml(True, ends_line=True, thoughts=Thoughts(after="\n")),
-    **dict.fromkeys(("qwen3_6", "qwen3_8"), QwenXml()),
-    "granite_4": JsonTags(),
-    "llama_3_2": Llama3(),
-    "gemma_4": Gemma4(),
-    "gpt_oss": Harmony(),
-    "lfm2_5": Pythonic(),
-    "nemotron_nano_2": JsonList(),
-}
 PIECES = [
     *("<tool_call>", "</tool_call>", "<function=f>", "<function=save>", "</function>", "<parameter=p>"),
     *("</parameter>", "<think>", "<tool_response>", "<|im_end|>", "<|python_tag|>", '{"name": "save"'),
-    *(
-        "<|tool_call>",
-        "<tool_call|>",
-        "<|channel>thought",
-        "<channel|>",
-        "<|tool_call_end|>",
-        "')]",
-        ", more=",
-    ),
+    *("<|tool_call>", "<tool_call|>", "<|channel>thought", "<channel|>", "<|tool_call_end|>"),
+    *("')]", ", more="),
     *("<|end|>", "<|start|>assistant", "<|channel|>commentary", " to=functions.save", "<|message|>"),
     *("\n", "\n", " ", "word", "42", "true", "None", "é🙂", '"', "'", "\\", "}", "]", "```", "<", "\t", "\r"),
 ]
@@ -53,22 +28,12 @@ KINDS |= {"items": "array", "options": "object", "nothing": "null"}
 TOOLS = [tool("save", {"type": "object", "properties": {key: {"type": kind} for key, kind in KINDS.items()}})]
 
 
-def template_path(request, name):
-    own = TEMPLATES / f"{name}.jinja"
-    return own if own.exists() else request.getfixturevalue("shared") / f"data/templates/{name}.jinja"
-
-
-@pytest.fixture(scope="module")
-def tokenizer(model):
-    return Tokenizer(model("tiny"))
-
-
 def random_text(tool_format):
     pieces = random.choices(PIECES, k=random.randrange(12))
     if random.random() < 0.3:
         quoted = tool_format.write("save", dict.fromkeys(random.sample(["text", "more", "p"], 2), "example"))
         pieces.insert(random.randint(0, len(pieces)), f"\n{quoted}\n")
-    text = "".join(pieces).replace('<|"|>', "")  # which no string of Gemma's can hold
+    text = "".join(pieces).replace('<|"|>', "")  # No string of Gemma's can hold this.
     # Nothing is escaped in XML, so a value that ends with a closing tag on its own line is a doubled tag.
     return text + "." if text.endswith("\n</parameter>") else text
 
@@ -87,17 +52,17 @@ def random_arguments(tool_format):
     return {key: values[key] for key in random.sample(list(values), random.randint(0, 5))}
 
 
-@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("name", [*OWN_TEMPLATES, *slow(*PUBLISHED_TEMPLATES)])
 def test_random_calls_full_of_tags_read_back_equal(request, tokenizer, name, caplog):
     with caplog.at_level(logging.WARNING):
         template = ChatTemplate(tokenizer, template_path(request, name).read_text())
     tool_format = template.tool_format
-    assert tool_format == TOOL_FORMATS[name]
+    assert tool_format == TEMPLATE_FORMATS[name]
     assert not caplog.text
 
     def written(calls):
         reply = Message("assistant", calls=[ToolCall("call_0001", "save", each) for each in calls])
-        text = template.render(*template.arrange([Message("user", "QUESTION"), reply], TOOLS), None, False)
+        text = template.render(*template.normalise([Message("user", "QUESTION"), reply], TOOLS), None, False)
         after = text.partition("QUESTION")[2]
         if tool_format == Harmony():
             return after.partition("assistant")[2].replace("<|call|>", "<|end|>")
@@ -123,4 +88,4 @@ def test_a_template_with_an_unknown_form_gets_json_in_tags_and_a_warning(tokeniz
     with caplog.at_level(logging.WARNING):
         template = ChatTemplate(tokenizer, source)
     assert template.tool_format == JsonTags() and "cannot be read back" in caplog.text
-    assert "<tool_call>" in template.render(*template.arrange([Message("user", "Hello")], TOOLS))
+    assert "<tool_call>" in template.render(*template.normalise([Message("user", "Hello")], TOOLS))

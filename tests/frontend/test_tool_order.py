@@ -1,10 +1,10 @@
-"""Clients that shuffle or change their tools."""
+"""A client that shuffles or changes its tools is told so, and `--sort-tools` keeps its cache hits."""
 
 import json
 
 import pytest
 
-from tests.frontend.test_tool_formats import TOOL_FORMATS, template_path
+from tests.support.chats import OWN_TEMPLATES, PUBLISHED_TEMPLATES, slow, template_path
 from tests.support.protocols import PROTOCOLS, ROUTES, body_for, fields, tool
 from tests.support.servers import Server, run_cli, words
 from warmstate.cache import Match
@@ -13,7 +13,6 @@ from warmstate.frontend.prompt.builder import PromptBuilder
 from warmstate.frontend.prompt.template import ChatTemplate
 from warmstate.frontend.prompt.tool_lists import ToolLists
 from warmstate.frontend.reply import explain
-from warmstate.frontend.tokenizer import Tokenizer
 from warmstate.protocols.chat_completions import read_conversation
 
 TOOLS = [tool(name, fields(**{f"{name}_path": {"type": "string"}})) for name in ("read", "edit", "list")]
@@ -21,14 +20,9 @@ SYSTEM = {"role": "system", "content": f"{words(60, seed=1)}\n\n{words(30, seed=
 QUESTION = {"role": "user", "content": f"{words(60, seed=3)}\n\n{words(30, seed=4)}"}
 
 
-@pytest.fixture(scope="module")
-def tokenizer(model):
-    return Tokenizer(model("tiny"))
-
-
 @pytest.mark.parametrize("opening", [[], [SYSTEM]], ids=["bare", "system"])
-@pytest.mark.parametrize("name", TOOL_FORMATS)
-def test_a_miss_is_laid_to_the_tools_only_if_they_changed(request, tokenizer, name, opening):
+@pytest.mark.parametrize("name", [*OWN_TEMPLATES, *slow(*PUBLISHED_TEMPLATES)])
+def test_a_miss_is_blamed_on_the_tools_only_if_they_changed(request, tokenizer, name, opening):
     template = ChatTemplate(tokenizer, template_path(request, name).read_text())
     builder, messages = PromptBuilder(tokenizer, template, 10_000), [*opening, QUESTION]
 
@@ -48,7 +42,7 @@ def test_a_miss_is_laid_to_the_tools_only_if_they_changed(request, tokenizer, na
         assert (reuse.reason, reuse.message) == ("diverged", None) and "the tools" in reuse.explanation
     for number, message in enumerate(messages):
         whole = message["content"]
-        cuts = (*range(195, 205), whole.index("\n"))  # inside words, after them, and after a paragraph
+        cuts = (*range(195, 205), whole.index("\n"))  # These fall inside words, and after words and lines.
         for text in (*(whole[:cut] for cut in cuts), "Other words."):
             edited = [*messages[:number], message | {"content": text}, *messages[number + 1 :]]
             assert explained(edited, TOOLS).explanation == f"diverged in message {number}"
@@ -67,6 +61,7 @@ def test_sorted_tools_hit_in_any_order_on_every_protocol(model):
             assert "the tools" in more["explanation"]
 
 
+@pytest.mark.slow
 def test_a_replay_shows_what_sorting_would_gain(model, tmp_path):
     bodies = [{"messages": [SYSTEM, QUESTION], "tools": tools} for tools in (TOOLS, TOOLS[::-1])]
     (tmp_path / "requests").write_text(json.dumps(bodies))

@@ -1,12 +1,13 @@
-"""Scripted replies through a real server, on each protocol."""
+"""Scripted replies pass through a real server, on each protocol."""
 
 import json
 
 import openai.types.responses
 import pytest
 
-from tests.frontend.test_parser import SAMPLES
+from tests.support.chats import slow
 from tests.support.protocols import PROTOCOLS, ROUTES, answer, body_for, events, fields, tool, xml_call
+from tests.support.replies import SAMPLES
 from tests.support.servers import NO_THINKING, words
 
 TEXT = {"type": "string"}
@@ -22,7 +23,7 @@ def request(reciter, protocol, reply, tools=(SAVE, STRICT), unruly=False):
     return body_for(protocol, [question], tools) | {"enable_thinking": False}
 
 
-@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize("protocol", ["chat", *slow("messages", "responses")])
 def test_the_reported_replies_whole_and_streamed(reciter, protocol):
     for case in SAMPLES:
         body = request(reciter, protocol, case["text"], case["tools"], unruly=True)
@@ -37,8 +38,8 @@ def test_the_reported_replies_whole_and_streamed(reciter, protocol):
 
 def test_the_grammar_lets_a_model_write_every_sound_reply(reciter):
     for case in SAMPLES:
-        closes_its_thought = "</think>" in case["text"] or not case["in_reasoning"]
-        if closes_its_thought and "dropped" not in case["name"]:
+        closes_its_reasoning = "</think>" in case["text"] or not case["in_reasoning"]
+        if closes_its_reasoning and "dropped" not in case["name"]:
             body = request(reciter, "chat", case["text"], case["tools"], unruly=False)
             body["enable_thinking"] = case["in_reasoning"]
             assert answer(reciter, "chat", False, **body).calls == case["expected"]["calls"], case["name"]
@@ -71,12 +72,13 @@ def test_a_strict_call_that_no_grammar_held_is_right_or_absent(reciter):
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_arguments_stream_and_a_cut_call_is_absent(reciter, protocol):
+@pytest.mark.parametrize("step", [70, *slow(14)])
+def test_arguments_stream_and_a_cut_call_is_absent(reciter, protocol, step):
     first, second = {"path": "a", "body": words(40)}, {"path": "b", "body": xml_call("save", path="c")}
     body = request(reciter, protocol, f"Two.\n\n{xml_call('save', **first)}\n{xml_call('save', **second)}")
     streamed = answer(reciter, protocol, True, **body)
     assert (streamed.text, streamed.calls) == ("Two.", [first, second]) and streamed.pieces > 40
-    for limit in range(5, 160, 14):
+    for limit in range(5, 160, step):
         whole, cut = (answer(reciter, protocol, each, **body, max_tokens=limit) for each in (False, True))
         count = len(whole.calls)
         assert whole.text == cut.text == "Two." and whole.arguments == cut.arguments[:count]
@@ -109,7 +111,7 @@ def test_one_call_and_allowed_tools(reciter):
                 statuses.append(
                     reciter.http.post(ROUTES[protocol], json=body | {"tool_choice": choice}).status_code
                 )
-            assert statuses == [200, 503]  # the worker could not write its script
+            assert statuses == [200, 503]  # The grammar forbade the second script.
 
 
 def test_an_n_that_can_never_fit_the_queue_is_a_400(reciter):
@@ -142,7 +144,7 @@ def test_anthropics_client_tools(reciter):
     assert answer(reciter, "messages", False, **body).calls == calls
 
 
-def test_hidden_thinking_comes_back_in_its_signature(reciter):
+def test_hidden_reasoning_comes_back_in_its_signature(reciter):
     question = {"role": "user", "content": reciter.script(f"{words(30)}\n</think>\n\n{xml_call('save')}")}
     result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t", "content": "ok"}]}
     lengths = []
@@ -175,7 +177,7 @@ def test_codexs_tool_search_finds_a_tool_without_changing_the_prefix(reciter):
     assert second["usage"]["input_tokens_details"]["cached_tokens"] >= first["usage"]["input_tokens"]
 
 
-# All that Open Responses requires. It includes all that OpenAI's OpenAPI document does.
+# Open Responses requires these fields, which include all that OpenAI's OpenAPI document requires.
 REQUIRED = [
     *("id", "object", "created_at", "completed_at", "status", "incomplete_details", "model", "instructions"),
     *("previous_response_id", "output", "error", "tools", "tool_choice", "truncation", "parallel_tool_calls"),

@@ -1,4 +1,4 @@
-"""Costly requests, slow clients and foreign pages: each is answered or refused, and stalls nobody."""
+"""Costly requests, slow clients and foreign pages are answered or refused, and stall nobody."""
 
 import contextlib
 import json
@@ -13,6 +13,7 @@ import pytest
 
 from tests.support import FIXTURES, faulty
 from tests.support.capped import BYSTANDER_SECONDS, bystander, capped
+from tests.support.chats import slow
 from tests.support.costly import CHAT, COSTLY, TEXT, encoded, said
 from tests.support.servers import Server, wait_until
 from warmstate.server.http.bodies import MAX_HELD_BYTES
@@ -20,9 +21,10 @@ from warmstate.server.http.bodies import MAX_HELD_BYTES
 FLAGS = ["--cache-memory", "64MiB", "--threads", 1]
 SPINNING = """
 {%- if messages[0].content.startswith('spin') %}
-{%- for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}
+{%- set many = range(99999) | list %}{% for _ in many %}{% for _ in many %}{% endfor %}{% endfor %}
 {%- endif %}"""
-PADDING = {"ignored": "a" * 100_000}  # puts a request in another lane than the bystander's
+PADDING = {"ignored": "a" * 100_000}  # This gives a request another worker thread than the bystander's.
+QUICK = ["doubling unions", "doubling rules", "short tokens in a prompt", "empty lists", "many tools"]
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +42,7 @@ def hasty(model, tmp_path_factory):
         yield running
 
 
-@pytest.mark.parametrize("name", COSTLY)
+@pytest.mark.parametrize("name", [*QUICK, *slow(*(name for name in COSTLY if name not in QUICK))])
 def test_a_costly_request_is_answered_or_refused_and_stalls_nobody(plain, name):
     route, _, cause = COSTLY[name]
     body = encoded(name)
@@ -53,6 +55,7 @@ def test_a_costly_request_is_answered_or_refused_and_stalls_nobody(plain, name):
 
 
 @pytest.mark.parametrize("name", ["a union of itself, forced", "repeats of repeats", "empty lists"])
+@pytest.mark.slow
 def test_several_at_once_stall_nobody_either(plain, name):
     body = encoded(name)
     with capped(plain), bystander(plain), ThreadPoolExecutor(4) as pool:
@@ -60,16 +63,18 @@ def test_several_at_once_stall_nobody_either(plain, name):
     assert {response.status_code for response in responses} == {400 if COSTLY[name][2] else 200}
 
 
+@pytest.mark.slow
 def test_preparing_stops_when_the_client_leaves(hasty):
     with capped(hasty), bystander(hasty), pytest.raises(httpx.ReadTimeout):
         hasty.http.post(CHAT, json=said("spin") | PADDING, timeout=0.5)
-    in_same_lane = said("hi") | PADDING | {"max_tokens": 1}
-    assert hasty.http.post(CHAT, json=in_same_lane, timeout=BYSTANDER_SECONDS).status_code == 200
+    on_same_thread = said("hi") | PADDING | {"max_tokens": 1}
+    assert hasty.http.post(CHAT, json=on_same_thread, timeout=BYSTANDER_SECONDS).status_code == 200
     hasty.settle()
     assert psutil.Process(hasty.process.pid).cpu_percent(0.5) < 25
     assert "Traceback" not in hasty.log
 
 
+@pytest.mark.slow
 def test_preparing_has_a_deadline(hasty):
     with capped(hasty), bystander(hasty):
         response = hasty.http.post(CHAT, json=said("spin") | PADDING)
@@ -111,22 +116,24 @@ def test_half_sent_bodies_have_a_total_cap(plain):
     [(head(1000) + b"{", b"HTTP/1.1 408"), (b"POST / HTTP/1.1\r\nX: ", b"")],
     ids=["body", "headers"],
 )
+@pytest.mark.slow
 def test_half_sent_requests_have_a_deadline(hasty, start, answer, drips):
-    with capped(hasty, seconds=4 * faulty.SILENCE_SECONDS), bystander(hasty), connect(hasty, start) as slow:
-        while not has_answer(slow, 0.3):
+    with capped(hasty, seconds=4 * faulty.SILENCE_SECONDS), bystander(hasty), connect(hasty, start) as client:
+        while not has_answer(client, 0.3):
             if drips:
-                slow.sendall(b" ")
-        assert slow.recv(12) == answer
+                client.sendall(b" ")
+        assert client.recv(12) == answer
     assert "Traceback" not in hasty.log
 
 
+@pytest.mark.slow
 def test_a_body_that_comes_slowly_but_steadily_is_read(hasty):
     body = json.dumps({"prompt": "a", "max_tokens": 1}).encode()
-    with connect(hasty, head(len(body))) as slow:
+    with connect(hasty, head(len(body))) as client:
         for byte in body:
             time.sleep(1.25 * faulty.SILENCE_SECONDS / len(body))
-            slow.sendall(bytes([byte]))
-        assert slow.recv(12) == b"HTTP/1.1 200"
+            client.sendall(bytes([byte]))
+        assert client.recv(12) == b"HTTP/1.1 200"
 
 
 @pytest.mark.parametrize(
@@ -136,7 +143,7 @@ def test_a_body_that_comes_slowly_but_steadily_is_read(hasty):
         ("null", None, 403),
         ("http://localhost.example.com", None, 403),
         ("http://192.168.1.9:8000", "192.168.1.5:8000", 403),
-        ("http://example.com:8000", "example.com:8000", 403),  # a public name, pointed at this server
+        ("http://example.com:8000", "example.com:8000", 403),  # A public name points at this server.
         ("http://[", None, 403),
         ("http://localhost:3000", None, 200),
         ("http://[::1]:3000", None, 200),

@@ -1,6 +1,11 @@
-"""Requests that are cheap to send and were costly to prepare. Each is made only when it is needed."""
+"""These requests are cheap to send and could be costly to prepare. Each is made only when it is needed."""
 
+import io
 import json
+import struct
+import zlib
+
+from PIL import Image
 
 from tests.support.protocols import fields, tool
 
@@ -65,7 +70,15 @@ def doubling_rules(levels):
     return "\n".join(["root ::= r0", *rules, f'r{levels} ::= "a" | "b" | ""'])
 
 
-# name: (route, body, what a 4xx must say or None for an answer)
+def claiming(width, height):
+    """Returns a tiny PNG file whose header states this size."""
+    Image.new("RGB", (48, 32)).save(saved := io.BytesIO(), "PNG")
+    file = saved.getvalue()
+    header = b"IHDR" + struct.pack(">II", width, height) + file[24:29]
+    return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
+
+
+# Each name maps to a route, a body, and what the refusal must say. None means that the request is answered.
 COSTLY = {
     "a union of itself, forced": (CHAT, lambda: forced(self_union()), None),
     "a union of itself, strict": (CHAT, lambda: forced(self_union(), strict=True), None),

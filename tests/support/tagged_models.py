@@ -1,24 +1,17 @@
-"""`tiny` with the special tokens, and the published template, of a family that has tags of its own."""
+"""These models are `tiny` with the template and the special tokens of another tool format."""
 
 import json
 import shutil
+from functools import cache
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+# These are the special tokens of each published template. BOS and EOS come first.
 SPECIAL_TOKENS = {
     "gemma_4": [
-        *(
-            "<bos>",
-            "<eos>",
-            "<|turn>",
-            "<turn|>",
-            "<|think|>",
-            "<|channel>",
-            "<channel|>",
-            "<|tool>",
-            "<tool|>",
-        ),
-        *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>', "<|image|>"),
+        *("<bos>", "<eos>", "<|turn>", "<turn|>", "<|think|>", "<|channel>", "<channel|>", "<|tool>"),
+        *("<tool|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'),
+        "<|image|>",
     ],
     "gpt_oss": [
         *("<|startoftext|>", "<|return|>", "<|constrain|>", "<|channel|>", "<|start|>", "<|end|>"),
@@ -27,20 +20,36 @@ SPECIAL_TOKENS = {
     "lfm2_5": ["<|startoftext|>", "<|im_end|>", "<|tool_call_start|>", "<|tool_call_end|>"],
     "nemotron_3_nano": ["<s>", "<|im_end|>"],
     "qwen3_8": ["<|endoftext|>", "<|im_end|>"],
-}  # BOS and EOS come first
+}
+# These are the special tokens of each template in tests/fixtures/templates.
+OWN_SPECIAL_TOKENS = {
+    **dict.fromkeys(("xml_calls", "json_calls", "json_list_calls"), SPECIAL_TOKENS["qwen3_8"]),
+    "llama3_calls": [
+        "<|begin_of_text|>",
+        "<|eot_id|>",
+        "<|start_header_id|>",
+        "<|end_header_id|>",
+        "<|python_tag|>",
+    ],
+    "gemma_calls": SPECIAL_TOKENS["gemma_4"],
+    "harmony_calls": SPECIAL_TOKENS["gpt_oss"],
+    "pythonic_calls": SPECIAL_TOKENS["lfm2_5"],
+}
+
+
+def special_tokens(name):
+    return (SPECIAL_TOKENS | OWN_SPECIAL_TOKENS)[name]
 
 
 def like_sentencepiece(source):
-    """The same words under the same ids, built as Gemma's tokenizer is. All but ASCII falls back to bytes."""
+    """Returns a tokenizer like Gemma's with the same words and ids. All but ASCII falls back to bytes."""
     stored = json.loads(source.to_str())["model"]
     spare = iter([*(f"<0x{byte:02X}>" for byte in range(256)), *(f"<unused{n}>" for n in range(9999))])
 
+    @cache
     def spelled(token):
-        return (
-            source.decoder.decode([token]).replace(" ", "▁")
-            if source.decoder.decode([token]).isascii()
-            else None
-        )
+        text = source.decoder.decode([token])
+        return text.replace(" ", "▁") if text.isascii() else None
 
     vocabulary = {spelled(token) or next(spare): number for token, number in stored["vocab"].items()}
     merges = [(spelled(a), spelled(b)) for a, b in stored["merges"] if spelled(a) and spelled(b)]
@@ -54,9 +63,10 @@ def like_sentencepiece(source):
 
 
 def make_tagged_model(tiny, template, folder):
+    """Writes the model for a template file, which is one of ours or a published one."""
     folder.mkdir()
-    tokenizer, special = Tokenizer.from_file(str(tiny / "tokenizer.json")), SPECIAL_TOKENS[template.stem]
-    if template.stem == "gemma_4":
+    tokenizer, special = Tokenizer.from_file(str(tiny / "tokenizer.json")), special_tokens(template.stem)
+    if template.stem.startswith("gemma"):
         tokenizer = like_sentencepiece(tokenizer)
     tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in special])
     tokenizer.save(str(folder / "tokenizer.json"))
