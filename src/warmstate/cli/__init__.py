@@ -23,7 +23,7 @@ COMMANDS = {
     verify: ("MODEL", "Qwen/Qwen3.5-0.8B", "model.gguf --kv-dtype int8"),
     replay: (
         "TRACE --model MODEL --cache-memory SIZE",
-        "trace.jsonl --model my-model --cache-memory 1GiB,8GiB",
+        "trace.jsonl --model config.json --cache-memory 1GiB,8GiB",
     ),
 }
 
@@ -41,15 +41,11 @@ def make_parser() -> argparse.ArgumentParser:
     known_flags: set[str] = set()
     for module, (arguments, *examples) in COMMANDS.items():
         name = module.__name__.rpartition(".")[2]
-        command = commands.add_parser(
-            name,
-            help=module.__doc__,
-            description=module.__doc__,
-            usage=f"warmstate {name} {arguments}".strip() + " [options]",
-            epilog="examples:" + "".join(f"\n  warmstate {name} {each}" for each in examples),
-            known_flags=known_flags,
-        )
+        summary = module.__doc__
+        command = commands.add_parser(name, help=summary, description=summary, known_flags=known_flags)
         module.configure(command)
+        command.usage = f"warmstate {name} {arguments}".strip() + " [options]"
+        command.epilog = "examples:" + "".join(f"\n  warmstate {name} {each}" for each in examples)
         _add_general_flags(command, "info" if module is serve else "warning")
         command.share_flags()
         command.set_defaults(run=module.run)

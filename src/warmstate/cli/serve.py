@@ -131,7 +131,7 @@ def _start_engine(
 def _start_cluster(model: str, arguments: argparse.Namespace, options: EngineOptions) -> "Service":
     from warmstate.cluster.local_ray import prepare_environment
 
-    if options.mmproj and not arguments.ray_address:  # a replica has another working folder
+    if options.mmproj and not arguments.ray_address:  # A replica has another working folder.
         options = replace(options, mmproj=Path(options.mmproj).expanduser().absolute())
     prepare_environment(arguments.ray_address)
     try:
