@@ -1,12 +1,17 @@
+"""Each command runs as a user would run it."""
+
 import json
 import os
 import re
 import shutil
 import socket
+from functools import partial
 
 import pytest
 
 from tests.support.servers import run_cli, words
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def truncate(folder):
@@ -24,14 +29,14 @@ def change_config(**changes):
 @pytest.mark.parametrize(
     ("spoil", "flags", "cause"),
     [
-        (shutil.rmtree, [], "no such model folder"),
-        (change_config(model_type="mixtral"), [], "'mixtral' is not supported"),
-        (change_config(intermediate_size=256), [], "the config implies"),
         (truncate, [], "model.safetensors is truncated"),
-        (lambda folder: (folder / "config.json").write_text("{"), [], "not valid JSON"),
-        (lambda folder: (folder / "tokenizer.json").unlink(), [], "tokenizer"),
-        (lambda folder: None, ["--cache-memory", "1KB"], "cannot hold one request"),
-        (lambda folder: None, ["--chat-template", "missing.jinja"], "missing.jinja"),
+        (lambda folder: None, ["--chat-template", "missing\x1b[2J.jinja"], r"missing\x1b[2J.jinja"),
+        slow(shutil.rmtree, [], "no such model folder"),
+        slow(change_config(model_type="mixtral"), [], "'mixtral' is not supported"),
+        slow(change_config(intermediate_size=256), [], "the config implies"),
+        slow(lambda folder: (folder / "config.json").write_text("{"), [], "not valid JSON"),
+        slow(lambda folder: (folder / "tokenizer.json").unlink(), [], "tokenizer"),
+        slow(lambda folder: None, ["--cache-memory", "1KB"], "cannot hold one request"),
     ],
 )
 def test_a_model_that_cannot_be_served_gets_one_line(model, tmp_path, spoil, flags, cause):
@@ -56,6 +61,7 @@ def test_the_server_loads_no_torch(server):
         assert not [each.path for each in process.memory_maps() if "libtorch" in each.path]
 
 
+@pytest.mark.slow
 def test_verify_passes_every_check(model, tmp_path):
     result = run_cli("verify", model("tiny"), "--cache-dir", tmp_path / "not made yet")
     assert result.returncode == 0, result.stdout + result.stderr
@@ -66,18 +72,11 @@ def test_verify_passes_every_check(model, tmp_path):
     ]
 
 
-def test_the_terminal_client_prints_each_turns_reuse(server):
-    result = run_cli("chat", "--url", server.url, "--max-tokens", 5, input=f"{words(50)}\n\n{words(5)}\n")
-    first, second = (
-        int(line.split()[1]) for line in result.stdout.splitlines() if line.startswith("[reused")
-    )
-    assert first < 10 and second >= 50
-
-
-def test_the_terminal_client_clears_exits_and_prints_speeds(server):
-    typed = f"{words(50)}\n /clear \n/etc/hosts {words(5)}\n/exit\n{words(5)}\n"
+def test_the_terminal_client_prints_reuse_and_speeds_and_obeys_its_commands(server):
+    typed = f"{words(50)}\n\n{words(5)}\n /clear \n/etc/hosts {words(5)}\n/exit\n{words(5)}\n"
     result = run_cli("chat", "--url", server.url, "--max-tokens", 5, input=typed)
-    first, second = map(int, re.findall(r"\[reused \d+ of (\d+)", result.stdout))
-    assert result.returncode == 0 and second < 50 < first
+    found = re.findall(r"\[(?:reused ([1-9]\d*) of )?(\d+) prompt tokens", result.stdout)
+    reused, totals = zip(*((int(count or 0), int(total)) for count, total in found), strict=True)
+    assert result.returncode == 0 and reused[0] < 10 and reused[1] >= 50 and totals[2] < 50 < totals[0]
     speeds = re.findall(r"computed \d+ at ([\d.]+) tokens/s, generated 5 at ([\d.]+) tokens/s", result.stdout)
-    assert len(speeds) == 2 and all(float(each) > 0 for pair in speeds for each in pair)
+    assert len(speeds) == 3 and all(float(each) > 0 for pair in speeds for each in pair)

@@ -1,15 +1,15 @@
-"""Flags from a file and from variables, and the defaults that a server gives to requests."""
+"""Flags come from a file and from variables too, and set the defaults that a server gives to requests."""
 
 import json
 import os
+import shlex
 
 import pytest
 
 from tests.support.servers import Server, cached, run_cli, words
 from warmstate.cli import make_parser
-from warmstate.cli.default_flags import request_defaults
-from warmstate.cli.flags import engine_options, model_name
-from warmstate.errors import ModelError
+from warmstate.cli.flags import engine_options, model_name, request_defaults
+from warmstate.errors import ModelError, WarmstateError
 from warmstate.frontend.prompt.template_file import read_template_file
 
 CHAT = "/v1/chat/completions"
@@ -116,6 +116,17 @@ def test_a_template_is_taken_out_of_its_markdown_fence(tmp_path):
             read(form.format(template))
 
 
+def test_the_help_explains_every_flag_and_its_examples_parse(parse):
+    commands = make_parser()._subparsers._group_actions[0].choices
+    for name, command in commands.items():
+        assert all(action.help for action in command._actions), name
+        examples = command.format_help().partition("examples:\n")[2].splitlines()
+        assert {parse(*shlex.split(example)[1:]).command for example in examples} == {name}
+    shown = commands["serve"].format_help()
+    assert shown.startswith("usage: warmstate serve MODEL [options]\n")
+    assert shown.index("--cache-memory") < shown.index("\nserver:") < shown.index("--page-size")
+
+
 def test_every_flag_has_a_variable():
     commands = make_parser()._subparsers._group_actions[0].choices
     flags = [action for command in commands.values() for action in command._actions if action.option_strings]
@@ -175,12 +186,20 @@ def test_a_misspelt_variable_gets_a_warning(parse, capsys):
         (["--allowed-hosts", "*.example.com"], "whole names like llm.example.com"),
         (["--cors-origins", "example.com"], "origins like https://example.com"),
         (["--cors-origins", "https://example.com/app"], "with no path"),
-        (["--chat-template-kwargs", '{"tokenize": true}'], "cannot set tokenize"),
     ],
 )
-def test_a_default_that_cannot_work_stops_the_start(model, flags, cause):
-    result = run_cli("serve", model("tiny"), "--port", 0, "--log-level", "warning", *flags)
-    assert result.returncode == 1 and len(result.stderr.splitlines()) == 1 and cause in result.stderr
+def test_a_flag_that_cannot_work_is_refused_before_any_model_is_read(parse, tmp_path, flags, cause):
+    arguments = parse("serve", str(tmp_path), "--port", "0", *flags)
+    with pytest.raises(WarmstateError, match=cause):
+        arguments.run(arguments)
+
+
+@pytest.mark.slow
+def test_template_variables_that_cannot_work_stop_the_start(model):
+    flags = ["--log-level", "warning", "--chat-template-kwargs", '{"tokenize": true}']
+    result = run_cli("serve", model("tiny"), "--port", 0, *flags)
+    assert result.returncode == 1 and len(result.stderr.splitlines()) == 1
+    assert "cannot set tokenize" in result.stderr
 
 
 def test_a_request_gets_the_servers_defaults_unless_it_has_its_own(model, server, tmp_path):
@@ -213,7 +232,7 @@ def test_a_request_gets_the_servers_defaults_unless_it_has_its_own(model, server
 
         reply = running.post(CHAT, messages=messages)
         assert (reply["model"], reply["usage"]["completion_tokens"]) == ("first", 20)
-        assert cached(reply) > 300  # `warm` rendered it the same way
+        assert cached(reply) > 300  # `warm` rendered it the same way.
         assert [each.id for each in running.openai.models.list()] == ["first", "second"]
         assert running.openai.models.retrieve("second").id == "second"
 
@@ -233,12 +252,14 @@ def test_reasoning_can_be_on_for_every_protocol_and_have_a_budget(model):
     with Server(model("tiny"), *flags) as server:
         question = [{"role": "user", "content": words(10)}]
 
-        def thought(route=CHAT, **fields):
+        def reasoning(route=CHAT, **fields):
             reply = server.post(route, messages=question, max_tokens=20, temperature=0, **fields)
             if route == CHAT:
                 return reply["choices"][0]["message"].get("reasoning_content", "").split()
             return "".join(block.get("thinking", "") for block in reply["content"]).split()
 
-        assert len(thought()) == 5 and thought("/v1/messages") == thought()
-        assert len(thought(thinking_token_budget=8)) == 8 and len(thought(thinking_token_budget=-1)) == 20
-        assert thought(enable_thinking=False) == thought("/v1/messages", thinking={"type": "disabled"}) == []
+        assert len(reasoning()) == 5 and reasoning("/v1/messages") == reasoning()
+        assert len(reasoning(thinking_token_budget=8)) == 8 and len(reasoning(thinking_token_budget=-1)) == 20
+        assert (
+            reasoning(enable_thinking=False) == reasoning("/v1/messages", thinking={"type": "disabled"}) == []
+        )

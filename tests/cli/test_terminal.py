@@ -40,4 +40,4 @@ def test_control_characters_are_spelled_out_and_other_text_stays():
     printed = result.stdout + result.stderr
     assert {each for each in printed if unicodedata.category(each) == "Cc"} == {"\t", "\n"}
     assert printed.count(r"\x1b[2J") == 7 and TEXT.replace("\r", "") in printed
-    assert asked[1]["messages"][1]["content"] == CODES + TEXT  # the history keeps the reply as it came
+    assert asked[1]["messages"][1]["content"] == CODES + TEXT  # The history keeps the reply as it came.

@@ -25,7 +25,7 @@ class Step(BaseModel):
 
 
 class Workshop:
-    """Tools whose types take some reading."""
+    """These tools have argument types that a reply's text must be converted to."""
 
     def __init__(self, folder):
         self.file, self.seen = folder / "notes.txt", []
@@ -61,9 +61,9 @@ class Workshop:
 
 
 def turns_since(server, mark):
-    """Each request's prompt tokens and cached tokens, from the log."""
-    found = re.findall(r"prompt (\d+), matched \d+, restored (\d+)", server.log[mark:])
-    return [(int(prompt), int(restored)) for prompt, restored in found]
+    """Returns each request's prompt tokens and reused tokens, from the log."""
+    found = re.findall(r": (?:reused (\d+) of )?(\d+) prompt tokens", server.log[mark:])
+    return [(int(prompt), int(reused or 0)) for reused, prompt in found]
 
 
 def check_cached(turns):
@@ -72,6 +72,7 @@ def check_cached(turns):
         assert restored >= earlier - 1, turns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["chat", "responses", "messages"])
 def test_pydantic_ai(reciter, tmp_path, protocol):
     from pydantic_ai import Agent
@@ -159,6 +160,7 @@ def opencode(url, file, home):
 AGENTS = {"claude": claude_code, "codex": codex, "opencode": opencode}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", AGENTS)
 def test_a_coding_agent(reciter, tmp_path, program):
     if not os.environ.get("WARMSTATE_TEST_AGENTS"):

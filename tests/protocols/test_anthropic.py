@@ -1,10 +1,10 @@
-"""The official SDK against a real server: Messages."""
+"""Anthropic's SDK uses Messages on a real server."""
 
 import anthropic
 import jsonschema
 import pytest
 
-from tests.frontend.test_chat import PARAMETERS
+from tests.support.chats import PARAMETERS
 from tests.support.servers import words
 
 TOOLS = [{"name": "open", "description": "Opens a file", "input_schema": PARAMETERS}]

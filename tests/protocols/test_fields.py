@@ -1,4 +1,4 @@
-"""The reported requests, and the fields that other servers' clients send."""
+"""The reported requests are answered, and the fields that other servers' clients send are obeyed."""
 
 import datetime
 import json
@@ -7,41 +7,41 @@ import re
 import anthropic.types
 import pytest
 
-from tests.support import FIXTURES
-from tests.support.protocols import PROTOCOLS, ROUTES, answer, body_for, fields, tool
+from tests.support.protocols import (
+    PROTOCOLS,
+    REPORTED_REQUESTS,
+    ROUTES,
+    answer,
+    body_for,
+    fields,
+    send_reported,
+    tool,
+)
 from tests.support.servers import cached, computed, words
 
-LINES = (FIXTURES / "cases/requests.jsonl").read_text().splitlines()
-CASES = {case["name"]: case for case in map(json.loads, LINES)}
 SCHEMA = fields(on={"type": "boolean"})
-WAIT = {"logit_bias": {"5847": 100}}  # the token " wait"
+WAIT = {"logit_bias": {"5847": 100}}  # This is the token " wait".
 
 
 def user(count=10):
     return {"role": "user", "content": words(count)}
 
 
-def send(server, name, **changes):
-    response = server.http.post(CASES[name]["route"], content=json.dumps(CASES[name]["body"] | changes))
-    assert response.status_code == 200, response.text
-    return response.json()
-
-
 def said(server, name):
-    return send(server, name)["choices"][0]["message"]
+    return send_reported(server, name)["choices"][0]["message"]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", REPORTED_REQUESTS)
 def test_each_reported_request_is_answered(server, name):
-    assert send(server, name)["warmstate"]["prompt_tokens"] > 0
+    assert send_reported(server, name)["warmstate"]["prompt_tokens"] > 0
 
 
 def test_the_reported_requests_get_the_right_answers(server):
     def arguments(name):
         return json.loads(said(server, name)["tool_calls"][0]["function"]["arguments"])
 
-    thought, text = send(server, "thinking.budget_tokens")["content"]
-    assert (len(thought["thinking"].split()), text["text"].split()[0]) == (1024, "wait")
+    thinking, text = send_reported(server, "thinking.budget_tokens")["content"]
+    assert (len(thinking["thinking"].split()), text["text"].split()[0]) == (1024, "wait")
     message = said(server, "thinking_token_budget")
     assert (len(message["reasoning_content"].split()), message["content"].split()[0]) == (20, "wait")
     assert "reasoning_content" not in said(server, "top-level enable_thinking false")
@@ -50,22 +50,27 @@ def test_the_reported_requests_get_the_right_answers(server):
     assert "ok" in arguments("root $ref, as pydantic writes recursive models")
     assert datetime.date.fromisoformat(arguments("a string's format in a forced call")["day"])
     assert list(json.loads(said(server, "keys that the schema does not name")["content"])) == ["v"]
-    dropped = send(server, "lookahead pattern (required)")["warmstate"]["dropped_keywords"]
+    dropped = send_reported(server, "lookahead pattern (required)")["warmstate"]["dropped_keywords"]
     assert dropped == [{"keyword": "pattern", "path": "other.to"}]
     half = "half an emoji in a tool result"
-    whole = json.loads(json.dumps(CASES[half]["body"]).replace("\\ud83d", "\\ufffd"))
-    send(server, half)
-    assert send(server, half, **whole)["usage"]["input_tokens"] == 1
+    whole = json.loads(json.dumps(REPORTED_REQUESTS[half]["body"]).replace("\\ud83d", "\\ufffd"))
+    send_reported(server, half)
+    assert send_reported(server, half, **whole)["usage"]["input_tokens"] == 1
     continued = said(server, "continue_final_message")["content"]
-    messages = CASES["continue_final_message"]["body"]["messages"]
+    messages = REPORTED_REQUESTS["continue_final_message"]["body"]["messages"]
     same = server.post(ROUTES["messages"], messages=messages, max_tokens=4, temperature=0)
     assert (same["content"][0]["text"], same["usage"]["input_tokens"]) == (continued, 1)
 
 
 def test_the_reported_deferred_tool_keeps_the_prefix(server):
     name = "a deferred tool arrives by tool_reference"
-    before = server.post(ROUTES["messages"], **CASES[name]["before"], cache_salt=name)["warmstate"]
-    assert send(server, name, cache_salt=name)["warmstate"]["restored_tokens"] > 0.9 * before["prompt_tokens"]
+    before = server.post(ROUTES["messages"], **REPORTED_REQUESTS[name]["before"], cache_salt=name)[
+        "warmstate"
+    ]
+    assert (
+        send_reported(server, name, cache_salt=name)["warmstate"]["restored_tokens"]
+        > 0.9 * before["prompt_tokens"]
+    )
 
 
 FORMATS = [
@@ -94,10 +99,10 @@ def test_each_way_to_ask_for_a_format(server, asked, pattern):
     for protocol in PROTOCOLS:
         body = body_for(protocol, [user()]) | asked | {"max_tokens": 50}
         assert re.fullmatch(pattern, answer(server, protocol, False, **body).text)
-    after_thought = answer(
+    after_reasoning = answer(
         server, "chat", True, messages=[user()], thinking_token_budget=5, max_tokens=60, **asked
     )
-    assert after_thought.reasoning and re.fullmatch(pattern, after_thought.text)
+    assert after_reasoning.reasoning and re.fullmatch(pattern, after_reasoning.text)
 
 
 def test_a_prefill_is_the_start_of_the_format(server):
@@ -160,7 +165,10 @@ def test_anthropics_model_info_and_context_window(server):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_model_that_babbles_after_opening_a_call_leaves_no_markup(server, strict):
-    asked = {"tools": [tool("run", SCHEMA, strict=strict)], "logit_bias": {"49154": 100}}  # <tool_call>
+    asked = {
+        "tools": [tool("run", SCHEMA, strict=strict)],
+        "logit_bias": {"49154": 100},
+    }  # That is <tool_call>.
     for limit in (1, 9, 30, 200):
         message = server.chat([user()], max_tokens=limit, temperature=1, seed=limit, **asked)["choices"][0][
             "message"

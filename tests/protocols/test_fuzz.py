@@ -1,4 +1,4 @@
-"""Seeded damage to good requests and good replies. WARMSTATE_FUZZ_ROUNDS=20 runs twenty times as much."""
+"""Good requests and replies are damaged at random. WARMSTATE_FUZZ_ROUNDS=20 lengthens the slow runs."""
 
 import copy
 import json
@@ -7,10 +7,9 @@ import random
 
 import pytest
 
-from tests.frontend.test_chat import TOOLS
-from tests.frontend.test_parser import SAMPLES, read
-from tests.frontend.test_untidy_replies import UNTIDY
-from tests.support import FIXTURES
+from tests.support.chats import TOOLS
+from tests.support.protocols import REPORTED_REQUESTS
+from tests.support.replies import SAMPLES, UNTIDY, read
 from warmstate.frontend.tool_formats.gemma4 import Gemma4
 from warmstate.frontend.tool_formats.harmony import Harmony
 from warmstate.frontend.tool_formats.json_list import JsonList
@@ -20,6 +19,7 @@ from warmstate.frontend.tool_formats.pythonic import Pythonic
 from warmstate.frontend.tool_formats.qwen_xml import QwenXml
 
 ROUNDS = int(os.environ.get("WARMSTATE_FUZZ_ROUNDS", 1))
+COUNTS = [150, pytest.param(1500 * ROUNDS, marks=[pytest.mark.slow, pytest.mark.timeout(600 * ROUNDS)])]
 HI = {"role": "user", "content": "hi"}
 CALL = {"id": "c", "type": "function", "function": {"name": "open", "arguments": "{}"}}
 HINT = {"cache_control": {"ttl": "5m"}}
@@ -78,8 +78,10 @@ FULL_BODIES = {
         "tool_choice": "auto",
     },
 }
-REPORTED = list(map(json.loads, (FIXTURES / "cases/requests.jsonl").read_text().splitlines()))
-GOOD_REQUESTS = [*FULL_BODIES.items(), *((case["route"], case["body"]) for case in REPORTED)]
+GOOD_REQUESTS = [
+    *FULL_BODIES.items(),
+    *((case["route"], case["body"]) for case in REPORTED_REQUESTS.values()),
+]
 WRONG_TYPES = [None, 0, 7, "", [[]], {"a": {}}]
 ODD_VALUES = [*WRONG_TYPES, True, -1, 0.5, 1e308, 2**64, [], {}, [None], "\0", "\ud83d", "<|im_end|>", "#"]
 SCHEMA_KEYWORDS = ["$ref", "anyOf", "allOf", "enum", "items", "format", "pattern", "minimum", "strict"]
@@ -88,7 +90,7 @@ MARKUP = [*TAGS, "\\u", *"\n{}[]\"'\\<=,😀"]
 
 
 def places(value):
-    """Every (holder, key) in it."""
+    """Yields every (holder, key) in the value."""
     if isinstance(value, dict | list):
         for key in list(value) if isinstance(value, dict) else range(len(value)):
             yield value, key
@@ -102,6 +104,7 @@ def check(server, route, body):
     return response.status_code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", FULL_BODIES)
 def test_no_wrong_type_anywhere_is_a_500(server, route):
     body = copy.deepcopy(FULL_BODIES[route])
@@ -130,16 +133,16 @@ def damage_request(body, donors):
         holder[random.choice([str(donor_key), random.choice(SCHEMA_KEYWORDS)])] = value
 
 
-@pytest.mark.timeout(600 * ROUNDS)
-def test_a_damaged_request_is_answered_or_refused(server):
+@pytest.mark.parametrize("count", COUNTS)
+def test_a_damaged_request_is_answered_or_refused(server, count):
     donors = [place for _, body in GOOD_REQUESTS for place in places(body)]
     statuses = []
-    for _ in range(1200 * ROUNDS):
+    for _ in range(count):
         route, body = copy.deepcopy(random.choice(GOOD_REQUESTS))
         for _ in range(random.randint(1, 4)):
             damage_request(body, donors)
         statuses.append(check(server, route, body))
-    assert 0.2 < statuses.count(200) / len(statuses) < 0.8  # the damage neither misses nor ruins them all
+    assert 0.2 < statuses.count(200) / len(statuses) < 0.8  # The damage neither misses nor ruins them all.
 
 
 def damage_reply(text, donors):
@@ -154,7 +157,8 @@ def damage_reply(text, donors):
     [QwenXml(), JsonTags(), Llama3(), Gemma4(), Pythonic(), Harmony(), JsonList()],
     ids=lambda each: type(each).__name__,
 )
-def test_a_damaged_reply_reads_the_same_however_it_is_cut(tool_format):
+@pytest.mark.parametrize("count", COUNTS)
+def test_a_damaged_reply_reads_the_same_however_it_is_cut(tool_format, count):
     """`read` also checks that what was streamed of a call is its arguments."""
     arguments = {"path": "a\n", "count": 1, "labels": ["é", '"'], "options": {"a": [None, 1.5]}}
     call = tool_format.write("save", arguments)
@@ -164,7 +168,7 @@ def test_a_damaged_reply_reads_the_same_however_it_is_cut(tool_format):
         good[2] = f"{tool_format.thoughts.start}Hm.{tool_format.thoughts.end} {call}"
         donors = good + [reply for reply, _ in UNTIDY[tool_format]]
     replies_with_calls = 0
-    for _ in range(1500 * ROUNDS):
+    for _ in range(count):
         reply = random.choice(random.choice([good, donors]))
         for _ in range(random.randint(1, 3)):
             reply = damage_reply(reply, donors)
@@ -175,4 +179,4 @@ def test_a_damaged_reply_reads_the_same_however_it_is_cut(tool_format):
         whole = read([reply], **options)
         assert read(pieces, **options) == whole, (pieces, options)
         replies_with_calls += bool(whole[2])
-    assert replies_with_calls > 100 * ROUNDS
+    assert replies_with_calls > count / 15

@@ -1,4 +1,4 @@
-"""lm-evaluation-harness as a client. It is large, so this skips without `lm_eval[api]` and `accelerate`."""
+"""lm-evaluation-harness is the client here. This test skips without `lm_eval[api]` and `accelerate`."""
 
 import json
 import random
@@ -52,6 +52,7 @@ def evaluate(folder, backend, **arguments):
     return results["results"]["opposites"]["acc,none"], likelihoods
 
 
+@pytest.mark.slow
 def test_a_multiple_choice_task_scores_as_with_transformers(model, tmp_path):
     folder = str(model("smollm2"))
     expected, expected_likelihoods = evaluate(tmp_path, "hf", pretrained=folder, dtype="float32")

@@ -1,4 +1,4 @@
-"""Images on each protocol, through a real server and the vendors' clients."""
+"""Images reach a real server on each protocol, through the vendors' clients."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -7,9 +7,8 @@ import anthropic
 import openai
 import pytest
 
-from tests.frontend.test_image_files import claiming
-from tests.protocols.test_fields import send
-from tests.support.protocols import PROTOCOLS, ROUTES, body_for
+from tests.support.costly import claiming
+from tests.support.protocols import PROTOCOLS, ROUTES, body_for, send_reported
 from tests.support.servers import NO_THINKING, Server, cached, run_cli, wait_until, words
 from tests.support.weights.vision_model import base64_of, data_url, file_of, image_part, picture, user
 
@@ -25,7 +24,7 @@ def files(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def seeing(model, files):
-    """Its cache folder has been warmed."""
+    """This server's cache folder has been warmed."""
     folder, flags = model("vision"), [*FLAGS, "--cache-dir", files / "cache"]
     (files / "saved.jsonl").write_text(json.dumps({"messages": ASKED, "cache_salt": "warm"} | NO_THINKING))
     warmed = run_cli("warm", folder, files / "saved.jsonl", *flags)
@@ -134,7 +133,7 @@ def test_a_url_gets_a_400_that_says_so(seeing):
         (user(b"<svg/>"), "not an image"),
         (user(claiming(60000, 60000)), "pixels"),
         (user(*[file_of(picture(2, 2))] * 601), "at most 600 images"),
-        (user(claiming(4000, 4000)), "images alone take 4096 tokens"),  # and so it is never found damaged
+        (user(claiming(4000, 4000)), "images alone take 4096 tokens"),  # It is refused undecoded.
         (user(OTHER) | {"role": "system"}, "outside user messages and tool results"),
     ],
     ids=["cut", "svg", "bomb", "many", "long", "system"],
@@ -148,7 +147,7 @@ UNREADABLE = [
     image_part(file_of(SHOT)[:5000]),
     image_part(b"<svg/>"),
     image_part(claiming(60000, 60000)),
-    image_part(claiming(4000, 4000)),  # it takes more tokens than the context holds
+    image_part(claiming(4000, 4000)),  # This takes more tokens than the context holds.
     {"type": "image_url", "image_url": {"url": "https://example.com/a.png"}},
     {"type": "image", "source": {"type": "base64", "data": "?"}},
 ]
@@ -192,9 +191,10 @@ def test_each_image_that_cannot_be_shown_leaves_a_note(seeing, server):
     assert shown(seeing, [user("Draw."), user(OTHER) | {"role": "assistant"}, user("Well?")]) == (1, 0)
     crowded = seeing.post("/apply-template", messages=tool_loop(*[image_part(picture(2, 2))] * 602))["prompt"]
     assert (crowded.count("<|image_pad|>"), crowded.count("[An image was here")) == (600, 2)
-    send(seeing, "an SVG in an earlier tool result")
+    send_reported(seeing, "an SVG in an earlier tool result")
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_while_it_encodes_is_replaced(seeing):
     messages = [user(picture(1280, 1280))]
     with ThreadPoolExecutor(1) as pool:

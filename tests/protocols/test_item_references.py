@@ -74,7 +74,7 @@ def test_the_store_keeps_what_is_in_use_and_bounds_what_a_request_can_grow_to():
     store = StoredItems(3 << 20)
     items = [{"type": "message", "id": f"msg_{number}"} for number in range(3)]
     for item in items:
-        for length in (1, 1 << 20):  # as it grows
+        for length in (1, 1 << 20):  # The item grows as it streams.
             store.keep("", item, length)
         store.resolve("", [reference(items[0])])
     assert store.resolve("", list(map(reference, items))) == [items[0], reference(items[1]), items[2]]

@@ -1,4 +1,4 @@
-"""The official SDK against a real server: Chat Completions and Completions."""
+"""OpenAI's SDK uses Chat Completions and Completions on a real server."""
 
 import json
 
@@ -6,16 +6,11 @@ import jsonschema
 import openai
 import pytest
 
-from tests.frontend.test_chat import FORCED, PARAMETERS, TOOLS
+from tests.support.chats import FORCED, PARAMETERS, TOOLS
+from tests.support.protocols import PERSON_SCHEMA
 from tests.support.servers import NO_THINKING, cached, computed, words
 
 GREEDY = {"model": "any", "temperature": 0, "extra_body": NO_THINKING}
-SCHEMA = {
-    "type": "object",
-    "properties": {"name": {"type": "string", "maxLength": 10}, "age": {"enum": [1, 2]}},
-    "required": ["name", "age"],
-    "additionalProperties": False,
-}
 
 
 def user(count=20):
@@ -147,9 +142,11 @@ def test_structured_output(server):
         return json.loads(answer.choices[0].message.content)
 
     jsonschema.validate(
-        content({"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}}), SCHEMA
+        content({"type": "json_schema", "json_schema": {"name": "x", "schema": PERSON_SCHEMA}}), PERSON_SCHEMA
     )
-    assert content({"type": "json_object"}, logit_bias={"107": 100, "109": 100}) == {}  # the two braces
+    assert (
+        content({"type": "json_object"}, logit_bias={"107": 100, "109": 100}) == {}
+    )  # These are the braces.
     with pytest.raises(openai.BadRequestError, match="cannot be enforced"):
         content({"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "nonsense"}}})
 

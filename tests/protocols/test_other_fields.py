@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.protocols import PROTOCOLS, ROUTES, answer, body_for, fields
 from tests.support.servers import words
-from warmstate.protocols.ignored_fields import MAX_LOGGED, IgnoredFields
+from warmstate.protocols.fields import MAX_LOGGED, IgnoredFields
 from warmstate.protocols.saved_requests import read_request
 
 QUESTION = [{"role": "user", "content": "Hello"}]
@@ -111,7 +111,7 @@ def test_repeat_last_n_is_the_window_of_the_penalties(server):
     def text(**asked):
         return server.complete(words(50, seed=1), **asked)["choices"][0]["text"]
 
-    drawn = {"repeat_penalty": 0.01}  # it draws the reply to the prompt's words
+    drawn = {"repeat_penalty": 0.01}  # This draws the reply to the prompt's words.
     assert text() == text(**drawn, repeat_last_n=0) != text(**drawn)
     assert text(**drawn) == text(**drawn, repeat_last_n=-1) == text(**drawn, repeat_last_n=20000)
     assert text(**drawn, repeat_last_n=8) not in (text(), text(**drawn))

@@ -1,4 +1,4 @@
-"""The official SDK against a real server: Responses."""
+"""OpenAI's SDK uses Responses on a real server."""
 
 import json
 
@@ -6,8 +6,8 @@ import jsonschema
 import openai
 import pytest
 
-from tests.frontend.test_chat import PARAMETERS
-from tests.protocols.test_openai import SCHEMA
+from tests.support.chats import PARAMETERS
+from tests.support.protocols import PERSON_SCHEMA
 from tests.support.servers import words
 
 TOOLS = [
@@ -99,9 +99,12 @@ def test_reasoning_items_go_out_and_come_back(server, streamed):
 
 def test_structured_output_and_what_needs_stored_state(server):
     response = create(
-        server, False, input="hi", text={"format": {"type": "json_schema", "name": "x", "schema": SCHEMA}}
+        server,
+        False,
+        input="hi",
+        text={"format": {"type": "json_schema", "name": "x", "schema": PERSON_SCHEMA}},
     )
-    jsonschema.validate(json.loads(response.output_text), SCHEMA)
+    jsonschema.validate(json.loads(response.output_text), PERSON_SCHEMA)
     with pytest.raises(openai.BadRequestError, match="previous_response_id"):
         create(server, False, input="hi", previous_response_id="resp_1")
 

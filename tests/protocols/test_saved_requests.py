@@ -12,7 +12,7 @@ SCHEMA = {"type": "object", "properties": {"q": {"type": "string"}}}
 
 
 def bodies():
-    """For each route, with text of its own."""
+    """Returns bodies for every route, each with text of its own."""
     question = {"role": "user", "content": "When?"}
     call = {"type": "tool_use", "id": "1", "name": "find", "input": {"q": "x"}}
     result = {"type": "tool_result", "tool_use_id": "1", "content": words(50)}
@@ -30,6 +30,7 @@ def bodies():
     ]
 
 
+@pytest.mark.slow
 def test_bodies_of_every_protocol_are_warmed_and_counted_as_they_are_served(model, tmp_path):
     bare, batched = bodies(), [each for each in bodies() if "tools" not in each[1]]
     records = [body for _, body in bare]
@@ -45,6 +46,13 @@ def test_bodies_of_every_protocol_are_warmed_and_counted_as_they_are_served(mode
         assert report["tier"] == "disk" and report["restored_tokens"] > report["prompt_tokens"] - 16
     replayed = run_cli("replay", file, "--model", model("tiny"), "--cache-memory", "1GiB", "--json")
     assert json.loads(replayed.stdout)["prompt_tokens"] == sum(report["prompt_tokens"] for report in reports)
+
+
+def test_a_body_reads_the_same_bare_and_in_a_batch_file():
+    for url, body in bodies():
+        assert read_request(body) == read_request({"url": url, "body": body})
+    roles = [message.role for message in read_request(bodies()[1][1]).input.messages]
+    assert roles == ["user", "assistant", "tool", "assistant", "user"]
 
 
 def test_a_system_field_is_never_dropped():

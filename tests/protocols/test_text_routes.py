@@ -1,4 +1,4 @@
-"""Tokenising, templates and filling in the middle, with transformers as the judge."""
+"""The routes for tokens, templates and filling in the middle agree with transformers."""
 
 import json
 import shutil
@@ -41,7 +41,7 @@ def test_text_becomes_tokens_and_back_in_both_servers_forms(server, judge):
     assert b"".join(bytes(p) if isinstance(p, list) else p.encode() for p in pieces) == TEXT.encode()
     assert server.post("/tokenize", content=["Hi", 7, ""])["tokens"] == [*judge.encode("Hi"), 7]
     assert server.post("/tokenize", content="")["tokens"] == []
-    assert server.post("/tokenize", content=words(100_000))["count"] == 100_000  # past the context
+    assert server.post("/tokenize", content=words(100_000))["count"] == 100_000  # This exceeds the context.
 
 
 def test_a_template_is_applied_as_for_a_chat(server, judge):
@@ -87,7 +87,7 @@ def test_bad_input_is_refused_with_its_cause(server, route, body, cause):
 
 @pytest.fixture(scope="module")
 def coder(model, tmp_path_factory):
-    """`tiny` with Qwen's marks for filling in, which are no special tokens there either."""
+    """Serves `tiny` with Qwen's fill-in-the-middle tokens, which are not special tokens in Qwen either."""
     folder = shutil.copytree(model("tiny"), tmp_path_factory.mktemp("coder") / "model")
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens([AddedToken(mark, normalized=False) for mark in MARKS])
@@ -116,7 +116,7 @@ def test_no_wrong_type_is_a_500(coder):
     values = [None, True, -1, 10**30, 1.5, "", "\ud800", [], [[]], [""], [-1], [49400], {}, [{"text": 1}]]
     for route, body in bodies:
         for name, value in product(body, values):
-            if name != "max_tokens":  # without it a reply would run on
+            if name != "max_tokens":  # A reply would run on without it.
                 response = coder.http.post(route, content=json.dumps(body | {name: value}))
                 assert response.status_code in (200, 400), (route, name, value, coder.log[-2000:])
 
@@ -148,7 +148,7 @@ def test_a_gap_is_laid_out_as_the_model_was_trained(coder):
 
 
 def test_an_editors_requests_cost_only_the_cursors_line_and_the_suffix(coder):
-    """They are llama.vim's."""
+    """These requests are the ones that llama.vim sends."""
     files = [{"filename": "other.py", "text": words(500), "time": [1, 2]}]
     fields = {"input_extra": files, "cache_prompt": True, "stream": False, "t_max_prompt_ms": 500}
     empty = {"input_prefix": "", "input_suffix": "", "prompt": "", "samplers": [], "response_fields": [""]}

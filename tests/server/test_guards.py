@@ -1,4 +1,4 @@
-"""Bad input, keys, limits and clients that go away."""
+"""The server withstands bad input, wrong keys, full queues and clients that go away."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ import time
 import httpx
 import pytest
 
-from tests.frontend.test_chat import TOOLS
+from tests.support.chats import TOOLS
 from tests.support.servers import Server, cached, wait_until, words
 
 HI = [{"role": "user", "content": "hi"}]
@@ -113,6 +113,10 @@ def test_every_route_but_health_needs_a_key_and_keys_share_nothing(guarded):
         assert cached(guarded.complete(prompt)) == 99
 
 
+def test_with_a_key_any_host_name_will_do(guarded):
+    assert guarded.http.get("/v1/cache", headers={"host": "example.com"}).status_code == 200
+
+
 def test_an_image_can_be_a_placeholder(guarded):
     assert guarded.chat(IMAGE)["usage"]["prompt_tokens"] > guarded.chat(HI)["usage"]["prompt_tokens"]
 
@@ -172,6 +176,7 @@ def test_200_clients_of_which_a_third_leave(guarded):
     assert "Traceback" not in guarded.log
 
 
+@pytest.mark.slow
 def test_a_long_prefill_sends_keep_alives_and_a_disconnect_keeps_its_work(model):
     prompt = random.Random(0).choices(range(100, 9000), k=60_000)
     with Server(model("small"), "--cache-memory", "512MiB") as server:
@@ -194,6 +199,7 @@ def test_a_long_prefill_sends_keep_alives_and_a_disconnect_keeps_its_work(model)
         assert early["message_start"]["message"]["usage"]["cache_read_input_tokens"] > 0
 
 
+@pytest.mark.slow
 def test_resident_memory_stays_within_the_budget_over_200_turns(model):
     budget, buffers = 48 << 20, 24 << 20
     with Server(model("small"), "--cache-memory", budget, "--step-tokens", 128) as server:
@@ -217,6 +223,7 @@ def test_resident_memory_stays_within_the_budget_over_200_turns(model):
         )
 
 
+@pytest.mark.slow
 def test_health_is_back_after_the_worker_dies_and_a_stream_goes_on(model):
     with Server(model("tiny"), "--cache-memory", "64MiB", "--threads", 1) as server:
         request = {"model": "any", "prompt": words(50), "max_tokens": 1500, "temperature": 0}
@@ -226,7 +233,7 @@ def test_health_is_back_after_the_worker_dies_and_a_stream_goes_on(model):
             if number == 5:
                 server.children[0].kill()
         assert text == expected and server.cache()["counts"]["worker_restarts"] == 1
-        server.children[0].kill()  # while idle
+        server.children[0].kill()  # This time it is idle.
         wait_until(lambda: server.http.get("/health").status_code == 503)
         wait_until(lambda: server.http.get("/health").status_code == 200)
         assert cached(server.complete(request["prompt"])) == 0

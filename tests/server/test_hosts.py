@@ -1,4 +1,4 @@
-"""With no key, a public name in `Host` is refused, since its owner can point it at this machine."""
+"""A server with no key refuses a public name in `Host`, since its owner can point it at this machine."""
 
 import pytest
 
@@ -34,7 +34,7 @@ def test_every_route_refuses_a_public_name(server):
     assert "no --api-key" not in server.log
 
 
-def test_a_proxys_name_can_be_allowed(model):
+def test_a_proxys_name_and_a_web_page_can_be_allowed(model):
     flags = [
         "--allowed-hosts",
         "https://LLM.example.com:8443/, b.example",
@@ -46,11 +46,10 @@ def test_a_proxys_name_can_be_allowed(model):
         assert [status(server, host) for host in hosts] == [200, 200, 200, 200, 403]
         assert status(server, "llm.example.com", origin="https://llm.example.com") == 200
         assert status(server, "llm.example.com", origin="https://example.com") == 403
-
-
-def test_with_a_key_any_name_will_do(model):
-    with Server(model("tiny"), "--api-key", "k", *SMALL, key="k") as server:
-        assert status(server, "example.com") == 200
+        for origin, allowed in (("https://c.example", "https://c.example"), ("https://d.example", None)):
+            preflight = {"origin": origin, "access-control-request-method": "POST"}
+            response = server.http.options("/v1/completions", headers=preflight)
+            assert response.headers.get("access-control-allow-origin") == allowed
 
 
 @pytest.mark.parametrize(("flags", "warns"), [([], True), (["--api-key", "k"], False)])

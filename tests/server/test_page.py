@@ -1,4 +1,4 @@
-"""The page, and other pages that call the server, in a real Chromium."""
+"""A real Chromium drives the server's page, and other pages that call the server."""
 
 import re
 import shutil
@@ -13,7 +13,10 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.servers import Server, wait_until, words
 
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on PATH")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on PATH"),
+]
 expect.set_options(timeout=60_000)
 
 ATTACK = "<img src=x onerror=alert(1)>"
@@ -81,30 +84,21 @@ def finished(page, turns):
 
 
 def reuse(turn):
-    found = re.search(r"Reused (\d+) of (\d+) tokens.*generated \d+ at [\d.]+ tokens/s", turn.inner_text())
-    return int(found[1]), int(found[2])
+    pattern = r"(?:Reused (\d+) of )?(\d+) prompt tokens.*generated \d+ at [\d.]+ tokens/s"
+    found = re.search(pattern, turn.inner_text())
+    return int(found[1] or 0), int(found[2])
 
 
 def ends(page, selector):
-    """Where each of these lines of the tree begins and ends."""
+    """Returns where each of these lines of the tree begins and ends."""
     points = "lines => lines.map(line => [0, line.getTotalLength()].map(at => line.getPointAtLength(at)))"
     return page.locator(selector).evaluate_all(f"{points}.map(pair => pair.map(({{x, y}}) => [x, y]))")
 
 
-@pytest.mark.parametrize("key", [None, "secret"])
-def test_a_chat_is_held_edited_and_stopped_and_its_fork_shows(model, visit, key):
-    flags = [
-        "--temp",
-        0,
-        "-n",
-        60,
-        "--cache-memory",
-        "512MiB",
-        "--no-prewarm",
-        *(["--api-key", key] if key else []),
-    ]
-    with Server(model("talking"), *flags, key=key) as server:
-        page = visit(server, key)
+def test_a_chat_is_held_edited_and_stopped_and_its_fork_shows(model, visit):
+    flags = ["--temp", 0, "-n", 60, "--cache-memory", "512MiB", "--no-prewarm", "--api-key", "secret"]
+    with Server(model("talking"), *flags, key="secret") as server:
+        page = visit(server, "secret")
         prompts = [0]
         for number, question in enumerate(QUESTIONS, 1):
             send(page, question)
@@ -138,7 +132,7 @@ def test_a_chat_is_held_edited_and_stopped_and_its_fork_shows(model, visit, key)
         backbone, newer, older = ends(page, ".branch")
         assert newer[0] == older[0] == pytest.approx(backbone[1], abs=0.01) and older[1][1] > newer[1][1]
         assert [end[1] for _, end in ends(page, ".path")] == pytest.approx([backbone[1][1], newer[1][1]])
-        page.locator("#recent button").nth(3).press("Enter")  # the third turn, before the edit
+        page.locator("#recent button").nth(3).press("Enter")  # This is the third turn, before the edit.
         expect(page.locator("#recent button").nth(3)).to_have_attribute("aria-pressed", "true")
         assert ends(page, ".path") == [backbone, older]
         expect(page.locator("#recent button").nth(3)).to_be_focused()
@@ -172,7 +166,9 @@ def test_a_refused_message_does_not_end_the_chat(server, visit):
     send(page, words(20_001))
     expect(finished(page, 1)).to_contain_text("the prompt is too long")
     send(page, words(5))
-    expect(finished(page, 2)).to_contain_text("Cut at its limit. Reused")
+    expect(finished(page, 2)).to_contain_text(
+        re.compile(r"Cut at its limit\. (Reused \d+ of )?\d+ prompt tokens")
+    )
     page.get_by_role("button", name="New chat").click()
     expect(page.locator(".turn")).to_have_count(0)
 
@@ -182,11 +178,11 @@ def test_a_crowded_tree_shows_the_latest_chats_and_any_chosen_path(server, visit
     system = {"role": "system", "content": words(300)}
     server.chat([{"role": "user", "content": words(5)}])
     oldest = server.complete([899, 5, 6, 7], max_tokens=1)
-    # More branches than the page draws, begun after the one that all chats share.
+    # These make more branches than the page draws, and begin after the one that all chats share.
     server.complete([[900 + number, 5] for number in range(100)], max_tokens=1)
     for _ in range(2):
         server.chat([system, {"role": "user", "content": words(100)}])
-    for first in (1000, 1100):  # these are cancelled, so they leave the oldest among the recent ones
+    for first in (1000, 1100):  # These are cancelled, so the oldest stays among the recent ones.
         body = {"prompt": [[first + number, 5] for number in range(30)], "max_tokens": 9000, "stream": True}
         with server.http.stream("POST", "/v1/completions", json=body) as response:
             lines = response.iter_lines()
@@ -207,12 +203,12 @@ def test_a_crowded_tree_shows_the_latest_chats_and_any_chosen_path(server, visit
     before = ends(page, ".path")
     page.get_by_label("Stretch short branches").check()
     after = ends(page, ".path")
-    assert after[0][1][0] > before[0][1][0]  # the few tokens that all chats share
+    assert after[0][1][0] > before[0][1][0]  # These are the few tokens that all chats share.
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """The port of a web site that has OpenAI's JavaScript client."""
+    """Yields the port of a web site that has OpenAI's JavaScript client."""
     if not shutil.which("npm"):
         pytest.skip("needs npm on PATH")
     folder = tmp_path_factory.mktemp("site")
@@ -234,16 +230,16 @@ def test_openais_client_streams_from_an_allowed_page_and_from_no_other(model, br
         browser.new_context(http_credentials=credentials) as context,
     ):
         page = context.new_page()
-        page.goto(allowing.url)  # from now on the browser remembers the key
+        page.goto(allowing.url)  # From now on, the browser remembers the key.
         page.goto(f"http://allowed.test:{site}")
         assert len(page.evaluate(STREAM, [allowing.url, key or "none"])) == 5
-        assert page.evaluate(STREAM, [server.url, "none"]) == "APIConnectionError"  # off by default
+        assert page.evaluate(STREAM, [server.url, "none"]) == "APIConnectionError"  # CORS is off by default.
         page.goto(f"http://other.test:{site}")
         assert page.evaluate(STREAM, [allowing.url, key or "none"]) == "APIConnectionError"
         assert "--cors-origins does not allow" in allowing.log
         page.evaluate(POST_AS_A_FORM, allowing.url)
         wait_until(lambda: "POST /v1/completions: refused" in allowing.log)
-        # As a browser would send it if it added the password.
+        # A browser would send this if it added the password.
         form = {
             "content": '{"prompt": "Hello"}',
             "headers": {"origin": "http://other.test"},

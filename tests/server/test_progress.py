@@ -1,4 +1,4 @@
-"""What the server says of its work: timings, progress, log lines and counts."""
+"""The server reports its work in timings, progress events, log lines and metrics."""
 
 import io
 import logging
@@ -78,13 +78,14 @@ def test_every_request_logs_one_line_and_is_counted(server):
     status = server.settle()
 
     expected = [
-        rf"{done['id']}: 4 choices; prompt 140, .* generated 16 at [\d.]+ tokens/s; .* finished after",
+        rf"{done['id']}: 4 choices; (reused \d+ of )?140 prompt tokens .* "
+        r"generated 16 at [\d.]+ tokens/s; .* finished after",
         r"POST /v1/chat/completions: refused after .* 400, messages\[0\].role must be",
         r"POST /v1/completions: refused after .* 400, the request body is not valid JSON",
         r"GET /missing\\nforged: refused after .* 404",
         r"POST /v1/completions: refused after .* 403, a web page",
         r"POST /tokenize: finished after",
-        r"cmpl-\w+: prompt 9, .* computed \d at [\d.]+ tokens/s; generated \d+.* cancelled after",
+        r"cmpl-\w+: .*9 prompt tokens .*; computed \d at [\d.]+ tokens/s; generated \d+.* cancelled after",
         r"POST /v1/messages: cancelled after",
     ]
     lines = server.log[mark:].splitlines()
@@ -103,6 +104,18 @@ def test_every_request_logs_one_line_and_is_counted(server):
         (done["id"], 2),
     ]
     assert status["active"] == []
+
+
+def test_a_log_line_leaves_out_what_did_not_happen(server):
+    def logged():
+        name = server.complete(prompt, cache_salt="log lines", max_tokens=1)["id"]
+        return re.sub(r"\d+\.\d+", "X", re.search(rf"{name}: (.*)", server.log)[1])
+
+    prompt = words(30)
+    end = "first token after X s; finished after X s"
+    assert logged() == f"30 prompt tokens (never seen); computed 30 at X tokens/s; generated 1; {end}"
+    reused = "reused 29 of 30 prompt tokens from memory (everything was reused)"
+    assert logged() == f"{reused}; computed 1 at X tokens/s; generated 1; {end}"
 
 
 def test_a_failed_request_is_logged_and_counted(reciter):
@@ -170,7 +183,7 @@ def test_a_bar_writes_whole_lines_to_a_file_and_redraws_on_a_terminal(monkeypatc
                 bar.update()
         return stream.getvalue()
 
-    assert written(io.StringIO(), delay=1) == ""  # it was over too soon
+    assert written(io.StringIO(), delay=1) == ""  # It was over too soon.
     monkeypatch.setattr(progress, "LINE_SECONDS", 0)
     lines = written(io.StringIO()).split("\n")
     assert [re.sub(r", \S+ left", "", line) for line in lines] == [

@@ -1,10 +1,27 @@
-"""One conversation, given in Chat Completions form, on each protocol; and each one's reply in one form."""
+"""These helpers send one Chat Completions conversation on any protocol, and read any reply into one form."""
 
 import json
 from dataclasses import dataclass, field
 
+from tests.support import FIXTURES
+
 PROTOCOLS = ("chat", "messages", "responses")
 ROUTES = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
+_REPORTED = map(json.loads, (FIXTURES / "cases/requests.jsonl").read_text().splitlines())
+REPORTED_REQUESTS = {case["name"]: case for case in _REPORTED}
+PERSON_SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 10}, "age": {"enum": [1, 2]}},
+    "required": ["name", "age"],
+    "additionalProperties": False,
+}
+
+
+def send_reported(server, name, **changes):
+    case = REPORTED_REQUESTS[name]
+    response = server.http.post(case["route"], content=json.dumps(case["body"] | changes))
+    assert response.status_code == 200, response.text
+    return response.json()
 
 
 def tool(name, parameters, **rest):
@@ -40,8 +57,8 @@ def _items(message):
             "output": message["content"],
         }
         return
-    if thought := message.get("reasoning_content"):
-        yield {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": thought}]}
+    if reasoning := message.get("reasoning_content"):
+        yield {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": reasoning}]}
     if message["content"]:
         yield {"role": message["role"], "content": message["content"]}
     for call in message.get("tool_calls", []):
@@ -57,8 +74,8 @@ def _blocks(message):
         }
         return {"role": "user", "content": [result]}
     blocks = []
-    if thought := message.get("reasoning_content"):
-        blocks.append({"type": "thinking", "thinking": thought, "signature": ""})
+    if reasoning := message.get("reasoning_content"):
+        blocks.append({"type": "thinking", "thinking": reasoning, "signature": ""})
     if message["content"]:
         blocks.append({"type": "text", "text": message["content"]})
     for call in message.get("tool_calls", []):
@@ -71,8 +88,8 @@ def _blocks(message):
 class Answer:
     reasoning: str = ""
     text: str = ""
-    arguments: list = field(default_factory=list)  # of each call, as JSON text
-    pieces: int = field(default=0, compare=False)  # in which they came
+    arguments: list = field(default_factory=list)  # Each call's are JSON text.
+    pieces: int = field(default=0, compare=False)  # The arguments came in this many pieces.
 
     @property
     def calls(self):
