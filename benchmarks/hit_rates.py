@@ -48,7 +48,7 @@ def disk_table(replay):
             "no timestamps" if outcome["seconds"] is None else rate,
             hit_rate(outcome),
             *(f"{100 * share:.1f}" for share in by_tier),
-            f"{outcome['hit_rate'] / outcome['ceiling']:.0%}",
+            f"{outcome['hit_rate'] / outcome['ceiling']:.0%}" if outcome["ceiling"] else "-",
             format_size(outcome["written_bytes"]),
         )
 

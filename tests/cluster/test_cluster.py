@@ -72,6 +72,14 @@ def test_keys_streams_and_accounts_are_those_of_one_server(cluster):
     assert cluster.http.delete("/v1/cache").json()["used_bytes"] == 0
 
 
+def test_a_request_that_the_core_refuses_is_no_failure_of_the_replica(cluster):
+    messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "This is not JSON"}]
+    body = {"messages": messages, "continue_final_message": True, "response_format": {"type": "json_object"}}
+    response = cluster.http.post("/v1/chat/completions", json=body | NO_THINKING)
+    assert response.status_code == 400 and "does not begin the format" in response.text
+    assert "a replica failed" not in cluster.log
+
+
 def test_a_disconnect_stops_the_replica(cluster):
     body = {"prompt": words(20), "max_tokens": 100_000, "ignore_eos": True, "logprobs": 20, "stream": True}
     with cluster.http.stream("POST", "/v1/completions", json=body) as response:

@@ -16,7 +16,7 @@ from tests.support.servers import Server
 def command_of(process):
     try:
         return " ".join(process.cmdline())
-    except psutil.NoSuchProcess:  # It has just ended.
+    except psutil.NoSuchProcess:  # The process has just ended.
         return ""
 
 
@@ -85,7 +85,7 @@ def run_nodes():
     from ray.cluster_utils import Cluster
 
     with without_dashboard_process():
-        cluster = Cluster()  # It stops its nodes when this process exits.
+        cluster = Cluster()  # The cluster stops its nodes when this process exits.
         cluster.add_node(num_cpus=1, num_gpus=0, include_dashboard=False)
         cluster.add_node(num_cpus=2, num_gpus=2)
     print(cluster.address, flush=True)

@@ -16,7 +16,7 @@ class Save:
 
     key: PrefixKey
     kind: Kind
-    is_temporary: bool  # It is thinned out as the reply grows.
+    is_temporary: bool  # The checkpoint is thinned out as the reply grows.
     granted: bool = False
     replacement: int = NO_SLOT  # The sequence goes on in this slot, since the checkpoint takes its own.
 

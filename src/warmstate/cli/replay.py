@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "example: warmstate replay trace.jsonl --model config.json --cache-memory 32GiB,128GiB"
     number: dict[str, Any] = {"type": positive, "metavar": "N"}
     add = parser.add_argument_group("common flags").add_argument
-    add("trace", type=Path, metavar="TRACE", help="from `serve --record`, saved requests or Mooncake")
+    add("trace", type=Path, metavar="TRACE", help="saved requests, or a file from `serve --record`")
     add("--model", required=True, help="a config.json, folder, GGUF file or hub id; no weights are loaded")
     add("--cache-memory", required=True, type=_sizes, metavar="SIZE,...", help="the cache sizes to compare")
     add("--limit", **number, help="replay only the first N requests")
@@ -43,11 +43,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_disk_rate(add)
     add = parser.add_argument_group("several replicas").add_argument
     add("--replicas", **number, default=1, help="each gets --cache-memory, and they divide the disk")
-    add("--router", choices=ROUTERS, default="checkpoint", help="default: checkpoint, which `serve` uses")
+    add("--router", choices=ROUTERS, default="checkpoint", help="how to route (default: checkpoint)")
     add = parser.add_argument_group("cache details").add_argument
-    add("--kv-dtype", choices=CHOICES["kv_dtype"], default="bfloat16", help="default: bfloat16")
-    add("--page-size", **number, default=1, help="tokens in a KV page; default: 1")
-    add("--policy", choices=POLICIES, default="value", help="how to evict; default: value, as in `serve`")
+    add("--kv-dtype", choices=CHOICES["kv_dtype"], default="bfloat16", help="(default: bfloat16)")
+    add("--page-size", **number, default=1, help="tokens in a KV page (default: 1)")
+    add("--policy", choices=POLICIES, default="value", help="how to evict (default: value, as in `serve`)")
     add_sort_tools(add)
     add("--cut-partial-block", action="store_true", help="cut each prompt's partial last block to one token")
 

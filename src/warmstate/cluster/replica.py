@@ -20,6 +20,7 @@ from warmstate.core.memory_estimate import find_model
 from warmstate.core.messages import Update
 from warmstate.core.request import Request
 from warmstate.core.service import Limits, Submission
+from warmstate.errors import RequestError
 
 
 class Replica:
@@ -42,8 +43,12 @@ class Replica:
                 loop.call_soon_threadsafe(updates.put_nowait, update)
 
         self._origins.append(request.id)
-        # The server bounds the requests of all replicas together.
-        submission = await asyncio.to_thread(self._client.submit, [(request, listen)], past_limit=True)
+        try:
+            # The server bounds the requests of all replicas together.
+            submission = await asyncio.to_thread(self._client.submit, [(request, listen)], past_limit=True)
+        except RequestError as error:  # If this were raised, the server would try another replica.
+            yield [Update(finish_reason="error", error=str(error), is_grammar_error=True)]
+            return
         self._submissions[request.id] = submission
         try:
             while True:

@@ -105,7 +105,7 @@ class Turn:
     finish_type: Ending  # While the turn runs, this is the likeliest one.
     ended_at: int | None = None
     follow_up: "Turn | None" = None  # `latest` moves this on to a later turn, to shorten the chain.
-    kinds: set[Kind] = field(default_factory=lambda: {Kind.TURN, Kind.PROMPT})  # It has these END_KINDS.
+    kinds: set[Kind] = field(default_factory=lambda: {Kind.TURN, Kind.PROMPT})  # These END_KINDS exist.
 
     @property
     def may_resume(self) -> bool:
