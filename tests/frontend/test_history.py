@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from tests.support.chats import QUESTION, READERS, TEMPLATE_FORMATS, slow, template_path
+from tests.support.chats import OWN_TEMPLATES, PUBLISHED_TEMPLATES, QUESTION, READERS, slow, template_path
 from tests.support.protocols import PROTOCOLS, body_for, fields, tool
 from warmstate import Engine
 from warmstate.frontend.prompt.builder import PromptBuilder
@@ -90,7 +90,7 @@ ITEMS = {
 }
 
 
-@pytest.mark.parametrize("name", ["xml_calls", "qwen3_5_think", "qwen3_8", "granite_4"])
+@pytest.mark.parametrize("name", ["xml_calls", "json_calls", *slow("qwen3_5_think", "qwen3_8", "granite_4")])
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_every_kind_of_item_shows_its_text(builder, tokenizer, protocol, name):
     prompts = builder(name)
@@ -110,7 +110,7 @@ def test_every_kind_of_item_shows_its_text(builder, tokenizer, protocol, name):
         )
 
 
-@pytest.mark.parametrize("name", TEMPLATE_FORMATS)
+@pytest.mark.parametrize("name", [*OWN_TEMPLATES, *slow(*PUBLISHED_TEMPLATES)])
 def test_a_tool_loop_needs_no_question_and_may_call_twice(builder, tokenizer, name):
     twice = calling('{"cmd": "ONE"}')
     twice["tool_calls"] += calling('{"cmd": "TWO"}')["tool_calls"]
@@ -124,7 +124,7 @@ def test_a_tool_loop_needs_no_question_and_may_call_twice(builder, tokenizer, na
         assert twice not in messages or ("ONE" in text and "TWO" in text), messages
 
 
-@pytest.mark.parametrize("name", ["xml_calls", "json_calls", "qwen3_5_think", "qwen3_coder"])
+@pytest.mark.parametrize("name", ["xml_calls", "json_calls", *slow("qwen3_5_think", "qwen3_coder")])
 def test_special_tokens_in_text_stay_text(builder, tokenizer, name):
     def conversation(text, own=""):
         messages = [
@@ -169,7 +169,7 @@ def test_an_effort_maps_to_the_nearest_that_the_template_knows(builder, tokenize
     assert effort("messages", thinking={"type": "adaptive"}, output_config={"effort": "low"}) == "low"
 
 
-@pytest.mark.parametrize("name", ["xml_calls", "qwen3_5_think", "qwen3_8", "nemotron_3_nano"])
+@pytest.mark.parametrize("name", ["xml_calls", *slow("qwen3_5_think", "qwen3_8", "nemotron_3_nano")])
 def test_a_grammar_or_a_prefill_changes_only_the_end_of_the_prompt(builder, tokenizer, name):
     def render(*more, constrained=False, **body):
         conversation = READERS["chat"](body_for("chat", [QUESTION, *more], TOOLS) | body)
