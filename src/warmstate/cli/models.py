@@ -1,4 +1,4 @@
-"""List or clear what was derived from models: packed weights and compiled kernels."""
+"""List or clear the build cache: packed weights and compiled kernels."""
 
 import argparse
 import time

@@ -1,4 +1,4 @@
-"""Digests all of a model's n-gram tables once, and keeps the result among the derived files."""
+"""This module digests all of a model's n-gram tables once, and keeps the result in the build cache."""
 
 import contextlib
 
@@ -12,7 +12,7 @@ from warmstate.models.formats.tensors import Tensors
 from warmstate.models.layers.ngrams import table_contents
 from warmstate.models.model import Model
 from warmstate.system import build_cache
-from warmstate.system.progress import ProgressBar
+from warmstate.system.progress import byte_bar
 
 READ_BYTES = 16 << 20
 
@@ -23,10 +23,9 @@ def ngram_digest(model: Model, tensors: Tensors, origin: Origin, progress: bool)
     if not parts:
         return None
     path = build_cache.home() / "ngrams" / f"{digest(origin.paths)}.digest"
-    try:
+    found = ""
+    with contextlib.suppress(OSError):
         found = path.read_text(errors="replace")
-    except OSError:
-        found = ""
     # The note repeats the digest, so damage to either file only has the tables read again.
     if build_cache.read_note(path).get("stamp") != f"{origin.stamp} {found}":
         found = digest([_read_through(parts, progress), hashes])
@@ -41,9 +40,7 @@ def ngram_digest(model: Model, tensors: Tensors, origin: Origin, progress: bool)
 def _read_through(parts: list[Matrix], progress: bool) -> str:
     content = xxhash.xxh3_128()
     total = sum(part.rows * row_bytes(part.dtype, part.columns) for part in parts)
-    with ProgressBar(
-        total=total, desc="reading the n-gram table", unit="B", unit_scale=True, shown=progress, delay=1
-    ) as bar:
+    with byte_bar("reading the n-gram table", total, progress) as bar:
         for part in parts:
             step = max(1, READ_BYTES // row_bytes(part.dtype, part.columns))
             for start in range(0, part.rows, step):

@@ -1,1 +1,1 @@
-"""All that differs between Linux, macOS and Windows. Nothing outside this package asks which one it is."""
+"""This package holds all that differs between Linux, macOS and Windows. No other asks which one it is."""

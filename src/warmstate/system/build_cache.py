@@ -1,4 +1,4 @@
-"""Derived files: what is kept between runs only to start sooner. All of it can be rebuilt."""
+"""The build cache keeps files that only make a start faster. All of them can be rebuilt."""
 
 import contextlib
 import json
@@ -10,22 +10,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+import platformdirs
 import xxhash
 
 from warmstate.errors import WarmstateError
-from warmstate.system.files import user_cache_folder
 from warmstate.system.locks import LOCK_FILE, locked_folder, locked_for_removal, mark_in_use
 from warmstate.system.sizes import parse_size
 
 LIMIT_VARIABLE, DEFAULT_LIMIT = "WARMSTATE_HOME_SIZE", "100GiB"
-# By folder: what it holds, and the names that are ours. The home may be a folder with other things in it.
+# Each subfolder has a label, and a pattern for our names, since the home may hold other people's files.
 KINDS = {
-    "weights": ("packed weights", r"[0-9a-f]{32}\.packed|(tmp\w+|[0-9a-f]{32})\.partial"),
+    "weights": ("packed weights", r"[0-9a-f]{32}\.(packed|partial)"),
     "kernels": ("compiled kernels", r"[0-9a-f]{16}"),
     "ngrams": ("n-gram digest", r"[0-9a-f]{32}\.digest"),
-    "gguf": ("an older release's", r"[0-9a-f]{32}"),
 }
-SEAL = "checksum"
+CHECKSUM_FILE = "checksum"
 
 
 @dataclass(frozen=True)
@@ -38,9 +37,14 @@ class Entry:
 
 
 def home() -> Path:
+    """Returns the cache's folder. Linux's default, if it exists, is used on every system."""
     if chosen := os.environ.get("WARMSTATE_HOME"):
         return Path(chosen)
-    return user_cache_folder("warmstate")
+    chosen = os.environ.get("XDG_CACHE_HOME")
+    as_on_linux = Path(chosen or Path.home() / ".cache") / "warmstate"
+    if chosen or os.path.isdir(as_on_linux):
+        return as_on_linux
+    return platformdirs.user_cache_path("warmstate", appauthor=False)
 
 
 def limit_bytes() -> int:
@@ -51,7 +55,7 @@ def limit_bytes() -> int:
 
 
 def read_note(path: Path) -> dict[str, str]:
-    """What is written beside a file. The note's time is the file's last use."""
+    """Returns the JSON note beside a file. The note's modification time is the file's last use."""
     with contextlib.suppress(OSError, ValueError):
         if isinstance(note := json.loads(path.with_suffix(".json").read_bytes()), dict):
             return note
@@ -59,17 +63,17 @@ def read_note(path: Path) -> dict[str, str]:
 
 
 def write_note(path: Path, **note: str) -> None:
-    with contextlib.suppress(OSError):  # without it, the next start only checks more
+    with contextlib.suppress(OSError):  # A missing note only makes the next start check more.
         path.with_suffix(".json").write_text(json.dumps(note))
 
 
 def entries() -> list[Entry]:
-    """Least recently used first."""
+    """Returns all that the cache holds, least recently used first."""
     found = []
     for folder, (kind, pattern) in KINDS.items():
         for path in (home() / folder).glob("*"):
             if re.fullmatch(pattern, path.name):
-                with contextlib.suppress(OSError):  # another process has just removed it
+                with contextlib.suppress(OSError):  # Another process may have just removed it.
                     files = [path, *path.rglob("*"), path.with_suffix(".json")]
                     size = sum(file.stat().st_size for file in files if file.is_file())
                     used = (files[-1] if files[-1].exists() else path).stat().st_mtime
@@ -88,7 +92,7 @@ def shrink(size_bytes: int) -> int:
 
 
 def _remove(path: Path) -> bool:
-    """Unless a running engine uses it."""
+    """Removes an entry unless a running engine uses it, and says whether it did."""
     try:
         with locked_for_removal(path):
             if path.is_dir():
@@ -102,30 +106,31 @@ def _remove(path: Path) -> bool:
 
 
 def open_in_use(path: Path) -> BinaryIO:
-    """`shrink` leaves the file alone while it is open."""
+    """Opens a file, which `shrink` then leaves alone until it is closed."""
     file = path.open("rb")
     mark_in_use(file)
     return file
 
 
 @contextlib.contextmanager
-def sealed(folder: Path) -> Iterator[None]:
-    """For files with no checksum of their own. If they are not as they were left, the folder is emptied."""
+def checksummed(folder: Path) -> Iterator[None]:
+    """Locks a folder of files without checksums of their own, and empties it if they were changed."""
     folder.mkdir(parents=True, exist_ok=True)
     with locked_folder(folder):
-        seal = folder / SEAL
-        seal.touch()
-        if seal.read_bytes() != _digest(folder):
-            for path in _sealed_files(folder):
+        checksum = folder / CHECKSUM_FILE
+        checksum.touch()
+        if checksum.read_bytes() != _digest(folder):
+            for path in _checked_files(folder):
                 path.unlink()
         yield
-        seal.write_bytes(_digest(folder))
+        checksum.write_bytes(_digest(folder))
 
 
-def _sealed_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.is_file() and path.name not in (SEAL, LOCK_FILE))
+def _checked_files(folder: Path) -> list[Path]:
+    files = filter(Path.is_file, folder.rglob("*"))
+    return sorted(path for path in files if path.name not in (CHECKSUM_FILE, LOCK_FILE))
 
 
 def _digest(folder: Path) -> bytes:
-    files = [(path.name, xxhash.xxh3_128_digest(path.read_bytes())) for path in _sealed_files(folder)]
+    files = [(path.name, xxhash.xxh3_128_digest(path.read_bytes())) for path in _checked_files(folder)]
     return xxhash.xxh3_128_hexdigest(repr(files).encode()).encode()

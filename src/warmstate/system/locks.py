@@ -1,7 +1,8 @@
-"""Locks between processes. Each goes with its process, however that ends.
+"""These locks work between processes, and each is released when its process ends in any way.
 
-On Linux and macOS they are `flock` on the file or folder itself, which every release has used and must see.
-Windows cannot lock a folder, so it locks a file inside. It needs no lock to keep an open file from deletion.
+Linux and macOS use `flock` on the file or folder itself, which every release must see. filelock can neither
+lock a folder nor share a lock, so only Windows uses it, on a file inside the folder. Windows needs no lock to
+keep an open file from deletion.
 """
 
 import contextlib
@@ -12,25 +13,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-LOCK_FILE = "warmstate.lock"  # only on Windows
+LOCK_FILE = "warmstate.lock"  # Only Windows has this file.
 
 if sys.platform == "win32":
     import filelock
 
-    @contextlib.contextmanager
-    def locked_folder(folder: Path, wait: bool = True) -> Iterator[None]:
-        lock = filelock.FileLock(folder / LOCK_FILE, thread_local=False)  # another thread may let go
+    def locked_folder(folder: Path, wait: bool = True) -> contextlib.AbstractContextManager[object]:
+        lock = filelock.FileLock(folder / LOCK_FILE, thread_local=False)  # Another thread may release it.
         try:
-            lock.acquire(blocking=wait)
+            return lock.acquire(blocking=wait)
         except filelock.Timeout:
             raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN)) from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def mark_in_use(file: BinaryIO) -> None:
-        """Being open is enough."""
+        """Windows already protects a file that is open."""
 
     def locked_for_removal(path: Path) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -39,11 +35,11 @@ else:
     import fcntl
 
     def locked_folder(folder: Path, wait: bool = True) -> contextlib.AbstractContextManager[None]:
-        """Without `wait`, it raises BlockingIOError if another has the lock."""
+        """If `wait` is false and another has the lock, this raises BlockingIOError."""
         return _locked(folder, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def mark_in_use(file: BinaryIO) -> None:
-        """Until it is closed."""
+        """Protects the file from `locked_for_removal` until it is closed."""
         fcntl.flock(file, fcntl.LOCK_SH)
 
     def locked_for_removal(path: Path) -> contextlib.AbstractContextManager[None]:
@@ -52,7 +48,7 @@ else:
 
     @contextlib.contextmanager
     def _locked(path: Path, operation: int) -> Iterator[None]:
-        handle = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)  # NFS wants that for this lock
+        handle = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)  # NFS needs write access.
         try:
             fcntl.flock(handle, operation)
             yield

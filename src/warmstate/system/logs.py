@@ -1,4 +1,4 @@
-"""The log of a command, and of its worker."""
+"""This module sets up the log of a command, and of its worker."""
 
 import logging
 

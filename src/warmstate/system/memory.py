@@ -1,4 +1,4 @@
-"""Address space, and the pages behind it."""
+"""This module reserves address space, and manages the pages behind it."""
 
 import contextlib
 import ctypes
@@ -14,12 +14,12 @@ if sys.platform == "win32":
     from warmstate.system import win32
 
 PAGE_BYTES = mmap.PAGESIZE
-MAP_FIXED = 0x10  # on macOS and Linux alike
+MAP_FIXED = 0x10  # macOS and Linux have the same value.
 
 
 def advise_huge_pages(mapping: mmap.mmap, wanted: bool = True) -> None:
     if sys.platform == "linux":
-        with contextlib.suppress(AttributeError, OSError):  # not every kernel or build of Python has them
+        with contextlib.suppress(AttributeError, OSError):  # Some kernels and Python builds lack them.
             mapping.madvise(mmap.MADV_HUGEPAGE if wanted else mmap.MADV_NOHUGEPAGE)
 
 
@@ -32,7 +32,7 @@ if sys.platform == "win32":
             self._address = win32.virtual_alloc(None, size_bytes, win32.MEM_RESERVE, win32.PAGE_READWRITE)
             self._committed_bytes = 0
             memory = (ctypes.c_uint8 * size_bytes).from_address(self._address)
-            # Not at exit, when a kernel's thread may still run.
+            # Nothing is freed at exit, when a kernel's thread may still run.
             weakref.finalize(memory, win32.virtual_free, self._address, 0, win32.MEM_RELEASE).atexit = False
             self.bytes: NDArray[np.uint8] = np.ctypeslib.as_array(memory)
 
@@ -54,24 +54,24 @@ if sys.platform == "win32":
 else:
 
     class Reservation:
-        """Zeros, which take memory only where they are written. They last as long as `bytes` does."""
+        """A reservation is zeros that take memory only where written. It lasts as long as `bytes` does."""
 
         def __init__(self, size_bytes: int, huge_pages: bool) -> None:
             flags = mmap.MAP_PRIVATE
             if sys.platform == "linux":
-                flags |= getattr(mmap, "MAP_NORESERVE", 0x4000)  # older Pythons lack the name
+                flags |= getattr(mmap, "MAP_NORESERVE", 0x4000)  # Older Pythons lack the name.
             self._mapping = mmap.mmap(-1, size_bytes, flags=flags)
             advise_huge_pages(self._mapping, huge_pages)
             self.bytes: NDArray[np.uint8] = np.frombuffer(self._mapping, np.uint8)
 
         def commit(self, size_bytes: int) -> None:
-            """Must come before the first so many bytes are read or written. Only Windows needs it."""
+            """Call this before using the first `size_bytes` bytes. Only Windows has anything to do."""
 
         def release(self, start: int, stop: int) -> None:
-            """Whole pages go back to the system, and are zeros again."""
+            """Returns whole pages to the system, after which they read as zeros again."""
             if sys.platform == "linux":
                 self._mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
-            else:  # on macOS that advice frees nothing
+            else:  # On macOS that advice frees nothing.
                 _map_afresh(self.bytes[start:stop])
 
     def _map_afresh(pages: NDArray[np.uint8]) -> None:

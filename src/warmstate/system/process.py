@@ -1,11 +1,11 @@
-"""This process: its signals, its terminal and its threads' stacks."""
+"""This module sets up a process's signals, its terminal and its threads' stacks."""
 
 import io
 import signal
 import sys
 import threading
 
-STACK_BYTES = 8 << 20  # as on Linux. Python's threads get 16 MiB on macOS, but only 2 to 4 on Windows
+STACK_BYTES = 8 << 20  # Linux has this. Python's threads get 16 MiB on macOS, but only 2 to 4 on Windows.
 
 if sys.platform == "win32":
     STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
@@ -16,7 +16,7 @@ else:
 
 
 def prepare_for_command() -> None:
-    """Settings of the whole process, and so not for the library to make."""
+    """Changes settings of the whole process, which a command may do but the library must not."""
     if sys.platform == "win32":
         threading.stack_size(STACK_BYTES)
         # A file or a pipe would get the local code page, which lacks most characters.

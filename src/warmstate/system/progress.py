@@ -1,4 +1,4 @@
-"""Progress bars that suit a file as well as a terminal, and the stage that loading has reached."""
+"""This module shows progress on a terminal or in a log file, and reports the stage of loading."""
 
 import logging
 import sys
@@ -14,7 +14,7 @@ stages = logging.getLogger("warmstate.stage")
 
 
 class Stage(logging.Handler):
-    """While it is entered, its `text` is the stage that this process last announced."""
+    """While this is entered, its `text` is the stage that this process last announced."""
 
     def __init__(self, text: str) -> None:
         super().__init__()
@@ -39,10 +39,11 @@ def announce(stage: str) -> None:
 
 
 class ProgressBar(tqdm):  # type: ignore[type-arg]
-    """Outside a terminal it writes a whole line now and then. It announces its stage even if not shown."""
+    """Outside a terminal, this bar writes a whole line now and then. Even if hidden, it announces a stage."""
 
     def __init__(self, *arguments: Any, shown: bool = True, **options: Any) -> None:
-        self._writes_lines = not (shown and sys.stderr and _redraws(sys.stderr))
+        is_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+        self._writes_lines = not (shown and sys.stderr and (sys.stderr.isatty() or is_notebook))
         if self._writes_lines:
             lines = _Lines(sys.stderr if shown else None, options.get("delay", 0))
             options |= {"file": lines, "position": 0, "miniters": 1, "mininterval": min(1, LINE_SECONDS)}
@@ -70,13 +71,13 @@ class ProgressBar(tqdm):  # type: ignore[type-arg]
 ProgressBar.set_lock(std.TqdmDefaultWriteLock.th_lock)  # type: ignore[attr-defined]
 
 
-def _redraws(stream: TextIO) -> bool:
-    """A terminal does, and so does a notebook."""
-    return stream.isatty() or type(stream).__module__.startswith("ipykernel")
+def byte_bar(stage: str, total_bytes: int, shown: bool) -> ProgressBar:
+    """Returns a bar that counts bytes. It appears only if the work takes more than a second."""
+    return ProgressBar(total=total_bytes, desc=stage, unit="B", unit_scale=True, shown=shown, delay=1)
 
 
 class _Lines:
-    """Takes what tqdm would draw over itself."""
+    """tqdm can only redraw a line, so this takes its output and prints a line of it now and then."""
 
     def __init__(self, stream: TextIO | None, silent_seconds: float) -> None:
         self._stream = stream

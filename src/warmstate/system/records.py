@@ -1,10 +1,6 @@
-"""Reads files of JSON records as people have them: in a row or in one array, indented or not, gzipped or not,
-in UTF-8 or UTF-16.
-"""
+"""This module reads UTF-8 files of JSON records: in a row or in an array, indented or not, gzipped or not."""
 
-import codecs
 import gzip
-import io
 import json
 import re
 import zlib
@@ -15,30 +11,27 @@ from typing import Any
 
 from warmstate.errors import WarmstateError
 
+GZIP_MAGIC = b"\x1f\x8b"
 BETWEEN_RECORDS = re.compile(r"[\s,]*")
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, each with its number."""
-    number = 0
+    """Yields the lines that are not blank, each with its number."""
     try:
         with path.open("rb") as raw:
-            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            for number, line in enumerate(
-                io.TextIOWrapper(stream, "utf-16" if wide else "utf-8", "surrogateescape"), 1
-            ):
-                line.encode()  # a byte that was no UTF-8 fails here, on its own line
-                if line := line.lstrip("\ufeff").rstrip("\n") if line.strip("\ufeff \t\n") else "":
+            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(GZIP_MAGIC) else raw
+            # Each line is decoded by itself, so that an error can name it.
+            for number, data in enumerate(chain.from_iterable(map(bytes.splitlines, stream)), 1):
+                if (line := data.decode("utf-8-sig")).strip(" \t"):
                     yield number, line
     except UnicodeError as error:
-        raise WarmstateError(f"{path}, line {max(1, number)}: not UTF-8 text") from error
+        raise WarmstateError(f"{path}, line {number}: not UTF-8 text") from error
     except (OSError, EOFError, zlib.error) as error:
         raise WarmstateError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def read_records(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each record, with where it is. A file that is one JSON array has its items as records."""
+    """Yields each record with its place in the file. If the file is one array, its items are the records."""
     values = _values(path)
     head = list(islice(values, 1))
     if head and isinstance(head[0][1], list):
@@ -68,14 +61,13 @@ def _values_across_lines(path: Path, lines: list[tuple[int, str]]) -> Iterator[t
     while (gap := BETWEEN_RECORDS.match(text, end)) and gap.end() < len(text):
         row += text.count("\n", start, gap.end())
         start = gap.end()
+        problem = f"{path}, line {numbers[row]}: not valid JSON"
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             found = numbers[error.lineno - 1]
             place = "" if found == numbers[row] else f", on line {found}"
-            raise WarmstateError(
-                f"{path}, line {numbers[row]}: not valid JSON ({error.msg}{place})"
-            ) from error
+            raise WarmstateError(f"{problem} ({error.msg}{place})") from error
         except (ValueError, RecursionError) as error:
-            raise WarmstateError(f"{path}, line {numbers[row]}: not valid JSON (too deep or long)") from error
+            raise WarmstateError(f"{problem} (too deep or long)") from error
         yield numbers[row], value

@@ -1,4 +1,4 @@
-"""Byte sizes as people write them, and what this machine has to give."""
+"""This module parses and prints byte sizes, and says how much memory, disk and processor is available."""
 
 import re
 import shutil
@@ -12,7 +12,10 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 def parse_size(size: int | str) -> int:
-    """`24MiB` counts in powers of 1024, and `4GB` in powers of 1000."""
+    """Reads `24MiB` in powers of 1024, and `4GB` in powers of 1000.
+
+    pydantic's ByteSize ignores whatever follows a match, so it would read `1,5GB` as one byte.
+    """
     found = _SIZE.fullmatch(str(size).strip())
     if found is None:
         raise ValueError(f"{size!r} is not a size like 24MiB or 4GB")
@@ -29,17 +32,17 @@ def format_size(size: float) -> str:
 
 
 def available_memory(cgroup: Path = machine.CGROUP) -> int:
-    """Container limits respected."""
+    """Returns the bytes that this process could still take, within its container's limits."""
     return min([psutil.virtual_memory().available, *machine.memory_limits(cgroup)])
 
 
 def free_disk(path: Path) -> int:
-    """Where `path` is, or will be."""
+    """Returns the free bytes on the disk where `path` is, or will be."""
     return shutil.disk_usage(next(each for each in (path, *path.absolute().parents) if each.exists())).free
 
 
 def available_cores(cgroup: Path = machine.CGROUP, devices: Path = machine.DEVICES) -> int:
-    """The fast physical ones that this process may use.
+    """Counts the fast physical cores that this process may use.
 
     Two threads on one core share its vector units. And every phase of a step would wait for a slow core.
     """

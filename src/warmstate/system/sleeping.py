@@ -1,4 +1,4 @@
-"""The system's functions with which threads that hold no GIL sleep, wake each other and yield."""
+"""Threads that hold no GIL sleep, wake each other and yield through these functions of the system."""
 
 import ctypes
 import sys
@@ -7,18 +7,18 @@ from typing import NamedTuple
 if sys.platform == "win32":
     from warmstate.system import win32
 
-LOCK_BYTES = 128  # enough for a mutex, or a condition, on any system
+LOCK_BYTES = 128  # This is enough for a mutex, or a condition, on any system.
 FOREVER = 0xFFFFFFFF
 
 
 class SleepFunctions(NamedTuple):
-    """Their addresses."""
+    """Each field is the address of a C function."""
 
-    lock: int  # (mutex)
-    unlock: int  # (mutex)
-    wait: int  # (condition, mutex, FOREVER, 0). Only Windows reads the last two
-    wake_all: int  # (condition)
-    yield_core: int  # ()
+    lock: int  # The argument is the mutex, as for `unlock`.
+    unlock: int
+    wait: int  # The arguments are (condition, mutex, FOREVER, 0). Only Windows reads the last two.
+    wake_all: int  # The argument is the condition.
+    yield_core: int
 
 
 def prepare_sleep(mutex: int, condition: int) -> SleepFunctions:
@@ -27,24 +27,12 @@ def prepare_sleep(mutex: int, condition: int) -> SleepFunctions:
         library = win32.kernel32
         library.InitializeSRWLock(ctypes.c_void_p(mutex))
         library.InitializeConditionVariable(ctypes.c_void_p(condition))
-        return SleepFunctions(
-            lock=_address(library, "AcquireSRWLockExclusive"),
-            unlock=_address(library, "ReleaseSRWLockExclusive"),
-            wait=_address(library, "SleepConditionVariableSRW"),
-            wake_all=_address(library, "WakeAllConditionVariable"),
-            yield_core=_address(library, "SwitchToThread"),
-        )
-    library = ctypes.CDLL(None)
-    library.pthread_mutex_init(ctypes.c_void_p(mutex), None)  # on macOS, zeros will not do
-    library.pthread_cond_init(ctypes.c_void_p(condition), None)
-    return SleepFunctions(
-        lock=_address(library, "pthread_mutex_lock"),
-        unlock=_address(library, "pthread_mutex_unlock"),
-        wait=_address(library, "pthread_cond_wait"),
-        wake_all=_address(library, "pthread_cond_broadcast"),
-        yield_core=_address(library, "sched_yield"),
-    )
-
-
-def _address(library: ctypes.CDLL, name: str) -> int:
-    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+        names = ["AcquireSRWLockExclusive", "ReleaseSRWLockExclusive"]
+        names += ["SleepConditionVariableSRW", "WakeAllConditionVariable", "SwitchToThread"]
+    else:
+        library = ctypes.CDLL(None)
+        library.pthread_mutex_init(ctypes.c_void_p(mutex), None)  # On macOS, zeroed memory will not do.
+        library.pthread_cond_init(ctypes.c_void_p(condition), None)
+        names = ["pthread_mutex_lock", "pthread_mutex_unlock"]
+        names += ["pthread_cond_wait", "pthread_cond_broadcast", "sched_yield"]
+    return SleepFunctions(*(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names))

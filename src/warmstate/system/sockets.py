@@ -1,4 +1,4 @@
-"""A listening socket: its options, and the event loop that accepts from it."""
+"""This module sets a listening socket's options, and picks the event loop that accepts from it."""
 
 import asyncio
 import socket
@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 if sys.platform == "win32":
-    CLIENT_IS_GONE = (64, 1236, 10053, 10054, 10057)  # Windows' codes for reset, aborted and not connected
+    CLIENT_IS_GONE = (64, 1236, 10053, 10054, 10057)  # These mean reset, aborted or not connected.
 
     class _Proactor(asyncio.IocpProactor):
         """asyncio would close the listener for good if a client left before it was accepted."""
@@ -31,16 +31,16 @@ else:
 
 
 def own_address(listener: socket.socket) -> None:
-    """Before `bind`. A server can then follow another at once, but not share its port."""
-    if sys.platform == "win32":  # which allows the first anyway, and where SO_REUSEADDR allows the second
+    """Lets a server follow another on a port at once, but not share it. Call this before `bind`."""
+    if sys.platform == "win32":  # Windows allows the first anyway, and its SO_REUSEADDR allows the second.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_EXCLUSIVEADDRUSE, 1)
     else:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
 
 def limit_unsent(listener: socket.socket, size_bytes: int) -> None:
-    """For each connection that it accepts."""
-    if sys.platform == "win32":  # this counts what is on its way too, so it must be larger
+    """Bounds the bytes that wait to be sent on each connection that the listener accepts."""
+    if sys.platform == "win32":  # This option also counts bytes in flight, so it must be larger.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * size_bytes)
     else:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, size_bytes)

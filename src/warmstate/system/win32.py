@@ -1,4 +1,4 @@
-"""The calls into Windows that Python's own library lacks."""
+"""This module declares the calls into Windows that Python's own library lacks."""
 
 import ctypes
 import msvcrt
@@ -7,7 +7,7 @@ from ctypes import c_size_t
 from ctypes.wintypes import DWORD, HANDLE, LARGE_INTEGER, LPVOID
 from typing import Any
 
-assert sys.platform == "win32"  # mypy reads on only for that platform
+assert sys.platform == "win32"  # mypy checks the rest only for that platform.
 
 MEM_COMMIT = 0x1000
 MEM_RESERVE = 0x2000
@@ -36,7 +36,7 @@ class _BasicInfo(ctypes.Structure):
 
 
 def _declare(name: str, *parameters: Any, result: Any = ctypes.c_int) -> Any:
-    """For a function that returns zero when it fails. It then raises OSError."""
+    """Declares a function of kernel32 that returns zero when it fails, so that it raises OSError instead."""
 
     def check(value: Any, *call: Any) -> Any:
         if not value:
@@ -77,8 +77,8 @@ def change_time(file: int) -> int:
 
 
 def core_records() -> bytes:
-    """A SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX for each physical core."""
-    records = ctypes.create_string_buffer(1 << 17)  # each takes 48 bytes
+    """Returns a SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX for each physical core."""
+    records = ctypes.create_string_buffer(1 << 17)  # Each record takes 48 bytes.
     size = DWORD(len(records))
     _processor_information(RELATION_PROCESSOR_CORE, records, ctypes.byref(size))
     return records.raw[: size.value]

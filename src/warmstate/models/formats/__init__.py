@@ -1,1 +1,1 @@
-"""Where a model is, and its bytes as named tensors."""
+"""These modules read model files: their settings, their tokenizers and their tensors."""

@@ -1,4 +1,4 @@
-"""How a model asks to be sampled: by generation_config.json, a GGUF file's keys or Ollama's parameters."""
+"""This module reads sampling defaults from generation_config.json, a GGUF file or Ollama's parameters."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +20,7 @@ NEUTRAL: Neutral = {
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "mirostat", "xtc_probability"), (0,)),
     **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "token_healing"), (0,)),
     "min_new_tokens": (0,),
-    "min_length": (0, 1),  # It counts the prompt.
+    "min_length": (0, 1),  # This length includes the prompt.
     **dict.fromkeys(("begin_suppress_tokens", "sequence_bias", "stop_strings"), ([],)),
     **dict.fromkeys(("force_words_ids", "constraints"), ([],)),
     **dict.fromkeys(("top_h", "forced_bos_token_id", "forced_eos_token_id", "dola_layers"), ()),

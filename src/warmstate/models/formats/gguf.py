@@ -1,4 +1,4 @@
-"""Reads the header of a GGUF file: its metadata, and where each tensor lies.
+"""This module reads the header of a GGUF file: its metadata, and where each tensor lies.
 
 The gguf package's reader takes many seconds over a large vocabulary, and stops at a tensor type that is newer
 than itself.
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 class Metadata(dict[str, Any]):
-    """A file's keys and values. It notes which keys were read, so that none is ignored by accident."""
+    """This holds a file's keys and values, and notes which were read so that none is ignored by accident."""
 
     def __init__(self, values: Mapping[str, Any] | Iterable[tuple[str, Any]] = ()) -> None:
         super().__init__(values)
@@ -56,7 +56,7 @@ class Metadata(dict[str, Any]):
         return Metadata((key.removeprefix(prefix), self[key]) for key in self if key.startswith(prefix))
 
     def typed(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """Without a default, the key must be there."""
+        """Returns the value if it has that type. A key without a default must be there."""
         value = self[key] if default is None else self.get(key, default)
         if not isinstance(value, kind):
             raise ModelError(f"the GGUF file's {key} has the wrong type: {value!r:.60}")
@@ -65,7 +65,7 @@ class Metadata(dict[str, Any]):
 
 @dataclass(frozen=True)
 class Strings:
-    """An array that is decoded only when it is used, since few readers need the vocabulary."""
+    """This array of strings is decoded only when it is used, since few readers need the vocabulary."""
 
     data: bytes
 
@@ -78,7 +78,7 @@ class Strings:
 
 
 def part_names(name: str) -> list[str]:
-    """All the parts of a split file, from the name of any one."""
+    """Returns the names of all the parts of a split file, given the name of any one."""
     split = SPLIT_PART.search(name)
     if split is None:
         return [name]

@@ -1,4 +1,4 @@
-"""Translates a GGUF file's settings and tensor names into those of transformers.
+"""This module translates a GGUF file's settings and tensor names into those of transformers.
 
 The settings that come out are part of a cache folder's fingerprint. For a file that a release could run, they
 must stay exactly as they are.
@@ -57,7 +57,7 @@ NAMES = {
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "qkv")},
     **mlp_names("mlp"),
 }
-DRAFT_HEAD_NAMES = {
+MTP_HEAD_NAMES = {
     "nextn.eh_proj": "fc",
     "nextn.enorm": "pre_fc_norm_embedding",
     "nextn.hnorm": "pre_fc_norm_hidden",
@@ -72,15 +72,15 @@ Derive = Callable[[Metadata, Mapping[str, Place], int], dict[str, Any]]
 
 @dataclass(frozen=True)
 class GgufLayout:
-    """What a family adds to the names above."""
+    """A layout holds the names and settings that one family adds to the common ones above."""
 
-    model_types: Mapping[str, str]  # by GGUF architecture
+    model_types: Mapping[str, str]  # The keys are GGUF architectures.
     names: Mapping[str, str] = field(default_factory=dict)
     settings: Mapping[str, str] = field(default_factory=dict)
     derive: Derive = lambda settings, tensors, layers: {}
-    pre_tokenizer: str | None = None  # for a file that names none
-    per_layer: Collection[str] = ()  # settings that may differ between layers, which `derive` reads
-    neutral: Neutral = field(default_factory=dict)  # values of unread keys that ask for what the family does
+    pre_tokenizer: str | None = None  # This serves a file that names none.
+    per_layer: Collection[str] = ()  # These settings may differ between layers. `derive` reads them.
+    neutral: Neutral = field(default_factory=dict)  # Unread keys may have these harmless values.
 
     def translate(
         self, metadata: Metadata, places: Mapping[str, Place]
@@ -116,7 +116,7 @@ class GgufLayout:
                 if int(block) >= blocks:
                     raise ModelError(f"the tensor {name} lies beyond the file's block_count of {blocks}")
                 if int(block) >= layers:
-                    # Only the first layer of a draft head is used, and no answer depends on it.
+                    # Only the first layer of an MTP head is used, and no answer depends on it.
                     if int(block) == layers and (head_name := _mtp_head_name(rest, known)):
                         named[head_name] = place
                     continue
@@ -134,7 +134,7 @@ class GgufLayout:
                 ours = prefix + names[short]
             elif stem in names and (suffix == "weight" or (suffix == "bias" and _may_have_bias(names[stem]))):
                 ours = f"{prefix}{names[stem]}.{suffix}"
-            else:  # ignoring it would change the answer
+            else:  # Ignoring the tensor would change the answer.
                 raise ModelError(f"the tensor {name} belongs to no supported model")
             if named.setdefault(ours, place) is not place:
                 raise ModelError(f"no supported model has both the tensors {named[ours].name} and {name}")
@@ -143,9 +143,9 @@ class GgufLayout:
 
 def _mtp_head_name(name: str, known: Mapping[str, str]) -> str | None:
     stem, _, suffix = name.rpartition(".")
-    if stem in DRAFT_HEAD_NAMES:
-        return f"mtp.{DRAFT_HEAD_NAMES[stem]}.{suffix}"
-    names = {**known, **NAMES}  # it is an attention layer
+    if stem in MTP_HEAD_NAMES:
+        return f"mtp.{MTP_HEAD_NAMES[stem]}.{suffix}"
+    names = {**known, **NAMES}  # The MTP head's layer is an attention layer.
     if name in names:
         return f"mtp.layers.0.{names[name]}"
     return f"mtp.layers.0.{names[stem]}.{suffix}" if stem in names else None
@@ -169,9 +169,8 @@ def _layer_settings(settings: Metadata, layers: int, varying: Collection[str]) -
     if not recurrent and isinstance(heads := settings.get("attention.head_count_kv"), list) and 0 in heads:
         recurrent = [count == 0 for count in heads]
     if recurrent:
-        config["layer_types"] = [
-            "linear_attention" if flag else "full_attention" for flag in recurrent[:layers]
-        ]
+        flags = recurrent[:layers]
+        config["layer_types"] = ["linear_attention" if flag else "full_attention" for flag in flags]
     return config
 
 
@@ -191,10 +190,10 @@ def _head_dim(settings: Metadata) -> int:
 
 def _rope_settings(settings: Metadata, places: Mapping[str, Place]) -> dict[str, Any]:
     head_dim = _head_dim(settings)
-    # Half a dimension more, so that rounding down gives the count back.
+    # Half a dimension is added, so that rounding down gives the count back.
     rotated = settings.typed("rope.dimension_count", int, head_dim) + 0.5
     config: dict[str, Any] = {"partial_rotary_factor": rotated / max(1, head_dim)}
-    # As in llama.cpp, a factor with no type is linear, and it may go by an older name.
+    # A factor with no type is linear, as in llama.cpp, and it may go by an older name.
     factor = settings.get("rope.scaling.factor", settings.get("rope.scale_linear"))
     kind = settings.get("rope.scaling.type", "none" if factor in (None, 0, 1) else "linear")
     if kind != "none":

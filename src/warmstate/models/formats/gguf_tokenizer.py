@@ -1,6 +1,7 @@
-"""Rebuilds a BPE or SentencePiece tokenizer from a GGUF file's metadata."""
+"""This module rebuilds a BPE or SentencePiece tokenizer from a GGUF file's metadata."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gguf import TokenType
@@ -8,7 +9,6 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from warmstate.errors import ModelError
 from warmstate.models.formats.gguf import Metadata, Strings
-from warmstate.models.formats.sentencepiece import merges_of
 from warmstate.models.unapplied import refuse_unapplied
 
 PREFIX = "tokenizer.ggml."
@@ -21,18 +21,18 @@ END_TEXTS = (
     *("<end_of_turn>", "<end_of_utterance>", "</s>", "<eos>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~["),
     *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<turn|>", "<|tool_response>", "<|ifm|im_end|>"),
     "<｜end▁of▁sentence｜>",
-    # What separates documents in fill-in-the-middle training.
+    # These separate documents in fill-in-the-middle training.
     *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<|file_sep|>"),
     *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
 )
-# Beside the second token, the first ends no reply: it parts gpt-oss's messages, and is HTML to Gemma.
+# The first token ends no reply if the second exists: it separates gpt-oss's messages, or is HTML to Gemma.
 FALSE_ENDS = (("<|end|>", "<|return|>"), ("</s>", "<|tool_response>"), ("</s>", "<start_of_turn>"))
-SPACE = "\u2581"  # as SentencePiece writes one
+SPACE = "\u2581"  # SentencePiece writes a space so.
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 
 
 def _word_pattern(letter: str, digits: str) -> str:
-    """The word split of the published Qwen and Llama 3 tokenizers, which differ in these two classes."""
+    """Returns the pre-tokenizer pattern of Qwen or Llama 3, which differ in these two character classes."""
     return (
         rf"{CONTRACTION}|[^\r\n\p{{L}}\p{{N}}]?[{letter}]+|{digits}"
         rf"| ?[^\s{letter}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -40,12 +40,10 @@ def _word_pattern(letter: str, digits: str) -> str:
 
 
 def _cased_pattern(word_end: str, digits: str) -> str:
-    """The word split of o200k and Tekken, in which a capital after a small letter begins a word."""
-    lead, upper, lower = (
-        r"[^\r\n\p{L}\p{N}]?",
-        r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-        r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
-    )
+    """Returns the pattern of o200k or Tekken, in which a capital after a small letter begins a word."""
+    lead = r"[^\r\n\p{L}\p{N}]?"
+    upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+    lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
     return (
         rf"{lead}{upper}*{lower}+{word_end}|{lead}{upper}+{lower}*{word_end}|{digits}"
         r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -54,16 +52,16 @@ def _cased_pattern(word_end: str, digits: str) -> str:
 
 @dataclass(frozen=True)
 class PreTokenizer:
-    pattern: str | None = None  # None is GPT-2's
+    pattern: str | None = None  # None stands for GPT-2's pattern.
     digits_first: bool = False
-    composes: bool = False  # text is first brought to NFC
-    whole_words: bool = False  # a word in the vocabulary skips the merges
-    adds_bos: bool = False  # unless the file says otherwise
-    like_sentencepiece: bool = False  # no words: characters are merged, and unknown ones fall back to bytes
+    composes: bool = False  # Text is first normalised to NFC.
+    whole_words: bool = False  # A word in the vocabulary skips the merges.
+    adds_bos: bool = False  # The file may override this.
+    like_sentencepiece: bool = False  # Characters are merged across words, with byte fallback.
 
 
 SENTENCEPIECE = PreTokenizer(adds_bos=True, like_sentencepiece=True)
-# A file names its word split rather than holding it.
+# A GGUF file holds only the name of its pre-tokenizer.
 PRE_TOKENIZERS = {
     "gpt-2": PreTokenizer(),
     **dict.fromkeys(("smollm", "refact", "starcoder"), PreTokenizer(digits_first=True)),
@@ -82,28 +80,28 @@ PRE_TOKENIZERS = {
     ),
     "gemma4": SENTENCEPIECE,
 }
-SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # unless the file says otherwise
+SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # The file may override these.
 NORMALISERS = ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents")
 
 
 class GgufTokenizer:
-    """Making one only checks the metadata. `build` does the work."""
+    """The constructor only checks the metadata, and `build` does the slow work."""
 
-    def __init__(self, metadata: Metadata, usual_split: str | None = None) -> None:
+    def __init__(self, metadata: Metadata, usual_pre_tokenizer: str | None = None) -> None:
         self._metadata = metadata
         kind = self._kind = metadata[f"{PREFIX}model"]
-        split = metadata.typed(f"{PREFIX}pre", str, usual_split or "gpt-2")
-        if split == "default":  # Ollama's converter did not recognise it
-            split = usual_split or split
+        name = metadata.typed(f"{PREFIX}pre", str, usual_pre_tokenizer or "gpt-2")
+        if name == "default":  # Ollama's converter writes this for one that it does not recognise.
+            name = usual_pre_tokenizer or name
         if kind == "gemma4":
-            split = kind
+            name = kind
         self._is_scored = kind == "llama"
-        if not self._is_scored and (kind not in ("gpt2", "gemma4") or split not in PRE_TOKENIZERS):
+        if not self._is_scored and (kind not in ("gpt2", "gemma4") or name not in PRE_TOKENIZERS):
             raise ModelError(
-                f"the GGUF tokenizer {kind}/{split} is not supported; "
+                f"the GGUF tokenizer {kind}/{name} is not supported; "
                 f"SentencePiece is, and BPE with {', '.join(PRE_TOKENIZERS)}"
             )
-        self._split = SENTENCEPIECE if self._is_scored else PRE_TOKENIZERS[split]
+        self._pre = SENTENCEPIECE if self._is_scored else PRE_TOKENIZERS[name]
         self._tokens = metadata.typed(f"{PREFIX}tokens", Strings)
         self._kinds = metadata.typed(f"{PREFIX}token_type", list)
         neutral: dict[str, tuple[object, ...]] = dict.fromkeys(NORMALISERS, (False,))
@@ -139,23 +137,22 @@ class GgufTokenizer:
         return [token for token in ends if token is not None and token not in false_ends]
 
     def build(self) -> Tokenizer:
-        kinds, split = self._kinds, self._split
+        kinds, pre = self._kinds, self._pre
         tokens = list(self._tokens)[: len(kinds)]
         # Converters pad the vocabulary up to the embedding's rows.
         while tokens and (kinds[len(tokens) - 1] == TokenType.UNUSED or PADDING.fullmatch(tokens[-1])):
             tokens.pop()
         vocabulary = {token: number for number, token in enumerate(tokens)}
         if self._is_scored:
-            merges = merges_of(tokens, self._scores, kinds)
+            merges = _sentencepiece_merges(tokens, self._scores, kinds)
         else:
             merges = [merge.partition(" ")[::2] for merge in self._merges]
-        if split.like_sentencepiece:
-            tokenizer = _over_characters(
-                vocabulary, merges, self._text("unknown", tokens), self._space_prefix
-            )
+        if pre.like_sentencepiece:
+            unknown = self._text("unknown", tokens)
+            tokenizer = _character_bpe(vocabulary, merges, unknown, self._space_prefix)
         else:
-            tokenizer = _over_bytes(vocabulary, merges, split)
-        if split.composes or self._metadata.get(f"{PREFIX}normalizer.nfc"):
+            tokenizer = _byte_level_bpe(vocabulary, merges, pre)
+        if pre.composes or self._metadata.get(f"{PREFIX}normalizer.nfc"):
             others = tokenizer.normalizer
             tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), *([others] if others else [])])
 
@@ -168,14 +165,14 @@ class GgufTokenizer:
             if special or kind == TokenType.USER_DEFINED:
                 added.append(AddedToken(token, normalized=False, special=special))
         tokenizer.add_tokens(added)
-        tokenizer.post_processor = self._around_raw_prompts(tokens, vocabulary)
+        tokenizer.post_processor = self._post_processor(tokens, vocabulary)
         return tokenizer
 
-    def _around_raw_prompts(self, tokens: list[str], ids: dict[str, int]) -> processors.PostProcessor:
+    def _post_processor(self, tokens: list[str], ids: dict[str, int]) -> processors.PostProcessor:
         """Returns the step that puts BOS before a raw prompt and EOS after it, where the file asks."""
         ends = {
             name: {"id": name, "ids": [ids[text]], "tokens": [text]}
-            for name, usually in (("bos", self._split.adds_bos), ("eos", False))
+            for name, usually in (("bos", self._pre.adds_bos), ("eos", False))
             if self._metadata.get(f"{PREFIX}add_{name}_token", usually) and (text := self._text(name, tokens))
         }
         template = "bos " * ("bos" in ends) + "$A" + " eos" * ("eos" in ends)
@@ -193,21 +190,22 @@ class GgufTokenizer:
         return self._metadata.typed(f"{PREFIX}metaspace.prepend_scheme", str, "always")
 
 
-def _over_bytes(vocabulary: dict[str, int], merges: list[tuple[str, str]], split: PreTokenizer) -> Tokenizer:
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=split.whole_words))
-    steps: list[pre_tokenizers.PreTokenizer] = [
-        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split.pattern is None)
-    ]
-    if split.pattern:
-        steps.insert(0, pre_tokenizers.Split(Regex(split.pattern), "isolated"))
-    if split.digits_first:
-        steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
+def _byte_level_bpe(
+    vocabulary: dict[str, int], merges: list[tuple[str, str]], pre: PreTokenizer
+) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=pre.whole_words))
+    steps: list[pre_tokenizers.PreTokenizer] = []
+    if pre.digits_first:
+        steps.append(pre_tokenizers.Digits(individual_digits=True))
+    if pre.pattern:
+        steps.append(pre_tokenizers.Split(Regex(pre.pattern), "isolated"))
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=pre.pattern is None))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
 
-def _over_characters(
+def _character_bpe(
     vocabulary: dict[str, int], merges: list[tuple[str, str]], unknown: str | None, space_prefix: str
 ) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
@@ -221,3 +219,26 @@ def _over_characters(
         steps.append(decoders.Strip(" ", left=1))
     tokenizer.decoder = decoders.Sequence(steps)
     return tokenizer
+
+
+def _sentencepiece_merges(
+    tokens: Sequence[str], scores: Sequence[float], kinds: Sequence[int]
+) -> list[tuple[str, str]]:
+    """Returns every way to join two pieces into a third, in the order in which SentencePiece prefers them.
+
+    SentencePiece joins the neighbours whose result scores highest, and of equals the leftmost. A merge with a
+    longer left part therefore comes first: in a run of spaces, the leftmost piece then keeps growing.
+    """
+    # Control tokens and tags are found whole before any merging, so that escaped text never becomes one.
+    pieces = {
+        token: score
+        for token, score, kind in zip(tokens, scores, kinds, strict=False)
+        if kind == TokenType.NORMAL or (kind == TokenType.USER_DEFINED and not token.startswith("<"))
+    }
+    ranked = sorted(
+        (-score, -cut, piece[:cut], piece[cut:])
+        for piece, score in pieces.items()
+        for cut in range(1, len(piece))
+        if piece[:cut] in pieces and piece[cut:] in pieces
+    )
+    return [(left, right) for _, _, left, right in ranked]

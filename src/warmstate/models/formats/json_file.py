@@ -1,4 +1,4 @@
-"""The small JSON files beside a model's weights."""
+"""This module reads the small JSON files beside a model's weights."""
 
 import json
 from pathlib import Path

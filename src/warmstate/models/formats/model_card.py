@@ -1,4 +1,4 @@
-"""Reads the tags of a model card. llama.cpp's converter copies them into a GGUF file's `general.tags`."""
+"""This module reads a model card's tags, which llama.cpp's converter copies into `general.tags`."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Puts a GGUF file from Ollama's converters into llama.cpp's terms.
+"""This module translates a GGUF file from Ollama's converters into llama.cpp's terms.
 
 Ollama lists the differences in its llama/compat/llama-ollama-compat.cpp.
 """
@@ -97,7 +97,7 @@ def _complete_gemma3(metadata: Metadata, places: Places, has_tower: bool) -> Non
     if metadata.typed("gemma3.context_length", int, 0) >= GEMMA3_LONG_CONTEXT:
         metadata.setdefault("gemma3.rope.scaling.type", "linear")
         metadata.setdefault("gemma3.rope.scaling.factor", 8.0)
-    if metadata.get("gemma3.block_count") == LAYERS_OF_GEMMA3_1B:  # Its file has Gemma 2's cap by mistake.
+    if metadata.get("gemma3.block_count") == LAYERS_OF_GEMMA3_1B:  # This file has Gemma 2's cap in error.
         metadata.pop("gemma3.final_logit_softcapping", None)
     metadata.setdefault("tokenizer.chat_template", GEMMA3_TEMPLATE)
     metadata.setdefault("tokenizer.ggml.add_space_prefix", False)

@@ -1,4 +1,4 @@
-"""Where the tensors of a safetensors folder lie."""
+"""This module finds the tensors in a folder of safetensors files."""
 
 import json
 import math
@@ -14,13 +14,12 @@ from warmstate.models.formats.tensors import Place, check_apart
 INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100 << 20
 VALUE_BYTES = {"U8": 1, "BF16": 2, "F16": 2, "F32": 4, "I64": 8}
-PREFIX = re.compile(
-    r"^(model\.|language_model\.|backbone\.)*"
-)  # some trainers add one each time that they save
+# Some trainers add one more prefix each time that they save.
+PREFIX = re.compile(r"^(model\.|language_model\.|backbone\.)*")
 
 
 def weight_files(folder: Path, names: Iterable[str]) -> list[str]:
-    """Those of `names` that hold the weights. The folder need only have the index."""
+    """Returns the names of the files that hold the weights. The folder need only have the index."""
     if (folder / INDEX).exists():
         files = read_json(folder / INDEX).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):

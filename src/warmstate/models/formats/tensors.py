@@ -1,4 +1,4 @@
-"""Named tensors that are still in their files."""
+"""This module reads named tensors from their files, a few rows at a time."""
 
 import math
 import os
@@ -31,7 +31,7 @@ class Place:
     offset: int
     dtype: str
     shape: tuple[int, ...]
-    name: str  # as the file has it
+    name: str  # This is the tensor's name in the file.
 
 
 def check_apart(extents: Iterable[tuple[Place, int]]) -> None:
@@ -43,7 +43,7 @@ def check_apart(extents: Iterable[tuple[Place, int]]) -> None:
 
 
 class Tensors:
-    """They go by their transformers names, without the `model.` or `language_model.` in front."""
+    """Tensors go by their transformers names, without the `model.` or `language_model.` in front."""
 
     def __init__(self, places: Mapping[str, Place]) -> None:
         self._places = places
@@ -70,11 +70,11 @@ class Tensors:
         return {name: place for name, place in self._places.items() if name not in self._used}
 
     def skip(self, prefix: str) -> None:
-        """Counts tensors as read that a model's files may have, though it has no use for them."""
+        """Marks the tensors with this prefix as read, because the model has no use for them."""
         self._used.update(name for name in self._places if name.startswith(prefix))
 
     def origin(self, name: str) -> Origin:
-        """To be taken before the first read."""
+        """Returns the files' identity, by which a later change is noticed. Call it before the first read."""
         stamp = self._stamp()
 
         def check_unchanged() -> None:
@@ -106,7 +106,7 @@ class Tensors:
         return Matrix(name, place.dtype, rows, columns, self._reader(place, row_bytes(place.dtype, columns)))
 
     def watched(self, name: str, columns: int) -> Matrix:
-        """A matrix that is read while the model runs, and is too large for checksums."""
+        """Returns a matrix that is too large for checksums, so each read checks its file's time instead."""
         matrix, file = self.matrix(name, self.shape(name)[0], columns), self._files[self._places[name].path]
         written = os.fstat(file).st_mtime_ns
 
@@ -119,7 +119,7 @@ class Tensors:
         return replace(matrix, read=read)
 
     def transposed(self, name: str, count: int, rows: int, columns: int) -> Matrix:
-        """`count` matrices, one below the other, that the file has as [count, columns, rows]."""
+        """Returns `count` matrices, one below the other, that the file has as [count, columns, rows]."""
         stored = self.matrix(name, count * columns, rows)
         if stored.dtype not in FLOAT_TYPES:
             raise ModelError(f"the tensor {name} is {stored.dtype}, and should be BF16, F16 or F32")
@@ -133,7 +133,7 @@ class Tensors:
         return stack([part(number) for number in range(count)])
 
     def mxfp4(self, name: str, rows: int, columns: int) -> Matrix:
-        """From safetensors that keep the codes and the scales apart, as gpt-oss's do."""
+        """Returns an MXFP4 matrix from safetensors that keep codes and scales apart, as gpt-oss's do."""
         blocks = columns // 32
         codes = self._reader(self._place(f"{name}_blocks", rows * blocks * 16, ("U8",)), blocks * 16)
         scales = self._reader(self._place(f"{name}_scales", rows * blocks, ("U8",)), blocks)
@@ -161,7 +161,7 @@ class Tensors:
         return np.ascontiguousarray(values.T).view(np.uint8)
 
     def _reader(self, place: Place, size: int) -> Callable[[Rows], Bytes]:
-        """For rows of `size` bytes."""
+        """Returns a function that reads rows of `size` bytes by their numbers."""
         file = self._files[place.path]
 
         def read(numbers: Rows) -> Bytes:

@@ -1,4 +1,4 @@
-"""Which of several GGUF files is meant."""
+"""This module decides which of several GGUF files the user means."""
 
 import re
 from collections.abc import Iterable
@@ -17,11 +17,9 @@ DRAFTER_WORDS = ("draft(er)?", "eagle", "medusa", "speculator", "it-assistant", 
 
 
 def gguf_choices(names: Iterable[str]) -> dict[str, list[str]]:
-    """Each model's files, under its quantisation, or under its file's name if that is not enough."""
+    """Returns each model's files under its quantisation, or under its file's name if that is ambiguous."""
     files = sorted(name for name in names if name.lower().endswith(".gguf") and not NO_MODEL.search(name))
-    files = [
-        name for name in files if "imatrix" not in _stem(name).rpartition("/")[2] or quantisation_of(name)
-    ]
+    files = [name for name in files if "imatrix" not in PurePosixPath(name).name or quantisation_of(name)]
     for word in DRAFTER_WORDS:
         files = [name for name in files if not re.search(f"(^|[-_./]){word}[-_./]", name, re.I)] or files
     firsts = list(dict.fromkeys(part_names(name)[0] for name in files))
@@ -33,7 +31,7 @@ def gguf_choices(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def choose_gguf_files(names: Iterable[str], where: str, wanted: str | None) -> list[str]:
-    """The file, or all parts of the split file, that has that name or quantisation."""
+    """Returns the file, or all parts of the split file, that has that name or quantisation."""
     names = sorted(names)
     choices = gguf_choices(names)
     if wanted is None:

@@ -1,22 +1,24 @@
-"""Downloads from the Hugging Face hub, and finds earlier downloads when it cannot be reached."""
+"""This module downloads from the Hugging Face hub, and finds earlier downloads when it cannot be reached."""
 
 import logging
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qs, unquote
 
-from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub import DryRunFileInfo, HfApi, constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 
 from warmstate.errors import ModelError, first_line
 from warmstate.models.formats.model_card import CARD
 from warmstate.models.formats.safetensors import weight_files
 from warmstate.models.hub.choices import choose_gguf_files, gguf_choices
-from warmstate.models.hub.names import HubName
 from warmstate.models.hub.projectors import UnwantedError, rank_projectors, takes_projector
 from warmstate.system.progress import ProgressBar
 from warmstate.system.sizes import format_size, free_disk
@@ -25,18 +27,60 @@ log = logging.getLogger("warmstate")
 
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "tokenizer.model", CARD)
 TIMEOUT_SECONDS = 10
-SILENT_SECONDS = 0.7  # of waiting for the hub, before the log says so
+SILENT_SECONDS = 0.7  # After this long, the log says that we are waiting for the hub.
 LOG_IN = "run `hf auth login`, or set HF_TOKEN"
+
+HOST = re.compile(r"(https?://)?(www\.)?(hf\.co|huggingface\.co)/|hf://", re.IGNORECASE)
+REVISION = r"refs/pr/\d+|[^/:@]+"
+NAME = re.compile(
+    rf"""(?P<repository>\w[\w.-]*/\w[\w.-]*)
+    (/(tree|blob|resolve)/(?P<in_link>{REVISION}) | @(?P<before>{REVISION}))?
+    (/(?P<path>[^:@]*))?
+    (:(?P<choice>[^:@]+))?
+    (@(?P<after>[^:@]+))?""",
+    re.VERBOSE,
+)
+
+
+@dataclass(frozen=True)
+class HubName:
+    repository: str
+    revision: str | None = None
+    choice: str | None = None  # This is a quantisation, or a GGUF file's name.
+
+
+def parse_hub_name(text: str) -> HubName | None:
+    bare = text.removeprefix(f"{constants.ENDPOINT}/")
+    if host := HOST.match(bare):
+        bare = bare[host.end() :]
+    is_link = bare != text
+    bare, _, query = bare.partition("#")[0].partition("?")
+    found = NAME.fullmatch(bare.rstrip("/"))
+    if found is None or found["repository"].lower().endswith(".gguf"):
+        return None
+    revision, path = found["in_link"] or found["before"] or found["after"], unquote(found["path"] or "")
+    choice = found["choice"] or parse_qs(query).get("show_file_info", [None])[0]
+    if path.lower().endswith(".gguf"):
+        choice = path
+    elif path and found["before"]:  # The branch has a slash in its name.
+        revision = f"{revision}/{path}"
+    elif path and not is_link:
+        return None
+    elif path and "." not in path and found["in_link"]:  # Large quantisations have a folder each.
+        choice = choice or path
+    if choice == "latest":  # This is Ollama's word for no choice.
+        choice = None
+    return HubName(found["repository"], revision and unquote(revision), choice)
 
 
 @dataclass(frozen=True)
 class Download:
-    """Weights that are about to be fetched."""
+    """This describes weights that are about to be fetched."""
 
     repository: str
     size_bytes: int
-    folder: Path | None = None  # of safetensors, with the config already in it
-    choice: str = ""  # of GGUF, and the size of every choice
+    folder: Path | None = None  # Safetensors go into this folder, which already has the config.
+    choice: str = ""  # This is the chosen GGUF file, and the next field has the size of every choice.
     choice_bytes: dict[str, int] = field(default_factory=dict)
     is_projector: bool = False
 
@@ -45,14 +89,13 @@ Approve = Callable[[Download], None]
 
 
 def fetch(name: HubName, approve: Approve, weights: bool) -> Path:
-    """A folder, or the first GGUF file. `approve` may refuse the weights before they are fetched."""
+    """Returns a folder, or the first GGUF file. `approve` may refuse the weights before they are fetched."""
     try:
         return _Repository(name).fetch(approve, weights)
     except ModelError:
         raise
-    except Exception as error:  # the hub's client has an error class for each way that a network can fail
-        problem = _explain(name, error)
-        earlier = _earlier_download(name, weights, problem)
+    except Exception as error:  # The hub's client has an error class for each way that a network can fail.
+        earlier = _earlier_download(name, weights, _explain(name, error))
         log.info("using an earlier download of %s, since the hub did not give it", name.repository)
         return earlier
 
@@ -69,16 +112,15 @@ class _Repository:
         finally:
             notice.cancel()
         self._commit = str(info.sha)
-        self._files = {entry.rfilename: entry for entry in info.siblings or []}
-        self._snapshot = _cache_folder(name) / "snapshots" / self._commit
+        self._sizes = {entry.rfilename: entry.size for entry in info.siblings or []}
 
     def fetch(self, approve: Approve, weights: bool) -> Path:
-        name, files = self._name, self._files
+        name, files = self._name, self._sizes
         has_safetensors = any(file.endswith(".safetensors") for file in files)
         config_will_do = "config.json" in files and (has_safetensors or not weights)
         if name.choice or (gguf_choices(files) and not config_will_do):
             parts = choose_gguf_files(files, name.repository, name.choice)
-            choices = gguf_choices(file for file in files if files[file].size is not None)
+            choices = gguf_choices(file for file in files if files[file] is not None)
             sizes = {label: self._size(each) for label, each in choices.items()}
             download = Download(name.repository, self._size(parts), choice=parts[0], choice_bytes=sizes)
             path = self._fetch_weights(parts, download, approve) / parts[0]
@@ -95,8 +137,8 @@ class _Repository:
         return self._fetch_weights(shards, Download(name.repository, self._size(shards), folder), approve)
 
     def _fetch_projector(self, model: Path, approve: Approve) -> None:
-        """The model runs without it, so nothing here is an error."""
-        names = rank_projectors([name for name in self._files if "/" not in name], model.name)[:1]
+        """The model runs without its projector, so a failure here is only a warning."""
+        names = rank_projectors([name for name in self._sizes if "/" not in name], model.name)[:1]
         try:
             if names and takes_projector(model):
                 download = Download(self._name.repository, self._size(names), is_projector=True)
@@ -107,19 +149,19 @@ class _Repository:
             log.warning("cannot download %s, which images need: %s", names[0], first_line(error))
 
     def _size(self, names: list[str]) -> int:
-        entries = [self._files[name] for name in names if name in self._files]
-        for entry in entries:
-            if entry.size is None:  # a mirror may list only names
-                url = hf_hub_url(self._name.repository, entry.rfilename, revision=self._commit)
-                entry.size = get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).size
-        return sum(entry.size or 0 for entry in entries)
+        """Returns the total size of those of the files that exist. A mirror may list them without sizes."""
+        listed = (name for name in names if name in self._sizes)
+        return sum(self._sizes[name] or self._preview(name).file_size or 0 for name in listed)
+
+    def _preview(self, name: str) -> DryRunFileInfo:
+        return hf_hub_download(self._name.repository, name, revision=self._commit, dry_run=True)
 
     def _fetch_weights(self, names: list[str], download: Download, approve: Approve) -> Path:
-        if absent := [name for name in names if name not in self._files]:
+        if absent := [name for name in names if name not in self._sizes]:
             raise ModelError(f"{download.repository} lacks a part of its weights: {absent[0]}")
-        if needed := self._size([name for name in names if not self._is_stored(name)]):
+        if needed := self._size([name for name in names if self._preview(name).will_download]):
             approve(download)
-            if needed > (free := free_disk(self._snapshot)):
+            if needed > (free := free_disk(_cache_folder(self._name))):
                 smaller = [label for label, size in download.choice_bytes.items() if size <= free]
                 raise ModelError(
                     f"{download.repository} does not fit the disk: the download takes {format_size(needed)}, "
@@ -129,27 +171,19 @@ class _Repository:
             log.info("downloading %s of %s", format_size(needed), download.repository)
         return self._fetch(names)
 
-    def _is_stored(self, name: str) -> bool:
-        """Perhaps for an earlier commit, which shares its content."""
-        entry = self._files[name]
-        blob = entry.lfs.sha256 if entry.lfs else entry.blob_id
-        is_shared = blob is not None and (_cache_folder(self._name) / "blobs" / blob).exists()
-        return is_shared or (self._snapshot / name).exists()
-
     def _fetch(self, names: list[str]) -> Path:
-        """One by one: `snapshot_download` needs a listing that mirrors may lack, and can leave files out."""
-        bar: Any = _DownloadBar  # the hub's annotation asks for more than a tqdm
-        for name in names:
-            hf_hub_download(self._name.repository, name, revision=self._commit, tqdm_class=bar)
-        if _commit(self._name) != self._commit:
-            reference = _reference(self._name)
-            reference.parent.mkdir(parents=True, exist_ok=True)
-            reference.write_text(self._commit)
-        return self._snapshot
+        """Fetches singly: `snapshot_download` needs a listing that mirrors may lack, and can omit files."""
+        repository, revision = self._name.repository, self._name.revision
+        bar: Any = _DownloadBar  # The hub's annotation asks for more than a tqdm.
+        paths = [hf_hub_download(repository, name, revision=self._commit, tqdm_class=bar) for name in names]
+        if try_to_load_from_cache(repository, names[0], revision=revision) != paths[0]:
+            # Asking by branch or tag makes the client note its commit, which an offline start needs.
+            hf_hub_download(repository, names[0], revision=revision, tqdm_class=bar)
+        return Path(paths[0]).parents[names[0].count("/")]
 
 
 class _DownloadBar(ProgressBar):
-    """Of the hub client's bars for a file, only the one that counts bytes received."""
+    """The hub's client makes several bars for a file. This shows only the one that counts bytes received."""
 
     def __init__(self, *arguments: Any, desc: str = "", **options: Any) -> None:
         for option in ("name", "bar_format", "position"):
@@ -165,28 +199,21 @@ def _is_small(name: str) -> bool:
 
 
 def _cache_folder(name: HubName) -> Path:
-    return Path(constants.HF_HUB_CACHE).expanduser() / f"models--{name.repository.replace('/', '--')}"
-
-
-def _reference(name: HubName) -> Path:
-    return _cache_folder(name) / "refs" / (name.revision or constants.DEFAULT_REVISION)
-
-
-def _commit(name: HubName) -> str:
-    """What the revision stood for at the last download."""
-    reference = _reference(name)
-    if reference.is_file():
-        return reference.read_text().strip()
-    return name.revision or constants.DEFAULT_REVISION
+    folder = repo_folder_name(repo_id=name.repository, repo_type="model")
+    return Path(constants.HF_HUB_CACHE).expanduser() / folder
 
 
 def _snapshots(name: HubName) -> list[Path]:
-    """The revision's own. For the default one, also those that it stood for earlier, newest first."""
-    folder, own = _cache_folder(name), _commit(name)
+    """Returns the revision's snapshot. The default branch's earlier ones follow it, newest first.
+
+    `scan_cache_dir` would read every repository, and drops a whole one if a single file of it was deleted.
+    """
+    folder, revision = _cache_folder(name), name.revision or constants.DEFAULT_REVISION
+    commits = {path: path.read_text().strip() for path in folder.glob("refs/**/*") if path.is_file()}
+    own = commits.get(folder / "refs" / revision, revision)
     found = [path for path in folder.glob("snapshots/*") if path.name.startswith(own)]
-    if name.revision in (None, constants.DEFAULT_REVISION):
-        named = {path.read_text().strip() for path in folder.glob("refs/**/*") if path.is_file()}
-        earlier = (path for path in folder.glob("snapshots/*") if path.name not in named)
+    if revision == constants.DEFAULT_REVISION:
+        earlier = (path for path in folder.glob("snapshots/*") if path.name not in commits.values())
         found += sorted(earlier, key=lambda path: -path.stat().st_mtime)
     return found
 

@@ -1,4 +1,4 @@
-"""Turns what the user typed into a local folder or GGUF file, downloading it if need be."""
+"""This module turns what the user typed into a local folder or GGUF file, downloading it if need be."""
 
 import os
 from dataclasses import dataclass, field
@@ -15,22 +15,21 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Location:
-    name: str  # for messages
-    path: Path  # a folder of safetensors, or a GGUF file
-    sampling: dict[str, Any] = field(default_factory=dict)  # defaults that are kept apart from the model
-    projector: Path | None = None  # likewise, an mmproj
+    name: str  # Messages call the model by this name.
+    path: Path  # This is a folder of safetensors, or a GGUF file.
+    sampling: dict[str, Any] = field(default_factory=dict)  # Ollama keeps these apart from the model.
+    projector: Path | None = None  # Ollama also names the model's mmproj file.
 
 
 def locate(model: str, approve: "Approve" = lambda download: None, weights: bool = True) -> Location:
-    """docs/models.md lists the forms of `model`. Without `weights`, a folder need only have its config."""
+    """Accepts the names that docs/models.md lists. Unless `weights` is set, a config alone is enough."""
     if local := _locate_locally(model):
         return Location(str(local), local)
     model = model.strip()
     if model.startswith("ollama:"):
         return Location(model, *find_in_ollama(model.removeprefix("ollama:").removeprefix("//")))
-    # Late, since the hub's client is slow to import.
-    from warmstate.models.hub.download import fetch
-    from warmstate.models.hub.names import parse_hub_name
+    # The hub's client is slow to import, so a local model does without it.
+    from warmstate.models.hub.download import fetch, parse_hub_name
 
     name = parse_hub_name(model)
     has_colon = ":" in os.path.splitdrive(model)[1]
@@ -45,7 +44,7 @@ def locate(model: str, approve: "Approve" = lambda download: None, weights: bool
 def _locate_locally(model: str) -> Path | None:
     path, choice = os.path.expanduser(model), None
     if not os.path.exists(path):
-        drive, rest = os.path.splitdrive(path)  # the colon of C: starts no choice
+        drive, rest = os.path.splitdrive(path)  # The colon in C: does not start a choice.
         rest, colon, choice = rest.rpartition(":")
         path = drive + rest
         if not colon or not os.path.isdir(path) or path == "ollama":
@@ -55,7 +54,7 @@ def _locate_locally(model: str) -> Path | None:
         return found.parent
     if not found.is_dir() or (choice is None and any(found.glob("*.safetensors"))):
         return found
-    # One level down too, where repositories keep the parts of large files.
+    # The search goes one level down too, where repositories keep the parts of large files.
     names = [file.relative_to(found).as_posix() for each in ("*", "*/*") for file in found.glob(each)]
     choices = gguf_choices(names)
     if choice is None and len(choices) < 2:

@@ -1,7 +1,7 @@
-"""Finds a model that Ollama has on disk.
+"""This module finds a model that Ollama has on disk.
 
-Its store has a manifest at manifests-v2/HOST/NAMESPACE/NAME/TAG, or before Ollama 0.40 under manifests/.
-The manifest's layers name files in blobs/. A tag may instead list manifests, one for each runner.
+Its store has a manifest at manifests-v2/HOST/NAMESPACE/NAME/TAG, or before Ollama 0.40 under manifests/. The
+manifest's layers name files in blobs/. A tag may instead list manifests, one for each runner.
 """
 
 import os
@@ -13,40 +13,37 @@ from typing import Any
 from warmstate.errors import ModelError
 from warmstate.models.formats.json_file import read_json
 
-MANIFEST_FOLDERS = ("manifests-v2", "manifests")  # The first has the last word on a name.
+MANIFEST_FOLDERS = ("manifests-v2", "manifests")  # The first one wins if both have a name.
 DEFAULT_PREFIX = re.compile(r"^((registry\.ollama\.ai|ollama\.com)/)?(library/)?", re.IGNORECASE)
 SERVICE_STORES = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models", "/var/lib/ollama")
 LAYER = "application/vnd.ollama.image."
 
 
 def find_in_ollama(name: str) -> tuple[Path, dict[str, Any], Path | None]:
-    """The GGUF file, and the sampling parameters and the projector that go with it."""
+    """Returns the GGUF file, and the sampling parameters and the projector that go with it."""
     chosen = os.environ.get("OLLAMA_MODELS")
-    stores = (
-        [Path(chosen).expanduser()]
-        if chosen
-        else [Path.home() / ".ollama/models", *map(Path, SERVICE_STORES)]
-    )
+    usual_stores = [Path.home() / ".ollama/models", *map(Path, SERVICE_STORES)]
+    stores = [Path(chosen).expanduser()] if chosen else usual_stores
     path, _, tag = name.partition(":")
     wanted = DEFAULT_PREFIX.sub("", f"{path}:{tag or 'latest'}").lower()
-    known, closed = [], []
+    known, unreadable = [], []
     for store, folder in product(stores, MANIFEST_FOLDERS):
         try:
             os.listdir(store / folder)
         except PermissionError:
-            closed.append(f"{store} cannot be read by this user")
+            unreadable.append(f"{store} cannot be read by this user")
+            continue
         except OSError:
             continue
-        else:
-            for manifest in sorted(store.glob(f"{folder}/*/*/*/*")):
-                short_name = DEFAULT_PREFIX.sub("", f"{'/'.join(manifest.parts[-4:-1])}:{manifest.name}")
-                if short_name.lower() == wanted:
-                    return _read_manifest(manifest, store, name)
-                if short_name not in known:
-                    known.append(short_name)
+        for manifest in sorted(store.glob(f"{folder}/*/*/*/*")):
+            short_name = DEFAULT_PREFIX.sub("", f"{'/'.join(manifest.parts[-4:-1])}:{manifest.name}")
+            if short_name.lower() == wanted:
+                return _read_manifest(manifest, store, name)
+            if short_name not in known:
+                known.append(short_name)
     if known:
         raise ModelError(f"Ollama has no model {name}: run `ollama pull {name}`. It has: {', '.join(known)}")
-    cause = closed[0] if closed else f"there are none in {' or '.join(map(str, stores))}"
+    cause = unreadable[0] if unreadable else f"there are none in {' or '.join(map(str, stores))}"
     raise ModelError(f"cannot find Ollama's models: {cause}. OLLAMA_MODELS names their folder")
 
 
@@ -55,7 +52,7 @@ def _blob(store: Path, entry: dict[str, Any]) -> Path:
 
 
 def _layers(manifest: dict[str, Any], store: Path) -> dict[str, Path]:
-    """Returns the first file of each kind. Of a list of manifests, one with a GGUF file is taken."""
+    """Returns the first file of each kind. If the tag lists manifests, one with a GGUF file is taken."""
     candidates = [manifest]
     # Only the manifests for this machine's runners were pulled. The one for llama.cpp has the newer layout.
     for entry in sorted(manifest.get("manifests") or [], key=lambda entry: entry.get("runner") != "llamacpp"):
@@ -63,16 +60,12 @@ def _layers(manifest: dict[str, Any], store: Path) -> dict[str, Path]:
             candidates.append(entry)
         elif _blob(store, entry).exists():
             candidates.append(read_json(_blob(store, entry)))
-    found = [
-        {
-            layer["mediaType"].removeprefix(LAYER): _blob(store, layer)
-            for layer in (each.get("layers") or [])[::-1]
-        }
-        for each in candidates
-    ]
-    return max(
-        found, key=lambda layers: ("model" in layers) + ("model" in layers and layers["model"].exists())
-    )
+    found = []
+    for candidate in candidates:
+        layers = reversed(candidate.get("layers") or [])
+        found.append({layer["mediaType"].removeprefix(LAYER): _blob(store, layer) for layer in layers})
+    with_model = [files for files in found if "model" in files]
+    return max(with_model, key=lambda files: files["model"].exists(), default={})
 
 
 def _read_manifest(manifest: Path, store: Path, name: str) -> tuple[Path, dict[str, Any], Path | None]:

@@ -1,4 +1,4 @@
-"""Which `mmproj` GGUF file, holding a vision tower, goes with a model's."""
+"""This module finds the `mmproj` GGUF file that holds a model's vision tower."""
 
 import re
 from collections.abc import Collection
@@ -7,21 +7,21 @@ from pathlib import Path, PurePosixPath
 from warmstate.models.formats.gguf import read_gguf
 from warmstate.models.hub.choices import gguf_choices, quantisation_of
 
-SEEING_ARCHITECTURES = ("qwen35", "qwen4")
+VISION_ARCHITECTURES = ("qwen35", "qwen4")
 PROJECTOR = re.compile(r"mmproj[^/]*\.gguf$", re.IGNORECASE)
-BEST_TYPES = ("BF16", "F16", "F32", "Q8_0")  # the towers are trained in the first
+BEST_TYPES = ("BF16", "F16", "F32", "Q8_0")  # The towers are trained in the first type.
 
 
 class UnwantedError(Exception):
-    """Declines a projector's download."""
+    """The `approve` callback raises this to decline a projector's download."""
 
 
 def takes_projector(model: Path) -> bool:
-    return str(read_gguf(model)[0].get("general.architecture")).startswith(SEEING_ARCHITECTURES)
+    return str(read_gguf(model)[0].get("general.architecture")).startswith(VISION_ARCHITECTURES)
 
 
 def rank_projectors(names: Collection[str], model: str) -> list[str]:
-    """Best first. A folder may hold several models, so one that is named more like another is left out."""
+    """Returns the projectors, best first, without those whose names suit another model in the folder."""
     own = _words(model)
     others = [_words(parts[0]) for parts in gguf_choices(names).values()]
 
@@ -39,7 +39,7 @@ def rank_projectors(names: Collection[str], model: str) -> list[str]:
 
 def projectors_beside(model: Path) -> list[Path]:
     folders = [model.parent]
-    if quantisation_of(model.parent.name) == model.parent.name.upper():  # as repositories keep split files
+    if quantisation_of(model.parent.name) == model.parent.name.upper():  # Split files have such a folder.
         folders.append(model.parent.parent)
     return [
         folder / name

@@ -1,1 +1,1 @@
-"""The matrix product."""
+"""These modules multiply activations by packed weights."""

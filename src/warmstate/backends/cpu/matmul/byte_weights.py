@@ -1,5 +1,6 @@
-"""How a tile gets the codes and scales of quantised weights: as they are stored, or unpacked beforehand."""
+"""This module reads the codes and scales of quantised weights, as stored or as unpacked beforehand."""
 
+from functools import partial
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -23,12 +24,12 @@ BYTES = ir.VectorType(I8, 4 * LANES)
 
 
 def is_wide(layout: Format) -> bool:
-    """Whether the codes span so much that two products, made unsigned, could overflow 16 bits."""
+    """Says whether the codes span so much that two products, made unsigned, could overflow 16 bits."""
     return layout.bits == 8 or max(layout.table, default=0) - min(layout.table, default=0) > 127
 
 
 def code_offset(layout: Format) -> int:
-    """What the tile's codes are too high by. Wide ones stay signed, unless VNNI needs them unsigned."""
+    """Returns the bias of the tile's codes. Wide codes stay signed, unless VNNI needs them unsigned."""
     if is_wide(layout):
         return 128 if HOST.byte_dot == "vnni" else 0
     return -min(layout.table) if layout.table else layout.offset
@@ -42,10 +43,10 @@ def steps_in_16_bits(layout: Format) -> int:
 
 
 def _look_up(b: Builder, codes: Value, table: list[int]) -> Value:
-    """Each byte's entry of a table of up to 16."""
+    """Replaces each byte by its entry in a table of up to 16 values."""
     codes = b.bitcast(codes, BYTES)
     padded = table + [0] * (16 - len(table))
-    entries = ir.Constant(BYTES, padded * (LANES // 4))  # x86 looks up within each 16 bytes
+    entries = ir.Constant(BYTES, padded * (LANES // 4))  # x86 looks up within each 16 bytes.
     if HOST.byte_dot in ("vnni", "maddubs"):
         name = "llvm.x86.avx512.pshuf.b.512" if LANES == 16 else "llvm.x86.avx2.pshuf.b"
         found = call(b, name, BYTES, entries, codes)
@@ -59,53 +60,49 @@ def _look_up(b: Builder, codes: Value, table: list[int]) -> Value:
 
 
 class StoredColumn(NamedTuple):
-    """One vector of outputs, in one group."""
+    """A column is the weights of one vector of outputs in one group. This one reads the packed file."""
 
     b: Builder
     layout: Format
     group: Value
     header: Value
     vectors: InOrder
-    lane: int  # its first, in the panel
+    lane: int  # This is the column's first lane in its panel.
 
     def codes(self, step: int) -> Value:
-        b = self.b
-        layout = self.layout
-
-        def vector(number: int) -> Value:
-            return self.vectors.vector(number, self.lane)
-
+        b, layout = self.b, self.layout
+        vector = partial(self.vectors.vector, lane=self.lane)
         if layout.bits == 8:
-            if code_offset(layout):  # flipping each byte's top bit adds 128
+            if code_offset(layout):  # Flipping each byte's top bit adds 128.
                 return b.xor(vector(step), constant(WORDS, -0x7F7F7F80))
             return vector(step)
         codes = constant(WORDS, 0)
         for field in code_fields(layout.bits, step):
             shift = b.lshr if field.position >= field.place else b.shl
             moved = shift(vector(field.vector), constant(WORDS, abs(field.position - field.place)))
-            mask = ((2**field.width - 1) << field.place) * 0x01010101  # in each of four bytes
+            mask = ((2**field.width - 1) << field.place) * 0x01010101  # Each of four bytes is masked.
             codes = b.or_(codes, b.and_(moved, constant(WORDS, mask)))
         if layout.table:
             return _look_up(b, codes, [value + code_offset(layout) for value in layout.table])
         return codes
 
     def paired_codes(self, step: int) -> Value:
-        """For smmla: two steps of two outputs. An even step has the first outputs, and the next the rest."""
+        """Returns two steps of two outputs for smmla: the first outputs at an even step, else the rest."""
         half = step % 2
         both = self.codes(step - half), self.codes(step - half + 1)
         return shuffle(self.b, *both, [2 * half + lane for lane in (0, 4, 1, 5)])
 
     def scale(self, part: int, minimum: bool = False) -> Value:
-        """The scale of one part of a group, or its minimum."""
+        """Returns the scale of one part of the group, or that part's minimum."""
         b, layout, group, header, _, lane = self
         number = part
-        if minimum and layout.scales != "nibble":  # a nibble shares its byte with the minimum
+        if minimum and layout.scales != "nibble":  # A nibble shares its byte with the minimum.
             number += 1
         if layout.scales == "half":
             return load_halves(b, group, 2 * (PANEL * number + lane), LANES)
         stored = b.load(at(b, group, PANEL * number + lane, ir.VectorType(I8, LANES)), align=1)
         if layout.scales == "exponent":
-            # 2^(e - 128). The two smallest are denormal.
+            # The scale is 2^(e - 128), and the two smallest are denormal.
             exponent = b.zext(stored, WORDS)
             normal = b.shl(b.sub(exponent, constant(WORDS, 1)), constant(WORDS, 23))
             denormal = b.shl(b.add(exponent, constant(WORDS, 1)), constant(WORDS, 21))
@@ -119,31 +116,31 @@ class StoredColumn(NamedTuple):
 
 
 def stored_columns(
-    b: Builder, layout: Format, panels: list[Panel], weave: int, group: Value, streams: bool
+    b: Builder, layout: Format, panels: list[Panel], interleave: int, group: Value, streams: bool
 ) -> list[StoredColumn]:
-    """Of the group with that number. Unless the tile `streams`, later groups are prefetched."""
+    """Returns the columns of the group with that number. Unless the tile `streams`, it prefetches too."""
     offset = b.mul(group, I64(layout.group_bytes))
     header_offset = I64(0)
     if layout.factors:
         headers = b.udiv(group, I64(GROUPS_PER_HEADER))
         header_offset = b.mul(headers, I64(layout.header_bytes + GROUPS_PER_HEADER * layout.group_bytes))
         offset = b.add(offset, b.mul(b.add(headers, I64(1)), I64(layout.header_bytes)))
-    starts = [slice_at(b, panel, b.mul(offset, I64(weave)), layout.group_bytes) for panel in panels]
+    starts = [slice_at(b, panel, b.mul(offset, I64(interleave)), layout.group_bytes) for panel in panels]
     if not streams:
         prefetch_weights(b, starts, layout.group_bytes)
         prefetch_upcoming(b, panels, offset, layout.group_bytes)
     columns = []
     for start, panel in zip(starts, panels, strict=True):
-        header = slice_at(b, panel, b.mul(header_offset, I64(weave)), layout.header_bytes)
+        header = slice_at(b, panel, b.mul(header_offset, I64(interleave)), layout.header_bytes)
         vectors = InOrder(b, b.gep(start, [I64(layout.scale_bytes)]), LANES, streams)
         columns += [StoredColumn(b, layout, start, header, vectors, lane) for lane in range(0, PANEL, LANES)]
     return columns
 
 
 class UnpackedColumn(NamedTuple):
-    """In scratch memory: a vector of bytes for each step, then float32 scales, and then minimums.
+    """This column lies in scratch memory: a vector of bytes for each step, float32 scales, then minimums.
 
-    For smmla the bytes are kept paired, and only `paired_codes` may read them.
+    The bytes for smmla are kept in pairs, and only `paired_codes` may read them.
     """
 
     b: Builder
@@ -178,7 +175,7 @@ Column = StoredColumn | UnpackedColumn
 
 
 def unpacked_panel_bytes(layout: Format) -> int:
-    """For one group."""
+    """Returns the size of one unpacked group of a panel."""
     return 4 * PANEL * (STEPS + layout.scales_per_group * (2 if layout.has_minimum else 1))
 
 

@@ -1,4 +1,4 @@
-"""Kernels that pack rows of activations into tiles, as floats or as bytes. A task is a part of a tile.
+"""These kernels pack rows of activations into tiles, as floats or as bytes. A task is a part of a tile.
 
 A tile of floats is [depth / 16][tile row][16]. A tile of bytes is [depth / 32][tile row][a rounded group].
 """
@@ -29,38 +29,38 @@ from warmstate.backends.cpu.runtime.simd import (
 )
 from warmstate.backends.cpu.weights.formats import GROUP
 
-# A rounded group is 32 codes, and then, at these offsets:
+# A rounded group is 32 int8 codes, followed by the fields at these offsets.
 SCALE_AT = GROUP
-SUM_AT = SCALE_AT + 4  # the codes' sum times the scale, which a weight's minimum is multiplied by
-# A word for each part of the group. If the weights have a minimum for each part, it is that part's scaled
-# sum. Otherwise it is an int32 that cancels the offset of the weights' codes.
+SUM_AT = SCALE_AT + 4  # This is the codes' sum times the scale. A weight's minimum is multiplied by it.
+# Each part of the group has a word here. If the weights have a minimum for each part, it is that part's
+# scaled sum. Otherwise it is an int32 that cancels the offset of the weights' codes.
 PARTS_AT = SUM_AT + 4
 ROUNDED_BYTES = PARTS_AT + 8
 
-# For each number of rows, how many the tile that takes them reads.
+# This gives the height of the tile that is used for each number of rows.
 FLOAT_ROWS_READ = tuple(
     min(height for height, _ in HOST.float_tiles if height >= rows) for rows in range(FLOAT_ROWS + 1)
 )
 
 
 class PackArgs(NamedTuple):
-    """Packs scale * function(x), times up if there is one."""
+    """The kernel packs scale * function(x), times `up` if there is one."""
 
     x: Buffer
-    up: int  # rows laid out as those of x, or 0
+    up: int  # These rows are laid out like those of x. The address may be 0.
     function: Function
     scale: float
-    sources: int  # for each row of each tile, its row of x, or -1. With 0, rows go in order
-    depth: int  # the width with its padding
-    parts: int  # of that, in each tile
+    sources: int  # This lists the row of x, or -1, for each row of each tile. If it is 0, rows go in order.
+    depth: int  # This is the width with its padding.
+    parts: int  # Each tile's depth is split into this many tasks.
     out: int
 
 
 class Rounding(NamedTuple):
-    """What quantised weights need to know about a rounded group."""
+    """These fields say how rows must be rounded for one format of quantised weights."""
 
     code_offset: int
-    parts: int  # 1 or 2: as many as the weights have scales in a group
+    parts: int  # A group has as many parts as the weights have scales in it, which is 1 or 2.
     has_part_sums: bool
 
 
@@ -70,10 +70,11 @@ class PackBytesArgs(NamedTuple):
 
 
 @inlined
-def _input(args: PackArgs, x: int, up: int, column: int, scale: Vec) -> Vec:
-    value = load(floats(x), column)
-    if up:
-        value = gated(args.function, value, load(floats(up), column))
+def _input(args: PackArgs, row: int, column: int, scale: Vec) -> Vec:
+    offset = 4 * row * args.x.stride
+    value = load(floats(args.x.address + offset), column)
+    if args.up:
+        value = gated(args.function, value, load(floats(args.up + offset), column))
     elif args.function.kind != IDENTITY:
         value = activate(args.function, value)
     width = args.x.width
@@ -103,11 +104,8 @@ def pack_floats(args: PackArgs, task: int, scratch: int) -> None:
         if not 0 <= row < args.x.rows:
             continue
         used = tile_row + 1
-        offset = 4 * row * args.x.stride
-        x = args.x.address + offset
-        up = args.up + offset if args.up else 0
         for piece in pieces:
-            store(out, 16 * (piece * FLOAT_ROWS + tile_row), _input(args, x, up, 16 * piece, factor))
+            store(out, 16 * (piece * FLOAT_ROWS + tile_row), _input(args, row, 16 * piece, factor))
     # The product also reads some unused rows, where stale bytes could be slow denormals.
     for tile_row in range(used, FLOAT_ROWS_READ[used] if used else 0):
         for piece in pieces:
@@ -115,7 +113,7 @@ def pack_floats(args: PackArgs, task: int, scratch: int) -> None:
 
 
 def pack_bytes(args: PackBytesArgs, task: int, scratch: int) -> None:
-    """Rounds to int8, with a scale for each group."""
+    """Rounds the rows to int8, with a scale for each group."""
     rows = args.rows
     rounding = args.rounding
     tile = task // rows.parts
@@ -126,12 +124,9 @@ def pack_bytes(args: PackBytesArgs, task: int, scratch: int) -> None:
         row = _source_row(rows, tile * BYTE_ROWS + tile_row)
         if not 0 <= row < rows.x.rows:
             continue
-        offset = 4 * row * rows.x.stride
-        x = rows.x.address + offset
-        up = rows.up + offset if rows.up else 0
         for group in _part_of(rows, task, groups):
-            low = _input(rows, x, up, GROUP * group, factor)
-            high = _input(rows, x, up, GROUP * group + 16, factor)
+            low = _input(rows, row, GROUP * group, factor)
+            high = _input(rows, row, GROUP * group + 16, factor)
             peak = max(largest(maximum(absolute(low), absolute(high))), np.float32(1e-20))
             scale = peak / np.float32(127)
             inverse = splat(np.float32(127) / peak)

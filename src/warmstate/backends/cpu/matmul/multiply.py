@@ -1,4 +1,4 @@
-"""The kernel that multiplies tiles of packed rows by blocks of weights."""
+"""This kernel multiplies tiles of packed rows by blocks of weights."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,28 +6,34 @@ from typing import NamedTuple
 import numpy as np
 
 from warmstate.backends.cpu.matmul.byte_weights import unpacked_panel_bytes
-from warmstate.backends.cpu.matmul.compact_tile import widen
-from warmstate.backends.cpu.matmul.tiles import Operands, multiply_block, tile_shapes
-from warmstate.backends.cpu.matmul.unpacked_tile import PANELS, multiply_unpacked, unpack
+from warmstate.backends.cpu.matmul.tile_floats import widen
+from warmstate.backends.cpu.matmul.tiles import (
+    UNPACKED_PANELS,
+    Operands,
+    multiply_block,
+    multiply_unpacked,
+    tile_shapes,
+    unpack,
+)
 from warmstate.backends.cpu.runtime.host import FLOAT_ROWS
 from warmstate.backends.cpu.runtime.program import Buffer
 from warmstate.backends.cpu.runtime.simd import floats, inlined, longs
 from warmstate.backends.cpu.runtime.struct_access import read
 from warmstate.backends.cpu.runtime.threads import SCRATCH_BYTES
-from warmstate.backends.cpu.weights.compact import INPUT_SCALE, Stray
+from warmstate.backends.cpu.weights.compact import INPUT_SCALE, Outlier
 from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, GROUP, PANEL
 from warmstate.backends.cpu.weights.layout import Panels
 
-DIRECT_TILES = 6  # up to so many read 12-bit weights as they are; for more, widening them once is cheaper
+DIRECT_TILES = 6  # Up to this many tiles read 12-bit weights directly. More are faster after widening once.
 MIN_UNPACKING_TILES = 8
 
 
 class RowGroup(NamedTuple):
-    """Consecutive rows that meet the same weights."""
+    """A row group is a run of rows that are multiplied by the same weights."""
 
     expert: int
     first_tile: int
-    first_row: int  # of the output
+    first_row: int  # This counts rows of the output.
     rows: int
 
 
@@ -36,23 +42,23 @@ class MatmulArgs(NamedTuple):
     tiles: int
     tile_bytes: int
     out: Buffer
-    keep: int  # as in Operands
-    groups: int  # [RowGroup]
+    keep: int  # See Operands.
+    groups: int  # This points to an array of RowGroup.
     task_blocks: int
-    block_parts: int  # more than 1 only for a single tile of rows
+    block_parts: int  # This exceeds 1 only for a single tile of rows.
 
 
 @inlined
-def _add_strays(weights: Panels, block: int, given: Operands) -> None:
-    starts = longs(weights.stray_starts)
+def _add_outliers(weights: Panels, block: int, given: Operands) -> None:
+    starts = longs(weights.outlier_starts)
     for number in range(starts[block], starts[block + 1]):
-        stray = read(Stray, weights.strays, number)
-        if not given.first_panel <= stray.output // PANEL < given.end_panel:
+        outlier = read(Outlier, weights.outliers, number)
+        if not given.first_panel <= outlier.output // PANEL < given.end_panel:
             continue
-        inputs = floats(given.tile + 4 * (stray.input // 16 * 16 * FLOAT_ROWS + stray.input % 16))
+        inputs = floats(given.tile + 4 * (outlier.input // 16 * 16 * FLOAT_ROWS + outlier.input % 16))
         for row in range(given.rows):
             value = inputs[16 * row] * np.float32(1 / INPUT_SCALE)
-            floats(given.out)[row * given.out_stride + stray.output] += stray.weight * value
+            floats(given.out)[row * given.out_stride + outlier.output] += outlier.weight * value
 
 
 def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
@@ -61,7 +67,7 @@ def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
     wide_name = "BF12_WIDE" if is_compact else format_name
     layout = FORMATS[format_name]
     is_quantised = layout.quantised
-    max_unpacked_depth = SCRATCH_BYTES // (PANELS * unpacked_panel_bytes(layout)) * GROUP
+    max_unpacked_depth = SCRATCH_BYTES // (UNPACKED_PANELS * unpacked_panel_bytes(layout)) * GROUP
 
     def kernel(args: MatmulArgs, task: int, scratch: int) -> None:
         """A task is `task_blocks` blocks of weights, or a part of one, for one group of rows."""
@@ -74,7 +80,7 @@ def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
         panels = BLOCK // PANEL // args.block_parts
         first_panel = task % args.block_parts * panels
         if first_block * BLOCK + first_panel * PANEL >= args.out.width:
-            return  # only padding
+            return  # This part is all padding.
         wide_bytes = PANEL * (4 + 2 * weights.depth)
         widens = group.rows > DIRECT_TILES * tile_rows and BLOCK // PANEL * wide_bytes <= SCRATCH_BYTES
         unpacked_tiles = group.rows // tile_rows
@@ -86,15 +92,14 @@ def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
             if is_compact and widens:
                 widen(stored, scratch, weights.depth)
             out = args.out.address + 4 * (group.first_row * stride + block * BLOCK)
-            if is_quantised:  # a constant, so that other formats compile none of this
-                for panel in range(0, BLOCK // PANEL if unpacked_tiles else 0, PANELS):
+            if is_quantised:  # This is a constant, so other formats compile none of the branch.
+                for panel in range(0, BLOCK // PANEL if unpacked_tiles else 0, UNPACKED_PANELS):
                     unpack(format_name, (stored, weights.panel_bytes, panel, weights.depth, scratch))
                     for number in range(unpacked_tiles):
                         tile = args.tiles + (group.first_tile + number) * args.tile_bytes
                         target = out + 4 * (number * tile_rows * stride + panel * PANEL)
-                        multiply_unpacked(
-                            format_name, (scratch, tile, weights.depth, target, stride, args.keep)
-                        )
+                        given = (scratch, tile, weights.depth, target, stride, args.keep)
+                        multiply_unpacked(format_name, given)
             for row in range(unpacked_tiles * tile_rows, group.rows, tile_rows):
                 operands = Operands(
                     weights=scratch if is_compact and widens else stored,
@@ -114,6 +119,6 @@ def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
                 else:
                     multiply_block(format_name, True, operands)
                 if is_compact:
-                    _add_strays(weights, stacked_block, operands)
+                    _add_outliers(weights, stacked_block, operands)
 
     return kernel

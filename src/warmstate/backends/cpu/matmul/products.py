@@ -1,4 +1,4 @@
-"""Adds matrix products to a program: one stage packs the rows, and another multiplies them."""
+"""This module adds matrix products to a program: one stage packs the rows, and another multiplies them."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -21,27 +21,27 @@ from warmstate.backends.cpu.runtime.activations import function_of
 from warmstate.backends.cpu.runtime.host import BYTE_ROWS, FLOAT_ROWS
 from warmstate.backends.cpu.runtime.program import Buffer, Program
 from warmstate.backends.cpu.weights.compact import INPUT_SCALE
-from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, GROUP, PANEL, WEAVE
+from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, GROUP, INTERLEAVE, PANEL
 from warmstate.backends.cpu.weights.store import Packed
 from warmstate.backends.ops import Mlp
 
-TASK_WEIGHT_BYTES = 512 << 10  # long enough for the prefetchers to get going
+TASK_WEIGHT_BYTES = 512 << 10  # A task must be long enough for the prefetchers to get going.
 MIN_TASKS_PER_THREAD = 4
-MIN_PACKED_VALUES = 2048  # in a task; fewer are not worth a phase of their own
+MIN_PACKED_VALUES = 2048  # A smaller task is not worth a phase of its own.
 
 
 class Tiling(NamedTuple):
-    """How rows are laid into tiles, and which weights each group of them meets."""
+    """A tiling says how rows are laid into tiles, and which weights multiply each group of rows."""
 
     tiles: int
-    groups: int  # [RowGroup]
+    groups: int  # This points to an array of RowGroup.
     group_count: int
     out_rows: int
-    sources: int = 0  # as in PackArgs
+    sources: int = 0  # See PackArgs.
 
 
 class InputForm(NamedTuple):
-    """How a weight wants its input. Weights that agree share one packed copy."""
+    """This is the layout in which a weight needs its input. Weights that agree share one packed copy."""
 
     tile_rows: int
     scale: float = 1.0
@@ -49,10 +49,10 @@ class InputForm(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """Packed rows."""
+    """This locates packed rows in memory."""
 
     address: int
-    step_bytes: int  # from one tile to the next
+    step_bytes: int  # This is the distance from one tile to the next.
 
 
 @cache
@@ -73,7 +73,7 @@ def tile_rows_of(weight: Packed) -> int:
 
 
 class Products:
-    """It must live as long as its program, whose stages point into it."""
+    """This object must live as long as its program, whose stages point into it."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -109,9 +109,9 @@ class Products:
         independent: bool = False,
         activation: Activation = IDENTITY,
     ) -> None:
-        """out = or += weight(scale * activation(x) * up), where `up` may be absent.
+        """Stores weight(scale * activation(x) * up) in `out`, or adds it. `up` may be absent.
 
-        If `independent`, the rows are packed beside the stage before.
+        If `independent` is set, the rows are packed in parallel with the previous stage.
         """
         tiling = tiling or self._in_order(x.rows, weight)
         tiles = self._pack(x, up, scale, weight, tiling, independent, activation)
@@ -127,24 +127,20 @@ class Products:
         tiling: Tiling | None = None,
         independent: bool = False,
     ) -> None:
-        """The second half of an MLP. `hidden` is what its `inputs` gave."""
+        """Adds the second half of an MLP. `hidden` holds the outputs of its input projections."""
         up = None if mlp.up is None else hidden[1]
         self.project_into(out, hidden[0], up, mlp.down, scale, add, tiling, independent, mlp.activation)
 
     def _in_order(self, rows: int, weight: Packed) -> Tiling:
-        """One group, or several if the matrix is too narrow to give every thread its share of tasks."""
+        """Returns one row group, or several if the matrix is too narrow to keep every thread busy."""
         tile_rows = tile_rows_of(weight)
         tiles = -(-rows // tile_rows)
         wanted_groups = -(-self._wanted_tasks // weight.panels.blocks)
         group_rows = tile_rows * max(1, -(-tiles // wanted_groups))
         key = (rows, tile_rows, group_rows)
         if key not in self._tilings:
-            groups = [
-                RowGroup(
-                    expert=0, first_tile=row // tile_rows, first_row=row, rows=min(group_rows, rows - row)
-                )
-                for row in range(0, rows, group_rows)
-            ]
+            firsts = range(0, rows, group_rows)
+            groups = [RowGroup(0, row // tile_rows, row, min(group_rows, rows - row)) for row in firsts]
             self._tilings[key] = Tiling(tiles, self._program.constant_table(groups), len(groups), rows)
         return self._tilings[key]
 
@@ -158,7 +154,7 @@ class Products:
         independent: bool,
         activation: Activation = IDENTITY,
     ) -> Tiles:
-        if x.rows == 1:  # one tile serves all experts
+        if x.rows == 1:  # One tile serves all experts.
             tiling = tiling._replace(tiles=1, out_rows=1, sources=0)
         form = _input_form(weight.layout.format)
         depth = weight.panels.depth
@@ -193,7 +189,7 @@ class Products:
         block_bytes = BLOCK // PANEL * panels.panel_bytes
         task_blocks = max(1, min(fair_share, TASK_WEIGHT_BYTES // (block_bytes * passes)))
         is_one_tile = tiling.out_rows <= tile_rows_of(weight)
-        block_parts = BLOCK // (WEAVE * PANEL) if is_one_tile and not fair_share else 1
+        block_parts = BLOCK // (INTERLEAVE * PANEL) if is_one_tile and not fair_share else 1
         tasks = tiling.group_count * -(-panels.blocks // task_blocks) * block_parts
         args = MatmulArgs(
             weights=panels,

@@ -1,7 +1,8 @@
-"""The register tile for quantised weights.
+"""This module emits the register tile for quantised weights.
 
-Rows come rounded to int8 in groups of 32. A group's dot product is a whole number, the same by any
-instruction, and the groups are added up as floats in order.
+Rows arrive rounded to int8 in groups of 32. A group's dot product is a whole number, the same by any
+instruction, and the groups are added up as floats in order. On ARM, one `smull` makes 8 products, an `sdot`
+(the extension dotprod) 16, and an `smmla` (i8mm) 32.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +11,6 @@ from itertools import product
 from llvmlite import ir
 from numba.core import cgutils
 
-from warmstate.backends.cpu.matmul.arm_dots import emit_arm_dots
 from warmstate.backends.cpu.matmul.byte_weights import (
     BYTES,
     LANES,
@@ -37,10 +37,17 @@ from warmstate.backends.cpu.runtime.simd import (
     call,
     constant,
     emit_fma,
+    shuffle,
 )
 from warmstate.backends.cpu.weights.formats import GROUP, PANEL, STEPS, Format
 
 PAIRS = ir.VectorType(I16, 2 * LANES)
+
+HALF_WORDS = ir.VectorType(I16, 8)
+STEPS_IN_VECTOR = 4  # A NEON vector holds this many steps of a row's inputs.
+MIN_PAIRED_ROWS = 4  # Below this many rows, pairing the codes costs as much as smmla saves.
+
+Columns = Sequence[Column]
 
 
 def _signed_byte(b: Builder, words: Value, bits_above: int) -> Value:
@@ -48,13 +55,13 @@ def _signed_byte(b: Builder, words: Value, bits_above: int) -> Value:
 
 
 class _Dot:
-    """A running dot product of four bytes in each lane."""
+    """This accumulates a dot product, four bytes at a time in each lane."""
 
     def __init__(self, b: Builder, layout: Format, start: Value) -> None:
         self._b = b
         self._signed = is_wide(layout)
         self._sum = start
-        self._pairs: Value | None = None  # 16-bit sums that have not been added to `_sum` yet
+        self._pairs: Value | None = None  # These 16-bit sums have not been added to `_sum` yet.
         self._pending = 0
         self._pending_limit = steps_in_16_bits(layout)
 
@@ -75,12 +82,12 @@ class _Dot:
 
     def _add_pairs(self, codes: Value, inputs: Value) -> None:
         b = self._b
-        if self._signed:  # the instruction wants unsigned codes, so their signs move to the inputs
+        if self._signed:  # The instruction wants unsigned codes, so their signs move to the inputs.
             inputs = call(b, "llvm.x86.avx2.psign.b", BYTES, inputs, codes)
             codes = call(b, "llvm.x86.avx2.psign.b", BYTES, codes, codes)
         pairs = call(b, "llvm.x86.avx2.pmadd.ub.sw", PAIRS, codes, inputs)
         if self._pairs is not None:
-            pairs = pin(b, b.add(self._pairs, pairs))  # or LLVM would reorder the adds until registers spill
+            pairs = pin(b, b.add(self._pairs, pairs))  # LLVM would reorder the adds until registers spill.
         self._pairs = pairs
         self._pending += 1
 
@@ -95,20 +102,20 @@ class _Dot:
 def emit_byte_sums(
     b: Builder,
     layout: Format,
-    columns_of: Callable[[Value], Sequence[Column]],
+    columns_of: Callable[[Value], Columns],
     x: Value,
     depth: Value,
     shape: tuple[int, int],
     streams: bool,
 ) -> Sums:
-    """`columns_of` takes a group's number."""
+    """Emits the loop over the depth. `columns_of` takes a group's number and returns its weights."""
     rows, panels = shape
     sums = new_sums(b, REALS, rows, panels * PANEL // LANES)
     with cgutils.for_range(b, b.udiv(depth, I64(GROUP))) as loop:
         columns = columns_of(loop.index)
         rounded = b.gep(x, [b.mul(loop.index, I64(ROUNDED_BYTES * BYTE_ROWS))])
         together = PANEL // LANES if streams else len(columns)
-        if HOST.is_arm:  # the sums and the rows' inputs leave registers for no more
+        if HOST.is_arm:  # The sums and the rows' inputs leave no registers for a second column.
             together = 1
         for first in range(0, len(columns), together):
             some = slice(first, first + together)
@@ -122,17 +129,12 @@ def emit_byte_sums(
 
 
 def _emit_dots(
-    b: Builder,
-    layout: Format,
-    steps: range,
-    columns: Sequence[Column],
-    rows: list[Value],
-    starts: list[Value],
+    b: Builder, layout: Format, steps: range, columns: Columns, rows: list[Value], starts: list[Value]
 ) -> list[list[Value]]:
-    """[row][column]. `rows` point to rounded groups."""
+    """Returns the dot products by row and column. Each of `rows` points to a rounded group."""
     if HOST.is_arm:
         (column,) = columns
-        return [[dot] for dot in emit_arm_dots(b, layout, steps, column, rows, starts)]
+        return [[dot] for dot in _arm_dots(b, layout, steps, column, rows, starts)]
     dots = [[_Dot(b, layout, start) for _ in columns] for start in starts]
     # Where 16 bits hold just two steps, a row takes both at once, so that only its own sums need registers.
     together = 2 if HOST.byte_dot == "maddubs" and steps_in_16_bits(layout) == 2 else 1
@@ -147,10 +149,8 @@ def _emit_dots(
     return [[dot.result() for dot in row_dots] for row_dots in dots]
 
 
-def _emit_part(
-    b: Builder, layout: Format, part: int, columns: Sequence[Column], rounded: Value, sums: Sums
-) -> None:
-    """The steps of a group that share one scale."""
+def _emit_part(b: Builder, layout: Format, part: int, columns: Columns, rounded: Value, sums: Sums) -> None:
+    """Adds to `sums` the steps of a group that share one scale."""
 
     def field(row: int, offset: int, kind: ir.Type) -> Value:
         return broadcast(b, b.load(at(b, rounded, row * ROUNDED_BYTES + offset, kind)), LANES)
@@ -173,3 +173,74 @@ def _emit_part(
             if layout.has_minimum:
                 value = emit_fma(b, b.fneg(minimums[column]), field(row, sum_offset, F32), value)
             b.store(value, running)
+
+
+def _arm_dots(
+    b: Builder, layout: Format, steps: range, column: Column, rows: list[Value], starts: list[Value]
+) -> list[Value]:
+    """Returns each row's start plus its dot product with the column, computed in NEON."""
+    inputs = [
+        [b.load(at(b, row, 4 * step, WORDS), align=4) for step in steps[::STEPS_IN_VECTOR]] for row in rows
+    ]
+    if HOST.byte_dot == "smmla" and len(rows) >= MIN_PAIRED_ROWS:
+        codes = [column.paired_codes(step) for step in steps]
+        pairs = [slice(row, row + 2) for row in range(0, len(rows), 2)]
+        return [dot for pair in pairs for dot in _by_smmla(b, codes, inputs[pair], starts[pair])]
+    codes = [column.codes(step) for step in steps]
+    if HOST.byte_dot == "smull":
+        return [_by_smull(b, layout, codes, *row) for row in zip(inputs, starts, strict=True)]
+    return [_by_sdot(b, codes, *row) for row in zip(inputs, starts, strict=True)]
+
+
+def _inputs_of(b: Builder, inputs: Sequence[Value], step: int) -> Value:
+    """Returns the four input bytes of that step, repeated in every lane."""
+    vector = inputs[step // STEPS_IN_VECTOR]
+    return shuffle(b, vector, vector, [step % STEPS_IN_VECTOR] * WORDS.count)
+
+
+def _by_smull(b: Builder, layout: Format, codes: list[Value], inputs: list[Value], total: Value) -> Value:
+    together = steps_in_16_bits(layout)
+    for first in range(0, len(codes), together):
+        # Each half holds two outputs, with four products for an output.
+        halves = [constant(HALF_WORDS, 0)] * 2
+        for step in range(first, min(first + together, len(codes))):
+            x = _widened_half(b, _inputs_of(b, inputs, step), 0)
+            for half in (0, 1):
+                halves[half] = b.add(halves[half], b.mul(_widened_half(b, codes[step], half), x))
+        pairs = call(b, "llvm.aarch64.neon.addp.v8i16", HALF_WORDS, *halves)
+        total = b.add(total, call(b, "llvm.aarch64.neon.saddlp.v4i32.v8i16", WORDS, pairs))
+    return total
+
+
+def _widened_half(b: Builder, words: Value, half: int) -> Value:
+    whole = b.bitcast(words, BYTES)
+    return b.sext(shuffle(b, whole, whole, list(range(8 * half, 8 * half + 8))), HALF_WORDS)
+
+
+def _by_sdot(b: Builder, codes: list[Value], inputs: list[Value], total: Value) -> Value:
+    for step, step_codes in enumerate(codes):
+        total = _multiply_add(b, "sdot", total, step_codes, _inputs_of(b, inputs, step))
+    return total
+
+
+def _by_smmla(b: Builder, codes: list[Value], inputs: list[list[Value]], starts: list[Value]) -> list[Value]:
+    """Multiplies two rows at once. The instruction takes eight inputs of two rows and of two outputs."""
+    # Each square is [row][output]: the first has the column's outputs 0 and 1, and the second the others.
+    squares = [_joined_halves(b, starts, half=0)] * 2
+    for step in range(0, len(codes), 2):
+        vectors = [row[step // STEPS_IN_VECTOR] for row in inputs]
+        x = _joined_halves(b, vectors, half=step % STEPS_IN_VECTOR // 2)
+        squares = [_multiply_add(b, "smmla", squares[half], x, codes[step + half]) for half in (0, 1)]
+    return [_joined_halves(b, squares, half=row) for row in (0, 1)]
+
+
+def _joined_halves(b: Builder, pair: list[Value], half: int) -> Value:
+    first, second = pair
+    return shuffle(b, first, second, [2 * half + lane for lane in (0, 1, 4, 5)])
+
+
+def _multiply_add(b: Builder, instruction: str, total: Value, x: Value, y: Value) -> Value:
+    # Numba's target may lack the extension, so this function asks for it. llvmlite's `add` would refuse.
+    set.add(b.function.attributes, f'"target-features"="{HOST.arm_features}"')
+    operands = b.bitcast(x, BYTES), b.bitcast(y, BYTES)
+    return call(b, f"llvm.aarch64.neon.{instruction}.v4i32.v16i8", WORDS, total, *operands)

@@ -1,16 +1,17 @@
-"""The register tiles for float weights."""
+"""This module emits the register tiles for float weights, among them the 12-bit weights of compact.py."""
 
 from collections.abc import Callable
 from itertools import product
 
 from llvmlite import ir
+from numba import types
 from numba.core import cgutils
 
-from warmstate.backends.cpu.matmul.compact_tile import emit_pair
 from warmstate.backends.cpu.matmul.tile_parts import (
     InOrder,
     Panel,
     Sums,
+    high_bfloat16,
     is_streaming,
     load_halves,
     new_sums,
@@ -22,21 +23,70 @@ from warmstate.backends.cpu.matmul.tile_parts import (
 from warmstate.backends.cpu.runtime.host import FLOAT_ROWS, HOST
 from warmstate.backends.cpu.runtime.simd import (
     F32,
+    I8,
     I16,
     I32,
     I64,
+    INT,
     Builder,
     Value,
     at,
     broadcast,
     constant,
     emit_fma,
+    floats,
+    helper,
+    load,
+    primitive,
+    store,
 )
-from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, PANEL
+from warmstate.backends.cpu.weights.compact import FOURTH_PAIR_BITS, OWN_BITS
+from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, INTERLEAVE, PANEL
+
+
+def _bf12_pair(b: Builder, stored: InOrder, pair: int, lane: int, words: ir.VectorType) -> Value:
+    """Returns the weights of two inputs from a BF12 slice of eight, laid out as in BF16."""
+
+    def in_both_halves(mask: int) -> Value:
+        return constant(words, mask * 0x10001)
+
+    if pair < 3:
+        return b.and_(stored.vector(pair, lane), in_both_halves(OWN_BITS))
+    gathered = constant(words, 0)
+    for number, mask, shift in FOURTH_PAIR_BITS:
+        shift_back = b.lshr if shift > 0 else b.shl
+        moved = shift_back(stored.vector(number, lane), constant(words, abs(shift)))
+        gathered = b.or_(gathered, b.and_(moved, in_both_halves(mask)))
+    return gathered
+
+
+@primitive(types.void, INT, INT)
+def _widen_slice(b: Builder, source: Value, target: Value) -> None:
+    words = ir.VectorType(I32, PANEL)
+    source = b.inttoptr(source, I8.as_pointer())
+    target = b.inttoptr(target, I8.as_pointer())
+    prefetch_weights(b, [source], 3 * 64)
+    pairs = [_bf12_pair(b, InOrder(b, source, PANEL, is_strict=False), pair, 0, words) for pair in range(4)]
+    for pair, value in enumerate(pairs):
+        b.store(value, at(b, target, 64 * pair, words), align=4)
+
+
+@helper
+def widen(source: int, target: int, depth: int) -> None:
+    """Expands one BF12 block to BF12_WIDE. If many rows use it, taking the bits apart once is cheaper."""
+    for _ in range(BLOCK // PANEL // INTERLEAVE):
+        for _ in range(INTERLEAVE):  # Each panel's scales come first.
+            store(floats(target), 0, load(floats(source), 0))
+            source += 64
+            target += 64
+        for _ in range(INTERLEAVE * depth // 8):
+            _widen_slice(source, target)
+            source += 3 * 64
+            target += 4 * 64
 
 
 def _add_products(b: Builder, sums: Sums, columns: list[Value], inputs: Value, k: int) -> None:
-    """Of each row's input `k`, counted from `inputs`."""
+    """Adds each row's input number `k`, counted from `inputs`, times the columns to that row's sums."""
     for row, row_sums in enumerate(sums):
         value = broadcast(b, b.load(at(b, inputs, 64 * row + 4 * k, F32)), HOST.lanes)
         for column, running in zip(columns, row_sums, strict=True):
@@ -44,15 +94,13 @@ def _add_products(b: Builder, sums: Sums, columns: list[Value], inputs: Value, k
 
 
 def bfloat16_columns(b: Builder, block: Value, first: Value, panels: int) -> list[Value]:
-    """Of one input's weights, from that panel on."""
+    """Loads one input's weights as float32 vectors, from the panel `first` on."""
     lanes = HOST.lanes
     reals = ir.VectorType(F32, lanes)
     words = ir.VectorType(I32, lanes)
     start = at(b, block, b.mul(first, I64(2 * PANEL)), I16)
-    halves = [
-        b.load(at(b, start, lane, ir.VectorType(I16, lanes)), align=2)
-        for lane in range(0, panels * PANEL, lanes)
-    ]
+    shorts = ir.VectorType(I16, lanes)
+    halves = [b.load(at(b, start, lane, shorts), align=2) for lane in range(0, panels * PANEL, lanes)]
     return [b.bitcast(b.shl(b.zext(each, words), constant(words, 16)), reals) for each in halves]
 
 
@@ -66,7 +114,7 @@ def emit_scattered_sums(
     rows: int,
     wishes: Value | None,
 ) -> Sums:
-    """For weights that are not packed: each input's lie at an address of its own."""
+    """Emits the loop for weights that are not packed, where each input's lie at an address of their own."""
     sums = new_sums(b, ir.VectorType(F32, HOST.lanes), rows, panels * PANEL // HOST.lanes)
     with cgutils.for_range(b, b.udiv(depth, I64(4))) as loop:
         first = b.mul(loop.index, I64(4))
@@ -84,7 +132,7 @@ def emit_float_sums(
     b: Builder,
     name: str,
     panels: list[Panel],
-    weave: int,
+    interleave: int,
     x: Value,
     depth: Value,
     rows: int,
@@ -95,49 +143,46 @@ def emit_float_sums(
     reals = ir.VectorType(F32, lanes)
     words = ir.VectorType(I32, lanes)
     sums = new_sums(b, reals, rows, len(panels) * PANEL // lanes)
-    input_bytes = PANEL * layout.bits // 8  # a panel's weights for one input
+    input_bytes = PANEL * layout.bits // 8  # One input's weights in a panel take this much.
     slice_inputs = layout.slice_inputs
     lead_bytes = layout.lead_bytes
 
-    streams = is_streaming(rows, len(panels), weave) and name != "F16"
+    streams = is_streaming(rows, len(panels), interleave) and name != "F16"
 
     def weights(panel: Value, stored: InOrder, k: int, lane: int) -> Value:
         if name == "F32":
             return b.bitcast(stored.vector(k, lane), reals)
         if name == "F16":
             return load_halves(b, panel, k * input_bytes + 2 * lane, lanes)
-        pair = emit_pair(b, stored, k // 2, lane, words) if name == "BF12" else stored.vector(k // 2, lane)
-        # A bf16 is the top half of a float32. The odd input's is there already.
-        if k % 2:
-            return b.bitcast(b.and_(pair, constant(words, -65536)), reals)
-        return b.bitcast(b.shl(pair, constant(words, 16)), reals)
+        pair = _bf12_pair(b, stored, k // 2, lane, words) if name == "BF12" else stored.vector(k // 2, lane)
+        return high_bfloat16(b, pair) if k % 2 else b.bitcast(b.shl(pair, constant(words, 16)), reals)
 
     with cgutils.for_range(b, b.udiv(depth, I64(16))) as piece:
         piece_x = b.gep(x, [b.mul(piece.index, I64(64 * FLOAT_ROWS))])
-        piece_offset = b.add(I64(lead_bytes * weave), b.mul(piece.index, I64(16 * input_bytes * weave)))
+        piece_offset = b.add(
+            I64(lead_bytes * interleave), b.mul(piece.index, I64(16 * input_bytes * interleave))
+        )
         with cgutils.for_range(b, I64(16 // slice_inputs)) as part:
             inputs = b.gep(piece_x, [b.mul(part.index, I64(4 * slice_inputs))])
-            offset = b.add(piece_offset, b.mul(part.index, I64(slice_inputs * input_bytes * weave)))
+            offset = b.add(piece_offset, b.mul(part.index, I64(slice_inputs * input_bytes * interleave)))
             here = [slice_at(b, panel, offset, slice_inputs * input_bytes) for panel in panels]
-            if weave > 1 and not streams:  # panels that are not woven are in scratch memory, and so cached
+            if (
+                interleave > 1 and not streams
+            ):  # Panels that are not interleaved are in scratch, and so cached.
                 prefetch_weights(b, here, slice_inputs * input_bytes)
-                prefetch_upcoming(b, panels, b.udiv(offset, I64(weave)), slice_inputs * input_bytes)
+                prefetch_upcoming(b, panels, b.udiv(offset, I64(interleave)), slice_inputs * input_bytes)
             if wishes is not None:
                 count = slice_inputs * len(panels) * PANEL // BLOCK
                 done = b.add(b.mul(piece.index, I64(16 // slice_inputs)), part.index)
                 prefetch_wishes(b, wishes, done, count)
-            stored = [InOrder(b, start, lanes, streams) for start in here]
-            columns = [
-                (start, codes, lane)
-                for start, codes in zip(here, stored, strict=True)
-                for lane in range(0, PANEL, lanes)
-            ]
+            stored = [(start, InOrder(b, start, lanes, streams)) for start in here]
+            columns = [(start, codes, lane) for start, codes in stored for lane in range(0, PANEL, lanes)]
             together = PANEL // lanes if streams else len(columns)
             for first, k in product(range(0, len(columns), together), range(slice_inputs)):
                 some = slice(first, first + together)
                 loaded = [weights(start, codes, k, lane) for start, codes, lane in columns[some]]
                 _add_products(b, [each[some] for each in sums], loaded, inputs, k)
-    if lead_bytes:  # the panel begins with a scale for each output
+    if lead_bytes:  # The panel begins with a scale for each output.
         leads = [slice_at(b, panel, I64(0), lead_bytes) for panel in panels]
         scales = [
             b.load(at(b, lead, 4 * lane, reals), align=4) for lead in leads for lane in range(0, PANEL, lanes)

@@ -1,4 +1,4 @@
-"""The register tiles for attention's keys and values in int8. See backends/int8_kv.py.
+"""This module emits the register tiles for attention's int8 keys and values. See backends/int8_kv.py.
 
 Values are widened in a register, and so give the sums that a float32 tile would give. Keys meet queries that
 were rounded to 16 bits: a group's dot product is then a whole number, the same by any instruction, and the
@@ -10,7 +10,14 @@ from numba.core import cgutils
 
 from warmstate.backends.cpu.matmul.byte_weights import LANES, REALS, WORDS
 from warmstate.backends.cpu.matmul.tile_bytes import PAIRS
-from warmstate.backends.cpu.matmul.tile_parts import Panel, Sums, new_sums, pin, prefetch_wishes
+from warmstate.backends.cpu.matmul.tile_parts import (
+    Panel,
+    Sums,
+    high_bfloat16,
+    new_sums,
+    pin,
+    prefetch_wishes,
+)
 from warmstate.backends.cpu.runtime.host import FLOAT_ROWS, HOST
 from warmstate.backends.cpu.runtime.simd import (
     F32,
@@ -36,21 +43,16 @@ QUERY_GROUP_BYTES = 2 * GROUP + 4
 QUERY_SCALES_AT = 2 * GROUP * FLOAT_ROWS
 
 
-def _high_bfloat16(b: Builder, words: Value) -> Value:
-    floats = ir.VectorType(F32, words.type.count)
-    return b.bitcast(b.and_(words, constant(words.type, -65536)), floats)
-
-
 def emit_values(b: Builder, codes: Value, scale: Value, lanes: int) -> Value:
-    """From pointers to consecutive codes of one group, and to its scale."""
+    """Dequantises consecutive codes of one group. `codes` and `scale` are pointers."""
     twice = broadcast(b, b.load(at(b, scale, 0, I16)), 2 * lanes)
-    factor = _high_bfloat16(b, b.bitcast(twice, ir.VectorType(I32, lanes)))
+    factor = high_bfloat16(b, b.bitcast(twice, ir.VectorType(I32, lanes)))
     whole_numbers = b.load(at(b, codes, 0, ir.VectorType(I8, lanes)), align=1)
     return b.fmul(b.sitofp(whole_numbers, factor.type), factor)
 
 
 def int8_columns(b: Builder, strip: Value, first: Value, panels: int) -> list[Value]:
-    """Of a value's strip, from that panel on. A tile is no wider than a group."""
+    """Dequantises a value's strip from the panel `first` on. A tile is no wider than a group."""
     assert panels * PANEL <= GROUP
     codes = b.gep(strip, [b.mul(first, I64(PANEL))])
     scale = b.gep(strip, [b.mul(b.udiv(first, I64(GROUP // PANEL)), I64(2))])
@@ -61,7 +63,7 @@ def int8_columns(b: Builder, strip: Value, first: Value, panels: int) -> list[Va
 
 
 def _add_pair_products(b: Builder, total: Value, x: Value, y: Value) -> Value:
-    """Each word of `total` gains the products of its two 16-bit numbers in x and y."""
+    """Adds to each word of `total` the products of its two 16-bit numbers in x and y."""
     if HOST.byte_dot == "vnni":
         operands = b.bitcast(x, WORDS), b.bitcast(y, WORDS)
         return call(b, f"llvm.x86.avx512.vpdpwssd.{32 * LANES}", WORDS, total, *operands)
@@ -89,7 +91,7 @@ def _add_four_inputs(b: Builder, dots: Sums, codes: list[Value], queries: Value)
 def emit_key_sums(
     b: Builder, panels: list[Panel], x: Value, depth: Value, rows: int, wishes: Value | None
 ) -> Sums:
-    """A panel is the rows of 16 keys, transposed by words: a lane has two scales, or four codes."""
+    """Emits the loop over keys. A panel is 16 keys transposed by words: two scales or four codes a lane."""
     starts = [at(b, panel.start, 4 * lane, I8) for panel in panels for lane in range(0, PANEL, LANES)]
     sums = new_sums(b, REALS, rows, len(starts))
 
@@ -109,7 +111,7 @@ def emit_key_sums(
                 prefetch_wishes(b, wishes, b.udiv(b.add(start, i), I64(4)), 4 * len(panels) * PANEL // BLOCK)
             _add_four_inputs(b, dots, words_at(b.add(codes, i)), b.gep(queries, [b.mul(i, I64(2))]))
         shift = broadcast(b, b.select(b.trunc(group, ir.IntType(1)), I32(0), I32(16)), LANES)
-        scales = [_high_bfloat16(b, b.shl(both, shift)) for both in words_at(b.mul(strip, I64(STRIP_BYTES)))]
+        scales = [high_bfloat16(b, b.shl(both, shift)) for both in words_at(b.mul(strip, I64(STRIP_BYTES)))]
         for row, (row_dots, row_sums) in enumerate(zip(dots, sums, strict=True)):
             row_scale = broadcast(b, b.load(at(b, queries, QUERY_SCALES_AT + 4 * row, F32)), LANES)
             for dot, scale, running in zip(row_dots, scales, row_sums, strict=True):

@@ -1,4 +1,4 @@
-"""IR that float and quantised tiles share."""
+"""These helpers emit the LLVM IR that float and quantised tiles share."""
 
 from typing import Any, NamedTuple
 
@@ -23,19 +23,19 @@ from warmstate.backends.cpu.weights.formats import PANEL
 STREAMING_ROWS = 4
 WISH_BYTES = 128
 PREFETCH_BYTES = 4096
-SECOND_LEVEL = 2  # that cache can wait for more lines at once than the first
+SECOND_LEVEL = 2  # The L2 cache can wait for more lines at once than the L1 cache.
 
-Sums = list[list[Value]]  # [row][vector of columns]: stack cells, which LLVM turns into registers
+Sums = list[list[Value]]  # These are stack cells by row and column, which LLVM turns into registers.
 
 
 class Panel(NamedTuple):
-    start: Value  # of the panels that it is woven with
-    place: Value  # among them
-    upcoming: Value | None = None  # see `prefetch_upcoming`
+    start: Value  # The panels that are interleaved with this one start here.
+    place: Value  # This is its position among them.
+    upcoming: Value | None = None  # See `prefetch_upcoming`.
 
 
 class InOrder:
-    """Reads a slice of weights by rising addresses. In another order the processor stops reading ahead."""
+    """This reads a slice of weights by rising addresses. Any other order stops hardware prefetching."""
 
     def __init__(self, b: Builder, start: Value, lanes: int, is_strict: bool) -> None:
         self._b = b
@@ -45,7 +45,7 @@ class InOrder:
         self._loaded: list[Value] = []
 
     def vector(self, number: int, lane: int) -> Value:
-        """From that lane on, of the 64 bytes with that number."""
+        """Returns the 64-byte vector with that number, from `lane` on."""
         lanes = self._kind.count
         index = (number * PANEL + lane) // lanes
         if not self._is_strict:
@@ -59,14 +59,14 @@ class InOrder:
 
 
 def pin(b: Builder, vector: Value) -> Value:
-    """The same value, through an empty statement that LLVM can neither move nor see through."""
+    """Passes the value through an empty statement that LLVM can neither move nor see through."""
     kind = ir.FunctionType(vector.type, [vector.type])
     return b.asm(kind, "", "=v,0", [vector], side_effect=True)
 
 
-def is_streaming(rows: int, panels: int, weave: int) -> bool:
-    """Whether a tile waits for memory and skips none of it, so that the processor reads ahead by itself."""
-    return HOST.reads_ahead and rows <= STREAMING_ROWS and 1 < weave <= panels
+def is_streaming(rows: int, panels: int, interleave: int) -> bool:
+    """Says whether a tile is memory-bound and skips no bytes, so that hardware prefetching is enough."""
+    return HOST.reads_ahead and rows <= STREAMING_ROWS and 1 < interleave <= panels
 
 
 def new_sums(b: Builder, kind: Any, rows: int, columns: int) -> Sums:
@@ -74,7 +74,7 @@ def new_sums(b: Builder, kind: Any, rows: int, columns: int) -> Sums:
 
 
 def slice_at(b: Builder, panel: Panel, offset: Value, slice_bytes: int) -> Value:
-    """A panel's own slice, among the woven slices that begin at `offset`."""
+    """Returns a panel's own slice among the interleaved slices that begin at `offset`."""
     return b.gep(panel.start, [b.add(offset, b.mul(panel.place, I64(slice_bytes)))])
 
 
@@ -85,10 +85,10 @@ def prefetch_weights(b: Builder, panels: list[Value], consumed_bytes: int) -> No
 
 
 def prefetch_upcoming(b: Builder, panels: list[Panel], offset: Value, consumed_bytes: int) -> None:
-    """For a tile that takes one panel of a weave at a time, and so reads every other slice.
+    """Prefetches a share of the next pair of panels as one stream, for a tile that takes one panel at a time.
 
-    Memory is slow at that. So each pass fetches its share of the next weave, as one stream.
-    `offset` is how much of its own panel the tile has read.
+    Such a tile reads every other slice, and memory is slow at that. `offset` is how much of its own panel the
+    tile has read.
     """
     for panel in panels:
         if panel.upcoming is not None:
@@ -97,13 +97,17 @@ def prefetch_upcoming(b: Builder, panels: list[Panel], offset: Value, consumed_b
 
 
 def prefetch_wishes(b: Builder, wishes: Value, turn: Value, count: int) -> None:
-    """`count` in each turn, so that memory and the multipliers work at the same time."""
+    """Prefetches `count` listed addresses in each turn, so that memory and the multipliers overlap."""
     for number in range(count):
-        address = b.inttoptr(
-            b.load(at(b, wishes, b.add(b.mul(turn, I64(count)), I64(number)), I64)), I8.as_pointer()
-        )
+        index = b.add(b.mul(turn, I64(count)), I64(number))
+        address = b.inttoptr(b.load(at(b, wishes, index, I64)), I8.as_pointer())
         for line in range(0, WISH_BYTES, 64):
             emit_prefetch(b, at(b, address, line, I8), SECOND_LEVEL)
+
+
+def high_bfloat16(b: Builder, words: Value) -> Value:
+    """Returns the bf16 in the top half of each word as a float32."""
+    return b.bitcast(b.and_(words, constant(words.type, -65536)), ir.VectorType(F32, words.type.count))
 
 
 def load_halves(b: Builder, pointer: Value, offset: int, lanes: int) -> Value:

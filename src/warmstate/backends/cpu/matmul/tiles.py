@@ -1,9 +1,10 @@
-"""Register tiles of the matrix product, written as LLVM IR.
+"""This module emits the register tiles of the matrix product as LLVM IR, and lets kernels call them.
 
 Each output is one chain of FMAs over the depth, in order, whatever the tile's shape. So a row's bits do not
 depend on the rows beside it.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,47 +12,35 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from warmstate.backends.cpu.matmul.byte_weights import stored_columns
+from warmstate.backends.cpu.matmul.byte_weights import stored_columns, unpacked_columns
 from warmstate.backends.cpu.matmul.tile_bytes import emit_byte_sums
 from warmstate.backends.cpu.matmul.tile_floats import bfloat16_columns, emit_float_sums, emit_scattered_sums
 from warmstate.backends.cpu.matmul.tile_int8_kv import emit_key_sums, int8_columns
-from warmstate.backends.cpu.matmul.tile_parts import (
-    Panel,
-    Sums,
-    is_streaming,
-)
+from warmstate.backends.cpu.matmul.tile_parts import Panel, Sums, is_streaming
 from warmstate.backends.cpu.runtime.host import HOST, Shapes
-from warmstate.backends.cpu.runtime.simd import (
-    F32,
-    I8,
-    I64,
-    INT,
-    Builder,
-    Value,
-    at,
-    broadcast,
-    emit_fma,
-)
-from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, PANEL, WEAVE
+from warmstate.backends.cpu.runtime.simd import F32, I8, I64, INT, Builder, Value, at, broadcast, emit_fma
+from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, GROUP, INTERLEAVE, PANEL, Format
 
 WISHING_ROWS = HOST.float_tiles[-2][0]
 SCATTERED = {"BF16_SCATTERED": bfloat16_columns, "INT8_SCATTERED": int8_columns}
 
+UNPACKED_ROWS, UNPACKED_PANELS = HOST.byte_tiles[-1]
+
 
 class Operands(NamedTuple):
-    """For one block of weights and one tile of packed rows: out[r] = keep[r] * out[r] + weights(tile[r])."""
+    """One block of weights and one tile of rows give out[r] = keep[r] * out[r] + weights(tile[r])."""
 
-    weights: int  # for a scattered format, a list with an address for each input
-    panel_bytes: int  # and then the block's offset from each
+    weights: int  # A scattered format has a list here, with an address for each input.
+    panel_bytes: int  # A scattered format has the block's offset from each of those addresses here.
     tile: int
     rows: int
     depth: int
     out: int
     out_stride: int
-    keep: int  # the address of a float for each row, or 0 to overwrite `out`
-    # For weights in scratch memory: `depth` addresses, which a low tile prefetches while it works.
+    keep: int  # This points to a float for each row, or is 0 to overwrite `out`.
+    # If the weights are in scratch memory, this lists `depth` addresses that a short tile prefetches.
     wishes: int
-    # Those of the block's panels to multiply: whole weaves.
+    # Only this range of the block's panels is multiplied. It must not split an interleaved pair.
     first_panel: int
     end_panel: int
 
@@ -60,7 +49,7 @@ def tile_shapes(format_name: str) -> Shapes:
     return HOST.byte_tiles if FORMATS[format_name].quantised else HOST.float_tiles
 
 
-def emit_stores(b: Builder, sums: Sums, out: Value, stride: Value, rows: Value, keep: Value) -> None:
+def _emit_stores(b: Builder, sums: Sums, out: Value, stride: Value, rows: Value, keep: Value) -> None:
     for row, row_sums in enumerate(sums):
         with b.if_then(b.icmp_signed("<", I64(row), rows)):
             values = [b.load(running) for running in row_sums]
@@ -78,32 +67,32 @@ def emit_stores(b: Builder, sums: Sums, out: Value, stride: Value, rows: Value, 
                         b.store(emit_fma(b, factor, b.load(target, align=4), value), target, align=4)
 
 
-def tile_panels(
-    b: Builder, address: Value, panel_bytes: Value, first: Value, width: int, weave: int
+def _tile_panels(
+    b: Builder, address: Value, panel_bytes: Value, first: Value, width: int, interleave: int
 ) -> list[Panel]:
-    """The `width` panels of a block from number `first` on."""
+    """Returns `width` panels of a block, from number `first` on."""
     weights = b.inttoptr(address, I8.as_pointer())
     panels = []
     for number in range(width):
-        if width >= weave:  # the tile takes whole weaves, so each place is a constant
-            place = I64(number % weave)
-            leader = b.add(first, I64(number - number % weave))
+        if width >= interleave:  # The tile takes whole interleaved pairs, so each place is a constant.
+            place = I64(number % interleave)
+            leader = b.add(first, I64(number - number % interleave))
         else:
-            place = b.urem(b.add(first, I64(number)), I64(weave))
+            place = b.urem(b.add(first, I64(number)), I64(interleave))
             leader = b.sub(b.add(first, I64(number)), place)
         upcoming = None
-        if width < weave:
-            upcoming = b.gep(weights, [b.mul(b.add(first, I64(number + weave)), panel_bytes)])
+        if width < interleave:
+            upcoming = b.gep(weights, [b.mul(b.add(first, I64(number + interleave)), panel_bytes)])
         panels.append(Panel(b.gep(weights, [b.mul(leader, panel_bytes)]), place, upcoming))
     return panels
 
 
 def _emit_sums(
-    b: Builder, name: str, weave: int, given: Operands, first: Value, height: int, width: int
+    b: Builder, name: str, interleave: int, given: Operands, first: Value, height: int, width: int
 ) -> Sums:
     tile = b.inttoptr(given.tile, I8.as_pointer())
     wishes = None
-    if weave == 1 and height <= WISHING_ROWS:
+    if interleave == 1 and height <= WISHING_ROWS:
         earlier = b.udiv(b.mul(first, given.depth), I64(BLOCK // PANEL))
         wishes = b.gep(b.inttoptr(given.wishes, I64.as_pointer()), [earlier])
     if name in SCATTERED:
@@ -114,19 +103,19 @@ def _emit_sums(
 
         addresses = b.inttoptr(given.weights, I64.as_pointer())
         return emit_scattered_sums(b, addresses, columns_at, width, tile, given.depth, height, wishes)
-    panels = tile_panels(b, given.weights, given.panel_bytes, first, width, weave)
+    panels = _tile_panels(b, given.weights, given.panel_bytes, first, width, interleave)
     if name == "INT8":
         return emit_key_sums(b, panels, tile, given.depth, height, wishes)
     layout = FORMATS[name]
     if layout.quantised:
-        streams = is_streaming(height, width, weave)
-        columns_of = partial(stored_columns, b, layout, panels, weave, streams=streams)
+        streams = is_streaming(height, width, interleave)
+        columns_of = partial(stored_columns, b, layout, panels, interleave, streams=streams)
         return emit_byte_sums(b, layout, columns_of, tile, given.depth, (height, width), streams)
-    return emit_float_sums(b, name, panels, weave, tile, given.depth, height, wishes)
+    return emit_float_sums(b, name, panels, interleave, tile, given.depth, height, wishes)
 
 
-def _emit_block(b: Builder, format_name: str, weave: int, given: Operands) -> None:
-    """Code for every tile shape. The lowest that holds the rows runs."""
+def _emit_block(b: Builder, format_name: str, interleave: int, given: Operands) -> None:
+    """Emits code for every tile shape. The shortest tile that holds the rows is the one that runs."""
     out = b.inttoptr(given.out, I8.as_pointer())
     lower = 0
     for height, width in tile_shapes(format_name):
@@ -136,25 +125,69 @@ def _emit_block(b: Builder, format_name: str, weave: int, given: Operands) -> No
             b.if_then(b.and_(is_needed, is_enough)),
             cgutils.for_range_slice(b, given.first_panel, given.end_panel, I64(width)) as (first, _),
         ):
-            sums = _emit_sums(b, format_name, weave, given, first, height, width)
+            sums = _emit_sums(b, format_name, interleave, given, first, height, width)
             target = b.gep(out, [b.mul(first, I64(4 * PANEL))])
-            emit_stores(b, sums, target, given.out_stride, given.rows, given.keep)
+            _emit_stores(b, sums, target, given.out_stride, given.rows, given.keep)
         lower = height
 
 
-def _multiply_block(_: Any, name: Any, woven: Any, operands: Any) -> Any:
-    """multiply_block(format, woven, Operands(...)). The first two must be constants."""
-    if not isinstance(name, types.StringLiteral) or not isinstance(woven, types.BooleanLiteral):
+def _integers(context: Any, b: Builder, values: Value, kinds: Any) -> list[Value]:
+    """Returns the fields of a kernel's tuple as 64-bit integers."""
+    fields = zip(cgutils.unpack_tuple(b, values), kinds, strict=True)
+    return [context.cast(b, value, kind, INT) for value, kind in fields]
+
+
+def _multiply_block(_: Any, name: Any, interleaved: Any, operands: Any) -> Any:
+    """Kernels call multiply_block(format, interleaved, Operands(...)). The first two must be constants."""
+    if not isinstance(name, types.StringLiteral) or not isinstance(interleaved, types.BooleanLiteral):
         return None
-    weave = WEAVE if woven.literal_value else 1
+    interleave = INTERLEAVE if interleaved.literal_value else 1
 
     def generate(context: Any, b: Builder, signature: Any, values: Any) -> Value:
-        fields = zip(cgutils.unpack_tuple(b, values[2]), operands, strict=True)
-        given = Operands(*(context.cast(b, value, kind, INT) for value, kind in fields))
-        _emit_block(b, name.literal_value, weave, given)
+        _emit_block(b, name.literal_value, interleave, Operands(*_integers(context, b, values[2], operands)))
         return context.get_dummy_value()
 
-    return types.void(name, woven, operands), generate
+    return types.void(name, interleaved, operands), generate
 
 
 multiply_block: Any = intrinsic(prefer_literal=True)(_multiply_block)
+
+
+def _for_format(emit: Callable[[Builder, Format, list[Value]], None]) -> Any:
+    """Makes `emit(builder, layout, integers)` callable from kernels, with a format's name as a constant."""
+
+    def typer(_: Any, name: Any, integers: Any) -> Any:
+        if not isinstance(name, types.StringLiteral):
+            return None
+
+        def generate(context: Any, b: Builder, signature: Any, values: Any) -> Value:
+            emit(b, FORMATS[name.literal_value], _integers(context, b, values[1], integers))
+            return context.get_dummy_value()
+
+        return types.void(name, integers), generate
+
+    typer.__name__ = typer.__qualname__ = emit.__name__
+    return intrinsic(prefer_literal=True)(typer)
+
+
+@_for_format
+def unpack(b: Builder, layout: Format, operands: list[Value]) -> None:
+    """Unpacks a block's panels from number `first` on into `scratch`, which pays if many rows use them."""
+    block, panel_bytes, first, depth, scratch = operands
+    panels = _tile_panels(b, block, panel_bytes, first, UNPACKED_PANELS, INTERLEAVE)
+    target = b.inttoptr(scratch, I8.as_pointer())
+    with cgutils.for_range(b, b.udiv(depth, I64(GROUP))) as loop:
+        stored = stored_columns(b, layout, panels, INTERLEAVE, loop.index, streams=False)
+        unpacked = unpacked_columns(b, layout, target, UNPACKED_PANELS, loop.index)
+        for source, column in zip(stored, unpacked, strict=True):
+            column.fill(source)
+
+
+@_for_format
+def multiply_unpacked(b: Builder, layout: Format, operands: list[Value]) -> None:
+    """Multiplies one full tile of rows by what `unpack` left in `scratch`. Operands explains the rest."""
+    scratch, tile, depth, out, out_stride, keep = operands
+    scratch, tile, out = (b.inttoptr(address, I8.as_pointer()) for address in (scratch, tile, out))
+    columns_of = partial(unpacked_columns, b, layout, scratch, UNPACKED_PANELS)
+    sums = emit_byte_sums(b, layout, columns_of, tile, depth, (UNPACKED_ROWS, UNPACKED_PANELS), streams=False)
+    _emit_stores(b, sums, out, out_stride, I64(UNPACKED_ROWS), keep)

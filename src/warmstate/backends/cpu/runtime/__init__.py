@@ -1,1 +1,1 @@
-"""What kernels run on: the compiler, threads, programs and memory."""
+"""These modules provide what kernels run on: the compiler, threads, programs and memory."""

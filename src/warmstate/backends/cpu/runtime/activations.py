@@ -1,4 +1,4 @@
-"""`Activation`, as kernels take it."""
+"""This module applies an `Activation` inside a kernel."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from warmstate.backends.cpu.runtime.simd import Vec, inlined, maximum, minimum, 
 
 IDENTITY, SIGMOID, SILU, GELU, RELU2, SWISH, CLAMPED = range(7)
 KINDS = ("identity", "sigmoid", "silu", "gelu", "relu2", "swish", "clamped")
-GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(x)) / 2 is sigmoid(2 x)
+GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(x)) / 2 equals sigmoid(2 x).
 
 
 class Function(NamedTuple):

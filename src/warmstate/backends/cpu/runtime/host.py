@@ -1,4 +1,4 @@
-"""What the processor offers, and the register tiles that suit it. No shape changes any result."""
+"""This module detects the processor's vector features, and picks tile shapes. No shape changes a result."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -7,43 +7,38 @@ from llvmlite.binding import get_host_cpu_name
 from numba.core import config
 from numba.core.registry import cpu_target
 
-from warmstate.system.arm_extensions import offered_extensions
+from warmstate.system.machine import arm_extensions
 
-Shapes = tuple[tuple[int, int], ...]  # (rows, panels of 16 columns), by rising rows
+Shapes = tuple[tuple[int, int], ...]  # Each shape is (rows, panels of 16 columns), shortest first.
 ByteDot = Literal["vnni", "maddubs", "smmla", "sdot", "smull", "portable"]
 ARM_TRIPLES = ("aarch64", "arm64")
 
 
 @dataclass(frozen=True)
 class Host:
-    lanes: int  # float32 values in a register
+    lanes: int  # A register holds this many float32 values.
     float_tiles: Shapes
     byte_dot: ByteDot
     byte_lanes: int
     byte_tiles: Shapes
     converts_halves: bool
     is_x86: bool
-    reads_ahead: bool = False  # faster by itself than with prefetches, if loads come in order
-    arm_features: str = ""  # for LLVM: those of Numba's target, and those that the system has added
+    reads_ahead: bool = False  # The hardware prefetches better than we do, if loads come in order.
+    arm_features: str = ""  # LLVM gets the features of Numba's target, and those that the system reports.
 
     @property
     def is_arm(self) -> bool:
         return self.byte_dot in ("smmla", "sdot", "smull")
 
 
-def _arm_byte_dot(features: set[str]) -> ByteDot:
-    if "dotprod" not in features:
-        return "smull"
-    return "smmla" if "i8mm" in features else "sdot"
-
-
 def describe(triple: str, feature_list: str) -> Host:
     features = {feature[1:] for feature in feature_list.split(",") if feature.startswith("+")}
     if triple.startswith(ARM_TRIPLES):
+        best_dot: ByteDot = "smmla" if "i8mm" in features else "sdot"
         return Host(
             lanes=4,
             float_tiles=((1, 2), (2, 2), (4, 1), (6, 1)),
-            byte_dot=_arm_byte_dot(features),
+            byte_dot=best_dot if "dotprod" in features else "smull",
             byte_lanes=4,
             byte_tiles=((1, 2), (2, 1), (4, 1)),
             converts_halves=True,
@@ -81,8 +76,8 @@ def describe(triple: str, feature_list: str) -> Host:
 
 def _detect() -> Host:
     triple, _, feature_list = cpu_target.target_context.codegen().magic_tuple()
-    if triple.startswith(ARM_TRIPLES) and config.CPU_FEATURES is None:  # NUMBA_CPU_FEATURES has the last word
-        added = [f"+{name}" for name in sorted(offered_extensions())]
+    if triple.startswith(ARM_TRIPLES) and config.CPU_FEATURES is None:  # NUMBA_CPU_FEATURES overrides this.
+        added = [f"+{name}" for name in sorted(arm_extensions())]
         feature_list = ",".join(filter(None, [feature_list, *added]))
     host = describe(triple, feature_list)
     if host.lanes > 4 and get_host_cpu_name() in ("znver4", "znver5"):
@@ -91,5 +86,5 @@ def _detect() -> Host:
 
 
 HOST = _detect()
-FLOAT_ROWS = HOST.float_tiles[-1][0]  # in the tallest tile
+FLOAT_ROWS = HOST.float_tiles[-1][0]  # The tallest tile has this many rows.
 BYTE_ROWS = HOST.byte_tiles[-1][0]

@@ -1,4 +1,4 @@
-"""One step's stages, with the activations and constants that they point to."""
+"""A program holds one step's stages, with the activations and constants that they point to."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,13 +13,13 @@ from warmstate.backends.cpu.runtime.stages import Stages
 from warmstate.backends.cpu.runtime.structs import Struct, pack
 from warmstate.backends.matrix import Bytes, Floats
 
-ARENA_BYTES = 8 << 30  # address space only
+ARENA_BYTES = 8 << 30  # This is only address space.
 CACHE_LINE_BYTES = 64
-PADDED_COLUMNS = 64  # a matrix product writes whole blocks of so many outputs
+PADDED_COLUMNS = 64  # A matrix product writes whole blocks of this many outputs.
 
 
 class Buffer(NamedTuple):
-    """[rows, width] floats. Rows are `stride` floats apart, and readable up to a multiple of 64."""
+    """A buffer is [rows, width] floats. Rows are `stride` floats apart, readable up to a multiple of 64."""
 
     address: int
     rows: int
@@ -40,18 +40,18 @@ def address_of(vector: Floats | None) -> int:
 
 
 def padded_stride(width: int) -> int:
-    """An odd number of cache lines, so that rows do not compete for the same cache sets."""
+    """Returns an odd number of cache lines in floats, so that rows do not compete for the same cache sets."""
     return round_up(width, PADDED_COLUMNS) + CACHE_LINE_BYTES // 4
 
 
 def new_arena() -> Region:
-    """For activations. Programs run one at a time, so they all share it."""
+    """Returns memory for activations. Programs run one at a time, so they all share it."""
     return Region(1, ARENA_BYTES, huge_pages=True, grows=True)
 
 
 class Program:
     def __init__(self, compiler: Compiler, arena: Region, threads: int, on_add: Callable[[], None]) -> None:
-        self.threads = threads  # that will run it
+        self.threads = threads  # This many threads will run the program.
         self.stages = Stages()
         self._compiler = compiler
         self._arena = arena
@@ -72,7 +72,7 @@ class Program:
         self._on_add()
 
     def reserve(self, size_bytes: int) -> int:
-        """The address of memory that is free again when the scope ends."""
+        """Returns the address of memory that is free again when the scope ends."""
         address = self._arena.address + self._used_bytes
         self._used_bytes += round_up(size_bytes, CACHE_LINE_BYTES)
         if self._used_bytes > ARENA_BYTES:
@@ -85,7 +85,7 @@ class Program:
         return Buffer(self.reserve(4 * rows * stride), rows, width, stride)
 
     def constant_table(self, entries: list[Any]) -> int:
-        """The address of an array of structs that lives as long as the program."""
+        """Returns the address of an array of structs that lives as long as the program."""
         table = np.frombuffer(b"".join(map(pack, entries)), np.uint8)
         self._constants.append(table)
         return table.ctypes.data

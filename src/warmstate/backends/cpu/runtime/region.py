@@ -1,4 +1,4 @@
-"""Address space for much, with real pages only where it has been written."""
+"""A region reserves much address space, but takes memory only where it has been written."""
 
 from collections.abc import Sequence
 
@@ -14,15 +14,15 @@ def round_up(number: int, multiple: int) -> int:
 
 
 class Region:
-    """`count` units of `unit_bytes`, with some readable slack after them."""
+    """A region has `count` units of `unit_bytes`, with some readable slack after them."""
 
     def __init__(self, count: int, unit_bytes: int, huge_pages: bool, grows: bool = False) -> None:
-        """Of one that `grows`, only as much may be used as `grow` was given."""
+        """If the region `grows`, only as many bytes may be used as were passed to `grow`."""
         self.unit_bytes = unit_bytes
         size = count * unit_bytes
         self._memory = Reservation(size + 2 * HUGE_PAGE_BYTES, huge_pages)
         whole = self._memory.bytes
-        self._start = -whole.ctypes.data % HUGE_PAGE_BYTES  # units begin on a huge page
+        self._start = -whole.ctypes.data % HUGE_PAGE_BYTES  # The units begin on a huge page.
         self.units = whole[self._start : self._start + size].reshape(count, unit_bytes)
         self.address: int = whole.ctypes.data + self._start
         self.grow(0 if grows else size)

@@ -1,7 +1,8 @@
-"""A vector of 16 floats for Numba kernels, with raw pointers and the few operations that they need.
+"""This module defines a vector of 16 floats for Numba kernels, with raw pointers and the few operations that
+they need.
 
-The width is 16 on every processor (LLVM splits it as it must), and nothing is reassociated, so a sum's
-order is fixed by the kernel's source alone.
+The width is 16 on every processor (LLVM splits it as it must), and nothing is reassociated, so a sum's order
+is fixed by the kernel's source alone.
 """
 
 import operator
@@ -27,12 +28,11 @@ Vec = Any
 Pointer = Any
 Builder = Any
 Value = Any
+Decorator = Callable[[Callable[..., Any]], Any]
 
-# Functions that kernels call. LLVM inlines the second kind: Numba's own inlining has miscompiled kernels.
-helper: Callable[[Callable[..., Any]], Any] = register_jitable(error_model="numpy", _nrt=False)
-inlined: Callable[[Callable[..., Any]], Any] = register_jitable(
-    error_model="numpy", _nrt=False, forceinline=True
-)
+# These mark functions that kernels call. LLVM inlines the second kind; Numba's inlining has miscompiled some.
+helper: Decorator = register_jitable(error_model="numpy", _nrt=False)
+inlined: Decorator = register_jitable(error_model="numpy", _nrt=False, forceinline=True)
 
 
 class VecType(types.Type):  # type: ignore[misc]
@@ -51,7 +51,7 @@ FLOAT_POINTER = types.CPointer(types.float32)
 INT = types.int64
 
 
-def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+def primitive(result: Any, *parameters: Any) -> Decorator:
     """Makes a function that emits LLVM IR, `emit(builder, *values)`, callable from kernels."""
 
     def decorate(emit: Callable[..., Any]) -> Any:
@@ -93,7 +93,7 @@ def emit_fma(b: Builder, x: Value, y: Value, z: Value) -> Value:
 
 
 def at(b: Builder, pointer: Value, offset: Value | int, kind: Any) -> Value:
-    """A pointer to `kind`, `offset` elements of the pointer's own type further on."""
+    """Returns a pointer to `kind`, `offset` elements of the pointer's own type further on."""
     return b.bitcast(b.gep(pointer, [I64(offset) if isinstance(offset, int) else offset]), kind.as_pointer())
 
 
@@ -102,12 +102,11 @@ def emit_prefetch(b: Builder, pointer: Value, locality: int = 3) -> None:
 
 
 def _pointer_cast(kind: Any, llvm_kind: Any) -> Any:
-    return primitive(types.CPointer(kind), INT)(
-        lambda b, address: b.inttoptr(address, llvm_kind.as_pointer())
-    )
+    pointer = llvm_kind.as_pointer()
+    return primitive(types.CPointer(kind), INT)(lambda b, address: b.inttoptr(address, pointer))
 
 
-# Each makes a pointer of an address.
+# Each of these turns an address into a pointer.
 floats = _pointer_cast(types.float32, F32)
 ints = _pointer_cast(types.int32, I32)
 longs = _pointer_cast(INT, I64)
@@ -174,7 +173,7 @@ def first(b: Builder, value: Value) -> Value:
 
 @primitive(VEC, VEC, INT, types.float32)
 def keep_first(b: Builder, value: Value, count: Value, filler: Value) -> Value:
-    """Lanes from `count` on become `filler`."""
+    """Replaces the lanes from `count` on by `filler`."""
     kept = b.icmp_signed("<", ir.Constant(INTS, list(range(LANES))), broadcast(b, b.trunc(count, I32), LANES))
     return b.select(kept, value, broadcast(b, filler, LANES))
 
@@ -220,7 +219,7 @@ for _symbol, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "true
 
 
 def _emit_exp(b: Builder, x: Value) -> Value:
-    """e^x = 2^n * e^r with |r| <= ln(2) / 2, by Taylor's series. It is 1 at 0, and 0 below -87."""
+    """Computes e^x as 2^n * e^r, |r| <= ln(2) / 2, by Taylor's series. It is 1 at 0, and 0 below -87."""
 
     def number(value: float) -> Value:
         return constant(FLOATS, value)
@@ -231,7 +230,7 @@ def _emit_exp(b: Builder, x: Value) -> Value:
     # Adding 1.5 * 2^23 rounds x / ln(2) to a whole number, n, and leaves it in the low bits.
     shifted = emit_fma(b, x, number(1.4426950408889634), number(12582912.0))
     n = b.fsub(shifted, number(12582912.0))
-    # r = x - n ln(2), with ln(2) in two parts so that the larger product is exact.
+    # The remainder r is x - n ln(2), with ln(2) in two parts so that the larger product is exact.
     r = emit_fma(b, n, number(2.12194440e-4), emit_fma(b, n, number(-0.693359375), x))
     series = number(1 / 5040)
     for factorial in (720, 120, 24, 6, 2, 1, 1):

@@ -1,33 +1,33 @@
-"""A list of work for the threads. A *stage* is one kernel with its arguments, cut into numbered *tasks*.
+"""The threads work through a list of *stages*, each one kernel with its arguments, cut into *tasks*.
 
 Stages that may run side by side are a *phase*, and all threads wait for a phase to end.
 """
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 
 from warmstate.backends.cpu.runtime.compiler import Kernel
-from warmstate.backends.cpu.runtime.simd import I64, INT, Builder, Value, inlined, primitive
+from warmstate.backends.cpu.runtime.simd import I64, INT, inlined, primitive
 from warmstate.backends.cpu.runtime.struct_access import read
-from warmstate.backends.cpu.runtime.structs import Struct, pack
+from warmstate.backends.cpu.runtime.structs import Struct, encoding_of, pack
 
 
 class Stage(NamedTuple):
-    """Tasks are numbered through all stages. One with none of its own is part of the task before it."""
+    """Tasks are numbered across all stages. A stage without any runs as part of the task before it."""
 
     kernel: int
     arguments_offset: int
     first_task: int
     end_task: int
-    waits_for: int  # so many tasks must have ended before one of this stage begins
+    waits_for: int  # This many tasks must have ended before one of this stage begins.
 
 
 class StageList(NamedTuple):
-    table: int  # [Stage]
+    table: int  # This points to an array of Stage.
     length: int
     arguments: int
     tasks: int
@@ -37,6 +37,7 @@ class Stages:
     def __init__(self) -> None:
         self.tasks = 0
         self.table: list[Stage] = []
+        self._kernels: list[Kernel] = []
         self._waits_for = 0
         self._arguments = bytearray()
 
@@ -48,14 +49,14 @@ class Stages:
         if not tasks:
             return
         if self.table and self.table[-1].first_task == self.tasks:
-            independent = False  # the stage before it was joined to one that this must wait for
+            independent = False  # The previous stage was joined to one that this must wait for.
         if not independent:
             if tasks == 1 and self.tasks == self._waits_for + 1:
-                tasks = 0  # one task after one task: the same thread goes on, and no other need be told
+                tasks = 0  # One task follows one task, so the same thread goes on and tells no other.
             else:
                 self._waits_for = self.tasks
         stage = Stage(
-            kernel=kernel.address,
+            kernel=0,  # `listed` fills it in.
             arguments_offset=len(self._arguments),
             first_task=self.tasks,
             end_task=self.tasks + tasks,
@@ -63,27 +64,33 @@ class Stages:
         )
         self._arguments += pack(arguments)
         self.table.append(stage)
+        self._kernels.append(kernel)
         self.tasks += tasks
 
     @cached_property
     def listed(self) -> StageList:
-        """As kernels read them. From now on, adding a stage is an error."""
+        """Loads the kernels, and returns the stages as threads read them. No stage may be added later."""
+        table = np.array(self.table, encoding_of(Stage).dtype)
+        table["kernel"] = [kernel.address for kernel in self._kernels]
         # A bytearray cannot grow, and so cannot move, while an array looks into it.
-        self._pinned = [
-            np.frombuffer(data, np.uint8) for data in (b"".join(map(pack, self.table)), self._arguments)
-        ]
-        table, arguments = (data.ctypes.data for data in self._pinned)
-        return StageList(table=table, length=len(self.table), arguments=arguments, tasks=self.tasks)
+        arguments = np.frombuffer(self._arguments, np.uint8)
+        self._pinned = table, arguments
+        return StageList(table.ctypes.data, len(table), arguments.ctypes.data, self.tasks)
 
 
-@primitive(types.void, INT, INT, INT, INT)
-def _call_kernel(b: Builder, kernel: Value, *arguments: Value) -> None:
-    b.call(b.inttoptr(kernel, ir.FunctionType(ir.VoidType(), [I64] * 3).as_pointer()), arguments)
+def c_caller(count: int) -> Any:
+    """Returns a primitive that calls the C function at an address with `count` integers."""
+    kind = ir.FunctionType(ir.VoidType(), [I64] * count).as_pointer()
+    declare = primitive(types.void, *[INT] * (1 + count))
+    return declare(lambda b, address, *arguments: b.call(b.inttoptr(address, kind), arguments))
+
+
+_call_kernel = c_caller(3)
 
 
 @inlined
 def run_task(stages: StageList, number: int, task: int, scratch: int) -> None:
-    """A task of the stage of that number, with the stages that were joined to it."""
+    """Runs a task of the stage with that number, and then the stages that were joined to it."""
     stage = read(Stage, stages.table, number)
     _call_kernel(stage.kernel, stages.arguments + stage.arguments_offset, task - stage.first_task, scratch)
     for later in range(number + 1, stages.length):

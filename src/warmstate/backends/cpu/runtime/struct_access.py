@@ -1,4 +1,4 @@
-"""How a kernel reads and writes the structs of structs.py. An unknown field fails to compile."""
+"""Kernels read and write the structs of structs.py through this module. Unknown fields do not compile."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ def _entry_start(b: Builder, table: Value, index: Value, struct_type: Any) -> Va
 
 
 def _read(_: Any, declaration: Any, table: Any, index: Any) -> Any:
-    """read(Declaration, table, index): one entry of the array of structs at the address `table`."""
+    """read(Declaration, table, index) returns one entry of the array of structs at the address `table`."""
     kind = numba_type(declaration.instance_class)
 
     def generate(context: Any, b: Builder, signature: Any, values: Any) -> Value:
@@ -47,7 +47,7 @@ def _read(_: Any, declaration: Any, table: Any, index: Any) -> Any:
 
 
 def _write(_: Any, table: Any, index: Any, value: Any) -> Any:
-    """write(table, index, value): the reverse of `read`, for a struct with no other inside it."""
+    """write(table, index, value) is the reverse of `read`, for a struct with no other inside it."""
     kind = numba_type(value.instance_class)
 
     def generate(context: Any, b: Builder, signature: Any, values: Any) -> Value:
@@ -66,7 +66,7 @@ write: Any = intrinsic(_write)
 
 
 class StructAddress(types.Opaque):  # type: ignore[misc]
-    """A kernel's first parameter as C passes it. It becomes the struct that the kernel declares."""
+    """This is a kernel's first parameter as C passes it. It becomes the struct that the kernel declares."""
 
     def can_convert_to(self, context: Any, other: Any) -> Any:
         return Conversion.safe if isinstance(other, types.BaseNamedTuple) else None

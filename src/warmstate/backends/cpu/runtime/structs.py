@@ -1,4 +1,4 @@
-"""Named records that Python and kernels share. A *struct* is declared once, as a NamedTuple.
+"""A *struct* is a record that Python and kernels share. It is declared once, as a NamedTuple.
 
 A field is an `int` (64 bits, and also an address), an `np.int32`, a `float` (32 bits), a `bool` or another
 struct. Fields lie in their order, with no padding. Kernels use them through struct_access.py.
@@ -18,13 +18,13 @@ TYPE_CODES = {int: "q", np.int32: "i", float: "f", bool: "?"}
 
 
 class Encoding:
-    """How the structs of one declaration lie in memory."""
+    """An encoding says how the structs of one declaration lie in memory."""
 
     def __init__(self, declaration: type[Struct]) -> None:
         self.fields: dict[str, Any] = get_type_hints(declaration)
         self._codes = ""
         self._nested: list[tuple[int, Encoding]] = []
-        self.offsets: list[int] = []  # of each field, in bytes
+        self.offsets: list[int] = []  # Each field starts at this byte.
         columns: list[tuple[str, Any]] = []
         for position, (name, kind) in enumerate(self.fields.items()):
             self.offsets.append(struct.calcsize("=" + self._codes))
@@ -38,15 +38,13 @@ class Encoding:
                 columns.append((name, inner.dtype))
             else:
                 raise TypeError(f"{declaration.__name__}.{name} is a {kind}, which a kernel cannot read")
-        self._nested.reverse()  # so that flattening one does not move those still to come
+        self._nested.reverse()  # Flattening one then does not move those still to come.
         self._format = struct.Struct("=" + self._codes)
         self.dtype: np.dtype[np.void] = np.dtype(columns)
         self.size_bytes = self.dtype.itemsize
 
     def pack(self, value: Struct) -> bytes:
-        if self._nested:
-            return self._format.pack(*self._flatten(value))
-        return self._format.pack(*value)
+        return self._format.pack(*(self._flatten(value) if self._nested else value))
 
     def _flatten(self, value: Struct) -> list[Any]:
         flat = list(value)
@@ -66,5 +64,5 @@ def pack(value: Struct) -> bytes:
 
 
 def new_table(declaration: type[Struct], length: int) -> NDArray[np.void]:
-    """An array of structs. `table["name"]` is one field of them all."""
+    """Returns a zeroed array of structs, in which `table["name"]` is one field of them all."""
     return np.zeros(length, encoding_of(declaration).dtype)

@@ -1,1 +1,1 @@
-"""Weights as the kernels read them: their formats, and how they are packed and kept."""
+"""These modules pack weights into the formats that the kernels read, and keep them in the build cache."""

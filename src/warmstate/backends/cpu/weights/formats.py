@@ -1,24 +1,28 @@
-"""How packed weights lie in memory. The layout is the same on every processor.
+"""This module lays packed weights out in memory. The layout is the same on every processor.
 
 A *panel* is 16 outputs, one in each vector lane, for the whole depth. A *block* is four panels.
-Two panels are *woven*: their *slices* (a few inputs, a group or a header) alternate in memory, since one
-stream is read faster than two.
+Two panels are *interleaved*: their *slices* (a few inputs, a group or a header) alternate in memory, since
+one stream is read faster than two.
 
-Floats: for each input, 16 values. In BF16 a lane's 32 bits hold two consecutive inputs. BF12 is described in
-compact.py; its panel begins with a float32 scale for each output.
+Float formats have 16 values for each input. In BF16 a lane's 32 bits hold two consecutive inputs. BF12 is
+described in compact.py; its panel begins with a float32 scale for each output.
 
-Quantised: for each *group* of 32 inputs, its scales and then `bits` vectors of 64 bytes, in which a lane's
-four bytes belong to four consecutive inputs: one *step*. `code_fields` says where each step's bits are. With
-factors, every eight groups follow a header of float16 values that multiply their scales.
+Quantised formats give each *group* of 32 inputs its scales and then `bits` vectors of 64 bytes, in which
+a lane's four bytes belong to four consecutive inputs: one *step*. `code_fields` says where each step's bits
+are. If there are factors, every eight groups follow a header of float16 values that multiply their scales.
 A weight is unit * scale * (code - offset) - minimum, or unit * scale * table[code].
 """
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from warmstate.backends.matrix import Bytes
+
 PANEL = 16
 BLOCK = 4 * PANEL
-WEAVE = 2
+INTERLEAVE = 2
 GROUP = 32
 STEPS = GROUP // 4
 GROUPS_PER_HEADER = 8
@@ -30,13 +34,13 @@ class Format:
     # A scale is a float16, a small integer, four bits beside its minimum's four, or an exponent of two.
     scales: Literal["half", "byte", "nibble", "exponent"] | None = None
     offset: int = 0
-    factors: int = 0  # in a header, for each output: the scales' factor, and then the minimums'
+    factors: int = 0  # A header has this many for each output: the scales' factor, then the minimums'.
     has_minimum: bool = False
     scales_per_group: int = 1
     table: tuple[int, ...] = ()
     unit: float = 1.0
     slice_inputs: int = 4
-    lead_bytes: int = 0  # before a panel's first slice
+    lead_bytes: int = 0  # These bytes come before a panel's first slice.
 
     @property
     def quantised(self) -> bool:
@@ -48,9 +52,8 @@ class Format:
             return 0
         if self.scales == "nibble":
             return PANEL * self.scales_per_group
-        values = self.scales_per_group + 1 if self.has_minimum else self.scales_per_group
-        value_bytes = 2 if self.scales == "half" else 1
-        return PANEL * values * value_bytes
+        values = self.scales_per_group + self.has_minimum
+        return PANEL * values * (2 if self.scales == "half" else 1)
 
     @property
     def header_bytes(self) -> int:
@@ -67,19 +70,19 @@ class Format:
 
 
 class Field(NamedTuple):
-    """Some bits of a code."""
+    """A field is a run of bits that holds a part of a code."""
 
     vector: int
-    position: int  # in each byte of that vector
+    position: int  # The bits start here in each byte of that vector.
     width: int
-    place: int = 0  # in the code
+    place: int = 0  # They start here in the code.
 
 
 def code_fields(bits: int, step: int) -> list[Field]:
-    """For codes of 2 to 6 bits. Eight bits take a vector for each step."""
+    """Returns where a step's codes of 2 to 6 bits are. Codes of eight bits take a vector for each step."""
     if bits == 2:
         return [Field(step // 4, step % 4 * 2, 2)]
-    if bits == 3:  # six steps lie whole, and two are gathered from the bits left over
+    if bits == 3:  # Six steps lie whole, and two are gathered from the bits left over.
         if step < 6:
             return [Field(step % 3, step // 3 * 3, 3)]
         return [Field(step - 6, 6, 2), Field(2, step, 1, 2)]
@@ -92,7 +95,7 @@ def code_fields(bits: int, step: int) -> list[Field]:
 
 
 def _signed(*magnitudes: int) -> tuple[int, ...]:
-    """A table in which a code's top bit is its sign."""
+    """Returns a table in which a code's top bit is its sign."""
     return (*magnitudes, *(-value for value in magnitudes))
 
 
@@ -103,9 +106,9 @@ FP4_TABLE = _signed(0, 1, 2, 3, 4, 6, 8, 12)
 FORMATS = {
     "BF16": Format(16),
     "BF12": Format(12, slice_inputs=8, lead_bytes=4 * PANEL),
-    "BF12_WIDE": Format(16, slice_inputs=8, lead_bytes=4 * PANEL),  # only ever in scratch memory
-    "BF16_SCATTERED": Format(16),  # attention's values, where they are stored
-    "INT8": Format(8),  # attention's keys, transposed. See backends/int8_kv.py
+    "BF12_WIDE": Format(16, slice_inputs=8, lead_bytes=4 * PANEL),  # Only scratch memory has it.
+    "BF16_SCATTERED": Format(16),  # Attention's values are read where they are stored.
+    "INT8": Format(8),  # Attention's keys are transposed. See backends/int8_kv.py.
     "INT8_SCATTERED": Format(8),
     "F16": Format(16),
     "F32": Format(32),
@@ -130,7 +133,7 @@ FORMATS = {
     "IQ1": Format(3, "byte", factors=1, scales_per_group=2, table=(-7, 1, 9, 0, -9, -1, 7, 0), unit=1 / 8),
 }
 
-# Tensor types whose values are kept in a wider format. Any other has the format of its own name.
+# These tensor types keep their values in a wider format. Any other has the format of its own name.
 WIDENED = {
     **dict.fromkeys(("Q1_0", "TQ1_0", "TQ2_0"), "Q2_0"),
     **dict.fromkeys(("IQ1_S", "IQ1_M"), "IQ1"),
@@ -138,3 +141,72 @@ WIDENED = {
     "IQ3_XXS": "IQ3_XXS",
     "IQ3_S": "IQ3_S",
 }
+
+
+@dataclass(frozen=True)
+class Codes:
+    """These are the parts of quantised rows. Every field holds raw bytes."""
+
+    codes: Bytes  # The shape is [rows, depth].
+    scales: Bytes  # The shape is [rows, groups, bytes], with the scales before the minimum.
+    factors: Bytes | None = None  # The shape is [rows, headers, bytes].
+
+
+def bit_fields(data: Bytes, run: int, bits: int) -> Bytes:
+    """Splits bytes into bit fields. Each run of bytes gives its lowest fields first, then the next ones."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+    return (data.reshape(len(data), -1, 1, run) >> shifts & np.uint8(2**bits - 1)).reshape(len(data), -1)
+
+
+def pack_floats(data: Bytes, format_name: str, depth: int) -> Bytes:
+    """Rearranges `data`, which has whole blocks of rows and each row's bytes, into panels."""
+    layout = FORMATS[format_name]
+    data = np.pad(data, ((0, 0), (0, depth * layout.bits // 8 - data.shape[1])))
+    units = data.view(np.uint16 if format_name == "F16" else np.uint32)
+    slices = units.reshape(
+        len(units) // (INTERLEAVE * PANEL), INTERLEAVE, PANEL, depth // layout.slice_inputs, -1
+    )
+    # The axes become [pair of panels, slice, panel, unit, lane].
+    return np.ascontiguousarray(slices.transpose(0, 3, 1, 4, 2)).view(np.uint8)
+
+
+def pack_codes(parts: Codes, format_name: str) -> Bytes:
+    layout = FORMATS[format_name]
+    panels = len(parts.codes) // PANEL
+    groups = parts.codes.shape[1] // GROUP
+    steps = np.ascontiguousarray(parts.codes).view(np.uint32).reshape(panels, PANEL, groups, STEPS)
+    vectors = np.ascontiguousarray(steps.transpose(3, 0, 2, 1))  # The axes are [step, panel, group, lane].
+    if layout.bits < 8:
+        whole = vectors
+        vectors = np.zeros((layout.bits, *whole.shape[1:]), np.uint32)
+        for step in range(STEPS):
+            for field in code_fields(layout.bits, step):
+                mask = (2**field.width - 1) * 0x01010101
+                vectors[field.vector] |= (whole[step] >> field.place & mask) << field.position
+    vectors = np.ascontiguousarray(vectors.transpose(1, 2, 0, 3))
+    scales = _by_lane(parts.scales, 2 if layout.scales == "half" else 1)
+    slices = np.concatenate(
+        [scales.reshape(panels, groups, -1), vectors.view(np.uint8).reshape(panels, groups, -1)], axis=2
+    )
+    slices = _interleave(slices)
+    if parts.factors is None:
+        return slices
+    headers = _interleave(_by_lane(parts.factors, 2))
+    pieces = []
+    for header in range(headers.shape[1]):
+        following = slices[:, header * GROUPS_PER_HEADER : (header + 1) * GROUPS_PER_HEADER]
+        pieces += [headers[:, header], following.reshape(len(slices), -1)]
+    return np.concatenate(pieces, axis=1)
+
+
+def _by_lane(values: Bytes, value_bytes: int) -> Bytes:
+    """Turns [rows, slices, bytes] into [panels, slices, values, lane, bytes of a value]."""
+    rows, slices, _ = values.shape
+    return values.reshape(rows // PANEL, PANEL, slices, -1, value_bytes).transpose(0, 2, 3, 1, 4)
+
+
+def _interleave(slices: Bytes) -> Bytes:
+    """Turns [panels, slices, ...] into [panels / INTERLEAVE, slices, bytes]."""
+    pairs = len(slices) // INTERLEAVE
+    count = slices.shape[1]
+    return slices.reshape(pairs, INTERLEAVE, count, -1).transpose(0, 2, 1, 3).reshape(pairs, count, -1)

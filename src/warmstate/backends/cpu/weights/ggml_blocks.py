@@ -1,18 +1,109 @@
-"""Takes the quantised blocks of GGUF files apart. The block layouts are those of ggml.
+"""This module takes the quantised blocks of GGUF files apart. The block layouts are those of ggml.
 
-Each function takes [blocks, bytes] and returns the parts of the format that formats.py gives its type.
+Each splitter takes [blocks, bytes] and returns the parts of the format that formats.py gives its type.
+
+The codebook types, IQ1 to IQ3, are widened with every value kept. Their blocks name *points* of a grid from
+the gguf package, each four or eight weights long. The weights take only a few values, so each becomes a code
+of its own: the rank of its value in the grid, below a top bit for its sign or, in IQ1, for the direction in
+which it is shifted.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
-from gguf.quants import NVFP4
+from gguf import quants
+from numpy.typing import NDArray
 
-from warmstate.backends.cpu.weights import codebooks
-from warmstate.backends.cpu.weights.formats import GROUP
-from warmstate.backends.cpu.weights.packing import Codes, bit_fields
+from warmstate.backends.cpu.weights.formats import GROUP, Codes, bit_fields
 from warmstate.backends.matrix import BLOCK_SIZES, Bytes, ternary_codes, to_floats
+
+Numbers = NDArray[Any]
+
+
+@cache
+def _ranks(dtype: str) -> Bytes:
+    """Returns the rank of each weight of each point in the type's grid."""
+    kind = getattr(quants, dtype)
+    kind.init_grid()
+    return np.asarray(np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)), np.uint8)
+
+
+def _grid_codes(dtype: str, points: Numbers, top_bits: Numbers, bits: int) -> Bytes:
+    ranks = np.take(_ranks(dtype), points, axis=0).reshape(len(points), -1)
+    return np.asarray(ranks | (top_bits << (bits - 1)), np.uint8)
+
+
+def _signs(masks: Numbers) -> Bytes:
+    return np.unpackbits(masks, axis=1, bitorder="little")
+
+
+def _signs_with_parity(masks: Numbers) -> Bytes:
+    """Seven signs are stored. The eighth makes the number of minuses even."""
+    seven = (masks & 0x7F).astype(np.uint8).reshape(len(masks), -1)
+    return _signs(seven | np.bitwise_count(seven) << 7)
+
+
+def _signs_and_scales(words: Numbers) -> tuple[Bytes, Bytes]:
+    """A group's 32 bits hold four times seven signs, and then its scale."""
+    masks = words[..., None] >> np.array([0, 7, 14, 21], np.uint32)
+    return _signs_with_parity(masks), _odd(words >> 28)
+
+
+def _odd(scales: Numbers) -> Bytes:
+    return np.asarray(2 * scales + 1, np.uint8)
+
+
+def _joined(low: Bytes, high: Numbers) -> Numbers:
+    return np.asarray(low | high.astype(np.uint16).reshape(low.shape) << 8)
+
+
+def _iq1_s(blocks: Bytes) -> Codes:
+    words = blocks[:, 34:].view(np.uint16)
+    points = _joined(blocks[:, 2:34], words[..., None] >> np.array([0, 3, 6, 9], np.uint16) & 7)
+    downwards = (words >> 15).astype(np.uint8).repeat(32, axis=1)
+    scales = _odd(words >> 12 & 7).repeat(2, axis=1)
+    return Codes(_grid_codes("IQ1_S", points, downwards, 3), scales, blocks[:, :2])
+
+
+def _iq1_m(blocks: Bytes) -> Codes:
+    nibbles = bit_fields(blocks[:, 32:48], 1, 4)
+    words = blocks[:, 48:].view(np.uint16)
+    codes = _grid_codes("IQ1_S", _joined(blocks[:, :32], nibbles & 7), (nibbles >> 3).repeat(8, axis=1), 3)
+    scales = _odd(words[..., None] >> np.array([0, 3, 6, 9], np.uint16) & 7)
+    # The factor is spread over the top four bits of the words.
+    factors = np.bitwise_or.reduce(words >> 12 << np.array([0, 4, 8, 12], np.uint16), axis=1, keepdims=True)
+    return Codes(codes, scales, factors.view(np.uint8))
+
+
+def _iq2_xxs(blocks: Bytes) -> Codes:
+    groups = blocks[:, 2:].reshape(len(blocks), 8, 8)
+    signs, scales = _signs_and_scales(groups[..., 4:].view(np.uint32)[..., 0])
+    return Codes(_grid_codes("IQ2_XXS", groups[..., :4], signs, 3), scales.repeat(2, axis=1), blocks[:, :2])
+
+
+def _iq2_xs(blocks: Bytes) -> Codes:
+    words = blocks[:, 2:66].view(np.uint16)
+    codes = _grid_codes("IQ2_XS", words & 511, _signs_with_parity(words >> 9), 3)
+    return Codes(codes, _odd(bit_fields(blocks[:, 66:], 1, 4)), blocks[:, :2])
+
+
+def _iq2_s(blocks: Bytes) -> Codes:
+    points = _joined(blocks[:, 2:34], bit_fields(blocks[:, 66:74], 1, 2))
+    codes = _grid_codes("IQ2_S", points, _signs(blocks[:, 34:66]), 3)
+    return Codes(codes, _odd(bit_fields(blocks[:, 74:], 1, 4)), blocks[:, :2])
+
+
+def _iq3_xxs(blocks: Bytes) -> Codes:
+    signs, scales = _signs_and_scales(blocks[:, 66:].view(np.uint32))
+    return Codes(_grid_codes("IQ3_XXS", blocks[:, 2:66], signs, 4), scales, blocks[:, :2])
+
+
+def _iq3_s(blocks: Bytes) -> Codes:
+    points = _joined(blocks[:, 2:66], bit_fields(blocks[:, 66:74], 1, 1))
+    codes = _grid_codes("IQ3_S", points, _signs(blocks[:, 74:106]), 4)
+    return Codes(codes, _odd(bit_fields(blocks[:, 106:], 1, 4)), blocks[:, :2])
 
 
 def split_blocks(data: Bytes, dtype: str) -> Codes:
@@ -30,13 +121,13 @@ def _q8_0(blocks: Bytes) -> Codes:
 
 
 def _nibbles(scale_bytes: int, blocks: Bytes) -> Codes:
-    """Q4_0 and its kin: scales, then four bytes of fifth bits if there are any, then 32 nibbles."""
+    """Splits Q4_0 and its kin, which have scales, perhaps four bytes of fifth bits, and then 32 nibbles."""
     codes = bit_fields(blocks[:, -16:], 16, 4)
     scales = blocks[:, :scale_bytes].copy()
     if (fifth_bits := blocks[:, scale_bytes:-16]).size:
         codes |= np.unpackbits(fifth_bits, axis=1, bitorder="little") << 4
     if scale_bytes == 4:
-        scales[:, 3] ^= 0x80  # ggml adds this minimum, and we subtract it
+        scales[:, 3] ^= 0x80  # ggml adds this minimum, and we subtract it.
     return Codes(codes, scales)
 
 
@@ -52,11 +143,11 @@ def _q3_k(blocks: Bytes) -> Codes:
 
 
 def _q4_k(blocks: Bytes) -> Codes:
-    """And Q5_K, which has 32 bytes of fifth bits before the nibbles."""
+    """Splits Q4_K, and also Q5_K, which has 32 bytes of fifth bits before the nibbles."""
     codes = bit_fields(blocks[:, -128:], 32, 4)
     if (fifth_bits := blocks[:, 16:-128]).size:
         codes |= bit_fields(fifth_bits, 32, 1) << 4
-    # 12 bytes hold eight scales and eight minimums of six bits.
+    # Twelve bytes hold eight scales and eight minimums of six bits.
     scales = blocks[:, 4:8]
     minimums = blocks[:, 8:12]
     rest = blocks[:, 12:16]
@@ -79,18 +170,18 @@ def _iq4_xs(blocks: Bytes) -> Codes:
 
 
 def _nvfp4(blocks: Bytes) -> Codes:
-    scales = NVFP4.ue4m3_to_fp32(blocks[:, :4]).astype(np.float16)  # which holds them all exactly
+    scales = quants.NVFP4.ue4m3_to_fp32(blocks[:, :4]).astype(np.float16)  # A float16 holds each exactly.
     return Codes(bit_fields(blocks[:, 4:], 8, 4), scales.view(np.uint8))
 
 
 def _one_scale(dtype: str, blocks: Bytes) -> Codes:
-    """Q1_0 and Q2_0, whose scale comes first and serves several groups."""
+    """Splits Q1_0 and Q2_0, whose scale comes first and serves several groups."""
     codes = ternary_codes(blocks, dtype)
     return Codes(codes, np.tile(blocks[:, :2], codes.shape[1] // GROUP))
 
 
 def _ternary(dtype: str, blocks: Bytes) -> Codes:
-    """TQ1_0 and TQ2_0, whose scale comes last. With a scale of one, their values are their codes less one."""
+    """Splits TQ1_0 and TQ2_0, whose scale comes last. At a scale of 1, a value is its code less 1."""
     unscaled = blocks.copy()
     unscaled[:, -2:] = np.ones(1, np.float16).view(np.uint8)
     codes = (to_floats(unscaled, dtype) + 1).astype(np.uint8)
@@ -111,11 +202,11 @@ SPLITTERS: dict[str, Callable[[Bytes], Codes]] = {
     "IQ4_XS": _iq4_xs,
     **{name: partial(_one_scale, name) for name in ("Q1_0", "Q2_0")},
     **{name: partial(_ternary, name) for name in ("TQ1_0", "TQ2_0")},
-    "IQ1_S": codebooks.iq1_s,
-    "IQ1_M": codebooks.iq1_m,
-    "IQ2_XXS": codebooks.iq2_xxs,
-    "IQ2_XS": codebooks.iq2_xs,
-    "IQ2_S": codebooks.iq2_s,
-    "IQ3_XXS": codebooks.iq3_xxs,
-    "IQ3_S": codebooks.iq3_s,
+    "IQ1_S": _iq1_s,
+    "IQ1_M": _iq1_m,
+    "IQ2_XXS": _iq2_xxs,
+    "IQ2_XS": _iq2_xs,
+    "IQ2_S": _iq2_s,
+    "IQ3_XXS": _iq3_xxs,
+    "IQ3_S": _iq3_s,
 }

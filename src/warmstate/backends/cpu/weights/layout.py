@@ -1,4 +1,4 @@
-"""Which format each matrix is packed in, how large that makes it, and where it lies."""
+"""This module chooses each matrix's packed format, and says how large it is and where it lies."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,20 +12,20 @@ QUANTISED_FORMATS = {"int8": {"body": "Q8_0", "head": "Q8_0"}, "int4": {"body": 
 
 
 class Panels(NamedTuple):
-    """A packed matrix, as a kernel finds it."""
+    """This struct tells a kernel where a packed matrix is."""
 
     address: int
     panel_bytes: int
-    blocks: int  # of each expert
+    blocks: int  # Each expert has this many.
     depth: int
-    strays: int  # [compact.Stray], of all matrices
-    stray_starts: int  # where each block of this matrix has its first among them
+    outliers: int  # This points to the array of compact.Outlier that all matrices share.
+    outlier_starts: int  # This points to the index of the first outlier of each of this matrix's blocks.
 
 
 @dataclass(frozen=True)
 class Planned:
     source: Matrix
-    format: str  # BF12 may yet become BF16, once all its rows have been seen
+    format: str  # BF12 may yet become BF16, once all its rows have been seen.
     experts: int
 
     @property

@@ -1,4 +1,4 @@
-"""Reads a model's matrices and packs them, on all threads."""
+"""The packer reads a model's matrices and packs them, on all threads."""
 
 import logging
 from collections import deque
@@ -15,35 +15,35 @@ from warmstate.backends.cpu.runtime.compiler import Compiler
 from warmstate.backends.cpu.runtime.structs import new_table
 from warmstate.backends.cpu.runtime.threads import Threads
 from warmstate.backends.cpu.weights import compact
-from warmstate.backends.cpu.weights.formats import BLOCK
+from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, pack_codes, pack_floats
 from warmstate.backends.cpu.weights.ggml_blocks import split_blocks
 from warmstate.backends.cpu.weights.layout import Planned
-from warmstate.backends.cpu.weights.packing import pack_codes, pack_floats
-from warmstate.backends.cpu.weights.quantise import quantise
+from warmstate.backends.cpu.weights.quantise import quantise, search_kernel
 from warmstate.backends.matrix import FLOAT_TYPES, Bytes, Rows, to_floats
 from warmstate.errors import ModelError
+from warmstate.system.progress import byte_bar
 
 log = logging.getLogger("warmstate")
 
 BATCH_VALUES = 1 << 19
-BATCHES_AHEAD = 4  # for each thread
+BATCHES_AHEAD = 4  # Each thread may be this many batches ahead of the writer.
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Summary:
-    formats: list[str]  # of each matrix
-    content_digest: str  # of the panels, the strays and the tables: part of a cache folder's fingerprint
-    source_digest: str  # of all that was read
+    formats: list[str]  # Each matrix has one entry.
+    content_digest: str  # This covers panels, outliers and tables, and enters a cache folder's fingerprint.
+    source_digest: str  # This covers all that was read.
 
 
 @dataclass(frozen=True)
 class Trailer:
-    """What follows the panels."""
+    """The trailer follows the panels in a packed file."""
 
-    strays: Bytes  # where each block's strays start, then the strays: see compact.py
-    row_checksums: NDArray[np.uint64]  # of the tables, which stay in their source
+    outliers: Bytes  # Each block's first index comes first, and then the outliers. See compact.py.
+    row_checksums: NDArray[np.uint64]  # These check the embedding tables, which are not packed.
     summary: Summary
 
 
@@ -60,13 +60,13 @@ class Packer:
         self._compiler = compiler
         self._threads = threads
 
-    def pack(self, write: Callable[[Bytes], object], may_grow: bool) -> Trailer:
-        """Writes the panels. `may_grow` keeps a matrix in 12 bits even if its strays make it the larger."""
+    def pack(self, write: Callable[[Bytes], object], may_grow: bool, progress: bool) -> Trailer:
+        """Writes the panels. `may_grow` keeps a matrix in 12 bits even if its outliers make it the larger."""
         content = xxhash.xxh3_128()
         source = xxhash.xxh3_128()
         formats: list[str] = []
-        strays = []
-        counts = [np.zeros(1, np.int64)]  # their running sum says where each block's strays start
+        outliers = []
+        counts = [np.zeros(1, np.int64)]  # Their running sum says where each block's outliers start.
         checksums = [np.zeros(0, np.uint64)]
 
         def final(matrix: Planned) -> Planned:
@@ -75,14 +75,19 @@ class Packer:
             formats.append(matrix.format)
             return matrix
 
-        with ThreadPoolExecutor(self._threads.count) as pool:
+        for matrix in self._matrices:  # The compiler's progress bar must not appear in the middle of ours.
+            if matrix.source.dtype in FLOAT_TYPES and FORMATS[matrix.format].quantised:
+                search_kernel(matrix.format, self._compiler).load()
+        bar = byte_bar("packing weights", sum(matrix.total_bytes for matrix in self._matrices), progress)
+        with bar, ThreadPoolExecutor(self._threads.count) as pool:
             for read_digest, part in self._each_batch(pool, map(final, self._matrices), self._pack):
                 source.update(read_digest)
-                strays.append(part.strays.view(np.uint8))
-                counts.append(part.strays_per_block)
+                outliers.append(part.outliers.view(np.uint8))
+                counts.append(part.outliers_per_block)
                 content.update(part.panels.ravel().data)
                 write(part.panels.ravel())
-            listed = np.concatenate([np.concatenate(counts).cumsum().view(np.uint8), *strays])
+                bar.update(part.panels.size)
+            listed = np.concatenate([np.concatenate(counts).cumsum().view(np.uint8), *outliers])
             content.update(listed.data)
             for rows in self._each_batch(pool, self._tables, lambda table, data: data):
                 source.update(_digest(rows))
@@ -92,7 +97,7 @@ class Packer:
         return Trailer(listed, np.concatenate(checksums), summary)
 
     def source_digest(self) -> str:
-        """As `pack` would find it."""
+        """Returns the source digest that `pack` would compute, without packing."""
         source = xxhash.xxh3_128()
         matrices = [*self._matrices, *self._tables]
         with ThreadPoolExecutor(self._threads.count) as pool:
@@ -103,7 +108,7 @@ class Packer:
     def _each_batch(
         self, pool: ThreadPoolExecutor, matrices: Iterable[Planned], work: Callable[[Planned, Bytes], T]
     ) -> Iterator[T]:
-        """In order, and only a few ahead, so that memory stays bounded behind a slow disk."""
+        """Yields each batch's result in order. Only a few run ahead, so a slow disk cannot fill memory."""
 
         def read_and_work(matrix: Planned, rows: Rows) -> T:
             return work(matrix, matrix.source.read(rows))
@@ -118,7 +123,7 @@ class Packer:
             while ahead:
                 yield ahead.popleft().result()
         except BaseException as raised:
-            for future in ahead:  # nobody will read these now
+            for future in ahead:  # Nobody will read these now.
                 error = None if future.cancel() else future.exception()
                 if error and str(error) != str(raised):
                     log.error("another batch of weights failed too: %s", error)
@@ -126,17 +131,17 @@ class Packer:
 
     def _smaller_of_12_and_16_bits(self, pool: ThreadPoolExecutor, matrix: Planned) -> Planned:
         plain = replace(matrix, format="BF16")
-        strays = sum(self._each_batch(pool, [matrix], lambda _, data: compact.count_strays(data)))
-        return plain if matrix.total_bytes + strays * compact.STRAY_BYTES > plain.total_bytes else matrix
+        outliers = sum(self._each_batch(pool, [matrix], lambda _, data: compact.count_strays(data)))
+        return plain if matrix.total_bytes + outliers * compact.OUTLIER_BYTES > plain.total_bytes else matrix
 
     def _pack(self, matrix: Planned, data: Bytes) -> tuple[bytes, compact.Compacted]:
         digest = _digest(data)
         data = np.pad(data, ((0, -len(data) % BLOCK), (0, 0)))
         if matrix.format == "BF12":
             return digest, compact.compact(data, matrix.depth)
-        no_strays = new_table(compact.Stray, 0)
+        no_outliers = new_table(compact.Outlier, 0)
         none_per_block = np.zeros(len(data) // BLOCK, np.int64)
-        return digest, compact.Compacted(self._panels(matrix, data), no_strays, none_per_block)
+        return digest, compact.Compacted(self._panels(matrix, data), no_outliers, none_per_block)
 
     def _panels(self, matrix: Planned, data: Bytes) -> Bytes:
         source = matrix.source
@@ -145,7 +150,7 @@ class Packer:
         if source.dtype not in FLOAT_TYPES:
             return pack_codes(split_blocks(data, source.dtype), matrix.format)
         values = np.pad(to_floats(data, source.dtype), ((0, 0), (0, matrix.depth - source.columns)))
-        if not np.isfinite(values).all():  # rounding would hide it
+        if not np.isfinite(values).all():  # Rounding would hide the damage.
             raise ModelError(f"the tensor {source.name} is damaged: it holds NaN or infinite weights")
         return pack_codes(quantise(values, matrix.format, self._compiler, self._threads), matrix.format)
 
@@ -155,7 +160,7 @@ def _digest(data: Bytes) -> bytes:
 
 
 def _batches(matrix: Planned) -> Iterator[Rows]:
-    """Whole blocks of rows, each within one expert."""
+    """Yields batches of whole blocks of rows, each within one expert."""
     size = max(1, BATCH_VALUES // matrix.depth // BLOCK) * BLOCK
     for first in range(0, matrix.source.rows, matrix.outputs):
         for start in range(first, first + matrix.outputs, size):

@@ -1,10 +1,10 @@
-"""Rounds float weights to few bits at load, searching each group of 32 for the scale that loses least."""
+"""This module quantises float weights at load, searching each group of 32 for the scale that loses least."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from warmstate.backends.cpu.runtime.compiler import Compiler
+from warmstate.backends.cpu.runtime.compiler import Compiler, Kernel
 from warmstate.backends.cpu.runtime.simd import (
     absolute,
     floats,
@@ -19,8 +19,7 @@ from warmstate.backends.cpu.runtime.simd import (
 )
 from warmstate.backends.cpu.runtime.stages import Stages
 from warmstate.backends.cpu.runtime.threads import Threads
-from warmstate.backends.cpu.weights.formats import FORMATS, GROUP, GROUPS_PER_HEADER
-from warmstate.backends.cpu.weights.packing import Codes
+from warmstate.backends.cpu.weights.formats import FORMATS, GROUP, GROUPS_PER_HEADER, Codes
 from warmstate.backends.matrix import Floats
 
 CANDIDATES = 20
@@ -29,14 +28,14 @@ CANDIDATES = 20
 class SearchArgs(NamedTuple):
     """A task is 16 groups, one in each lane."""
 
-    values: int  # [task][GROUP][16]
+    values: int  # The shape is [task][GROUP][16].
     top_code: int
-    scales: int  # out: of each group
-    minimums: int  # out: of each group, unless the search is symmetric
+    scales: int  # The kernel writes each group's scale here.
+    minimums: int  # The affine search writes each group's minimum here.
 
 
 def search_symmetric(args: SearchArgs, task: int, scratch: int) -> None:
-    """For 8 bits. Tries scales that put the largest weight at or near the code -128."""
+    """Tries 8-bit scales that put the largest weight at or near the code -128, and keeps the best."""
     x = floats(args.values + 64 * GROUP * task)
     extreme = splat(1e-30)
     for i in range(GROUP):
@@ -60,9 +59,7 @@ def search_symmetric(args: SearchArgs, task: int, scratch: int) -> None:
 
 
 def search_affine(args: SearchArgs, task: int, scratch: int) -> None:
-    """Tries several grids, fits scale and minimum to each one's codes by least squares, and keeps
-    the best.
-    """
+    """Tries several grids, fits scale and minimum to each by least squares, and keeps the best."""
     x = floats(args.values + 64 * GROUP * task)
     top = splat(args.top_code)
     low = splat(0.0)
@@ -78,7 +75,7 @@ def search_affine(args: SearchArgs, task: int, scratch: int) -> None:
     best_scale = (high - low) / top
     best_base = low
     least_error = splat(np.inf)
-    for candidate in range(CANDIDATES):  # five spacings, each with four shifts
+    for candidate in range(CANDIDATES):  # There are five spacings, each with four shifts.
         inverse = splat(args.top_code - 0.6 + 0.4 * (candidate // 4)) / maximum(high - low, splat(1e-30))
         shift = splat(0.2 - 0.2 * (candidate % 4))
         sum_q = splat(0.0)
@@ -102,25 +99,25 @@ def search_affine(args: SearchArgs, task: int, scratch: int) -> None:
     store(floats(args.minimums), 16 * task, splat(0.0) - best_base)
 
 
+def search_kernel(format_name: str, compiler: Compiler) -> Kernel:
+    return compiler.kernel(search_symmetric if FORMATS[format_name].bits == 8 else search_affine)
+
+
 def quantise(values: Floats, format_name: str, compiler: Compiler, threads: Threads) -> Codes:
-    """`values` is [a multiple of 16 rows, a multiple of 32 inputs]. The format is Q8_0, Q4_K or Q5_K."""
+    """Quantises to Q8_0, Q4_K or Q5_K. `values` has a multiple of 16 rows, and of 32 columns."""
     bits = FORMATS[format_name].bits
     groups = values.reshape(len(values), -1, GROUP)
     lanes = np.ascontiguousarray(values.reshape(-1, 16, GROUP).transpose(0, 2, 1))
     scales = np.empty(groups.shape[:2], np.float32)
     minimums = np.empty_like(scales)
-    args = SearchArgs(
-        values=lanes.ctypes.data,
-        top_code=2**bits - 1,
-        scales=scales.ctypes.data,
-        minimums=minimums.ctypes.data,
-    )
+    top_code = 2**bits - 1
+    args = SearchArgs(lanes.ctypes.data, top_code, scales.ctypes.data, minimums.ctypes.data)
     stages = Stages()
-    stages.add(compiler.kernel(search_symmetric if bits == 8 else search_affine), len(lanes), args)
+    stages.add(search_kernel(format_name, compiler), len(lanes), args)
     threads.run_alone(stages)
     if bits == 8:
         return _symmetric_codes(groups, scales)
-    return _affine_codes(groups, scales, minimums, args.top_code)
+    return _affine_codes(groups, scales, minimums, top_code)
 
 
 def _symmetric_codes(groups: Floats, scales: Floats) -> Codes:
@@ -137,10 +134,8 @@ def _affine_codes(groups: Floats, scales: Floats, minimums: Floats, top_code: in
     group_factors = np.repeat(factors.astype(np.float32), GROUPS_PER_HEADER, axis=1)[:, : pairs.shape[1]]
     small = _round(pairs / group_factors, 0, 255)
     stored = small * group_factors
-    codes = _round((groups + stored[..., 1:]) * _inverse(stored[..., :1]), 0, top_code)
-    return Codes(
-        codes.astype(np.uint8).reshape(len(groups), -1), small.astype(np.uint8), factors.view(np.uint8)
-    )
+    codes = _round((groups + stored[..., 1:]) * _inverse(stored[..., :1]), 0, top_code).astype(np.uint8)
+    return Codes(codes.reshape(len(groups), -1), small.astype(np.uint8), factors.view(np.uint8))
 
 
 def _round(values: Floats, low: int, high: int) -> Floats:
