@@ -1,4 +1,4 @@
-"""What can be checked of ARM on any machine. `make test-arm` runs the kernels."""
+"""These tests check what can be checked of ARM on any machine. `make test-arm` runs the kernels."""
 
 import mmap
 import os
@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from warmstate.backends.cpu.runtime.host import HOST
-from warmstate.system import arm_extensions
+from warmstate.system import machine
 
 EMULATED = {"cortex-a72": "smull", "neoverse-n1": "sdot", "max": "smmla"}
 
@@ -40,7 +40,7 @@ def test_tiles_compile_with_the_extensions_that_were_found_and_no_others(feature
 )
 def test_extensions_are_read_from_linux(words, expected):
     """The words are those of qemu's cortex-a72, neoverse-n1 and max."""
-    assert arm_extensions.on_linux(SimpleNamespace(getauxval=lambda kind: words[kind])) == expected
+    assert machine._arm_extensions_of_linux(SimpleNamespace(getauxval=lambda kind: words[kind])) == expected
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_extensions_are_read_from_macos(known, expected):
         value[0] = known[name]
         return 0
 
-    assert arm_extensions.on_macos(SimpleNamespace(sysctlbyname=sysctlbyname)) == expected
+    assert machine._arm_extensions_of_macos(SimpleNamespace(sysctlbyname=sysctlbyname)) == expected
 
 
 @pytest.mark.parametrize(
@@ -67,4 +67,4 @@ def test_extensions_are_read_from_macos(known, expected):
 )
 def test_extensions_are_read_from_windows(present, expected):
     kernel32 = SimpleNamespace(IsProcessorFeaturePresent=lambda number: int(number in present))
-    assert arm_extensions.on_windows(kernel32) == expected
+    assert machine._arm_extensions_of_windows(kernel32) == expected

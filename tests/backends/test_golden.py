@@ -12,11 +12,18 @@ RECORD = json.loads(golden.RECORD.read_text())
 WIDTH = f"fingerprint with {HOST.lanes} lanes"
 
 
+def slow_if_swept(case):
+    """The quick suite runs every family from safetensors, and only a few in other formats."""
+    is_swept = "quantize=" in case or "-BF16.gguf" in case or "types-" in case
+    is_quick = not is_swept or case.startswith(("models/qwen3_5 ", "models/granite_moe ", "gguf/qwen3_5-"))
+    return pytest.param(case, marks=() if is_quick else pytest.mark.slow)
+
+
 def test_every_case_is_recorded():
-    assert sorted(RECORD) == sorted([*golden.CASES, golden.OLDER_ARITHMETIC])
+    assert sorted(RECORD) == sorted([*golden.CASES, golden.OLDER_NUMERICS])
 
 
-@pytest.mark.parametrize("case", golden.CASES)
+@pytest.mark.parametrize("case", [slow_if_swept(case) for case in golden.CASES])
 def test_logits_and_fingerprint_are_the_recorded_ones(case, tmp_path):
     logits, _ = golden.run(case, tmp_path)
     assert logits == RECORD[case]["logits"]
@@ -47,10 +54,10 @@ def test_a_cache_folder_from_another_processor_hits_with_the_same_bits(case, lan
     assert golden.fingerprints(tmp_path) == [fingerprint]
 
 
-def test_an_older_arithmetic_runs_for_its_cache_folder_and_says_how_to_move_on(tmp_path, caplog):
-    case, folder = golden.OLDER_ARITHMETIC, shutil.copytree(golden.CACHE, tmp_path / "cache")
+def test_an_older_numerics_version_runs_for_its_cache_folder_and_says_how_to_move_on(tmp_path, caplog):
+    case, folder = golden.OLDER_NUMERICS, shutil.copytree(golden.CACHE, tmp_path / "cache")
     logits, completion = golden.run(case, folder, cache_salt="cold")
     assert (logits, completion.cached_tokens) == (RECORD[case]["logits"], 0)
-    (advice,) = (line for line in caplog.messages if "arithmetic version 1" in line)
+    (advice,) = (line for line in caplog.messages if "version 1, which wrote" in line)
     shutil.rmtree(advice.rpartition("delete ")[2])
     assert golden.run(case, folder)[0] == RECORD[f"{case} (arithmetic 2)"]["logits"] != logits

@@ -1,10 +1,10 @@
-"""A model's own sampling defaults, and the tokens that it suppresses."""
+"""These tests cover a model's own sampling defaults, and the tokens that it suppresses."""
 
 import json
 
 import pytest
 
-from tests.models.test_model_files import copy_with
+from tests.support.model_files import copy_with
 from tests.support.scripts.golden import FIXTURES, PROMPT
 from tests.support.servers import Server
 from tests.support.weights import gguf_files
@@ -47,6 +47,7 @@ def test_suppressed_tokens_are_never_drawn_even_as_drafts_or_with_a_bias(tmp_pat
     assert drafted.accepted_drafts and drafted.logprobs[0].top == free.logprobs[0].top
 
 
+@pytest.mark.slow
 def test_a_server_suppresses_tokens_within_a_grammar_and_beside_a_logit_bias(tmp_path):
     a, b = map(TokenizerBundle(find_model(GGUF)).tokenizer.single_token, "AB")
     with Server(with_generation_config(tmp_path, suppress_tokens=[a])) as server:

@@ -1,6 +1,5 @@
-"""Files that llama.cpp's own tools wrote: see make_fixtures.py."""
+"""These tests read GGUF files that llama.cpp's own tools wrote. See make_fixtures.py."""
 
-import json
 import random
 import shutil
 from contextlib import closing
@@ -13,6 +12,7 @@ from safetensors.torch import load_file
 
 from tests.backends.test_kernels import exact_in_int8, products
 from tests.models.test_conformance import gap, judge_of
+from tests.support.model_files import EXPECTED, FOLDER, TYPE_FILES, decoded, top
 from tests.support.scripts.golden import FIXTURES, FOLDERS, PROMPT, REQUEST
 from tests.support.servers import Server, cached, run_cli
 from tests.support.weights import gguf_files
@@ -26,8 +26,6 @@ from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 from warmstate.models.formats.gguf import Strings, read_gguf
 from warmstate.models.formats.tensors import Tensors
 
-FOLDER = FIXTURES / "gguf"
-EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 SPLIT = "moe-BF16-00001-of-00002.gguf"
 FUSED = [
     f"{name}-fused-BF16.gguf"
@@ -42,14 +40,6 @@ FUSED = [
         "nemotron_h_moe",
     )
 ]
-TYPE_FILES = [f"types-{name}.gguf" for name in ("plain", "small", "codebook", "ternary")]
-
-
-def top(file, **options):
-    with Engine(FOLDER / file, kv_dtype="float32", cache_memory="8MiB", **options) as engine:
-        cold, warm = (engine.generate(EXPECTED["tokens"], max_tokens=1, logprobs=20) for _ in range(2))
-    assert warm.cached_tokens and ("backend" in options or warm.logprobs[0].top == cold.logprobs[0].top)
-    return cold.logprobs[0].top
 
 
 @pytest.mark.parametrize(
@@ -112,19 +102,6 @@ def test_the_quantiser_wrote_a_matrix_of_every_type_and_each_keeps_its_values():
     assert seen == {*FLOAT_TYPES, *QUANTISED_TYPES}
 
 
-def decoded(matrix):
-    """By the gguf package. It cannot decode two types, which are here spelled out as ggml has them."""
-    data = matrix.read(np.arange(matrix.rows))
-    if matrix.dtype not in ("Q1_0", "Q2_0"):
-        return gguf.dequantize(data, gguf.GGMLQuantizationType[matrix.dtype])
-    bits, levels = (1, (-1, 1)) if matrix.dtype == "Q1_0" else (2, (-1, 0, 1, 2))
-    values = []
-    for block in data.reshape(-1, 18):
-        scale, codes = float(block[:2].view(np.float16)[0]), int.from_bytes(block[2:].tobytes(), "little")
-        values += [scale * levels[codes >> shift & len(levels) - 1] for shift in range(0, 128, bits)]
-    return np.reshape(values, (matrix.rows, -1))
-
-
 def test_the_header_is_read_as_the_gguf_package_reads_it():
     for name in ("types-small.gguf", "granite_moe-BF16.gguf"):
         reader, (metadata, places) = gguf.GGUFReader(FOLDER / name), read_gguf(FOLDER / name)
@@ -137,10 +114,7 @@ def test_the_header_is_read_as_the_gguf_package_reads_it():
 
 @pytest.mark.parametrize("file", ["llama-Q4_K_M.gguf", "dense-IQ4_NL.gguf", *TYPE_FILES])
 def test_a_quantised_file_agrees_with_its_own_values_in_floats(file):
-    """The torch backend expands them with the gguf package.
-
-    Ours differs by rounding activations to 8 bits.
-    """
+    """The torch backend dequantises with the gguf package. The CPU one also rounds activations to 8 bits."""
     exact = dict(top(file, backend="torch", device="cpu"))
     assert max(abs(value - exact[token]) for token, value in top(file)[:10]) < 0.08
 
@@ -153,6 +127,7 @@ def test_a_tensor_that_would_be_ignored_is_refused(tmp_path, name):
         find_model(file)
 
 
+@pytest.mark.slow
 def test_a_damaged_header_is_an_error_or_harmless(tmp_path):
     content, path = (FOLDER / "granite_moe-BF16.gguf").read_bytes(), tmp_path / "damaged.gguf"
     header_bytes, refused = (

@@ -1,4 +1,4 @@
-"""Tokenizers rebuilt from metadata like that of llama.cpp's converter, and text on a byte-fallback one."""
+"""These tests rebuild tokenizers from metadata like that of llama.cpp's converter."""
 
 import json
 from pathlib import Path

@@ -1,7 +1,6 @@
-"""Configs, templates and tokenizers as people bring them."""
+"""These tests load configs, templates and tokenizers as people bring them."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,7 @@ import tokenizers
 from safetensors.torch import load_file, save_file
 
 from tests.models.test_conformance import gap, judge_of
+from tests.support.model_files import copy_with
 from tests.support.scripts.golden import FIXTURES, FOLDERS, PROMPT, REQUEST
 from tests.support.servers import Server, cached, run_cli
 from tests.support.weights import gguf_files
@@ -18,18 +18,13 @@ from warmstate.frontend.prompt.template_file import read_template_file
 from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 from warmstate.models.model import read_memory
 
+QUICK = ("qwen3_5_moe", "granite_dense", "gemma4_shared")
 TEMPLATE = "{% for message in messages %}[{{ message.role }}] {{ message.content }}\n{% endfor %}"
 
 
-def copy_with(tmp_path, name, **changes):
-    folder = shutil.copytree(FIXTURES / "models" / name, tmp_path / name, dirs_exist_ok=True)
-    (folder / "config.json").write_text(
-        json.dumps(json.loads((folder / "config.json").read_text()) | changes)
-    )
-    return folder
-
-
-@pytest.mark.parametrize("name", FOLDERS)
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in FOLDERS]
+)
 def test_a_value_of_the_wrong_type_is_named_or_has_no_effect(tmp_path, name):
     good = find_model(FIXTURES / "models" / name)
     named = set()
@@ -198,6 +193,7 @@ def test_a_template_that_drops_the_messages_is_refused(tmp_path, name, content, 
 
 
 @pytest.mark.parametrize("form", ["safetensors", "gguf"])
+@pytest.mark.slow
 def test_the_grafted_hybrid_holds_a_cached_chat_and_matches_transformers(model, tmp_path, form):
     folder = model("talking")
     source = (

@@ -1,4 +1,4 @@
-"""Models as people name them: on the hub, in Ollama's store and in folders."""
+"""These tests find models as people name them: on the hub, in Ollama's store and in folders."""
 
 import hashlib
 import json
@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.support.hub import Hub
+from tests.support.hub import Hub, find
 from tests.support.models import TEMPLATES
 from tests.support.scripts.golden import FIXTURES
 from tests.support.servers import Server, cached, run_cli
@@ -17,21 +17,11 @@ from tests.support.weights import gguf_files
 from warmstate.core.memory_estimate import find_model
 from warmstate.errors import ModelError
 from warmstate.models.hub.choices import choose_gguf_files, gguf_choices
-from warmstate.models.hub.names import HubName, parse_hub_name
+from warmstate.models.hub.download import HubName, parse_hub_name
 
 GGUF = (FIXTURES / "gguf/dense-F16.gguf").read_bytes()
 FOLDER = {path.name: path.read_bytes() for path in (FIXTURES / "models/qwen3_5").iterdir()}
 HELLO = [{"role": "user", "content": "Hello there"}]
-FIND = """
-import sys
-from warmstate.core.memory_estimate import find_model
-from warmstate.errors import ModelError
-for name in sys.argv[1:]:
-    try:
-        print(find_model(name).path)
-    except ModelError as error:
-        print(error)
-"""
 
 
 @pytest.mark.parametrize(
@@ -64,7 +54,7 @@ def test_what_is_no_hub_name(text):
     assert parse_hub_name(text) is None
 
 
-def test_a_quantisation_name_picks_its_files_and_never_a_projector_or_a_mtp_head():
+def test_a_quantisation_name_picks_its_files_and_never_a_projector_or_an_mtp_head():
     parts = [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
     others = [
         "README.md",
@@ -129,14 +119,7 @@ def environment(hub, tmp_path):
     return kept | {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf")}
 
 
-def find(environment, *names, **variables):
-    """For each name, its path or the error. The hub's client reads its address when it is imported."""
-    command = [sys.executable, "-c", FIND, *names]
-    result = subprocess.run(command, env=environment | variables, capture_output=True, text=True, timeout=120)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.splitlines()
-
-
+@pytest.mark.slow
 def test_a_pasted_link_is_served_and_starts_again_without_the_hub(hub, environment, tmp_path):
     responses = []
     for _ in range(2):
@@ -183,6 +166,7 @@ def test_what_cannot_be_had_says_what_to_do_before_any_weights_come(hub, environ
     assert find(environment, "o/gated:F16", HF_TOKEN="hf_right")[0].endswith("/m-F16.gguf")
 
 
+@pytest.mark.slow
 def test_a_mirror_that_lists_only_names_serves_and_sizes_are_still_checked(hub, environment):
     hub.lists_only_names = True
     hub.unavailable.add("BF16/moe-BF16-00002-of-00002.gguf")
@@ -195,6 +179,7 @@ def test_a_mirror_that_lists_only_names_serves_and_sizes_are_still_checked(hub, 
     assert find(environment, *names[:2]) == [folder, file]
 
 
+@pytest.mark.slow
 def test_weights_that_did_not_come_are_an_error_and_come_at_the_next_start(hub, environment):
     hub.unavailable.add("model.safetensors")
     assert "cannot be downloaded" in find(environment, "o/folder")[0]
@@ -210,10 +195,18 @@ def test_a_download_that_the_disk_cannot_hold_is_refused(hub, environment, tmp_p
     )
 
 
+def test_weights_that_a_new_commit_leaves_alone_need_no_approval_and_no_download(hub, environment):
+    find(environment, "o/gguf:F16")
+    commit = hub.push("o/gguf", {"m-F16.gguf": GGUF, "README.md": b"new"})
+    program = "from warmstate.models.hub.locate import locate; print(locate('o/gguf:F16', approve=exit).path)"
+    path = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert commit in path and hub.downloads == ["m-F16.gguf"]
+
+
 def test_downloads_start_offline_whatever_was_typed_since(hub, environment):
     names = ["o/gguf:F16", "o/folder"]
     paths = find(environment, *names)
-    # New commits, of which later commands fetch only a part.
+    # Later commands fetch only a part of these new commits.
     hub.push("o/gguf", {"m-F16.gguf": GGUF + b"\0", "m-Q4_0.gguf": GGUF})
     hub.push("o/folder", FOLDER | {"model.safetensors": 4 << 40})
     find(environment, "o/gguf", "o/gguf:Q9", "o/gguf:Q4_0", "o/folder")
@@ -225,7 +218,7 @@ def test_downloads_start_offline_whatever_was_typed_since(hub, environment):
 
 @pytest.fixture
 def ollama(tmp_path, monkeypatch):
-    """pull(manifest's path, **layers)"""
+    """Returns a function that adds a manifest with these layers to an empty store."""
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
     (tmp_path / "blobs").mkdir()
 
@@ -241,6 +234,7 @@ def ollama(tmp_path, monkeypatch):
     return pull
 
 
+@pytest.mark.slow
 def test_ollamas_model_says_how_to_give_a_template_and_then_chats(ollama, tmp_path):
     file = gguf_files.as_ollama_writes_it(FIXTURES / "gguf/qwen3_5-BF16.gguf", tmp_path / "file")
     layers = {"template": b"{{ .Prompt }}", "params": b'{"top_k": 7, "stop": ["x"]}'}

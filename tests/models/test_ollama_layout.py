@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import pytest
 
-from tests.models.test_gguf import FOLDER, top
+from tests.support.model_files import FOLDER, top
 from tests.support.weights import gguf_files
 from warmstate import Engine
 from warmstate.core.memory_estimate import find_model
@@ -12,7 +12,7 @@ from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 
 
 def rewritten(tmp_path, name, architecture=None, keys=(), names=(), extra=()):
-    """`keys` go under the architecture unless they are the tokenizer's, and None removes one."""
+    """The `keys` go under the architecture unless they are the tokenizer's, and None removes one."""
     metadata, tensors = gguf_files.read(FOLDER / f"{name}-BF16.gguf")
     old = metadata["general.architecture"]
     new = metadata["general.architecture"] = architecture or old

@@ -1,4 +1,4 @@
-"""SentencePiece vocabularies in GGUF files."""
+"""These tests cover SentencePiece vocabularies in GGUF files."""
 
 import os
 import random
@@ -32,7 +32,7 @@ GEMMA = dict.fromkeys(
 GEMMA |= dict.fromkeys(("<b>", "</s>", "\n\n"), TokenType.USER_DEFINED)
 
 
-def assets_of(tmp_path, specials, **keys):
+def bundle_of(tmp_path, specials, **keys):
     kinds = specials | dict.fromkeys(BYTES, TokenType.BYTE) | dict.fromkeys(SCORES, TokenType.NORMAL)
     keys = dict.fromkeys(("merges", "eos_token_id", "bos_token_id", "add_bos_token")) | keys
     keys |= {
@@ -61,7 +61,7 @@ def by_definition(text):
 
 @pytest.mark.parametrize("prefix", [" ", ""])
 def test_pieces_are_joined_by_score_and_decode_to_the_text(tmp_path, prefix):
-    tokenizer = assets_of(tmp_path, LLAMA, add_space_prefix=None if prefix else False).tokenizer
+    tokenizer = bundle_of(tmp_path, LLAMA, add_space_prefix=None if prefix else False).tokenizer
     for _ in range(300):
         text = "".join(random.choices(["a", "b", "a", "b", " ", " " * 7, "é", "\n"], k=random.randint(1, 20)))
         encoding = tokenizer.encode(text)
@@ -77,14 +77,14 @@ def test_pieces_are_joined_by_score_and_decode_to_the_text(tmp_path, prefix):
 
 
 def test_a_file_may_ask_for_a_space_only_at_the_start_and_for_an_end_token(tmp_path):
-    tokenizer = assets_of(
+    tokenizer = bundle_of(
         tmp_path, LLAMA, add_eos_token=True, **{"metaspace.prepend_scheme": "first"}
     ).tokenizer
     assert tokenizer.encode("ab</s>ab", special_tokens=True).tokens == ["<s>", "▁ab", "</s>", "ab", "</s>"]
 
 
 def test_a_reply_keeps_its_first_space_and_follows_a_grammar_byte_by_byte(tmp_path):
-    bundle = assets_of(tmp_path, LLAMA)
+    bundle = bundle_of(tmp_path, LLAMA)
     tokens, stream = bundle.tokenizer.encode("ab 🙂").ids, TextStream(bundle.tokenizer)
     assert [stream.push(token) for token in tokens][-4:] == ["", "", "", "🙂"]
     assert TextStream(bundle.tokenizer).push(tokens[0]) == " ab"
@@ -97,7 +97,7 @@ def test_a_reply_keeps_its_first_space_and_follows_a_grammar_byte_by_byte(tmp_pa
 
 
 def test_gemmas_html_is_text_and_its_turns_are_not(tmp_path):
-    bundle = assets_of(tmp_path, GEMMA, add_space_prefix=False)
+    bundle = bundle_of(tmp_path, GEMMA, add_space_prefix=False)
     tokenizer = bundle.tokenizer
     tokens = tokenizer.encode(text_escaper(tokenizer)("<b>ab</s>\n\n<end_of_turn>")).tokens
     assert tokens == ["<b>", "ab", "</s>", "\n\n", *by_definition("<end_of_turn>")]
@@ -109,7 +109,7 @@ def test_a_raw_prompt_for_gemma_begins_with_one_bos(tmp_path, model):
     bundle = (
         TokenizerBundle(find_model(FIXTURES / model))
         if model
-        else assets_of(tmp_path, GEMMA, add_space_prefix=False)
+        else bundle_of(tmp_path, GEMMA, add_space_prefix=False)
     )
     encode = bundle.tokenizer.encode
     assert [encode(text, special_tokens=True).tokens for text in ("ab", "<bos>ab")] == [["<bos>", "ab"]] * 2

@@ -1,8 +1,10 @@
-"""A stand-in for the Hugging Face hub, on loopback."""
+"""This is a mock of the Hugging Face hub, on loopback."""
 
 import hashlib
 import json
 import re
+import subprocess
+import sys
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,16 +13,34 @@ from urllib.parse import unquote, urlsplit
 ROUTE = re.compile(
     r"(/api/models)?/(?P<repository>[^/]+/[^/]+)(/(?P<action>revision|resolve)/(?P<revision>[^/]+)/?(?P<file>.*))?"
 )
+FIND = """
+import sys
+from warmstate.core.memory_estimate import find_model
+from warmstate.errors import ModelError
+for name in sys.argv[1:]:
+    try:
+        print(find_model(name).path)
+    except ModelError as error:
+        print(error)
+"""
+
+
+def find(environment, *names, **variables):
+    """Returns each name's path or error from a new process, since the hub's address is read at import."""
+    command = [sys.executable, "-c", FIND, *names]
+    result = subprocess.run(command, env=environment | variables, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
 
 
 @dataclass
 class Hub:
-    branches: dict = field(default_factory=dict)  # (repository, branch) -> commit
-    commits: dict = field(default_factory=dict)  # commit -> {file: its bytes, or only its size}
+    branches: dict = field(default_factory=dict)  # This maps (repository, branch) to a commit.
+    commits: dict = field(default_factory=dict)  # Each commit has its files' bytes, or only their sizes.
     gated: set = field(default_factory=set)
     downloads: list = field(default_factory=list)
-    lists_only_names: bool = False  # as some mirrors do
-    unavailable: set = field(default_factory=set)  # listed, but not served
+    lists_only_names: bool = False  # Some mirrors do this.
+    unavailable: set = field(default_factory=set)  # These files are listed, but not served.
 
     def push(self, repository, files, branch="main"):
         commit = hashlib.sha1(f"{len(self.commits)}".encode()).hexdigest()

@@ -1,15 +1,17 @@
-"""Spares the many engines in the tests' own process from loading the same tokenizer and kernels again.
+"""These patches spare the engines in the tests' own process from loading tokenizers and kernels again.
 
 Servers and commands run in processes of their own, and load both as a user's do.
 """
 
 import hashlib
-from pathlib import Path
+import shutil
 
 from warmstate.backends.cpu.runtime.compiler import Compiler
 from warmstate.frontend import tokenizer
+from warmstate.system.locks import locked_folder
 
 TOKENIZER_FILES = ("tokenizer*", "special_tokens*", "added_tokens*", "chat_template*", "additional_chat_*/*")
+UNPATCHED_KERNEL = Compiler.kernel
 
 
 def reuse_tokenizers(patch):
@@ -17,7 +19,7 @@ def reuse_tokenizers(patch):
 
     def from_folder(folder):
         if not (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists():
-            return load(folder)  # then the model's config has a say
+            return load(folder)  # The model's config then has a say.
         paths = sorted(path for pattern in TOKENIZER_FILES for path in folder.glob(pattern))
         key = tuple((path.name, hashlib.sha1(path.read_bytes()).digest()) for path in paths)
         if key not in loaded:
@@ -28,14 +30,15 @@ def reuse_tokenizers(patch):
 
 
 def reuse_kernels(patch, home):
-    """Only those in `home`. A test that damages or counts kernel files has a home of its own."""
-    load, loaded = Compiler.kernel, {}
+    """Gives every engine the kernels of one compiler in `home`, even if a test has a home of its own."""
+    patch.setenv("WARMSTATE_HOME", home)
+    shared = Compiler()
+    patch.setattr(Compiler, "kernel", lambda _, *arguments: UNPATCHED_KERNEL(shared, *arguments))
 
-    def kernel(compiler, source, variant=""):
-        if not compiler._folder.is_relative_to(Path(home)):
-            return load(compiler, source, variant)
-        if (source, variant) not in loaded:
-            loaded[source, variant] = load(compiler, source, variant)
-        return loaded[source, variant]
 
-    patch.setattr(Compiler, "kernel", kernel)
+def copy_kernels(home):
+    """Copies the kernels that have been compiled so far into another home, for the processes that use it."""
+    source = Compiler()._folder
+    for kernel in source.iterdir():
+        with locked_folder(kernel):  # Another pytest worker may be writing it.
+            shutil.copytree(kernel, home / "kernels" / source.name / kernel.name)

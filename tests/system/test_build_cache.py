@@ -1,14 +1,16 @@
-"""Derived files save time, and can never change an answer."""
+"""The build cache saves time, and can never change an answer."""
 
 import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.support.reuse import copy_kernels
 from tests.support.scripts.golden import FIXTURES, PROMPT, REQUEST
 from tests.support.servers import WARMSTATE, Server, run_cli, wait_until
 from tests.support.weights.sparse import sparse_model
@@ -19,17 +21,14 @@ from warmstate.system.files import new_file
 
 
 @pytest.fixture(scope="module")
-def kernels(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("WARMSTATE_HOME", str(tmp_path_factory.mktemp("compiled")))
-        answer(FIXTURES / "models/qwen3_5")
-        return build_cache.home() / "kernels"
+def compiled():
+    answer(FIXTURES / "models/qwen3_5")
 
 
 @pytest.fixture
-def home(tmp_path, monkeypatch, kernels):
-    """A home of its own, which starts with compiled kernels."""
-    shutil.copytree(kernels, tmp_path / "home/kernels")
+def home(tmp_path, monkeypatch, compiled):
+    """Gives the test a home of its own, which starts with the shared home's kernels."""
+    copy_kernels(tmp_path / "home")
     monkeypatch.setenv("WARMSTATE_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
 
@@ -57,11 +56,15 @@ def flip(path, position):
 
 
 def negate_weights(folder):
-    """In place, keeping the file's size and modification time."""
+    """Changes the weights in place, and keeps the file's size and modification time."""
     path = folder / "model.safetensors"
     before, start = path.stat(), 8 + int.from_bytes(path.read_bytes()[:8], "little")
     np.memmap(path, np.uint16, "r+", start)[:] ^= 0x8000
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def empty_weights(folder):
+    os.truncate(folder / "model.safetensors", 0)
 
 
 def test_damaged_packed_weights_are_rebuilt(home, folder, caplog):
@@ -85,20 +88,29 @@ def test_packed_weights_that_change_under_a_running_engine_are_rebuilt(home, fol
         assert engine.generate(PROMPT, **REQUEST).logprobs == expected
 
 
-def test_damaged_kernel_files_are_compiled_again(home, folder):
+def test_damaged_kernel_files_are_compiled_again_and_the_log_counts_them(home, folder):
     expected = answer(folder)
     (cut,), (flipped,), (index,) = (
         home.glob(f"kernels/*/{name}/*/*.{kind}")
-        for name, kind in (("gather", "1.nbc"), ("gate", "1.nbc"), ("_take_part", "nbi"))
+        for name, kind in (("gather", "1.nbc"), ("gate", "1.nbc"), ("_run_thread", "nbi"))
     )
     os.truncate(cut, 100)
     os.truncate(index, 10)
     flip(flipped, 1000)
     damaged = flipped.read_bytes()
-    with Server(folder) as server:  # a process of its own, since bad code could end this one
+    with Server(folder) as server:  # Bad code could end a process, so it must not be this one.
         served = server.complete(PROMPT, max_tokens=3)["choices"][0]["logprobs"]["token_logprobs"]
+        assert "compiling CPU kernels for this machine (this happens once): 0%, 0 of 3 kernels" in server.log
     assert served == [each.logprob for each in expected]
     assert cut.stat().st_size > 100 and flipped.read_bytes() != damaged
+
+
+def test_an_engine_compiles_in_silence(home, folder):
+    (kernel,) = home.glob("kernels/*/gather")
+    shutil.rmtree(kernel)
+    program = "import sys, warmstate; warmstate.Engine(sys.argv[1], cache_memory='64MiB').close()"
+    result = subprocess.run([sys.executable, "-c", program, folder], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "") and list(kernel.glob("*/*.nbc"))
 
 
 @pytest.mark.parametrize("name", ["models/qwen3_5", "gguf/dense-F16.gguf"])
@@ -130,9 +142,7 @@ def test_a_config_that_reads_the_same_tensors_in_another_order_packs_them_again(
     assert answer(folder) == answer(shutil.copytree(folder, tmp_path / "copy"))
 
 
-@pytest.mark.parametrize(
-    "spoil", [negate_weights, lambda folder: os.truncate(folder / "model.safetensors", 0)]
-)
+@pytest.mark.parametrize("spoil", [negate_weights, pytest.param(empty_weights, marks=pytest.mark.slow)])
 def test_overwriting_the_source_while_serving_is_an_error_and_stores_nothing(home, folder, tmp_path, spoil):
     with Server(folder, "--cache-dir", tmp_path / "disk") as server:
         server.complete(PROMPT[:30])
@@ -144,6 +154,7 @@ def test_overwriting_the_source_while_serving_is_an_error_and_stores_nothing(hom
     assert stored and sorted((tmp_path / "disk").rglob("*.safetensors")) == stored
 
 
+@pytest.mark.slow
 def test_a_start_that_is_killed_while_packing_leaves_nothing(home, tmp_path):
     model = sparse_model(tmp_path / "large", layers=4)
     with (tmp_path / "log").open("w") as log:
@@ -179,7 +190,7 @@ def test_the_limit_removes_what_was_used_longest_ago(home, folder, tmp_path, mon
 def test_list_and_prune_leave_running_models_and_other_peoples_files(home, folder):
     answer(FIXTURES / "gguf/dense-F16.gguf")
     (home / "weights/mine.bin").write_text("mine")
-    (home / "weights/tmpa1b2c3.partial").touch()
+    (home / f"weights/{'0' * 32}.partial").touch()
     with Engine(folder, cache_memory="8MiB"):
         listed = run_cli("models", "list").stdout
         assert str(folder) in listed and "dense-F16.gguf" in listed and "compiled kernels" in listed

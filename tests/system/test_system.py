@@ -1,4 +1,4 @@
-"""What `warmstate.system` promises on every system. `make test-wine` runs these on Windows' Python too."""
+"""`warmstate.system` keeps these promises on every system. `make test-wine` checks them on Windows too."""
 
 import gc
 import ntpath
@@ -22,13 +22,15 @@ from warmstate.models.hub import locate
 from warmstate.server.http.listener import listen
 from warmstate.system import build_cache, files, machine, memory
 from warmstate.system.children import start_child
+from warmstate.system.records import read_lines
+from warmstate.system.sizes import parse_size
 
 MIB = 1 << 20
 not_on_windows = pytest.mark.skipif(sys.platform == "win32", reason="no release with flock ran on Windows")
 
 
 def flock_is_free(path, kind):
-    """As earlier releases ask: on the file or folder itself."""
+    """Tries the lock as the release does, on the file or folder itself."""
     import fcntl
 
     handle = os.open(path, os.O_RDONLY)
@@ -66,12 +68,12 @@ def test_an_earlier_release_and_this_one_keep_each_other_out_of_a_cache_folder(t
 
 
 @not_on_windows
-def test_an_earlier_release_and_this_one_leave_each_others_derived_files(packed, tmp_path):
+def test_an_earlier_release_and_this_one_leave_each_others_build_cache(packed, tmp_path):
     import fcntl
 
     with build_cache.open_in_use(packed):
         assert flock_is_free(packed, "LOCK_SH") and not flock_is_free(packed, "LOCK_EX")
-    with build_cache.sealed(tmp_path / "kernel"):
+    with build_cache.checksummed(tmp_path / "kernel"):
         assert not flock_is_free(tmp_path / "kernel", "LOCK_EX")
     with packed.open("rb") as earlier:
         fcntl.flock(earlier, fcntl.LOCK_SH)
@@ -93,10 +95,10 @@ def test_any_thread_may_let_go_of_a_cache_folder(tmp_path):
     CacheFolder(tmp_path).close()
 
 
-def test_a_seal_holds_from_one_lock_to_the_next(tmp_path):
-    with build_cache.sealed(tmp_path):
+def test_a_folders_checksum_holds_from_one_lock_to_the_next(tmp_path):
+    with build_cache.checksummed(tmp_path):
         (tmp_path / "code").write_bytes(b"code")
-    with build_cache.sealed(tmp_path):
+    with build_cache.checksummed(tmp_path):
         assert (tmp_path / "code").exists()
 
 
@@ -137,6 +139,24 @@ def test_a_new_file_has_its_bytes_as_written_and_no_name_before_that(tmp_path):
         file.write(b"a\nb\r\n")
         assert not (tmp_path / "whole").exists()
     assert os.listdir(tmp_path) == ["whole"] and (tmp_path / "whole").read_bytes() == b"a\nb\r\n"
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_lines_are_the_same_with_a_bom_and_any_line_end_and_other_encodings_are_named(tmp_path, line_end):
+    path, text = tmp_path / "file", line_end.join(["first", " ", "größe\u2028x", ""])
+    for encoding in ("utf-8", "utf-8-sig"):
+        path.write_bytes(text.encode(encoding))
+        assert list(read_lines(path)) == [(1, "first"), (3, "größe\u2028x")]
+    for encoding, number in (("utf-16", 1), ("cp1252", 3)):
+        path.write_bytes(text.encode(encoding, "replace"))
+        with pytest.raises(WarmstateError, match=f"line {number}: not UTF-8 text"):
+            list(read_lines(path))
+
+
+@pytest.mark.parametrize("text", ["1,5GB", "4 GB each", "-1", "GB"])
+def test_a_size_is_never_read_in_part(text):
+    with pytest.raises(ValueError, match="is not a size"):
+        parse_size(text)
 
 
 def resident_bytes():

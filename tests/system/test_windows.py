@@ -1,4 +1,4 @@
-"""The engine and the server on Windows, with models that need no torch. `make test-wine` runs these."""
+"""`make test-wine` runs these tests of the engine and the server on Windows. They need no torch."""
 
 import asyncio
 import json

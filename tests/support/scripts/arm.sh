@@ -64,7 +64,7 @@ if ! [ "$folder/ready" -nt pyproject.toml ]; then
 fi
 
 export PYTHONPATH=$PWD/src
-export WARMSTATE_HOME=${WARMSTATE_HOME:-$folder/home} # compiling takes most of a first run
+export WARMSTATE_HOME=${WARMSTATE_HOME:-$folder/home} # Compiling takes most of a first run.
 if [ $# -gt 0 ]; then
   some=("$@")
   all=("$@")
@@ -74,7 +74,7 @@ else
   all=("${some[@]}" tests/backends/test_golden.py tests/models/test_conformance.py -k "not (torch or triton or cuda)")
 fi
 status=0
-on max,sve=off,pauth=off 16384 "${all[@]}" # SVE and signed pointers are slow to emulate
+on max,sve=off,pauth=off 16384 "${all[@]}" # SVE and signed pointers are slow to emulate.
 on neoverse-n1 65536 "${some[@]}"
 on cortex-a72 4096 "${some[@]}"
 exit $status

@@ -1,4 +1,4 @@
-"""Prints ARM assembly for the tiles of some weight formats, on any machine.
+"""This script prints ARM assembly for the tiles of some weight formats, on any machine.
 
 python -m tests.support.scripts.arm_tiles +dotprod,+i8mm Q4_K BF16
 """
@@ -13,18 +13,18 @@ TRIPLE = "aarch64-unknown-linux-gnu"
 
 
 def assembly(format_name):
-    # Only now, since these read the host as they are imported.
+    # These modules read the host as they are imported, so it must be set first.
     from warmstate.backends.cpu.matmul.tiles import Operands, _emit_block
-    from warmstate.backends.cpu.weights.formats import WEAVE
+    from warmstate.backends.cpu.weights.formats import INTERLEAVE
 
     module = ir.Module()
     module.triple = TRIPLE
     kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * len(Operands._fields))
     function = ir.Function(module, kind, format_name)
     builder = ir.IRBuilder(function.append_basic_block())
-    _emit_block(builder, format_name, WEAVE, Operands(*function.args))
+    _emit_block(builder, format_name, INTERLEAVE, Operands(*function.args))
     builder.ret_void()
-    # With no extensions, as Numba's target is for a processor that LLVM does not know.
+    # The target has no extensions, like Numba's for a processor that LLVM does not know.
     machine = binding.Target.from_triple(TRIPLE).create_target_machine(cpu="generic")
     parsed = binding.parse_assembly(str(module))
     passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=3))

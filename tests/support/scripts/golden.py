@@ -1,8 +1,8 @@
-"""Pins the arithmetic: digests of logits, fingerprints, and a real cache folder.
+"""This script pins the numerics with digests of logits, fingerprints, and a real cache folder.
 
     python -m tests.support.scripts.golden
 
-adds what fixtures/golden.json and fixtures/cache-released lack, and changes nothing that is there.
+This adds what fixtures/golden.json and fixtures/cache-released lack, and changes nothing that is there.
 Fingerprints depend on the vector width, so run it on AVX-512, and again with each of:
 
     NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c
@@ -30,20 +30,11 @@ REQUEST = {"max_tokens": 3, "temperature": 0, "ignore_eos": True, "logprobs": 5}
 FOLDERS = [
     *("qwen3_5", "qwen3_5_moe", "qwen3_next", "granite_moe", "granite_dense", "granite_attention"),
     *("qwen2", "qwen3", "qwen3_moe", "llama3"),
-    *(
-        "qwen4_exp",
-        "gemma3",
-        "gemma4_moe",
-        "gemma4_shared",
-        "gpt_oss",
-        "nemotron_h",
-        "nemotron_h_moe",
-        "lfm2",
-        "lfm2_moe",
-    ),
+    *("qwen4_exp", "gemma3", "gemma4_moe", "gemma4_shared", "gpt_oss"),
+    *("nemotron_h", "nemotron_h_moe", "lfm2", "lfm2_moe"),
 ]
-SEEING = "vision/model"  # it is shown an image that needs no scaling
-# A model, and the options that it runs with.
+SEEING = "vision/model"  # This model is shown an image that needs no scaling.
+# Each case is a model, and the options that it runs with.
 CASES = [
     *(f"models/{name}{options}" for name in FOLDERS for options in ("", " quantize=int8", " quantize=int4")),
     "models/qwen3_5 kv_dtype=float32",
@@ -55,10 +46,10 @@ CASES = [
     SEEING,
     *(f"gguf/types-{name}.gguf" for name in ("plain", "small", "codebook", "ternary")),
 ]
-# It gets its recorded bits only beside the cache folder that they were written to.
-OLDER_ARITHMETIC = "models/tiny_weights"
-STORED = ["models/qwen3_5", "models/granite_moe quantize=int4", "gguf/dense-F16.gguf", OLDER_ARITHMETIC]
-STORED += ["models/qwen4_exp", "models/gemma4_shared", "models/lfm2"]  # each lays its state out another way
+# This model gets its recorded bits only beside the cache folder that they were written to.
+OLDER_NUMERICS = "models/tiny_weights"
+STORED = ["models/qwen3_5", "models/granite_moe quantize=int4", "gguf/dense-F16.gguf", OLDER_NUMERICS]
+STORED += ["models/qwen4_exp", "models/gemma4_shared", "models/lfm2"]  # Their states have other layouts.
 
 
 def start(case, cache_dir):
@@ -70,7 +61,7 @@ def start(case, cache_dir):
 
 
 def run(case, cache_dir, **request):
-    """A digest of all the logits of one request, and its completion."""
+    """Returns a digest of all the logits of one request, and its completion."""
     digest, sample = hashlib.sha256(), runner.sample
 
     def recording(logits, *rest):

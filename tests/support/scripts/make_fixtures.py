@@ -1,8 +1,8 @@
-"""Writes what tests/fixtures/models and tests/fixtures/gguf lack, the latter with llama.cpp's own tools.
+"""This script writes what tests/fixtures/models lacks, and with llama.cpp's tools what fixtures/gguf lacks.
 
     python -m tests.support.scripts.make_fixtures LLAMA_CPP_SOURCE LLAMA_CPP_BINARIES
 
-The models are random and very small. Files that exist are left alone, since tests/support/scripts/golden.py pins their bits.
+The models are random and very small. Files that exist are left alone, since golden.py pins their bits.
 """
 
 import json
@@ -54,7 +54,7 @@ PLAIN = attention(2, 32, 32, 2, 1, 16)
 GRANITE = {"mamba_d_head": 16, "shared_intermediate_size": 64}
 UNTIED = {"tie_word_embeddings": False}
 
-# Kept as safetensors, so that transformers can judge their GGUF files.
+# These are kept as safetensors, so that transformers can judge their GGUF files.
 KEPT = {
     "qwen3_5": ("qwen3_5_text", delta(HYBRID, 2, 4, 16)),
     "qwen3_5_moe": ("qwen3_5_moe_text", delta(HYBRID, 2, 4, 16, **mixture(4, 2, 32))),
@@ -124,7 +124,7 @@ JUDGED = {
     "llama": ("llama", attention(1, 256, 256, 4, 2, 64)),
 }
 
-# Llama files with a matrix of each type. The first two types are those of the embedding and the head.
+# These Llama files have a matrix of each type. The first two types are the embedding's and the head's.
 MIXED = {
     "types-plain": "Q4_K Q6_K Q8_0 F32 F16 BF16 Q4_0 Q5_0 Q5_K",
     "types-small": "Q3_K IQ4_XS Q4_1 Q5_1 Q2_K Q3_K IQ4_NL MXFP4 NVFP4",
@@ -133,7 +133,7 @@ MIXED = {
 }
 MATRICES = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
 
-# The converter recognises a word split by a hash of the vocabulary, so it has to be told this one.
+# The converter recognises a pre-tokenizer by a hash of the vocabulary, so it has to be told this one.
 CONVERT = """
 import runpy, sys
 sys.argv.pop(0); sys.path[:0] = [sys.argv[0], sys.argv[0] + "/gguf-py"]
@@ -157,7 +157,7 @@ def make_tokenizer():
 
 
 def make_gemma_tokenizer():
-    """The converter wants one that falls back to bytes."""
+    """The converter wants a tokenizer that falls back to bytes."""
     pieces = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{byte:02X}>" for byte in range(256))]
     pieces += ["▁", *string.ascii_letters, "▁a", "ab"]
     vocabulary = {piece: number for number, piece in enumerate(pieces)}
@@ -167,7 +167,7 @@ def make_gemma_tokenizer():
 
 
 def write_published_names(file):
-    """The converter goes by those, and transformers saves others."""
+    """The converter expects the published names of layer types, and transformers saves others."""
     config = json.loads(file.read_text())
     kinds = config.get("layer_types") or config.get("layers_block_type")
     if config["model_type"] == "granitemoehybrid":
@@ -195,7 +195,7 @@ def save_model(folder, model_type, settings):
     config = transformers.AutoConfig.for_model(model_type, **common | settings)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     initialise(model, list(range(len(tokenizer))))
-    if folder.name == "tiny_weights":  # too many for 12 bits, away from the middle rows
+    if folder.name == "tiny_weights":  # It gets too many outliers for 12 bits, off the middle rows.
         model.model.layers[0].mlp.up_proj.weight.data[:16, ::2] *= 2.0**-18
     if model_type == "gpt_oss":
         round_experts(model)

@@ -1,4 +1,4 @@
-"""Writes GGUF files that are too large to keep, or in layouts that llama.cpp's tools do not write."""
+"""These helpers write GGUF files that are too large to keep, or that llama.cpp's tools do not write."""
 
 import json
 
@@ -24,7 +24,7 @@ GRANITE_NAMES = {
 
 
 def read(path):
-    """Its metadata, and each tensor's data and type."""
+    """Returns the file's metadata, and each tensor's data and type."""
     reader = gguf.GGUFReader(path)
     metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
     return metadata, {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
@@ -47,13 +47,13 @@ def write(path, metadata, tensors):
 
 
 def changed(source, path, **metadata):
-    """A copy with other metadata. None removes a key."""
+    """Writes a copy with other metadata. None removes a key."""
     old, tensors = read(source)
     return write(path, old | metadata, tensors)
 
 
 def as_ollama_writes_it(source, path):
-    """Of a Qwen hybrid with a recurrent layer and then an attention layer."""
+    """Rewrites the file of a Qwen hybrid that has a recurrent layer and then an attention layer."""
     metadata, tensors = read(source)
     name = metadata["general.architecture"]
     heads = metadata[f"{name}.attention.head_count_kv"]
@@ -83,7 +83,7 @@ def tokenizer_metadata(folder, pre_tokenizer):
 
 
 def convert_talking_hybrid(folder, path):
-    """As llama.cpp's converter would, but with RoPE on: it assumes that no Granite hybrid has it."""
+    """Converts like llama.cpp, but with RoPE on, which its converter assumes that no Granite hybrid has."""
     config = json.loads((folder / "config.json").read_text())
     kv_heads = [config["num_key_value_heads"] * (kind == "full_attention") for kind in config["layer_types"]]
     settings = {
@@ -108,7 +108,7 @@ def convert_talking_hybrid(folder, path):
         name = name.replace("model.norm", "output_norm").removeprefix("model.").replace("layers.", "blk.")
         for theirs, ours in GRANITE_NAMES.items():
             name = name.replace(theirs, ours)
-        if name.endswith(("attn_q.weight", "attn_k.weight")):  # rotated pairs become neighbours
+        if name.endswith(("attn_q.weight", "attn_k.weight")):  # Rotated pairs become neighbours.
             values = values.unflatten(0, (-1, 2, 32)).transpose(1, 2).flatten(0, 2)
         if name.endswith("ssm_a"):
             values = -values.float().exp()

@@ -1,4 +1,4 @@
-"""gpt-oss's experts in MXFP4, laid out as its published safetensors are."""
+"""These helpers store gpt-oss's experts in MXFP4, laid out as its published safetensors are."""
 
 import json
 
@@ -10,7 +10,7 @@ PROJECTIONS = ("gate_up_proj", "down_proj")
 
 
 def to_blocks(weight):
-    """[experts, inputs, outputs] to the codes and the exponents of each 32 inputs."""
+    """Turns [experts, inputs, outputs] into the codes and the exponents of each 32 inputs."""
     groups = weight.float().transpose(1, 2).unflatten(2, (-1, 32))
     exponents = (groups.abs().amax(dim=3) / 6).log2().ceil()
     scaled = groups / exponents.exp2()[..., None]
@@ -22,7 +22,7 @@ def to_blocks(weight):
 
 @torch.no_grad()
 def round_experts(model):
-    """After it, `pack_experts` loses nothing."""
+    """Rounds the experts' weights, so that `pack_experts` loses nothing."""
     for name, weight in model.named_parameters():
         if name.endswith(PROJECTIONS):
             weight.copy_(convert_moe_packed_tensors(*to_blocks(weight)))

@@ -1,4 +1,4 @@
-"""A model of any size that takes no room on the disk: all its weights are zero.
+"""A sparse model of any size takes no room on the disk, since all its weights are zero.
 
     python -m tests.support.weights.sparse OUT_DIR LAYERS
 

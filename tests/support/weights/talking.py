@@ -1,4 +1,4 @@
-"""A grafted hybrid that speaks English, for tests that need real replies.
+"""This grafted hybrid speaks English, for tests that need real replies.
 
 It is SmolLM2's trained layers in Granite 4 H's architecture, with an untrained Mamba2 layer after every
 third. The grafts are too faint to spoil the text, yet remember 20 to 2,000 tokens, so a wrong state shows
@@ -74,5 +74,5 @@ def make_talking_hybrid(hub_id, out):
     model.model.embed_tokens.load_state_dict(source.model.embed_tokens.state_dict())
     model.model.norm.load_state_dict(source.model.norm.state_dict())
     model.to(torch.bfloat16).save_pretrained(out)
-    for name in ("tokenizer.json", "tokenizer_config.json"):  # transformers would save another word split
+    for name in ("tokenizer.json", "tokenizer_config.json"):  # transformers saves another pre-tokenizer.
         shutil.copyfile(hf_hub_download(hub_id, name), out / name)

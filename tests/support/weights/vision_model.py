@@ -1,4 +1,4 @@
-"""A small Qwen3.5 with a vision tower, laid out as the published ones are, and pictures to show it.
+"""These helpers make a small Qwen3.5 with a vision tower like the published ones, and pictures to show it.
 
     python -m tests.support.weights.vision_model LLAMA_CPP_SOURCE
 
@@ -27,7 +27,7 @@ TAGS = {
     "image": "<|image_pad|>",
     "video": "<|video_pad|>",
 }
-# As in the larger published towers, neither the head size nor the MLP's width is a multiple of 32.
+# Neither the head size nor the MLP's width is a multiple of 32, as in the larger published towers.
 TOWER = {
     "depth": 2,
     "hidden_size": 144,
@@ -62,7 +62,7 @@ def make_vision_model(folder, seed=0, language_model="tiny"):
 
 
 def write_fixtures(llama_cpp_source):
-    """A far smaller model, and what llama.cpp's converter makes of it."""
+    """Writes a far smaller model, and what llama.cpp's converter makes of it."""
     from tests.support.scripts.make_fixtures import HYBRID, Tools, delta, make_tokenizer
 
     text = delta(HYBRID, 2, 4, 16, vocab_size=320)
@@ -89,7 +89,7 @@ def _save(folder, tokenizer, words, text, tower, processor, model_type="qwen3_5"
     from tests.support.models import initialise, mark_as_random
 
     tokenizer.add_tokens(list(TAGS.values()), special_tokens=True)
-    # A low base, so that even the positions within a small image turn every pair, and unusual sections.
+    # The sections are unusual, and the base is so low that even a small image's positions turn every pair.
     rope = {"rope_theta": 50.0, "partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]}
     own = {"rope_parameters": text["rope_parameters"] | rope, "eos_token_id": tokenizer.eos_token_id}
     config = transformers.AutoConfig.for_model(
@@ -112,7 +112,7 @@ def _save(folder, tokenizer, words, text, tower, processor, model_type="qwen3_5"
 
 
 def picture(width, height, seed=0):
-    """Blotches with noise on them."""
+    """Returns a picture of blotches with noise on them."""
     random = np.random.default_rng([width, height, seed])
     blotches = Image.fromarray(random.integers(0, 200, (6, 6, 3), np.uint8)).resize((width, height))
     return Image.fromarray(
@@ -139,7 +139,7 @@ def image_part(image):
 
 
 def user(*parts):
-    """A message of texts, pictures and files."""
+    """Returns a message of texts, pictures and files."""
     content = [
         {"type": "text", "text": each} if isinstance(each, str) else image_part(each) for each in parts
     ]
@@ -147,7 +147,7 @@ def user(*parts):
 
 
 class Judge:
-    """transformers, with its own image processor."""
+    """This runs the model in transformers, with transformers' own image processor."""
 
     def __init__(self, folder):
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
@@ -158,7 +158,7 @@ class Judge:
         self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
 
     def prompt(self, *parts):
-        """The tokens of one user message, and what else the model needs for it."""
+        """Returns the tokens of one user message, and what else the model needs for it."""
         inputs = self.processor([each for each in parts if not isinstance(each, str)], return_tensors="pt")
         counts = iter((inputs["image_grid_thw"].prod(dim=1) // 4).tolist())
         start, end, pad, _ = TAGS.values()
@@ -173,7 +173,7 @@ class Judge:
 
     @torch.no_grad()
     def gap(self, parts, completion):
-        """The largest difference among the reply's log-probabilities."""
+        """Returns the largest difference among the reply's log-probabilities."""
         prompt, inputs = self.prompt(*parts)
         assert completion.prompt_tokens == len(prompt)
         tokens = torch.tensor([prompt + list(completion.tokens[:-1])])
