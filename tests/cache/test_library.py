@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from examples.transformers_prefix_cache import CachedModel
+from tests.support.audit import audit
 from warmstate.cache import CacheSpec, Ending, Kind, PrefixCache, accounts
-from warmstate.cache.audit import audit
 
 
 def test_the_cache_imports_nothing_heavy():

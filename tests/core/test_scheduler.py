@@ -251,8 +251,8 @@ def test_nothing_is_evicted_for_a_request_that_hints_keep_out():
 @pytest.mark.parametrize("state", [0, 160])
 def test_eviction_values_few_entries_for_each_victim_however_many_are_tied(state, monkeypatch):
     valued = []
-    worth = ValuePolicy.worth
-    monkeypatch.setattr(ValuePolicy, "worth", lambda self, node: valued.append(node) or worth(self, node))
+    worth = ValuePolicy.score
+    monkeypatch.setattr(ValuePolicy, "score", lambda self, node: valued.append(node) or worth(self, node))
     messages, length = 500, 5000
     cache = PrefixCache(CacheSpec(KV, state, 5 * (length * KV + messages * state) // 2))
     layout = PromptLayout(tuple(range(0, length, length // messages)))

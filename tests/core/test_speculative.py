@@ -156,7 +156,7 @@ def test_usage_the_log_and_the_metrics_count_drafts(server):
     accepted, rejected = details["accepted_prediction_tokens"], details["rejected_prediction_tokens"]
     assert response["usage"]["completion_tokens"] == 60 and accepted > 0 and rejected == 0
     assert [metric("accepted") - before[0], metric("rejected") - before[1]] == [accepted, 0]
-    assert re.search(rf"{response['id']}: .* drafts: {accepted} accepted, 0 rejected", server.log)
+    assert re.search(rf"{response['id']}: .* accepted {accepted} of {accepted} draft tokens", server.log)
 
 
 def guesses(tokens, count):

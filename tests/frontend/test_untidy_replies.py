@@ -22,7 +22,7 @@ def test_replies_tidy_and_untidy(tool_format):
 @each_tool_format
 def test_a_cut_reply_shows_no_markup_and_no_half_call(tool_format):
     arguments = {"count": 12, "labels": ["x"], "path": "a"}
-    opening = f"{tool_format.thoughts.start}Hm.{tool_format.thoughts.end}"
+    opening = f"{tool_format.reasoning_tags.start}Hm.{tool_format.reasoning_tags.end}"
     said = message("commentary", f"So.{NEXT} ") if tool_format == Harmony() else "So."
     reply = opening + said + tool_format.write("save", arguments)
     for end in range(len(opening) + 2, len(reply) + 1):
@@ -44,6 +44,8 @@ def test_a_string_streams_as_it_is_written(tool_format):
 
 @each_tool_format
 def test_an_answer_with_a_format_may_hold_any_tags(tool_format):
-    answer = f'"{tool_format.thoughts.end}{tool_format.thoughts.start}{tool_format.write("save", {})}"'
+    answer = (
+        f'"{tool_format.reasoning_tags.end}{tool_format.reasoning_tags.start}{tool_format.write("save", {})}"'
+    )
     reply = tool_format.text_start + answer
     assert read_every_way(reply, tools=TOOLS, tool_format=tool_format, first_only=True) == ("", answer, [])

@@ -164,7 +164,7 @@ AGENTS = {"claude": claude_code, "codex": codex, "opencode": opencode}
 @pytest.mark.parametrize("program", AGENTS)
 def test_a_coding_agent(reciter, tmp_path, program):
     if not os.environ.get("WARMSTATE_TEST_AGENTS"):
-        pytest.skip("runs the installed agents only on request: see docs/clients.md")
+        pytest.skip("runs the installed agents only on request: see docs/guides/connect-a-client.md")
     assert shutil.which(program), f"{program} is not on the PATH"
     work, home = tmp_path / "work", tmp_path / "home"
     work.mkdir()

@@ -165,7 +165,7 @@ def test_a_damaged_reply_reads_the_same_however_it_is_cut(tool_format, count):
     good = [call, f"Saving.\n{call}\n{call}", f"Hm.\n</think>\n\n{call}"]
     donors = good + [case["text"] for case in SAMPLES]
     if tool_format in UNTIDY:
-        good[2] = f"{tool_format.thoughts.start}Hm.{tool_format.thoughts.end} {call}"
+        good[2] = f"{tool_format.reasoning_tags.start}Hm.{tool_format.reasoning_tags.end} {call}"
         donors = good + [reply for reply, _ in UNTIDY[tool_format]]
     replies_with_calls = 0
     for _ in range(count):

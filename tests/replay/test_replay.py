@@ -30,7 +30,6 @@ SPEC = CacheSpec(100, 1000, 1 << 24)
 FORMS = {
     "plain": LINES.encode(),
     "windows": ("\r\n" + LINES.replace("\n", "\r\n \r\n")).encode("utf-8-sig"),
-    "utf-16": LINES.encode("utf-16"),
     "gzip": gzip.compress(LINES.encode("utf-8-sig")),
     "array": json.dumps(ROWS).encode(),
     "indented array": json.dumps(ROWS, indent=2).encode("utf-8-sig"),

@@ -29,7 +29,7 @@ OWN_TEMPLATES = {
 }
 PUBLISHED_TEMPLATES = {
     **dict.fromkeys(("qwen3_5_think", "qwen3_5_nothink", "qwen3_coder"), QwenXml(True)),
-    "nemotron_3_nano": QwenXml(True, ends_line=True, thoughts=ReasoningTags(after="\n")),
+    "nemotron_3_nano": QwenXml(True, ends_line=True, reasoning_tags=ReasoningTags(after="\n")),
     **dict.fromkeys(("qwen3_6", "qwen3_8"), QwenXml()),
     "granite_4": JsonTags(),
     "llama_3_2": Llama3(),

@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
+from tests.support.audit import audit
 from tests.support.fake_executor import (
     INJECTED_FAULT,
     VOCABULARY,
@@ -20,7 +21,6 @@ from tests.support.fake_executor import (
     true_predictions,
 )
 from warmstate.cache import CacheSpec, Ending, Keep, Kind, PrefixCache, PromptLayout, Signs, accounts
-from warmstate.cache.audit import audit
 from warmstate.cache.disk.index import DiskIndex
 from warmstate.cache.disk.names import HEADER_BYTES, charged_bytes, parse_name
 from warmstate.cache.disk.tier import DiskTier

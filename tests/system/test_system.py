@@ -19,7 +19,7 @@ from warmstate.backends.cpu.runtime.region import Region
 from warmstate.cache.disk.folder import CacheFolder
 from warmstate.errors import StorageError
 from warmstate.models.hub import locate
-from warmstate.server.http.listener import listen
+from warmstate.server.http.connections import listen
 from warmstate.system import build_cache, files, machine, memory
 from warmstate.system.children import start_child
 from warmstate.system.records import read_lines

@@ -1,4 +1,4 @@
-"""`Engine` is the Python API, which docs/python.md describes."""
+"""`Engine` is the Python API, which docs/reference/python-api.md describes."""
 
 import asyncio
 import weakref

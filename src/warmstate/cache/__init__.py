@@ -1,4 +1,4 @@
-"""This prefix cache for hybrid models holds no tensors, so any engine can use it. See docs/library.md."""
+"""This prefix cache holds no tensors, so any engine can use it. See docs/reference/cache-library.md."""
 
 from warmstate.cache.accounts import accounts
 from warmstate.cache.allocator import CacheSpec

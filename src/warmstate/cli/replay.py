@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "example: warmstate replay trace.jsonl --model config.json --cache-memory 32GiB,128GiB"
     number: dict[str, Any] = {"type": positive, "metavar": "N"}
     add = parser.add_argument_group("common flags").add_argument
     add("trace", type=Path, metavar="TRACE", help="saved requests, or a file from `serve --record`")

@@ -125,7 +125,9 @@ class Cluster:
         pooled = None
         while not self._closed.wait(EXCHANGE_SECONDS):
             with contextlib.suppress(EngineError):
-                parts = self._call_all("call_client", CoreClient.call, EngineCore.exchange_evidence, pooled)
+                parts = self._call_all(
+                    "call_client", CoreClient.call, EngineCore.exchange_reuse_counts, pooled
+                )
                 pooled = pool_counts(parts)
 
     def _call_all(self, method: str, *arguments: Any) -> list[Any]:

@@ -16,7 +16,7 @@ from warmstate.cache import CacheSpec, PrefixCache
 from warmstate.cache.disk.index import DiskIndex
 from warmstate.cache.disk.tier import DiskTier
 from warmstate.cache.outline import TokenPath, outline
-from warmstate.cache.policy.reuse import Evidence
+from warmstate.cache.policy.reuse import ReuseCounts
 from warmstate.cache.summary import SUMMARY_KEYS, Summary, summary
 from warmstate.core.messages import Add, Answer, Call, Outputs, Status, Update
 from warmstate.core.output_reader import OutputReader
@@ -138,7 +138,7 @@ class EngineCore:
             keys = list(dict.fromkeys([*keys, *islice(stored, SUMMARY_KEYS)]))
         return in_memory._replace(keys=keys[:SUMMARY_KEYS])
 
-    def exchange_evidence(self, pooled: Evidence | None) -> Evidence:
+    def exchange_reuse_counts(self, pooled: ReuseCounts | None) -> ReuseCounts:
         return self.scheduler.cache.reuse.exchange(pooled)
 
     def wind_down(self) -> None:

@@ -94,7 +94,7 @@ class Launcher:
             raise ModelError(f"{self._setup.name} has changed since it was loaded: start again to use it")
         if self._fingerprints is None and self._disk and info.older_numerics:
             log.warning(
-                "running arithmetic version %d, which wrote this model's cache; to move on, delete %s",
+                "running numerics version %d, which wrote this model's cache; to move on, delete %s",
                 info.older_numerics, self._disk.files / info.fingerprint,
             )  # fmt: skip
         self._fingerprints = fingerprints

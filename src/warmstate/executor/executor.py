@@ -13,6 +13,7 @@ from warmstate.backends.vision_ops import VisionBackend
 from warmstate.cache.spans import NO_SLOT, LinearStateCacheOp, Span
 from warmstate.core.plan import Chunk, StepPlan, StepResult
 from warmstate.errors import ModelError
+from warmstate.executor.daemon_pool import DaemonPool
 from warmstate.executor.device_sampler import DeviceSampler
 from warmstate.executor.fingerprints import Fingerprint, choose_fingerprint, digest, with_lanes
 from warmstate.executor.image_encoder import ImageEncoder
@@ -26,7 +27,6 @@ from warmstate.models.formats.tensors import Tensors
 from warmstate.models.hub.locate import Location
 from warmstate.models.model import read_model
 from warmstate.models.vision_tower import tower_quantisation
-from warmstate.system.daemons import DaemonPool
 from warmstate.system.progress import announce
 
 # A shorter row of logits is sampled mostly under the GIL, so more threads would not help.

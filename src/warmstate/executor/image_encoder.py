@@ -19,12 +19,12 @@ from warmstate.backends.matrix import Floats
 from warmstate.backends.vision_ops import VisionBackend
 from warmstate.core.images import Image, ImageRows
 from warmstate.errors import WarmstateError, first_line
+from warmstate.executor.daemon_pool import DaemonPool
 from warmstate.executor.setup import EMBEDDING_CACHE_BYTES, LARGEST_IMAGES_AT_ONCE
 from warmstate.frontend.images import pixels
 from warmstate.models.formats.tensors import Tensors
 from warmstate.models.layers.vision import VisionTransformer
 from warmstate.models.vision_tower import Tower
-from warmstate.system.daemons import DaemonPool
 
 log = logging.getLogger("warmstate")
 

@@ -15,9 +15,9 @@ from warmstate.backends.ops import Tensor
 from warmstate.cache.spans import NO_SLOT
 from warmstate.core.plan import Chunk, ChunkResult, StepPlan, StepResult
 from warmstate.errors import WarmstateError, first_line
+from warmstate.executor.daemon_pool import DaemonPool
 from warmstate.executor.device_sampler import DeviceSampler, Wanted
 from warmstate.executor.sampler import SamplingError, sample, score
-from warmstate.system.daemons import DaemonPool
 
 log = logging.getLogger("warmstate")
 

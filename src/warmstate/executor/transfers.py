@@ -15,8 +15,8 @@ from warmstate.cache.disk.files import Content, DamagedFileError, read_file, wri
 from warmstate.cache.disk.folder import delete_files
 from warmstate.cache.spans import NO_SLOT
 from warmstate.core.plan import Piece, StepPlan, Transfer, TransferResult
+from warmstate.executor.daemon_pool import DaemonPool
 from warmstate.executor.mtp import MtpDrafter
-from warmstate.system.daemons import DaemonPool
 
 
 class Transfers:

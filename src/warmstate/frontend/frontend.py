@@ -25,7 +25,7 @@ from warmstate.frontend.grammar.writer import GrammarSource
 from warmstate.frontend.messages import MAX_KEEP_SECONDS, Conversation, Message
 from warmstate.frontend.output.calls import CallOptions
 from warmstate.frontend.prompt.builder import Prompt, PromptBuilder
-from warmstate.frontend.prompt.features import SignReader
+from warmstate.frontend.prompt.features import FeatureReader
 from warmstate.frontend.prompt.image_prompts import ImagePrompts
 from warmstate.frontend.prompt.infill import Infill, InfillPrompts
 from warmstate.frontend.prompt.template import ChatTemplate, NoTemplateError
@@ -71,7 +71,7 @@ class Frontend:
         )
         self._builder = None
         self._grammar_process = GrammarProcess()
-        self._signs = SignReader()
+        self._features = FeatureReader()
         self._tool_lists = ToolLists()
         try:
             template = ChatTemplate(bundle.tokenizer, read_template(options), options.preserve_thinking)
@@ -168,10 +168,10 @@ class Frontend:
         prompt, images = self._prompt(generation)
         prompt = self._tool_lists.observe(prompt, generation.salt)
         keep = prompt.layout.keep + _keeps(settings, len(prompt.tokens))
-        signs = self._signs.read(
+        features = self._features.read(
             generation.input, prompt.tokens, prompt.layout, generation.salt, settings.prompt_cache_key
         )
-        layout = replace(prompt.layout, keep=keep, signs=signs)
+        layout = replace(prompt.layout, keep=keep, signs=features)
         max_tokens = self._max_tokens(generation, prompt)
         output = OutputOptions(
             min_tokens=settings.min_tokens,

@@ -60,7 +60,7 @@ class Conversation:
     names_budget: bool = False
     reply_start: str = ""  # The reply continues this prefilled text.
     reasoning_start: str = ""  # This prefilled reasoning comes before that text.
-    thought_is_open: bool = False  # The reply continues the prefilled reasoning.
+    reasoning_is_open: bool = False  # The reply continues the prefilled reasoning.
     _defined_tools: int = 0
 
     def callable_tools(self) -> list[Json]:

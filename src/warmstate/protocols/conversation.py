@@ -223,9 +223,9 @@ def read_continuation(conversation: Conversation, body: Mapping[str, Any], by_de
             reasoning, closed, answer = last.content.removeprefix(THINK_OPEN).partition(THINK_CLOSE)
             conversation.reply_start = answer.lstrip("\n")
             conversation.reasoning_start = reasoning.strip() if closed else reasoning.lstrip("\n")
-            conversation.thought_is_open = not closed
+            conversation.reasoning_is_open = not closed
         else:
-            conversation.thought_is_open = bool(last.reasoning and not last.content)
+            conversation.reasoning_is_open = bool(last.reasoning and not last.content)
 
 
 def set_tool_choice(conversation: Conversation, choice: Any) -> None:

@@ -16,7 +16,7 @@ from warmstate.cache import Ending, PromptLayout, Signs
 from warmstate.cache.tokens import Ids, as_ids
 from warmstate.errors import RequestError, WarmstateError
 from warmstate.frontend.messages import Conversation, Json
-from warmstate.frontend.prompt.features import SignReader, read_cache_key
+from warmstate.frontend.prompt.features import FeatureReader, read_cache_key
 from warmstate.protocols.saved_requests import SavedRequest, read_request, read_saved
 
 MOONCAKE_BLOCK_TOKENS = 512
@@ -49,7 +49,7 @@ class TraceReader:
         self.approximated = False
         self._render, self._cut = render or self._words, cut_partial_block
         self._sorts_tools = sort_tools
-        self._features = SignReader()
+        self._features = FeatureReader()
         self._numbers: dict[Hashable, int] = {}
         self._unique = count(-1, -1)
 

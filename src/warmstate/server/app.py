@@ -39,7 +39,7 @@ from warmstate.server.observe.metrics import Metrics
 from warmstate.server.observe.recorder import Recorder
 from warmstate.server.observe.request_log import RequestLog, RequestRecord
 from warmstate.server.preparation import Preparation
-from warmstate.server.response_stream import ErrorResponse, Exchange, json_response
+from warmstate.server.response_stream import ErrorResponse, ResponseStream, json_response
 
 log = logging.getLogger("warmstate")
 
@@ -129,7 +129,7 @@ class Routes:
             record.user = (adapter.shared.user or "")[:MAX_USER_CHARS]
             self._histories[record.namespace].begin(record)
             on_finish = partial(self._on_finish, adapter)
-            return Exchange(adapter, record, self._service, on_finish, self._long_responses)
+            return ResponseStream(adapter, record, self._service, on_finish, self._long_responses)
 
         return route
 

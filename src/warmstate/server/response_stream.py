@@ -50,7 +50,7 @@ class ErrorResponse(Response):
         await super().__call__(scope, receive, send)
 
 
-class Exchange(Response):
+class ResponseStream(Response):
     def __init__(
         self,
         adapter: Adapter,

@@ -144,7 +144,7 @@ class Evictor:
             return -1.0 if node.is_unlocked_leaf else None
         if node.checkpoint.pins or not (self._allocator.spec.state_bytes or node.is_unlocked_leaf):
             return None
-        return self.policy.worth(node)
+        return self.policy.score(node)
 
     def _lowest(self, max_score: float, spare_only: bool) -> Node | None:
         heaps = [self._opportunistic] if spare_only else [self._opportunistic, self._regular]

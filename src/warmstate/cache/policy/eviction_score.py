@@ -22,7 +22,7 @@ class Policy(ABC):
         self.is_stored: Callable[[PrefixKey], bool] = lambda key: False  # A disk tier replaces this.
 
     @abstractmethod
-    def worth(self, node: Node) -> float:
+    def score(self, node: Node) -> float:
         """Returns the score of the checkpoint on `node`, with the KV that would be evicted with it."""
 
     @abstractmethod
@@ -35,7 +35,7 @@ class ValuePolicy(Policy):
 
     drifts = True
 
-    def worth(self, node: Node) -> float:
+    def score(self, node: Node) -> float:
         assert node.parent is not None
         rate = self._rate(node)
         fallback, fork, stored = self._search_ancestors(node.parent, rate)
@@ -80,7 +80,7 @@ def _tokens_saved(start: int, stored: int, end: int) -> float:
 class LruPolicy(Policy):
     """The entry that was saved or reused longest ago goes first."""
 
-    def worth(self, node: Node) -> float:
+    def score(self, node: Node) -> float:
         assert node.record is not None
         return node.record.last_used + 1.0
 

@@ -54,16 +54,16 @@ PRIOR_REUSES = 4.0  # The prior of a class's factor weighs as much as this many 
 Measure = Callable[[SurvivalCurve, int], float]  # This reads a curve at an age.
 
 
-class Evidence(NamedTuple):
+class ReuseCounts(NamedTuple):
     """Replicas exchange these reuse counts, so that each learns from the traffic of all."""
 
     counts: NDArray[np.float32]  # The axes are [reused or left unused, age bucket, *CLASSES].
     requests: float  # So many have arrived since the last exchange.
 
 
-def pool_counts(parts: Sequence[Evidence]) -> Evidence:
+def pool_counts(parts: Sequence[ReuseCounts]) -> ReuseCounts:
     counts, requests = zip(*parts, strict=True)
-    return Evidence(np.sum(counts, axis=0), sum(requests) / len(requests))
+    return ReuseCounts(np.sum(counts, axis=0), sum(requests) / len(requests))
 
 
 class Origin(NamedTuple):
@@ -118,7 +118,7 @@ class ReuseModel:
         self._counts = np.zeros((2, len(EDGES) - 1, *CLASSES), np.float32)
         self._reused, self._unused = self._counts
         self._others_counts = np.zeros_like(self._counts)  # The other replicas sent these.
-        self._sent = Evidence(np.zeros_like(self._counts), 0)
+        self._sent = ReuseCounts(np.zeros_like(self._counts), 0)
         self._requests = 0
         self._lag = 0.0  # The clock is this far behind the replicas' mean.
         self._curves: dict[ReuseClass, SurvivalCurve] = {}
@@ -131,7 +131,7 @@ class ReuseModel:
         else:
             self._advance()
 
-    def exchange(self, pooled: Evidence | None) -> Evidence:
+    def exchange(self, pooled: ReuseCounts | None) -> ReuseCounts:
         """Takes the pool of what all replicas returned last time, and returns this replica's counts.
 
         The clocks keep pace too, or a replica whose entries score high would get no requests and never age.
@@ -142,7 +142,7 @@ class ReuseModel:
             while self._lag >= 1:
                 self._lag -= 1
                 self._advance()
-        self._sent, self._requests = Evidence(self._counts.copy(), self._requests), 0
+        self._sent, self._requests = ReuseCounts(self._counts.copy(), self._requests), 0
         return self._sent
 
     def trial_record(self, kind: Kind, origin: Origin, position: int) -> ReuseRecord:

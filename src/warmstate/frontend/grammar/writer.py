@@ -117,7 +117,7 @@ def _for_chat(
     if output_format and not forced:
         rules.append(f"formatted: {_formatted(output_format, dropped)}")
         answers.append("formatted" if in_text else f"{tool_format.text_start_rule} formatted")
-    tags = tool_format.thoughts
+    tags = tool_format.reasoning_tags
     reasoning = ""
     if in_reasoning or (tags.opened_by_model and opening is Opening.ANYTHING):
         rules.append(f"reasoning[lazy]: {tags.rule}")

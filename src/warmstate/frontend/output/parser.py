@@ -17,7 +17,7 @@ class ReplyParser:
         self._new_scanner = new_scanner
         self.answer = new_scanner(in_reasoning=False)
         self._planned = new_scanner(in_reasoning=True)  # This finds the calls inside the reasoning.
-        tags = self._tags = options.tool_format.thoughts
+        tags = self._tags = options.tool_format.reasoning_tags
         # In an answer that has a format, later reasoning tags could only be part of a value.
         may_recur = tags.recurs and not options.first_only
         self._later_tags = (tags.opener + tags.label, tags.closer) if may_recur else ()

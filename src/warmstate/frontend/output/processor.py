@@ -57,7 +57,7 @@ class OutputProcessor:
             hidden -= set(map(self._tokenizer.single_token, (*tool_format.reasoning_tokens, *call_tokens)))
             self._budget = chat.thinking_budget
             if self._budget == UNWANTED:
-                self._budget = 0 if tool_format.thoughts.opened_by_model else None
+                self._budget = 0 if tool_format.reasoning_tags.opened_by_model else None
         self._text = TextStream(self._tokenizer, hidden)
 
     @property
@@ -154,8 +154,8 @@ class OutputProcessor:
         tool_format = chat.calls.tool_format
         if parser.in_reasoning and self._is_over_budget():
             self._forced_closes += 1
-            end = tool_format.thoughts.end
-            return end.removeprefix(tool_format.thoughts.padding) if self._reasoning_ends_line else end
+            end = tool_format.reasoning_tags.end
+            return end.removeprefix(tool_format.reasoning_tags.padding) if self._reasoning_ends_line else end
         if isinstance(parser, ChannelParser) and parser.awaits_channel and not self._reply:
             # The model could reason for ever, or call a tool, and a call has no token that could be banned.
             may_not_call = not chat.tools and bool(self._request.layout.call_opener or self._forced_closes)

@@ -114,8 +114,8 @@ class PromptBuilder:
 
     def _begin_reply(self, text: str, chat: Conversation, constrained: bool) -> tuple[str, bool]:
         """Appends the reply's prefilled start. Also returns whether the text now ends inside reasoning."""
-        template, tags = self.template, self.template.tool_format.thoughts
-        if chat.thought_is_open:
+        template, tags = self.template, self.template.tool_format.reasoning_tags
+        if chat.reasoning_is_open:
             return template.with_reasoning(text, is_open=True) + chat.reasoning_start, True
         opening = reply_opening(chat, constrained)
         if chat.reasoning_start:

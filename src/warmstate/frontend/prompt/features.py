@@ -28,7 +28,7 @@ def read_cache_key(body: Mapping[str, Any]) -> str | None:
     return next((key for key in given if key and isinstance(key, str)), None)
 
 
-class SignReader:
+class FeatureReader:
     def __init__(self) -> None:
         self._quotes = Quotes()
 

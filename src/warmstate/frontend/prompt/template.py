@@ -103,8 +103,8 @@ class ChatTemplate:
         self.tool_format = own_format or JsonTags()
         answered = self._probe([QUESTION, ANSWER])
         if f"{THINK_CLOSE}\nANSWER" in answered:  # Nemotron's template has one newline where Qwen's have two.
-            tags = replace(self.tool_format.thoughts, after="\n")
-            self.tool_format = replace(self.tool_format, thoughts=tags)
+            tags = replace(self.tool_format.reasoning_tags, after="\n")
+            self.tool_format = replace(self.tool_format, reasoning_tags=tags)
         if own_format:
             self._probe_tool_lists()
         self._workarounds = find_workarounds(self.tool_format, self._probe_as_json)
@@ -157,7 +157,7 @@ class ChatTemplate:
         """Extracts reasoning that a client sent back inside a reply's text, unless the template does that."""
         if self._splits_reasoning:
             return messages
-        own = self.tool_format.thoughts
+        own = self.tool_format.reasoning_tags
         tags = [(THINK_OPEN, THINK_CLOSE), (own.opener + own.label, own.closer)]
         return [with_reasoning_apart(message, tags) for message in messages]
 
@@ -184,7 +184,7 @@ class ChatTemplate:
         present = next((each for each in longest_first if prompt.endswith(each)), None)
         if present is not None:
             prompt = prompt.removesuffix(present) + (thinking if is_open else skipping)
-        tags = self.tool_format.thoughts
+        tags = self.tool_format.reasoning_tags
         if tags.is_open(prompt) == is_open:
             return prompt
         return prompt + (tags.start if is_open else tags.end)
@@ -193,7 +193,7 @@ class ChatTemplate:
     def thinking_is_optional(self) -> bool:
         """Says whether a prompt may open or skip reasoning where the template would not."""
         thinking, skipping = self._reply_headers
-        tags = self.tool_format.thoughts
+        tags = self.tool_format.reasoning_tags
         return thinking != skipping and tags.opener in thinking + skipping and not tags.opened_by_model
 
     @cached_property
@@ -216,7 +216,7 @@ class ChatTemplate:
 
     @cached_property
     def _known_efforts(self) -> list[int]:
-        efforts = self.tool_format.thoughts.efforts or [
+        efforts = self.tool_format.reasoning_tags.efforts or [
             effort
             for effort in EFFORTS
             if self._probe([QUESTION], options={"enable_thinking": True, "reasoning_effort": effort})
@@ -243,7 +243,7 @@ class ChatTemplate:
             problem = "the chat template's tool calls cannot be read back"
             log.warning("%s, %s; the model may call them poorly", problem, FALLBACK)
         else:
-            log.info("the chat template has no form for tool calls, %s", FALLBACK)
+            log.info("the chat template does not show how to write tool calls, %s", FALLBACK)
         return None
 
     def _find_delimiters(self, usual: str) -> MessageDelimiters:

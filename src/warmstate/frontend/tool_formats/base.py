@@ -116,7 +116,7 @@ class CallReader(ABC):
 class ToolFormat(ABC):
     """A call is `opener`, `gap`, a body, `gap` and `closer`."""
 
-    thoughts: ReasoningTags = field(default=ReasoningTags(), kw_only=True)
+    reasoning_tags: ReasoningTags = field(default=ReasoningTags(), kw_only=True)
 
     reader: ClassVar[type[CallReader]]
     opener: ClassVar[str]

@@ -83,7 +83,7 @@ class GemmaReader(ValueReader):
 
 @dataclass(frozen=True)
 class Gemma4(ToolFormat):
-    thoughts: ReasoningTags = field(default=REASONING_TAGS, kw_only=True)
+    reasoning_tags: ReasoningTags = field(default=REASONING_TAGS, kw_only=True)
 
     reader = GemmaReader
     opener = tags.GEMMA_CALL_OPEN

@@ -54,7 +54,7 @@ class HarmonyReader(ValueReader):
 
 @dataclass(frozen=True)
 class Harmony(ToolFormat):
-    thoughts: ReasoningTags = field(default=REASONING_TAGS, kw_only=True)
+    reasoning_tags: ReasoningTags = field(default=REASONING_TAGS, kw_only=True)
 
     reader = HarmonyReader
     opener = "to=functions"

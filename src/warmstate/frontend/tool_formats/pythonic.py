@@ -90,7 +90,7 @@ class PythonReader(ValueReader):
 
 @dataclass(frozen=True)
 class Pythonic(ListToolFormat):
-    thoughts: ReasoningTags = field(default=REASONING_TAGS, kw_only=True)
+    reasoning_tags: ReasoningTags = field(default=REASONING_TAGS, kw_only=True)
 
     reader = PythonReader
     opener = LIST_OPEN

@@ -22,7 +22,7 @@ class Location:
 
 
 def locate(model: str, approve: "Approve" = lambda download: None, weights: bool = True) -> Location:
-    """Accepts the names that docs/models.md lists. Unless `weights` is set, a config alone is enough."""
+    """Takes the names in docs/reference/model-files.md. Unless `weights` is set, a config is enough."""
     if local := _locate_locally(model):
         return Location(str(local), local)
     model = model.strip()

@@ -1,31 +1,16 @@
-"""A pool of daemon threads.
+"""The executor's background threads are daemons, which go on working while the interpreter exits.
 
-The standard ThreadPoolExecutor refuses work once the interpreter begins to exit, which is just when an
-engine that was never closed finishes its step and flushes its cache.
+The standard ThreadPoolExecutor refuses work by then, which is just when an engine that was never closed
+finishes its step and writes its cache to disk.
 """
 
-import logging
 import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-log = logging.getLogger("warmstate")
-
 T = TypeVar("T")
-
-
-def resolve(future: Future[T], function: Callable[[], T]) -> None:
-    try:
-        future.set_result(function())
-    except Exception as error:
-        future.set_exception(error)
-
-
-def _log_failure(future: Future[Any]) -> None:
-    if error := future.exception():
-        log.error("work in the background failed", exc_info=error)
 
 
 class DaemonPool:
@@ -40,10 +25,6 @@ class DaemonPool:
         self._calls.put((future, lambda: function(*arguments)))
         return future
 
-    def start(self, function: Callable[..., object], *arguments: Any) -> None:
-        """For work whose result nobody reads. A failure is logged."""
-        self.submit(function, *arguments).add_done_callback(_log_failure)
-
     def shutdown(self) -> None:
         """Waits for what was submitted."""
         for _ in self._threads:
@@ -53,5 +34,9 @@ class DaemonPool:
 
     def _work(self) -> None:
         while call := self._calls.get():
-            resolve(*call)
-            del call  # or an idle thread would keep its last call's arguments alive
+            future, function = call
+            try:
+                future.set_result(function())
+            except Exception as error:
+                future.set_exception(error)
+            del call, future, function  # Otherwise an idle thread would keep its last call's data alive.
