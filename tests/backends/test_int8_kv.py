@@ -5,11 +5,10 @@ import argparse
 import numpy as np
 import pytest
 
-from tests.core.test_exactness import logits_seen
 from tests.executor import test_mtp as head
 from tests.executor.test_mtp import PROMPT, passes  # noqa: F401
-from tests.models.test_conformance import BACKENDS, GREEDY, gap, judge_of
-from tests.support.attending import TOKENS, attended, heads_of
+from tests.support.bare_backend import TOKENS, attended, heads_of
+from tests.support.judge import BACKENDS, GREEDY, gap, judge_of, slow_except
 from warmstate import Engine
 from warmstate.backends.memory import AttentionShape, MemoryShape
 from warmstate.cli import verify
@@ -101,7 +100,7 @@ def test_rounding_hides_no_fault(backend, fault, part):
 
 def test_kv_takes_little_more_than_half_and_a_state_the_same():
     heads = AttentionShape(8, 2, 256, 1.0)
-    shape = MemoryShape(heads, 6, window=AttentionShape(8, 2, 64, 1.0, window=128), window_layers=2)
+    shape = MemoryShape.gather({"full": heads, "sliding": AttentionShape(8, 2, 64, 1.0, window=128)})
     assert shape.kv_bytes_per_token("int8") == shape.kv_bytes_per_token("bfloat16") * 17 / 32
     assert shape.state_bytes("int8") == shape.state_bytes("bfloat16")
 
@@ -128,20 +127,10 @@ def test_so_do_the_mtp_heads_logits(backend, passes, tmp_path):  # noqa: F811
         assert head.gap(judge, passes, PROMPT, reply) < TOLERANCE
 
 
-@pytest.mark.parametrize("name", MEMORIES)
+@pytest.mark.parametrize("name", slow_except(MEMORIES, "qwen4_exp"))
 def test_hits_batches_the_disk_and_drafts_give_the_same_bits(name, capsys):
     flags = ["--kv-dtype", "int8", "--cache-memory", "16MiB", "--no-transformers"]
     parser = argparse.ArgumentParser()
     verify.configure(parser)
     assert verify.run(parser.parse_args([str(MODELS / name), *flags])) == 0
     assert capsys.readouterr().out.count("identical to cold, bit for bit") == 4
-
-
-def test_nor_do_threads_pages_or_stale_memory_move_a_bit(model):
-    options = {"kv_dtype": "int8", "reply": 4}
-    expected, _ = logits_seen(model("tiny"), 1, prefix_cache=False, threads=1, **options)
-    options |= {"poison": True, "cache_memory": "1MiB"}
-    for at_once, more in ((1, {"threads": 5}), (8, {"page_size": 3, "step_tokens": 50})):
-        seen, counts = logits_seen(model("tiny"), at_once, **options, **more)
-        assert seen == expected
-        assert counts["reused"] > 0

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
-from tests.support.attending import attended, heads_of
-from warmstate.backends.batch import Batch
+from tests.support.bare_backend import attended, exact_in_int8, heads_of, in_memory, products
 from warmstate.backends.cpu.backend import CpuBackend
 from warmstate.backends.cpu.ops.experts import ChooseArgs, choose
 from warmstate.backends.cpu.runtime.compiler import Compiler, source_digest
@@ -20,11 +19,8 @@ from warmstate.backends.cpu.runtime.simd import longs
 from warmstate.backends.cpu.runtime.stages import Stages
 from warmstate.backends.cpu.runtime.structs import pack
 from warmstate.backends.cpu.weights import compact
-from warmstate.backends.matrix import BLOCK_SIZES, FLOAT_TYPES, QUANTISED_TYPES, Matrix, row_bytes
-from warmstate.backends.memory import AttentionShape, MemoryShape
+from warmstate.backends.matrix import BLOCK_SIZES, FLOAT_TYPES, QUANTISED_TYPES, row_bytes
 from warmstate.backends.ops import Origin
-from warmstate.cache.spans import LinearStateCacheOp, Span
-from warmstate.core.plan import Chunk
 
 # Where a block's float16 values are, if it is not one at the start.
 SCALE_OFFSETS = {
@@ -36,10 +32,6 @@ SCALE_OFFSETS = {
     "TQ1_0": (52,),
     "TQ2_0": (64,),
 }
-
-
-def in_memory(data, dtype, columns):
-    return Matrix(dtype, dtype, len(data), columns, lambda rows: data[rows])
 
 
 def random_matrix(dtype, rows, columns):
@@ -64,26 +56,6 @@ def random_matrix(dtype, rows, columns):
             pick.uniform(-0.01, 0.01, (len(blocks), 1)).astype(np.float16).view(np.uint8)
         )
     return in_memory(data, dtype, columns)
-
-
-def products(matrix, x, counts, quantize=None):
-    """matrix(x[:count]) for each count."""
-    ops = CpuBackend(2, "float32", quantize, False)
-    table, weight = ops.table(in_memory(x.view(np.uint8), "F32", x.shape[1])), ops.matrix(matrix)
-    name = hashlib.sha256(matrix.floats().tobytes() + x.tobytes()).hexdigest()
-    ops.finish_loading(Origin(name, [name], name, lambda: None))
-    ops.allocate(MemoryShape(AttentionShape(1, 1, 16, 1.0), 1), 1, 16, 24, 0)
-    for count in counts:
-        tokens = np.arange(count, dtype=np.int32)
-        chunk = Chunk(tokens, tokens, [Span(0, count, LinearStateCacheOp(), False)], tokens)
-        yield ops.run(lambda: ops.project(ops.embed(table, 1.0), weight)[0], Batch([chunk], 1)).copy()
-    ops.close()
-
-
-def exact_in_int8(rows, columns):
-    x = np.random.default_rng(1).integers(-127, 128, (rows, columns)).astype(np.float32)
-    x[:, ::32] = 127
-    return x / 64
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES + QUANTISED_TYPES)
@@ -168,6 +140,7 @@ def fingerprint_of_results(folder):
     return hashlib.sha256(b"".join(results)).hexdigest()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for other x86 processors")
 @pytest.mark.parametrize(
     ("processor", "features"), [("haswell", "+avx2,+fma,+f16c"), ("x86-64", "+avx,+fma")]

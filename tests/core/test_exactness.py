@@ -1,20 +1,23 @@
-"""Whole rows of logits, compared bit for bit with a cold run on one thread."""
+"""Hits, batches, chunks, threads, draft tokens and the disk give the bits of a cold run on one thread."""
 
 import hashlib
 import random
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import pytest
 
+from tests.support.judge import BASE, FAMILIES, GREEDY, slow_except
 from warmstate import Engine
 from warmstate.core.scheduler.scheduler import Scheduler
+from warmstate.core.speculative.oracle import Oracle, future_among
 from warmstate.executor import executor, runner
 
 
 def workload():
     pick = random.Random(1)
     prompts = [pick.choices(range(100, 40000), k=260) for _ in range(2)]
-    while len(prompts) < 16:  # repeats, forks and extensions
+    while len(prompts) < 16:  # These are repeats, forks and extensions.
         old = pick.choice(prompts)
         prompts.append(
             old[: pick.choice([len(old), pick.randrange(1, len(old))])]
@@ -23,23 +26,64 @@ def workload():
     return prompts
 
 
-def logits_seen(folder, at_once, reply=12, poison=False, **options):
-    """A digest of the logits at each (request, position), and the engine's counts."""
-    seen, sample, schedule, prompts = {}, runner.sample, Scheduler.schedule, workload()
-
-    def recording(logits, rules, position, known):
-        seen[rules.sampling.seed, position] = hashlib.sha256(logits.tobytes()).hexdigest()
-        return sample(logits, rules, position, known)
+def poison_free_memory(patch, engine):
+    """Fills every page and slot that nothing owns with NaN before each step, so that a stale read shows."""
+    schedule = Scheduler.schedule
 
     def poisoning(self, now):
         memory, pools = self.cache.allocator, engine._client._worker.core.executor.backend.pools
         free = ~memory.taken.repeat(self.cache.spec.page_size, axis=1)
-        pools.kv_rows.transpose(0, 2, 1, 3)[free] = 0xFF  # NaN in both dtypes
-        pools.index_rows.transpose(0, 2, 1, 3)[free] = 0xFF
+        for part in pools.parts:
+            part.transpose(0, 2, 1, 3)[free] = 0xFF
         owned = {lease.slot for lease in self.cache.leases if lease.linear_state_initialized}
         owned |= {checkpoint.slot for checkpoint in self.cache.table.by_digest.values()}
         pools.states.units[[slot for slot in range(self.cache.spec.max_slots) if slot not in owned]] = 0xFF
         return schedule(self, now)
+
+    patch.setattr(Scheduler, "schedule", poisoning)
+
+
+def check_every_path(folder, disk, **options):
+    """The first four replies cross the edge of a window or of an indexer's budget."""
+    prompts = [BASE[start : start + length] for start, length in enumerate((31, 61, 68, 131, 210))]
+    request, options = GREEDY | {"max_tokens": 14}, options | {"cache_memory": "64MiB"}
+    with Engine(folder, **options, prefix_cache=False, drafts=False, threads=1) as engine:
+        plain = [engine.generate(prompt, **request) for prompt in prompts]
+        texts = [[*prompt, *reply.tokens] for prompt, reply in zip(prompts, plain, strict=True)]
+        repeat_and_fork = [prompts[-1], prompts[-1][:180] + BASE[300:]]
+        extensions = [[*text, 7] for text in texts]
+        plain += [engine.generate(prompt, **GREEDY) for prompt in repeat_and_fork + extensions]
+    assert not any(each.cached_tokens for each in plain)
+    with Engine(folder, **options, cache_dir=disk, threads=3, step_tokens=23) as engine:
+        engine._client.use_drafter(Oracle(future_among(texts), 0.2))
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            drafted = list(pool.map(lambda prompt: engine.generate(prompt, **request), prompts))
+        hits = [engine.generate(prompt, **GREEDY) for prompt in repeat_and_fork]
+    with Engine(folder, **options, cache_dir=disk) as engine:
+        stored = [engine.generate(prompt, **GREEDY) for prompt in extensions]
+    assert [each.logprobs for each in drafted + hits + stored] == [each.logprobs for each in plain]
+    assert any(each.accepted_drafts for each in drafted) and any(each.rejected_drafts for each in drafted)
+    assert all(each.cached_tokens for each in hits)
+    assert stored[-1].cache.tier == "disk" and stored[-1].cached_tokens >= len(prompts[-1]) - 1
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_gives_the_same_bits_on_every_path(model, name, tmp_path):
+    check_every_path(model(name), tmp_path)
+
+
+@pytest.mark.parametrize("name", slow_except(FAMILIES, "moe"))
+def test_so_it_does_with_quantised_weights(model, name, tmp_path):
+    check_every_path(model(name), tmp_path, quantize="int4")
+
+
+def logits_seen(folder, at_once, reply=12, poison=False, **options):
+    """Returns a digest of the whole row of logits at each (request, position), and the engine's counts."""
+    seen, sample, prompts = {}, runner.sample, workload()
+
+    def recording(logits, rules, position, known):
+        seen[rules.sampling.seed, position] = hashlib.sha256(logits.tobytes()).hexdigest()
+        return sample(logits, rules, position, known)
 
     with (
         pytest.MonkeyPatch.context() as patch,
@@ -47,7 +91,7 @@ def logits_seen(folder, at_once, reply=12, poison=False, **options):
     ):
         patch.setattr(runner, "sample", recording)
         if poison:
-            patch.setattr(Scheduler, "schedule", poisoning)
+            poison_free_memory(patch, engine)
         with ThreadPoolExecutor(at_once) as pool:
             replies = pool.map(
                 lambda n: engine.generate(prompts[n], max_tokens=reply, seed=n, ignore_eos=True),
@@ -59,55 +103,60 @@ def logits_seen(folder, at_once, reply=12, poison=False, **options):
 
 @pytest.fixture(scope="module")
 def cold(model):
-    return {
-        name: logits_seen(model(name), 1, prefix_cache=False, threads=1)[0]
-        for name in ("tiny", "moe", "granite")
-    }
+    return cache(lambda name: logits_seen(model(name), 1, prefix_cache=False, threads=1)[0])
 
 
-@pytest.mark.parametrize("name", ["tiny", "moe", "granite"])
+@pytest.mark.parametrize("name", slow_except(["tiny", "moe", "granite"], "tiny"))
 @pytest.mark.parametrize(
     ("at_once", "options"),
     [
         (1, {}),
         (8, {"threads": 3}),
-        (1, {"threads": 16, "poison": True, "cache_memory": "1MiB"}),  # keys and values shared out
+        (1, {"threads": 16, "poison": True, "cache_memory": "1MiB"}),  # The threads share out the keys.
         (8, {"step_tokens": 7, "page_size": 16}),
         (3, {"step_tokens": 65, "threads": 5, "page_size": 3}),
         (8, {"cache_memory": "1MiB", "poison": True}),
         (8, {"cache_memory": "1MiB", "poison": True, "page_size": 16, "step_tokens": 50}),
     ],
 )
-def test_logits_do_not_depend_on_cache_batch_chunks_or_threads(model, cold, name, at_once, options):
+def test_whole_rows_do_not_depend_on_pages_pressure_or_stale_memory(model, cold, name, at_once, options):
     seen, counts = logits_seen(model(name), at_once, **options)
-    assert seen == cold[name]
+    assert seen == cold(name)
     assert counts["reused"] > 0
 
 
-@pytest.mark.parametrize("name", ["qwen4-exp", "gemma", "gemma-small", "gpt-oss"])
-def test_nor_do_they_with_a_window_or_an_indexer(model, name):
-    expected, _ = logits_seen(model(name), 1, prefix_cache=False, threads=1)
-    for at_once, options in ((1, {"threads": 7}), (8, {"page_size": 3, "step_tokens": 50})):
-        seen, counts = logits_seen(
-            model(name),
-            at_once,
-            poison=True,
-            cache_memory="4MiB" if name == "gemma-small" else "1MiB",
-            **options,
-        )
+@pytest.mark.parametrize("name", slow_except(["qwen4-exp", "gemma", "gemma-small", "gpt-oss"], "gpt-oss"))
+@pytest.mark.parametrize(
+    ("at_once", "options"),
+    [pytest.param(1, {"threads": 7}, marks=pytest.mark.slow), (8, {"page_size": 3, "step_tokens": 50})],
+)
+def test_nor_do_they_with_a_window_or_an_indexer(model, cold, name, at_once, options):
+    budget = "4MiB" if name == "gemma-small" else "1MiB"
+    seen, counts = logits_seen(model(name), at_once, poison=True, cache_memory=budget, **options)
+    assert seen == cold(name)
+    assert counts["reused"] > 0
+
+
+def test_nor_do_they_with_int8_kv(model):
+    options = {"kv_dtype": "int8", "reply": 4}
+    expected, _ = logits_seen(model("tiny"), 1, prefix_cache=False, threads=1, **options)
+    options |= {"poison": True, "cache_memory": "1MiB"}
+    for at_once, more in ((1, {"threads": 5}), (8, {"page_size": 3, "step_tokens": 50})):
+        seen, counts = logits_seen(model("tiny"), at_once, **options, **more)
         assert seen == expected
         assert counts["reused"] > 0
 
 
 def test_rows_sampled_side_by_side_draw_the_same_tokens(model, cold, monkeypatch):
     monkeypatch.setattr(executor, "MIN_SHARED_VOCABULARY", 0)
-    assert logits_seen(model("tiny"), 8, threads=3)[0] == cold["tiny"]
+    assert logits_seen(model("tiny"), 8, threads=3)[0] == cold("tiny")
 
 
 def test_one_token_at_a_time_gives_the_same_logits(model, cold):
-    assert logits_seen(model("tiny"), 2, step_tokens=1)[0] == cold["tiny"]
+    assert logits_seen(model("tiny"), 2, step_tokens=1)[0] == cold("tiny")
 
 
+@pytest.mark.slow
 def test_small_in_24_mebibytes_evicts_preempts_and_stays_exact(model):
     options = {"reply": 150, "kv_dtype": "float32"}
     expected, _ = logits_seen(model("small"), 16, prefix_cache=False, **options)

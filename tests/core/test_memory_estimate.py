@@ -51,6 +51,7 @@ def test_the_refusal_names_what_would_fit_and_the_budget_follows_the_packed_size
     assert fit.cache_bytes == (13 * GIB - fit.weight_bytes - fit.working_bytes) // 3 > 2 * GIB
 
 
+@pytest.mark.slow
 def test_a_first_start_stays_within_what_it_announced(tmp_path):
     with Server(sparse_model(tmp_path / "model", layers=1), "--cache-memory", "64MiB") as server:
         server.complete(list(range(100)), max_tokens=1)

@@ -7,8 +7,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from tests.models.test_conformance import gap, judge_of
 from tests.models.test_model_files import copy_with
+from tests.support.judge import gap, judge_of
 from tests.support.scripts.golden import FIXTURES, PROMPT, REQUEST
 from tests.support.weights import gguf_files
 from warmstate import Engine
@@ -60,7 +60,7 @@ def test_a_gguf_file_of_the_27b_scales_its_queries_by_its_width_over_its_heads(t
     sizes = {"embedding_length": 5376, "attention.head_count": 32}
     for layers, scalar in ((62, 168), (48, 16)):
         memory = from_gguf(tmp_path, sizes | {"block_count": layers}).memory
-        assert memory.attention.scale == memory.window.scale == scalar**-0.5
+        assert [shape.scale for shape in memory.attention_groups] == [scalar**-0.5] * 2
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,8 @@ def test_a_gguf_file_of_the_27b_scales_its_queries_by_its_width_over_its_heads(t
     ],
 )
 def test_a_gguf_file_may_give_its_own_pattern_of_windows(tmp_path, key, value, window_layers):
-    assert from_gguf(tmp_path, {f"attention.{key}": value}).memory.window_layers == window_layers
+    memory = from_gguf(tmp_path, {f"attention.{key}": value}).memory
+    assert len(memory.attention_groups.get(memory.window, ())) == window_layers
 
 
 def test_the_cap_in_ollamas_file_of_the_1b_is_a_mistake(tmp_path):

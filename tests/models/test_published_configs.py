@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import AutoConfig
 
-from tests.models.test_conformance import BASE, GREEDY, OPTIONS, gap, judge_of
+from tests.support.judge import BASE, GREEDY, OPTIONS, gap, judge_of
 from tests.support.models import save_random_model
 from tests.support.weights.mxfp4 import pack_experts, round_experts
 from warmstate import Engine

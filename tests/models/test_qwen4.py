@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save, save_file
 
-from tests.models.test_conformance import BACKENDS, gap, judge_of
+from tests.support.judge import BACKENDS, gap, judge_of
 from tests.support.scripts.golden import CACHE, FIXTURES, PROMPT, REQUEST, fingerprints
 from warmstate import Engine
 from warmstate.errors import WarmstateError

@@ -106,7 +106,7 @@ def test_no_published_config_is_refused(shared, tmp_path):
     folder = copy_with(tmp_path, "qwen3")
     for config in (shared / "data/configs").glob("*.config.json"):
         shutil.copy(config, folder / "config.json")
-        assert find_model(folder).memory.attention_layers
+        assert find_model(folder).memory.paged_groups
 
 
 def test_a_qwen_hybrid_rotates_a_quarter_of_each_head_unless_its_config_says_otherwise(tmp_path):

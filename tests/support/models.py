@@ -144,6 +144,7 @@ def lfm2(sizes, kinds, **rest):
 
 
 SHARED_KEYS = {"num_kv_shared_layers": 3, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 16}
+UNEVEN_HEADS = {1: {"head_dim": 64, "num_key_value_heads": 1}, 3: {"head_dim": 64, "num_key_value_heads": 4}}
 LFM2_MIXTURE = {
     "num_experts": 8,
     "num_experts_per_tok": 3,
@@ -190,6 +191,8 @@ MODELS = {
     ),
     "gemma": ("gemma4_text", gemma(TINY, "SSSA", 140, 64, **gemma_mixture(8, 3, 48, 1))),
     "gemma-small": ("gemma4_text", gemma(TINY | {"num_hidden_layers": 6}, "SSASSA", 40, 512, **SHARED_KEYS)),
+    # Its two full attention layers differ in their KV heads, and so make two groups of paged KV.
+    "gemma-uneven": ("gemma4_text", gemma(TINY, "SASA", 64, 32, per_layer_config=UNEVEN_HEADS)),
     "gemma-unified": ("gemma4_unified_text", gemma(TINY, "SASA", 64, 32)),
     "gemma3": ("gemma3_text", gemma3(TINY, "SSAS", 136, query_pre_attn_scalar=21)),
     "gpt-oss": ("gpt_oss", TINY | {"num_local_experts": 6, "sliding_window": 72, "swiglu_limit": 1.5}),

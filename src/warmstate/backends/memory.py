@@ -1,7 +1,14 @@
-"""What a model keeps between steps: its KV for each token, and the state in a slot."""
+"""A model's memory is what its layers keep between steps: KV for each token, and the state in a slot.
 
+Each layer declares the shape of what it keeps, and layers with equal shapes form a group. All sizes and
+offsets follow from the groups. Cache folders store these bytes, so the order of the groups must not change.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple, Self
 
 from warmstate.backends.int8_kv import int8_row_bytes
 from warmstate.backends.recent import RECENT_TOKEN_BYTES
@@ -10,104 +17,178 @@ from warmstate.backends.rotation import NO_ROTATION, Rotation
 CONV_TAPS = 4
 
 
+class MemoryKind(IntEnum):
+    """The kinds that are state lie in a slot in this order. Recent tokens must stay last."""
+
+    PAGED_KV = 0
+    SHARED_KV = 1
+    RECURRENT_STATE = 2
+    CONVOLUTION_HISTORY = 3
+    SLIDING_WINDOW = 4
+    RECENT_TOKENS = 5
+
+
+def float_bytes(kv_dtype: str) -> int:
+    """Returns the size of a stored float. With int8 KV, windows and an indexer's keys stay in bfloat16."""
+    return 4 if kv_dtype == "float32" else 2
+
+
 @dataclass(frozen=True)
 class IndexerShape:
     """Each query sees the whole groups of tokens that an indexer scores highest, and its unfinished one."""
 
     heads: int
     head_dim: int
-    group: int  # tokens
-    budget: int  # tokens in the chosen groups
+    group: int  # The group and the budget are both counted in tokens.
+    budget: int
 
     @property
     def first_sparse(self) -> int:
-        """The first token of a sequence that cannot see all before it."""
+        """Returns the first position in a sequence that cannot see all the tokens before it."""
         return self.budget + self.group - 1
 
 
 @dataclass(frozen=True)
 class AttentionShape:
+    """Full attention keeps paged KV. A sliding window cannot be rewound, so its ring buffer is state."""
+
     heads: int
     kv_heads: int
     head_dim: int
     scale: float
     rotation: Rotation = NO_ROTATION
-    window: int = 0  # if not 0, a query sees only so many keys, its own included
+    window: int = 0  # Unless this is 0, a query sees only so many keys, its own included.
     indexer: IndexerShape | None = None
 
     @property
+    def kind(self) -> MemoryKind:
+        return MemoryKind.SLIDING_WINDOW if self.window else MemoryKind.PAGED_KV
+
+    @property
     def kv_values(self) -> int:
-        """Of one token in one layer."""
+        """Returns how many values a token's keys and values have together."""
         return 2 * self.kv_heads * self.head_dim
 
+    @property
+    def index_values(self) -> int:
+        return self.indexer.head_dim if self.indexer else 0
 
-class StateLayout(NamedTuple):
-    """Where the parts of a state begin, in bytes. The recurrent layers come first."""
+    @property
+    def journal_floats(self) -> int:
+        return self.kv_values if self.window else 0
 
-    convolutions: int
-    windows: int
-    recent_tokens: int
-    end: int
+    def row_bytes(self, kv_dtype: str) -> int:
+        """Returns the size of one head's key, or of its value, in a page."""
+        return int8_row_bytes(self.head_dim) if kv_dtype == "int8" else self.head_dim * float_bytes(kv_dtype)
+
+    def token_bytes(self, kv_dtype: str) -> int:
+        return 2 * self.kv_heads * self.row_bytes(kv_dtype) + self.index_values * float_bytes(kv_dtype)
+
+    def state_bytes(self, kv_dtype: str) -> int:
+        return self.window * self.kv_values * float_bytes(kv_dtype)
 
 
-def float_bytes(kv_dtype: str) -> int:
-    """Of a value that is kept as a float. With int8, windows and an indexer's keys stay in bfloat16."""
-    return 4 if kv_dtype == "float32" else 2
+@dataclass(frozen=True)
+class StateShape:
+    """A state of fixed size is counted in floats. So is what its layer must journal for each draft token."""
+
+    kind: MemoryKind
+    floats: int = 0
+    journal_floats: int = 0
+
+    def state_bytes(self, kv_dtype: str) -> int:
+        return 4 * self.floats
+
+
+def recurrent_state(conv_channels: int, ssm_floats: int) -> StateShape:
+    """Describes a delta rule or Mamba2 layer: its convolution's last inputs, and then its matrices."""
+    return StateShape(MemoryKind.RECURRENT_STATE, (CONV_TAPS - 1) * conv_channels + ssm_floats, conv_channels)
+
+
+def convolution_history(inputs: int, channels: int) -> StateShape:
+    """Describes a convolution that has no recurrence behind it, and that remembers so many inputs."""
+    return StateShape(MemoryKind.CONVOLUTION_HISTORY, inputs * channels, inputs * channels)
+
+
+@dataclass(frozen=True)
+class RecentShape:
+    """A slot remembers the ids and positions of its last few tokens, padded to whole cache lines."""
+
+    tokens: int
+    kind = MemoryKind.RECENT_TOKENS
+    journal_floats = 0
+
+    def state_bytes(self, kv_dtype: str) -> int:
+        return -(-self.tokens * RECENT_TOKEN_BYTES // 64) * 64
+
+
+SHARED_KV = StateShape(MemoryKind.SHARED_KV)  # Such a layer reads an earlier layer's KV, and stores none.
+Shape = AttentionShape | StateShape | RecentShape
+
+
+class Group(NamedTuple):
+    shape: Shape
+    layers: tuple[str, ...]  # Their memory lies in this order.
 
 
 @dataclass(frozen=True)
 class MemoryShape:
-    """Layers of each kind are numbered from 0."""
+    groups: tuple[Group, ...]
 
-    attention: AttentionShape
-    attention_layers: int
-    state_layers: int = 0
-    conv_channels: int = 0
-    ssm_floats: int = 0
-    # Convolutions that stand alone, and the inputs that each remembers.
-    convolution_layers: int = 0
-    history_floats: int = 0
-    # A sliding window cannot be rewound, so its ring of keys and values is state.
-    window: AttentionShape | None = None
-    window_layers: int = 0
-    shares_keys: bool = False  # the last layers have none of their own, and so need only the output rows
-    recent_tokens: int = 0  # whose ids and positions are remembered
+    @classmethod
+    def gather(cls, shapes: Mapping[str, Shape]) -> Self:
+        """Groups the named layers by shape. Groups are ordered by kind, and then by their first layers."""
+        layers: dict[Shape, list[str]] = {}
+        for name, shape in sorted(shapes.items(), key=lambda item: item[1].kind):
+            layers.setdefault(shape, []).append(name)
+        return cls(tuple(Group(shape, tuple(names)) for shape, names in layers.items()))
 
-    @property
-    def layer_state_floats(self) -> int:
-        return (CONV_TAPS - 1) * self.conv_channels + self.ssm_floats
+    def of_kind(self, kind: MemoryKind) -> list[Group]:
+        return [group for group in self.groups if group.shape.kind is kind]
 
-    def state_layout(self, kv_dtype: str) -> StateLayout:
-        convolutions = 4 * self.state_layers * self.layer_state_floats
-        windows = convolutions + 4 * self.convolution_layers * self.history_floats
-        recent_tokens = windows + self.window_layers * self.ring_values * float_bytes(kv_dtype)
-        cache_lines = -(-self.recent_tokens * RECENT_TOKEN_BYTES // 64)
-        return StateLayout(convolutions, windows, recent_tokens, recent_tokens + 64 * cache_lines)
+    @cached_property
+    def attention_groups(self) -> dict[AttentionShape, tuple[str, ...]]:
+        return {shape: layers for shape, layers in self.groups if isinstance(shape, AttentionShape)}
 
     @property
-    def ring_values(self) -> int:
-        return self.window.window * self.window.kv_values if self.window else 0
+    def paged_groups(self) -> dict[AttentionShape, tuple[str, ...]]:
+        return {shape: layers for shape, layers in self.attention_groups.items() if not shape.window}
 
     @property
-    def index_values(self) -> int:
-        return self.attention.indexer.head_dim if self.attention.indexer else 0
+    def window(self) -> AttentionShape | None:
+        """Returns the shape that has the longest sliding window, if any has one."""
+        windows = [shape for shape in self.attention_groups if shape.window]
+        return max(windows, key=lambda shape: shape.window, default=None)
+
+    @cached_property
+    def recent(self) -> RecentShape:
+        """Returns the one record of recent tokens that all layers share. Its bytes end the slot."""
+        counts = [shape.tokens for shape, _ in self.groups if isinstance(shape, RecentShape)]
+        return RecentShape(max(counts, default=0))
 
     @property
     def journal_floats(self) -> int:
-        """About so many are kept for each draft."""
-        windows = self.window_layers * self.window.kv_values if self.window else 0
-        return (
-            self.state_layers * self.conv_channels + self.convolution_layers * self.history_floats + windows
-        )
+        """Returns about how many floats are kept for each draft token, so that it can be replayed."""
+        return sum(len(layers) * shape.journal_floats for shape, layers in self.groups)
 
-    def state_bytes(self, kv_dtype: str) -> int:
-        return self.state_layout(kv_dtype).end
+    def attention(self, layer: str) -> AttentionShape:
+        return next(shape for shape, layers in self.attention_groups.items() if layer in layers)
 
-    def kv_row_bytes(self, kv_dtype: str) -> int:
-        """Of one head's key, or its value."""
-        head_dim = self.attention.head_dim
-        return int8_row_bytes(head_dim) if kv_dtype == "int8" else head_dim * float_bytes(kv_dtype)
+    def number(self, layer: str) -> int:
+        """Returns the layer's place in its group."""
+        return next(layers.index(layer) for _, layers in self.groups if layer in layers)
 
     def kv_bytes_per_token(self, kv_dtype: str) -> int:
-        own = 2 * self.attention.kv_heads * self.kv_row_bytes(kv_dtype)
-        return self.attention_layers * (own + self.index_values * float_bytes(kv_dtype))
+        return sum(len(layers) * shape.token_bytes(kv_dtype) for shape, layers in self.paged_groups.items())
+
+    def state_bytes(self, kv_dtype: str) -> int:
+        return sum(len(layers) * shape.state_bytes(kv_dtype) for shape, layers in self.groups)
+
+    def state_ranges(self, kv_dtype: str) -> dict[str, slice]:
+        """Returns the bytes of a slot that each layer owns."""
+        ranges, start = {}, 0
+        for shape, layers in self.groups:
+            for layer in layers:
+                ranges[layer] = slice(start, start + shape.state_bytes(kv_dtype))
+                start = ranges[layer].stop
+        return ranges

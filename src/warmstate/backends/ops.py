@@ -206,7 +206,7 @@ class Ops(Protocol):
         q: Tensor,
         k: Tensor | None,
         v: Tensor | None,
-        layer: int,
+        layer: str,
         sinks: Vector | None = None,
         picks: Tensor | None = None,
     ) -> Tensor:
@@ -216,34 +216,34 @@ class Ops(Protocol):
         only the output rows, as it may in `window_attention`. A sink is a head's score for a value of zero.
         """
 
-    def pick_keys(self, q: Tensor, k: Tensor, norm: Vector, eps: float, layer: int) -> Tensor:
+    def pick_keys(self, q: Tensor, k: Tensor, norm: Vector, eps: float, layer: str) -> Tensor:
         """Runs the indexer, and returns `picks` for `attention`. Of two equal scores the earlier wins.
 
         A group's key is the mean of its k, normalised, and rotated as its first token. Its last token stores
         that. The others store their own k, so an unfinished group needs no memory of its own.
         """
 
-    def window_keys(self, k: Tensor, v: Tensor) -> Tensor:
+    def window_keys(self, k: Tensor, v: Tensor, layer: str) -> Tensor:
         """Rotated and rounded as they will be stored, for the next two."""
 
-    def window_attention(self, q: Tensor, keys: Tensor, layer: int, sinks: Vector | None = None) -> Tensor:
+    def window_attention(self, q: Tensor, keys: Tensor, layer: str, sinks: Vector | None = None) -> Tensor:
         """Rotates q, and attends to the layer's ring and to the step's own keys."""
 
-    def slide_window(self, keys: Tensor, layer: int) -> None:
+    def slide_window(self, keys: Tensor, layer: str) -> None:
         """Moves the step's keys into each span's ring. Nothing may attend to the layer after it."""
 
-    def convolve(self, x: Tensor, convolution: ShortConvolution, layer: int) -> Tensor:
+    def convolve(self, x: Tensor, convolution: ShortConvolution, layer: str) -> Tensor:
         """Each `BatchSpan` starts from its source."""
 
-    def store_kv(self, k: Tensor, v: Tensor, layer: int) -> None:
+    def store_kv(self, k: Tensor, v: Tensor, layer: str) -> None:
         """Only rotates and stores, for tokens that attend to nothing."""
 
     def delta_rule(
-        self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: int
+        self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: str
     ) -> Tensor:
         """Convolution, recurrence and the norm gated by z. Each `BatchSpan` starts from its source."""
 
-    def mamba2(self, xbc: Tensor, dt: Tensor, scan: Mamba2, layer: int) -> Tensor:
+    def mamba2(self, xbc: Tensor, dt: Tensor, scan: Mamba2, layer: str) -> Tensor:
         """Convolution and recurrence. Each `BatchSpan` starts from its source."""
 
 
@@ -262,11 +262,11 @@ class Backend(Ops, Protocol):
     def free_device_bytes(self) -> int | None:
         """None if the pools live in main memory."""
 
-    def slot_bytes(self, shape: MemoryShape) -> int:
+    def slot_bytes(self, memory: MemoryShape) -> int:
         """What one state costs here, padding included."""
 
     def allocate(
-        self, shape: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
+        self, memory: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
     ) -> None:
         """Reserve the KV pool and the state slots."""
 

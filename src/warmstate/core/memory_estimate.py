@@ -3,23 +3,26 @@
 import contextlib
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from warmstate.api.options import EngineOptions
 from warmstate.backends.matrix import row_bytes
+from warmstate.backends.support import check_support
 from warmstate.cache import CacheSpec
 from warmstate.core.plan import MAX_STEP_DRAFTS
 from warmstate.errors import ModelError
 from warmstate.executor.setup import EMBEDDING_CACHE_BYTES, LARGEST_IMAGES_AT_ONCE
 from warmstate.models.families import family_of
+from warmstate.models.families.family import Config
 from warmstate.models.hub.choices import quantisation_of
 from warmstate.models.hub.locate import locate
 from warmstate.models.hub.projectors import UnwantedError
 from warmstate.models.inventory import WeightSizes, has_mtp_head, weight_sizes
+from warmstate.models.layers.mtp_head import mtp_memory
 from warmstate.models.model import Model, read_model, read_settings
 from warmstate.models.vision_tower import Tower, find_tower
 from warmstate.system.sizes import available_memory, format_size, parse_size
@@ -68,7 +71,7 @@ def cache_spec(token_bytes: int, state_bytes: int, budget_bytes: int, page_size:
 
 def check_fit(model: Model, options: EngineOptions, threads: int) -> MemoryEstimate:
     """Where memory is short, the draft head is left out, and then a vision tower that was not named."""
-    _check_backend(model.settings, options)
+    _check_backend(model.config, options.backend)
     mmproj = Path(options.mmproj).expanduser().absolute() if options.mmproj else None
     tower = find_tower(model, mmproj, options.image_max_tokens) if options.images == "auto" else None
     try:
@@ -76,11 +79,11 @@ def check_fit(model: Model, options: EngineOptions, threads: int) -> MemoryEstim
     except ModelError:
         if tower is None or mmproj:
             raise
-    footprint = _fit_with(model, options, threads, None)
+    estimate = _fit_with(model, options, threads, None)
     log.warning(
         "the vision tower is left out, since it does not fit in memory: try a lower --image-max-tokens"
     )
-    return footprint
+    return estimate
 
 
 def _fit_with(model: Model, options: EngineOptions, threads: int, tower: Tower | None) -> MemoryEstimate:
@@ -93,9 +96,11 @@ def _fit_with(model: Model, options: EngineOptions, threads: int, tower: Tower |
 def _fit(
     model: Model, options: EngineOptions, threads: int, tower: Tower | None, mtp_head: bool
 ) -> MemoryEstimate:
-    memory = replace(model.memory, attention_layers=model.memory.attention_layers + mtp_head)
+    memory, in_main_memory = model.memory, _in_main_memory(options)
     sizes, available = weight_sizes(model, mtp_head), available_memory()
-    token_bytes, in_main_memory = memory.kv_bytes_per_token(options.kv_dtype), _in_main_memory(options)
+    token_bytes = memory.kv_bytes_per_token(options.kv_dtype)
+    if mtp_head:
+        token_bytes += mtp_memory(model).kv_bytes_per_token(options.kv_dtype)
     choices = {
         how: size + (tower.packed_bytes[how] if tower else 0) for how, size in sizes.packed_bytes.items()
     }
@@ -138,8 +143,8 @@ def approve_download(options: EngineOptions, download: "Download") -> None:
         return
     if download.folder:
         settings = read_settings(download.folder / "config.json")
-        _check_backend(settings, options)
         config = family_of(settings).config.parse(settings)
+        _check_backend(config, options.backend)
         stated = str(settings.get("dtype") or settings.get("torch_dtype"))
         dtype = {"float16": "F16", "float32": "F32"}.get(stated, "BF16")
         size = download.size_bytes
@@ -160,11 +165,9 @@ def approve_download(options: EngineOptions, download: "Download") -> None:
         raise _too_large(download.repository, weights, PROCESS_BYTES, available, ways)
 
 
-def _check_backend(settings: Mapping[str, Any], options: EngineOptions) -> None:
-    if options.backend == "triton" and not family_of(settings).has_triton_kernels:
-        raise ModelError(
-            f"the triton backend has no kernels for {settings['model_type']}: use --backend torch"
-        )
+def _check_backend(config: Config, backend: str) -> None:
+    if backend != "cpu":
+        check_support(backend, config.needed_ops(), config.memory())
 
 
 def _resident_bytes(file_bytes: int, dtype: str | None, backend: str, quantize: str | None) -> float:

@@ -15,13 +15,12 @@ from numpy.typing import NDArray
 from warmstate.backends.batch import Batch, initial_state, token_indices
 from warmstate.backends.draws import rows_of
 from warmstate.backends.matrix import Bytes
-from warmstate.backends.memory import MemoryShape
 from warmstate.backends.ops import Backend, Origin, Tensor
 from warmstate.cache.spans import NO_SLOT, LinearStateCacheOp, Span
 from warmstate.core.plan import Chunk
 from warmstate.executor.setup import PoolSetup
 from warmstate.models.formats.tensors import Tensors
-from warmstate.models.layers.mtp_head import MtpHead
+from warmstate.models.layers.mtp_head import MtpHead, mtp_memory
 from warmstate.models.model import Model
 
 # A small model's output matrix is much of its weights, so the head scores only the first, commonest tokens:
@@ -53,11 +52,11 @@ class MtpDrafter:
         """logits(states, count) applies the backbone's output matrix, for the first `count` tokens."""
         self.backend = backend
         self._rows = rows_of(backend)
-        self._shape = MemoryShape(model.memory.attention, attention_layers=1)
+        self._memory = mtp_memory(model)
         self._head = MtpHead(model, tensors, backend)
         self._logits = logits
         self._hidden = model.config.hidden_size
-        self.kv_bytes_per_token = self._shape.kv_bytes_per_token(kv_dtype)
+        self.kv_bytes_per_token = self._memory.kv_bytes_per_token(kv_dtype)
         self.state_bytes = 4 * self._hidden
         affordable = VOCABULARY_PER_LAYER_WIDTH * len(model.config.mixers()) * self._hidden
         self._vocabulary = min(model.config.vocab_size, max(LEAST_VOCABULARY, affordable))
@@ -66,7 +65,7 @@ class MtpDrafter:
         self.backend.finish_loading(replace(origin, name=f"{origin.name} (draft head)"))
 
     def allocate(self, setup: PoolSetup) -> None:
-        self.backend.allocate(self._shape, 1, setup.extent_tokens, setup.extents, 0)
+        self.backend.allocate(self._memory, 1, setup.extent_tokens, setup.extents, 0)
         self._page_size = setup.page_size
         self._vocabulary = min(self._vocabulary, setup.known_tokens)
         self._last_states = self._rows.from_host(np.zeros((setup.slots, self._hidden), np.float32))

@@ -3,7 +3,7 @@
 from warmstate.backends.ops import Ops, Tensor
 from warmstate.errors import ModelError
 from warmstate.models.formats.tensors import Tensors
-from warmstate.models.layers.block import Loader
+from warmstate.models.layers.layer import Loader
 from warmstate.models.model import Model
 from warmstate.models.unapplied import check_tensors
 

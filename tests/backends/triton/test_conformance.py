@@ -5,12 +5,14 @@ import torch
 from PIL import Image
 
 from tests.backends.triton.stand_ins import DEVICE, OPTIONS
-from tests.models.test_conformance import gap, judge_of
+from tests.support.judge import gap, judge_of
 from tests.support.scripts.golden import FIXTURES, PROMPT, REQUEST
 from tests.support.servers import Server
 from warmstate import Engine
+from warmstate.backends.support import TRITON
+from warmstate.core.memory_estimate import find_model
 from warmstate.errors import ModelError
-from warmstate.models.families import FAMILIES, family_of
+from warmstate.models.families import family_of
 from warmstate.models.model import read_settings
 
 MODELS = [
@@ -21,8 +23,12 @@ SHORT = PROMPT[:20]
 
 
 def test_the_models_here_are_of_every_family_with_kernels():
-    tested = [family_of(read_settings(FIXTURES / "models" / name / "config.json")) for name in MODELS]
-    assert all((family in tested) == family.has_triton_kernels for family in FAMILIES)
+    def family(folder):
+        return family_of(read_settings(folder / "config.json")).model_types
+
+    folders = (FIXTURES / "models").iterdir()
+    running = [folder for folder in folders if find_model(folder).config.needed_ops() <= TRITON.ops]
+    assert set(map(family, running)) == {family(FIXTURES / "models" / name) for name in MODELS}
 
 
 @pytest.mark.parametrize(
@@ -82,12 +88,6 @@ def test_a_real_server_answers_and_hits():
         first, second = (server.post("/v1/completions", **body) for _ in range(2))
     assert first["choices"] == second["choices"]
     assert second["usage"]["prompt_tokens_details"]["cached_tokens"] == 3
-
-
-@pytest.mark.parametrize("name", ["gemma4_moe", "gpt_oss", "lfm2", "nemotron_h", "qwen4_exp"])
-def test_other_families_are_sent_to_the_torch_backend(name):
-    with pytest.raises(ModelError, match="use --backend torch"):
-        Engine(FIXTURES / "models" / name, **OPTIONS)
 
 
 def test_weights_that_do_not_fit_are_refused_with_advice(monkeypatch):

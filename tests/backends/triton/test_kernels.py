@@ -10,7 +10,7 @@ from tests.backends.triton.stand_ins import DEVICE
 from tests.models.test_gguf import FOLDER, TYPE_FILES, decoded
 from warmstate.backends.batch import Batch
 from warmstate.backends.matrix import FLOAT_TYPES, QUANTISED_TYPES, Matrix
-from warmstate.backends.memory import AttentionShape, MemoryShape
+from warmstate.backends.memory import AttentionShape, MemoryShape, recurrent_state
 from warmstate.backends.ops import DeltaRule, Experts, Mamba2, Mlp
 from warmstate.backends.torch.backend import TorchBackend
 from warmstate.backends.triton import matmul
@@ -105,7 +105,7 @@ def test_quantising_leaves_zeros_and_constant_rows_finite():
 def test_attention_over_many_splits_is_right_and_the_same_in_any_chunks(kv_dtype, start, tolerance):
     """The rows cross the end of a run of keys, and the first case comes round to the first split again."""
     stop, backend = start + 24, triton_backend(kv_dtype)
-    backend.allocate(MemoryShape(ATTENTION, 1), 1, 16, 600, 0)
+    backend.allocate(MemoryShape.gather({"only": ATTENTION}), 1, 16, 600, 0)
     pages = np.random.default_rng(0).permutation(9600).astype(np.int32)
     kv = torch.from_numpy(normal(stop, 2, 48)).to(getattr(torch, kv_dtype))
     backend.kv.fill_(torch.nan)
@@ -114,7 +114,7 @@ def test_attention_over_many_splits_is_right_and_the_same_in_any_chunks(kv_dtype
     inputs = np.concatenate([q, kv[start:].float().flatten(1).numpy()], axis=1)
 
     def forward():
-        return backend.attention(*backend.inputs(0).split([3 * 48, 48, 48], dim=1), layer=0)
+        return backend.attention(*backend.inputs(0).split([3 * 48, 48, 48], dim=1), layer="only")
 
     def run(first, end):
         return backend.run(forward, batch_of(start + first, start + end, pages, inputs[first:end])).copy()
@@ -132,9 +132,8 @@ def test_attention_over_many_splits_is_right_and_the_same_in_any_chunks(kv_dtype
 def test_recurrences_of_several_strips_and_odd_sizes_agree_with_torch(kind):
     heads, keys, values = 2, 96, 12
     channels = 2 * keys + heads * values
-    shape = MemoryShape(
-        ATTENTION, 1, state_layers=2, conv_channels=channels, ssm_floats=heads * keys * values
-    )
+    state = recurrent_state(channels, heads * keys * values)
+    shape = MemoryShape.gather({"attention": ATTENTION, "first": state, "second": state})
     inputs = normal(21, channels + heads * values + 2 * heads)
     inputs[:, -1] -= 8  # a step so small that 1 + it would lose digits
 
@@ -149,9 +148,9 @@ def test_recurrences_of_several_strips_and_odd_sizes_agree_with_torch(kind):
             parts = backend.inputs(0).split([channels, heads * values, heads, heads], dim=1)
             x, z, beta, dt = (part.contiguous() for part in parts)
             return (
-                backend.mamba2(x, dt, scan, 1)
+                backend.mamba2(x, dt, scan, "second")
                 if kind == "mamba2"
-                else backend.delta_rule(x, z, beta, dt, rule, 1)
+                else backend.delta_rule(x, z, beta, dt, rule, "second")
             )
 
         pages = np.arange(32, dtype=np.int32)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from warmstate.backends.activation import Activation
 from warmstate.backends.batch import Batch
-from warmstate.backends.cpu.attending import Attending, AttentionPlan
+from warmstate.backends.cpu.attending import Attending, plan_groups
 from warmstate.backends.cpu.journal import Journal
 from warmstate.backends.cpu.matmul.products import Products
 from warmstate.backends.cpu.ops import rowwise, streams
@@ -30,7 +30,7 @@ from warmstate.backends.cpu.runtime.threads import Threads
 from warmstate.backends.cpu.tables import Embedding, StepShape, Tables, shape_of
 from warmstate.backends.cpu.weights.store import Packed, WeightStore
 from warmstate.backends.matrix import Bytes, Floats, Matrix
-from warmstate.backends.memory import MemoryShape
+from warmstate.backends.memory import AttentionShape, MemoryShape
 from warmstate.backends.ops import (
     DeltaRule,
     Experts,
@@ -69,12 +69,10 @@ def _check_width(what: str, width: int, limit: int | None = None) -> None:
         raise ModelError(f"the CPU backend needs {what} to be a multiple of 16{at_most}, not {width}")
 
 
-def _check_attention(shape: MemoryShape) -> None:
-    _check_width("the attention head size", shape.attention.head_dim, MAX_HEAD_DIM)
-    if window := shape.window:
-        _check_width("the attention head size", window.head_dim, MAX_HEAD_DIM)
-        _check_width("a window's length times half its head size", window.window * window.head_dim // 2)
-    if indexer := shape.attention.indexer:
+def _check_attention(shape: AttentionShape) -> None:
+    _check_width("the attention head size", shape.head_dim, MAX_HEAD_DIM)
+    _check_width("a window's length times half its head size", shape.window * shape.head_dim // 2)
+    if indexer := shape.indexer:
         _check_width("an indexer's head size", indexer.head_dim, MAX_HEAD_DIM)
         if indexer.heads > MAX_QUERIES:
             raise ModelError(f"the CPU backend needs an indexer to have at most {MAX_QUERIES} heads")
@@ -132,26 +130,27 @@ class CpuBackend:
     def free_device_bytes(self) -> None:
         return None
 
-    def slot_bytes(self, shape: MemoryShape) -> int:
-        return slot_bytes(shape, self._kv_dtype)
+    def slot_bytes(self, memory: MemoryShape) -> int:
+        return slot_bytes(memory, self._kv_dtype)
 
     def allocate(
-        self, shape: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
+        self, memory: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
     ) -> None:
-        _check_attention(shape)
-        self._pools = Pools(shape, self._kv_dtype, page_size, extent_tokens, extents, slots)
+        for shape in memory.attention_groups:
+            _check_attention(shape)
+        self._pools = Pools(memory, self._kv_dtype, page_size, extent_tokens, extents, slots)
         self._forget_programs()
         self._bar = ProgressBar(
             desc="compiling kernels", unit=" kernels", delay=1, shown=self._shows_progress
         )
 
     def run(self, forward: Callable[[], Buffer], batch: Batch) -> Floats:
-        plan = AttentionPlan(self.pools.shape, batch, self._threads.count)
-        step = self._step_program(forward, shape_of(batch, plan.cuts))
+        plans = list(plan_groups(self.pools.memory, batch, self._threads.count))
+        step = self._step_program(forward, shape_of(batch, tuple(plan.cut for plan in plans)))
         self._store.check_unchanged()  # the embedding's checksums are in that file
         recent = self._follow_tokens(batch)
         step.tables.fill(batch, recent)
-        step.attending.fill(batch, plan, recent)
+        step.attending.fill(batch, plans, recent)
         step.recurrences.fill(batch, [sequence.spans for sequence in batch.sequences])
         self._execute(step.program)
         return step.output
@@ -305,35 +304,35 @@ class CpuBackend:
         q: Buffer,
         k: Buffer | None,
         v: Buffer | None,
-        layer: int,
+        layer: str,
         sinks: Floats | None = None,
         picks: Buffer | None = None,
     ) -> Buffer:
         self._attending.store(q, k or NO_BUFFER, v or NO_BUFFER, layer)
         return self._attending.attend(q, layer, sinks, picks or NO_BUFFER)
 
-    def store_kv(self, k: Buffer, v: Buffer, layer: int) -> None:
+    def store_kv(self, k: Buffer, v: Buffer, layer: str) -> None:
         self._attending.store(self.columns(k, 0, 0), k, v, layer)
 
-    def pick_keys(self, q: Buffer, k: Buffer, norm: Floats, eps: float, layer: int) -> Buffer:
+    def pick_keys(self, q: Buffer, k: Buffer, norm: Floats, eps: float, layer: str) -> Buffer:
         return self._attending.pick_keys(q, k, norm, eps, layer)
 
-    def window_keys(self, k: Buffer, v: Buffer) -> Buffer:
-        return self._attending.window_keys(k, v)
+    def window_keys(self, k: Buffer, v: Buffer, layer: str) -> Buffer:
+        return self._attending.window_keys(k, v, layer)
 
-    def window_attention(self, q: Buffer, keys: Buffer, layer: int, sinks: Floats | None = None) -> Buffer:
+    def window_attention(self, q: Buffer, keys: Buffer, layer: str, sinks: Floats | None = None) -> Buffer:
         return self._attending.attend_in_window(q, keys, layer, sinks)
 
-    def slide_window(self, keys: Buffer, layer: int) -> None:
-        self._update_state(Recurrences.add_slide, self.pools.shape.window, layer, [keys])
+    def slide_window(self, keys: Buffer, layer: str) -> None:
+        self._update_state(Recurrences.add_slide, self.pools.memory.attention(layer), layer, [keys])
 
-    def convolve(self, x: Buffer, convolution: ShortConvolution, layer: int) -> Buffer:
+    def convolve(self, x: Buffer, convolution: ShortConvolution, layer: str) -> Buffer:
         out = self._program.buffer(x.rows, x.width)
         self._update_state(Recurrences.add_convolution, convolution, layer, [x], out)
         return out
 
     def delta_rule(
-        self, qkv: Buffer, z: Buffer, beta: Buffer, dt: Buffer, rule: DeltaRule, layer: int
+        self, qkv: Buffer, z: Buffer, beta: Buffer, dt: Buffer, rule: DeltaRule, layer: str
     ) -> Buffer:
         for width in (rule.key_dim, rule.value_dim):
             _check_width("a linear head's size", width, MAX_STATE_DIM)
@@ -342,7 +341,7 @@ class CpuBackend:
         self._update_state(Recurrences.add_delta_rule, rule, layer, [qkv, beta, dt], z, out)
         return out
 
-    def mamba2(self, xbc: Buffer, dt: Buffer, scan: Mamba2, layer: int) -> Buffer:
+    def mamba2(self, xbc: Buffer, dt: Buffer, scan: Mamba2, layer: str) -> Buffer:
         for width in (scan.head_dim, scan.state_dim):
             _check_width("Mamba's head and state sizes", width, MAX_STATE_DIM)
         _check_width("a recurrent layer's input", xbc.width, MAX_CHANNELS)
@@ -354,7 +353,7 @@ class CpuBackend:
         self,
         add_stages: Callable[..., None],
         parameters: object,
-        layer: int,
+        layer: str,
         inputs: list[Buffer],
         *rest: Buffer,
     ) -> None:
@@ -363,7 +362,7 @@ class CpuBackend:
         self._journal.record(self._program, self._tables.draft_rows, add_stages, parameters, layer, inputs)
 
     def _follow_tokens(self, batch: Batch) -> RecentTokens | None:
-        count = self.pools.shape.recent_tokens
+        count = self.pools.memory.recent.tokens
         return RecentTokens(batch, count, self.pools.recent_tokens) if count else None
 
     def _new_program(self) -> Program:

@@ -22,7 +22,7 @@ class _Entry(NamedTuple):
 
 class Journal:
     def __init__(self) -> None:
-        self._layers: dict[tuple[object, int], _Entry] = {}
+        self._layers: dict[str, _Entry] = {}
 
     def record(
         self,
@@ -30,25 +30,24 @@ class Journal:
         rows: NDArray[np.int64],
         add_stages: Callable[..., None],
         parameters: object,
-        layer: int,
+        layer: str,
         inputs: Sequence[Buffer],
     ) -> None:
         """Call it right after the layer's own stages, beside which the copies then run."""
         if not len(rows):
             return
-        key = (add_stages, layer)  # each kind of layer has numbers of its own
-        if key not in self._layers:
-            entry = self._layers[key] = _Entry(add_stages, parameters, [], [])
+        if layer not in self._layers:
+            entry = self._layers[layer] = _Entry(add_stages, parameters, [], [])
             for x in inputs:
                 stride = padded_stride(x.width)
                 entry.memory.append(Region(MAX_STEP_DRAFTS, 4 * stride, huge_pages=False))
                 entry.inputs.append(Buffer(entry.memory[-1].address, MAX_STEP_DRAFTS, x.width, stride))
-        for x, kept in zip(inputs, self._layers[key].inputs, strict=True):
+        for x, kept in zip(inputs, self._layers[layer].inputs, strict=True):
             args = GatherArgs(x=x, out=kept._replace(rows=len(rows)), sources=rows.ctypes.data)
             program.add(gather, row_tasks(len(rows)), args, independent=True)
 
     def add_replay(self, recurrences: Recurrences) -> None:
-        for (_, layer), entry in self._layers.items():
+        for layer, entry in self._layers.items():
             with recurrences.program.scope():
                 entry.add_stages(recurrences, entry.parameters, layer, *entry.inputs)
 

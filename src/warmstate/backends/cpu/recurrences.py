@@ -42,14 +42,14 @@ class Recurrences:
     def add_delta_rule(
         self,
         rule: DeltaRule,
-        layer: int,
+        layer: str,
         qkv: Buffer,
         beta: Buffer,
         dt: Buffer,
         z: Buffer = NO_BUFFER,
         out: Buffer = NO_BUFFER,
     ) -> None:
-        states = self._layer_states(self._pools.state_address(layer))
+        states = self._layer_states(layer)
         conv = Convolution(x=qkv, taps=rule.conv.ctypes.data, bias=0)
         heads = self._sequences * rule.value_heads
         args = DeltaRuleArgs(
@@ -81,8 +81,8 @@ class Recurrences:
         if args.strips > 1:
             self.program.add(rms_norm, row_tasks(out.rows), args.norm)
 
-    def add_mamba2(self, scan: Mamba2, layer: int, xbc: Buffer, dt: Buffer, out: Buffer = NO_BUFFER) -> None:
-        states = self._layer_states(self._pools.state_address(layer))
+    def add_mamba2(self, scan: Mamba2, layer: str, xbc: Buffer, dt: Buffer, out: Buffer = NO_BUFFER) -> None:
+        states = self._layer_states(layer)
         conv = Convolution(x=xbc, taps=scan.conv.ctypes.data, bias=scan.conv_bias.ctypes.data)
         args = Mamba2Args(
             states=states,
@@ -101,14 +101,14 @@ class Recurrences:
         )
         self.program.add(mamba2, self._sequences * scan.heads, args)
 
-    def add_convolution(self, conv: ShortConvolution, layer: int, x: Buffer, out: Buffer = NO_BUFFER) -> None:
-        states = self._layer_states(self._pools.history_address(layer))
+    def add_convolution(self, conv: ShortConvolution, layer: str, x: Buffer, out: Buffer = NO_BUFFER) -> None:
+        states = self._layer_states(layer)
         taps, function = conv.taps.ctypes.data, function_of(conv.activation)
         args = ShortConvolutionArgs(states, x, out, taps, conv.count, conv.dilation, function)
         self.program.add(short_convolution, self._sequences * -(-x.width // TASK_CHANNELS), args)
 
-    def add_slide(self, shape: AttentionShape, layer: int, keys: Buffer) -> None:
-        states = self._layer_states(self._pools.ring_address(layer))
+    def add_slide(self, shape: AttentionShape, layer: str, keys: Buffer) -> None:
+        states = self._layer_states(layer)
         row_floats = shape.head_dim * self._pools.float_bytes // 4
         args = SlideArgs(states, keys, self._starts.ctypes.data, shape.window, row_floats)
         self.program.add(slide, self._sequences * 2 * shape.kv_heads, args)
@@ -131,9 +131,9 @@ class Recurrences:
         possible = [strips for strips in (1, 2, 4, 8) if value_dim % (16 * strips) == 0]
         return max(possible, key=lambda strips: min(busy_share(strips), BUSY_ENOUGH))
 
-    def _layer_states(self, address: int) -> LayerStates:
+    def _layer_states(self, layer: str) -> LayerStates:
         return LayerStates(
-            address=address,
+            address=self._pools.state_address(layer),
             slot_bytes=self._pools.states.unit_bytes,
             spans=self._spans.ctypes.data,
             first_spans=self._first_spans.ctypes.data,

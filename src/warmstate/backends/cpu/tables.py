@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmstate.backends.batch import Batch
-from warmstate.backends.cpu.attending import Cuts
+from warmstate.backends.cpu.attending import Cut
 from warmstate.backends.matrix import Floats, Matrix
 from warmstate.backends.ops import NgramTable
 from warmstate.backends.recent import RecentTokens
@@ -19,7 +19,7 @@ class StepShape(NamedTuple):
     spans: int
     output_rows: int
     draft_rows: int
-    attention: Cuts
+    attention: tuple[Cut, ...]
 
 
 class Embedding(NamedTuple):
@@ -28,7 +28,7 @@ class Embedding(NamedTuple):
     out: Floats
 
 
-def shape_of(batch: Batch, attention: Cuts) -> StepShape:
+def shape_of(batch: Batch, attention: tuple[Cut, ...]) -> StepShape:
     return StepShape(
         tokens=len(batch.tokens),
         sequences=len(batch.sequences),

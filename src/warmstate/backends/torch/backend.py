@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,12 +21,14 @@ from warmstate.backends.ops import (
     Mamba2,
     Mlp,
     NgramTable,
+    Ops,
     Origin,
     Role,
     ShortConvolution,
     StreamMix,
 )
 from warmstate.backends.recent import RecentTokens
+from warmstate.backends.support import refusal
 from warmstate.backends.torch import attention, feed_forward, int8_rows, recurrence
 from warmstate.backends.torch.batch import DeviceBatch
 from warmstate.backends.torch.feed_forward import activate, gated, linear, run_mlp
@@ -40,6 +42,8 @@ T = TypeVar("T")
 
 
 class TorchBackend:
+    name = "torch"
+
     def __init__(self, threads: int, kv_dtype: str, device: str | None) -> None:
         try:
             self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
@@ -56,6 +60,12 @@ class TorchBackend:
         self._blocks_begun = 0
         self._batch: DeviceBatch
         self._journal: list[tuple[Callable[..., object], list[Tensor]]] = []  # recurrences, with inputs
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        """Refuses an op that only the CPU has. The load's warm-up step gets here if no layer declared it."""
+        if name in vars(Ops) and not name.startswith("_"):
+            raise refusal(self.name, f"the op {name}")
+        raise AttributeError(name)
 
     def matrix(self, source: Matrix, role: Role = "body", experts: int = 1) -> Tensor:
         """[experts, outputs, inputs]"""
@@ -89,20 +99,22 @@ class TorchBackend:
         torch.cuda.empty_cache()  # what loading has left behind
         return torch.cuda.mem_get_info(self._device)[0]
 
-    def slot_bytes(self, shape: MemoryShape) -> int:
-        return shape.state_bytes(self._kv_name)
+    def slot_bytes(self, memory: MemoryShape) -> int:
+        return memory.state_bytes(self._kv_name)
 
     def allocate(
-        self, shape: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
+        self, memory: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
     ) -> None:
-        self._shape = shape
+        self._memory = memory
         self._page_size = page_size
-        layout = self._layout = shape.state_layout(self._kv_name)
-        self._recent_tokens = np.zeros((slots, (layout.end - layout.recent_tokens) // 4), np.int32)
+        self._state_ranges = memory.state_ranges(self._kv_name)
+        recent_bytes = memory.recent.state_bytes(self._kv_name)
+        self._recent_tokens = np.zeros((slots, recent_bytes // 4), np.int32)
+        device_bytes = memory.state_bytes(self._kv_name) - recent_bytes
         try:
             self._reserve_kv(extents * extent_tokens)
-            # One more, which NO_SLOT names as an index: drafts leave their state there, and nobody reads it.
-            self.states = torch.empty(slots + 1, layout.recent_tokens // 4, device=self._device)
+            # NO_SLOT indexes the extra slot. Draft tokens leave their state there, and nothing reads it.
+            self.states = torch.empty(slots + 1, device_bytes // 4, device=self._device)
         except RuntimeError as error:
             raise ModelError(
                 "the device cannot reserve twice the cache budget: lower --cache-memory"
@@ -170,7 +182,7 @@ class TorchBackend:
         return np.concatenate([state, recent]) if len(recent) else state
 
     def write_state(self, slot: int, data: Bytes) -> None:
-        state, recent = np.split(data, [self._layout.recent_tokens])
+        state, recent = np.split(data, [self.states[slot].nbytes])
         self.states[slot].copy_(torch.from_numpy(state).view(torch.float32))
         self._recent_tokens[slot] = recent.view(np.int32)
 
@@ -262,13 +274,13 @@ class TorchBackend:
         q: Tensor,
         k: Tensor | None,
         v: Tensor | None,
-        layer: int,
+        layer: str,
         sinks: Tensor | None = None,
         picks: list[Tensor] | None = None,
     ) -> Tensor:
         if len(q) < len(self._batch.tokens):
             return self.output_rows(self.attention(self._in_all_rows(q), k, v, layer, sinks))
-        shape, groups = self._shape.attention, self._batch.sequence_groups
+        shape, groups = self._paged, self._batch.sequence_groups
         out = torch.empty_like(q)
         if k is not None and v is not None:
             self.store_kv(k, v, layer)
@@ -277,62 +289,58 @@ class TorchBackend:
             q = int8_rows.mix(q, is_key=False)
         q = q.to(self._dtype)
         for group, mask in zip(groups, picks or [group.mask for group in groups], strict=True):
-            kv = self.kv[group.keys, layer]
+            kv = self.kv[group.keys, self._memory.number(layer)]
             if self._is_int8:
                 kv = int8_rows.load(kv, self._dtype)
             group.rows.scatter(out, attention.attend(q[group.rows.indices], kv, mask, shape.scale, sinks))
         return out
 
-    def store_kv(self, k: Tensor, v: Tensor, layer: int) -> None:
-        kv = attention.keys_and_values(k, v, self._shape.attention, self._batch)
+    def store_kv(self, k: Tensor, v: Tensor, layer: str) -> None:
+        kv = attention.keys_and_values(k, v, self._paged, self._batch)
         if self._is_int8:
             kv[:, :, 0] = int8_rows.mix(kv[:, :, 0], is_key=True)
             kv = int8_rows.store(kv)
-        self.kv[self._batch.kv_indices, layer] = kv.to(self.kv.dtype)
+        self.kv[self._batch.kv_indices, self._memory.number(layer)] = kv.to(self.kv.dtype)
 
-    def pick_keys(self, q: Tensor, k: Tensor, norm: Tensor, eps: float, layer: int) -> list[Tensor]:
-        return attention.pick_keys(q, k, norm, eps, self.index[:, layer], self._shape.attention, self._batch)
+    def pick_keys(self, q: Tensor, k: Tensor, norm: Tensor, eps: float, layer: str) -> list[Tensor]:
+        stored = self.index[:, self._memory.number(layer)]
+        return attention.pick_keys(q, k, norm, eps, stored, self._paged, self._batch)
 
-    def window_keys(self, k: Tensor, v: Tensor) -> Tensor:
-        assert self._shape.window is not None
-        return attention.keys_and_values(k, v, self._shape.window, self._batch).to(self._kv_dtype)
+    def window_keys(self, k: Tensor, v: Tensor, layer: str) -> Tensor:
+        return attention.keys_and_values(k, v, self._memory.attention(layer), self._batch).to(self._kv_dtype)
 
-    def window_attention(self, q: Tensor, keys: Tensor, layer: int, sinks: Tensor | None = None) -> Tensor:
+    def window_attention(self, q: Tensor, keys: Tensor, layer: str, sinks: Tensor | None = None) -> Tensor:
         if len(q) < len(self._batch.tokens):
             return self.output_rows(self.window_attention(self._in_all_rows(q), keys, layer, sinks))
-        shape = self._shape.window
-        assert shape is not None
+        shape = self._memory.attention(layer)
         q = attention.rotated_heads(q, shape, self._batch).to(self._dtype)
-        return (
-            attention.attend_in_window(q, keys, self._rings(layer), shape, self._batch, sinks)
-            .flatten(1)
-            .float()
-        )
+        out = attention.attend_in_window(q, keys, self._rings(layer), shape, self._batch, sinks)
+        return out.flatten(1).float()
 
-    def slide_window(self, keys: Tensor, layer: int) -> None:
+    def slide_window(self, keys: Tensor, layer: str) -> None:
         self._with_journal(lambda keys: attention.slide(keys, self._rings(layer), self._batch), keys)
 
     def delta_rule(
-        self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: int
+        self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: str
     ) -> Tensor:
         half = self._dtype != torch.float32
 
         def recur(qkv: Tensor, beta: Tensor, dt: Tensor) -> Tensor:
-            states = self._recurrent_states(layer)
+            states = self._layer_states(layer)
             return recurrence.delta_rule(qkv, beta, dt, rule, states, self._batch.span_groups, half)
 
         out = self._with_journal(recur, qkv, beta, dt)
         return self.rms_norm(out, rule.norm, rule.eps, rule.value_dim) * activate(rule.gate, z)
 
-    def mamba2(self, xbc: Tensor, dt: Tensor, scan: Mamba2, layer: int) -> Tensor:
+    def mamba2(self, xbc: Tensor, dt: Tensor, scan: Mamba2, layer: str) -> Tensor:
         def recur(xbc: Tensor, dt: Tensor) -> Tensor:
-            return recurrence.mamba2(xbc, dt, scan, self._recurrent_states(layer), self._batch.span_groups)
+            return recurrence.mamba2(xbc, dt, scan, self._layer_states(layer), self._batch.span_groups)
 
         return self._with_journal(recur, xbc, dt)
 
-    def convolve(self, x: Tensor, convolution: ShortConvolution, layer: int) -> Tensor:
+    def convolve(self, x: Tensor, convolution: ShortConvolution, layer: str) -> Tensor:
         def recur(x: Tensor) -> Tensor:
-            states = self._layer_states(self._layout.convolutions, 4 * self._shape.history_floats, layer)
+            states = self._layer_states(layer)
             return recurrence.short_convolution(x, convolution, states, self._batch.span_groups)
 
         return self._with_journal(recur, x)
@@ -345,12 +353,13 @@ class TorchBackend:
             raise ModelError(f"the weights do not fit in the memory of {self._device}: {advice}") from error
 
     def _reserve_kv(self, tokens: int) -> None:
-        sizes = tokens, self._shape.attention_layers
-        rows = *sizes, self._shape.attention.kv_heads, 2, self._shape.kv_row_bytes(self._kv_name)
+        ((self._paged, layers),) = self._memory.paged_groups.items()  # `check_support` has refused more.
+        sizes = tokens, len(layers)
+        rows = *sizes, self._paged.kv_heads, 2, self._paged.row_bytes(self._kv_name)
         self.kv = torch.empty(rows, dtype=torch.int8, device=self._device)
         if not self._is_int8:
             self.kv = self.kv.view(self._kv_dtype)
-        self.index = self.kv.new_empty(*sizes, self._shape.index_values, dtype=self._kv_dtype)
+        self.index = self.kv.new_empty(*sizes, self._paged.index_values, dtype=self._kv_dtype)
 
     @contextmanager
     def _preparing(self) -> Iterator[None]:
@@ -372,24 +381,19 @@ class TorchBackend:
         return x.new_zeros(len(self._batch.tokens), x.shape[1]).index_copy_(0, self._batch.output_rows, x)
 
     def _begin(self, batch: Batch) -> None:
-        if self._layout.end:
+        if self.states.shape[1]:
             self.restore(batch)
-        count = self._shape.recent_tokens
+        count = self._memory.recent.tokens
         recent = RecentTokens(batch, count, lambda slot: self._recent_tokens[slot]) if count else None
         self._batch = DeviceBatch(batch, self._page_size, self._device, recent)
 
-    def _layer_states(self, first_byte: int, layer_bytes: int, layer: int) -> Tensor:
-        """Its part of every slot."""
-        return self.states.narrow(1, (first_byte + layer * layer_bytes) // 4, layer_bytes // 4)
+    def _layer_states(self, layer: str) -> Tensor:
+        """Returns a view of the layer's part of every slot."""
+        own = self._state_ranges[layer]
+        return self.states[:, own.start // 4 : own.stop // 4]
 
-    def _recurrent_states(self, layer: int) -> Tensor:
-        return self._layer_states(0, 4 * self._shape.layer_state_floats, layer)
-
-    def _rings(self, layer: int) -> Tensor:
-        shape = self._shape.window
-        assert shape is not None
-        ring_bytes = self._shape.ring_values * self._kv_dtype.itemsize
-        states = self._layer_states(self._layout.windows, ring_bytes, layer)
+    def _rings(self, layer: str) -> Tensor:
+        shape, states = self._memory.attention(layer), self._layer_states(layer)
         return states.view(self._kv_dtype).view(-1, shape.window, shape.kv_heads, 2, shape.head_dim)
 
     def _with_journal(self, recur: Callable[..., T], *inputs: Tensor) -> T:

@@ -18,7 +18,7 @@ from warmstate.backends.cpu.weights.formats import WIDENED
 from warmstate.backends.cpu.weights.layout import QUANTISED_FORMATS
 from warmstate.backends.draws import Draw
 from warmstate.backends.matrix import FLOAT_TYPES, Bytes, Floats, Matrix
-from warmstate.backends.memory import MemoryShape
+from warmstate.backends.memory import MemoryKind, MemoryShape
 from warmstate.backends.ops import DeltaRule, Experts, Mamba2, Mlp, Origin, Role
 from warmstate.backends.torch.backend import TorchBackend
 from warmstate.backends.triton import attention, matmul, recurrence, rowwise, sampling
@@ -49,6 +49,8 @@ class _Pass(NamedTuple):
 
 
 class TritonBackend(TorchBackend):
+    name = "triton"
+
     def __init__(self, threads: int, kv_dtype: str, device: str | None, quantize: str | None) -> None:
         super().__init__(threads, kv_dtype, device)
         self._check_device()
@@ -97,15 +99,15 @@ class TritonBackend(TorchBackend):
         versions = f"arithmetic={NUMERICS_VERSION}{rounded_by}"
         return f"triton {triton.__version__} {target} {self._dtype} {versions} {self._digest.hexdigest()}"
 
-    def slot_bytes(self, shape: MemoryShape) -> int:
-        line_bytes = shape.kv_bytes_per_token(self._kv_name)
-        return -(-shape.state_bytes(self._kv_name) // line_bytes) * line_bytes
+    def slot_bytes(self, memory: MemoryShape) -> int:
+        line_bytes = memory.kv_bytes_per_token(self._kv_name)
+        return -(-memory.state_bytes(self._kv_name) // line_bytes) * line_bytes
 
     def allocate(
-        self, shape: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
+        self, memory: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
     ) -> None:
-        self._shape = shape
-        slot_lines = self.slot_bytes(shape) // shape.kv_bytes_per_token(self._kv_name)
+        self._memory = memory
+        slot_lines = self.slot_bytes(memory) // memory.kv_bytes_per_token(self._kv_name)
         try:
             self._reserve_kv(lines_needed(extents, extent_tokens, slots, slot_lines))
         except RuntimeError as error:
@@ -258,28 +260,31 @@ class TritonBackend(TorchBackend):
         q: Tensor,
         k: Tensor | None,
         v: Tensor | None,
-        layer: int,
+        layer: str,
         sinks: Tensor | None = None,
         picks: list[Tensor] | None = None,
     ) -> Tensor:
         assert k is not None and v is not None
         self.store_kv(k, v, layer)
-        lines = self._page_tables.lines
-        return attention.attend(q, self.kv[:, layer], lines, self._step, self._shape.attention, self._dtype)
+        kv, lines = self.kv[:, self._memory.number(layer)], self._page_tables.lines
+        return attention.attend(q, kv, lines, self._step, self._paged, self._dtype)
 
-    def store_kv(self, k: Tensor, v: Tensor, layer: int) -> None:
-        attention.store_kv(k, v, self.kv[:, layer], self._step)
+    def store_kv(self, k: Tensor, v: Tensor, layer: str) -> None:
+        attention.store_kv(k, v, self.kv[:, self._memory.number(layer)], self._step)
 
     def delta_rule(
-        self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: int
+        self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: str
     ) -> Tensor:
         out = self._recur(
-            partial(recurrence.delta_rule, rule=rule, layer=layer, pool=self.pool), qkv, beta, dt
+            partial(recurrence.delta_rule, rule=rule, layer=self._memory.number(layer), pool=self.pool),
+            qkv,
+            beta,
+            dt,
         )
         return rowwise.rms_norm(out, rule.norm, rule.eps, rule.value_dim, (z, rule.gate), self._dtype)
 
-    def mamba2(self, xbc: Tensor, dt: Tensor, scan: Mamba2, layer: int) -> Tensor:
-        recur = partial(recurrence.mamba2, block=scan, layer=layer, pool=self.pool)
+    def mamba2(self, xbc: Tensor, dt: Tensor, scan: Mamba2, layer: str) -> Tensor:
+        recur = partial(recurrence.mamba2, block=scan, layer=self._memory.number(layer), pool=self.pool)
         return self._recur(recur, xbc.contiguous(), dt)
 
     def _recur(self, recur: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
@@ -297,9 +302,9 @@ class TritonBackend(TorchBackend):
 
     def _prepared(self, batch: Batch, journal_rows: Sequence[int] = ()) -> dict[str, Table]:
         """Restores the states, and returns the step's tables."""
-        if self._shape.state_layers:
+        if self._memory.of_kind(MemoryKind.RECURRENT_STATE):
             self.restore(batch)
-        heads = self._shape.attention
+        heads = self._paged
         tile_rows = attention.tile_of(heads, self._dtype).queries // (heads.heads // heads.kv_heads)
         return step_tables(
             batch, self.pool.token_lines(batch.kv_indices), heads.rotation, tile_rows, journal_rows

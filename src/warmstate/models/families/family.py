@@ -6,21 +6,12 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, Field
 
-from warmstate.backends.memory import AttentionShape, MemoryShape
+from warmstate.backends.memory import AttentionShape, MemoryShape, Shape
 from warmstate.errors import ModelError
 from warmstate.models.config import Count, Natural, Settings
 from warmstate.models.formats.gguf_layout import GgufLayout
-from warmstate.models.layers.block import (
-    Backbone,
-    FeedForward,
-    HistoryShape,
-    Loader,
-    Mixer,
-    StateShape,
-    numbered,
-)
+from warmstate.models.layers.layer import Backbone, Declaration, Layer, Loader, behind_norm, plain_backbone
 from warmstate.models.layers.mlp import DenseMlp
-from warmstate.models.layers.residual import behind_norm, plain_backbone
 from warmstate.models.layers.rope import Rope
 
 FULL_TYPE = "full_attention"
@@ -64,25 +55,28 @@ class Config(Settings):
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
 
-    def mixers(self) -> list[Mixer]:
-        raise NotImplementedError
+    def mixers(self) -> list[Layer]:
+        """Returns each layer's token mixer. A family that is built otherwise overrides `declarations`."""
+        return []
 
-    def feed_forward(self, layer: int) -> FeedForward:
+    def feed_forward(self, layer: int) -> Layer:
         return DenseMlp(self.need("intermediate_size"))
 
+    def declarations(self) -> Mapping[str, Declaration]:
+        """Returns every layer that may keep memory, under the name that it gives to its ops."""
+        return {f"layers.{number}": mixer for number, mixer in enumerate(self.mixers())}
+
     def load_backbone(self, loader: Loader) -> Backbone:
-        mixers = self.mixers()
-        blocks = []
-        for layer, (mixer, number) in enumerate(zip(mixers, numbered(mixers), strict=True)):
-            name = f"layers.{layer}"
+        layers = []
+        for number, mixer in enumerate(self.mixers()):
+            name = f"layers.{number}"
             before, after = (loader.norm(f"{name}.{part}", loader.hidden) for part in self.norm_names[:2])
-            blocks.append(behind_norm(loader, before, mixer.load(loader, name, number), mixes=True))
-            blocks.append(
-                behind_norm(loader, after, self.feed_forward(layer).load(loader, name), mixes=False)
+            layers.append(behind_norm(loader, before, mixer.load(loader, name), mixes=True))
+            layers.append(
+                behind_norm(loader, after, self.feed_forward(number).load(loader, name), mixes=False)
             )
-        return plain_backbone(
-            loader, blocks, loader.norm(self.norm_names[2], loader.hidden, self.scales.logits)
-        )
+        norm = loader.norm(self.norm_names[2], loader.hidden, self.scales.logits)
+        return plain_backbone(loader, layers, norm)
 
     @property
     def scales(self) -> Scales:
@@ -111,7 +105,7 @@ class Config(Settings):
             return [kind == SLIDING_TYPE for kind in self.layer_types]
         return [(layer + 1) % period != 0 for layer in layers]
 
-    def all_layers(self, mixer: Mixer) -> list[Mixer]:
+    def all_layers(self, mixer: Layer) -> list[Layer]:
         """For a family with no recurrent layers."""
         if any(layers := self.recurrent_layers()):
             raise ModelError("in the model's config, 'layer_types' has a kind that its family does not")
@@ -131,31 +125,23 @@ class Config(Settings):
         return rope
 
     def memory(self, rope: Rope | None = None) -> MemoryShape:
-        """What the mixers keep between steps. Sizes need no `rope`."""
-        kept = [mixer.keeps for mixer in self.mixers()]
-        attention = [each for each in kept if isinstance(each, AttentionShape) and not each.window]
-        windows = [each for each in kept if isinstance(each, AttentionShape) and each.window]
-        states = [each for each in kept if isinstance(each, StateShape)]
-        histories = [each for each in kept if isinstance(each, HistoryShape)]
-        if not attention:
+        """Gathers what the layers keep between steps. The sizes are known without `rope`."""
+
+        def rotated(shape: Shape) -> Shape:
+            if not (rope and self.rotates and isinstance(shape, AttentionShape)):
+                return shape
+            own_rope = self.window_rope(rope) if shape.window else rope
+            return replace(shape, rotation=own_rope.rotation(shape.head_dim))
+
+        layers = self.declarations().items()
+        memory = MemoryShape.gather({name: rotated(layer.keeps) for name, layer in layers if layer.keeps})
+        if not memory.paged_groups:
             raise ModelError("models without any full attention layer are not supported")
-        shape, state = attention[0], states[0] if states else StateShape(0, 0)
-        window = windows[0] if windows else None
-        if rope and self.rotates:
-            shape = replace(shape, rotation=rope.rotation(shape.head_dim))
-            if window:
-                window = replace(window, rotation=self.window_rope(rope).rotation(window.head_dim))
-        return MemoryShape(
-            attention=shape,
-            attention_layers=len(attention),
-            state_layers=len(states),
-            conv_channels=state.conv_channels,
-            ssm_floats=state.ssm_floats,
-            convolution_layers=len(histories),
-            history_floats=histories[0].floats if histories else 0,
-            window=window,
-            window_layers=len(windows),
-        )
+        return memory
+
+    def needed_ops(self) -> set[str]:
+        feed_forwards = map(self.feed_forward, range(len(self.mixers())))
+        return {op for layer in (*self.declarations().values(), *feed_forwards) for op in layer.ops}
 
 
 @dataclass(frozen=True)
@@ -166,4 +152,3 @@ class Family:
     quantised_safetensors: str | None = None  # the one `quant_method` that it reads
     # Its makers' advice, for a model that has none.
     sampling: Mapping[str, float] = field(default_factory=dict)
-    has_triton_kernels: bool = False

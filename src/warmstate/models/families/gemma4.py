@@ -3,22 +3,19 @@
 from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
-from pydantic import Field
-
-from warmstate.backends.memory import AttentionShape, MemoryShape
+from warmstate.backends.memory import AttentionShape
 from warmstate.backends.ops import Tensor
 from warmstate.errors import ModelError
 from warmstate.models.config import Count, Natural, Settings
 from warmstate.models.families import gemma3
-from warmstate.models.families.family import FULL_TYPE, SLIDING_TYPE, Config, Family, Scales
+from warmstate.models.families.family import FULL_TYPE, SLIDING_TYPE, Family
 from warmstate.models.formats.gguf import Metadata
 from warmstate.models.formats.gguf_layout import GgufLayout, expert_names
-from warmstate.models.layers.attention import Attention
-from warmstate.models.layers.block import Backbone, Loader, Mixer
 from warmstate.models.layers.experts import Mixture
-from warmstate.models.layers.gemma import GemmaLayer, HeldKeys, LayerInputs, LayerPlan
+from warmstate.models.layers.gemma import GEGLU, GemmaLayer, HeldKeys, LayerInputs, LayerPlan
+from warmstate.models.layers.layer import Backbone, Loader
 from warmstate.models.layers.rope import Rope
 from warmstate.models.unapplied import refuse_unapplied
 
@@ -33,15 +30,8 @@ class _Heads(Settings):
     num_key_value_heads: Natural = 0
 
 
-class Gemma4Config(Config):
-    activation: ClassVar[str] = "gelu_pytorch_tanh"
-    attention_types: ClassVar[tuple[str, ...]] = (FULL_TYPE, SLIDING_TYPE)
-    recurrent_types: ClassVar[tuple[str, ...]] = ()
-
-    hidden_act: str = Field("gelu_pytorch_tanh", validation_alias="hidden_activation")
-    head_dim: Natural = 256
+class Gemma4Config(gemma3.GemmaConfig):
     sliding_window: Count = 512
-    rope_parameters: dict[str, dict[str, Any]] | None = None
     global_head_dim: Count = 512
     num_global_key_value_heads: Natural = 0
     per_layer_config: dict[str, dict[str, Any]] | None = None  # how transformers saves the last two
@@ -51,15 +41,10 @@ class Gemma4Config(Config):
     num_kv_shared_layers: Natural = 0
     use_double_wide_mlp: bool = False
     hidden_size_per_layer_input: Natural = 0
-    final_logit_softcapping: float = Field(0.0, ge=0)
     enable_moe_block: bool = False
     num_experts: Natural = 0
     top_k_experts: Natural = 0
     moe_intermediate_size: Natural = 0
-
-    @property
-    def scales(self) -> Scales:
-        return Scales(embedding=self.hidden_size**0.5, logit_cap=self.final_logit_softcapping)
 
     @property
     def rope_settings(self) -> dict[str, Any]:
@@ -68,18 +53,11 @@ class Gemma4Config(Config):
     def window_rope(self, rope: Rope) -> Rope:
         return Rope.parse((USUAL_ROPES | (self.rope_parameters or {}))[SLIDING_TYPE])
 
-    def mixers(self) -> list[Mixer]:
-        """Only for their sizes: those that have keys of their own."""
-        return [Attention(plan.attention) for plan in self._plans() if plan.has_keys]
-
-    def memory(self, rope: Rope | None = None) -> MemoryShape:
-        return replace(super().memory(rope), shares_keys=self.num_kv_shared_layers > 0)
-
     def load_backbone(self, loader: Loader) -> Backbone:
         neutral = {"attention_bias": (False,), "use_bidirectional_attention": ("vision",), "rope_scaling": ()}
         refuse_unapplied(dict(self), neutral, "the model's config")
         ops = loader.ops
-        layers = [GemmaLayer(loader, f"layers.{number}", plan) for number, plan in enumerate(self._plans())]
+        layers = [GemmaLayer(loader, plan) for plan in self.declarations().values()]
         layer_inputs = None
         if self.hidden_size_per_layer_input or "embed_tokens_per_layer.weight" in loader.tensors:
             width = self.need("hidden_size_per_layer_input")
@@ -106,47 +84,47 @@ class Gemma4Config(Config):
 
         return backbone
 
-    def _plans(self) -> list[LayerPlan]:
+    def declarations(self) -> dict[str, LayerPlan]:
         slides = [*self.sliding_layers(period=6)[:-1], False]  # transformers too makes the last a full one
         own_keys = max(0, len(slides) - self.num_kv_shared_layers)
         if set(slides[:own_keys]) != set(slides):
             raise ModelError("in the model's config, 'num_kv_shared_layers' leaves no keys to share")
-        # A layer without keys reads those of the last of its kind that has some.
-        memories = [
-            (kind, slides[: min(layer + 1, own_keys)].count(kind) - 1) for layer, kind in enumerate(slides)
-        ]
-        sliding = replace(self.attention_shape(scale=1.0), window=self.sliding_window)
-        full = self._full_attention()
+        # A layer without keys reads those of the last layer of its kind that has some.
+        last_of_kind = {kind: layer for layer, kind in enumerate(slides[:own_keys])}
+        sources = [layer if layer < own_keys else last_of_kind[kind] for layer, kind in enumerate(slides)]
         mixture = None
         if self.enable_moe_block:
-            mixture = Mixture(
-                self.need("num_experts"), self.need("top_k_experts"), self.need("moe_intermediate_size")
-            )
-        return [
+            sizes = self.need("num_experts"), self.need("top_k_experts"), self.need("moe_intermediate_size")
+            mixture = Mixture(*sizes, kind=GEGLU)
+        plans = [
             LayerPlan(
-                attention=sliding if is_sliding else full,
-                number=number,
-                has_keys=layer < own_keys,
-                is_last_reader=(is_sliding, number) not in memories[layer + 1 :],
-                keys_are_values=self.attention_k_eq_v and not is_sliding,
-                mlp_width=self.intermediate_size
-                * (2 if self.use_double_wide_mlp and layer >= own_keys else 1),
+                name=f"layers.{layer}",
+                attention=self._attention(source, slides[layer]),
+                kv_layer=f"layers.{source}",
+                is_last_reader=source not in sources[layer + 1 :],
+                keys_are_values=self.attention_k_eq_v and not slides[layer],
+                mlp_width=self.intermediate_size * (2 if self.use_double_wide_mlp and layer != source else 1),
                 mixture=mixture,
                 input_width=self.hidden_size_per_layer_input,
             )
-            for layer, (is_sliding, number) in enumerate(memories)
+            for layer, source in enumerate(sources)
         ]
+        return {plan.name: plan for plan in plans}
 
-    def _full_attention(self) -> AttentionShape:
+    def _attention(self, layer: int, slides: bool) -> AttentionShape:
+        if slides:
+            return replace(self.attention_shape(scale=1.0), window=self.sliding_window)
         kv_heads = self.num_global_key_value_heads if self.attention_k_eq_v else 0
         heads = _Heads(head_dim=self.global_head_dim, num_key_value_heads=kv_heads)
         if self.per_layer_config is not None:
             if others := {key for each in self.per_layer_config.values() for key in each} - set(dict(heads)):
                 raise ModelError(f"{min(others)!r} in the config's 'per_layer_config' is not supported")
-            given = {_Heads.parse(each) for each in self.per_layer_config.values()} - {_Heads()}
-            if len(given) > 1:
-                raise ModelError("full attention layers of different sizes are not supported")
-            heads = given.pop() if given else _Heads()
+            given = {
+                key.lstrip("0") or "0": _Heads.parse(each) for key, each in self.per_layer_config.items()
+            }
+            # A GGUF file describes only its first full layer, which stands for the others.
+            usual = next((each for each in given.values() if each != _Heads()), _Heads())
+            heads = given.get(str(layer), usual)
         return self.model_copy(update=heads.model_dump(exclude_defaults=True)).attention_shape(scale=1.0)
 
 

@@ -1,7 +1,7 @@
 """gpt-oss: attention with sinks, every other layer in a sliding window, and experts in MXFP4."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, Field
@@ -14,8 +14,9 @@ from warmstate.models.families.family import ATTENTION_TYPES, SLIDING_TYPE, Conf
 from warmstate.models.formats.gguf import Metadata
 from warmstate.models.formats.gguf_layout import GgufLayout, expert_names
 from warmstate.models.layers.attention import Attention
-from warmstate.models.layers.block import FeedForward, Forward, Loader, Mixer
 from warmstate.models.layers.experts import Mixture
+from warmstate.models.layers.layer import Forward, Layer, Loader
+from warmstate.models.layers.mlp import MlpKind
 
 USUAL_YARN = {
     "rope_type": "yarn",
@@ -25,10 +26,7 @@ USUAL_YARN = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
 class BiasedMixture(Mixture):
-    activation: Activation
-
     def load(self, loader: Loader, layer: str) -> Forward:
         ops, name = loader.ops, f"{layer}.mlp"
         if f"{name}.experts.gate_up_proj_bias" in loader.tensors:
@@ -47,7 +45,7 @@ class BiasedMixture(Mixture):
             router=ops.matrix(
                 loader.tensors.matrix(f"{name}.router.weight", self.count, loader.hidden), "exact"
             ),
-            routed=Mlp(gate, up, down, self.activation),
+            routed=Mlp(gate, up, down, self.kind.activation),
             top_k=self.top_k,
             normalise=True,
             router_bias=loader.vector(f"{name}.router.bias", self.count),
@@ -84,15 +82,17 @@ class GptOssConfig(Config):
     def rope_settings(self) -> dict[str, Any]:
         return {"rope_theta": self.rope_theta} | (super().rope_settings or USUAL_YARN)
 
-    def mixers(self) -> list[Mixer]:
+    def mixers(self) -> list[Layer]:
         full = Attention(self.attention_shape(), has_sinks=True)
         sliding = replace(full, keeps=replace(full.keeps, window=self.sliding_window))
         return [sliding if slides else full for slides in self.sliding_layers(period=2)]
 
-    def feed_forward(self, layer: int) -> FeedForward:
+    def feed_forward(self, layer: int) -> Layer:
         activation = Activation("clamped", self.swiglu_alpha, self.swiglu_limit)
         width = self.need("intermediate_size")
-        return BiasedMixture(self.num_local_experts, self.num_experts_per_tok, width, activation=activation)
+        return BiasedMixture(
+            self.num_local_experts, self.num_experts_per_tok, width, kind=MlpKind(activation)
+        )
 
 
 def _settings(settings: Metadata, tensors: Collection[str], layers: int) -> dict[str, Any]:

@@ -11,10 +11,10 @@ from warmstate.models.families.family import Config, Family, Scales
 from warmstate.models.formats.gguf import Metadata
 from warmstate.models.formats.gguf_layout import GgufLayout, expert_names, mlp_names
 from warmstate.models.layers.attention import Attention
-from warmstate.models.layers.block import FeedForward, Mixer
 from warmstate.models.layers.experts import GraniteMixture
-from warmstate.models.layers.mamba2 import Mamba
+from warmstate.models.layers.layer import Layer
 from warmstate.models.layers.mlp import DenseMlp
+from warmstate.models.layers.recurrent import Mamba
 
 
 class GraniteConfig(Config):
@@ -33,11 +33,11 @@ class GraniteConfig(Config):
     mamba_expand: Positive = 2.0
     time_step_limit: Limits = Field([0.0, math.inf])
 
-    def mixers(self) -> list[Mixer]:
+    def mixers(self) -> list[Layer]:
         attention = Attention(self.attention_shape(self.attention_multiplier), interleaved_in_gguf=True)
         return [self._mamba() if recurrent else attention for recurrent in self.recurrent_layers()]
 
-    def feed_forward(self, layer: int) -> FeedForward:
+    def feed_forward(self, layer: int) -> Layer:
         if not self.num_local_experts:
             return DenseMlp(self.need("shared_intermediate_size"), "shared_mlp")
         top_k, width = self.need("num_experts_per_tok"), self.need("intermediate_size")
@@ -115,5 +115,4 @@ FAMILY = Family(
     ("granitemoehybrid",),
     GraniteConfig,
     GgufLayout(ARCHITECTURES, GGUF_NAMES, GGUF_SETTINGS, derive=_settings),
-    has_triton_kernels=True,
 )

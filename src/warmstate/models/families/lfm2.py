@@ -10,8 +10,8 @@ from warmstate.models.families.family import Config, Family
 from warmstate.models.formats.gguf import Metadata
 from warmstate.models.formats.gguf_layout import SIGMOID_ROUTING, GgufLayout
 from warmstate.models.layers.attention import Attention
-from warmstate.models.layers.block import FeedForward, Mixer
 from warmstate.models.layers.experts import SigmoidMixture
+from warmstate.models.layers.layer import Layer
 from warmstate.models.layers.mlp import DenseMlp, MlpKind
 from warmstate.models.layers.short_convolution import GatedConvolution
 
@@ -52,14 +52,14 @@ class Lfm2Config(Config):
             return super().recurrent_layers()
         return [layer not in self.full_attn_idxs for layer in range(self.need("num_hidden_layers"))]
 
-    def mixers(self) -> list[Mixer]:
+    def mixers(self) -> list[Layer]:
         attention = Attention(
             self.attention_shape(), qk_norm=True, output_name="out_proj", norm_name="layernorm"
         )
         convolution = GatedConvolution(self.hidden_size, self.conv_L_cache)
         return [convolution if recurrent else attention for recurrent in self.recurrent_layers()]
 
-    def feed_forward(self, layer: int) -> FeedForward:
+    def feed_forward(self, layer: int) -> Layer:
         if not self.num_experts or layer < self.num_dense_layers:
             return DenseMlp(self._mlp_width(), "feed_forward", MLP)
         return SigmoidMixture(

@@ -16,11 +16,10 @@ from warmstate.models.formats.gguf import Metadata
 from warmstate.models.formats.gguf_layout import SIGMOID_ROUTING, GgufLayout, expert_names, mlp_names
 from warmstate.models.formats.tensors import Place
 from warmstate.models.layers.attention import Attention
-from warmstate.models.layers.block import Backbone, FeedForward, Loader, Mixer, numbered
 from warmstate.models.layers.experts import SigmoidMixture
-from warmstate.models.layers.mamba2 import Mamba
+from warmstate.models.layers.layer import Backbone, Layer, Loader, behind_norm, plain_backbone
 from warmstate.models.layers.mlp import DenseMlp, MlpKind
-from warmstate.models.layers.residual import behind_norm, plain_backbone
+from warmstate.models.layers.recurrent import Mamba
 
 USUAL_EPSILON = 1e-5
 MLP = MlpKind(RELU2, inputs=("up_proj",))
@@ -59,7 +58,7 @@ class NemotronHConfig(Config):
     def rotates(self) -> bool:
         return False
 
-    def mixers(self) -> list[Mixer]:
+    def declarations(self) -> dict[str, Layer]:
         self.check_multiple("mamba_num_heads", of="n_groups")
         mamba = Mamba(
             heads=self.mamba_num_heads,
@@ -70,14 +69,15 @@ class NemotronHConfig(Config):
             dt_limits=(self.time_step_limit[0], self.time_step_limit[1]),
             name="mixer",
         )
-        kinds: dict[str, Mixer] = {"M": mamba, "*": Attention(self.attention_shape(), name="mixer")}
-        return [kinds[letter] for letter in self._pattern() if letter in kinds]
+        kinds: dict[str, Layer] = {"M": mamba, "*": Attention(self.attention_shape(), name="mixer")}
+        letters = enumerate(self._pattern())
+        return {
+            f"layers.{number}": kinds.get(letter) or self._feed_forward(letter) for number, letter in letters
+        }
 
-    def feed_forward(self, layer: int) -> FeedForward:
-        if self._pattern()[layer] == "-":
+    def _feed_forward(self, letter: str) -> Layer:
+        if letter == "-":
             return DenseMlp(self.need("intermediate_size"), "mixer", MLP)
-        if self.n_group > max(1, self.topk_group):
-            raise ModelError("choosing among groups of experts ('n_group') is not supported")
         return SigmoidMixture(
             count=self.need("n_routed_experts"),
             top_k=self.need("num_experts_per_tok"),
@@ -95,17 +95,14 @@ class NemotronHConfig(Config):
     def load_backbone(self, loader: Loader) -> Backbone:
         if self.mamba_hidden_act != "silu":
             raise ModelError(f"the activation {self.mamba_hidden_act!r} is not supported")
-        mixers = zip(self.mixers(), numbered(self.mixers()), strict=True)
-        blocks = []
-        for layer, letter in enumerate(self._pattern()):
-            name = f"layers.{layer}"
-            if mixes := letter in "M*":
-                mixer, number = next(mixers)
-                forward = mixer.load(loader, name, number)
-            else:
-                forward = self.feed_forward(layer).load(loader, name)
-            blocks.append(behind_norm(loader, loader.norm(f"{name}.norm", loader.hidden), forward, mixes))
-        return plain_backbone(loader, blocks, loader.norm("norm_f", loader.hidden))
+        if "E" in self._pattern() and self.n_group > max(1, self.topk_group):
+            raise ModelError("choosing among groups of experts ('n_group') is not supported")
+        layers = []
+        for name, layer in self.declarations().items():
+            forward = layer.load(loader, name)
+            norm = loader.norm(f"{name}.norm", loader.hidden)
+            layers.append(behind_norm(loader, norm, forward, mixes=layer.keeps is not None))
+        return plain_backbone(loader, layers, loader.norm("norm_f", loader.hidden))
 
     def _pattern(self) -> list[str]:
         """A letter for each layer."""

@@ -10,8 +10,8 @@ from warmstate.models.families.family import Config, Family
 from warmstate.models.formats.gguf import Metadata
 from warmstate.models.formats.gguf_layout import GgufLayout, expert_names
 from warmstate.models.layers.attention import Attention
-from warmstate.models.layers.block import FeedForward, Mixer
 from warmstate.models.layers.experts import QwenMixture
+from warmstate.models.layers.layer import Layer
 
 
 class Qwen3Config(Config):
@@ -22,10 +22,10 @@ class Qwen3Config(Config):
     decoder_sparse_step: Count = 1
     mlp_only_layers: list[int] = Field(default_factory=list)
 
-    def mixers(self) -> list[Mixer]:
+    def mixers(self) -> list[Layer]:
         return self.all_layers(Attention(self.attention_shape(), qk_norm=True))
 
-    def feed_forward(self, layer: int) -> FeedForward:
+    def feed_forward(self, layer: int) -> Layer:
         if not self.num_experts or (layer + 1) % self.decoder_sparse_step or layer in self.mlp_only_layers:
             return super().feed_forward(layer)
         return self.mixture(self.norm_topk_prob)
@@ -65,5 +65,4 @@ FAMILY = Family(
         pre_tokenizer="qwen2",
     ),
     sampling={"temperature": 0.6, "top_p": 0.95, "top_k": 20},
-    has_triton_kernels=True,
 )

@@ -9,9 +9,9 @@ from warmstate.models.families.family import Family
 from warmstate.models.formats.gguf import Metadata
 from warmstate.models.formats.gguf_layout import GgufLayout, mlp_names
 from warmstate.models.layers.attention import Attention
-from warmstate.models.layers.block import FeedForward, Mixer
-from warmstate.models.layers.delta_rule import DeltaNet
+from warmstate.models.layers.layer import Layer
 from warmstate.models.layers.mlp import DenseMlp
+from warmstate.models.layers.recurrent import DeltaNet
 
 
 class DeltaNetConfig(qwen3.Qwen3Config):
@@ -40,7 +40,7 @@ class DeltaNetConfig(qwen3.Qwen3Config):
         numbers = range(1, self.need("num_hidden_layers") + 1)
         return [number % self.full_attention_interval != 0 for number in numbers]
 
-    def mixers(self) -> list[Mixer]:
+    def mixers(self) -> list[Layer]:
         self.check_multiple("linear_num_value_heads", of="linear_num_key_heads")
         attention = Attention(self.attention_shape(), qk_norm=True, gated=True)
         delta_net = DeltaNet(
@@ -61,7 +61,7 @@ class DeltaNetConfig(qwen3.Qwen3Config):
 class Qwen35Config(DeltaNetConfig):
     tiled_in_gguf: ClassVar[bool] = True
 
-    def feed_forward(self, layer: int) -> FeedForward:
+    def feed_forward(self, layer: int) -> Layer:
         """Unlike Qwen3-Next, it has experts in every layer or in none, and always normalises them."""
         if not self.num_experts:
             return DenseMlp(self.need("intermediate_size"))
@@ -109,5 +109,4 @@ FAMILY = Family(
         neutral={"ssm.v_head_reordered": (True,)},
     ),
     sampling={"temperature": 1.0, "top_p": 0.95, "top_k": 20},
-    has_triton_kernels=True,
 )

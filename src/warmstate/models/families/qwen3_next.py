@@ -30,5 +30,4 @@ FAMILY = Family(
         pre_tokenizer="qwen2",
     ),
     sampling={"temperature": 0.7, "top_p": 0.8, "top_k": 20},
-    has_triton_kernels=True,
 )

@@ -1,14 +1,14 @@
 """Qwen4: the layers of Qwen3.5 on hyper-connections, with sparse attention and an n-gram table."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
 from warmstate.backends.activation import Activation
-from warmstate.backends.memory import AttentionShape, IndexerShape, MemoryShape
+from warmstate.backends.memory import AttentionShape, IndexerShape, MemoryShape, RecentShape
 from warmstate.backends.ops import NgramTable, Tensor
 from warmstate.errors import ModelError
 from warmstate.models.config import Count, Natural
@@ -16,15 +16,30 @@ from warmstate.models.families import qwen3_5
 from warmstate.models.families.family import ATTENTION_TYPES, Family
 from warmstate.models.formats.gguf import Metadata
 from warmstate.models.formats.gguf_layout import GgufLayout, common_size
-from warmstate.models.layers.block import Backbone, FeedForward, Forward, Loader, Mixer, numbered
-from warmstate.models.layers.delta_rule import DeltaNet
+from warmstate.models.layers.layer import (
+    Backbone,
+    Declaration,
+    Forward,
+    Layer,
+    Loader,
+    Residual,
+    run_layers,
+    with_input,
+)
 from warmstate.models.layers.mlp import DenseMlp
 from warmstate.models.layers.ngrams import Hashes, NgramLayer
-from warmstate.models.layers.residual import Residual, run_blocks, with_input
+from warmstate.models.layers.recurrent import DeltaNet
 from warmstate.models.layers.rope import Rope
 from warmstate.models.layers.streams import load_connection
 
 Word = Annotated[int, Field(ge=0, lt=1 << 63)]
+
+
+class _Backbone(NamedTuple):
+    """The indexers and the n-gram layers all read one record of the recent tokens, which is declared here."""
+
+    keeps: RecentShape
+    ops: frozenset[str] = frozenset({"mix_streams"})
 
 
 class Qwen4Config(qwen3_5.DeltaNetConfig):
@@ -60,46 +75,46 @@ class Qwen4Config(qwen3_5.DeltaNetConfig):
         )
         return replace(super().attention_shape(scale), indexer=indexer)
 
-    def mixers(self) -> list[Mixer]:
+    def mixers(self) -> list[Layer]:
         gate = Activation(self.output_gate_type)
         return [replace(each, gate=gate) if isinstance(each, DeltaNet) else each for each in super().mixers()]
 
-    def feed_forward(self, layer: int) -> FeedForward:
-        return (
-            self.mixture(self.norm_topk_prob)
-            if self.num_experts
-            else DenseMlp(self.need("intermediate_size"))
-        )
+    def feed_forward(self, layer: int) -> Layer:
+        if not self.num_experts:
+            return DenseMlp(self.need("intermediate_size"))
+        return self.mixture(self.norm_topk_prob)
+
+    def declarations(self) -> Mapping[str, Declaration]:
+        ngrams = {f"layers.{number - 1}.ple": self._ngrams() for number in sorted(self.ple_layer_ids)}
+        backbone = _Backbone(RecentShape(max(self.indexer_compress_ratio, self.ngram_size)))
+        return {**super().declarations(), **ngrams, "backbone": backbone}
 
     def memory(self, rope: Rope | None = None) -> MemoryShape:
-        shape = replace(super().memory(rope), recent_tokens=max(self.indexer_compress_ratio, self.ngram_size))
-        if 2 * len(shape.attention.rotation.frequencies) > self.indexer_head_dim:
+        memory = super().memory(rope)
+        if any(2 * len(shape.rotation.frequencies) > self.indexer_head_dim for shape in memory.paged_groups):
             raise ModelError("in the model's config, 'indexer_head_dim' is less than what RoPE rotates")
-        if not self.ple_layer_ids:
-            return shape
-        history = self._ngrams().keeps(self.hidden_size)
-        return replace(shape, convolution_layers=len(set(self.ple_layer_ids)), history_floats=history.floats)
+        return memory
 
     def load_backbone(self, loader: Loader) -> Backbone:
-        ops, mixers = loader.ops, self.mixers()
+        ops = loader.ops
         connect = partial(load_connection, loader, streams=self.hc_count, rank=self.hc_lowrank)
-        blocks: list[Residual] = []
-        ngram_blocks: list[tuple[int, NgramTable, Forward]] = []  # each with its place among the others
-        for layer, (mixer, number) in enumerate(zip(mixers, numbered(mixers), strict=True)):
-            name = f"layers.{layer}"
-            if layer + 1 in self.ple_layer_ids:
-                ngram_blocks.append((len(blocks), *self._ngrams().load(loader, name, len(ngram_blocks))))
-            mix = mixer.load(loader, name, number)
-            blocks.append(connect(f"{name}.attn_hyper_connection").around(mix, mixes=True))
-            feed_forward = self.feed_forward(layer).load(loader, name)
-            blocks.append(connect(f"{name}.mlp_hyper_connection").around(feed_forward, mixes=False))
+        layers: list[Residual] = []
+        ngram_layers: list[tuple[int, NgramTable, Forward]] = []  # Each begins with its place in `layers`.
+        for number, mixer in enumerate(self.mixers()):
+            name = f"layers.{number}"
+            if number + 1 in self.ple_layer_ids:
+                ngram_layers.append((len(layers), *self._ngrams().load(loader, f"{name}.ple")))
+            mix = mixer.load(loader, name)
+            layers.append(connect(f"{name}.attn_hyper_connection").around(mix, mixes=True))
+            feed_forward = self.feed_forward(number).load(loader, name)
+            layers.append(connect(f"{name}.mlp_hyper_connection").around(feed_forward, mixes=False))
         last = connect("hyper_connection_mixer", writes=False)
 
         def backbone(embedded: Tensor, all_rows: bool) -> Tensor:
-            all_blocks = list(blocks)
-            for place, table, forward in reversed(ngram_blocks):
-                all_blocks.insert(place, with_input(forward, ops.embed_ngrams(table)))
-            return last.read(run_blocks(ops, all_blocks, ops.repeat(embedded, self.hc_count), all_rows))[0]
+            all_layers = list(layers)
+            for place, table, forward in reversed(ngram_layers):
+                all_layers.insert(place, with_input(forward, ops.embed_ngrams(table)))
+            return last.read(run_layers(ops, all_layers, ops.repeat(embedded, self.hc_count), all_rows))[0]
 
         return backbone
 
@@ -114,6 +129,7 @@ class Qwen4Config(qwen3_5.DeltaNetConfig):
             hashes = Hashes(self.ple_multipliers, self.ple_head_sizes, self.ple_head_offsets, ends[0])
         return NgramLayer(
             streams=self.hc_count,
+            hidden=self.hidden_size,
             width=self.ple_embed_dim or self.hidden_size,
             order=self.ngram_size,
             heads_per_order=self.heads_per_ngram,

@@ -9,7 +9,7 @@ from warmstate.backends.activation import SIGMOID
 from warmstate.backends.matrix import Rows
 from warmstate.backends.memory import AttentionShape, IndexerShape
 from warmstate.backends.ops import Tensor, Vector, Weight
-from warmstate.models.layers.block import Loader
+from warmstate.models.layers.layer import Loader
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,13 @@ class Attention:
     output_name: str = "o_proj"
     norm_name: str = "norm"  # after "q_" or "k_"
 
-    def load(self, loader: Loader, layer: str, number: int) -> "LoadedAttention":
+    @property
+    def ops(self) -> set[str]:
+        attend = "window_attention" if self.keeps.window else "attention"
+        ops = {f"{attend}(sinks)" if self.has_sinks else attend}
+        return ops | {"pick_keys"} if self.keeps.indexer else ops
+
+    def load(self, loader: Loader, layer: str) -> "LoadedAttention":
         ops, name, width = loader.ops, f"{layer}.{self.name}", self.keeps.head_dim
         inner, keys = self.keeps.heads * width, self.keeps.kv_heads * width
         sizes = {"q_proj": 2 * inner if self.gated else inner, "k_proj": keys, "v_proj": keys}
@@ -46,14 +52,9 @@ class Attention:
             stored = loader.tensors.vector(f"{name}.{self.output_name}.bias", loader.hidden)
             output_bias = ops.vector(stored * np.float32(loader.residual_scale))
         sinks = loader.vector(f"{name}.sinks", self.keeps.heads) if self.has_sinks else None
-        indexer = (
-            load_indexer(loader, f"{name}.indexer", self.keeps.indexer, number)
-            if self.keeps.indexer
-            else None
-        )
-
+        indexer = load_indexer(loader, name, self.keeps.indexer, layer) if self.keeps.indexer else None
         return LoadedAttention(
-            loader, self, number, inputs, biases, norms, output, output_bias, sinks, indexer
+            loader, self, layer, inputs, biases, norms, output, output_bias, sinks, indexer
         )
 
     def _rows(self, loader: Loader) -> list[tuple[int, Rows]]:
@@ -70,8 +71,8 @@ class Attention:
         return rows
 
 
-def load_indexer(loader: Loader, name: str, shape: IndexerShape, number: int) -> Callable[[Tensor], Tensor]:
-    ops, width = loader.ops, shape.head_dim
+def load_indexer(loader: Loader, name: str, shape: IndexerShape, layer: str) -> Callable[[Tensor], Tensor]:
+    ops, name, width = loader.ops, f"{name}.indexer", shape.head_dim
     sizes = {f"{name}.q_proj.weight": shape.heads * width, f"{name}.k_proj.weight": width}
     queries, keys = loader.parts(f"{name}.index_qk_proj.weight", sizes, loader.hidden)
     inputs = [ops.matrix(queries), ops.matrix(keys, "exact")]
@@ -79,7 +80,7 @@ def load_indexer(loader: Loader, name: str, shape: IndexerShape, number: int) ->
 
     def pick(x: Tensor) -> Tensor:
         q, k = ops.project(x, *inputs)
-        return ops.pick_keys(ops.rms_norm(q, query_norm, loader.eps, width), k, key_norm, loader.eps, number)
+        return ops.pick_keys(ops.rms_norm(q, query_norm, loader.eps, width), k, key_norm, loader.eps, layer)
 
     return pick
 
@@ -87,8 +88,8 @@ def load_indexer(loader: Loader, name: str, shape: IndexerShape, number: int) ->
 @dataclass(frozen=True, eq=False)
 class LoadedAttention:
     loader: Loader
-    block: Attention
-    number: int
+    config: Attention
+    layer: str
     inputs: list[Weight]  # for queries, keys, values and, if there is one, the gate
     biases: list[Vector]  # likewise, or none
     norms: list[Vector]  # for queries and keys, or none
@@ -101,13 +102,13 @@ class LoadedAttention:
         ops = self.loader.ops
         q, k, v, *gate = self._project(x, slice(None))
         q, k = self._norm(q, 0), self._norm(k, 1)
-        if self.block.keeps.window:
-            keys = ops.window_keys(k, v)
-            mixed = ops.window_attention(q, keys, self.number, self.sinks)
-            ops.slide_window(keys, self.number)
+        if self.config.keeps.window:
+            keys = ops.window_keys(k, v, self.layer)
+            mixed = ops.window_attention(q, keys, self.layer, self.sinks)
+            ops.slide_window(keys, self.layer)
         else:
-            mixed = ops.attention(q, k, v, self.number, self.sinks, self.indexer(x) if self.indexer else None)
-        if self.block.gated:
+            mixed = ops.attention(q, k, v, self.layer, self.sinks, self.indexer(x) if self.indexer else None)
+        if self.config.gated:
             mixed = ops.gate(mixed, gate[0], SIGMOID)
         ops.add_projection(total, mixed, self.output, self.loader.residual_scale)
         if self.output_bias is not None:
@@ -116,7 +117,7 @@ class LoadedAttention:
     def store_kv(self, x: Tensor) -> None:
         """All that later tokens need of these."""
         k, v = self._project(x, slice(1, 3))
-        self.loader.ops.store_kv(self._norm(k, 1), v, self.number)
+        self.loader.ops.store_kv(self._norm(k, 1), v, self.layer)
 
     def _project(self, x: Tensor, parts: slice) -> Sequence[Tensor]:
         projected = self.loader.ops.project(x, *self.inputs[parts])
@@ -127,4 +128,4 @@ class LoadedAttention:
     def _norm(self, x: Tensor, which: int) -> Tensor:
         if not self.norms:
             return x
-        return self.loader.ops.rms_norm(x, self.norms[which], self.loader.eps, self.block.keeps.head_dim)
+        return self.loader.ops.rms_norm(x, self.norms[which], self.loader.eps, self.config.keeps.head_dim)

@@ -6,7 +6,7 @@ import numpy as np
 
 from warmstate.backends.ops import Experts, Tensor
 from warmstate.errors import ModelError
-from warmstate.models.layers.block import Forward, Loader
+from warmstate.models.layers.layer import Forward, Loader
 from warmstate.models.layers.mlp import SWIGLU, MlpKind, load_mlp
 
 
@@ -17,6 +17,12 @@ class Mixture:
     width: int
     normalise: bool = True
     shared_width: int = 0  # of an expert that every token meets
+    kind: MlpKind = SWIGLU
+    keeps = None
+
+    @property
+    def ops(self) -> set[str]:
+        return {f"add_experts({self.kind.activation.kind})"}
 
     def __post_init__(self) -> None:
         if self.top_k > self.count:
@@ -59,11 +65,14 @@ class SigmoidMixture(Mixture):
     """Its weights are sigmoids, and a bias that balances the load takes part in the choice."""
 
     name: str = "mlp"
-    kind: MlpKind = SWIGLU
     bias_name: str | None = None
     scale: float = 1.0
     sum_offset: float = 0.0
     latent_width: int = 0  # if not 0, the routed experts work in a space this narrow
+
+    @property
+    def ops(self) -> set[str]:
+        return super().ops | {"add_experts(sigmoid routing)"}
 
     def load(self, loader: Loader, layer: str) -> Forward:
         ops, name = loader.ops, f"{layer}.{self.name}"

@@ -5,48 +5,58 @@ from dataclasses import dataclass
 import numpy as np
 
 from warmstate.backends.activation import GELU
-from warmstate.backends.memory import AttentionShape
+from warmstate.backends.memory import SHARED_KV, AttentionShape, Shape
 from warmstate.backends.ops import Experts, Tensor, Vector
-from warmstate.models.layers.block import Loader
 from warmstate.models.layers.experts import Mixture
+from warmstate.models.layers.layer import Loader
 from warmstate.models.layers.mlp import MlpKind, load_mlp
 
 GEGLU = MlpKind(GELU)
 
 # For each layer of rings, the step's keys that have not gone into its ring yet.
-HeldKeys = dict[int, Tensor]
+HeldKeys = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class LayerPlan:
+    name: str
     attention: AttentionShape
-    number: int  # of the memory that it attends to, among those of its kind
+    kv_layer: str  # This layer makes the keys and values. It is the layer itself, or an earlier one.
     mlp_width: int
     normalises_values: bool = True
-    has_keys: bool = True  # if not, an earlier layer made them
-    is_last_reader: bool = True  # of that memory
+    is_last_reader: bool = True  # No later layer reads those keys.
     keys_are_values: bool = False
     mixture: Mixture | None = None
     input_width: int = 0  # of the input that each layer gets of its own, or 0
 
+    @property
+    def has_keys(self) -> bool:
+        return self.kv_layer == self.name
+
+    @property
+    def keeps(self) -> Shape:
+        return self.attention if self.has_keys else SHARED_KV
+
+    @property
+    def ops(self) -> set[str]:
+        ops = {"window_attention" if self.attention.window else "attention", "add_mlp(gelu)"}
+        return ops | self.mixture.ops if self.mixture else ops
+
 
 class GemmaLayer:
-    def __init__(self, loader: Loader, name: str, plan: LayerPlan) -> None:
+    def __init__(self, loader: Loader, plan: LayerPlan) -> None:
         self.plan = plan
         self._loader = loader
         self._ops = loader.ops
-        self._name = name
+        name = plan.name
         parts = ["input_layernorm", "post_attention_layernorm"]
         parts += ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
         self._load_attention(f"{name}.self_attn")
         self._mlp = load_mlp(loader, f"{name}.mlp", plan.mlp_width, kind=GEGLU)
         self._experts = None
         if plan.mixture:
-            parts += [
-                "post_feedforward_layernorm_1",
-                "pre_feedforward_layernorm_2",
-                "post_feedforward_layernorm_2",
-            ]
+            parts += ["post_feedforward_layernorm_1"]
+            parts += ["pre_feedforward_layernorm_2", "post_feedforward_layernorm_2"]
             self._experts = self._load_experts(plan.mixture)
         if plan.input_width:
             parts.append("post_per_layer_input_norm")
@@ -72,12 +82,12 @@ class GemmaLayer:
                 v = ops.rms_norm(v, self._value_norm, eps, width)
         if plan.attention.window:
             if plan.has_keys:
-                held[plan.number] = ops.window_keys(k, v)
-            mixed = ops.window_attention(q, held[plan.number], plan.number)
+                held[plan.kv_layer] = ops.window_keys(k, v, plan.name)
+            mixed = ops.window_attention(q, held[plan.kv_layer], plan.kv_layer)
             if plan.is_last_reader:
-                ops.slide_window(held.pop(plan.number), plan.number)
+                ops.slide_window(held.pop(plan.kv_layer), plan.kv_layer)
         else:
-            mixed = ops.attention(q, k, v, plan.number)
+            mixed = ops.attention(q, k, v, plan.kv_layer)
         ops.add(total, self._norm(ops.project(mixed, self._output)[0], "post_attention_layernorm"))
 
     def feed_forward(self, total: Tensor, own_input: Tensor | None) -> None:
@@ -122,13 +132,13 @@ class GemmaLayer:
         self._output = loader.linear(f"{name}.o_proj", loader.hidden, inner)
 
     def _load_experts(self, mixture: Mixture) -> Experts:
-        loader, name = self._loader, f"{self._name}.router"
+        loader, name = self._loader, f"{self.plan.name}.router"
         self._router_norm = self._ops.vector(
             loader.tensors.vector(f"{name}.scale", loader.hidden) * loader.hidden**-0.5
         )
         return Experts(
             router=loader.linear(f"{name}.proj", mixture.count, loader.hidden, "exact"),
-            routed=load_mlp(loader, f"{self._name}.experts", mixture.width, mixture.count, GEGLU),
+            routed=load_mlp(loader, f"{self.plan.name}.experts", mixture.width, mixture.count, mixture.kind),
             top_k=mixture.top_k,
             normalise=True,
             scales=loader.vector(f"{name}.per_expert_scale", mixture.count),

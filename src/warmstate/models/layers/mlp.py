@@ -6,8 +6,8 @@ import numpy as np
 
 from warmstate.backends.activation import SILU, Activation
 from warmstate.backends.matrix import Matrix, stack
-from warmstate.backends.ops import Mlp, Tensor
-from warmstate.models.layers.block import Forward, Loader
+from warmstate.backends.ops import Mlp
+from warmstate.models.layers.layer import Forward, Loader
 
 # Tensors in which each expert's gate rows are followed by its up rows, and the down projections beside them.
 FUSED_NAMES = {"gate_up_proj": "down_proj", "input_linear.weight": "output_linear.weight"}
@@ -28,14 +28,15 @@ class DenseMlp:
     width: int
     name: str = "mlp"
     kind: MlpKind = SWIGLU
+    keeps = None
+
+    @property
+    def ops(self) -> set[str]:
+        return {f"add_mlp({self.kind.activation.kind})"}
 
     def load(self, loader: Loader, layer: str) -> Forward:
         mlp = load_mlp(loader, f"{layer}.{self.name}", self.width, kind=self.kind)
-
-        def forward(total: Tensor, x: Tensor) -> None:
-            loader.ops.add_mlp(total, x, mlp, loader.residual_scale)
-
-        return forward
+        return lambda total, x: loader.ops.add_mlp(total, x, mlp, loader.residual_scale)
 
 
 def load_mlp(loader: Loader, name: str, width: int, experts: int = 1, kind: MlpKind = SWIGLU) -> Mlp:

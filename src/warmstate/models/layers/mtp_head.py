@@ -8,15 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmstate.backends.matrix import Floats
+from warmstate.backends.memory import MemoryShape
 from warmstate.backends.ops import Ops, Tensor
 from warmstate.errors import ModelError
 from warmstate.models.formats.tensors import Tensors
 from warmstate.models.layers.attention import Attention
-from warmstate.models.layers.block import Loader
+from warmstate.models.layers.layer import Loader
 from warmstate.models.model import Model
 
 FIRST_TENSOR = "mtp.fc.weight"
 LAYER = "mtp.layers.0"
+
+
+def mtp_memory(model: Model) -> MemoryShape:
+    """Returns the head's own memory, which is one more layer of the backbone's paged KV."""
+    return MemoryShape.gather({LAYER: next(iter(model.memory.paged_groups))})
 
 
 class MtpHead:
@@ -24,7 +30,7 @@ class MtpHead:
         config = model.config
         mixers = config.mixers()
         attention = next((each for each in mixers if isinstance(each, Attention) and each.gated), None)
-        if attention is None or not model.memory.state_layers or attention.keeps.indexer:
+        if attention is None or not any(config.recurrent_layers()) or attention.keeps.indexer:
             raise ModelError("only those of Qwen3-Next and Qwen3.5 to 3.8 are supported")
         hidden = config.hidden_size
         loader = Loader(tensors, ops, hidden, config.rms_norm_eps, model.from_gguf, config.norm_offset, 1.0)
@@ -37,7 +43,7 @@ class MtpHead:
         self._input_norms = ops.vector(np.concatenate(norms))
         self._before = loader.norm(f"{LAYER}.input_layernorm", hidden)
         self._after = loader.norm(f"{LAYER}.post_attention_layernorm", hidden)
-        self._attention = attention.load(loader, LAYER, 0)
+        self._attention = attention.load(loader, LAYER)
         self._feed_forward = config.feed_forward(len(mixers)).load(loader, LAYER)
         self._norm = loader.norm("mtp.norm", hidden)
 

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from warmstate.backends.activation import SILU
 from warmstate.backends.matrix import Matrix, Rows, stack
+from warmstate.backends.memory import StateShape, convolution_history
 from warmstate.backends.ops import NgramTable, Tensor
 from warmstate.backends.recent import NO_TOKEN
 from warmstate.errors import ModelError
 from warmstate.models.formats.tensors import Tensors
-from warmstate.models.layers.block import Forward, HistoryShape, Loader
+from warmstate.models.layers.layer import Forward, Loader
 from warmstate.models.layers.short_convolution import load_convolution
 
 SAMPLED_ROWS = 1024
@@ -43,19 +44,22 @@ class Hashes:
 @dataclass(frozen=True)
 class NgramLayer:
     streams: int
+    hidden: int
     width: int  # of all heads' rows together
     order: int  # tokens in the longest n-gram
     heads_per_order: int
     taps: int
     end_token: int
     hashes: Hashes | None = None  # GGUF files have them in their settings, and safetensors in tensors
+    ops = frozenset({"embed_ngrams", "gate_streams", "convolve"})
 
-    def keeps(self, hidden: int) -> HistoryShape:
-        return HistoryShape((self.taps - 1) * self.order * self.streams * hidden)
+    @property
+    def keeps(self) -> StateShape:
+        return convolution_history((self.taps - 1) * self.order, self.streams * self.hidden)
 
-    def load(self, loader: Loader, layer: str, number: int) -> tuple[NgramTable, Forward]:
+    def load(self, loader: Loader, name: str) -> tuple[NgramTable, Forward]:
         """The block takes the streams, and what `Ops.embed_ngrams` gives for the table."""
-        ops, name, hidden = loader.ops, f"{layer}.ple", loader.hidden
+        ops, hidden = loader.ops, self.hidden
         wide = self.streams * hidden
         inputs = [
             loader.linear(f"{name}.key_proj", wide, self.width),
@@ -70,7 +74,7 @@ class NgramLayer:
         def forward(total: Tensor, embedded: Tensor) -> None:
             keys, value = ops.project(embedded, *inputs)
             gated = ops.gate_streams(value, norm(keys, "key"), norm(total, "query"))
-            ops.add(gated, ops.convolve(norm(gated, "conv"), convolution, number))
+            ops.add(gated, ops.convolve(norm(gated, "conv"), convolution, name))
             ops.add(total, gated)
 
         return self._table(loader, f"{name}.ple_embedding"), forward

@@ -1,11 +1,16 @@
-"""The parameters that the delta rule and Mamba2 have in common."""
+"""Defines the recurrent layers, Gated DeltaNet and Mamba2. Each begins with a short convolution."""
+
+import math
+from dataclasses import dataclass
 
 import numpy as np
 
-from warmstate.backends.memory import CONV_TAPS
-from warmstate.backends.ops import Vector
+from warmstate.backends.activation import SILU, Activation
+from warmstate.backends.matrix import Matrix
+from warmstate.backends.memory import CONV_TAPS, StateShape, recurrent_state
+from warmstate.backends.ops import DeltaRule, Mamba2, Tensor, Vector
 from warmstate.errors import ModelError
-from warmstate.models.layers.block import Loader
+from warmstate.models.layers.layer import Forward, Loader
 
 
 def conv_taps(loader: Loader, name: str, channels: int, taps: int) -> Vector:
@@ -23,3 +28,123 @@ def decay_rates(loader: Loader, name: str, heads: int) -> Vector:
     if not loader.from_gguf:  # the converter has done it
         rates = (-np.exp(rates.astype(np.float64))).astype(np.float32)
     return loader.ops.vector(rates)
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    tiled_in_gguf: bool  # the converter has reordered the value heads: see DeltaRule.tiled
+    gate: Activation = SILU
+    ops = frozenset({"delta_rule"})
+
+    @property
+    def keeps(self) -> StateShape:
+        return recurrent_state(self._channels, self._values * self.key_dim)
+
+    @property
+    def _channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self._values
+
+    @property
+    def _values(self) -> int:
+        return self.value_heads * self.value_dim
+
+    def load(self, loader: Loader, layer: str) -> Forward:
+        ops, name = loader.ops, f"{layer}.linear_attn"
+        inputs = [ops.matrix(matrix) for matrix in self._wide_inputs(loader, f"{name}.in_proj")]
+        inputs += [ops.matrix(matrix, "exact") for matrix in self._narrow_inputs(loader, f"{name}.in_proj")]
+        output = loader.linear(f"{name}.out_proj", loader.hidden, self._values)
+        rule = DeltaRule(
+            key_heads=self.key_heads,
+            value_heads=self.value_heads,
+            key_dim=self.key_dim,
+            value_dim=self.value_dim,
+            tiled=self.tiled_in_gguf and loader.from_gguf,
+            conv=conv_taps(loader, name, self._channels, self.taps),
+            decay=decay_rates(loader, name, self.value_heads),
+            dt_bias=loader.vector(f"{name}.dt_bias", self.value_heads),
+            norm=loader.vector(f"{name}.norm.weight", self.value_dim),
+            eps=loader.eps,
+            gate=self.gate,
+        )
+
+        def forward(total: Tensor, x: Tensor) -> None:
+            qkv, z, beta, dt = ops.project(x, *inputs)
+            ops.add_projection(total, ops.delta_rule(qkv, z, beta, dt, rule, layer), output)
+
+        return forward
+
+    def _wide_inputs(self, loader: Loader, name: str) -> list[Matrix]:
+        """qkv and z. Qwen3-Next has them in one matrix, grouped by key head."""
+        sizes = {f"{name}_qkv.weight": self._channels, f"{name}_z.weight": self._values}
+        if f"{name}_qkvz.weight" not in loader.tensors:
+            return loader.parts(f"{name}_qkv_z.weight", sizes, loader.hidden)
+        grouped = loader.matrix(f"{name}_qkvz", sum(sizes.values()), loader.hidden)
+        bounds = np.cumsum([self.key_dim, self.key_dim, self._values // self.key_heads])
+        q, k, v, z = np.split(np.arange(grouped.rows).reshape(self.key_heads, -1), bounds, axis=1)
+        return [grouped.take(np.concatenate([q.ravel(), k.ravel(), v.ravel()])), grouped.take(z)]
+
+    def _narrow_inputs(self, loader: Loader, name: str) -> list[Matrix]:
+        """beta and dt, likewise."""
+        sizes = {f"{name}_b.weight": self.value_heads, f"{name}_a.weight": self.value_heads}
+        if f"{name}_ba.weight" not in loader.tensors:
+            return loader.parts(f"{name}_b_a.weight", sizes, loader.hidden)
+        grouped = loader.matrix(f"{name}_ba", 2 * self.value_heads, loader.hidden)
+        halves = np.split(np.arange(grouped.rows).reshape(self.key_heads, -1), 2, axis=1)
+        return [grouped.take(rows) for rows in halves]
+
+
+@dataclass(frozen=True)
+class Mamba:
+    heads: int
+    inner: int
+    groups: int
+    state_dim: int
+    taps: int
+    dt_limits: tuple[float, float] = (0.0, math.inf)
+    name: str = "mamba"
+    ops = frozenset({"mamba2"})
+
+    @property
+    def keeps(self) -> StateShape:
+        return recurrent_state(self._channels, self.inner * self.state_dim)
+
+    @property
+    def _channels(self) -> int:
+        return self.inner + 2 * self.groups * self.state_dim
+
+    def load(self, loader: Loader, layer: str) -> Forward:
+        ops, name, inner, channels = loader.ops, f"{layer}.{self.name}", self.inner, self._channels
+        fused = loader.matrix(f"{name}.in_proj", inner + channels + self.heads, loader.hidden)
+        wide = ops.matrix(fused.take(range(inner + channels)))
+        narrow = ops.matrix(fused.take(range(inner + channels, fused.rows)), "exact")
+        conv_bias = np.zeros(channels, np.float32)
+        if f"{name}.conv1d.bias" in loader.tensors:
+            conv_bias = loader.tensors.vector(f"{name}.conv1d.bias", channels)
+        scan = Mamba2(
+            heads=self.heads,
+            head_dim=inner // self.heads,
+            groups=self.groups,
+            state_dim=self.state_dim,
+            conv=conv_taps(loader, name, channels, self.taps),
+            conv_bias=ops.vector(conv_bias),
+            decay=decay_rates(loader, name, self.heads),
+            dt_bias=loader.vector(f"{name}.dt_bias", self.heads),
+            skip=loader.vector(f"{name}.D", self.heads),
+            dt_limits=self.dt_limits,
+        )
+        norm = loader.norm(f"{name}.norm", inner)
+        output = loader.linear(f"{name}.out_proj", loader.hidden, inner)
+
+        def forward(total: Tensor, x: Tensor) -> None:
+            projected, dt = ops.project(x, wide, narrow)  # [tokens, z | x B C], [tokens, heads]
+            mixed = ops.mamba2(ops.columns(projected, inner, inner + channels), dt, scan, layer)
+            gated = ops.gate(mixed, ops.columns(projected, 0, inner), SILU)
+            normed = ops.rms_norm(gated, norm, loader.eps, inner // self.groups)
+            ops.add_projection(total, normed, output, loader.residual_scale)
+
+        return forward

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from warmstate.backends.activation import IDENTITY, Activation
+from warmstate.backends.memory import StateShape, convolution_history
 from warmstate.backends.ops import ShortConvolution, Tensor
 from warmstate.errors import ModelError
-from warmstate.models.layers.block import Forward, HistoryShape, Loader
+from warmstate.models.layers.layer import Forward, Loader
 
 
 def load_convolution(
@@ -23,12 +24,13 @@ class GatedConvolution:
 
     channels: int
     taps: int
+    ops = frozenset({"convolve"})
 
     @property
-    def keeps(self) -> HistoryShape:
-        return HistoryShape((self.taps - 1) * self.channels)
+    def keeps(self) -> StateShape:
+        return convolution_history(self.taps - 1, self.channels)
 
-    def load(self, loader: Loader, layer: str, number: int) -> Forward:
+    def load(self, loader: Loader, layer: str) -> Forward:
         ops, name, width = loader.ops, f"{layer}.conv", self.channels
         inputs = loader.linear(f"{name}.in_proj", 3 * width, loader.hidden)
         convolution = load_convolution(loader, f"{name}.conv", width, self.taps, 1, IDENTITY)
@@ -37,7 +39,7 @@ class GatedConvolution:
         def forward(total: Tensor, x: Tensor) -> None:
             (projected,) = ops.project(x, inputs)
             b, c, x = (ops.columns(projected, start, start + width) for start in range(0, 3 * width, width))
-            mixed = ops.convolve(ops.gate(x, b, IDENTITY), convolution, number)
+            mixed = ops.convolve(ops.gate(x, b, IDENTITY), convolution, layer)
             ops.add_projection(total, ops.gate(mixed, c, IDENTITY), output)
 
         return forward

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from warmstate.backends.ops import StreamMix, Tensor, Vector
-from warmstate.models.layers.block import Forward, Loader
-from warmstate.models.layers.residual import Residual
+from warmstate.models.layers.layer import Forward, Loader, Residual
 
 
 @dataclass(frozen=True, eq=False)

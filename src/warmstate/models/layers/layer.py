@@ -1,0 +1,103 @@
+"""Defines what a layer declares, how it is loaded, and how a list of layers runs on the residual stream."""
+
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from warmstate.backends.matrix import Floats, Matrix
+from warmstate.backends.memory import Shape
+from warmstate.backends.ops import Ops, Role, Tensor, Vector, Weight
+from warmstate.errors import ModelError
+from warmstate.models.formats.tensors import Tensors
+
+# forward(total, x) adds a layer's output for the normalised x to the residual stream `total`.
+Forward = Callable[[Tensor, Tensor], None]
+# backbone(embedded, all_rows) gives what the head takes: for every row, or for those that need logits.
+Backbone = Callable[[Tensor, bool], Tensor]
+
+
+@dataclass(frozen=True)
+class Loader:
+    tensors: Tensors
+    ops: Ops
+    hidden: int
+    eps: float
+    from_gguf: bool
+    norm_offset: float
+    residual_scale: float
+
+    def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+        if f"{name}.bias" in self.tensors:
+            raise ModelError(f"{name} has a bias, which is not supported")
+        return self.tensors.matrix(f"{name}.weight", outputs, inputs)
+
+    def linear(self, name: str, outputs: int, inputs: int, role: Role = "body") -> Weight:
+        return self.ops.matrix(self.matrix(name, outputs, inputs), role)
+
+    def parts(self, fused: str, rows: Mapping[str, int], columns: int) -> list[Matrix]:
+        """Matrices that a file has either under their own names, or one below the other in `fused`."""
+        if fused not in self.tensors:
+            return [self.tensors.matrix(name, count, columns) for name, count in rows.items()]
+        whole, parts, start = self.tensors.matrix(fused, sum(rows.values()), columns), [], 0
+        for count in rows.values():
+            parts.append(whole.take(range(start, start + count)))
+            start += count
+        return parts
+
+    def vector(self, name: str, length: int) -> Vector:
+        return self.ops.vector(self.tensors.vector(name, length))
+
+    def norm(self, name: str, length: int, scale: float = 1.0) -> Vector:
+        return self.ops.vector(self.norm_values(name, length) * scale)
+
+    def norm_values(self, name: str, length: int) -> Floats:
+        offset = 0.0 if self.from_gguf else self.norm_offset  # the converter has added it
+        return self.tensors.vector(f"{name}.weight", length) + offset
+
+
+class Declaration(Protocol):
+    """A layer says what it needs from a backend, before any weight is read."""
+
+    @property
+    def keeps(self) -> Shape | None:
+        """Returns the shape of what the layer carries from one token to the next, if anything."""
+
+    @property
+    def ops(self) -> Set[str]:
+        """Returns the ops that set the layer apart, as backends/support.py names them."""
+
+
+class Layer(Declaration, Protocol):
+    def load(self, loader: Loader, layer: str) -> Forward:
+        """Loads the weights under a name like "layers.7". Ops find the layer's memory by the same name."""
+
+
+class Residual(NamedTuple):
+    add_to: Callable[[Tensor], None]  # the residual stream
+    mixes: bool  # it carries something from one token to the next
+
+
+def behind_norm(loader: Loader, norm: Vector, forward: Forward, mixes: bool) -> Residual:
+    return Residual(lambda total: forward(total, loader.ops.rms_norm(total, norm, loader.eps)), mixes)
+
+
+def with_input(forward: Forward, x: Tensor) -> Residual:
+    """For one step: a layer that reads x, which has a row for each token."""
+    return Residual(lambda total: forward(total, x), mixes=True)
+
+
+def run_layers(ops: Ops, layers: Sequence[Residual], total: Tensor, all_rows: bool) -> Tensor:
+    last_mixer = max(number for number, layer in enumerate(layers) if layer.mixes)
+    for number, layer in enumerate(layers):
+        with ops.scope():
+            layer.add_to(total)
+        if number == last_mixer and not all_rows:
+            total = ops.output_rows(total)  # nothing after it reaches another token
+    return total
+
+
+def plain_backbone(loader: Loader, layers: Sequence[Residual], norm: Vector) -> Backbone:
+    def backbone(embedded: Tensor, all_rows: bool) -> Tensor:
+        return loader.ops.rms_norm(run_layers(loader.ops, layers, embedded, all_rows), norm, loader.eps)
+
+    return backbone
