@@ -1,9 +1,10 @@
-"""One description of a step, for every backend. A row is one token."""
+"""Describes a step in one form for every backend. A row is one token."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from warmstate.backends.matrix import Floats
@@ -70,9 +71,8 @@ class Batch:
                 positions.append(chunk.positions[-1].max() + np.arange(1, drafts + 1, dtype=np.int32))
                 self.output_rows += range(last.end_row, last.end_row + drafts)
                 self.draft_rows += range(last.end_row, last.end_row + drafts)
-            self.sequences.append(
-                SequenceRows(first_row, chunk.start, chunk.stop + drafts, chunk.pages, spans)
-            )
+            stop = chunk.stop + drafts
+            self.sequences.append(SequenceRows(first_row, chunk.start, stop, chunk.pages, spans))
             first_row = spans[-1].end_row
         self.tokens = np.concatenate(tokens)
         if any(each.ndim > 1 for each in positions):
@@ -111,3 +111,38 @@ def token_indices(pages: NDArray[np.int32], page_size: int, start: int, stop: in
     """Where in the KV pool the tokens [start, stop) of a sequence are."""
     positions = np.arange(start, stop)
     return pages[positions // page_size].astype(np.int64) * page_size + positions % page_size
+
+
+RECENT_TOKEN_BYTES = 16  # an id, and a position on each of three axes
+NO_TOKEN = -1
+
+Ints = NDArray[np.int32]
+
+
+class RecentTokens:
+    """For each row of a batch: its own token, and those just before it."""
+
+    def __init__(self, batch: Batch, count: int, memory_of: Callable[[int], Ints]) -> None:
+        """Also moves each span's slot on. memory_of(slot) is that part of the slot."""
+        own = np.empty((len(batch.tokens), 4), np.int32)
+        own[:, 0] = batch.tokens
+        own[:, 1:] = batch.positions.reshape(len(own), -1)
+        windows = []
+        for sequence in batch.sequences:
+            first, source = sequence.first_row, sequence.spans[0].source
+            earlier = np.full(4 * count, NO_TOKEN, np.int32) if source == NO_SLOT else memory_of(source)
+            tokens = np.vstack([earlier[: 4 * count].reshape(count, 4), own[first : first + sequence.rows]])
+            for span in sequence.spans:
+                if span.slot != NO_SLOT:
+                    memory_of(span.slot)[: 4 * count] = tokens[span.end_row - first :][:count].ravel()
+            windows.append(sliding_window_view(tokens, count + 1, axis=0))
+        self._newest_first = np.concatenate(windows)[:, :, ::-1]
+
+    @property
+    def ids(self) -> Ints:
+        """[rows, count + 1], newest first."""
+        return self._newest_first[:, 0]
+
+    def positions(self, back: int) -> Ints:
+        """[rows, 3]: of the token so many before each row's own."""
+        return self._newest_first[:, 1:, back]

@@ -1,15 +1,58 @@
-"""What a backend needs to draw tokens where its logits are, so that they need not come to the host."""
+"""Keeps logits and hidden states where a backend computes them, and lets it draw tokens there."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstate.backends.batch import Batch
 from warmstate.backends.matrix import Floats
-from warmstate.backends.ops import Backend, Tensor
-from warmstate.backends.rows import HostRows, RowStore
+from warmstate.backends.ops import Backend, Tensor, Weight
 from warmstate.core.plan import Mask
+
+
+class RowStore(Protocol):
+    def run_rows(self, forward: Callable[[], Tensor], batch: Batch) -> Tensor:
+        """`Backend.run`, with the result left where it is."""
+
+    def multiply_rows(self, x: Tensor, weight: Weight, outputs: int, cap: float) -> Tensor:
+        """`Backend.multiply`, likewise."""
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """A copy of them, one below the other."""
+
+    def set_inputs(self, batch: Batch, first_columns: Floats, last_columns: Tensor) -> None: ...
+
+    def to_host(self, x: Tensor) -> Floats: ...
+
+    def from_host(self, x: Floats) -> Tensor: ...
+
+
+class HostRows:
+    """For a backend whose results are NumPy's arrays."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def run_rows(self, forward: Callable[[], Tensor], batch: Batch) -> Floats:
+        return self._backend.run(forward, batch)
+
+    def multiply_rows(self, x: Floats, weight: Weight, outputs: int, cap: float) -> Floats:
+        return self._backend.multiply(x, weight, outputs, cap)
+
+    def join(self, parts: Sequence[Floats]) -> Floats:
+        return np.concatenate(parts)
+
+    def set_inputs(self, batch: Batch, first_columns: Floats, last_columns: Floats) -> None:
+        batch.inputs = np.concatenate([first_columns, last_columns], axis=1)
+
+    def to_host(self, x: Floats) -> Floats:
+        return x
+
+    def from_host(self, x: Floats) -> Floats:
+        return x
+
 
 NO_DRAW = -1  # the best score is not finite
 

@@ -10,8 +10,8 @@ from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple, Self
 
+from warmstate.backends.batch import RECENT_TOKEN_BYTES
 from warmstate.backends.int8_kv import int8_row_bytes
-from warmstate.backends.recent import RECENT_TOKEN_BYTES
 from warmstate.backends.rotation import NO_ROTATION, Rotation
 
 CONV_TAPS = 4

@@ -250,7 +250,7 @@ class Ops(Protocol):
 class Backend(Ops, Protocol):
     """Ops, and what the worker needs around them."""
 
-    def finish_loading(self, origin: Origin, arithmetic: int | None = None) -> str:
+    def finish_loading(self, origin: Origin, numerics: int | None = None) -> str:
         """Make the weights ready. Returns a text that differs wherever the results could.
 
         Before `allocate`, it may be called again for another version of the arithmetic. None is the newest.

@@ -26,7 +26,7 @@ class Affine:
     bias: Vector
 
 
-class VisionOps(Protocol):
+class VisionBackend(Protocol):
     def matrix(self, source: Matrix, role: Role = "body") -> Weight:
         """At load."""
 
@@ -64,10 +64,6 @@ class VisionOps(Protocol):
 
     def attend(self, heads: Heads, rows: range) -> Tensor:
         """The queries of these rows, to the keys of all."""
-
-
-class VisionBackend(VisionOps, Protocol):
-    """Those, and what the worker needs around them. Each means what it does in `Backend`."""
 
     def finish_loading(self, origin: Origin) -> str: ...
 

@@ -88,9 +88,8 @@ class MtpDrafter:
             skipped = 0 if sequence.start else 1
             if first + skipped < end:
                 rows = slice(first + skipped, end)
-                runs.append(
-                    _Run(sequence.start + skipped, batch.tokens[rows], batch.positions[rows], sequence.pages)
-                )
+                start = sequence.start + skipped
+                runs.append(_Run(start, batch.tokens[rows], batch.positions[rows], sequence.pages))
             for span in spans:
                 self._last_states[span.slot] = states[span.end_row - 1]
         if runs:
@@ -104,13 +103,9 @@ class MtpDrafter:
         for depth in range(tokens.shape[1] - 1):
             going = [number for number, chunk in enumerate(chunks) if chunk.head_drafts > depth]
             runs = [
-                _Run(
-                    chunks[n].start + depth,
-                    tokens[n, depth : depth + 1],
-                    chunks[n].positions + depth,
-                    chunks[n].pages,
-                )
-                for n in going
+                _Run(chunk.start + depth, row[depth : depth + 1], chunk.positions + depth, chunk.pages)
+                for chunk, row in zip(chunks, tokens, strict=True)
+                if chunk.head_drafts > depth
             ]
             states[going] = self._rows.run_rows(self._head.forward, self._batch(runs, states[going]))
             tokens[going, depth + 1] = self._logits(states[going], self._vocabulary).argmax(1).tolist()

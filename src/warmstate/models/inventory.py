@@ -27,7 +27,7 @@ class WeightSizes:
 
 
 @dataclass
-class _Inventory:
+class Inventory:
     """The part of the Ops protocol that loading uses."""
 
     matrices: list[tuple[Matrix, Role, int]] = field(default_factory=list)
@@ -43,6 +43,9 @@ class _Inventory:
     def vector(self, values: Floats) -> None:
         pass
 
+    def packed_bytes(self, quantize: str | None) -> int:
+        return sum(plan_matrix(*each, quantize).total_bytes for each in self.matrices)
+
 
 def has_mtp_head(model: Model) -> bool:
     """One that cannot be used is no reason to refuse its model."""
@@ -50,7 +53,7 @@ def has_mtp_head(model: Model) -> bool:
         return False
     with closing(Tensors(model.places)) as tensors:
         try:
-            MtpHead(model, tensors, cast(Ops, _Inventory()))
+            MtpHead(model, tensors, cast(Ops, Inventory()))
         except ModelError as error:
             log.info("the model's draft head is left out: %s", error)
             return False
@@ -58,19 +61,13 @@ def has_mtp_head(model: Model) -> bool:
 
 
 def weight_sizes(model: Model, mtp_head: bool = False) -> WeightSizes:
-    inventory = _Inventory()
+    inventory = Inventory()
     with closing(Tensors(model.places)) as tensors:
         Decoder(model, tensors, cast(Ops, inventory))
         if mtp_head:
             MtpHead(model, tensors, cast(Ops, inventory))
-        plans = {
-            how: [plan_matrix(*each, how) for each in inventory.matrices] for how in (None, "int8", "int4")
-        }
-    widened = [each for each in plans[None] if each.source.dtype in WIDENED]
+        packed = {how: inventory.packed_bytes(how) for how in (None, "int8", "int4")}
+        widened = [plan_matrix(*each, None) for each in inventory.matrices if each[0].dtype in WIDENED]
     stored = sum(each.source.rows * row_bytes(each.source.dtype, each.source.columns) for each in widened)
-    return WeightSizes(
-        inventory.values,
-        {how: sum(each.total_bytes for each in planned) for how, planned in plans.items()},
-        sorted({each.source.dtype for each in widened}),
-        sum(each.total_bytes for each in widened) - stored,
-    )
+    types = sorted({each.source.dtype for each in widened})
+    return WeightSizes(inventory.values, packed, types, sum(each.total_bytes for each in widened) - stored)

@@ -1,7 +1,7 @@
 """A model as its files describe it, from a safetensors folder or a GGUF file alike. No weight is read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -92,10 +92,8 @@ def _from_folder(location: Location) -> Model:
     places = read_places(folder)
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
         raise ModelError(f"{folder} has no tokenizer files")
-    ends, suppressed = (
-        end_tokens(settings, "the model's config"),
-        suppressed_tokens(settings, "the model's config"),
-    )
+    ends = end_tokens(settings, "the model's config")
+    suppressed = suppressed_tokens(settings, "the model's config")
     sampling, source = family.sampling, "its family's advice"
     if path.exists():
         generation = read_json(path)
@@ -114,20 +112,11 @@ def _from_gguf(location: Location) -> Model:
     config, rope = _parse(family, _gguf_axes(metadata) | settings)
     sampling, source = _gguf_sampling(metadata, location, family)
     tokenizer = GgufTokenizer(metadata, family.gguf.pre_tokenizer)
-    return Model(
-        location.name,
-        location.path,
-        settings,
-        config,
-        rope,
-        places,
-        sampling,
-        source,
-        [],
-        suppressed_tokens(metadata.under("tokenizer.ggml."), "the GGUF file's tokenizer.ggml"),
-        tokenizer,
-        location.projector,
+    suppressed = suppressed_tokens(metadata.under("tokenizer.ggml."), "the GGUF file's tokenizer.ggml")
+    model = Model(
+        location.name, location.path, settings, config, rope, places, sampling, source, [], suppressed
     )
+    return replace(model, gguf_tokenizer=tokenizer, projector=location.projector)
 
 
 def _gguf_axes(metadata: Metadata) -> dict[str, Any]:

@@ -5,14 +5,11 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from warmstate.backends.cpu.weights.layout import plan_matrix
-from warmstate.backends.matrix import Floats, Matrix
-from warmstate.backends.ops import Role
-from warmstate.backends.vision_ops import VisionOps
+from warmstate.backends.vision_ops import VisionBackend
 from warmstate.errors import ModelError
 from warmstate.models.config import Count, Settings
 from warmstate.models.formats.gguf import read_gguf
@@ -20,6 +17,7 @@ from warmstate.models.formats.json_file import read_json
 from warmstate.models.formats.tensors import Place, Tensors
 from warmstate.models.hub.projectors import projectors_beside
 from warmstate.models.image_size import Sizing
+from warmstate.models.inventory import Inventory
 from warmstate.models.layers.vision import VisionConfig, VisionTransformer
 from warmstate.models.model import Model
 
@@ -123,10 +121,10 @@ def _read(model: Model, path: Path, max_tokens: int) -> Tower:
         min_pixels=bounds.min_pixels or bounds.shortest_edge,
         max_pixels=bounds.max_pixels or bounds.longest_edge,
     )
-    listing = _Listing()
+    inventory = Inventory()
     with closing(Tensors(places)) as tensors:
-        VisionTransformer(config, tensors, cast(VisionOps, listing))
-        packed = {how: listing.packed_bytes(tower_quantisation(how)) for how in (None, "int8", "int4")}
+        VisionTransformer(config, tensors, cast(VisionBackend, inventory))
+        packed = {how: inventory.packed_bytes(tower_quantisation(how)) for how in (None, "int8", "int4")}
     values = sum(math.prod(place.shape) for place in places.values())
     return Tower(path, config, places, sizing.at_most(max_tokens), values, packed)
 
@@ -180,19 +178,3 @@ def _renamed(name: str) -> str:
     for pattern, replacement in GGUF_NAMES.items():
         name = re.sub(pattern, replacement, name)
     return name
-
-
-@dataclass
-class _Listing:
-    """Stands in for a backend, so that every tensor's name and shape is checked without loading it."""
-
-    matrices: list[tuple[Matrix, Role]] = field(default_factory=list)
-
-    def matrix(self, source: Matrix, role: Role) -> None:
-        self.matrices.append((source, role))
-
-    def vector(self, values: Floats) -> None:
-        pass
-
-    def packed_bytes(self, quantize: str | None) -> int:
-        return sum(plan_matrix(source, role, 1, quantize).total_bytes for source, role in self.matrices)

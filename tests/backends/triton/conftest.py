@@ -11,10 +11,10 @@ if not torch.cuda.is_available():
 
 @pytest.fixture(scope="session", autouse=True)
 def like_a_gpu():
-    from tests.backends.triton import stand_ins
+    from tests.backends.triton import interpreter
 
     with pytest.MonkeyPatch.context() as patch:
-        if stand_ins.DEVICE == "cpu":
-            stand_ins.mend_interpreter(patch)
-            stand_ins.use_gpu_paths(patch)
+        if interpreter.DEVICE == "cpu":
+            interpreter.mend_interpreter(patch)
+            interpreter.use_gpu_paths(patch)
         yield

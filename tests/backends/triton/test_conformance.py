@@ -4,7 +4,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.backends.triton.stand_ins import DEVICE, OPTIONS
+from tests.backends.triton.interpreter import DEVICE, OPTIONS
 from tests.support.judge import gap, judge_of
 from tests.support.scripts.golden import FIXTURES, PROMPT, REQUEST
 from tests.support.servers import Server

@@ -9,11 +9,11 @@ from functools import cache
 import pytest
 import torch
 
-from tests.backends.triton.stand_ins import OPTIONS
+from tests.backends.triton.interpreter import OPTIONS
 from tests.executor.test_mtp import HeadAfter, Judge
 from tests.support.scripts.golden import FIXTURES, PROMPT
 from warmstate import Engine
-from warmstate.backends.triton import page_tables
+from warmstate.backends.triton import pool as pool_module
 from warmstate.backends.triton.backend import TritonBackend
 from warmstate.backends.triton.pool import Pool
 from warmstate.core.speculative.oracle import Oracle, future_among
@@ -84,7 +84,7 @@ def test_batches_chunks_graphs_drafts_and_the_disk_change_no_bit(name, tmp_path)
 
 def test_hits_pages_growing_tables_and_the_models_own_drafts_change_no_bit(monkeypatch):
     expected, texts = cold(MODELS[0])
-    monkeypatch.setattr(page_tables, "LEAST_TOKENS", 16)
+    monkeypatch.setattr(pool_module, "LEAST_TOKENS", 16)
     with watched(MODELS[0], page_size=3) as (engine, seen):
         engine._client.use_drafter(HeadAfter(len(PROMPTS[1]) + 2, Oracle(future_among(texts), 0)))
         replies = [engine.generate(PROMPTS[n], seed=n, **REQUEST) for n in (2, 0, 1)]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.backends.triton.stand_ins import DEVICE
+from tests.backends.triton.interpreter import DEVICE
 from tests.models.test_gguf import FOLDER, TYPE_FILES, decoded
 from warmstate.backends.batch import Batch
 from warmstate.backends.matrix import FLOAT_TYPES, QUANTISED_TYPES, Matrix

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.backends.triton.stand_ins import DEVICE
+from tests.backends.triton.interpreter import DEVICE
 from warmstate.backends.batch import SequenceRows, token_indices
 from warmstate.backends.triton.page_tables import PageTables
 from warmstate.backends.triton.pool import Pool, lines_needed

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import torch
 
-from tests.backends.triton.stand_ins import DEVICE
+from tests.backends.triton.interpreter import DEVICE
 from warmstate.backends.triton.backend import TritonBackend
 from warmstate.core.penalties import History
 from warmstate.core.plan import ChunkResult, SamplingRules

@@ -1,25 +1,123 @@
-"""Adds attention's stages to a program, and keeps the tables that they read."""
+"""Cuts a step's attention into tasks, and adds its stages to a program. No cut changes a result."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmstate.backends.batch import Batch
-from warmstate.backends.cpu.ops import indexer
-from warmstate.backends.cpu.ops.attention import MAX_QUERIES, AttendArgs, AttentionTask, Window
-from warmstate.backends.cpu.ops.attention_tasks import AttentionCut, AttentionTasks, plan_attention
+from warmstate.backends.batch import Batch, RecentTokens, SequenceRows
+from warmstate.backends.cpu.ops import attention, indexer
+from warmstate.backends.cpu.ops.attention import (
+    MAX_QUERIES,
+    MAX_SHARED_QUERIES,
+    AttendArgs,
+    AttentionTask,
+    Window,
+)
 from warmstate.backends.cpu.ops.indexer import ScoreTask
 from warmstate.backends.cpu.ops.key_blocks import KEYS
-from warmstate.backends.cpu.ops.rotary import RotateAndStoreArgs, rotate_and_store
 from warmstate.backends.cpu.ops.rowwise import row_tasks
+from warmstate.backends.cpu.ops.store_kv import RotateAndStoreArgs, rotate_and_store
 from warmstate.backends.cpu.runtime.pools import KvLayer, Pools
 from warmstate.backends.cpu.runtime.program import NO_BUFFER, Buffer, Program, address_of
 from warmstate.backends.cpu.runtime.structs import new_table
 from warmstate.backends.matrix import Floats
 from warmstate.backends.memory import AttentionShape, IndexerShape, MemoryKind, MemoryShape
-from warmstate.backends.recent import RecentTokens
+
+MIN_SHARED_BLOCKS = 3  # with fewer, two more phases cost more than they save
+ENOUGH_TASKS_PER_THREAD = 4
+
+
+class _Run(NamedTuple):
+    """Consecutive rows of a sequence, which read the same list of keys."""
+
+    number: int
+    sequence: SequenceRows
+    first_row: int
+    start: int  # the first one's place in that list
+    rows: int
+    is_picked: bool = False
+
+    def blocks(self, window: int) -> int:
+        hidden = max(0, self.start + 1 - window) if window else 0
+        return -(-(self.start + self.rows) // KEYS) - hidden // KEYS
+
+    def task(self, skipped: int, tokens: int, kv_head: int, heads: int) -> AttentionTask:
+        first = (self.number, self.first_row + skipped, self.start + skipped)
+        window = (self.sequence.start, self.sequence.first_row, self.sequence.spans[0].source)
+        return AttentionTask(*first, tokens, kv_head, heads, 0, 1, 0, self.is_picked, *window)
+
+
+def plan_attention(
+    shape: AttentionShape, batch: Batch, threads: int, only_outputs: bool
+) -> tuple[list[AttentionTask], int]:
+    """Returns the tasks, and how many records they need: none if each task takes all of its keys.
+
+    In place of its page table's address, a task has its sequence's number.
+    """
+    runs = list(_output_runs(batch) if only_outputs else _runs(shape, batch))
+    if not _splits_keys(shape, runs, threads):
+        # The longest come first, so that no thread begins one when the others are about to finish.
+        return sorted(_by_queries(shape, runs, threads), key=_cost, reverse=True), 0
+    tasks = []
+    records = 0
+    group = shape.heads // shape.kv_heads
+    parts = -(-2 * threads // (len(runs) * shape.kv_heads))
+    for run in runs:
+        for kv_head in range(shape.kv_heads):
+            whole = run.task(0, run.rows, kv_head, group)
+            tasks += [whole._replace(part=part, parts=parts, first_record=records) for part in range(parts)]
+            records += run.blocks(shape.window) * run.rows * group
+    # In powers of two, so that a program lasts while the context grows.
+    return tasks, 1 << records.bit_length()
+
+
+def _runs(shape: AttentionShape, batch: Batch) -> Iterator[_Run]:
+    for number, sequence in enumerate(batch.sequences):
+        dense_rows = sequence.rows
+        if indexer := shape.indexer:
+            dense_rows = min(sequence.rows, max(0, indexer.first_sparse - sequence.start))
+            for row in range(dense_rows, sequence.rows):
+                picks = indexer.budget + (sequence.start + row + 1) % indexer.group
+                yield _Run(number, sequence, sequence.first_row + row, picks - 1, 1, is_picked=True)
+        if dense_rows:
+            yield _Run(number, sequence, sequence.first_row, sequence.start, dense_rows)
+
+
+def _output_runs(batch: Batch) -> Iterator[_Run]:
+    """Their rows are numbered among the output rows. A sequence's are its last, if it has any."""
+    for number, sequence in enumerate(batch.sequences):
+        first = bisect_left(batch.output_rows, sequence.first_row)
+        if rows := bisect_left(batch.output_rows, sequence.first_row + sequence.rows) - first:
+            yield _Run(number, sequence, first, sequence.stop - rows, rows)
+
+
+def _splits_keys(shape: AttentionShape, runs: list[_Run], threads: int) -> bool:
+    """Whether the queries are few, and one task for each run's KV head would leave threads idle."""
+    tasks = len(runs) * shape.kv_heads
+    return (
+        tasks % threads != 0
+        and tasks < ENOUGH_TASKS_PER_THREAD * threads
+        and max(run.rows for run in runs) * shape.heads // shape.kv_heads <= MAX_SHARED_QUERIES
+        and max(run.blocks(shape.window) for run in runs) >= MIN_SHARED_BLOCKS
+    )
+
+
+def _cost(task: AttentionTask) -> int:
+    return task.tokens * (task.first_position + task.tokens)
+
+
+def _by_queries(shape: AttentionShape, runs: list[_Run], threads: int) -> Iterator[AttentionTask]:
+    group = shape.heads // shape.kv_heads
+    for run in runs:
+        fair_share = max(MAX_SHARED_QUERIES // group, -(-run.rows * shape.kv_heads // threads))
+        task_tokens = max(1, min(MAX_QUERIES // group, fair_share))
+        for skipped in range(0, run.rows, task_tokens):
+            for kv_head in range(shape.kv_heads):
+                yield run.task(skipped, min(task_tokens, run.rows - skipped), kv_head, group)
+
 
 KV_FORMATS = {1: "INT8", 2: "BF16", 4: "F32"}  # by a value's bytes
 
@@ -29,9 +127,10 @@ class Cut(NamedTuple):
 
     group: int  # This is the group's place in `MemoryShape.attention_groups`.
     only_outputs: bool  # The queries are only the rows that need logits.
-    attention: AttentionCut
-    score_tasks: int = 0
-    scores: int = 0  # Each row has room to score so many groups of tokens.
+    tasks: int
+    records: int
+    score_tasks: int
+    scores: int  # Each row has room to score so many groups of tokens.
 
 
 class Plan(NamedTuple):
@@ -52,8 +151,8 @@ def plan_groups(memory: MemoryShape, batch: Batch, threads: int) -> Iterator[Pla
             # A power of two lets a program last while the context grows.
             scores = max(KEYS, 1 << (longest // shape.indexer.group).bit_length())
         for only_outputs in (False, True) if has_fewer_outputs else (False,):
-            cut, tasks = plan_attention(shape, batch, threads, only_outputs)
-            yield Plan(Cut(group, only_outputs, cut, len(scoring), scores), tasks, scoring)
+            tasks, records = plan_attention(shape, batch, threads, only_outputs)
+            yield Plan(Cut(group, only_outputs, len(tasks), records, len(scoring), scores), tasks, scoring)
 
 
 def _sparse_rows(shape: IndexerShape, batch: Batch) -> Iterator[tuple[int, int]]:
@@ -70,7 +169,7 @@ class _Tables:
     def __init__(self, shape: AttentionShape, cut: Cut, rows: int) -> None:
         self.shape = shape
         self.cut = cut
-        self.tasks = AttentionTasks(cut.attention)
+        self.tasks = new_table(AttentionTask, cut.tasks)
         self.angles = np.zeros((rows, 2, len(shape.rotation.frequencies)), np.float32)
         self.score_tasks = new_table(ScoreTask, cut.score_tasks)
         self.group_angles = np.zeros(self.angles.shape, np.float32)  # Only an indexer reads these.
@@ -99,7 +198,9 @@ class Attending:
             rotation = tables.shape.rotation
             positions = batch.positions[batch.output_rows] if plan.cut.only_outputs else batch.positions
             tables.angles[: len(positions)] = rotation.angles(positions)
-            tables.tasks.fill(plan.tasks, addresses)
+            if plan.tasks:
+                tables.tasks[:] = plan.tasks
+                tables.tasks["pages"] = addresses[tables.tasks["pages"]]
             if index := tables.shape.indexer:
                 assert recent is not None
                 tables.group_angles[:] = rotation.angles(recent.positions(back=index.group - 1))
@@ -136,10 +237,8 @@ class Attending:
         assert shape is not None
         index = indexer.Index(keys, self._tokens.ctypes.data, shape.head_dim, shape.group, shape.budget)
         for closing, angles in ((False, tables.angles), (True, tables.group_angles)):
-            pairs = angles.shape[2]
-            args = indexer.StoreIndexArgs(
-                index, q, k, closing, address_of(norm), eps, address_of(angles), pairs
-            )
+            table, pairs = address_of(angles), angles.shape[2]
+            args = indexer.StoreIndexArgs(index, q, k, closing, address_of(norm), eps, table, pairs)
             program.add(indexer.store_index, row_tasks(k.rows), args)
         picks = program.buffer(q.rows if cut.score_tasks else 0, shape.first_sparse)
         with program.scope():
@@ -167,12 +266,18 @@ class Attending:
     def _attend(
         self, tables: _Tables, q: Buffer, kv: KvLayer, sinks: Floats | None, picks: Buffer, window: Window
     ) -> Buffer:
-        shape, tasks = tables.shape, tables.tasks
-        out = self._program.buffer(q.rows, q.width)
-        args = AttendArgs(
-            q, out, kv, shape.head_dim, shape.scale, tasks.address, address_of(sinks), picks, window
-        )
-        tasks.add_stages(self._program, args, KV_FORMATS[kv.value_bytes])
+        program, shape, cut, variant = self._program, tables.shape, tables.cut, KV_FORMATS[kv.value_bytes]
+        out, tasks = program.buffer(q.rows, q.width), tables.tasks.ctypes.data
+        args = AttendArgs(q, out, kv, shape.head_dim, shape.scale, tasks, address_of(sinks), picks, window)
+        if not cut.records:
+            program.add(attention.attend, cut.tasks, args, variant)
+            return out
+        with program.scope():
+            records = program.reserve(4 * attention.record_floats(shape.head_dim) * cut.records)
+            maxima = program.reserve(4 * attention.MAX_SHARED_QUERIES * cut.tasks)
+            for passes in (attention.SCORE, attention.WEIGH, attention.MERGE):
+                one_pass = args._replace(passes=passes, records=records, maxima=maxima)
+                program.add(attention.attend, cut.tasks, one_pass, variant)
         return out
 
     def _rotate_and_store(self, tables: _Tables, q: Buffer, k: Buffer, v: Buffer, kv: KvLayer) -> None:

@@ -10,24 +10,22 @@ import xxhash
 from numpy.typing import NDArray
 
 from warmstate.backends.activation import Activation
-from warmstate.backends.batch import Batch
-from warmstate.backends.cpu.attending import Attending, plan_groups
-from warmstate.backends.cpu.journal import Journal
+from warmstate.backends.batch import Batch, RecentTokens
+from warmstate.backends.cpu.attending import plan_groups
 from warmstate.backends.cpu.matmul.products import Products
-from warmstate.backends.cpu.ops import rowwise, streams
+from warmstate.backends.cpu.ops import rowwise
 from warmstate.backends.cpu.ops.attention import MAX_HEAD_DIM, MAX_QUERIES
 from warmstate.backends.cpu.ops.experts import add_experts
 from warmstate.backends.cpu.ops.rowwise import row_tasks
-from warmstate.backends.cpu.ops.scan import MAX_STATE_DIM
-from warmstate.backends.cpu.ops.states import MAX_CHANNELS
-from warmstate.backends.cpu.recurrences import Recurrences
+from warmstate.backends.cpu.ops.scan import MAX_CHANNELS, MAX_STATE_DIM
+from warmstate.backends.cpu.recurrences import Journal, Recurrences
 from warmstate.backends.cpu.runtime.activations import function_of
 from warmstate.backends.cpu.runtime.compiler import Compiler
 from warmstate.backends.cpu.runtime.host import HOST
 from warmstate.backends.cpu.runtime.pools import Pools, slot_bytes
-from warmstate.backends.cpu.runtime.program import NO_BUFFER, Buffer, Program, new_arena
+from warmstate.backends.cpu.runtime.program import NO_BUFFER, Buffer, Program, address_of, new_arena
 from warmstate.backends.cpu.runtime.threads import Threads
-from warmstate.backends.cpu.tables import Embedding, StepShape, Tables, shape_of
+from warmstate.backends.cpu.step import Step, StepShape, shape_of
 from warmstate.backends.cpu.weights.store import Packed, WeightStore
 from warmstate.backends.matrix import Bytes, Floats, Matrix
 from warmstate.backends.memory import AttentionShape, MemoryShape
@@ -42,7 +40,6 @@ from warmstate.backends.ops import (
     ShortConvolution,
     StreamMix,
 )
-from warmstate.backends.recent import RecentTokens
 from warmstate.errors import ModelError
 from warmstate.system.progress import ProgressBar
 
@@ -50,17 +47,6 @@ from warmstate.system.progress import ProgressBar
 # 2: a bf16 matrix that 12 bits would make larger stays in 16, and so adds its tiny weights in their order.
 NUMERICS_VERSION = 2
 KEPT_PROGRAMS = 64
-
-
-class BuiltStep(NamedTuple):
-    """A program, with all that its stages point to."""
-
-    program: Program
-    tables: Tables
-    attending: Attending
-    recurrences: Recurrences
-    products: Products
-    output: Floats
 
 
 def _check_width(what: str, width: int, limit: int | None = None) -> None:
@@ -93,12 +79,7 @@ class CpuBackend:
         self._replay_program = lru_cache(KEPT_PROGRAMS)(self._build_replay)
         self._stages_added = 0
         self._pools: Pools | None = None
-        # Of the step that is being built:
-        self._program: Program
-        self._tables: Tables
-        self._attending: Attending
-        self._recurrences: Recurrences
-        self._products: Products
+        self._step: Step  # The ops add their stages to this step, while it is being built.
 
     @property
     def pools(self) -> Pools:
@@ -118,8 +99,8 @@ class CpuBackend:
         # Kernels load 16 values at a time, whatever the length.
         return np.pad(values.ravel(), (0, 16))[: values.size].reshape(values.shape)
 
-    def finish_loading(self, origin: Origin, arithmetic: int | None = None) -> str:
-        weights = self._store.open(origin, may_grow=arithmetic == 1)
+    def finish_loading(self, origin: Origin, numerics: int | None = None) -> str:
+        weights = self._store.open(origin, may_grow=numerics == 1)
         # Most models get the same bits from every version, and so keep the first one's fingerprint.
         version = NUMERICS_VERSION if self.older_numerics() else 1
         return f"cpu lanes={HOST.lanes} arithmetic={version} {weights} {self._vectors.hexdigest()}"
@@ -148,10 +129,7 @@ class CpuBackend:
         plans = list(plan_groups(self.pools.memory, batch, self._threads.count))
         step = self._step_program(forward, shape_of(batch, tuple(plan.cut for plan in plans)))
         self._store.check_unchanged()  # the embedding's checksums are in that file
-        recent = self._follow_tokens(batch)
-        step.tables.fill(batch, recent)
-        step.attending.fill(batch, plans, recent)
-        step.recurrences.fill(batch, [sequence.spans for sequence in batch.sequences])
+        step.fill(batch, plans, self._follow_tokens(batch))
         self._execute(step.program)
         return step.output
 
@@ -212,92 +190,99 @@ class CpuBackend:
         self._store.close()
 
     def scope(self) -> AbstractContextManager[None]:
-        return self._program.scope()
+        return self._step.program.scope()
 
     def embed(self, table: Matrix, scale: float) -> Buffer:
-        out = self._program.buffer(self._tables.tokens, table.columns)
-        self._tables.embeddings.append(Embedding(table, np.float32(scale), self._program.view(out)))
+        out = self._step.program.buffer(self._step.tokens, table.columns)
+        self._step.embeddings.append((table, scale, self._step.program.view(out)))
         return out
 
     def embed_ngrams(self, table: NgramTable) -> Buffer:
-        out = self._program.buffer(self._tables.tokens, table.heads * table.source.columns)
-        self._tables.ngrams.append((table, self._program.view(out)))
+        out = self._step.program.buffer(self._step.tokens, table.heads * table.source.columns)
+        self._step.ngrams.append((table, self._step.program.view(out)))
         return out
 
     def zeros(self, like: Buffer) -> Buffer:
-        out = self._program.buffer(like.rows, like.width)
-        self._program.add(rowwise.fill, row_tasks(out.rows), rowwise.FillArgs(NO_BUFFER, out))
-        return out
+        out = self._step.program.buffer(like.rows, like.width)
+        return self._add_by_rows(rowwise.fill, out, rowwise.FillArgs(NO_BUFFER, out))
 
     def repeat(self, x: Buffer, times: int) -> Buffer:
-        out = self._program.buffer(x.rows, times * x.width)
-        self._program.add(rowwise.fill, row_tasks(out.rows), rowwise.FillArgs(x, out))
-        return out
+        out = self._step.program.buffer(x.rows, times * x.width)
+        return self._add_by_rows(rowwise.fill, out, rowwise.FillArgs(x, out))
 
     def add(self, total: Buffer, x: Buffer, scale: float = 1.0) -> None:
-        self._program.add(rowwise.add, row_tasks(x.rows), rowwise.AddArgs(x, total, scale))
+        self._add_by_rows(rowwise.add, x, rowwise.AddArgs(x, total, scale))
 
     def soft_cap(self, x: Buffer, cap: float) -> None:
-        self._program.add(rowwise.soft_cap, row_tasks(x.rows), rowwise.SoftCapArgs(x, cap))
+        self._add_by_rows(rowwise.soft_cap, x, rowwise.SoftCapArgs(x, cap))
 
     def inputs(self, width: int) -> Buffer:
-        out = self._program.buffer(self._tables.tokens, width)
-        self._tables.inputs = self._program.view(out)
+        out = self._step.program.buffer(self._step.tokens, width)
+        self._step.inputs = self._step.program.view(out)
         return out
 
     def columns(self, x: Buffer, start: int, stop: int) -> Buffer:
         return Buffer(address=x.address + 4 * start, rows=x.rows, width=stop - start, stride=x.stride)
 
     def output_rows(self, x: Buffer) -> Buffer:
-        rows = self._tables.output_rows
-        out = self._program.buffer(len(rows), x.width)
-        args = rowwise.GatherArgs(x=x, out=out, sources=rows.ctypes.data)
-        self._program.add(rowwise.gather, row_tasks(out.rows), args)
-        return out
+        rows = self._step.output_rows
+        out = self._step.program.buffer(len(rows), x.width)
+        return self._add_by_rows(
+            rowwise.gather, out, rowwise.GatherArgs(x=x, out=out, sources=rows.ctypes.data)
+        )
 
     def rms_norm(self, x: Buffer, weight: Floats, eps: float, group: int = 0) -> Buffer:
         group = group or x.width
         _check_width("a norm's width", group)
-        out = self._program.buffer(x.rows, x.width)
+        out = self._step.program.buffer(x.rows, x.width)
         args = rowwise.RmsNormArgs(x, out, NO_BUFFER, group, weight.ctypes.data, len(weight), eps)
-        self._program.add(rowwise.rms_norm, row_tasks(x.rows), args)
-        return out
+        return self._add_by_rows(rowwise.rms_norm, out, args)
 
     def gate(self, x: Buffer, gate: Buffer, activation: Activation) -> Buffer:
-        out = self._program.buffer(x.rows, x.width)
-        args = rowwise.GateArgs(x=x, gates=gate, out=out, function=function_of(activation))
-        self._program.add(rowwise.gate, row_tasks(x.rows), args)
-        return out
+        out = self._step.program.buffer(x.rows, x.width)
+        return self._add_by_rows(rowwise.gate, out, rowwise.GateArgs(x, gate, out, function_of(activation)))
 
     def add_bias(self, x: Buffer, bias: Floats) -> None:
-        args = rowwise.AddBiasArgs(x=x, bias=bias.ctypes.data)
-        self._program.add(rowwise.add_bias, row_tasks(x.rows), args)
+        self._add_by_rows(rowwise.add, x, rowwise.bias_args(x, bias))
 
     def project(self, x: Buffer, *weights: Packed) -> list[Buffer]:
-        return self._products.project(x, weights)
+        return self._step.products.project(x, weights)
 
     def add_projection(self, total: Buffer, x: Buffer, weight: Packed, scale: float = 1.0) -> None:
-        self._products.project_into(total, x, None, weight, scale, add=True)
+        self._step.products.project_into(total, x, None, weight, scale, add=True)
 
     def add_mlp(self, total: Buffer, x: Buffer, mlp: Mlp, scale: float = 1.0) -> None:
-        self._products.project_down(total, self.project(x, *mlp.inputs), mlp, scale, add=True)
+        self._step.products.project_down(total, self.project(x, *mlp.inputs), mlp, scale, add=True)
 
     def add_experts(
         self, total: Buffer, x: Buffer, experts: Experts, scale: float = 1.0, routed_by: Buffer | None = None
     ) -> None:
-        add_experts(self._program, self._products, total, x, routed_by or x, experts, scale)
+        add_experts(self._step.program, self._step.products, total, x, routed_by or x, experts, scale)
 
     def mix_streams(self, normed: Buffer, mix: StreamMix) -> tuple[Buffer, Buffer]:
-        return streams.mix_streams(self._program, self._products, normed, mix)
+        program, products = self._step.program, self._step.products
+        out = program.buffer(normed.rows, normed.width // mix.streams)
+        shares = program.buffer(normed.rows, mix.streams)
+        with program.scope():
+            (low,) = products.project(normed, [mix.down])
+            gates = program.buffer(normed.rows, normed.width)
+            swish = Activation(
+                "swish", sharpness=1 / mix.streams
+            )  # Once scaled, this is silu(low / streams).
+            products.project_into(gates, low, None, mix.up, 1 / mix.streams, add=False, activation=swish)
+            self._add_by_rows(
+                rowwise.mix, out, rowwise.MixArgs(normed, gates, out, address_of(mix.inject), shares)
+            )
+        return out, shares
 
     def inject(self, total: Buffer, x: Buffer, shares: Buffer) -> None:
-        self._program.add(streams.inject, row_tasks(x.rows), streams.InjectArgs(total, x, shares))
+        self._add_by_rows(rowwise.inject, x, rowwise.InjectArgs(total, x, shares))
 
     def gate_streams(self, value: Buffer, keys: Buffer, queries: Buffer) -> Buffer:
-        out = self._program.buffer(keys.rows, keys.width)
-        args = streams.GateStreamsArgs(value, keys, queries, out)
-        self._program.add(streams.gate_streams, row_tasks(out.rows), args)
-        return out
+        out = self._step.program.buffer(keys.rows, keys.width)
+        return self._add_by_rows(
+            rowwise.gate_streams, out, rowwise.GateStreamsArgs(value, keys, queries, out)
+        )
 
     def attention(
         self,
@@ -308,26 +293,26 @@ class CpuBackend:
         sinks: Floats | None = None,
         picks: Buffer | None = None,
     ) -> Buffer:
-        self._attending.store(q, k or NO_BUFFER, v or NO_BUFFER, layer)
-        return self._attending.attend(q, layer, sinks, picks or NO_BUFFER)
+        self._step.attending.store(q, k or NO_BUFFER, v or NO_BUFFER, layer)
+        return self._step.attending.attend(q, layer, sinks, picks or NO_BUFFER)
 
     def store_kv(self, k: Buffer, v: Buffer, layer: str) -> None:
-        self._attending.store(self.columns(k, 0, 0), k, v, layer)
+        self._step.attending.store(self.columns(k, 0, 0), k, v, layer)
 
     def pick_keys(self, q: Buffer, k: Buffer, norm: Floats, eps: float, layer: str) -> Buffer:
-        return self._attending.pick_keys(q, k, norm, eps, layer)
+        return self._step.attending.pick_keys(q, k, norm, eps, layer)
 
     def window_keys(self, k: Buffer, v: Buffer, layer: str) -> Buffer:
-        return self._attending.window_keys(k, v, layer)
+        return self._step.attending.window_keys(k, v, layer)
 
     def window_attention(self, q: Buffer, keys: Buffer, layer: str, sinks: Floats | None = None) -> Buffer:
-        return self._attending.attend_in_window(q, keys, layer, sinks)
+        return self._step.attending.attend_in_window(q, keys, layer, sinks)
 
     def slide_window(self, keys: Buffer, layer: str) -> None:
         self._update_state(Recurrences.add_slide, self.pools.memory.attention(layer), layer, [keys])
 
     def convolve(self, x: Buffer, convolution: ShortConvolution, layer: str) -> Buffer:
-        out = self._program.buffer(x.rows, x.width)
+        out = self._step.program.buffer(x.rows, x.width)
         self._update_state(Recurrences.add_convolution, convolution, layer, [x], out)
         return out
 
@@ -337,7 +322,7 @@ class CpuBackend:
         for width in (rule.key_dim, rule.value_dim):
             _check_width("a linear head's size", width, MAX_STATE_DIM)
         _check_width("a recurrent layer's input", qkv.width, MAX_CHANNELS)
-        out = self._program.buffer(z.rows, z.width)
+        out = self._step.program.buffer(z.rows, z.width)
         self._update_state(Recurrences.add_delta_rule, rule, layer, [qkv, beta, dt], z, out)
         return out
 
@@ -345,8 +330,13 @@ class CpuBackend:
         for width in (scan.head_dim, scan.state_dim):
             _check_width("Mamba's head and state sizes", width, MAX_STATE_DIM)
         _check_width("a recurrent layer's input", xbc.width, MAX_CHANNELS)
-        out = self._program.buffer(xbc.rows, scan.heads * scan.head_dim)
+        out = self._step.program.buffer(xbc.rows, scan.heads * scan.head_dim)
         self._update_state(Recurrences.add_mamba2, scan, layer, [xbc, dt], out)
+        return out
+
+    def _add_by_rows(self, kernel: Callable[..., None], out: Buffer, args: NamedTuple) -> Buffer:
+        """Adds a stage whose tasks share out the rows of `out`, and returns `out`."""
+        self._step.program.add(kernel, row_tasks(out.rows), args)
         return out
 
     def _update_state(
@@ -358,8 +348,8 @@ class CpuBackend:
         *rest: Buffer,
     ) -> None:
         """`add_stages` is a method of Recurrences. A replay needs only `inputs`."""
-        add_stages(self._recurrences, parameters, layer, *inputs, *rest)
-        self._journal.record(self._program, self._tables.draft_rows, add_stages, parameters, layer, inputs)
+        add_stages(self._step.recurrences, parameters, layer, *inputs, *rest)
+        self._journal.record(self._step.program, self._step.draft_rows, add_stages, parameters, layer, inputs)
 
     def _follow_tokens(self, batch: Batch) -> RecentTokens | None:
         count = self.pools.memory.recent.tokens
@@ -368,20 +358,13 @@ class CpuBackend:
     def _new_program(self) -> Program:
         return Program(self._compiler, self._arena, self._threads.count, on_add=self._count_stage)
 
-    def _build(self, forward: Callable[[], Buffer], shape: StepShape) -> BuiltStep:
-        """`forward` calls the ops, which add their stages."""
-        self._program = self._new_program()
-        self._tables = Tables(shape)
-        self._attending = Attending(self._program, self.pools, shape.tokens, shape.attention)
-        self._recurrences = Recurrences(self._program, self.pools, shape.sequences, shape.spans)
-        self._products = Products(self._program)
-        output = self._program.view(forward())
+    def _build(self, forward: Callable[[], Buffer], shape: StepShape) -> Step:
+        step = self._step = Step(self._new_program(), self.pools, shape)
+        step.output = step.program.view(forward())  # This calls the ops, which add their stages.
         if self._bar is not None:
             self._bar.close()
             self._bar = None
-        return BuiltStep(
-            self._program, self._tables, self._attending, self._recurrences, self._products, output
-        )
+        return step
 
     def _build_replay(self, sequences: int, spans: int) -> Recurrences:
         recurrences = Recurrences(self._new_program(), self.pools, sequences, spans)

@@ -1,24 +1,33 @@
-"""Adds the stages that change state slots to a program, for a step or for a replay of its journal."""
+"""Adds the stages that change state slots, and journals draft tokens so that the accepted ones can be replayed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmstate.backends.batch import Batch, BatchSpan
-from warmstate.backends.cpu.ops.convolution import TASK_CHANNELS, Convolution, ConvolveArgs, convolve
-from warmstate.backends.cpu.ops.delta_rule import DeltaRuleArgs, delta_rule
-from warmstate.backends.cpu.ops.mamba2 import Mamba2Args, mamba2
-from warmstate.backends.cpu.ops.rings import SlideArgs, slide
-from warmstate.backends.cpu.ops.rowwise import RmsNormArgs, rms_norm, row_tasks
-from warmstate.backends.cpu.ops.short_convolution import ShortConvolutionArgs, short_convolution
-from warmstate.backends.cpu.ops.states import LayerStates
+from warmstate.backends.cpu.ops.convolution import (
+    TASK_CHANNELS,
+    Convolution,
+    ConvolveArgs,
+    ShortConvolutionArgs,
+    convolve,
+    short_convolution,
+)
+from warmstate.backends.cpu.ops.recurrence import DeltaRuleArgs, Mamba2Args, delta_rule, mamba2
+from warmstate.backends.cpu.ops.rowwise import GatherArgs, RmsNormArgs, gather, rms_norm, row_tasks
+from warmstate.backends.cpu.ops.scan import LayerStates
+from warmstate.backends.cpu.ops.store_kv import SlideArgs, slide
 from warmstate.backends.cpu.runtime.activations import function_of
 from warmstate.backends.cpu.runtime.pools import Pools
-from warmstate.backends.cpu.runtime.program import NO_BUFFER, Buffer, Program
+from warmstate.backends.cpu.runtime.program import NO_BUFFER, Buffer, Program, padded_stride
+from warmstate.backends.cpu.runtime.region import Region
 from warmstate.backends.cpu.runtime.structs import new_table
 from warmstate.backends.memory import AttentionShape
 from warmstate.backends.ops import DeltaRule, Mamba2, ShortConvolution
+from warmstate.core.plan import MAX_STEP_DRAFTS
 
 BUSY_ENOUGH = 0.85
 
@@ -52,6 +61,7 @@ class Recurrences:
         states = self._layer_states(layer)
         conv = Convolution(x=qkv, taps=rule.conv.ctypes.data, bias=0)
         heads = self._sequences * rule.value_heads
+        gate = function_of(rule.gate)
         args = DeltaRuleArgs(
             states=states,
             qkv=self._convolve(states, conv, rule.key_dim, rule.key_heads),
@@ -67,14 +77,7 @@ class Recurrences:
             dt_bias=rule.dt_bias.ctypes.data,
             tiled=rule.tiled,
             norm=RmsNormArgs(
-                out,
-                out,
-                z,
-                rule.value_dim,
-                rule.norm.ctypes.data,
-                len(rule.norm),
-                rule.eps,
-                function_of(rule.gate),
+                out, out, z, rule.value_dim, rule.norm.ctypes.data, len(rule.norm), rule.eps, gate
             ),
         )
         self.program.add(delta_rule, heads * args.strips, args)
@@ -138,3 +141,45 @@ class Recurrences:
             spans=self._spans.ctypes.data,
             first_spans=self._first_spans.ctypes.data,
         )
+
+
+class _Entry(NamedTuple):
+    add_stages: Callable[..., None]  # a method of Recurrences
+    parameters: object
+    inputs: list[Buffer]
+    memory: list[Region]
+
+
+class Journal:
+    def __init__(self) -> None:
+        self._layers: dict[str, _Entry] = {}
+
+    def record(
+        self,
+        program: Program,
+        rows: NDArray[np.int64],
+        add_stages: Callable[..., None],
+        parameters: object,
+        layer: str,
+        inputs: Sequence[Buffer],
+    ) -> None:
+        """Call it right after the layer's own stages, beside which the copies then run."""
+        if not len(rows):
+            return
+        if layer not in self._layers:
+            entry = self._layers[layer] = _Entry(add_stages, parameters, [], [])
+            for x in inputs:
+                stride = padded_stride(x.width)
+                entry.memory.append(Region(MAX_STEP_DRAFTS, 4 * stride, huge_pages=False))
+                entry.inputs.append(Buffer(entry.memory[-1].address, MAX_STEP_DRAFTS, x.width, stride))
+        for x, kept in zip(inputs, self._layers[layer].inputs, strict=True):
+            args = GatherArgs(x=x, out=kept._replace(rows=len(rows)), sources=rows.ctypes.data)
+            program.add(gather, row_tasks(len(rows)), args, independent=True)
+
+    def add_replay(self, recurrences: Recurrences) -> None:
+        for layer, entry in self._layers.items():
+            with recurrences.program.scope():
+                entry.add_stages(recurrences, entry.parameters, layer, *entry.inputs)
+
+    def close(self) -> None:
+        self._layers.clear()

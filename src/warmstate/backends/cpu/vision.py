@@ -1,4 +1,4 @@
-"""The VisionOps protocol on the CPU. Each piece is one program."""
+"""The VisionBackend protocol on the CPU. Each piece is one program."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,8 +8,8 @@ import numpy as np
 import xxhash
 
 from warmstate.backends.cpu.matmul.products import Products
-from warmstate.backends.cpu.ops import patch_attention, patch_rows, rowwise
-from warmstate.backends.cpu.ops.patch_attention import PADDING, StoredHeads, patch_attention_tasks
+from warmstate.backends.cpu.ops import patches, rowwise
+from warmstate.backends.cpu.ops.patches import PADDING, StoredHeads
 from warmstate.backends.cpu.ops.rowwise import row_tasks
 from warmstate.backends.cpu.runtime.compiler import Compiler
 from warmstate.backends.cpu.runtime.host import HOST
@@ -102,37 +102,34 @@ class CpuVision:
 
     def layer_norm(self, x: Buffer, norm: Affine, eps: float, joined: int = 1) -> Buffer:
         out = self._program.buffer(x.rows // joined, x.width * joined)
-        args = patch_rows.LayerNormArgs(x, out, norm.weight.ctypes.data, norm.bias.ctypes.data, eps)
-        self._program.add(patch_rows.layer_norm, row_tasks(x.rows), args)
+        args = patches.LayerNormArgs(x, out, norm.weight.ctypes.data, norm.bias.ctypes.data, eps)
+        self._program.add(patches.layer_norm, row_tasks(x.rows), args)
         return out
 
     def linear(self, x: Buffer, *layers: Affine, activation: Gelu = "none") -> list[Buffer]:
         outputs = self._products.project(x, [layer.weight for layer in layers])
         for number, (out, layer) in enumerate(zip(outputs, layers, strict=True)):
             if activation == "none":
-                self._add_bias(out, layer, independent=number > 0)
+                biasing = rowwise.bias_args(out, layer.bias)
+                self._program.add(rowwise.add, row_tasks(out.rows), biasing, independent=number > 0)
             else:
-                args = patch_rows.BiasedGeluArgs(out, layer.bias.ctypes.data, activation == "gelu_tanh")
-                self._program.add(patch_rows.biased_gelu, row_tasks(out.rows), args)
+                args = patches.BiasedGeluArgs(out, layer.bias.ctypes.data, activation == "gelu_tanh")
+                self._program.add(patches.biased_gelu, row_tasks(out.rows), args)
         return outputs
 
     def add_linear(self, total: Buffer, x: Buffer, layer: Affine) -> None:
         self._products.project_into(total, x, None, layer.weight, 1.0, add=True)
-        self._add_bias(total, layer, independent=False)
+        self._program.add(rowwise.add, row_tasks(total.rows), rowwise.bias_args(total, layer.bias))
 
     def store(self, heads: _Heads, rows: range, q: Buffer, k: Buffer, v: Buffer) -> None:
-        args = patch_attention.StoreHeadsArgs(q, k, v, heads.stored, rows.start, heads.angles.ctypes.data)
-        self._program.add(patch_attention.store_heads, row_tasks(len(rows)), args)
+        args = patches.StoreHeadsArgs(q, k, v, heads.stored, rows.start, heads.angles.ctypes.data)
+        self._program.add(patches.store_heads, row_tasks(len(rows)), args)
 
     def attend(self, heads: _Heads, rows: range) -> Buffer:
         stored = heads.stored
         out = self._program.buffer(len(rows), stored.heads * stored.dim)
-        args = patch_attention.AttendPatchesArgs(stored, rows.start, out, scale=stored.dim**-0.5)
+        args = patches.AttendPatchesArgs(stored, rows.start, out, scale=stored.dim**-0.5)
         self._program.add(
-            patch_attention.attend_patches, patch_attention_tasks(stored.heads, len(rows)), args
+            patches.attend_patches, patches.patch_attention_tasks(stored.heads, len(rows)), args
         )
         return out
-
-    def _add_bias(self, x: Buffer, layer: Affine, independent: bool) -> None:
-        args = rowwise.AddBiasArgs(x=x, bias=layer.bias.ctypes.data)
-        self._program.add(rowwise.add_bias, row_tasks(x.rows), args, independent=independent)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from warmstate.backends.activation import Activation
-from warmstate.backends.batch import Batch
+from warmstate.backends.batch import Batch, RecentTokens
 from warmstate.backends.matrix import Bytes, Floats, Matrix
 from warmstate.backends.memory import MemoryShape
 from warmstate.backends.ops import (
@@ -27,7 +28,6 @@ from warmstate.backends.ops import (
     ShortConvolution,
     StreamMix,
 )
-from warmstate.backends.recent import RecentTokens
 from warmstate.backends.support import refusal
 from warmstate.backends.torch import attention, feed_forward, int8_rows, recurrence
 from warmstate.backends.torch.batch import DeviceBatch
@@ -85,7 +85,7 @@ class TorchBackend:
         self._digest.update(values.data)
         return torch.from_numpy(values).to(self._device)
 
-    def finish_loading(self, origin: Origin, arithmetic: int | None = None) -> str:
+    def finish_loading(self, origin: Origin, numerics: int | None = None) -> str:
         origin.check_unchanged()
         weights = self._digest.hexdigest()
         return f"torch {self._device.type} {self._dtype} arithmetic={NUMERICS_VERSION} {weights}"
@@ -323,27 +323,21 @@ class TorchBackend:
     def delta_rule(
         self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: str
     ) -> Tensor:
-        half = self._dtype != torch.float32
-
-        def recur(qkv: Tensor, beta: Tensor, dt: Tensor) -> Tensor:
-            states = self._layer_states(layer)
-            return recurrence.delta_rule(qkv, beta, dt, rule, states, self._batch.span_groups, half)
-
-        out = self._with_journal(recur, qkv, beta, dt)
+        recur = partial(recurrence.delta_rule, rule=rule, half=self._dtype != torch.float32)
+        out = self._recur(recur, layer, qkv, beta, dt)
         return self.rms_norm(out, rule.norm, rule.eps, rule.value_dim) * activate(rule.gate, z)
 
     def mamba2(self, xbc: Tensor, dt: Tensor, scan: Mamba2, layer: str) -> Tensor:
-        def recur(xbc: Tensor, dt: Tensor) -> Tensor:
-            return recurrence.mamba2(xbc, dt, scan, self._layer_states(layer), self._batch.span_groups)
-
-        return self._with_journal(recur, xbc, dt)
+        return self._recur(partial(recurrence.mamba2, scan=scan), layer, xbc, dt)
 
     def convolve(self, x: Tensor, convolution: ShortConvolution, layer: str) -> Tensor:
-        def recur(x: Tensor) -> Tensor:
-            states = self._layer_states(layer)
-            return recurrence.short_convolution(x, convolution, states, self._batch.span_groups)
+        return self._recur(partial(recurrence.short_convolution, conv=convolution), layer, x)
 
-        return self._with_journal(recur, x)
+    def _recur(self, recur: Callable[..., Tensor], layer: str, *inputs: Tensor) -> Tensor:
+        states = self._layer_states(layer)
+        return self._with_journal(
+            lambda *x: recur(*x, states=states, groups=self._batch.span_groups), *inputs
+        )
 
     @contextmanager
     def _loading(self, advice: str) -> Iterator[None]:

@@ -9,8 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from warmstate.backends.batch import Batch, token_indices
-from warmstate.backends.recent import RecentTokens
+from warmstate.backends.batch import Batch, RecentTokens, token_indices
 from warmstate.backends.rotation import Rotation
 
 

@@ -1,4 +1,4 @@
-"""The VisionOps protocol in torch."""
+"""The VisionBackend protocol in torch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from warmstate.backends.memory import AttentionShape
 from warmstate.backends.triton import tiles
-from warmstate.backends.triton.dot import dot
 from warmstate.backends.triton.step import Step
-from warmstate.backends.triton.tiles import ELEMENTS, AttentionTile, options
+from warmstate.backends.triton.tiles import ELEMENTS, AttentionTile, dot, options
 
 LEAST_SCORE = tl.constexpr(-1e30)  # finite, so that a query which sees no key of a split gets no NaN
 
@@ -170,9 +169,7 @@ def attend(
     count, width = len(q), shape.head_dim
     rotated = q.new_empty(count, shape.heads, width, dtype=dtype)
     _place(q, rotated, step, is_rotated=True, by_line=False)
-    splits = min(
-        tiles.KEY_SPLITS, triton.cdiv(page_tables.shape[1], tiles.RUN_KEYS)
-    )  # the others get no keys
+    splits = min(tiles.KEY_SPLITS, triton.cdiv(page_tables.shape[1], tiles.RUN_KEYS))  # The rest get no keys.
     sums, statistics = q.new_empty(splits, *rotated.shape), q.new_empty(splits, count, shape.heads, 2)
     tile, columns = tile_of(shape, dtype), max(16, triton.next_power_of_2(width))
     constants = {"HEADS": shape.heads, "WIDTH": width, "COLUMNS": columns}

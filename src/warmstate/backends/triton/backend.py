@@ -22,11 +22,8 @@ from warmstate.backends.memory import MemoryKind, MemoryShape
 from warmstate.backends.ops import DeltaRule, Experts, Mamba2, Mlp, Origin, Role
 from warmstate.backends.torch.backend import TorchBackend
 from warmstate.backends.triton import attention, matmul, recurrence, rowwise, sampling
-from warmstate.backends.triton.experts import add_experts, mlp_parts
-from warmstate.backends.triton.graphs import Graphs
-from warmstate.backends.triton.page_tables import PageTables
-from warmstate.backends.triton.pool import Pool, lines_needed, upload
-from warmstate.backends.triton.step import Step, Table, step_tables
+from warmstate.backends.triton.pool import PageTables, Pool, lines_needed, upload
+from warmstate.backends.triton.step import Graphs, Step, Table, step_tables
 from warmstate.backends.triton.weights import Weight, load_weight
 from warmstate.cache.spans import NO_SLOT
 from warmstate.errors import ModelError
@@ -89,7 +86,7 @@ class TritonBackend(TorchBackend):
         self._table = source, self._load(source, WIDENED.get(source.dtype, source.dtype), 1, self._dtype)
         return self._table[1]
 
-    def finish_loading(self, origin: Origin, arithmetic: int | None = None) -> str:
+    def finish_loading(self, origin: Origin, numerics: int | None = None) -> str:
         """Another compiler or another card may round otherwise."""
         origin.check_unchanged()
         target = "interpreter"
@@ -130,12 +127,10 @@ class TritonBackend(TorchBackend):
             if self._page_tables.update(batch.sequences):
                 self._graphs.clear()
             self._image_rows = batch.image_rows
-            self._device_inputs = (
-                None if batch.device_inputs is None else self._graphs.held(batch.device_inputs)
-            )
-            self._last = self._graphs.run(
-                None if batch.image_rows else forward, self._prepared(batch), launch
-            )
+            own_inputs = batch.device_inputs
+            self._device_inputs = None if own_inputs is None else self._graphs.held(own_inputs)
+            kind = None if batch.image_rows else forward
+            self._last = self._graphs.run(kind, self._prepared(batch), launch)
             self._last_graph = self._graphs.last_key
             self._synchronise()
         return self._last.output[: len(batch.tokens if self._last.has_all_rows else batch.output_rows)]
@@ -248,12 +243,12 @@ class TritonBackend(TorchBackend):
         rowwise.sum_parts(matmul.partial_products(x, weight), total, scale)
 
     def add_mlp(self, total: Tensor, x: Tensor, mlp: Mlp, scale: float = 1.0) -> None:
-        rowwise.sum_parts(mlp_parts(x, mlp), total, scale)
+        rowwise.sum_parts(matmul.mlp_parts(x, mlp), total, scale)
 
     def add_experts(
         self, total: Tensor, x: Tensor, experts: Experts, scale: float = 1.0, routed_by: Tensor | None = None
     ) -> None:
-        add_experts(total, x, experts, scale)
+        matmul.add_experts(total, x, experts, scale)
 
     def attention(
         self,
@@ -275,19 +270,14 @@ class TritonBackend(TorchBackend):
     def delta_rule(
         self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: str
     ) -> Tensor:
-        out = self._recur(
-            partial(recurrence.delta_rule, rule=rule, layer=self._memory.number(layer), pool=self.pool),
-            qkv,
-            beta,
-            dt,
-        )
+        out = self._recur(partial(recurrence.delta_rule, rule=rule), layer, qkv, beta, dt)
         return rowwise.rms_norm(out, rule.norm, rule.eps, rule.value_dim, (z, rule.gate), self._dtype)
 
     def mamba2(self, xbc: Tensor, dt: Tensor, scan: Mamba2, layer: str) -> Tensor:
-        recur = partial(recurrence.mamba2, block=scan, layer=self._memory.number(layer), pool=self.pool)
-        return self._recur(recur, xbc.contiguous(), dt)
+        return self._recur(partial(recurrence.mamba2, config=scan), layer, xbc.contiguous(), dt)
 
-    def _recur(self, recur: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    def _recur(self, recur: Callable[..., Tensor], layer: str, *inputs: Tensor) -> Tensor:
+        recur = partial(recur, layer=self._memory.number(layer), pool=self.pool)
         if len(drafts := self._step.draft_rows):
             self._entries.append(_Entry(recur, [x.index_select(0, drafts) for x in inputs]))
         return recur(*inputs, step=self._step)

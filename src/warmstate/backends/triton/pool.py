@@ -15,6 +15,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
+from warmstate.backends.batch import SequenceRows, token_indices
 from warmstate.backends.triton.tiles import ELEMENTS, options
 from warmstate.cache.spans import NO_SLOT
 
@@ -25,11 +26,9 @@ Lines = NDArray[np.int32]
 def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
     """On CUDA the host does not wait for it."""
     tensor = torch.from_numpy(np.ascontiguousarray(values))
-    return (
-        tensor.pin_memory().to(device, non_blocking=True)
-        if device.type == "cuda"
-        else tensor.to(device, copy=True)
-    )
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device, copy=True)
 
 
 def lines_needed(extents: int, extent_tokens: int, slots: int, slot_lines: int) -> int:
@@ -76,7 +75,8 @@ class Pool:
     def copy_state(self, slot: int, source: int) -> None:
         """From NO_SLOT come zeros."""
         slot_lines, line_floats = self.slot_table.shape[1], self.floats.shape[1]
-        _copy_state[(triton.cdiv(slot_lines * line_floats, ELEMENTS),)](
+        launch = _copy_state[(triton.cdiv(slot_lines * line_floats, ELEMENTS),)]
+        launch(
             self.floats,
             self.slot_table,
             slot,
@@ -122,3 +122,47 @@ def _copy_state(
     if source != NO_SLOT:
         values = tl.load(pool + state_places(slot_table, source, offsets, SLOT_LINES, LINE), wanted)
     tl.store(pool + state_places(slot_table, slot, offsets, SLOT_LINES, LINE), values, wanted)
+
+
+LEAST_SEQUENCES = 32
+LEAST_TOKENS = 4096
+
+
+class PageTables:
+    """The page tables stay on the device, and a step sends only the entries that have changed."""
+
+    def __init__(self, pool: Pool, page_size: int) -> None:
+        self._pool = pool
+        self._page_size = page_size
+        # [a sequence's place in the batch, token]: its line of the pool.
+        self.lines = pool.slot_table.new_zeros(LEAST_SEQUENCES, LEAST_TOKENS)
+        self._sent: dict[int, NDArray[np.int32]] = {}  # the pages, for each place
+
+    def forget(self) -> None:
+        """After a release, the same page may have other lines."""
+        self._sent.clear()
+
+    def update(self, sequences: Sequence[SequenceRows]) -> bool:
+        """Returns whether `lines` has become another tensor."""
+        tables = [each.pages[: triton.cdiv(each.stop, self._page_size)] for each in sequences]
+        needed = len(tables), max(map(len, tables)) * self._page_size
+        shape = [
+            max(old, triton.next_power_of_2(new)) for old, new in zip(self.lines.shape, needed, strict=True)
+        ]
+        has_grown = shape != list(self.lines.shape)
+        if has_grown:
+            self.lines = self.lines.new_zeros(shape)
+            self.forget()
+        places, indices = [], []
+        for number, pages in enumerate(tables):
+            sent = self._sent.get(number, pages[:0])[: len(pages)]
+            differs = np.append(sent != pages[: len(sent)], True)
+            start, stop = int(differs.argmax()) * self._page_size, len(pages) * self._page_size
+            places.append(number * shape[1] + np.arange(start, stop))
+            indices.append(token_indices(pages, self._page_size, start, stop))
+            self._sent[number] = pages.copy()
+        lines = self._pool.token_lines(np.concatenate(indices))
+        if len(lines):
+            changes = upload(np.stack([np.concatenate(places), lines]), self.lines.device)
+            self.lines.view(-1).index_copy_(0, changes[0], changes[1].to(torch.int32))
+        return has_grown

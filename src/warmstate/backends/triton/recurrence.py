@@ -205,26 +205,26 @@ def delta_rule(
     return _run(qkv, dt, beta, rule.conv, rule, scan, layer, pool, step)
 
 
-def mamba2(xbc: Tensor, dt: Tensor, block: Mamba2, layer: int, pool: Pool, step: Step) -> Tensor:
-    inner = block.heads * block.head_dim
+def mamba2(xbc: Tensor, dt: Tensor, config: Mamba2, layer: int, pool: Pool, step: Step) -> Tensor:
+    inner = config.heads * config.head_dim
     scan = Scan(
         is_delta=False,
-        heads=block.heads,
-        key_heads=block.groups,
-        key_dim=block.state_dim,
-        value_dim=block.head_dim,
+        heads=config.heads,
+        key_heads=config.groups,
+        key_dim=config.state_dim,
+        value_dim=config.head_dim,
         tiled=False,
-        first_query=inner + block.groups * block.state_dim,
+        first_query=inner + config.groups * config.state_dim,
         first_key=inner,
         first_value=0,
         channels=xbc.shape[1],
-        layer_floats=(CONV_TAPS - 1) * xbc.shape[1] + inner * block.state_dim,
+        layer_floats=(CONV_TAPS - 1) * xbc.shape[1] + inner * config.state_dim,
         slot_lines=pool.slot_table.shape[1],
         line_floats=pool.floats.shape[1],
-        least_step=float(block.dt_limits[0]),
-        largest_step=float(block.dt_limits[1]),
+        least_step=float(config.dt_limits[0]),
+        largest_step=float(config.dt_limits[1]),
     )
-    return _run(xbc, dt, block.skip, block.conv_bias, block, scan, layer, pool, step)
+    return _run(xbc, dt, config.skip, config.conv_bias, config, scan, layer, pool, step)
 
 
 def _run(
@@ -232,7 +232,7 @@ def _run(
     dt: Tensor,
     gains: Tensor,
     conv_bias: Tensor,
-    block: DeltaRule | Mamba2,
+    config: DeltaRule | Mamba2,
     scan: Scan,
     layer: int,
     pool: Pool,
@@ -242,7 +242,7 @@ def _run(
     mixed = x.new_empty(x.shape)
     _convolve[triton.cdiv(scan.channels, CONVOLVED_CHANNELS), len(step.sequences)](
         x,
-        block.conv,
+        config.conv,
         conv_bias,
         mixed,
         *states,
@@ -259,8 +259,8 @@ def _run(
         mixed,
         dt,
         gains,
-        block.decay,
-        block.dt_bias,
+        config.decay,
+        config.dt_bias,
         out,
         *states,
         scan,

@@ -1,4 +1,4 @@
-"""Tile shapes and reduction splits. They follow from the model's shapes alone, never from a batch.
+"""Chooses tile shapes and splits of sums from the model's shapes alone, never from a batch, and multiplies tiles.
 
 A change here that can move a bit must raise `NUMERICS_VERSION` in backend.py.
 """
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton
+import triton.language as tl
 
 PROGRAMS = 144  # a lone row's product is split towards so many: about one for each multiprocessor
 MOST_SPLITS = 16
@@ -46,9 +47,8 @@ def product_tile(is_half: bool, is_quantised: bool, is_experts: bool) -> Product
     # A lone row pays for a whole tile of rows, and with fewer bytes to wait for, that would show.
     if is_quantised:
         return ProductTile(outputs=128, rows=64, depth=64, warps=8, stages=4)
-    return ProductTile(
-        outputs=128, rows=128, depth=64, warps=8, stages=3, registers=None
-    )  # Ampere needs more
+    # Ampere needs more than the usual registers for this tile.
+    return ProductTile(outputs=128, rows=128, depth=64, warps=8, stages=3, registers=None)
 
 
 def depth_splits(output_tiles: int, steps: int) -> int:
@@ -74,3 +74,18 @@ def options(warps: int = 4, stages: int = 1, registers: int | None = 128) -> dic
     A compiler that may fuse a product with a sum may do so in only one copy of a loop.
     """
     return {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "enable_fp_fusion": False}
+
+
+@triton.jit
+def _on_a_gpu(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Adds the product of two tiles to a third. No entry depends on its place in the tile."""
+    return tl.dot(a, b, total, input_precision="ieee")
+
+
+def _interpreted(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """NumPy's BLAS sums some rows in another order than others. From float64, that is rounded away."""
+    a, b = (each.to(tl.float32).to(tl.float64) for each in (a, b))
+    return total + tl.dot(a, b, input_precision="ieee", out_dtype=tl.float64).to(tl.float32)
+
+
+dot = _interpreted if triton.knobs.runtime.interpret else _on_a_gpu

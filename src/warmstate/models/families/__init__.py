@@ -1,44 +1,25 @@
 """Which family has which `model_type`, and which GGUF architecture."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 from warmstate.errors import ModelError
 from warmstate.models.config import Settings
-from warmstate.models.families import (
-    gemma3,
-    gemma4,
-    gpt_oss,
-    granite,
-    lfm2,
-    llama,
-    nemotron_h,
-    qwen2,
-    qwen3,
-    qwen3_5,
-    qwen3_next,
-    qwen4,
-    sized_only,
-)
 from warmstate.models.families.family import Family
+from warmstate.models.families.llama import LlamaConfig
 
-FAMILIES: list[Family] = [
-    module.FAMILY
-    for module in (
-        gemma3,
-        gemma4,
-        gpt_oss,
-        granite,
-        lfm2,
-        llama,
-        nemotron_h,
-        qwen2,
-        qwen3,
-        qwen3_5,
-        qwen3_next,
-        qwen4,
-    )
-]
+# Each of these modules defines `FAMILY`.
+MODULES = (
+    *("gemma3", "gemma4", "gpt_oss", "granite", "lfm2", "llama", "nemotron_h"),
+    *("qwen2", "qwen3", "qwen3_5", "qwen3_next", "qwen4"),
+)
+FAMILIES: list[Family] = [import_module(f"{__name__}.{name}").FAMILY for name in MODULES]
+# These do not run, but `warmstate replay` can size them, since their layers keep KV as Llama's do.
+LIKE_LLAMA = (
+    *("mistral", "mixtral", "gemma", "phi3", "olmo2", "smollm3", "glm4", "glm4_moe", "granite", "granitemoe"),
+    *("qwen2_moe", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"),
+)
 
 
 class _Kind(Settings):
@@ -49,7 +30,7 @@ class _Kind(Settings):
 def family_of(settings: Mapping[str, Any], to_run: bool = True) -> Family:
     """Without `to_run`, it is enough that the family can be sized."""
     kind = _Kind.parse(settings)
-    families = FAMILIES if to_run else FAMILIES + sized_only.FAMILIES
+    families = FAMILIES if to_run else [*FAMILIES, Family(LIKE_LLAMA, LlamaConfig)]
     known = {name: family for family in families for name in family.model_types}
     name = kind.model_type.removesuffix("_text")
     if name not in known:

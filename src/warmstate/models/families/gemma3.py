@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -12,8 +11,8 @@ from warmstate.models.config import Count, Natural, Positive
 from warmstate.models.families.family import FULL_TYPE, SLIDING_TYPE, Config, Family, Scales
 from warmstate.models.formats.gguf import Metadata
 from warmstate.models.formats.gguf_layout import GgufLayout
-from warmstate.models.layers.gemma import GemmaLayer, LayerPlan
-from warmstate.models.layers.layer import Backbone, Loader, Residual, plain_backbone
+from warmstate.models.layers.gemma import LayerPlan, gemma_backbone
+from warmstate.models.layers.layer import Backbone, Loader
 from warmstate.models.layers.rope import Rope
 
 LAYERS_OF_27B = 62
@@ -70,12 +69,7 @@ class Gemma3Config(GemmaConfig):
 
     def load_backbone(self, loader: Loader) -> Backbone:
         self.need("intermediate_size")
-        layers = []
-        for plan in self.declarations().values():
-            layer = GemmaLayer(loader, plan)
-            layers.append(Residual(partial(layer.attend, held={}), mixes=True))
-            layers.append(Residual(partial(layer.feed_forward, own_input=None), mixes=False))
-        return plain_backbone(loader, layers, loader.norm("norm", loader.hidden))
+        return gemma_backbone(loader, list(self.declarations().values()), self.vocab_size)
 
 
 def _settings(settings: Metadata, tensors: Collection[str], layers: int) -> dict[str, Any]:

@@ -1,21 +1,19 @@
 """Gemma 4, for text: most layers attend in a sliding window, and the others have wider heads."""
 
 from collections.abc import Collection
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 from warmstate.backends.memory import AttentionShape
-from warmstate.backends.ops import Tensor
 from warmstate.errors import ModelError
 from warmstate.models.config import Count, Natural, Settings
 from warmstate.models.families import gemma3
 from warmstate.models.families.family import FULL_TYPE, SLIDING_TYPE, Family
 from warmstate.models.formats.gguf import Metadata
 from warmstate.models.formats.gguf_layout import GgufLayout, expert_names
-from warmstate.models.layers.experts import Mixture
-from warmstate.models.layers.gemma import GEGLU, GemmaLayer, HeldKeys, LayerInputs, LayerPlan
+from warmstate.models.layers.gemma import GEGLU, LayerPlan, gemma_backbone
 from warmstate.models.layers.layer import Backbone, Loader
+from warmstate.models.layers.mlp import Mixture
 from warmstate.models.layers.rope import Rope
 from warmstate.models.unapplied import refuse_unapplied
 
@@ -56,33 +54,9 @@ class Gemma4Config(gemma3.GemmaConfig):
     def load_backbone(self, loader: Loader) -> Backbone:
         neutral = {"attention_bias": (False,), "use_bidirectional_attention": ("vision",), "rope_scaling": ()}
         refuse_unapplied(dict(self), neutral, "the model's config")
-        ops = loader.ops
-        layers = [GemmaLayer(loader, plan) for plan in self.declarations().values()]
-        layer_inputs = None
-        if self.hidden_size_per_layer_input or "embed_tokens_per_layer.weight" in loader.tensors:
-            width = self.need("hidden_size_per_layer_input")
-            layer_inputs = LayerInputs(loader, len(layers), width, self.vocab_size)
-        norm = loader.norm("norm", loader.hidden)
-        last_with_keys = [layer for layer in layers if layer.plan.has_keys][-1]
-
-        def backbone(total: Tensor, all_rows: bool) -> Tensor:
-            inputs = layer_inputs(total) if layer_inputs else [None] * len(layers)
-            held: HeldKeys = {}
-            has_all_rows = True
-            for layer, own_input in zip(layers, inputs, strict=True):
-                lends_keys = layer.plan.has_keys and not layer.plan.is_last_reader
-                with nullcontext() if lends_keys else ops.scope():
-                    layer.attend(total, held)
-                if layer is last_with_keys and not all_rows:
-                    total = ops.output_rows(total)  # nothing after it reaches another token
-                    has_all_rows = False
-                with ops.scope():
-                    if own_input is not None and not has_all_rows:
-                        own_input = ops.output_rows(own_input)
-                    layer.feed_forward(total, own_input)
-            return ops.rms_norm(total, norm, loader.eps)
-
-        return backbone
+        if "embed_tokens_per_layer.weight" in loader.tensors:
+            self.need("hidden_size_per_layer_input")
+        return gemma_backbone(loader, list(self.declarations().values()), self.vocab_size)
 
     def declarations(self) -> dict[str, LayerPlan]:
         slides = [*self.sliding_layers(period=6)[:-1], False]  # transformers too makes the last a full one

@@ -14,9 +14,8 @@ from warmstate.models.families.family import ATTENTION_TYPES, SLIDING_TYPE, Conf
 from warmstate.models.formats.gguf import Metadata
 from warmstate.models.formats.gguf_layout import GgufLayout, expert_names
 from warmstate.models.layers.attention import Attention
-from warmstate.models.layers.experts import Mixture
 from warmstate.models.layers.layer import Forward, Layer, Loader
-from warmstate.models.layers.mlp import MlpKind
+from warmstate.models.layers.mlp import Mixture, MlpKind
 
 USUAL_YARN = {
     "rope_type": "yarn",
@@ -30,9 +29,8 @@ class BiasedMixture(Mixture):
     def load(self, loader: Loader, layer: str) -> Forward:
         ops, name = loader.ops, f"{layer}.mlp"
         if f"{name}.experts.gate_up_proj_bias" in loader.tensors:
-            both, biases = self._projection(
-                loader, f"{name}.experts.gate_up_proj", 2 * self.width, loader.hidden
-            )
+            fused = f"{name}.experts.gate_up_proj"
+            both, biases = self._projection(loader, fused, 2 * self.width, loader.hidden)
             # The gate's rows and the up rows take turns.
             parts = [(both.take(range(first, both.rows, 2)), biases[:, first::2]) for first in (0, 1)]
         else:
@@ -41,10 +39,9 @@ class BiasedMixture(Mixture):
         parts.append(self._projection(loader, f"{name}.experts.down_proj", loader.hidden, self.width))
         gate, up, down = (ops.matrix(matrix, experts=self.count) for matrix, _ in parts)
         gate_bias, up_bias, down_bias = (ops.vector(bias) for _, bias in parts)
+        router = loader.tensors.matrix(f"{name}.router.weight", self.count, loader.hidden)
         experts = Experts(
-            router=ops.matrix(
-                loader.tensors.matrix(f"{name}.router.weight", self.count, loader.hidden), "exact"
-            ),
+            router=ops.matrix(router, "exact"),
             routed=Mlp(gate, up, down, self.kind.activation),
             top_k=self.top_k,
             normalise=True,

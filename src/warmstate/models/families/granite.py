@@ -11,9 +11,8 @@ from warmstate.models.families.family import Config, Family, Scales
 from warmstate.models.formats.gguf import Metadata
 from warmstate.models.formats.gguf_layout import GgufLayout, expert_names, mlp_names
 from warmstate.models.layers.attention import Attention
-from warmstate.models.layers.experts import GraniteMixture
 from warmstate.models.layers.layer import Layer
-from warmstate.models.layers.mlp import DenseMlp
+from warmstate.models.layers.mlp import DenseMlp, GraniteMixture
 from warmstate.models.layers.recurrent import Mamba
 
 

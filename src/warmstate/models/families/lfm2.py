@@ -10,10 +10,9 @@ from warmstate.models.families.family import Config, Family
 from warmstate.models.formats.gguf import Metadata
 from warmstate.models.formats.gguf_layout import SIGMOID_ROUTING, GgufLayout
 from warmstate.models.layers.attention import Attention
-from warmstate.models.layers.experts import SigmoidMixture
 from warmstate.models.layers.layer import Layer
-from warmstate.models.layers.mlp import DenseMlp, MlpKind
-from warmstate.models.layers.short_convolution import GatedConvolution
+from warmstate.models.layers.mlp import DenseMlp, MlpKind, SigmoidMixture
+from warmstate.models.layers.recurrent import GatedConvolution
 
 MLP = MlpKind(inputs=("w1", "w3"), output="w2")
 

@@ -16,9 +16,8 @@ from warmstate.models.formats.gguf import Metadata
 from warmstate.models.formats.gguf_layout import SIGMOID_ROUTING, GgufLayout, expert_names, mlp_names
 from warmstate.models.formats.tensors import Place
 from warmstate.models.layers.attention import Attention
-from warmstate.models.layers.experts import SigmoidMixture
 from warmstate.models.layers.layer import Backbone, Layer, Loader, behind_norm, plain_backbone
-from warmstate.models.layers.mlp import DenseMlp, MlpKind
+from warmstate.models.layers.mlp import DenseMlp, MlpKind, SigmoidMixture
 from warmstate.models.layers.recurrent import Mamba
 
 USUAL_EPSILON = 1e-5
@@ -129,9 +128,8 @@ def _settings(settings: Metadata, tensors: Mapping[str, Place], layers: int) -> 
     }
     # Some files give the norms' epsilon only under this name. The usual one stays out of the fingerprint.
     epsilon = settings.typed("attention.layer_norm_epsilon", float, USUAL_EPSILON)
-    if "attention.layer_norm_rms_epsilon" not in settings and np.float32(epsilon) != np.float32(
-        USUAL_EPSILON
-    ):
+    is_usual = np.float32(epsilon) == np.float32(USUAL_EPSILON)
+    if "attention.layer_norm_rms_epsilon" not in settings and not is_usual:
         derived["rms_norm_eps"] = epsilon
     return derived
 

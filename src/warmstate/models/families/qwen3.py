@@ -10,8 +10,8 @@ from warmstate.models.families.family import Config, Family
 from warmstate.models.formats.gguf import Metadata
 from warmstate.models.formats.gguf_layout import GgufLayout, expert_names
 from warmstate.models.layers.attention import Attention
-from warmstate.models.layers.experts import QwenMixture
 from warmstate.models.layers.layer import Layer
+from warmstate.models.layers.mlp import QwenMixture
 
 
 class Qwen3Config(Config):

@@ -20,6 +20,7 @@ from warmstate.models.layers.layer import (
     Backbone,
     Declaration,
     Forward,
+    HyperConnection,
     Layer,
     Loader,
     Residual,
@@ -30,7 +31,6 @@ from warmstate.models.layers.mlp import DenseMlp
 from warmstate.models.layers.ngrams import Hashes, NgramLayer
 from warmstate.models.layers.recurrent import DeltaNet
 from warmstate.models.layers.rope import Rope
-from warmstate.models.layers.streams import load_connection
 
 Word = Annotated[int, Field(ge=0, lt=1 << 63)]
 
@@ -97,7 +97,7 @@ class Qwen4Config(qwen3_5.DeltaNetConfig):
 
     def load_backbone(self, loader: Loader) -> Backbone:
         ops = loader.ops
-        connect = partial(load_connection, loader, streams=self.hc_count, rank=self.hc_lowrank)
+        connect = partial(HyperConnection, loader, streams=self.hc_count, rank=self.hc_lowrank)
         layers: list[Residual] = []
         ngram_layers: list[tuple[int, NgramTable, Forward]] = []  # Each begins with its place in `layers`.
         for number, mixer in enumerate(self.mixers()):

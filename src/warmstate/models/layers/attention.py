@@ -8,7 +8,7 @@ import numpy as np
 from warmstate.backends.activation import SIGMOID
 from warmstate.backends.matrix import Rows
 from warmstate.backends.memory import AttentionShape, IndexerShape
-from warmstate.backends.ops import Tensor, Vector, Weight
+from warmstate.backends.ops import Tensor, Vector
 from warmstate.models.layers.layer import Loader
 
 
@@ -30,34 +30,9 @@ class Attention:
         return ops | {"pick_keys"} if self.keeps.indexer else ops
 
     def load(self, loader: Loader, layer: str) -> "LoadedAttention":
-        ops, name, width = loader.ops, f"{layer}.{self.name}", self.keeps.head_dim
-        inner, keys = self.keeps.heads * width, self.keeps.kv_heads * width
-        sizes = {"q_proj": 2 * inner if self.gated else inner, "k_proj": keys, "v_proj": keys}
-        rows = self._rows(loader)
-        weights = {f"{name}.{part}.weight": size for part, size in sizes.items()}
-        matrices = loader.parts(f"{name}.qkv_proj.weight", weights, loader.hidden)
-        inputs = [ops.matrix(matrices[part].take(chosen)) for part, chosen in rows]
-        output = ops.matrix(loader.tensors.matrix(f"{name}.{self.output_name}.weight", loader.hidden, inner))
-        norms = (
-            [loader.norm(f"{name}.{part}_{self.norm_name}", width) for part in "qk"] if self.qk_norm else []
-        )
+        return LoadedAttention(self, loader, layer)
 
-        biases: list[Vector] = []
-        if any(f"{name}.{part}.bias" in loader.tensors for part in (*sizes, "qkv_proj")):
-            names = {f"{name}.{part}.bias": size for part, size in sizes.items()}
-            columns = loader.parts(f"{name}.qkv_proj.bias", names, 1)
-            biases = [ops.vector(columns[part].floats(chosen).ravel()) for part, chosen in rows]
-        output_bias = None
-        if f"{name}.{self.output_name}.bias" in loader.tensors:
-            stored = loader.tensors.vector(f"{name}.{self.output_name}.bias", loader.hidden)
-            output_bias = ops.vector(stored * np.float32(loader.residual_scale))
-        sinks = loader.vector(f"{name}.sinks", self.keeps.heads) if self.has_sinks else None
-        indexer = load_indexer(loader, name, self.keeps.indexer, layer) if self.keeps.indexer else None
-        return LoadedAttention(
-            loader, self, layer, inputs, biases, norms, output, output_bias, sinks, indexer
-        )
-
-    def _rows(self, loader: Loader) -> list[tuple[int, Rows]]:
+    def rows(self, loader: Loader) -> list[tuple[int, Rows]]:
         """For the queries, keys, values and gate: which of the three stored matrices has them, and where."""
         heads, kv_heads, width = self.keeps.heads, self.keeps.kv_heads, self.keeps.head_dim
         order = np.arange(width)
@@ -71,32 +46,43 @@ class Attention:
         return rows
 
 
-def load_indexer(loader: Loader, name: str, shape: IndexerShape, layer: str) -> Callable[[Tensor], Tensor]:
-    ops, name, width = loader.ops, f"{name}.indexer", shape.head_dim
-    sizes = {f"{name}.q_proj.weight": shape.heads * width, f"{name}.k_proj.weight": width}
-    queries, keys = loader.parts(f"{name}.index_qk_proj.weight", sizes, loader.hidden)
-    inputs = [ops.matrix(queries), ops.matrix(keys, "exact")]
-    query_norm, key_norm = (loader.norm(f"{name}.{part}_layernorm", width) for part in "qk")
-
-    def pick(x: Tensor) -> Tensor:
-        q, k = ops.project(x, *inputs)
-        return ops.pick_keys(ops.rms_norm(q, query_norm, loader.eps, width), k, key_norm, loader.eps, layer)
-
-    return pick
-
-
-@dataclass(frozen=True, eq=False)
 class LoadedAttention:
-    loader: Loader
-    config: Attention
-    layer: str
-    inputs: list[Weight]  # for queries, keys, values and, if there is one, the gate
-    biases: list[Vector]  # likewise, or none
-    norms: list[Vector]  # for queries and keys, or none
-    output: Weight
-    output_bias: Vector | None
-    sinks: Vector | None
-    indexer: Callable[[Tensor], Tensor] | None
+    def __init__(self, config: Attention, loader: Loader, layer: str) -> None:
+        self.config, self.loader, self.layer = config, loader, layer
+        ops, tensors, shape, name = loader.ops, loader.tensors, config.keeps, f"{layer}.{config.name}"
+        inner, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        sizes = {"q_proj": 2 * inner if config.gated else inner, "k_proj": keys, "v_proj": keys}
+        weights = {f"{name}.{part}.weight": size for part, size in sizes.items()}
+        matrices, rows = loader.parts(f"{name}.qkv_proj.weight", weights, loader.hidden), config.rows(loader)
+        self.inputs = [ops.matrix(matrices[part].take(chosen)) for part, chosen in rows]
+        self.output = ops.matrix(tensors.matrix(f"{name}.{config.output_name}.weight", loader.hidden, inner))
+        normed = "qk" if config.qk_norm else ""
+        self.norms = [loader.norm(f"{name}.{part}_{config.norm_name}", shape.head_dim) for part in normed]
+        self.biases: list[Vector] = []
+        if any(f"{name}.{part}.bias" in tensors for part in (*sizes, "qkv_proj")):
+            names = {f"{name}.{part}.bias": size for part, size in sizes.items()}
+            columns = loader.parts(f"{name}.qkv_proj.bias", names, 1)
+            self.biases = [ops.vector(columns[part].floats(chosen).ravel()) for part, chosen in rows]
+        self.output_bias = None
+        if f"{name}.{config.output_name}.bias" in tensors:
+            stored = tensors.vector(f"{name}.{config.output_name}.bias", loader.hidden)
+            self.output_bias = ops.vector(stored * np.float32(loader.residual_scale))
+        self.sinks = loader.vector(f"{name}.sinks", shape.heads) if config.has_sinks else None
+        self.indexer = self._load_indexer(f"{name}.indexer", shape.indexer) if shape.indexer else None
+
+    def _load_indexer(self, name: str, shape: IndexerShape) -> Callable[[Tensor], Tensor]:
+        loader, ops, width = self.loader, self.loader.ops, shape.head_dim
+        sizes = {f"{name}.q_proj.weight": shape.heads * width, f"{name}.k_proj.weight": width}
+        queries, keys = loader.parts(f"{name}.index_qk_proj.weight", sizes, loader.hidden)
+        inputs = [ops.matrix(queries), ops.matrix(keys, "exact")]
+        query_norm, key_norm = (loader.norm(f"{name}.{part}_layernorm", width) for part in "qk")
+
+        def pick(x: Tensor) -> Tensor:
+            q, k = ops.project(x, *inputs)
+            q = ops.rms_norm(q, query_norm, loader.eps, width)
+            return ops.pick_keys(q, k, key_norm, loader.eps, self.layer)
+
+        return pick
 
     def __call__(self, total: Tensor, x: Tensor) -> None:
         ops = self.loader.ops

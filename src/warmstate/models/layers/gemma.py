@@ -1,5 +1,6 @@
 """Gemma's layer. Each block has a norm before it and another after. In Gemma 4, layers may share keys."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,9 +8,8 @@ import numpy as np
 from warmstate.backends.activation import GELU
 from warmstate.backends.memory import SHARED_KV, AttentionShape, Shape
 from warmstate.backends.ops import Experts, Tensor, Vector
-from warmstate.models.layers.experts import Mixture
-from warmstate.models.layers.layer import Loader
-from warmstate.models.layers.mlp import MlpKind, load_mlp
+from warmstate.models.layers.layer import Backbone, Loader
+from warmstate.models.layers.mlp import Mixture, MlpKind, load_mlp
 
 GEGLU = MlpKind(GELU)
 
@@ -165,3 +165,31 @@ class LayerInputs:
             normed = ops.rms_norm(projected, self._norm, self._loader.eps * self._loader.hidden, width)
             ops.add(inputs, normed, 0.5**0.5)
         return [ops.columns(inputs, layer * width, (layer + 1) * width) for layer in range(self._layers)]
+
+
+def gemma_backbone(loader: Loader, plans: list[LayerPlan], vocabulary: int) -> Backbone:
+    ops = loader.ops
+    layers = [GemmaLayer(loader, plan) for plan in plans]
+    width = plans[0].input_width
+    layer_inputs = LayerInputs(loader, len(layers), width, vocabulary) if width else None
+    norm = loader.norm("norm", loader.hidden)
+    last_with_keys = [layer for layer in layers if layer.plan.has_keys][-1]
+
+    def backbone(total: Tensor, all_rows: bool) -> Tensor:
+        inputs = layer_inputs(total) if layer_inputs else [None] * len(layers)
+        held: HeldKeys = {}
+        has_all_rows = True
+        for layer, own_input in zip(layers, inputs, strict=True):
+            lends_keys = layer.plan.has_keys and not layer.plan.is_last_reader
+            with nullcontext() if lends_keys else ops.scope():
+                layer.attend(total, held)
+            if layer is last_with_keys and not all_rows:
+                total = ops.output_rows(total)  # nothing after it reaches another token
+                has_all_rows = False
+            with ops.scope():
+                if own_input is not None and not has_all_rows:
+                    own_input = ops.output_rows(own_input)
+                layer.feed_forward(total, own_input)
+        return ops.rms_norm(total, norm, loader.eps)
+
+    return backbone

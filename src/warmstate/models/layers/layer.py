@@ -1,4 +1,4 @@
-"""Defines what a layer declares, how it is loaded, and how a list of layers runs on the residual stream."""
+"""Defines what a layer declares, how it is loaded, and how layers read and write the residual stream."""
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from warmstate.backends.matrix import Floats, Matrix
 from warmstate.backends.memory import Shape
-from warmstate.backends.ops import Ops, Role, Tensor, Vector, Weight
+from warmstate.backends.ops import Ops, Role, StreamMix, Tensor, Vector, Weight
 from warmstate.errors import ModelError
 from warmstate.models.formats.tensors import Tensors
 
@@ -101,3 +101,36 @@ def plain_backbone(loader: Loader, layers: Sequence[Residual], norm: Vector) -> 
         return loader.ops.rms_norm(run_layers(loader.ops, layers, embedded, all_rows), norm, loader.eps)
 
     return backbone
+
+
+class HyperConnection:
+    """With hyper-connections the residual is several streams, and each layer reads a gated mean of them."""
+
+    def __init__(self, loader: Loader, name: str, streams: int, rank: int, writes: bool = True) -> None:
+        self.loader = loader
+        ops, width = loader.ops, streams * loader.hidden
+        sizes = {f"{name}.input_mix_weight_down.weight": rank}
+        if writes:
+            sizes[f"{name}.block_inject_weight.weight"] = streams
+        down, *inject = loader.parts(f"{name}.down_inject.weight", sizes, width)
+        self.mix = StreamMix(
+            streams=streams,
+            down=ops.matrix(down),
+            up=loader.linear(f"{name}.input_mix_weight_up", width, rank),
+            inject=ops.vector(inject[0].floats()) if writes else None,
+        )
+        self.norm = loader.norm(f"{name}.hc_norm", width)
+
+    def read(self, total: Tensor) -> tuple[Tensor, Tensor]:
+        """As `Ops.mix_streams`."""
+        ops = self.loader.ops
+        return ops.mix_streams(ops.rms_norm(total, self.norm, self.loader.eps, self.loader.hidden), self.mix)
+
+    def around(self, forward: Forward, mixes: bool) -> Residual:
+        def add_to(total: Tensor) -> None:
+            x, shares = self.read(total)
+            out = self.loader.ops.zeros(x)
+            forward(out, x)
+            self.loader.ops.inject(total, out, shares)
+
+        return Residual(add_to, mixes)

@@ -1,12 +1,13 @@
-"""The MLP, gated or not."""
+"""Defines the feed-forward layers: the MLP, gated or not, and the mixtures of experts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from warmstate.backends.activation import SILU, Activation
 from warmstate.backends.matrix import Matrix, stack
-from warmstate.backends.ops import Mlp
+from warmstate.backends.ops import Experts, Mlp, Tensor
+from warmstate.errors import ModelError
 from warmstate.models.layers.layer import Forward, Loader
 
 # Tensors in which each expert's gate rows are followed by its up rows, and the down projections beside them.
@@ -59,3 +60,102 @@ def load_mlp(loader: Loader, name: str, width: int, experts: int = 1, kind: MlpK
         parts.append(projection(kind.output, hidden, width))
     gate, *up, down = (loader.ops.matrix(part, experts=experts) for part in parts)
     return Mlp(gate, up[0] if up else None, down, kind.activation)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    count: int
+    top_k: int
+    width: int
+    normalise: bool = True
+    shared_width: int = 0  # of an expert that every token meets
+    kind: MlpKind = SWIGLU
+    keeps = None
+
+    @property
+    def ops(self) -> set[str]:
+        return {f"add_experts({self.kind.activation.kind})"}
+
+    def __post_init__(self) -> None:
+        if self.top_k > self.count:
+            raise ModelError(f"in the model's config, 'num_experts_per_tok' must be at most {self.count}")
+
+
+@dataclass(frozen=True)
+class QwenMixture(Mixture):
+    """Its shared expert is behind a gate."""
+
+    def load(self, loader: Loader, layer: str) -> Forward:
+        name = f"{layer}.mlp"
+        router = loader.linear(f"{name}.gate", self.count, loader.hidden, "exact")
+        shared = gate = None
+        if self.shared_width:
+            gate = loader.linear(f"{name}.shared_expert_gate", 1, loader.hidden, "exact")
+        routed = load_mlp(loader, f"{name}.experts", self.width, self.count)
+        if self.shared_width:
+            shared = load_mlp(loader, f"{name}.shared_expert", self.shared_width)
+        experts = Experts(router, routed, self.top_k, self.normalise, shared, gate)
+        return lambda total, x: loader.ops.add_experts(total, x, experts)
+
+
+@dataclass(frozen=True)
+class GraniteMixture(Mixture):
+    def load(self, loader: Loader, layer: str) -> Forward:
+        name = f"{layer}.block_sparse_moe"
+        shared = load_mlp(loader, f"{layer}.shared_mlp", self.shared_width) if self.shared_width else None
+        experts_name, router_name = name, f"{name}.router.layer"
+        if f"{name}.experts.down_proj" in loader.tensors:  # the names that transformers uses in memory
+            experts_name, router_name = f"{name}.experts", f"{name}.router"
+        routed = load_mlp(loader, experts_name, self.width, self.count)
+        router = loader.linear(router_name, self.count, loader.hidden, "exact")
+        experts = Experts(router, routed, self.top_k, self.normalise, shared)
+        return lambda total, x: loader.ops.add_experts(total, x, experts, loader.residual_scale)
+
+
+@dataclass(frozen=True)
+class SigmoidMixture(Mixture):
+    """Its weights are sigmoids, and a bias that balances the load takes part in the choice."""
+
+    name: str = "mlp"
+    bias_name: str | None = None
+    scale: float = 1.0
+    sum_offset: float = 0.0
+    latent_width: int = 0  # if not 0, the routed experts work in a space this narrow
+
+    @property
+    def ops(self) -> set[str]:
+        return super().ops | {"add_experts(sigmoid routing)"}
+
+    def load(self, loader: Loader, layer: str) -> Forward:
+        ops, name = loader.ops, f"{layer}.{self.name}"
+        bias = np.zeros(self.count, np.float32)
+        if self.bias_name:
+            bias = loader.tensors.vector(f"{name}.{self.bias_name}", self.count)
+        inner = replace(loader, hidden=self.latent_width or loader.hidden)
+        experts = Experts(
+            router=loader.linear(f"{name}.gate", self.count, loader.hidden, "exact"),
+            routed=load_mlp(inner, f"{name}.experts", self.width, self.count, self.kind),
+            top_k=self.top_k,
+            normalise=self.normalise,
+            choice_bias=ops.vector(bias),
+            sum_offset=self.sum_offset,
+            scales=ops.vector(np.full(self.count, self.scale, np.float32)),
+        )
+        shared = None
+        if self.shared_width:
+            shared = load_mlp(loader, f"{name}.shared_experts", self.shared_width, kind=self.kind)
+        if not self.latent_width:
+            with_shared = replace(experts, shared=shared)
+            return lambda total, x: ops.add_experts(total, x, with_shared)
+        narrow = loader.linear(f"{name}.fc1_latent_proj", inner.hidden, loader.hidden)
+        widen = loader.linear(f"{name}.fc2_latent_proj", loader.hidden, inner.hidden)
+
+        def forward(total: Tensor, x: Tensor) -> None:
+            (latent,) = ops.project(x, narrow)
+            out = ops.zeros(latent)
+            ops.add_experts(out, latent, experts, routed_by=x)
+            ops.add_projection(total, out, widen)
+            if shared:
+                ops.add_mlp(total, x, shared)
+
+        return forward

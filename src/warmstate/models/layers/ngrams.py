@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmstate.backends.activation import SILU
+from warmstate.backends.batch import NO_TOKEN
 from warmstate.backends.matrix import Matrix, Rows, stack
 from warmstate.backends.memory import StateShape, convolution_history
 from warmstate.backends.ops import NgramTable, Tensor
-from warmstate.backends.recent import NO_TOKEN
 from warmstate.errors import ModelError
 from warmstate.models.formats.tensors import Tensors
 from warmstate.models.layers.layer import Forward, Loader
-from warmstate.models.layers.short_convolution import load_convolution
+from warmstate.models.layers.recurrent import load_convolution
 
 SAMPLED_ROWS = 1024
 GGUF_TABLE = "embed_ngrams.weight"
@@ -36,9 +36,8 @@ class Hashes:
         is_end = (earlier == self.end_token) | (earlier == NO_TOKEN)
         earlier[np.logical_or.accumulate(is_end, axis=1)] = self.end_token
         hashes = np.bitwise_xor.accumulate(tokens * self.multipliers, axis=1)[:, 1:]
-        return np.asarray(
-            hashes.repeat(len(self.sizes) // hashes.shape[1], axis=1) % self.sizes + self.offsets
-        )
+        by_head = hashes.repeat(len(self.sizes) // hashes.shape[1], axis=1)
+        return np.asarray(by_head % self.sizes + self.offsets)
 
 
 @dataclass(frozen=True)
@@ -93,9 +92,8 @@ class NgramLayer:
         if counts != (self.order, heads, heads) or not all(0 <= a < a + n <= source.rows for a, n in ranges):
             raise ModelError("the hashes of the n-gram table do not fit its size")
         # A sample is part of the fingerprint, which names a cache subfolder. A digest of all guards it.
-        loader.ops.vector(
-            source.floats(np.unique(np.linspace(0, source.rows - 1, SAMPLED_ROWS).astype(np.int64)))
-        )
+        sample = np.unique(np.linspace(0, source.rows - 1, SAMPLED_ROWS).astype(np.int64))
+        loader.ops.vector(source.floats(sample))
         loader.ops.vector(np.array([*hashes.multipliers, *hashes.sizes, *hashes.offsets], np.float32))
         return NgramTable(source, hashes.rows, heads)
 

@@ -66,9 +66,8 @@ class Rope(Settings):
             raise ModelError("in the model's config, 'partial_rotary_factor' must be from 0 to 1")
         width = head_dim if self.kind == "proportional" else rotated
         exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
-        frequencies: Floats = np.float32(1) / (self.rope_theta ** exponents.astype(np.float64)).astype(
-            np.float32
-        )
+        wavelengths = (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+        frequencies: Floats = np.float32(1) / wavelengths
         if self.kind == "linear":
             frequencies /= self._stretch
         elif self.kind == "proportional":  # the pairs span the whole head, and the slowest stand still

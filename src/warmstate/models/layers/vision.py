@@ -12,7 +12,7 @@ from pydantic import Field, FiniteFloat
 from warmstate.backends.matrix import Floats, Matrix
 from warmstate.backends.ops import Role
 from warmstate.backends.rotation import Rotation
-from warmstate.backends.vision_ops import MAX_PATCH_HEAD_DIM, Affine, Gelu, VisionOps
+from warmstate.backends.vision_ops import MAX_PATCH_HEAD_DIM, Affine, Gelu, VisionBackend
 from warmstate.errors import ModelError
 from warmstate.models.config import Count, Positive, Settings
 from warmstate.models.formats.tensors import Tensors
@@ -64,7 +64,7 @@ class _Layer:
 
 
 class VisionTransformer:
-    def __init__(self, config: VisionConfig, tensors: Tensors, ops: VisionOps) -> None:
+    def __init__(self, config: VisionConfig, tensors: Tensors, ops: VisionBackend) -> None:
         hidden = config.hidden_size
         config.check_multiple("hidden_size", of="num_heads")
         if hidden % 16 or config.head_dim % 4 or config.head_dim > MAX_PATCH_HEAD_DIM:
@@ -126,12 +126,9 @@ class VisionTransformer:
     def _normalised(self, squares: NDArray[np.uint8]) -> Floats:
         """From [patches, height, width, RGB] to a row for each patch, colour by colour."""
         config = self._config
-        mean, std = (
-            np.array(each, np.float32)[:, None, None] for each in (config.image_mean, config.image_std)
-        )
-        values = squares.transpose(0, 3, 1, 2).astype(np.float32, order="C") * np.float32(
-            config.rescale_factor
-        )
+        mean, std = np.array([config.image_mean, config.image_std], np.float32)[..., None, None]
+        values = squares.transpose(0, 3, 1, 2).astype(np.float32, order="C")
+        values *= np.float32(config.rescale_factor)
         return np.asarray((values - mean) / std, np.float32).reshape(len(squares), -1)
 
     def _position_embeddings(self, places: Places, grid: tuple[int, int]) -> Floats:

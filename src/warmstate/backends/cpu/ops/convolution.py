@@ -1,4 +1,7 @@
-"""The short causal convolution before a recurrence."""
+"""Holds the causal convolutions: the one before a recurrence, and the one that stands alone.
+
+The state of either is its last inputs, oldest first.
+"""
 
 import math
 from typing import NamedTuple
@@ -6,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from warmstate.backends.batch import BatchSpan
-from warmstate.backends.cpu.ops.rowwise import sum_of_squares
-from warmstate.backends.cpu.ops.states import (
+from warmstate.backends.cpu.ops.rowwise import dot
+from warmstate.backends.cpu.ops.scan import (
     HISTORY,
     SPARE_HISTORY,
     LayerStates,
@@ -15,8 +18,10 @@ from warmstate.backends.cpu.ops.states import (
     span_numbers,
     state_of,
 )
+from warmstate.backends.cpu.runtime.activations import Function, activate
 from warmstate.backends.cpu.runtime.program import Buffer, row_of
 from warmstate.backends.cpu.runtime.simd import (
+    Pointer,
     ahead,
     floats,
     fma,
@@ -29,6 +34,7 @@ from warmstate.backends.cpu.runtime.simd import (
     store,
 )
 from warmstate.backends.cpu.runtime.struct_access import read
+from warmstate.cache.spans import NO_SLOT
 
 TASK_CHANNELS = 256
 ROWS_AHEAD = 8  # rows lie too far apart for the processor to read ahead
@@ -38,15 +44,6 @@ class Convolution(NamedTuple):
     x: Buffer  # a column is a channel
     taps: int  # [CONV_TAPS][channel], oldest first
     bias: int  # or 0 for none
-
-
-@inlined
-def _restore_history(
-    states: LayerStates, span: BatchSpan, conv: Convolution, state: int, channel: int, width: int
-) -> None:
-    for tap in range(HISTORY):
-        offset = tap * conv.x.width + channel
-        restore(states, span, offset, width, state + 4 * offset)
 
 
 @helper
@@ -86,7 +83,7 @@ class ConvolveArgs(NamedTuple):
 def _normalise(out: Buffer, span: BatchSpan, channel: int, width: int, length: np.float32) -> None:
     for row in range(span.first_row, span.end_row):
         head = ahead(row_of(out, row), channel)
-        factor = splat(length / np.sqrt(sum_of_squares(head, 0, width) + np.float32(1e-6)))
+        factor = splat(length / np.sqrt(dot(head, head, width) + np.float32(1e-6)))
         for i in range(0, width, 16):
             store(head, i, load(head, i) * factor)
 
@@ -101,7 +98,9 @@ def convolve(args: ConvolveArgs, task: int, scratch: int) -> None:
     for number in span_numbers(args.states, sequence):
         span = read(BatchSpan, args.states.spans, number)
         state = state_of(args.states, span, 0, scratch + SPARE_HISTORY)
-        _restore_history(args.states, span, args.conv, state, channel, width)
+        for tap in range(HISTORY):
+            offset = tap * args.conv.x.width + channel
+            restore(args.states, span, offset, width, state + 4 * offset)
         target = args.out.address + 4 * (span.first_row * args.out.stride + channel)
         _convolve_rows(
             args.conv, state, channel, width, span.first_row, span.end_row, target, args.out.stride
@@ -109,3 +108,56 @@ def convolve(args: ConvolveArgs, task: int, scratch: int) -> None:
         if part < 2 * args.key_heads:
             length = np.float32(1 / math.sqrt(width) if part < args.key_heads else 1)
             _normalise(args.out, span, channel, width, length)
+
+
+class ShortConvolutionArgs(NamedTuple):
+    states: LayerStates
+    x: Buffer
+    out: Buffer  # with no rows, only the state is wanted
+    taps: int
+    tap_count: int
+    dilation: int
+    function: Function
+
+
+@inlined
+def _history_row(args: ShortConvolutionArgs, slot: int, number: int) -> int:
+    return args.states.address + slot * args.states.slot_bytes + 4 * number * args.x.width
+
+
+@inlined
+def _input_row(args: ShortConvolutionArgs, span: BatchSpan, row: int, channel: int, zeros: int) -> Pointer:
+    """From `channel` on. Rows before the span are in its source."""
+    if row >= span.first_row:
+        return floats(args.x.address + 4 * (row * args.x.stride + channel))
+    if span.source == NO_SLOT:
+        return floats(zeros)
+    number = (args.tap_count - 1) * args.dilation + row - span.first_row
+    return floats(_history_row(args, span.source, number) + 4 * channel)
+
+
+def short_convolution(args: ShortConvolutionArgs, task: int, scratch: int) -> None:
+    """A task is some channels of one sequence."""
+    parts = (args.x.width + TASK_CHANNELS - 1) // TASK_CHANNELS
+    channel = task % parts * TASK_CHANNELS
+    width = min(TASK_CHANNELS, args.x.width - channel)
+    history = (args.tap_count - 1) * args.dilation
+    for i in range(0, width, 16):
+        store(floats(scratch), i, splat(0.0))
+    for number in span_numbers(args.states, task // parts):
+        span = read(BatchSpan, args.states.spans, number)
+        for row in range(span.first_row, span.end_row if args.out.rows else 0):
+            target = row_of(args.out, row)
+            for tap in range(args.tap_count):
+                source = _input_row(args, span, row - history + tap * args.dilation, channel, scratch)
+                weights = floats(args.taps + 4 * (tap * args.x.width + channel))
+                for i in range(0, width, 16):
+                    earlier = load(target, channel + i) if tap else splat(0.0)
+                    value = fma(load(source, i), load(weights, i), earlier)
+                    is_last = tap == args.tap_count - 1
+                    store(target, channel + i, activate(args.function, value) if is_last else value)
+        # Oldest first, so that a slot which is its own source is read before it is overwritten.
+        for kept in range(history if span.slot != NO_SLOT else 0):
+            source = _input_row(args, span, span.end_row - history + kept, channel, scratch)
+            for i in range(0, width, 16):
+                store(floats(_history_row(args, span.slot, kept)), channel + i, load(source, i))

@@ -11,14 +11,7 @@ import numpy as np
 
 from warmstate.backends.cpu.matmul.multiply import RowGroup
 from warmstate.backends.cpu.matmul.products import Products, Tiling, tile_rows_of
-from warmstate.backends.cpu.ops.rowwise import (
-    AddBiasArgs,
-    AddGatedArgs,
-    add_bias,
-    add_gated,
-    row_tasks,
-    task_rows,
-)
+from warmstate.backends.cpu.ops.rowwise import AddGatedArgs, add, add_gated, bias_args, row_tasks, task_rows
 from warmstate.backends.cpu.runtime.program import Buffer, Program, address_of, row_of
 from warmstate.backends.cpu.runtime.simd import (
     Pointer,
@@ -231,9 +224,7 @@ class Routing:
             scales=address_of(experts.scales),
         )
         if experts.router_bias is not None:
-            program.add(
-                add_bias, row_tasks(scores.rows), AddBiasArgs(scores, address_of(experts.router_bias))
-            )
+            program.add(add, row_tasks(scores.rows), bias_args(scores, experts.router_bias))
         program.add(choose, row_tasks(scores.rows), args)
 
     def add_biases(self, outputs: Sequence[Buffer], biases: Sequence[Floats]) -> None:
@@ -242,9 +233,7 @@ class Routing:
             self._program.add(add_expert_bias, row_tasks(x.rows), args, independent=number > 0)
 
     def combine(self, total: Buffer, outputs: Buffer) -> None:
-        args = CombineArgs(
-            x=outputs, out=total, top_k=self._top_k, places=self._places, weights=self._weights
-        )
+        args = CombineArgs(outputs, total, self._top_k, self._places, self._weights)
         self._program.add(combine, row_tasks(total.rows), args)
 
     def sort(self, tile_rows: int) -> tuple[Tiling, Tiling]:

@@ -17,8 +17,8 @@ from warmstate.backends.cpu.ops.key_blocks import (
     list_wishes,
     prefetch_rows,
 )
-from warmstate.backends.cpu.ops.rotary import rotate, store_head
 from warmstate.backends.cpu.ops.rowwise import inverse_rms, task_rows
+from warmstate.backends.cpu.ops.store_kv import rotate, store_head
 from warmstate.backends.cpu.runtime.host import FLOAT_ROWS
 from warmstate.backends.cpu.runtime.pools import KvLayer
 from warmstate.backends.cpu.runtime.program import Buffer, row_of
@@ -97,7 +97,7 @@ def _pool_group(args: StoreIndexArgs, token: Token, key: Pointer) -> None:
             store(key, i, load(key, i) + value)
     for i in range(0, index.head_dim, 16):
         store(key, i, load(key, i) / splat(index.group))
-    factor = inverse_rms(key, 0, index.head_dim, args.eps)
+    factor = inverse_rms(key, index.head_dim, args.eps)
     for i in range(0, index.head_dim, 16):
         store(key, i, load(key, i) * factor * load(floats(args.norm), i))
 
@@ -184,9 +184,8 @@ def score_groups(key_format: str) -> Callable[[ScoreGroupsArgs, int, int], None]
                 for i in range(0, KEYS, 16):
                     score = splat(0.0)
                     for query in range(row * heads, (row + 1) * heads):
-                        score = score + maximum(
-                            splat(0.0), load(floats(scratch + PRODUCTS), query * KEYS + i)
-                        )
+                        product = load(floats(scratch + PRODUCTS), query * KEYS + i)
+                        score = score + maximum(splat(0.0), product)
                     store(row_of(args.scores, work.first_row + row), block * KEYS + i, score)
 
     return kernel

@@ -1,4 +1,4 @@
-"""Kernels that treat each row alone. Widths are multiples of 16."""
+"""Holds the kernels that treat each row alone. Widths are multiples of 16."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,8 @@ from warmstate.backends.cpu.runtime.program import Buffer, row_of
 from warmstate.backends.cpu.runtime.simd import (
     Pointer,
     Vec,
+    ahead,
+    first,
     floats,
     fma,
     inlined,
@@ -19,6 +21,7 @@ from warmstate.backends.cpu.runtime.simd import (
     store,
     total,
 )
+from warmstate.backends.matrix import Floats
 
 MAX_ROW_TASKS = 128
 
@@ -34,17 +37,16 @@ def task_rows(task: int, rows: int) -> range:
 
 
 @inlined
-def sum_of_squares(x: Pointer, start: int, width: int) -> np.float32:
-    squares = splat(0.0)
-    for column in range(start, start + width, 16):
-        value = load(x, column)
-        squares = fma(value, value, squares)
-    return total(squares)  # type: ignore[no-any-return]
+def dot(x: Pointer, y: Pointer, width: int) -> np.float32:
+    products = splat(0.0)
+    for column in range(0, width, 16):
+        products = fma(load(x, column), load(y, column), products)
+    return total(products)  # type: ignore[no-any-return]
 
 
 @inlined
-def inverse_rms(x: Pointer, start: int, width: int, eps: np.float32) -> Vec:
-    return splat(np.float32(1) / np.sqrt(sum_of_squares(x, start, width) / np.float32(width) + eps))
+def inverse_rms(x: Pointer, width: int, eps: np.float32) -> Vec:
+    return splat(np.float32(1) / np.sqrt(dot(x, x, width) / np.float32(width) + eps))
 
 
 class RmsNormArgs(NamedTuple):
@@ -63,7 +65,7 @@ def norm_group(args: RmsNormArgs, row: int, start: int) -> None:
     """The group that begins at column `start`."""
     source = row_of(args.x, row)
     target = row_of(args.out, row)
-    factor = inverse_rms(source, start, args.group, args.eps)
+    factor = inverse_rms(ahead(source, start), args.group, args.eps)
     weights = floats(args.weight + 4 * (start % args.weight_length))
     for i in range(0, args.group, 16):
         value = load(source, start + i) * factor * load(weights, i)
@@ -109,6 +111,11 @@ def add(args: AddArgs, task: int, scratch: int) -> None:
             store(target, column, (load(target, column) + load(source, column)) * splat(args.scale))
 
 
+def bias_args(x: Buffer, bias: Floats) -> AddArgs:
+    """Makes `add` add one vector to every row of x, by giving that vector a stride of zero."""
+    return AddArgs(Buffer(bias.ctypes.data, x.rows, x.width, stride=0), x, 1.0)
+
+
 class FillArgs(NamedTuple):
     x: Buffer  # is repeated along each row. With no rows, it stands for zeros
     out: Buffer
@@ -134,18 +141,6 @@ def soft_cap(args: SoftCapArgs, task: int, scratch: int) -> None:
         target = row_of(args.x, row)
         for column in range(0, args.x.width, 16):
             store(target, column, fma(sigmoid(load(target, column) * slope), cap + cap, splat(-args.cap)))
-
-
-class AddBiasArgs(NamedTuple):
-    x: Buffer
-    bias: int
-
-
-def add_bias(args: AddBiasArgs, task: int, scratch: int) -> None:
-    for row in task_rows(task, args.x.rows):
-        target = row_of(args.x, row)
-        for column in range(0, args.x.width, 16):
-            store(target, column, load(target, column) + load(floats(args.bias), column))
 
 
 class AddGatedArgs(NamedTuple):
@@ -176,3 +171,63 @@ def gather(args: GatherArgs, task: int, scratch: int) -> None:
         target = row_of(args.out, row)
         for column in range(0, args.x.width, 16):
             store(target, column, load(source, column))
+
+
+class MixArgs(NamedTuple):
+    normed: Buffer
+    gates: Buffer
+    out: Buffer
+    inject: int  # or 0
+    shares: Buffer
+
+
+def mix(args: MixArgs, task: int, scratch: int) -> None:
+    width = args.out.width
+    streams = args.normed.width // width
+    share = np.float32(1) / np.float32(streams)
+    for row in task_rows(task, args.out.rows):
+        normed = row_of(args.normed, row)
+        gates = row_of(args.gates, row)
+        for column in range(0, width, 16):
+            mixed = splat(0.0)
+            for i in range(column, args.normed.width, width):
+                mixed = fma(sigmoid(load(gates, i)), load(normed, i), mixed)
+            store(row_of(args.out, row), column, mixed * splat(share))
+        for stream in range(streams if args.inject else 0):
+            weights = floats(args.inject + 4 * stream * args.normed.width)
+            score = dot(normed, weights, args.normed.width) * share
+            row_of(args.shares, row)[stream] = np.float32(2) * first(sigmoid(splat(score)))
+
+
+class InjectArgs(NamedTuple):
+    streams: Buffer
+    x: Buffer
+    shares: Buffer
+
+
+def inject(args: InjectArgs, task: int, scratch: int) -> None:
+    for row in task_rows(task, args.x.rows):
+        source = row_of(args.x, row)
+        for stream in range(args.shares.width):
+            target = ahead(row_of(args.streams, row), stream * args.x.width)
+            share = splat(row_of(args.shares, row)[stream])
+            for column in range(0, args.x.width, 16):
+                store(target, column, fma(load(source, column), share, load(target, column)))
+
+
+class GateStreamsArgs(NamedTuple):
+    value: Buffer
+    keys: Buffer
+    queries: Buffer
+    out: Buffer
+
+
+def gate_streams(args: GateStreamsArgs, task: int, scratch: int) -> None:
+    width = args.value.width
+    for row in task_rows(task, args.out.rows):
+        for start in range(0, args.out.width, width):
+            score = dot(ahead(row_of(args.keys, row), start), ahead(row_of(args.queries, row), start), width)
+            root = np.sqrt(max(abs(score) / np.sqrt(np.float32(width)), np.float32(1e-6)))
+            factor = sigmoid(splat(root * np.sign(score)))
+            for column in range(0, width, 16):
+                store(row_of(args.out, row), start + column, load(row_of(args.value, row), column) * factor)

@@ -1,4 +1,4 @@
-"""The gated delta rule's recurrence. Its convolution is a stage of its own."""
+"""Holds the kernels of the gated delta rule and of Mamba2. The convolution is a stage before them."""
 
 from typing import NamedTuple
 
@@ -6,18 +6,17 @@ from warmstate.backends.batch import BatchSpan
 from warmstate.backends.cpu.ops.rowwise import RmsNormArgs, norm_group
 from warmstate.backends.cpu.ops.scan import (
     BUFFER_BYTES,
+    HISTORY,
+    SPARE_HEAD,
     STRIDE,
     TOKENS,
     Gates,
+    LayerStates,
     ScanInputs,
     delta_scan,
-    softplus,
-)
-from warmstate.backends.cpu.ops.states import (
-    HISTORY,
-    SPARE_HEAD,
-    LayerStates,
+    mamba_scan,
     restore,
+    softplus,
     span_numbers,
     state_of,
 )
@@ -27,6 +26,7 @@ from warmstate.backends.cpu.runtime.simd import (
     exp,
     first,
     floats,
+    fma,
     load,
     prefetch,
     sigmoid,
@@ -100,3 +100,68 @@ def delta_rule(args: DeltaRuleArgs, task: int, scratch: int) -> None:
                     store(target, i, load(floats(y), t * STRIDE + i))
                 if args.strips == 1:
                     norm_group(args.norm, start + t, column)
+
+
+class Mamba2Args(NamedTuple):
+    """`ops.Mamba2` describes the parameters."""
+
+    states: LayerStates
+    xbc: Buffer  # x, B and C side by side, after the convolution
+    dt: Buffer
+    out: Buffer  # with no rows, only the state is wanted
+    heads: int
+    head_dim: int
+    groups: int
+    state_dim: int
+    decay: int
+    dt_bias: int
+    skip: int
+    dt_min: float
+    dt_max: float
+
+
+def mamba2(args: Mamba2Args, task: int, scratch: int) -> None:
+    """A task is one head of one sequence."""
+    states = args.states
+    xbc = args.xbc
+    head_dim = args.head_dim
+    state_dim = args.state_dim
+    sequence = task // args.heads
+    head = task % args.heads
+    group = head // (args.heads // args.groups)
+    x_column = head * head_dim
+    b_column = args.heads * head_dim + group * state_dim
+    c_column = b_column + args.groups * state_dim
+    head_offset = HISTORY * xbc.width + head * head_dim * state_dim
+    y = scratch
+    gates = scratch + BUFFER_BYTES
+    for number in span_numbers(states, sequence):
+        span = read(BatchSpan, states.spans, number)
+        state = state_of(states, span, head_offset, scratch + SPARE_HEAD)
+        restore(states, span, head_offset, head_dim * state_dim, state)
+        for start in range(span.first_row, span.end_row, TOKENS):
+            tokens = min(TOKENS, span.end_row - start)
+            for t in range(tokens):
+                dt = softplus(row_of(args.dt, start + t)[head] + floats(args.dt_bias)[head])
+                dt = min(max(dt, args.dt_min), args.dt_max)
+                decay = first(exp(splat(floats(args.decay)[head] * dt)))
+                write(gates, t, Gates(decay=decay, gain=dt))
+            first_row = xbc.address + 4 * start * xbc.stride
+            inputs = ScanInputs(
+                k=first_row + 4 * b_column,
+                q=first_row + 4 * c_column,
+                v=first_row + 4 * x_column,
+                stride=xbc.stride,
+                gates=gates,
+                tokens=tokens,
+                tokens_left=span.end_row - start,
+            )
+            mamba_scan(state, state_dim, head_dim, inputs, y)
+            if not args.out.rows:
+                continue
+            for t in range(tokens):
+                x = ahead(row_of(xbc, start + t), x_column)
+                target = ahead(row_of(args.out, start + t), x_column)
+                skip = splat(floats(args.skip)[head])
+                for i in range(0, head_dim, 16):
+                    store(target, i, fma(load(x, i), skip, load(floats(y), t * STRIDE + i)))

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from triton.runtime import interpreter
 
 from warmstate.backends.triton.backend import TritonBackend
-from warmstate.backends.triton.graphs import Graphs
+from warmstate.backends.triton.step import Graphs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 OPTIONS = {"backend": "triton", "device": DEVICE, "cache_memory": "8MiB", "threads": 1}
