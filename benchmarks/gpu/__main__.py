@@ -22,7 +22,7 @@ DECODE_TARGET, PREFILL_TARGET = 0.7, 0.5
 
 
 class Sizes(NamedTuple):
-    checked: list  # shapes, each with its `quantize`
+    checked: list  # These shapes are checked, each with its `quantize`.
     checked_prompt: int
     timed_shape: str
     timed_prompt: int

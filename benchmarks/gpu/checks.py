@@ -1,4 +1,4 @@
-"""Exactness and parity with transformers, on a few layers of published shapes."""
+"""Checks exactness and parity with transformers, on a few layers of published shapes."""
 
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -67,7 +67,7 @@ def check(shape, quantize, device, length, reply):
 
 @torch.no_grad()
 def gap_to(model, prompt, reply):
-    torch.backends.cudnn.allow_tf32 = False  # or the judge's convolutions would keep only 11 bits
+    torch.backends.cudnn.allow_tf32 = False  # The judge's convolutions would otherwise keep only 11 bits.
     tokens = torch.tensor([[*prompt, *reply.tokens[:-1]]], device=model.device)
     rows = model(tokens, logits_to_keep=len(reply.tokens)).logits[0].log_softmax(dim=-1).cpu()
     pairs = zip(rows, reply.logprobs, strict=True)

@@ -1,4 +1,4 @@
-"""Models of published shapes with random weights, made in seconds and with no network."""
+"""Makes models of published shapes with random weights, in seconds and with no network."""
 
 import json
 import math
@@ -29,14 +29,14 @@ SHAPES = {
         ),
     ),
     "llama-cut": ("llama", LLAMA_8B),
-    # Small enough for Triton's interpreter.
+    # This is small enough for Triton's interpreter.
     "rehearsal": (
         "qwen3_5_text",
         delta(attention(2, 32, 32, 2, 1, 32), 1, 1, 16, vocab_size=320, full_attention_interval=2),
     ),
 }
 TOKENIZER = Path(__file__).parents[2] / "tests/fixtures/models/qwen3_5"
-NOISE_VALUES = 10_000_019  # a prime, so that no two rows of a matrix are the same
+NOISE_VALUES = 10_000_019  # This is a prime, so that no two rows of a matrix are the same.
 
 
 def config_of(name):

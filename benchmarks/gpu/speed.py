@@ -1,4 +1,4 @@
-"""Prefill and decode of one request, beside transformers and the card's two limits."""
+"""Times one request's prefill and decode, beside transformers and the card's two limits."""
 
 import math
 import tempfile
@@ -18,7 +18,7 @@ REPEATS = 3
 
 
 def timed(work, device):
-    """The median of some runs after a first."""
+    """Returns the median time of some runs, after one to warm up."""
     seconds = []
     for _ in range(1 + REPEATS):
         started = time.perf_counter()
@@ -30,7 +30,7 @@ def timed(work, device):
 
 
 def card_limits(device, side):
-    """Bytes a second in a copy, read and written, and operations a second in torch's bfloat16 product."""
+    """Returns the bytes a second of a copy, read and written, and the FLOP/s of torch's bfloat16 product."""
     source = torch.ones(16 * side * side, dtype=torch.bfloat16, device=device)
     target = torch.empty_like(source)
     square = torch.randn(side, side, dtype=torch.bfloat16, device=device)
@@ -45,7 +45,7 @@ def prompt_of(length, seed):
 
 @allow_overlap
 def our_speeds(shape, quantize, device, length, reply):
-    """Tokens a second in prefill and in decode, bytes of weights that a token reads, and its operations."""
+    """Returns tokens a second in prefill and decode, and the weight bytes and operations of a token."""
     with tempfile.TemporaryDirectory() as folder:
         shapes = write_overlapping(shape, Path(folder))
         options = {"backend": "triton", "device": device, "quantize": quantize, "cache_memory": "2GiB"}
@@ -81,7 +81,7 @@ def their_speeds(shape, device, length, reply):
         nonlocal out
         for _ in range(reply):
             token = out.logits[:, -1:].argmax(dim=-1)
-            out = model(token, past_key_values=out.past_key_values)  # the name that older versions know too
+            out = model(token, past_key_values=out.past_key_values)  # Older versions know this name too.
             token.item()
 
     return prefill, reply / timed(decode, device)

@@ -1,4 +1,4 @@
-"""`--kv-dtype int8`: what is stored, how near it stays to transformers, and that it is exact."""
+"""`--kv-dtype int8` stores what the docs describe, stays near transformers, and is exact."""
 
 import argparse
 
@@ -14,16 +14,16 @@ from warmstate.backends.memory import AttentionShape, MemoryShape
 from warmstate.cli import verify
 
 MODELS = head.FIXTURES / "models"
-# With a draft head, an indexer, windows and shared keys, and sinks.
+# These have an MTP head, an indexer, windows with shared keys, and sinks.
 MEMORIES = ["qwen3_5_head", "qwen4_exp", "gemma4_shared", "gpt_oss"]
 OPTIONS = {"kv_dtype": "int8", "cache_memory": "16MiB"}
-TOLERANCE = 4 / 127  # of a logit: a few codes
-# A short group, a short strip, both, and the largest. Only torch takes a size that is no multiple of 16.
+TOLERANCE = 4 / 127  # A logit may be off by a few codes.
+# These have a short group, a short strip, both, and the largest size. Only torch takes a size like 44.
 HEADS = [(backend, size) for backend in ("cpu", "torch") for size in (16, 48, 96, 128, 512)] + [("torch", 44)]
 
 
 def read_row(stored):
-    """As docs/disk.md describes it. Returns the values, and each one's scale."""
+    """Reads a row as the docs describe it, and returns the values and each one's scale."""
     codes = []
     scales = []
     for start in range(0, stored.shape[1], 68):
@@ -36,7 +36,7 @@ def read_row(stored):
 
 
 def hadamard_of(size):
-    """Each group's matrix on the diagonal."""
+    """Returns a matrix with each group's Hadamard matrix on its diagonal."""
     short = size % 32
     lengths = np.array([32] * (size - short) + [short & -short] * short)
     i, j = np.indices((size, size))
@@ -45,7 +45,7 @@ def hadamard_of(size):
 
 
 def check_attention(backend, q, k, v):
-    """Against float64, with the keys and values as they were stored."""
+    """Compares attention with float64, on the keys and values as they were stored."""
     outputs, stored = attended(backend, q, k, v)
     (keys, key_scales), (values, value_scales) = map(read_row, np.hsplit(stored, 2))
     hadamard = hadamard_of(q.shape[1])
@@ -64,7 +64,7 @@ def test_attention_reads_what_was_stored_and_that_is_near_what_was_given(backend
     q, k, v = heads_of(head_dim)
     outputs, keys, values = check_attention(backend, q, k, v)
     assert np.abs(values - v).max() <= np.abs(v).max() / 250
-    assert (keys - k).std() < 20 / 127 / np.sqrt(12)  # the error of rounding beside an unmixed large channel
+    assert (keys - k).std() < 20 / 127 / np.sqrt(12)  # An unmixed large channel would cost this.
     if backend == "cpu":
         assert np.array_equal(outputs, attended(backend, q, k, v, chunks=[TOKENS])[0])
 

@@ -22,7 +22,7 @@ from warmstate.backends.cpu.weights import compact
 from warmstate.backends.matrix import BLOCK_SIZES, FLOAT_TYPES, QUANTISED_TYPES, row_bytes
 from warmstate.backends.ops import Origin
 
-# Where a block's float16 values are, if it is not one at the start.
+# A block's float16 values lie at these offsets, unless it has just one at its start.
 SCALE_OFFSETS = {
     **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)),
     **dict.fromkeys(("MXFP4", "NVFP4", "IQ1_M"), ()),
@@ -50,7 +50,7 @@ def random_matrix(dtype, rows, columns):
     if dtype == "MXFP4":
         blocks[:, 0] = pick.choice([0, 1, 2, *range(120, 128)], len(blocks))
     if dtype == "IQ1_M":
-        blocks[:, -1] &= 0xBF  # the top bit of its scattered float16's exponent
+        blocks[:, -1] &= 0xBF  # This clears the top bit of its scattered float16's exponent.
     for offset in SCALE_OFFSETS.get(dtype, (0,)):
         blocks[:, offset : offset + 2] = (
             pick.uniform(-0.01, 0.01, (len(blocks), 1)).astype(np.float16).view(np.uint8)
@@ -100,14 +100,14 @@ def test_bf16_weights_of_any_range_keep_their_values(wild_rows):
 def test_twelve_bits_never_make_a_matrix_larger(tiny_share, bits):
     values = random_matrix("F32", 256, 512).floats()
     tiny = np.random.default_rng(0).random(values.shape) < tiny_share
-    tiny[120:150] = False  # the rows that are sampled
+    tiny[120:150] = False  # These rows are sampled.
     halves = (np.where(tiny, values * 2.0**-20, values).view(np.uint32) >> 16).astype(np.uint16)
     matrix, ops = in_memory(halves.view(np.uint8), "BF16", 512), CpuBackend(2, "float32", None, False)
     weight = ops.matrix(matrix)
     ops.finish_loading(Origin("", [str(tiny_share)], "", lambda: None))
     ops.close()
-    stray_bytes = 12 * compact.count_strays(halves.view(np.uint8)) if bits == 12 else 0
-    assert weight.layout.format == f"BF{bits}" and weight.layout.total_bytes + stray_bytes <= halves.nbytes
+    outlier_bytes = 12 * compact.count_strays(halves.view(np.uint8)) if bits == 12 else 0
+    assert weight.layout.format == f"BF{bits}" and weight.layout.total_bytes + outlier_bytes <= halves.nbytes
 
 
 @pytest.mark.parametrize(("quantize", "peer"), [("int8", "Q8_0"), ("int4", "Q4_0")])

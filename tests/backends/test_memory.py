@@ -1,11 +1,16 @@
 """Layers declare their memory and their ops. Sizes, offsets and refusals follow from that."""
 
+import json
+import re
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.support import FIXTURES
+from tests.support.judge import BASE, GREEDY
 from warmstate import Engine
 from warmstate.backends.activation import IDENTITY
 from warmstate.backends.batch import Batch
@@ -119,10 +124,35 @@ def test_two_shapes_of_one_kind_give_what_each_gives_alone(backend, kind):
         assert alone.all() and np.array_equal(last_output(backend, shapes, name), alone)
 
 
-def test_a_backend_that_holds_one_shape_of_a_kind_refuses_two(model):
+@pytest.fixture
+def uneven(model, tmp_path):
+    """One full attention layer has each of its KV heads twice, which changes its shape but no result."""
+    folder = shutil.copytree(model("gemma-unified"), tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    for name in tensors:
+        if re.search(r"layers\.3\.self_attn\.[kv]_proj", name):
+            tensors[name] = tensors[name].view(2, 32, -1).repeat_interleave(2, dim=0).flatten(0, 1)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config["per_layer_config"] = {"1": {"num_key_value_heads": 2}, "3": {"num_key_value_heads": 4}}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_a_model_with_two_shapes_of_paged_kv_runs_on_the_cpu_cold_and_from_disk(model, uneven, tmp_path):
+    assert [shape.kv_heads for shape in find_model(uneven).memory.paged_groups] == [2, 4]
+    with Engine(model("gemma-unified"), cache_memory="8MiB") as engine:
+        expected = engine.generate(BASE, **GREEDY).logprobs
+    for tier in (None, "disk"):
+        with Engine(uneven, cache_memory="8MiB", cache_dir=tmp_path / "cache") as engine:
+            reply = engine.generate(BASE, **GREEDY)
+        assert (reply.cache.tier, reply.logprobs) == (tier, expected)
+
+
+def test_a_backend_that_holds_one_shape_of_a_kind_refuses_two(uneven):
     refusal = "^the torch backend lacks paged KV in more than one shape, .*: use --backend cpu$"
     with pytest.raises(ModelError, match=refusal):
-        Engine(model("gemma-uneven"), backend="torch", device="cpu")
+        Engine(uneven, backend="torch", device="cpu")
     states = MemoryShape.gather(dict(zip("abc", (FULL, *PAIRS["recurrent"]), strict=True)))
     with pytest.raises(ModelError, match="triton backend lacks recurrent state in more than one shape"):
         check_support("triton", {"mamba2"}, states)

@@ -50,20 +50,21 @@ def check_every_path(folder, disk, **options):
     with Engine(folder, **options, prefix_cache=False, drafts=False, threads=1) as engine:
         plain = [engine.generate(prompt, **request) for prompt in prompts]
         texts = [[*prompt, *reply.tokens] for prompt, reply in zip(prompts, plain, strict=True)]
-        repeat_and_fork = [prompts[-1], prompts[-1][:180] + BASE[300:]]
+        repeats_and_fork = [prompts[-1], prompts[-1], prompts[-1][:180] + BASE[300:]]
         extensions = [[*text, 7] for text in texts]
-        plain += [engine.generate(prompt, **GREEDY) for prompt in repeat_and_fork + extensions]
+        plain += [engine.generate(prompt, **GREEDY) for prompt in repeats_and_fork + extensions]
     assert not any(each.cached_tokens for each in plain)
-    with Engine(folder, **options, cache_dir=disk, threads=3, step_tokens=23) as engine:
+    with Engine(folder, **options, cache_dir=disk, threads=3) as engine:
         engine._client.use_drafter(Oracle(future_among(texts), 0.2))
         with ThreadPoolExecutor(len(prompts)) as pool:
             drafted = list(pool.map(lambda prompt: engine.generate(prompt, **request), prompts))
-        hits = [engine.generate(prompt, **GREEDY) for prompt in repeat_and_fork]
+    with Engine(folder, **options, step_tokens=23) as engine:
+        chunked = [engine.generate(prompt, **GREEDY) for prompt in repeats_and_fork]
     with Engine(folder, **options, cache_dir=disk) as engine:
         stored = [engine.generate(prompt, **GREEDY) for prompt in extensions]
-    assert [each.logprobs for each in drafted + hits + stored] == [each.logprobs for each in plain]
+    assert [each.logprobs for each in drafted + chunked + stored] == [each.logprobs for each in plain]
     assert any(each.accepted_drafts for each in drafted) and any(each.rejected_drafts for each in drafted)
-    assert all(each.cached_tokens for each in hits)
+    assert [each.cached_tokens > 0 for each in chunked] == [False, True, True]
     assert stored[-1].cache.tier == "disk" and stored[-1].cached_tokens >= len(prompts[-1]) - 1
 
 

@@ -29,7 +29,7 @@ def test_a_model_larger_than_memory_gets_one_line_and_nothing_is_written(tmp_pat
 
 
 def test_the_refusal_names_what_would_fit_and_the_budget_follows_the_packed_size(tmp_path, monkeypatch):
-    model = find_model(sparse_model(tmp_path / "model", layers=46))  # 20 GB: 10.03 billion weights
+    model = find_model(sparse_model(tmp_path / "model", layers=46))  # These are 10.03 billion weights.
 
     def check(gibibytes, **options):
         monkeypatch.setattr(memory_estimate, "available_memory", lambda: gibibytes * GIB)

@@ -21,7 +21,6 @@ from tests.support.judge import (
 from warmstate import Engine
 from warmstate.executor.executor import Executor
 
-ON_TORCH = [name for name in FAMILIES if name != "gemma-uneven"]  # It has two shapes of paged KV.
 PROMPTS = [BASE[:200], BASE[:200], BASE[:180] + BASE[300:], BASE[:290], BASE[:1]]
 
 
@@ -40,8 +39,8 @@ def test_log_probabilities_match_transformers_cold_and_from_hits(model, name):
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
-@pytest.mark.parametrize("name", slow_except(ON_TORCH, "nemotron"))
-def test_so_do_the_torch_backends(model, name, backend):
+@pytest.mark.parametrize("name", slow_except(FAMILIES, "nemotron"))
+def test_so_they_do_on_the_torch_backend(model, name, backend):
     check_cold_and_from_hits(model(name), **backend)
 
 

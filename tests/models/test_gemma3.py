@@ -1,4 +1,4 @@
-"""Gemma 3 as each of its sizes is published."""
+"""Gemma 3 loads as each of its sizes is published."""
 
 import json
 import shutil
@@ -18,7 +18,7 @@ SOURCE = FIXTURES / "models/gemma3"
 STRETCHED = {"rope_scaling": {"factor": 8.0, "rope_type": "linear"}, "sliding_window": 1024}
 SMALL = {"hidden_size": 1152, "num_hidden_layers": 26, "num_attention_heads": 4, "num_key_value_heads": 1}
 LARGE = {"hidden_size": 5376, "num_hidden_layers": 62, "num_attention_heads": 32, "num_key_value_heads": 16}
-# As in the published configs, what is transformers' default is left out.
+# These leave out transformers' defaults, as the published configs do.
 SIZES = {
     "1b": SMALL | {"sliding_window": 512, "sliding_window_pattern": 6, "max_position_embeddings": 32768},
     "4b": STRETCHED | {"hidden_size": 2560, "num_hidden_layers": 34},

@@ -1,4 +1,4 @@
-"""Each published config, with its sizes shrunk and all else as it is, against transformers."""
+"""Judges each published config, with its sizes shrunk and all else as it is, against transformers."""
 
 import json
 
@@ -10,7 +10,7 @@ from tests.support.models import save_random_model
 from tests.support.weights.mxfp4 import pack_experts, round_experts
 from warmstate import Engine
 
-# The most that each size may be.
+# No size may be larger than these.
 SIZES = {
     **dict.fromkeys(("hidden_size", "block_dim", "conv_dim", "ple_embed_dim", "global_head_dim"), 64),
     **dict.fromkeys(("intermediate_size", "block_ff_dim", "block_multiple_of", "hc_lowrank"), 32),

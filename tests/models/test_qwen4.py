@@ -1,4 +1,4 @@
-"""What is particular to Qwen4: ties in its indexer, and a table that stays in its file."""
+"""Tests what is particular to Qwen4: ties in its indexer, and a table that stays in its file."""
 
 import shutil
 from pathlib import Path
@@ -17,7 +17,7 @@ OPTIONS = {"kv_dtype": "float32", "cache_memory": "8MiB"}
 
 
 def with_zeros(folder, part, rows=slice(None)):
-    """The small model, with these rows zeroed in the tensors whose names have `part`."""
+    """Copies the small model, with these rows zeroed in the tensors whose names have `part`."""
     shutil.copytree(FIXTURES / "models/qwen4_exp", folder)
     tensors = load_file(folder / "model.safetensors")
     for name in tensors:
@@ -30,7 +30,7 @@ def with_zeros(folder, part, rows=slice(None)):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("silent_heads", [3, 4])
 def test_the_earlier_group_wins_a_tie(tmp_path, silent_heads, backend):
-    """With one head left, half of the scores are zero. With none, all are."""
+    """Half of the scores are zero with one head left, and all are with none."""
     folder = with_zeros(tmp_path / "model", "index_qk_proj", slice(16 * silent_heads))
     with Engine(folder, **OPTIONS, **backend) as engine:
         assert gap(judge_of(folder), PROMPT, engine.generate(PROMPT, **REQUEST)) < 1e-3
@@ -65,7 +65,7 @@ def ask(folder, disk):
 
 @pytest.fixture
 def large_table(model, tmp_path):
-    """Its table has twice the rows that the fingerprint samples, and the last but one is not sampled."""
+    """This table has twice the rows that the fingerprint samples, and the last but one is not sampled."""
     return shutil.copytree(model("qwen4-exp"), tmp_path / "model")
 
 
@@ -73,7 +73,7 @@ def large_table(model, tmp_path):
 def test_each_table_gets_only_its_own_entries(model, large_table, tmp_path, is_labelled):
     disk = tmp_path / "cache"
     cold = ask(large_table, disk)
-    if not is_labelled:  # as the first release left its folders
+    if not is_labelled:  # The first release left its folders so.
         next(disk.rglob("ngrams-*")).unlink()
     assert ask(large_table, disk).cached_tokens == len(PROMPT) - 1
     edit(large_table, "shard_2", -2)

@@ -1,4 +1,4 @@
-"""Where a vision tower comes from. The GGUF files were written by llama.cpp's converter."""
+"""Tests where a vision tower comes from. The GGUF files were written by llama.cpp's converter."""
 
 import hashlib
 import json

@@ -16,25 +16,25 @@ from warmstate.executor.executor import make_backend
 from warmstate.executor.setup import ExecutorSetup
 
 TOKENS = 210
-# Ever fewer queries, so that every tile shape runs, and at last the keys are shared out.
+# The queries get ever fewer, so that every tile shape runs, and at last the keys are shared out.
 CHUNKS = (165, 9, 8, 7, 6, 5, 4, 3, 2, 1)
 
 
 def heads_of(head_dim):
-    """q, k and v of one head. As in trained models, a few channels of the keys are large."""
+    """Returns q, k and v of one head. As in trained models, a few channels of the keys are large."""
     q, k, v = np.random.default_rng(head_dim).standard_normal((3, TOKENS, head_dim), np.float32)
     k[:, 3::29] += 20
     return q, k, v
 
 
 def attended(backend, q, k, v, chunks=CHUNKS):
-    """The outputs, and the bytes that each token's key and value were stored as."""
+    """Returns the outputs, and the bytes that each token's key and value were stored as."""
     width = q.shape[1]
     ops = make_backend(ExecutorSetup("", Path(), threads=2, backend=backend, device="cpu", kv_dtype="int8"))
     ops.finish_loading(Origin("no weights", [], "", lambda: None))
     ops.allocate(MemoryShape.gather({"only": AttentionShape(1, 1, width, width**-0.5)}), 1, 16, 16, 0)
     pages = np.random.default_rng(0).permutation(256).astype(np.int32)
-    ops.write_kv(pages.astype(np.int64), np.full_like(ops.read_kv(pages.astype(np.int64)), 0xFF))  # NaN
+    ops.write_kv(pages.astype(np.int64), np.full_like(ops.read_kv(pages.astype(np.int64)), 0xFF))
 
     def forward():
         x = ops.inputs(3 * width)
@@ -56,7 +56,7 @@ def in_memory(data, dtype, columns):
 
 
 def products(matrix, x, counts, quantize=None):
-    """matrix(x[:count]) for each count."""
+    """Yields matrix(x[:count]) for each count."""
     ops = CpuBackend(2, "float32", quantize, False)
     table, weight = ops.table(in_memory(x.view(np.uint8), "F32", x.shape[1])), ops.matrix(matrix)
     name = hashlib.sha256(matrix.floats().tobytes() + x.tobytes()).hexdigest()

@@ -9,7 +9,7 @@ from tests.support.weights.ties import with_ties_by_position
 
 HYBRIDS = [
     *("tiny", "moe", "next", "granite", "granite-dense", "qwen4", "qwen4-moe", "qwen4-exp"),
-    *("gemma3", "gemma", "gemma-small", "gemma-unified", "gemma-uneven"),
+    *("gemma3", "gemma", "gemma-small", "gemma-unified"),
     *("gpt-oss", "nemotron", "nemotron-latent", "lfm2", "lfm2-moe"),
 ]
 # These models have every kind of memory between them.

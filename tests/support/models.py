@@ -1,11 +1,11 @@
-"""Seeded, random-weight models of every family, for tests and benchmarks.
+"""Makes seeded, random-weight models of every family, for tests and benchmarks.
 
     python -m tests.support.models NAME OUT_DIR
 
 Their text is nonsense, and their arithmetic is the real models'. Decay gates remember 20 to 2,000 tokens:
 default weights forget at once, and would hide a wrongly restored state. Greedy decoding emits whole
 words and never EOS. The tokenizer is SmolLM2's. `talking` and `vision` are the models of talking.py and
-vision_model.py. With `+head` after its name, a Qwen hybrid gets a draft head.
+vision_model.py. With `+head` after its name, a Qwen hybrid gets an MTP head.
 """
 
 import json
@@ -23,7 +23,7 @@ from tests.support.weights.talking import make_talking_hybrid
 from tests.support.weights.vision_model import make_vision_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-END_OF_TURN = 2  # in its vocabulary
+END_OF_TURN = 2  # This is an id in its vocabulary.
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 TEMPLATES = FIXTURES / "templates"
 
@@ -106,7 +106,7 @@ def gemma(sizes, kinds, window, global_head_dim, **rest):
 
 
 def gemma3(sizes, kinds, window, **rest):
-    """As in the larger published models, only the full layers have their RoPE stretched."""
+    """Only the full layers have their RoPE stretched, as in the larger published models."""
     ropes = {
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
@@ -144,7 +144,6 @@ def lfm2(sizes, kinds, **rest):
 
 
 SHARED_KEYS = {"num_kv_shared_layers": 3, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 16}
-UNEVEN_HEADS = {1: {"head_dim": 64, "num_key_value_heads": 1}, 3: {"head_dim": 64, "num_key_value_heads": 4}}
 LFM2_MIXTURE = {
     "num_experts": 8,
     "num_experts_per_tok": 3,
@@ -161,7 +160,7 @@ LLAMA3_ROPE = {
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 MODELS = {
     "tiny": ("qwen3_5_text", delta(TINY, 2, 4, 32)),
-    # For prompts of tens of thousands of tokens, whose cost is nearly all attention.
+    # This serves prompts of tens of thousands of tokens, whose cost is nearly all attention.
     "one-head": ("qwen3_5_text", delta(attention(4, 64, 128, 1, 1, 32), 2, 4, 32)),
     "small": ("qwen3_5_text", delta(attention(8, 512, 1536, 4, 2, 128), 8, 8, 64)),
     "moe": ("qwen3_5_moe_text", delta(TINY, 2, 4, 32, **mixture(8, 3, 48))),
@@ -191,8 +190,6 @@ MODELS = {
     ),
     "gemma": ("gemma4_text", gemma(TINY, "SSSA", 140, 64, **gemma_mixture(8, 3, 48, 1))),
     "gemma-small": ("gemma4_text", gemma(TINY | {"num_hidden_layers": 6}, "SSASSA", 40, 512, **SHARED_KEYS)),
-    # Its two full attention layers differ in their KV heads, and so make two groups of paged KV.
-    "gemma-uneven": ("gemma4_text", gemma(TINY, "SASA", 64, 32, per_layer_config=UNEVEN_HEADS)),
     "gemma-unified": ("gemma4_unified_text", gemma(TINY, "SASA", 64, 32)),
     "gemma3": ("gemma3_text", gemma3(TINY, "SSAS", 136, query_pre_attn_scalar=21)),
     "gpt-oss": ("gpt_oss", TINY | {"num_local_experts": 6, "sliding_window": 72, "swiglu_limit": 1.5}),
@@ -203,19 +200,19 @@ MODELS = {
     ),
     "lfm2": ("lfm2", lfm2(TINY, "CCAC", block_multiple_of=32)),
     "lfm2-moe": ("lfm2_moe", lfm2(TINY, "CACC", **LFM2_MIXTURE)),
-    # For benchmarks.
+    # The rest are for benchmarks.
     "0.8b": ("qwen3_5_text", delta(attention(24, 1024, 3584, 8, 2, 256), 16, 16, 128, vocab_size=248320)),
     "moe-3b": (
         "qwen3_5_moe_text",
         delta(attention(12, 2048, 512, 16, 2, 256), 16, 32, 128, **mixture(64, 8, 512)),
     ),
-    # The layers of Qwen3.8-27B and Qwen3.5-35B-A3B. A full vocabulary would outweigh so few of them.
+    # These have the layers of Qwen3.8-27B and Qwen3.5-35B-A3B. A full vocabulary would outweigh so few.
     "27b-cut": ("qwen3_5_text", delta(attention(4, 5120, 17408, 24, 4, 256), 16, 48, 128)),
     "35b-a3b-cut": (
         "qwen3_5_moe_text",
         delta(attention(4, 2048, 512, 16, 2, 256), 16, 32, 128, **mixture(256, 8, 512)),
     ),
-    # And those of Qwen3.8-Flash-Next, Gemma 4 26B-A4B and Nemotron 3 Nano, with fewer experts.
+    # These have the layers of Qwen3.8-Flash-Next, Gemma 4 26B-A4B and Nemotron 3 Nano, with fewer experts.
     "qwen4-cut": (
         "qwen4_exp_text",
         qwen4(
@@ -251,9 +248,9 @@ def initialise(model, word_ids):
         elif name.endswith("dt_bias"):
             weight.fill_(0.5)
         elif name.endswith("k_norm.weight") and "gemma4" in model.config.model_type:
-            # Its scores are not scaled: trained norms do that.
+            # Gemma 4 does not scale its scores, since its trained norms do that.
             weight.add_(0.1 * torch.randn_like(weight)).mul_(len(weight) ** -0.5)
-        elif weight.ndim == 1:  # off their neutral value, so that a skipped weight shows
+        elif weight.ndim == 1:  # These leave their neutral value, so that a skipped weight shows.
             weight.add_(0.1 * torch.randn_like(weight))
         else:
             weight.normal_(std=weight.shape[-1] ** -0.5)
@@ -285,7 +282,7 @@ def make_model(name, folder, seed=0):
 
 @cache
 def tagged_tokenizer():
-    """With the ids of its whole words."""
+    """Returns the tokenizer, and the ids of its whole words."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     tokenizer.add_tokens(TAGS)
     tokenizer.model_max_length = 262144
@@ -293,7 +290,7 @@ def tagged_tokenizer():
 
 
 def list_added_tokens(tokenizer, folder):
-    """As published models do. Without the list, transformers parses the whole vocabulary twice."""
+    """Lists them as published models do, or transformers would parse the whole vocabulary twice."""
     path = Path(folder) / "tokenizer_config.json"
     added = {number: token.__getstate__() for number, token in tokenizer.added_tokens_decoder.items()}
     path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": added}, indent=2))
@@ -320,7 +317,7 @@ def save_random_model(config, folder, seed=0):
 
 
 def add_mtp_head(folder):
-    """A random one, shaped like the last layer, under the names that Qwen publishes."""
+    """Adds a random MTP head, shaped like the last layer, under the names that Qwen publishes."""
     tensors = load_file(folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
     hidden, last = config["hidden_size"], f"layers.{config['num_hidden_layers'] - 1}."
@@ -339,7 +336,7 @@ def add_mtp_head(folder):
 
 
 def publish(source, folder):
-    """The same Qwen3.5 model, laid out as the published multimodal repositories are."""
+    """Lays a Qwen3.5 model out as the published multimodal repositories are."""
     folder.mkdir()
     tensors = {"model.visual.merger.weight": torch.ones(3, 5), "mtp.fc.weight": torch.ones(2, 2)}
     for name, tensor in load_file(source / "model.safetensors").items():

@@ -1,1 +1,1 @@
-"""The Ops protocol that models are written against, and its backends."""
+"""This package defines the Ops protocol that models are written against, and the backends behind it."""

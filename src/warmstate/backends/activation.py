@@ -1,4 +1,4 @@
-"""The functions that gate a value."""
+"""Names the activation functions, in a form that every backend can read."""
 
 import math
 from dataclasses import dataclass
@@ -20,5 +20,5 @@ class Activation:
 IDENTITY = Activation("identity")
 SIGMOID = Activation("sigmoid")
 SILU = Activation("silu")
-GELU = Activation("gelu")  # by its approximation with tanh
+GELU = Activation("gelu")  # This is the approximation with tanh.
 RELU2 = Activation("relu2")

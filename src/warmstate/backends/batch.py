@@ -14,25 +14,25 @@ from warmstate.core.plan import Chunk
 
 
 class BatchSpan(NamedTuple):
-    """A `Span` as rows of the batch. They update one slot, which first takes its state from `source`."""
+    """A `Span` becomes rows of the batch, which update one slot after it takes its state from `source`."""
 
     first_row: int
     end_row: int
-    slot: int  # NO_SLOT for drafts, which run on a copy that is thrown away
-    source: int  # the slot itself if it goes on from what it holds, and NO_SLOT if from zeros
+    slot: int  # Draft tokens have NO_SLOT, and run on a copy that is thrown away.
+    source: int  # This is the slot itself if it continues from what it holds, or NO_SLOT for zeros.
 
     def shifted(self, rows: int) -> "BatchSpan":
         return self._replace(first_row=self.first_row + rows, end_row=self.end_row + rows)
 
 
 class SequenceRows(NamedTuple):
-    """One sequence's rows, which are its tokens [start, stop), drafts included."""
+    """A sequence's rows are its tokens [start, stop), draft tokens included."""
 
     first_row: int
     start: int
     stop: int
-    pages: NDArray[np.int32]  # the page table, from token 0
-    spans: list[BatchSpan]  # in order, since each may start from the slot of the one before
+    pages: NDArray[np.int32]  # The page table begins at token 0.
+    spans: list[BatchSpan]  # Their order matters, since each may start from the slot of the one before.
 
     @property
     def rows(self) -> int:
@@ -43,13 +43,13 @@ class Batch:
     def __init__(self, chunks: Sequence[Chunk], page_size: int) -> None:
         """No chunk may have an `unrestorable_span`."""
         self.sequences: list[SequenceRows] = []
-        self.output_rows: list[int] = []  # those that need logits
-        self.draft_rows: list[int] = []  # their recurrent inputs go to the journal, in this order
+        self.output_rows: list[int] = []  # These rows need logits.
+        self.draft_rows: list[int] = []  # Their recurrent inputs go to the journal, in this order.
         self.is_scored = any(chunk.scored_rows for chunk in chunks)
-        self.inputs: Floats | None = None  # for a network that takes activations in place of tokens
-        self.device_inputs: Any = None  # more columns of those, which are on the backend's device already
-        self.images: list[ImageRows] = []  # the worker fills `image_rows` from them
-        self.image_rows: list[tuple[int, Floats]] = []  # from each row on, these replace the embeddings
+        self.inputs: Floats | None = None  # The MTP head takes these in place of tokens.
+        self.device_inputs: Any = None  # These further columns are already on the backend's device.
+        self.images: list[ImageRows] = []  # The executor fills `image_rows` from these.
+        self.image_rows: list[tuple[int, Floats]] = []  # These replace embeddings, from a row on.
         tokens = []
         positions = []
         first_row = 0
@@ -77,14 +77,14 @@ class Batch:
         self.tokens = np.concatenate(tokens)
         if any(each.ndim > 1 for each in positions):
             positions = [np.broadcast_to(each.reshape(len(each), -1), (len(each), 3)) for each in positions]
-        self.positions = np.concatenate(positions)  # [rows], or [rows, (time, height, width)]
+        self.positions = np.concatenate(positions)  # Images make it [rows, (time, height, width)].
         self.kv_indices = np.concatenate(
             [token_indices(each.pages, page_size, each.start, each.stop) for each in self.sequences]
         )
 
 
 def initial_state(span: Span) -> int:
-    """The slot whose state a span starts from, or NO_SLOT for zeros. No backend decides this for itself."""
+    """Returns the slot that a span starts from, or NO_SLOT for zeros. No backend decides this itself."""
     if span.op.restore_prefix_hash:
         return span.op.restore_src_slot_id
     if span.linear_state_initialized:
@@ -93,14 +93,14 @@ def initial_state(span: Span) -> int:
 
 
 def unrestorable_span(chunk: Chunk) -> int | None:
-    """The number of the first span that asks for a state which is not to be had."""
+    """Returns the number of the first span that asks for a state which is not available."""
     first = chunk.spans[0].op
     if first.restore_prefix_hash and first.restore_src_slot_id == NO_SLOT:
         return 0
     for number in range(1, len(chunk.spans)):
         before = chunk.spans[number - 1].op
         op = chunk.spans[number].op
-        # Inside a chunk, the only state to be had is the one that the span before was granted to save.
+        # Inside a chunk, the only state available is the one that the previous span was allowed to save.
         saved = (before.save_prefix_hash, before.save_dst_slot_id)
         if before.save_dst_slot_id == NO_SLOT or saved != (op.restore_prefix_hash, op.restore_src_slot_id):
             return number
@@ -108,22 +108,22 @@ def unrestorable_span(chunk: Chunk) -> int | None:
 
 
 def token_indices(pages: NDArray[np.int32], page_size: int, start: int, stop: int) -> NDArray[np.int64]:
-    """Where in the KV pool the tokens [start, stop) of a sequence are."""
+    """Returns the places of a sequence's tokens [start, stop) in the KV pool."""
     positions = np.arange(start, stop)
     return pages[positions // page_size].astype(np.int64) * page_size + positions % page_size
 
 
-RECENT_TOKEN_BYTES = 16  # an id, and a position on each of three axes
+RECENT_TOKEN_BYTES = 16  # A token has an id, and a position on each of three axes.
 NO_TOKEN = -1
 
 Ints = NDArray[np.int32]
 
 
 class RecentTokens:
-    """For each row of a batch: its own token, and those just before it."""
+    """Gives each row of a batch its own token and those just before it. Only Python reads this state."""
 
     def __init__(self, batch: Batch, count: int, memory_of: Callable[[int], Ints]) -> None:
-        """Also moves each span's slot on. memory_of(slot) is that part of the slot."""
+        """Also updates each span's slot. `memory_of(slot)` returns the part that holds recent tokens."""
         own = np.empty((len(batch.tokens), 4), np.int32)
         own[:, 0] = batch.tokens
         own[:, 1:] = batch.positions.reshape(len(own), -1)
@@ -140,9 +140,9 @@ class RecentTokens:
 
     @property
     def ids(self) -> Ints:
-        """[rows, count + 1], newest first."""
+        """Returns [rows, count + 1] token ids, newest first."""
         return self._newest_first[:, 0]
 
     def positions(self, back: int) -> Ints:
-        """[rows, 3]: of the token so many before each row's own."""
+        """Returns [rows, 3] positions, of the token that lies `back` places before each row's own."""
         return self._newest_first[:, 1:, back]

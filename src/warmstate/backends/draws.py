@@ -14,13 +14,13 @@ from warmstate.core.plan import Mask
 
 class RowStore(Protocol):
     def run_rows(self, forward: Callable[[], Tensor], batch: Batch) -> Tensor:
-        """`Backend.run`, with the result left where it is."""
+        """Does what `Backend.run` does, but leaves the result where it is. It indexes like an array."""
 
     def multiply_rows(self, x: Tensor, weight: Weight, outputs: int, cap: float) -> Tensor:
-        """`Backend.multiply`, likewise."""
+        """Does what `Backend.multiply` does, but leaves the result where it is."""
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
-        """A copy of them, one below the other."""
+        """Returns a copy of the parts, one below the other."""
 
     def set_inputs(self, batch: Batch, first_columns: Floats, last_columns: Tensor) -> None: ...
 
@@ -30,7 +30,7 @@ class RowStore(Protocol):
 
 
 class HostRows:
-    """For a backend whose results are NumPy's arrays."""
+    """Adapts a backend whose results are NumPy's arrays."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -54,24 +54,24 @@ class HostRows:
         return x
 
 
-NO_DRAW = -1  # the best score is not finite
+NO_DRAW = -1  # This stands for a token when the best score is not finite.
 
 
 class Draw(NamedTuple):
-    temperature: float  # 0 takes the best token
-    top_k: int  # 0 for no limit
+    temperature: float  # Zero takes the best token.
+    top_k: int  # Zero sets no limit.
     top_p: float
     min_p: float
     uniform: float
-    changed_tokens: NDArray[np.int64]  # each only once
-    changes: Floats  # for each, a repetition penalty and then what is added
+    changed_tokens: NDArray[np.int64]  # No token appears twice.
+    changes: Floats  # Each has a repetition penalty, and then a value to add.
     allowed: Mask | None
 
 
 @runtime_checkable
 class Drawing(RowStore, Protocol):
     def draw(self, rows: Sequence[Tensor], draws: Sequence[Draw], known_tokens: int) -> list[int]:
-        """A token for each row of logits."""
+        """Returns a token for each row of logits."""
 
 
 def rows_of(backend: Backend) -> RowStore:

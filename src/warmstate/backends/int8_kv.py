@@ -1,4 +1,4 @@
-"""How the CPU and torch backends keep a head's key or value in int8.
+"""Describes how the CPU and torch backends keep a head's key or value in int8.
 
 A *group* is 32 values with one bfloat16 scale. A *strip* is the scales of two groups, and then their codes.
 A row is as many strips as it takes, and ends with its last code, so its last group may be short.
@@ -11,10 +11,10 @@ multiplied by the same matrix, which leaves the scores as they were.
 
 GROUP = 32
 STRIP = 2 * GROUP
-SCALES_BYTES = 4  # of a strip
+SCALES_BYTES = 4  # A strip's two scales take so many bytes.
 STRIP_BYTES = SCALES_BYTES + STRIP
-LARGEST_CODE = 127  # a scale rounds by at most 2^-8 of itself, too little for a code to pass this
-LEAST_PEAK = 1e-30  # a group below it, such as zeros, gets its scale, which is still a normal number
+LARGEST_CODE = 127  # A scale rounds by at most 2^-8 of itself, too little for a code to pass this.
+LEAST_PEAK = 1e-30  # A group below this, such as zeros, takes its scale, which is still a normal number.
 
 
 def int8_row_bytes(head_dim: int) -> int:

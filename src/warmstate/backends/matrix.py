@@ -1,4 +1,4 @@
-"""A weight matrix that is still in its file, read a few rows at a time."""
+"""Describes a weight matrix that is still in its file, read a few rows at a time."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ QUANTISED_TYPES = (
     *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"),
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
 )
-# Values and bytes in a block. The gguf package is behind llama.cpp: it lacks Q2_0, and cannot decode Q1_0.
+# A block has so many values and bytes. The gguf package lags llama.cpp: it lacks Q2_0 and cannot decode Q1_0.
 BLOCK_SIZES = {kind.name: sizes for kind, sizes in GGML_QUANT_SIZES.items()} | {"Q2_0": (64, 18)}
 
 
@@ -28,7 +28,7 @@ def row_bytes(dtype: str, columns: int) -> int:
 
 
 def ternary_codes(blocks: Bytes, dtype: str) -> Bytes:
-    """Of Q1_0 or Q2_0: a weight is its block's scale times (code - 1)."""
+    """Unpacks the codes of Q1_0 or Q2_0. A weight is its block's scale times (code - 1)."""
     bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little")
     return np.asarray(bits << 1 if dtype == "Q1_0" else bits[:, ::2] | bits[:, 1::2] << 1, np.uint8)
 
@@ -47,13 +47,13 @@ def to_floats(data: Bytes, dtype: str) -> Floats:
 
 @dataclass(frozen=True)
 class Matrix:
-    """[rows, columns]: one row for each output."""
+    """A matrix has one row for each output."""
 
     name: str
     dtype: str
     rows: int
     columns: int
-    read: Callable[[Rows], Bytes]  # row numbers -> [len(numbers), row_bytes]
+    read: Callable[[Rows], Bytes]  # This maps row numbers to [len(numbers), row_bytes].
 
     def floats(self, rows: Rows | None = None) -> Floats:
         return to_floats(self.read(np.arange(self.rows) if rows is None else rows), self.dtype)
@@ -64,7 +64,7 @@ class Matrix:
 
 
 def stack(parts: Sequence[Matrix]) -> Matrix:
-    """Matrices of one type and width, one below the other."""
+    """Puts matrices of one type and width one below the other."""
     starts = np.cumsum([0, *(part.rows for part in parts)])
 
     def read(numbers: Rows) -> Bytes:

@@ -1,4 +1,4 @@
-"""What a model may ask of a backend.
+"""Defines what a model may ask of a backend.
 
 Activations are [tokens, width] in float32, over all the tokens of a step. A backend alone knows which
 sequence, position, pages and slot each token has.
@@ -17,32 +17,32 @@ from warmstate.backends.batch import Batch
 from warmstate.backends.matrix import Floats, Matrix, Rows
 from warmstate.backends.memory import MemoryShape
 
-Tensor: TypeAlias = Any  # activations
-Weight: TypeAlias = Any  # a matrix, or a stack of them
-Vector: TypeAlias = Any  # small float32 parameters
-Role = Literal["body", "head", "exact"]  # `--quantize` is gentler on the head, and leaves "exact" alone
+Tensor: TypeAlias = Any  # A tensor holds activations.
+Weight: TypeAlias = Any  # A weight is a matrix, or a stack of them.
+Vector: TypeAlias = Any  # A vector holds small float32 parameters.
+Role = Literal["body", "head", "exact"]  # `--quantize` is gentler on the head, and skips "exact".
 
 
 @dataclass(frozen=True)
 class DeltaRule:
-    """A gated delta rule's parameters. Its input is the queries, keys and values side by side."""
+    """A gated delta rule takes the queries, keys and values side by side as its input."""
 
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
-    tiled: bool  # value head v reads key head v % key_heads, as in GGUF files, rather than v // group
-    conv: Vector  # [CONV_TAPS, channels], oldest tap first
-    decay: Vector  # -exp(A_log), [value_heads]
+    tiled: bool  # Value head v reads key head v % key_heads, as in GGUF files, rather than v // group.
+    conv: Vector  # The shape is [CONV_TAPS, channels], oldest tap first.
+    decay: Vector  # Each value head has its -exp(A_log).
     dt_bias: Vector
-    norm: Vector  # [value_dim]
+    norm: Vector  # The length is value_dim.
     eps: float
-    gate: Activation = SILU  # of z
+    gate: Activation = SILU  # This is applied to z.
 
 
 @dataclass(frozen=True)
 class Mamba2:
-    """A Mamba2 scan's parameters. Its input is x, B and C side by side."""
+    """A Mamba2 scan takes x, B and C side by side as its input."""
 
     heads: int
     head_dim: int
@@ -58,9 +58,9 @@ class Mamba2:
 
 @dataclass(frozen=True)
 class ShortConvolution:
-    """A causal convolution of each channel by itself."""
+    """This causal convolution treats each channel by itself."""
 
-    taps: Vector  # [count, channels], oldest first
+    taps: Vector  # The shape is [count, channels], oldest first.
     count: int
     dilation: int
     activation: Activation
@@ -68,7 +68,7 @@ class ShortConvolution:
 
 @dataclass(frozen=True)
 class Mlp:
-    """down(activation(gate(x)) * up(x)). With stacked weights, one for each expert."""
+    """An MLP computes down(activation(gate(x)) * up(x)). Stacked weights make one for each expert."""
 
     gate: Weight
     up: Weight | None
@@ -82,38 +82,38 @@ class Mlp:
 
 @dataclass(frozen=True)
 class Experts:
-    """Each row meets the `top_k` that the router scores highest, weighted by the softmax of their scores."""
+    """Each row goes to the `top_k` that the router scores highest, weighted by their scores' softmax."""
 
     router: Weight
     routed: Mlp
     top_k: int
-    normalise: bool  # the weights of the chosen experts add up to 1
-    shared: Mlp | None = None  # an expert that every row meets
-    shared_gate: Weight | None = None  # one output, whose sigmoid weighs that expert
+    normalise: bool  # The weights of the chosen experts add up to 1.
+    shared: Mlp | None = None  # Every row goes to this expert.
+    shared_gate: Weight | None = None  # The sigmoid of its one output weighs the shared expert.
     router_bias: Vector | None = None
-    # With it, weights are sigmoids. It is added to them for the choice alone.
+    # This bias makes the weights sigmoids. It is added to them only for the choice.
     choice_bias: Vector | None = None
-    sum_offset: float = 0.0  # is added to the sum that normalises sigmoids
-    scales: Vector | None = None  # of each expert's weight
-    biases: tuple[Vector, Vector, Vector] | None = None  # [experts, outputs], of gate, up and down
+    sum_offset: float = 0.0  # This is added to the sum that normalises sigmoids.
+    scales: Vector | None = None  # These multiply each expert's weight.
+    biases: tuple[Vector, Vector, Vector] | None = None  # Gate, up and down have [experts, outputs].
 
 
 @dataclass(frozen=True)
 class StreamMix:
-    """How a block reads the residual streams of a model with hyper-connections, and writes to them."""
+    """These weights say how a layer reads and writes the residual streams of hyper-connections."""
 
     streams: int
     down: Weight
     up: Weight
-    inject: Vector | None  # [streams, streams * hidden]
+    inject: Vector | None  # The shape is [streams, streams * hidden].
 
 
 @dataclass(frozen=True, eq=False)
 class NgramTable:
-    """An embedding that is too large to load or to check: only the rows in use are read."""
+    """This embedding is too large to load or to check, so only the rows in use are read."""
 
     source: Matrix
-    # From [tokens, ids], newest first and -1 before the sequence, to [tokens, heads] of row numbers.
+    # This maps [tokens, ids], newest first and -1 before the sequence, to [tokens, heads] of row numbers.
     rows: Callable[[NDArray[np.int32]], Rows]
     heads: int
 
@@ -124,82 +124,82 @@ class NgramTable:
 
 @dataclass(frozen=True)
 class Origin:
-    """The files that a model's matrices are read from."""
+    """An origin names the files that a model's matrices are read from."""
 
     name: str
     paths: Sequence[str]
-    stamp: str  # from before the first read; it differs if the content may
-    check_unchanged: Callable[[], None]  # since then
+    stamp: str  # This is taken before the first read, and differs whenever the content may.
+    check_unchanged: Callable[[], None]  # This raises if the files have changed since then.
 
 
 class Ops(Protocol):
     def matrix(self, source: Matrix, role: Role = "body", experts: int = 1) -> Weight:
-        """At load. With `experts`, the source is that many matrices, one below the other."""
+        """Loads a matrix, or `experts` matrices that lie one below the other in the source."""
 
     def table(self, source: Matrix) -> Weight:
-        """At load: an embedding."""
+        """Loads an embedding table."""
 
     def vector(self, values: Floats) -> Vector:
-        """At load."""
+        """Loads small parameters."""
 
     def scope(self) -> AbstractContextManager[None]:
-        """Tensors made inside are not used after it."""
+        """Lets the backend reuse the memory of the tensors made inside, once it ends."""
 
     def embed(self, table: Weight, scale: float) -> Tensor:
-        """Images stand in for rows of a step's first embedding. This and the next come before any scope."""
+        """Embeds the tokens, outside any scope. Images replace rows of a step's first embedding."""
 
     def embed_ngrams(self, table: NgramTable) -> Tensor:
-        """Each token's rows, side by side."""
+        """Returns each token's rows of the table, side by side. Call it outside any scope."""
 
     def zeros(self, like: Tensor) -> Tensor: ...
 
     def repeat(self, x: Tensor, times: int) -> Tensor:
-        """Copies of x, side by side."""
+        """Returns copies of x, side by side."""
 
     def add(self, total: Tensor, x: Tensor, scale: float = 1.0) -> None:
-        """total = (total + x) * scale"""
+        """Computes total = (total + x) * scale."""
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
-        """x = cap * tanh(x / cap)"""
+        """Computes x = cap * tanh(x / cap)."""
 
     def inputs(self, width: int) -> Tensor:
-        """The batch's own."""
+        """Returns the activations that the batch carries in place of tokens."""
 
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor: ...
 
     def output_rows(self, x: Tensor) -> Tensor:
-        """The rows that need logits."""
+        """Returns the rows that need logits."""
 
     def rms_norm(self, x: Tensor, weight: Vector, eps: float, group: int = 0) -> Tensor:
-        """Over each `group` columns, or all of them. A weight as long as one group is repeated."""
+        """Normalises each `group` columns, or all of them. A weight as long as one group is repeated."""
 
     def add_bias(self, x: Tensor, bias: Vector) -> None:
-        """To each row, in place."""
+        """Adds the bias to each row, in place."""
 
     def project(self, x: Tensor, *weights: Weight) -> Sequence[Tensor]: ...
 
     def add_projection(self, total: Tensor, x: Tensor, weight: Weight, scale: float = 1.0) -> None:
-        """total += scale * weight(x)"""
+        """Computes total += scale * weight(x)."""
 
     def add_mlp(self, total: Tensor, x: Tensor, mlp: Mlp, scale: float = 1.0) -> None:
-        """total += scale * mlp(x)"""
+        """Computes total += scale * mlp(x)."""
 
     def add_experts(
         self, total: Tensor, x: Tensor, experts: Experts, scale: float = 1.0, routed_by: Tensor | None = None
     ) -> None:
-        """total += scale * experts(x). The router and a shared expert may read `routed_by` in place of x."""
+        """Adds scale * experts(x). The router and a shared expert may read `routed_by` in place of x."""
 
     def gate(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
-        """x * activation(gate)"""
+        """Returns x * activation(gate)."""
 
     def mix_streams(self, normed: Tensor, mix: StreamMix) -> tuple[Tensor, Tensor]:
-        """A block's input, and [tokens, streams]: how much of its output each stream is to get."""
+        """Returns a layer's input, and the share of its output for each stream, as [tokens, streams]."""
 
     def inject(self, total: Tensor, x: Tensor, shares: Tensor) -> None:
         """Adds its share of x to each stream."""
 
     def gate_streams(self, value: Tensor, keys: Tensor, queries: Tensor) -> Tensor:
-        """For each stream, value * sigmoid(the signed root of key . query / sqrt(width))."""
+        """Gives each stream value * sigmoid(the signed root of key . query / sqrt(width))."""
 
     def attention(
         self,
@@ -212,7 +212,7 @@ class Ops(Protocol):
     ) -> Tensor:
         """Rotates q and k, stores k and v, and attends causally.
 
-        Without k and v, it reads what the layer has stored. If the model `shares_keys`, q may then have
+        A call without k and v reads what the layer has stored. If a layer declares SHARED_KV, q may then have
         only the output rows, as it may in `window_attention`. A sink is a head's score for a value of zero.
         """
 
@@ -224,7 +224,7 @@ class Ops(Protocol):
         """
 
     def window_keys(self, k: Tensor, v: Tensor, layer: str) -> Tensor:
-        """Rotated and rounded as they will be stored, for the next two."""
+        """Rotates and rounds keys and values as they will be stored, for the next two ops."""
 
     def window_attention(self, q: Tensor, keys: Tensor, layer: str, sinks: Vector | None = None) -> Tensor:
         """Rotates q, and attends to the layer's ring and to the step's own keys."""
@@ -233,64 +233,64 @@ class Ops(Protocol):
         """Moves the step's keys into each span's ring. Nothing may attend to the layer after it."""
 
     def convolve(self, x: Tensor, convolution: ShortConvolution, layer: str) -> Tensor:
-        """Each `BatchSpan` starts from its source."""
+        """Convolves each channel. Each `BatchSpan` starts from its source slot's history."""
 
     def store_kv(self, k: Tensor, v: Tensor, layer: str) -> None:
-        """Only rotates and stores, for tokens that attend to nothing."""
+        """Rotates k and stores it with v, for tokens that attend to nothing."""
 
     def delta_rule(
         self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: str
     ) -> Tensor:
-        """Convolution, recurrence and the norm gated by z. Each `BatchSpan` starts from its source."""
+        """Runs the convolution, the recurrence and the norm gated by z, from each span's source slot."""
 
     def mamba2(self, xbc: Tensor, dt: Tensor, scan: Mamba2, layer: str) -> Tensor:
-        """Convolution and recurrence. Each `BatchSpan` starts from its source."""
+        """Runs the convolution and the recurrence, from each span's source slot."""
 
 
 class Backend(Ops, Protocol):
-    """Ops, and what the worker needs around them."""
+    """A backend has the ops, and what the executor needs around them."""
 
     def finish_loading(self, origin: Origin, numerics: int | None = None) -> str:
-        """Make the weights ready. Returns a text that differs wherever the results could.
+        """Makes the weights ready, and returns a text that differs wherever the results could.
 
-        Before `allocate`, it may be called again for another version of the arithmetic. None is the newest.
+        Before `allocate`, this may be called again with another numerics version. None means the newest.
         """
 
     def older_numerics(self) -> Sequence[int]:
-        """The earlier versions that give other bits for the model just loaded, newest first."""
+        """Returns the earlier versions that give other bits for the model just loaded, newest first."""
 
     def free_device_bytes(self) -> int | None:
-        """None if the pools live in main memory."""
+        """Returns None if the pools live in main memory."""
 
     def slot_bytes(self, memory: MemoryShape) -> int:
-        """What one state costs here, padding included."""
+        """Returns what one state costs here, padding included."""
 
     def allocate(
         self, memory: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
     ) -> None:
-        """Reserve the KV pool and the state slots."""
+        """Reserves the KV pool and the state slots."""
 
     def run(self, forward: Callable[[], Tensor], batch: Batch) -> Floats:
-        """What `forward` returns for this batch. It is valid until the next call of this or the next two."""
+        """Runs `forward` on the batch. The result lasts until the next `run`, `multiply` or `replay`."""
 
     def multiply(self, x: Floats, weight: Weight, outputs: int, cap: float = 0.0) -> Floats:
-        """The first `outputs` columns of weight(x), to the same bits as in a step. `cap` is `soft_cap`'s."""
+        """Returns the first `outputs` columns of weight(x), soft-capped, with the same bits as in a step."""
 
     def replay(self, batch: Batch, journal_rows: Sequence[int]) -> None:
-        """Runs only the recurrences, on the inputs that the last `run` kept of its drafts.
+        """Runs only the recurrences, on the inputs that the last `run` kept of its draft tokens.
 
         Each sequence's rows are consecutive there, and `journal_rows` has the first of each.
         """
 
     def progress(self) -> int:
-        """A number that keeps changing while a step gets on, in Python or in kernels. For any thread."""
+        """Returns a number that keeps changing while a step advances. Any thread may call this."""
 
     def release(self, extents: Sequence[int], slots: Sequence[int]) -> None: ...
 
     def make_resident(self, slots: Sequence[int]) -> None: ...
 
     def read_kv(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
-        """[len(indices), kv_bytes_per_token]. This and the next three may be called beside `run`."""
+        """Returns [len(indices), kv_bytes_per_token]. This and the next three may overlap with `run`."""
 
     def write_kv(self, indices: NDArray[np.int64], data: NDArray[np.uint8]) -> None: ...
 

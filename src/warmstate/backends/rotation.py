@@ -1,4 +1,4 @@
-"""The angles of rotary embeddings, for every backend."""
+"""Computes the angles of rotary embeddings, for every backend."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,12 +11,12 @@ from warmstate.backends.matrix import Floats
 
 @dataclass(frozen=True)
 class Rotation:
-    frequencies: tuple[float, ...] = ()  # one for each rotated pair (i, i + len)
-    scale: float = 1.0  # of the rotated values
-    axes: tuple[int, ...] = ()  # which of an image token's three positions turns each pair
+    frequencies: tuple[float, ...] = ()  # Each rotated pair (i, i + len) has one.
+    scale: float = 1.0  # This multiplies the rotated values.
+    axes: tuple[int, ...] = ()  # These say which of an image token's three positions turns each pair.
 
     def angles(self, positions: NDArray[np.int32]) -> Floats:
-        """[rows, (cosines, sines), pairs]"""
+        """Returns [rows, (cosines, sines), pairs]."""
         of_pairs = positions[:, None] if positions.ndim == 1 else positions[:, list(self.axes)]
         # The angles are rounded to float32, as in transformers. Their cosines and sines are taken in float64.
         angles = (of_pairs.astype(np.float32) * self._frequencies).astype(np.float64)

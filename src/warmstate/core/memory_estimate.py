@@ -1,4 +1,4 @@
-"""How much memory a model will take, and whether this machine has it."""
+"""Estimates how much memory a model will take, and whether this machine has it."""
 
 import contextlib
 import logging
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,15 +33,15 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("warmstate")
 
-PROCESS_BYTES = 512 << 20  # both processes, with the compiler
-VOCABULARY_BYTES = 1024  # for each token, in the tokenizer and the grammars
-THREAD_BYTES = 24 << 20  # kernel scratch, and what a thread holds while it packs
-ACTIVATION_FLOATS = 32  # for each token of a step, in units of the hidden size
-CACHE_SHARE = 1 / 3  # of what the weights and the working memory leave
+PROCESS_BYTES = 512 << 20  # This covers both processes, with the compiler.
+VOCABULARY_BYTES = 1024  # Each token costs this in the tokenizer and the grammars.
+THREAD_BYTES = 24 << 20  # This covers kernel scratch, and what a thread holds while it packs.
+ACTIVATION_FLOATS = 32  # Each token of a step needs so many times the hidden size.
+CACHE_SHARE = 1 / 3  # The cache gets this share of what the weights and the working memory leave.
 MIN_DEFAULT_TOKENS = 4096
 PACKED_BITS = {"BF16": 12, "F16": 16, "F32": 32}
 QUANTISED_BITS = {"int8": 8.5, "int4": 4.6}
-# Before a download only the files' sizes are known, and those include a vision tower or a draft head.
+# Before a download only the files' sizes are known, and those may include a vision tower or an MTP head.
 LEAST_SHARE_IN_USE = 0.95
 
 
@@ -51,8 +52,8 @@ class MemoryEstimate:
     cache_bytes: int
     available_bytes: int
     note: str = ""
-    mtp_head: bool = False  # the weights include the model's own
-    tower: Tower | None = None  # and this
+    mtp_head: bool = False  # The weights include the MTP head.
+    tower: Tower | None = None  # They include this tower too.
 
     def describe(self) -> str:
         return (
@@ -70,27 +71,24 @@ def cache_spec(token_bytes: int, state_bytes: int, budget_bytes: int, page_size:
 
 
 def check_fit(model: Model, options: EngineOptions, threads: int) -> MemoryEstimate:
-    """Where memory is short, the draft head is left out, and then a vision tower that was not named."""
+    """Leaves out the MTP head where memory is short, and then a vision tower that was not named."""
     _check_backend(model.config, options.backend)
     mmproj = Path(options.mmproj).expanduser().absolute() if options.mmproj else None
     tower = find_tower(model, mmproj, options.image_max_tokens) if options.images == "auto" else None
-    try:
-        return _fit_with(model, options, threads, tower)
-    except ModelError:
-        if tower is None or mmproj:
-            raise
-    estimate = _fit_with(model, options, threads, None)
-    log.warning(
-        "the vision tower is left out, since it does not fit in memory: try a lower --image-max-tokens"
-    )
+    heads = [True, False] if options.drafts and has_mtp_head(model) else [False]
+    towers = [tower, None] if tower and not mmproj else [tower]
+    *preferred, smallest = product(towers, heads)
+    for parts in preferred:
+        with contextlib.suppress(ModelError):
+            estimate = _fit(model, options, threads, *parts)
+            break
+    else:
+        estimate = _fit(model, options, threads, *smallest)
+    if tower and not estimate.tower:
+        log.warning(
+            "the vision tower is left out, since it does not fit in memory: try a lower --image-max-tokens"
+        )
     return estimate
-
-
-def _fit_with(model: Model, options: EngineOptions, threads: int, tower: Tower | None) -> MemoryEstimate:
-    if options.drafts and has_mtp_head(model):
-        with contextlib.suppress(ModelError):  # the model may still fit without
-            return _fit(model, options, threads, tower, mtp_head=True)
-    return _fit(model, options, threads, tower, mtp_head=False)
 
 
 def _fit(
@@ -104,13 +102,13 @@ def _fit(
     choices = {
         how: size + (tower.packed_bytes[how] if tower else 0) for how, size in sizes.packed_bytes.items()
     }
-    if options.backend != "cpu":  # they compute in float32 on a CPU
+    if options.backend != "cpu":  # The other backends compute in float32 on a CPU.
         choices = {
             options.quantize: 4 * (sizes.values + (tower.values if tower else 0)) if in_main_memory else 0
         }
     weights = choices[options.quantize]
     floats = options.step_tokens * ACTIVATION_FLOATS * model.config.hidden_size
-    # Logits: of a step's drafts too, or of a slice of a prompt that is scored.
+    # Logits are also needed for a step's draft tokens, or for a slice of a prompt that is scored.
     floats += (options.max_running + MAX_STEP_DRAFTS) * model.config.vocab_size
     floats += MAX_STEP_DRAFTS * memory.journal_floats
     working = PROCESS_BYTES + VOCABULARY_BYTES * model.config.vocab_size + threads * THREAD_BYTES + 4 * floats
@@ -123,7 +121,7 @@ def _fit(
     cache = max(least, int(CACHE_SHARE * (available - weights - working)))
     if options.cache_memory is not None:
         cache = parse_size(options.cache_memory)
-        cache_spec(token_bytes, state_bytes, cache, options.page_size)  # to refuse it before the load
+        cache_spec(token_bytes, state_bytes, cache, options.page_size)  # This refuses it early.
     rest = working + min(least, cache)
     if options.memory_check and in_main_memory:
         if weights + rest > available:
@@ -148,7 +146,7 @@ def approve_download(options: EngineOptions, download: "Download") -> None:
         stated = str(settings.get("dtype") or settings.get("torch_dtype"))
         dtype = {"float16": "F16", "float32": "F32"}.get(stated, "BF16")
         size = download.size_bytes
-        if not config.tie_word_embeddings:  # the embedding stays in its file
+        if not config.tie_word_embeddings:  # The embedding stays in its file.
             size -= row_bytes(dtype, config.vocab_size * config.hidden_size)
         weights = _resident_bytes(size, dtype, options.backend, options.quantize)
         ways = {f"--quantize {how}": _resident_bytes(size, dtype, "cpu", how) for how in QUANTISED_BITS}
@@ -171,7 +169,7 @@ def _check_backend(config: Config, backend: str) -> None:
 
 
 def _resident_bytes(file_bytes: int, dtype: str | None, backend: str, quantize: str | None) -> float:
-    if dtype not in PACKED_BITS:  # a quantised file keeps about its size
+    if dtype not in PACKED_BITS:  # A quantised file keeps about its size.
         return file_bytes
     bits = 32 if backend != "cpu" else QUANTISED_BITS.get(quantize or "", PACKED_BITS[dtype])
     return file_bytes / row_bytes(dtype, 8) * bits

@@ -1,8 +1,8 @@
-"""Drafts with the model's own head, and keeps the head's memory in step with the backbone's.
+"""Proposes draft tokens with the model's MTP head, and keeps its memory in step with the backbone's.
 
-The head has a backend of its own, so it is no part of the backbone's packed weights or fingerprint. Its KV lies
-at the same indices as the backbone's, and beside each state slot is the backbone's final state for the slot's last
-token. So whatever the cache does with a page or a slot, it does for both.
+The head has its own backend, so it is no part of the backbone's packed weights or fingerprint. Its KV lies at
+the same indices as the backbone's, and beside each state slot is the backbone's final hidden state for the
+slot's last token. So whatever the cache does with a page or a slot, it does for both.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,8 +23,8 @@ from warmstate.models.formats.tensors import Tensors
 from warmstate.models.layers.mtp_head import MtpHead, mtp_memory
 from warmstate.models.model import Model
 
-# A small model's output matrix is much of its weights, so the head scores only the first, commonest tokens:
-# about as many as cost a tenth of a step.
+# A small model's output matrix is much of its weights, so the MTP head scores only the first, commonest
+# tokens: about as many as cost a tenth of a step.
 LEAST_VOCABULARY = 65_536
 VOCABULARY_PER_LAYER_WIDTH = 2
 
@@ -32,12 +32,12 @@ Ids = NDArray[np.int32]
 
 
 class _Run(NamedTuple):
-    """Consecutive tokens of a sequence."""
+    """A run is consecutive tokens of a sequence."""
 
     start: int
     tokens: Ids
-    positions: Ids  # rotary ones
-    pages: Ids  # the sequence's page table
+    positions: Ids  # These are rotary positions.
+    pages: Ids  # This is the sequence's page table.
 
 
 class MtpDrafter:
@@ -49,7 +49,7 @@ class MtpDrafter:
         kv_dtype: str,
         logits: Callable[[Tensor, int], Tensor],
     ) -> None:
-        """logits(states, count) applies the backbone's output matrix, for the first `count` tokens."""
+        """`logits(states, count)` applies the backbone's output matrix, for the first `count` tokens."""
         self.backend = backend
         self._rows = rows_of(backend)
         self._memory = mtp_memory(model)
@@ -62,7 +62,7 @@ class MtpDrafter:
         self._vocabulary = min(model.config.vocab_size, max(LEAST_VOCABULARY, affordable))
 
     def finish_loading(self, origin: Origin) -> None:
-        self.backend.finish_loading(replace(origin, name=f"{origin.name} (draft head)"))
+        self.backend.finish_loading(replace(origin, name=f"{origin.name} (MTP head)"))
 
     def allocate(self, setup: PoolSetup) -> None:
         self.backend.allocate(self._memory, 1, setup.extent_tokens, setup.extents, 0)
@@ -76,7 +76,7 @@ class MtpDrafter:
         self.backend.release([0], [])
 
     def follow(self, batch: Batch, states: Tensor) -> None:
-        """The backbone has run this batch, and `states` are its final ones for each row. Drafts are left out."""
+        """Stores KV for a batch that the backbone has run to `states`. Draft tokens are left out."""
         runs = []
         earlier = []
         for sequence in batch.sequences:
@@ -96,7 +96,7 @@ class MtpDrafter:
             self._rows.run_rows(self._head.store_kv, self._batch(runs, self._rows.join(earlier)))
 
     def draft(self, chunks: list[Chunk]) -> list[tuple[int, ...]]:
-        """Each chunk is one token, which has not run yet."""
+        """Returns the draft tokens after each chunk, which is one token that has not run yet."""
         states = self._last_states[[initial_state(chunk.spans[0]) for chunk in chunks]]
         tokens = np.zeros((len(chunks), 1 + max(chunk.head_drafts for chunk in chunks)), np.int32)
         tokens[:, 0] = [chunk.tokens[0] for chunk in chunks]
@@ -117,7 +117,7 @@ class MtpDrafter:
         return self._rows.to_host(self._last_states[slot]).view(np.uint8)
 
     def write_state(self, slot: int, data: Bytes | None) -> None:
-        """What was stored without the head gets zeros, here and in `write_kv`: guesses are then poorer."""
+        """An entry stored without the head gets zeros, here and in `write_kv`, which only hurts guesses."""
         self._last_states[slot] = 0 if data is None else self._rows.from_host(data.view(np.float32))
 
     def write_kv(self, indices: NDArray[np.int64], data: Bytes | None) -> None:

@@ -1,1 +1,1 @@
-"""Model families, each written once against the Ops protocol, and the files that they load from."""
+"""This package holds the model families, each written once against Ops, and reads their files."""

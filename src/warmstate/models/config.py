@@ -1,4 +1,4 @@
-"""A model's settings, typed, under the names that config.json gives them."""
+"""Parses a model's settings, typed, under the names that config.json gives them."""
 
 import math
 from collections.abc import Mapping
@@ -42,7 +42,7 @@ class Settings(BaseModel):
             raise ModelError(f"in {where}, {key!r} {expected}, not {problem['input']!r:.80}") from None
 
     def need(self, key: str) -> int:
-        """A size that only some models have, or that only running needs."""
+        """Returns a size that only some models have, or that only running needs, and refuses its absence."""
         if not (value := getattr(self, key)):
             raise ModelError(f"the model's config has no {key!r}")
         return int(value)

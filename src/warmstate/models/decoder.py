@@ -1,4 +1,4 @@
-"""The skeleton that every family shares: the embedding, the family's backbone, and the head."""
+"""Joins the parts that every model has: the embedding, the family's backbone, and the output matrix."""
 
 from warmstate.backends.ops import Ops, Tensor
 from warmstate.errors import ModelError
@@ -9,7 +9,7 @@ from warmstate.models.unapplied import check_tensors
 
 
 class Decoder:
-    """The order in which it and its blocks load their weights is part of a cache folder's fingerprint."""
+    """The order in which the decoder and its layers load their weights is part of the fingerprint."""
 
     def __init__(self, model: Model, tensors: Tensors, ops: Ops) -> None:
         config, scales = model.config, model.config.scales
@@ -32,14 +32,14 @@ class Decoder:
         check_tensors(tensors.unread())
 
     def forward(self) -> Tensor:
-        """[output rows, vocabulary]"""
+        """Returns the logits, as [output rows, vocabulary]."""
         (logits,) = self._ops.project(self._final_states(all_rows=False), self.head)
         if self.logit_cap:
             self._ops.soft_cap(logits, self.logit_cap)
         return logits
 
     def hidden_states(self) -> Tensor:
-        """[tokens, hidden]: what the head takes, for every row."""
+        """Returns the input of the output matrix for every row, as [tokens, hidden]."""
         return self._final_states(all_rows=True)
 
     def _final_states(self, all_rows: bool) -> Tensor:

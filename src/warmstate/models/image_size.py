@@ -1,15 +1,15 @@
-"""To what size an image is scaled for the vision tower."""
+"""Decides the size to which an image is scaled for the vision tower."""
 
 import math
 from dataclasses import dataclass
 
-MIN_TOKENS = 4  # so that the placeholders of any image spell its whole digest
-LEAST_MAX_TOKENS = 16  # an image that is scaled down to so many still has MIN_TOKENS
+MIN_TOKENS = 4  # Any image then has enough placeholder tokens to spell its whole digest.
+LEAST_MAX_TOKENS = 16  # An image that is scaled down to so many tokens still has MIN_TOKENS.
 
 
 @dataclass(frozen=True)
 class Sizing:
-    token_side: int  # a token is a square of so many pixels
+    token_side: int  # A token is a square with so many pixels on a side.
     min_pixels: int
     max_pixels: int
 
@@ -24,7 +24,7 @@ class Sizing:
         return self.max_pixels // self.token_side**2
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
-        """Rows and columns of tokens. The rounding is that of Qwen's image processor."""
+        """Returns the rows and columns of tokens, rounded as Qwen's image processor rounds them."""
         side = self.token_side
         rows, columns = round(height / side), round(width / side)
         if rows * columns * side**2 > self.max_pixels:
@@ -38,7 +38,7 @@ class Sizing:
 
 @dataclass(frozen=True)
 class VisionConfig:
-    """What the text side must know of a loaded tower."""
+    """The frontend needs to know this much of a loaded tower."""
 
     sizing: Sizing
-    fingerprint: str  # equal only where the same pixels get the same embeddings
+    fingerprint: str  # This is equal only where the same pixels get the same embeddings.

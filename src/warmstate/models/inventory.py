@@ -20,15 +20,15 @@ log = logging.getLogger("warmstate")
 
 @dataclass(frozen=True)
 class WeightSizes:
-    values: int  # the embedding's too
-    packed_bytes: dict[str | None, int]  # on the CPU backend, for each choice of `quantize`
+    values: int  # The count includes the embedding.
+    packed_bytes: dict[str | None, int]  # The CPU backend needs so much for each choice of `quantize`.
     widened_types: list[str]
-    widening_bytes: int  # what they gain
+    widening_bytes: int  # Widening those types adds so many bytes.
 
 
 @dataclass
 class Inventory:
-    """The part of the Ops protocol that loading uses."""
+    """Takes a backend's place while a model loads, and only notes the matrices."""
 
     matrices: list[tuple[Matrix, Role, int]] = field(default_factory=list)
     values: int = 0
@@ -48,14 +48,14 @@ class Inventory:
 
 
 def has_mtp_head(model: Model) -> bool:
-    """One that cannot be used is no reason to refuse its model."""
+    """Returns whether there is a usable MTP head. An unusable one is no reason to refuse its model."""
     if FIRST_TENSOR not in model.places:
         return False
     with closing(Tensors(model.places)) as tensors:
         try:
             MtpHead(model, tensors, cast(Ops, Inventory()))
         except ModelError as error:
-            log.info("the model's draft head is left out: %s", error)
+            log.info("the model's MTP head is left out: %s", error)
             return False
     return True
 

@@ -1,4 +1,4 @@
-"""A model as its files describe it, from a safetensors folder or a GGUF file alike. No weight is read."""
+"""Describes a model from a safetensors folder or a GGUF file alike, without reading any weight."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -33,14 +33,14 @@ TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 class Model:
     name: str
     path: Path
-    settings: Mapping[str, Any]  # as config.json has them, unchecked
+    settings: Mapping[str, Any]  # These are as config.json has them, unchecked.
     config: Config
     rope: Rope
     places: Mapping[str, Place]
     sampling: Mapping[str, Any]
     sampling_source: str
     end_tokens: list[int]
-    suppressed_tokens: list[int]  # are never drawn
+    suppressed_tokens: list[int]  # These are never drawn.
     gguf_tokenizer: GgufTokenizer | None = None
     projector: Path | None = None
 
@@ -65,7 +65,7 @@ class Model:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """Of the language model. Published multimodal repositories keep them under `text_config`."""
+    """Returns the language model's settings, which multimodal repositories keep under `text_config`."""
     outer = read_json(path)
     inner = outer.get("text_config") or {}
     if not isinstance(inner, dict):
@@ -74,7 +74,7 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def read_memory(config_file: Path) -> MemoryShape:
-    """Sizes alone, also of a model that does not run."""
+    """Returns a model's memory, for its sizes alone. The model need not be one that runs."""
     settings = read_settings(config_file)
     return family_of(settings, to_run=False).config.parse(settings).memory()
 
@@ -120,7 +120,7 @@ def _from_gguf(location: Location) -> Model:
 
 
 def _gguf_axes(metadata: Metadata) -> dict[str, Any]:
-    """They matter only to images, so they stay out of the settings, and of the fingerprint."""
+    """Returns the RoPE sections. Only images use them, so they stay out of settings and fingerprint."""
     sections = metadata.get(f"{metadata['general.architecture']}.rope.dimension_sections")
     is_sound = isinstance(sections, list) and all(type(each) is int and each >= 0 for each in sections)
     return {"mrope_section": sections[:3]} if sections and is_sound and len(sections) >= 3 else {}

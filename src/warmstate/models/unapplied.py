@@ -44,7 +44,7 @@ def refuse_unapplied(values: Mapping[str, Any], neutral: Neutral, where: str) ->
 
 
 def check_config(settings: Mapping[str, Any], applied: set[str], context_length: int) -> None:
-    # A window is never felt if it spans the context. Qwen's has a switch, which is checked where it is read.
+    # A window that spans the context has no effect. Qwen's has a switch, which is checked where it is read.
     window = settings.get("sliding_window")
     if str(settings["model_type"]).startswith("qwen") or (type(window) is int and window >= context_length):
         applied = applied | {"sliding_window"}

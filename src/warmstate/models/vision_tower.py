@@ -1,4 +1,4 @@
-"""A model's vision tower as its files describe it: in its own safetensors or GGUF, or in an `mmproj`."""
+"""Finds and describes a model's vision tower: in its own safetensors or GGUF, or in an `mmproj` file."""
 
 import logging
 import math
@@ -26,7 +26,7 @@ log = logging.getLogger("warmstate")
 SEEING_TYPES = ("qwen3_5", "qwen4")
 PREFIX = "visual."
 PROJECTOR_TYPE = "qwen3vl_merger"
-# From llama.cpp's names and Ollama's to those of transformers, applied in this order.
+# These turn llama.cpp's names and Ollama's into those of transformers, and are applied in this order.
 GGUF_NAMES = {
     r"^v\.": "",
     r"^blk\.": "blocks.",
@@ -58,7 +58,7 @@ GGUF_SETTINGS = {
 
 
 class _Bounds(Settings):
-    """In pixels, despite two of the names. The defaults are those that Qwen publishes."""
+    """All four count pixels, despite two of the names. The defaults are those that Qwen publishes."""
 
     shortest_edge: Count = 1 << 16
     longest_edge: Count = 1 << 24
@@ -73,16 +73,16 @@ class Tower:
     places: Mapping[str, Place]
     sizing: Sizing
     values: int
-    packed_bytes: dict[str | None, int]  # on the CPU backend, for each choice of `quantize`
+    packed_bytes: dict[str | None, int]  # The CPU backend needs so much for each choice of `quantize`.
 
 
 def tower_quantisation(quantize: str | None) -> str | None:
-    """A tower waits for arithmetic, not for memory, so fewer than 8 bits would only cost quality."""
+    """A tower is bound by compute, not by memory, so fewer than 8 bits would only cost quality."""
     return "int8" if quantize else None
 
 
 def find_tower(model: Model, mmproj: Path | None, max_tokens: int) -> Tower | None:
-    """One that cannot be used is no reason to refuse its model, unless it was asked for by name."""
+    """Returns the tower, if any. An unusable one is an error only if it was asked for by name."""
     can_see = str(model.settings.get("model_type")).startswith(SEEING_TYPES)
     if mmproj and not can_see:
         raise ModelError(f"--mmproj needs a model of the Qwen3.5 family or later, which {model.name} is not")

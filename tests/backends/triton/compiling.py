@@ -95,7 +95,7 @@ def resources(kernel):
 
 
 class Later:
-    """Marks what is compiled after the worker's first step."""
+    """Marks what is compiled after the executor's first step."""
 
     has_begun = False
 

@@ -1,4 +1,4 @@
-"""With a GPU these tests run on it, and without one in Triton's interpreter."""
+"""These tests run on a GPU if there is one, and otherwise in Triton's interpreter."""
 
 import os
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # it is read when Triton is imported
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -16,7 +16,7 @@ OPTIONS = {"backend": "triton", "device": DEVICE, "cache_memory": "8MiB", "threa
 
 
 def mend_interpreter(patch):
-    """It truncates to bfloat16 where a GPU rounds."""
+    """The interpreter truncates to bfloat16 where a GPU rounds."""
     builder, cast = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.cast_impl
 
     def cast_impl(self, source, target):
@@ -33,7 +33,8 @@ def mend_interpreter(patch):
     call, seen = interpreter.InterpretedFunction.__call__, set()
 
     def call_quickly(self, *arguments, **keywords):
-        # For each call from a kernel it would patch the whole language again, which is most of its time.
+        # The interpreter would patch the whole language for each call from a kernel, which is most of its
+        # time.
         if self.fn.__module__ in seen:
             return self.rewrite()(*arguments, **keywords)
         seen.add(self.fn.__module__)
@@ -56,7 +57,7 @@ def use_gpu_paths(patch):
 
 
 class Recording(TorchDispatchMode):
-    """Like a CUDA graph, it knows only launches and their tensors, and no Python runs again."""
+    """A recording, like a CUDA graph, knows only launches and their tensors, and no Python runs again."""
 
     def __init__(self):
         super().__init__()

@@ -1,4 +1,4 @@
-"""What Triton makes of every kernel, at the shapes of published models."""
+"""Checks what Triton makes of every kernel, at the shapes of published models."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-SHARED_BYTES = 99 * 1024  # on consumer cards
+SHARED_BYTES = 99 * 1024  # Consumer cards have this much.
 KERNELS = {
     *("_product", "_embed", "_rms_norm", "_gate", "_sum_parts", "_route", "_list_choices", "_expert_product"),
     *("_place_heads", "_attend", "_join_splits", "_convolve", "_recur", "_copy_state"),

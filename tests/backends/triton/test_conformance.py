@@ -1,4 +1,4 @@
-"""Every family that the Triton backend runs, against transformers."""
+"""Judges every family that the Triton backend runs against transformers."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Whole rows of logits in bfloat16, compared bit for bit with cold runs, one at a time and with no graphs."""
+"""Compares whole rows of bfloat16 logits bit for bit with cold runs, one at a time and with no graphs."""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +26,7 @@ REQUEST = {"max_tokens": 6, "temperature": 0.7, "top_k": 20, "ignore_eos": True}
 
 @contextmanager
 def watched(name, **options):
-    """An engine whose pool is NaN where nothing has written, and its logits' digests by (seed, position)."""
+    """Yields an engine whose unwritten pool is NaN, and its logits' digests by (seed, position)."""
     seen, sample, release = {}, DeviceSampler.sample, Pool.release
 
     def recording(self, wanted):
@@ -113,7 +113,7 @@ def test_the_heads_logits_match_transformers(monkeypatch):
         engine._client.use_drafter(HeadAfter())
         monkeypatch.setattr(TritonBackend, "multiply_rows", recording)
         reply = engine.generate(PROMPT[:9], max_tokens=3, temperature=0, ignore_eos=True)
-    logits = passes[1][0].cpu().numpy()  # the first pass is the backbone's
+    logits = passes[1][0].cpu().numpy()  # The first pass is the backbone's.
     expected = Judge(folder).logits([*PROMPT[:9], reply.tokens[0]], [int(logits.argmax())])
     assert abs(logits - expected[0, : len(logits)]).max() < 1e-3
 

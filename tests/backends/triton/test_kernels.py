@@ -1,4 +1,4 @@
-"""Single kernels at sizes that the small models do not reach, against float64 and against themselves."""
+"""Compares single kernels, at sizes that the small models do not reach, with float64 and with themselves."""
 
 from contextlib import closing
 
@@ -59,7 +59,7 @@ def test_every_gguf_type_keeps_its_values_and_about_its_size():
             for name, place in places.items():
                 if len(place.shape) == 2 and place.dtype not in seen:
                     seen.add(place.dtype)
-                    # Two of its rows side by side, so that there is more than one header.
+                    # Two of its rows go side by side, so that there is more than one header.
                     narrow = tensors.matrix(name, *place.shape).take(np.arange(128) % place.shape[0])
                     data = narrow.read(np.arange(128)).reshape(64, -1)
                     matrix = Matrix(name, place.dtype, 64, 2 * narrow.columns, data.__getitem__)
@@ -135,7 +135,7 @@ def test_recurrences_of_several_strips_and_odd_sizes_agree_with_torch(kind):
     state = recurrent_state(channels, heads * keys * values)
     shape = MemoryShape.gather({"attention": ATTENTION, "first": state, "second": state})
     inputs = normal(21, channels + heads * values + 2 * heads)
-    inputs[:, -1] -= 8  # a step so small that 1 + it would lose digits
+    inputs[:, -1] -= 8  # This step is so small that 1 + it would lose digits.
 
     def outputs(backend):
         conv, decay = backend.vector(normal(4, channels)), backend.vector(np.float32([-0.1, -0.02]))

@@ -1,4 +1,4 @@
-"""The device's sampler against the host's."""
+"""Compares the device's sampler with the host's."""
 
 import random
 
@@ -40,7 +40,7 @@ def sampled(rows, rules):
 
 def test_it_draws_what_the_host_draws_under_any_rules():
     generator = np.random.default_rng(0)
-    rows = (3 * generator.standard_normal((80, VOCABULARY), np.float32)).round(1)  # with many ties
+    rows = (3 * generator.standard_normal((80, VOCABULARY), np.float32)).round(1)  # These have many ties.
     rules = []
     for seed, row in enumerate(rows):
         sampling = Sampling(seed=seed, **{name: random.choice(values) for name, values in CHOICES.items()})

@@ -1,1 +1,1 @@
-"""The CPU backend: Numba kernels whose results do not depend on batch, chunk or thread count."""
+"""The CPU backend's Numba kernels give results that do not depend on batch, chunk or thread count."""

@@ -17,7 +17,7 @@ from warmstate.backends.cpu.ops.attention import (
     Window,
 )
 from warmstate.backends.cpu.ops.indexer import ScoreTask
-from warmstate.backends.cpu.ops.key_blocks import KEYS
+from warmstate.backends.cpu.ops.kv_rows import KEYS
 from warmstate.backends.cpu.ops.rowwise import row_tasks
 from warmstate.backends.cpu.ops.store_kv import RotateAndStoreArgs, rotate_and_store
 from warmstate.backends.cpu.runtime.pools import KvLayer, Pools
@@ -26,17 +26,17 @@ from warmstate.backends.cpu.runtime.structs import new_table
 from warmstate.backends.matrix import Floats
 from warmstate.backends.memory import AttentionShape, IndexerShape, MemoryKind, MemoryShape
 
-MIN_SHARED_BLOCKS = 3  # with fewer, two more phases cost more than they save
+MIN_SHARED_BLOCKS = 3  # Fewer blocks do not repay the two extra passes.
 ENOUGH_TASKS_PER_THREAD = 4
 
 
 class _Run(NamedTuple):
-    """Consecutive rows of a sequence, which read the same list of keys."""
+    """A run is consecutive rows of a sequence, which read the same list of keys."""
 
     number: int
     sequence: SequenceRows
     first_row: int
-    start: int  # the first one's place in that list
+    start: int  # This is the first row's place in that list.
     rows: int
     is_picked: bool = False
 
@@ -70,7 +70,7 @@ def plan_attention(
             whole = run.task(0, run.rows, kv_head, group)
             tasks += [whole._replace(part=part, parts=parts, first_record=records) for part in range(parts)]
             records += run.blocks(shape.window) * run.rows * group
-    # In powers of two, so that a program lasts while the context grows.
+    # A power of two lets a program last while the context grows.
     return tasks, 1 << records.bit_length()
 
 
@@ -87,7 +87,7 @@ def _runs(shape: AttentionShape, batch: Batch) -> Iterator[_Run]:
 
 
 def _output_runs(batch: Batch) -> Iterator[_Run]:
-    """Their rows are numbered among the output rows. A sequence's are its last, if it has any."""
+    """Numbers the runs' rows among the output rows. A sequence's output rows are always its last."""
     for number, sequence in enumerate(batch.sequences):
         first = bisect_left(batch.output_rows, sequence.first_row)
         if rows := bisect_left(batch.output_rows, sequence.first_row + sequence.rows) - first:
@@ -95,7 +95,7 @@ def _output_runs(batch: Batch) -> Iterator[_Run]:
 
 
 def _splits_keys(shape: AttentionShape, runs: list[_Run], threads: int) -> bool:
-    """Whether the queries are few, and one task for each run's KV head would leave threads idle."""
+    """Returns whether queries are so few that one task for each run's KV head would leave threads idle."""
     tasks = len(runs) * shape.kv_heads
     return (
         tasks % threads != 0
@@ -119,7 +119,7 @@ def _by_queries(shape: AttentionShape, runs: list[_Run], threads: int) -> Iterat
                 yield run.task(skipped, min(task_tokens, run.rows - skipped), kv_head, group)
 
 
-KV_FORMATS = {1: "INT8", 2: "BF16", 4: "F32"}  # by a value's bytes
+KV_FORMATS = {1: "INT8", 2: "BF16", 4: "F32"}  # The key is a value's size in bytes.
 
 
 class Cut(NamedTuple):
@@ -156,7 +156,7 @@ def plan_groups(memory: MemoryShape, batch: Batch, threads: int) -> Iterator[Pla
 
 
 def _sparse_rows(shape: IndexerShape, batch: Batch) -> Iterator[tuple[int, int]]:
-    """Runs of those that see only some keys: the first row of each, and its length."""
+    """Yields the first row and the length of each run of rows that see only some keys."""
     most = MAX_QUERIES // shape.heads
     for sequence in batch.sequences:
         for row in range(max(0, shape.first_sparse - sequence.start), sequence.rows, most):

@@ -1,4 +1,4 @@
-"""The Ops protocol on the CPU. Each op adds stages to a program; `run` then executes a whole step at once."""
+"""Implements the Ops protocol on the CPU. Each op adds stages to a program, and `run` executes it whole."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -43,8 +43,8 @@ from warmstate.backends.ops import (
 from warmstate.errors import ModelError
 from warmstate.system.progress import ProgressBar
 
-# Stored cache entries are keyed on it. A change that could move a bit makes a new version, and keeps the old.
-# 2: a bf16 matrix that 12 bits would make larger stays in 16, and so adds its tiny weights in their order.
+# Stored cache entries are keyed on this. A change that could move a bit adds a version and keeps the old. In
+# version 2, a bf16 matrix that 12 bits would enlarge stays in 16, and so adds its tiny weights in order.
 NUMERICS_VERSION = 2
 KEPT_PROGRAMS = 64
 
@@ -128,7 +128,7 @@ class CpuBackend:
     def run(self, forward: Callable[[], Buffer], batch: Batch) -> Floats:
         plans = list(plan_groups(self.pools.memory, batch, self._threads.count))
         step = self._step_program(forward, shape_of(batch, tuple(plan.cut for plan in plans)))
-        self._store.check_unchanged()  # the embedding's checksums are in that file
+        self._store.check_unchanged()  # The embedding's checksums are in that file.
         step.fill(batch, plans, self._follow_tokens(batch))
         self._execute(step.program)
         return step.output
@@ -180,7 +180,7 @@ class CpuBackend:
         self.pools.state(slot)[:] = data
 
     def close(self) -> None:
-        self._threads.close()  # first, so that no kernel still runs
+        self._threads.close()  # This comes first, so that no kernel still runs.
         self._forget_programs()
         self._journal.close()
         self._arena.release_all()
@@ -347,7 +347,7 @@ class CpuBackend:
         inputs: list[Buffer],
         *rest: Buffer,
     ) -> None:
-        """`add_stages` is a method of Recurrences. A replay needs only `inputs`."""
+        """Calls `add_stages`, a method of Recurrences, and journals `inputs`, which a replay needs."""
         add_stages(self._step.recurrences, parameters, layer, *inputs, *rest)
         self._journal.record(self._step.program, self._step.draft_rows, add_stages, parameters, layer, inputs)
 
@@ -376,7 +376,7 @@ class CpuBackend:
         self._replay_program.cache_clear()
 
     def _execute(self, program: Program) -> None:
-        self._store.check_unchanged()  # reading a file that was cut would end the process
+        self._store.check_unchanged()  # Reading a file that was cut would end the process.
         self._threads.run(program.stages)
         self._store.check_unchanged()
 

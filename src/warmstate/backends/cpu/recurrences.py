@@ -1,4 +1,4 @@
-"""Adds the stages that change state slots, and journals draft tokens so that the accepted ones can be replayed."""
+"""Adds the stages that change states, and journals draft tokens so that accepted ones can be replayed."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ BUSY_ENOUGH = 0.85
 
 
 class Recurrences:
-    """It must live as long as its program, whose stages point into it."""
+    """This object must live as long as its program, whose stages point into it."""
 
     def __init__(self, program: Program, pools: Pools, sequences: int, spans: int) -> None:
         self.program = program
@@ -125,7 +125,7 @@ class Recurrences:
         return out
 
     def _strips(self, heads: int, value_dim: int) -> int:
-        """The fewest that keep the threads busy, since narrow strips are slower."""
+        """Returns the fewest strips that keep the threads busy, since narrow strips are slower."""
 
         def busy_share(strips: int) -> float:
             rounds = heads * strips / self.program.threads
@@ -144,7 +144,7 @@ class Recurrences:
 
 
 class _Entry(NamedTuple):
-    add_stages: Callable[..., None]  # a method of Recurrences
+    add_stages: Callable[..., None]  # This is a method of Recurrences.
     parameters: object
     inputs: list[Buffer]
     memory: list[Region]
@@ -163,7 +163,7 @@ class Journal:
         layer: str,
         inputs: Sequence[Buffer],
     ) -> None:
-        """Call it right after the layer's own stages, beside which the copies then run."""
+        """Copies the draft rows. Call this right after the layer's own stages, so that both run together."""
         if not len(rows):
             return
         if layer not in self._layers:

@@ -1,4 +1,4 @@
-"""What kernels need to know about a batch. A reused program keeps its tables, and has them filled again."""
+"""Holds what kernels need to know about a batch. A reused step has its tables filled again."""
 
 from typing import NamedTuple
 
@@ -49,7 +49,7 @@ class Step:
         self.tokens = shape.tokens
         self.output_rows = np.zeros(shape.output_rows, np.int64)
         self.draft_rows = np.zeros(shape.draft_rows, np.int64)
-        self.embeddings: list[tuple[Matrix, float, Floats]] = []  # the tokens' own comes first
+        self.embeddings: list[tuple[Matrix, float, Floats]] = []  # The tokens' own is first.
         self.ngrams: list[tuple[NgramTable, Floats]] = []
         self.inputs: Floats | None = None
 

@@ -1,4 +1,4 @@
-"""The VisionBackend protocol on the CPU. Each piece is one program."""
+"""Implements the VisionBackend protocol on the CPU. Each piece is one program."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,11 +22,11 @@ from warmstate.backends.matrix import Floats, Matrix
 from warmstate.backends.ops import Origin, Role
 from warmstate.backends.vision_ops import Affine, Gelu
 
-NUMERICS_VERSION = 1  # part of each image's digest; raise it with any change that could move a bit
+NUMERICS_VERSION = 1  # Each image's digest includes this. Raise it with any change that could move a bit.
 
 
 class _Kept(NamedTuple):
-    memory: Region  # a unit is a row
+    memory: Region  # A unit is a row.
     width: int
 
 
@@ -43,7 +43,7 @@ class CpuVision:
         self._store = WeightStore(quantize, self._compiler, self._threads, progress)
         self._vectors = xxhash.xxh3_128()
         self._arena = new_arena()
-        # Of the latest piece:
+        # These belong to the latest piece.
         self._program: Program
         self._products: Products
 
@@ -81,7 +81,7 @@ class CpuVision:
         self._program = Program(self._compiler, self._arena, self._threads.count, on_add=lambda: None)
         self._products = Products(self._program)
         yield
-        self._store.check_unchanged()  # reading a file that was cut would end the process
+        self._store.check_unchanged()  # Reading a file that was cut would end the process.
         self._threads.run(self._program.stages)
         self._store.check_unchanged()
 

@@ -1,1 +1,1 @@
-"""The torch backend, for CUDA and other devices. Its results are close, not bit-exact."""
+"""The torch backend runs on CUDA and other devices. Its results are close, not bit-exact."""

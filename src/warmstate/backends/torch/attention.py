@@ -1,18 +1,22 @@
-"""Attention in torch: over pages, over the keys that an indexer picks, and in a sliding window."""
+"""Computes attention over pages, over the keys that an indexer picks, and in a sliding window.
+
+Pages in int8 hold the rows that backends/int8_kv.py describes, as their last dimension.
+"""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from warmstate.backends.int8_kv import GROUP, LARGEST_CODE, LEAST_PEAK, SCALES_BYTES, STRIP, STRIP_BYTES
 from warmstate.backends.memory import AttentionShape
 from warmstate.backends.torch.batch import DeviceBatch
 from warmstate.cache.spans import NO_SLOT
 
-ALIGNMENT = 8  # of a head's width, for the fused kernels
+ALIGNMENT = 8  # The fused kernels need a head's width to be a multiple of this.
 
 
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """x: [rows, heads, head_dim]"""
+    """Rotates x, which is [rows, heads, head_dim]."""
     cosine, sine = angles[:, None].unbind(2)
     pairs = cosine.shape[-1]
     first, second, rest = x.tensor_split([pairs, 2 * pairs], dim=2)
@@ -24,12 +28,12 @@ def rotated_heads(x: Tensor, shape: AttentionShape, batch: DeviceBatch) -> Tenso
 
 
 def keys_and_values(k: Tensor, v: Tensor, shape: AttentionShape, batch: DeviceBatch) -> Tensor:
-    """[rows, kv heads, (K, V), head_dim]"""
+    """Returns [rows, kv heads, (K, V), head_dim]."""
     return torch.stack([rotated_heads(k, shape, batch), v.unflatten(1, (-1, shape.head_dim))], dim=2)
 
 
 def attend(q: Tensor, kv: Tensor, mask: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
-    """q: [sequences, tokens, heads, head_dim], as is the result. mask: [sequences, 1, tokens, keys]."""
+    """Takes q and returns [sequences, tokens, heads, head_dim]. The mask is [sequences, 1, tokens, keys]."""
     head_dim, kv_heads = q.shape[3], kv.shape[2]
     kv = kv.to(q.dtype)
     if sinks is not None:
@@ -81,7 +85,7 @@ def pick_keys(
 def attend_in_window(
     q: Tensor, fresh: Tensor, rings: Tensor, shape: AttentionShape, batch: DeviceBatch, sinks: Tensor | None
 ) -> Tensor:
-    """rings: [slots, token % window, kv heads, (K, V), head_dim]"""
+    """Attends to `fresh` and to `rings`, which is [slots, token % window, kv heads, (K, V), head_dim]."""
     out = torch.empty_like(q)
     for sequence in batch.sequences:
         rows = slice(sequence.first_row, sequence.first_row + sequence.rows)
@@ -100,7 +104,44 @@ def slide(fresh: Tensor, rings: Tensor, batch: DeviceBatch) -> None:
         for number, span in enumerate(sequence.spans):
             if span.slot == NO_SLOT:
                 continue
-            if number:  # a first span's slot got its state before the step began
+            if number:  # A first span's slot got its state before the step began.
                 rings[span.slot] = rings[span.source]
             rows = torch.arange(max(span.first_row, span.end_row - window), span.end_row, device=fresh.device)
             rings[span.slot, (rows - sequence.first_row + sequence.start) % window] = fresh[rows]
+
+
+def mix_int8(heads: Tensor, is_key: bool) -> Tensor:
+    """A short group is mixed in runs of the largest power of two that divides its length."""
+    whole, short = heads.tensor_split([heads.shape[-1] // GROUP * GROUP], dim=-1)
+    mixed = []
+    for part, length in ((whole, GROUP), (short, short.shape[-1] & -short.shape[-1])):
+        if part.shape[-1]:
+            mixed.append(_hadamard(part / length if is_key else part, length))
+    return torch.cat(mixed, dim=-1)
+
+
+def _hadamard(x: Tensor, length: int) -> Tensor:
+    distance = 1
+    while distance < length:
+        low, high = x.unflatten(-1, (-1, 2, distance)).unbind(-2)
+        x = torch.cat([low + high, low - high], dim=-1).flatten(-2)
+        distance *= 2
+    return x
+
+
+def store_int8(heads: Tensor) -> Tensor:
+    """A group with an infinity or a NaN reads as NaN, so that rounding hides no fault."""
+    padding = -heads.shape[-1] % STRIP
+    groups = functional.pad(heads, (0, padding)).unflatten(-1, (-1, STRIP // GROUP, GROUP))
+    scales = (groups.abs().amax(dim=-1).clamp(min=LEAST_PEAK) / LARGEST_CODE).bfloat16().contiguous()
+    codes = (groups / scales[..., None]).round().nan_to_num(0.0).to(torch.int8)
+    rows = torch.cat([scales.view(torch.int8), codes.flatten(-2)], dim=-1).flatten(-2)
+    return rows[..., : rows.shape[-1] - padding]
+
+
+def load_int8(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    padding = -rows.shape[-1] % STRIP_BYTES
+    strips = (functional.pad(rows, (0, padding)) if padding else rows).unflatten(-1, (-1, STRIP_BYTES))
+    scales = strips[..., :SCALES_BYTES].contiguous().view(torch.bfloat16).to(dtype)
+    heads: Tensor = (strips[..., SCALES_BYTES:].unflatten(-1, (-1, GROUP)) * scales[..., None]).flatten(-3)
+    return heads[..., : heads.shape[-1] - padding]

@@ -1,4 +1,4 @@
-"""The Ops protocol in torch."""
+"""Implements the Ops protocol in torch."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -29,7 +29,7 @@ from warmstate.backends.ops import (
     StreamMix,
 )
 from warmstate.backends.support import refusal
-from warmstate.backends.torch import attention, feed_forward, int8_rows, recurrence
+from warmstate.backends.torch import attention, feed_forward, recurrence
 from warmstate.backends.torch.batch import DeviceBatch
 from warmstate.backends.torch.feed_forward import activate, gated, linear, run_mlp
 from warmstate.cache.spans import NO_SLOT
@@ -54,12 +54,12 @@ class TorchBackend:
         self._kv_name = kv_dtype
         self._is_int8 = kv_dtype == "int8"
         self._kv_dtype = torch.float32 if kv_dtype == "float32" else torch.bfloat16
-        self._dtype = torch.float32 if self._device.type == "cpu" else self._kv_dtype  # CPUs are slow in bf16
+        self._dtype = torch.float32 if self._device.type == "cpu" else self._kv_dtype  # CPUs lag in bf16.
         self._prepare = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         self._digest = xxhash.xxh3_128()
         self._blocks_begun = 0
         self._batch: DeviceBatch
-        self._journal: list[tuple[Callable[..., object], list[Tensor]]] = []  # recurrences, with inputs
+        self._journal: list[tuple[Callable[..., object], list[Tensor]]] = []
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         """Refuses an op that only the CPU has. The load's warm-up step gets here if no layer declared it."""
@@ -68,7 +68,7 @@ class TorchBackend:
         raise AttributeError(name)
 
     def matrix(self, source: Matrix, role: Role = "body", experts: int = 1) -> Tensor:
-        """[experts, outputs, inputs]"""
+        """Returns [experts, outputs, inputs]."""
         dtype = torch.float32 if role == "exact" else self._dtype
         with self._loading("--backend triton keeps quantised weights small"):
             weight = torch.empty(source.rows, source.columns, dtype=dtype, device=self._device)
@@ -96,7 +96,7 @@ class TorchBackend:
     def free_device_bytes(self) -> int | None:
         if self._device.type != "cuda":
             return None
-        torch.cuda.empty_cache()  # what loading has left behind
+        torch.cuda.empty_cache()  # This frees what loading has left behind.
         return torch.cuda.mem_get_info(self._device)[0]
 
     def slot_bytes(self, memory: MemoryShape) -> int:
@@ -190,7 +190,7 @@ class TorchBackend:
         self.kv = self.index = self.states = torch.empty(0)
         self._journal = []
         if self._device.type == "cuda":
-            torch.cuda.empty_cache()  # or torch would keep the memory from other processes
+            torch.cuda.empty_cache()  # Torch would otherwise keep the memory from other processes.
 
     def scope(self) -> AbstractContextManager[None]:
         self._blocks_begun += 1
@@ -286,20 +286,20 @@ class TorchBackend:
             self.store_kv(k, v, layer)
         q = attention.rotated_heads(q, shape, self._batch)
         if self._is_int8:
-            q = int8_rows.mix(q, is_key=False)
+            q = attention.mix_int8(q, is_key=False)
         q = q.to(self._dtype)
         for group, mask in zip(groups, picks or [group.mask for group in groups], strict=True):
             kv = self.kv[group.keys, self._memory.number(layer)]
             if self._is_int8:
-                kv = int8_rows.load(kv, self._dtype)
+                kv = attention.load_int8(kv, self._dtype)
             group.rows.scatter(out, attention.attend(q[group.rows.indices], kv, mask, shape.scale, sinks))
         return out
 
     def store_kv(self, k: Tensor, v: Tensor, layer: str) -> None:
         kv = attention.keys_and_values(k, v, self._paged, self._batch)
         if self._is_int8:
-            kv[:, :, 0] = int8_rows.mix(kv[:, :, 0], is_key=True)
-            kv = int8_rows.store(kv)
+            kv[:, :, 0] = attention.mix_int8(kv[:, :, 0], is_key=True)
+            kv = attention.store_int8(kv)
         self.kv[self._batch.kv_indices, self._memory.number(layer)] = kv.to(self.kv.dtype)
 
     def pick_keys(self, q: Tensor, k: Tensor, norm: Tensor, eps: float, layer: str) -> list[Tensor]:
@@ -357,7 +357,7 @@ class TorchBackend:
 
     @contextmanager
     def _preparing(self) -> Iterator[None]:
-        """What is launched inside goes on the prepare stream, which the main one then joins by an event."""
+        """Launches what is inside on the prepare stream, which the main stream then joins by an event."""
         if not self._prepare:
             yield
             return
@@ -371,7 +371,7 @@ class TorchBackend:
         return [pool.view(torch.uint8) for pool in (self.kv, self.index) if pool.numel()]
 
     def _in_all_rows(self, x: Tensor) -> Tensor:
-        """The output rows, with zeros between them."""
+        """Spreads the output rows over all rows, with zeros between them."""
         return x.new_zeros(len(self._batch.tokens), x.shape[1]).index_copy_(0, self._batch.output_rows, x)
 
     def _begin(self, batch: Batch) -> None:
@@ -396,6 +396,6 @@ class TorchBackend:
         return recur(*inputs)
 
     def _synchronise(self) -> None:
-        """After it, the disk tier's threads may read."""
+        """Waits for the device, so that the disk tier's threads may read."""
         if self._prepare:
             torch.cuda.current_stream(self._device).synchronize()

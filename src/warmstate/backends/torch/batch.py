@@ -1,4 +1,4 @@
-"""A batch as index tensors, so that sequences of similar length run together."""
+"""Turns a batch as index tensors, so that sequences of similar length run together."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ from warmstate.backends.rotation import Rotation
 
 @dataclass(frozen=True)
 class PaddedRows:
-    """Ranges of the step's rows, each padded to the longest by repeating its last row."""
+    """These are ranges of the step's rows, each padded to the longest by repeating its last row."""
 
-    indices: Tensor  # [ranges, longest]
-    real: Tensor  # [ranges, longest]: false on padding
+    indices: Tensor  # The shape is [ranges, longest].
+    real: Tensor  # This has the same shape, and is false on padding.
     lengths: Tensor
-    sources: Tensor  # where each real row is, in [ranges * longest]
-    targets: Tensor  # and where it is in the step
+    sources: Tensor  # This says where each real row is, in [ranges * longest].
+    targets: Tensor  # This says where each real row is in the step.
 
     def gather_zero_padded(self, x: Tensor) -> Tensor:
         return x[self.indices] * self.real[..., None]
@@ -40,8 +40,8 @@ class SpanGroup:
 @dataclass(frozen=True)
 class SequenceGroup:
     rows: PaddedRows
-    keys: Tensor  # [sequences, longest context]: indices in the pool; padding repeats a written one
-    mask: Tensor  # [sequences, 1, queries, keys]
+    keys: Tensor  # These are [sequences, longest context] indices in the pool. Padding repeats a written one.
+    mask: Tensor  # The shape is [sequences, 1, queries, keys].
 
 
 class DeviceBatch:
@@ -69,7 +69,7 @@ class DeviceBatch:
         return self._angles[rotation]
 
     def closed_groups(self, size: int, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
-        """The rows that end a group of `size` tokens, those groups in the pool, and their first angles."""
+        """Returns the rows that end a group of `size` tokens, the groups' indices, and their angles."""
         assert self.recent is not None
         rows: list[int] = []
         members = []
@@ -126,7 +126,7 @@ class DeviceBatch:
 
 
 def _alike(sizes: list[tuple[int, ...]]) -> Iterator[list[int]]:
-    """Groups whose sizes are within a factor of two, so that padding at most doubles each."""
+    """Yields groups whose sizes are within a factor of two, so that padding at most doubles each."""
 
     def magnitude(index: int) -> tuple[int, ...]:
         return tuple(size.bit_length() for size in sizes[index])

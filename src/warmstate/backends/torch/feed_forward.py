@@ -1,4 +1,4 @@
-"""MLPs and mixtures of experts in torch."""
+"""Runs MLPs and mixtures of experts in torch."""
 
 from collections.abc import Sequence
 

@@ -26,7 +26,7 @@ def delta_rule(
     groups: list[SpanGroup],
     half: bool,
 ) -> Tensor:
-    """The output before its norm and gate."""
+    """Returns the output before its norm and gate."""
     key_width = rule.key_heads * rule.key_dim
     value_width = rule.value_heads * rule.value_dim
     out = qkv.new_empty(len(qkv), value_width)
@@ -87,7 +87,7 @@ def _convolve(
 
 
 def _sum_taps(x: Tensor, taps: Tensor, dilation: int, states: Tensor, group: SpanGroup) -> Tensor:
-    """[spans, tokens, channels]. It moves the history on."""
+    """Returns [spans, tokens, channels], and advances the history."""
     history_rows = (len(taps) - 1) * dilation
     history_floats = history_rows * x.shape[1]
     history = states[group.read_slots, :history_floats].unflatten(1, (history_rows, x.shape[1]))
@@ -114,16 +114,16 @@ CHUNK_TOKENS = 64
 def chunked_scan(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, gain: Tensor, state: Tensor, corrects: bool
 ) -> tuple[Tensor, Tensor]:
-    """q, k, v: [spans, tokens, heads, width]. log_decay, gain: [spans, tokens, heads], both 0 on padding.
+    """Returns the outputs and the last state, which is [spans, heads, key width, value width].
 
-    state: [spans, heads, key width, value width]. Returns the outputs and the last state.
+    q, k and v are [spans, tokens, heads, width]. log_decay and gain are [spans, tokens, heads], 0 on padding.
     """
     outputs = []
     by_head = [
         x.transpose(1, 2).split(CHUNK_TOKENS, dim=2) for x in (q, k, v, log_decay[..., None], gain[..., None])
     ]
     for query, key, value, decay, strength in zip(*by_head, strict=True):
-        g = decay.cumsum(dim=2)  # [spans, heads, chunk, 1]
+        g = decay.cumsum(dim=2)  # The shape is [spans, heads, chunk, 1].
         fade = (g - g.mT).clamp(max=0).exp().tril()
         if corrects:
             overlap = (strength * (key @ key.mT) * fade).tril(-1)

@@ -1,4 +1,4 @@
-"""The VisionBackend protocol in torch."""
+"""Implements the VisionBackend protocol in torch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ NUMERICS_VERSION = 1
 
 
 class _Heads(NamedTuple):
-    stored: Tensor  # [(queries, keys, values), 1, heads, rows, head_dim]
+    stored: Tensor  # The shape is [(queries, keys, values), 1, heads, rows, head_dim].
     angles: Tensor
 
 
@@ -60,7 +60,7 @@ class TorchVision:
     def piece(self) -> Iterator[None]:
         with torch.no_grad():
             yield
-        if self._device.type == "cuda":  # or the worker could not tell when an image's turn is over
+        if self._device.type == "cuda":  # The executor must know when an image's turn is over.
             torch.cuda.synchronize(self._device)
         self._pieces += 1
 

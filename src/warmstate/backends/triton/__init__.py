@@ -1,1 +1,1 @@
-"""Triton kernels whose results for a row do not depend on the rest of its batch."""
+"""The Triton backend's kernels give a row results that do not depend on the rest of its batch."""

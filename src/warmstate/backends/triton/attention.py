@@ -1,4 +1,4 @@
-"""Paged attention, by one code path in prefill and decode.
+"""Computes paged attention, by one code path in prefill and decode.
 
 Keys are taken by absolute position, in the splits of tiles.py, and the splits are added up in their order.
 A key after a query weighs exactly zero, so a row's result does not depend on the rows that share its tile.
@@ -14,7 +14,7 @@ from warmstate.backends.triton import tiles
 from warmstate.backends.triton.step import Step
 from warmstate.backends.triton.tiles import ELEMENTS, AttentionTile, dot, options
 
-LEAST_SCORE = tl.constexpr(-1e30)  # finite, so that a query which sees no key of a split gets no NaN
+LEAST_SCORE = tl.constexpr(-1e30)  # This is finite, so that a query which sees no key of a split gets no NaN.
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -91,7 +91,7 @@ def _attend(
     peak = tl.full((QUERIES,), LEAST_SCORE, tl.float32)
     mass = tl.full((QUERIES,), 0.0, tl.float32)
     total = tl.full((QUERIES, COLUMNS), 0.0, tl.float32)
-    rounds = (stop - 1 - split * RUN) // (RUN * SPLITS)  # before the split's last run
+    rounds = (stop - 1 - split * RUN) // (RUN * SPLITS)  # These precede the split's last run.
     last_keys = tl.minimum(stop - (rounds * SPLITS + split) * RUN, RUN)
     for block in range((rounds * RUN + last_keys + KEYS - 1) // KEYS):
         keys = (block * KEYS // RUN * SPLITS + split) * RUN + block * KEYS % RUN + tl.arange(0, KEYS)
@@ -158,7 +158,7 @@ def tile_of(shape: AttentionShape, dtype: torch.dtype) -> AttentionTile:
 
 
 def store_kv(k: Tensor, v: Tensor, layer_kv: Tensor, step: Step) -> None:
-    """layer_kv: [lines, kv heads, (K, V), head_dim]"""
+    """Stores a step's keys and values in `layer_kv`, which is [lines, kv heads, (K, V), head_dim]."""
     _place(k, layer_kv[:, :, 0], step, is_rotated=True, by_line=True)
     _place(v, layer_kv[:, :, 1], step, is_rotated=False, by_line=True)
 

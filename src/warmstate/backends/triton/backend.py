@@ -1,4 +1,4 @@
-"""The Ops protocol on Triton kernels. Torch only holds, copies, converts and sorts, and adds biases."""
+"""Implements the Ops protocol in Triton. Torch only holds, copies, converts, sorts and adds biases."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -29,19 +29,13 @@ from warmstate.cache.spans import NO_SLOT
 from warmstate.errors import ModelError
 
 NUMERICS_VERSION = 1
-LEAST_CAPABILITY = (8, 0)  # for bfloat16 on tensor cores
-
-
-class _Entry(NamedTuple):
-    """A recurrence, and its inputs for the step's drafts."""
-
-    recur: Callable[..., Tensor]
-    inputs: list[Tensor]
+LEAST_CAPABILITY = (8, 0)  # Earlier cards have no bfloat16 on tensor cores.
+_Entry = tuple[Callable[..., Tensor], list[Tensor]]  # This pairs a recurrence with its draft rows' inputs.
 
 
 class _Pass(NamedTuple):
     output: Tensor
-    has_all_rows: bool  # and not only the output rows
+    has_all_rows: bool  # Otherwise it has only the output rows.
     journal: list[_Entry]
 
 
@@ -56,7 +50,7 @@ class TritonBackend(TorchBackend):
         self._graphs = Graphs(self._device)
         self._last: _Pass | None = None
         self._last_graph: Hashable = None
-        # Of the pass that is being launched:
+        # These belong to the pass that is being launched.
         self._step: Step
         self._entries: list[_Entry] = []
         self._has_all_rows = True
@@ -77,7 +71,7 @@ class TritonBackend(TorchBackend):
     def matrix(self, source: Matrix, role: Role = "body", experts: int = 1) -> ops.Weight:
         if self._quantize and role != "exact" and source.dtype in FLOAT_TYPES:
             return self._load(source, QUANTISED_FORMATS[self._quantize][role], experts, self._dtype)
-        if self._table and self._table[0] is source:  # a tied output matrix
+        if self._table and self._table[0] is source:  # The output matrix is tied.
             return self._table[1]
         operands = torch.float32 if role == "exact" else self._dtype
         return self._load(source, WIDENED.get(source.dtype, source.dtype), experts, operands)
@@ -87,7 +81,7 @@ class TritonBackend(TorchBackend):
         return self._table[1]
 
     def finish_loading(self, origin: Origin, numerics: int | None = None) -> str:
-        """Another compiler or another card may round otherwise."""
+        """Names the compiler and the card too, since another may round differently."""
         origin.check_unchanged()
         target = "interpreter"
         if self._device.type == "cuda":
@@ -279,16 +273,13 @@ class TritonBackend(TorchBackend):
     def _recur(self, recur: Callable[..., Tensor], layer: str, *inputs: Tensor) -> Tensor:
         recur = partial(recur, layer=self._memory.number(layer), pool=self.pool)
         if len(drafts := self._step.draft_rows):
-            self._entries.append(_Entry(recur, [x.index_select(0, drafts) for x in inputs]))
+            self._entries.append((recur, [x.index_select(0, drafts) for x in inputs]))
         return recur(*inputs, step=self._step)
 
     def _load(self, source: Matrix, format_name: str, experts: int, operands: torch.dtype) -> Weight:
         self._digest.update(f"{source.dtype} {format_name}".encode())
         with self._loading("try --quantize, or a smaller GGUF file"):
-            return load_weight(source, format_name, experts, operands, self._device, self._note_weights)
-
-    def _note_weights(self, data: Bytes) -> None:
-        self._digest.update(data.data)
+            return load_weight(source, format_name, experts, operands, self._device, self._digest.update)
 
     def _prepared(self, batch: Batch, journal_rows: Sequence[int] = ()) -> dict[str, Table]:
         """Restores the states, and returns the step's tables."""

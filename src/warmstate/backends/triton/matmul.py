@@ -21,7 +21,7 @@ EMBEDDED_ROWS = 16
 def tile_product(
     x_rows: tl.tensor, is_row: tl.tensor, planes: Planes, tile: tl.tensor, split: tl.tensor, W: tl.constexpr
 ) -> tl.tensor:
-    """[outputs, rows]. The weights are the first operand, which tensor cores can take from registers."""
+    """Returns [outputs, rows]. The weights come first, so that tensor cores can take them from registers."""
     STEPS: tl.constexpr = (W.steps + W.splits - 1) // W.splits
     outputs = tl.arange(0, W.tile.outputs)
     total = tl.full((outputs.shape[0], is_row.shape[0]), 0.0, tl.float32)
@@ -70,7 +70,7 @@ def _embed(
 
 
 def partial_products(x: Tensor, weight: Weight, outputs: int | None = None) -> Tensor:
-    """[rows, splits, the matrix's outputs]. Those past `outputs` may be left unwritten."""
+    """Returns [rows, splits, the matrix's outputs]. Columns past `outputs` may be left unwritten."""
     layout, tile = weight.layout, weight.layout.tile
     parts = x.new_empty(len(x), layout.splits, layout.outputs, dtype=torch.float32)
     grid = triton.cdiv(len(x), tile.rows), triton.cdiv(outputs or layout.outputs, tile.outputs), layout.splits
@@ -173,7 +173,7 @@ def _expert_product(
 
 
 def mlp_parts(x: Tensor, mlp: Mlp) -> Tensor:
-    """For `sum_parts`."""
+    """Returns the partial products of an MLP's output, for `sum_parts` to add up."""
     assert mlp.up is not None
     x = x.to(mlp.gate.operands)
     inner = gated(product(x, mlp.up), product(x, mlp.gate), mlp.activation, mlp.down.operands)
@@ -214,7 +214,7 @@ def add_experts(total: Tensor, x: Tensor, experts: Experts, scale: float) -> Non
 
 
 def _choose(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
-    """Each row's experts and their weights. Of two equal scores the first wins."""
+    """Returns each row's experts and their weights. Of two equal scores the first wins."""
     scores = product(x, experts.router)
     chosen = scores.new_empty(len(x), experts.top_k, dtype=torch.int32)
     shares = scores.new_empty(chosen.shape)

@@ -1,4 +1,4 @@
-"""KV and states in one tensor, so that they share one budget.
+"""Keeps KV and states in one tensor, so that they share one budget.
 
 The tensor is the torch backend's KV pool, and a *line* of it is one token's KV. An extent or a slot is given
 free lines when it is first used, and keeps them until the cache releases it. So a state is scattered, and
@@ -24,7 +24,7 @@ Lines = NDArray[np.int32]
 
 
 def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
-    """On CUDA the host does not wait for it."""
+    """Copies an array to the device. On CUDA the host does not wait for the copy."""
     tensor = torch.from_numpy(np.ascontiguousarray(values))
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -32,12 +32,12 @@ def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
 
 
 def lines_needed(extents: int, extent_tokens: int, slots: int, slot_lines: int) -> int:
-    """Enough for any mix within a budget that holds so many extents and two slots, or so many slots."""
+    """Returns enough for any mix in a budget that holds so many extents and two slots, or so many slots."""
     return max((extents + 1) * extent_tokens + 2 * slot_lines, (slots + 1) * slot_lines)
 
 
 class Pool:
-    """The disk tier's threads use it beside the steps."""
+    """The disk tier's threads use the pool while steps run."""
 
     def __init__(self, kv: Tensor, extents: int, extent_tokens: int, slots: int, slot_lines: int) -> None:
         self.floats = kv.flatten(1).view(torch.float32)
@@ -73,7 +73,7 @@ class Pool:
                 table[units] = NO_LINE
 
     def copy_state(self, slot: int, source: int) -> None:
-        """From NO_SLOT come zeros."""
+        """Copies a state into a slot, or zeroes the slot if the source is NO_SLOT."""
         slot_lines, line_floats = self.slot_table.shape[1], self.floats.shape[1]
         launch = _copy_state[(triton.cdiv(slot_lines * line_floats, ELEMENTS),)]
         launch(
@@ -99,7 +99,7 @@ class Pool:
 def state_places(
     slot_table: tl.tensor, slot: tl.tensor, offsets: tl.tensor, SLOT_LINES: tl.constexpr, LINE: tl.constexpr
 ) -> tl.tensor:
-    """Where in the pool some floats of a state are. Offsets past its end get a place too, to be masked."""
+    """Returns the places of a state's floats in the pool. Offsets past its end must be masked."""
     numbers = offsets // LINE
     lines = tl.load(slot_table + slot.to(tl.int64) * SLOT_LINES + numbers, numbers < SLOT_LINES, 0)
     return lines.to(tl.int64) * LINE + offsets % LINE
@@ -134,12 +134,12 @@ class PageTables:
     def __init__(self, pool: Pool, page_size: int) -> None:
         self._pool = pool
         self._page_size = page_size
-        # [a sequence's place in the batch, token]: its line of the pool.
+        # This gives the line of the pool for [a sequence's place in the batch, token].
         self.lines = pool.slot_table.new_zeros(LEAST_SEQUENCES, LEAST_TOKENS)
-        self._sent: dict[int, NDArray[np.int32]] = {}  # the pages, for each place
+        self._sent: dict[int, NDArray[np.int32]] = {}  # Each place was last sent these pages.
 
     def forget(self) -> None:
-        """After a release, the same page may have other lines."""
+        """Forgets what was sent, since after a release the same page may have other lines."""
         self._sent.clear()
 
     def update(self, sequences: Sequence[SequenceRows]) -> bool:

@@ -1,4 +1,4 @@
-"""The delta rule and Mamba2, token by token in float32, so that a span may end anywhere.
+"""Runs the delta rule and Mamba2 token by token in float32, so that a span may end anywhere.
 
 A layer's part of a state is its convolution's last inputs, and then [heads, keys, values]. A sequence's
 first span has its state when a step begins. A program carries it through all the spans, and leaves a copy in
@@ -24,7 +24,7 @@ CONVOLVED_CHANNELS = 64
 
 @dataclass(frozen=True)
 class Scan:
-    """All that the kernels are compiled for. In Mamba2 the queries are C, the keys B and the values x."""
+    """The kernels are compiled for these values. In Mamba2 the queries are C, the keys B and the values x."""
 
     is_delta: bool
     heads: int
@@ -92,7 +92,7 @@ def _convolve(
             total += tl.load(bias + columns, is_column, 0.0)
         tl.store(out + rows.to(tl.int64) * S.channels + columns, total / (1.0 + tl.exp(-total)), wanted)
 
-    tl.debug_barrier()  # every thread has read the history before any overwrites it
+    tl.debug_barrier()  # Every thread has read the history before any overwrites it.
     ages = tl.arange(0, HISTORY + 1)[:, None]
     for span in range(first_span, end_span):
         own_slot = tl.load(spans + 3 * span + 2)
@@ -157,7 +157,7 @@ def _recur(
             key = tl.load(inputs + S.first_key + own_keys, is_key, 0.0)
             value = tl.load(inputs + S.first_value + own_values, is_value, 0.0)
             raw = tl.load(dt + row * S.heads + head) + bias
-            # Softplus. Adding 1 would cost a small power most of its digits.
+            # This is softplus. Adding 1 would cost a small power most of its digits.
             power = tl.exp(-tl.abs(raw))
             series = power * (1.0 - power * (0.5 - power / 3.0))
             step = tl.maximum(raw, 0.0) + tl.where(power < 0.01, series, tl.log(1.0 + power))
@@ -185,7 +185,7 @@ def _recur(
 def delta_rule(
     qkv: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: int, pool: Pool, step: Step
 ) -> Tensor:
-    """The output before its norm and gate."""
+    """Returns the output before its norm and gate."""
     key_width = rule.key_heads * rule.key_dim
     scan = Scan(
         is_delta=True,
@@ -251,10 +251,10 @@ def _run(
         CONVOLVED_CHANNELS,
         **options(),
     )
-    out = x.new_zeros(len(x), scan.heads * scan.value_dim)  # so that padded rows all choose the same experts
+    out = x.new_zeros(len(x), scan.heads * scan.value_dim)  # Padded rows then choose alike.
     keys = triton.next_power_of_2(scan.key_dim)
     strip = min(triton.next_power_of_2(scan.value_dim), max(1, STRIP_FLOATS // keys))
-    # One warp, whose sums need no barrier.
+    # A single warp's sums need no barrier.
     _recur[triton.cdiv(scan.value_dim, strip), scan.heads, len(step.sequences)](
         mixed,
         dt,

@@ -1,4 +1,4 @@
-"""Kernels that take each row by itself: norms, gates and sums."""
+"""Holds the kernels that take each row by itself: norms, gates and sums."""
 
 import torch
 import triton
@@ -98,7 +98,7 @@ def rms_norm(
     gate: tuple[Tensor, Activation] | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """Over each `width` columns, and then times the activated gate."""
+    """Normalises each `width` columns, and multiplies them by the activated gate."""
     x = x.contiguous()
     out = x.new_empty(x.shape, dtype=dtype)
     count, columns = x.numel() // width, triton.next_power_of_2(width)

@@ -52,7 +52,7 @@ def _first_past(
     share: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The first entry at which the weights from `floor` up pass a share of their sum, or else the last."""
+    """Finds the first entry at which the weights from `floor` up pass a share of their sum, or the last."""
     places = tl.arange(0, BLOCK)
     sums = tl.full((BLOCK,), 0.0, tl.float64)
     for first in range(0, count, BLOCK):
@@ -128,7 +128,7 @@ def draw(rows: Sequence[Tensor], draws: Sequence[Draw], known_tokens: int) -> li
     _apply_changes(scores, draws)
     _apply_masks(scores, draws)
     if any(each.temperature and (each.top_k or each.top_p < 1) for each in draws):
-        ranked, order = scores.sort(dim=1, descending=True, stable=True)  # a sort rounds nothing
+        ranked, order = scores.sort(dim=1, descending=True, stable=True)  # A sort rounds nothing.
     else:
         ranked, order = scores, scores.new_zeros(1, dtype=torch.int64)
     settings = [(each.temperature, each.top_k, each.top_p, each.min_p, each.uniform) for each in draws]

@@ -16,25 +16,25 @@ from warmstate.backends.batch import Batch
 from warmstate.backends.rotation import Rotation
 from warmstate.backends.triton.pool import NO_LINE, Lines, upload
 
-ALIGNMENT = 4  # entries. Triton compiles other code, which may round otherwise, for an unaligned table
+ALIGNMENT = 4  # Triton compiles other code, which may round differently, for a table that is not so aligned.
 Table = NDArray[Any]
 
 
 class Step(NamedTuple):
     tokens: Tensor
-    positions: Tensor  # in the sequence
+    positions: Tensor  # These count tokens in the sequence, and are not rotary positions.
     kv_lines: Tensor
-    angles: Tensor  # [rows, (cosines, sines), pairs]
+    angles: Tensor  # The shape is [rows, (cosines, sines), pairs].
     inputs: Tensor
     output_rows: Tensor
     draft_rows: Tensor
-    journal_rows: Tensor  # in a replay
-    sequences: Tensor  # [sequences, (first span, end span)]
-    spans: Tensor  # [spans, (first row, end row, slot)]
-    query_tiles: Tensor  # [tiles, (sequence, first row, rows)]
+    journal_rows: Tensor  # Only a replay has these.
+    sequences: Tensor  # The shape is [sequences, (first span, end span)].
+    spans: Tensor  # The shape is [spans, (first row, end row, slot)].
+    query_tiles: Tensor  # The shape is [tiles, (sequence, first row, rows)].
 
 
-# What a padded entry holds, if not 0. Such a row belongs to no span or tile, and stores no KV.
+# A padded entry holds these values, or else 0. Such a row belongs to no span or tile, and stores no KV.
 PADDING = {"positions": -1, "kv_lines": NO_LINE}
 FLOATS = ("angles", "inputs")
 
@@ -68,7 +68,7 @@ def step_tables(
 
 
 def padded(tables: Mapping[str, Table], length: int) -> dict[str, Table]:
-    """No table is longer than the step has rows. Empty ones stay so."""
+    """Pads every table that is not empty. None is longer than the step has rows."""
     longer = {}
     for name, table in tables.items():
         longer[name] = np.full(
@@ -111,7 +111,7 @@ class Graphs:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.are_used = device.type == "cuda"
-        self.last_key: Hashable = None  # of the graph that ran last, or None if the last step had none
+        self.last_key: Hashable = None  # This names the graph that ran last, or is None if the step had none.
         self._captured: dict[Hashable, _Captured] = {}
         self._shared: tuple[Any, torch.cuda.Stream] | None = None
         self._has_compiled = False
@@ -122,7 +122,7 @@ class Graphs:
         self._shared = self.last_key = None
 
     def held(self, rows: Tensor) -> Tensor:
-        """A tensor that begins with these rows, and is the same one for every step that may get a graph."""
+        """Returns a tensor that begins with these rows, the same for every step that may get a graph."""
         if len(rows) > MOST_ROWS:
             return rows
         if self._held is None:
@@ -131,11 +131,11 @@ class Graphs:
         return self._held
 
     def run(self, kind: Hashable, tables: Mapping[str, Table], launch: Callable[[Step], T]) -> T:
-        """Steps of one `kind` launch the same kernels on the same tensors. One of None gets no graph."""
+        """Steps of one `kind` launch the same kernels on the same tensors. A kind of None gets no graph."""
         rows = triton.next_power_of_2(len(tables["tokens"]))
         if kind is None or rows > MOST_ROWS or not (self.are_used and self._has_compiled):
             self.last_key = None
-            self._has_compiled = True  # the first step compiles its kernels, which a capture should not
+            self._has_compiled = True  # The first step compiles its kernels, which a capture should not.
             return launch(unpacked(upload(packed(tables), self._device), tables))
         tables = padded(tables, rows)
         key = self.last_key = kind, tuple(table.shape for table in tables.values())
@@ -150,7 +150,7 @@ class Graphs:
         return outcome
 
     def _capture(self, launch: Callable[[], T]) -> tuple[Callable[[], None], T]:
-        """Nothing runs yet."""
+        """Records the launches, without running any."""
         graph = torch.cuda.CUDAGraph()
         # Torch lends freed memory only to the stream that it was taken on.
         self._shared = self._shared or (torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device))

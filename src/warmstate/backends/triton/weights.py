@@ -1,4 +1,4 @@
-"""How a matrix lies on the device, and how a kernel reads a piece of it.
+"""Lays a matrix out on the device, from GGUF blocks or from floats, and lets a kernel read a piece of it.
 
 Floats, codes and scales each have a *plane*: [tile of outputs, block of inputs, output, entries]. So a
 program reads one run of memory, and needs no masks. A product takes one *group* of inputs at a time, which
@@ -23,16 +23,16 @@ from warmstate.backends.matrix import FLOAT_TYPES, Bytes, Matrix
 from warmstate.backends.triton.tiles import ProductTile, depth_splits, product_tile
 
 LARGEST_SCALE = 127
-SPACINGS = (-0.6, -0.2, 0.2, 0.6, 1.0)  # so many more steps than the codes have are tried for a group's range
+SPACINGS = (-0.6, -0.2, 0.2, 0.6, 1.0)  # A group's range is tried with so many more steps than its codes.
 
 
 class Quantised(NamedTuple):
-    """The parts of a `Format`, each with a row for every output."""
+    """These are the parts of a `Format`, each with a row for every output."""
 
-    codes: Tensor  # a byte each
+    codes: Tensor  # Each code takes a byte.
     scales: Tensor
     minimums: Tensor | None = None
-    factors: Tensor | None = None  # for each header, of the scales and of the minimums
+    factors: Tensor | None = None  # Each header has one for its scales and one for its minimums.
 
 
 def from_blocks(data: Bytes, dtype: str, layout: Format, device: torch.device) -> Quantised:
@@ -46,7 +46,7 @@ def from_blocks(data: Bytes, dtype: str, layout: Format, device: torch.device) -
         factors = upload(parts.factors).view(torch.float16).expand(-1, -1, 2).flatten(1)
     if layout.scales == "nibble":
         return Quantised(codes, (scales & 15).flatten(1), (scales >> 4).flatten(1), factors)
-    if layout.scales == "exponent":  # the table's values are doubled
+    if layout.scales == "exponent":  # The table's values are doubled.
         return Quantised(codes, torch.exp2(scales.flatten(1).double() - 128).bfloat16())
     scales = scales.view(torch.float16 if layout.scales == "half" else torch.int8)
     if layout.has_minimum:
@@ -55,7 +55,7 @@ def from_blocks(data: Bytes, dtype: str, layout: Format, device: torch.device) -
 
 
 def from_floats(values: Tensor, layout: Format) -> Quantised:
-    """To Q8_0, Q4_K or Q5_K."""
+    """Quantises floats to Q8_0, Q4_K or Q5_K."""
     groups = functional.pad(values.float(), (0, -values.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     if not layout.has_minimum:
         scales = (groups.abs().amax(dim=2) / 127).half()
@@ -74,7 +74,7 @@ def from_floats(values: Tensor, layout: Format) -> Quantised:
 
 
 def _best_grids(groups: Tensor, top_code: int) -> Tensor:
-    """[rows, groups, (scale, minimum)]: of several roundings, the least-squares fit that loses least."""
+    """Tries several roundings, and returns the best least-squares fit as [rows, groups, (scale, minimum)]."""
     low = groups.amin(dim=2, keepdim=True).clamp(max=0)
     extent = groups.amax(dim=2, keepdim=True) - low
     mean = groups.mean(dim=2, keepdim=True)
@@ -99,14 +99,14 @@ def _nearest(values: Tensor, low: int, high: int) -> Tensor:
 
 VALUES_PER_READ = 1 << 24
 HEADER = GROUP * GROUPS_PER_HEADER
-SIGN_OFFSET = 128  # is added to signed levels
+SIGN_OFFSET = 128  # This is added to signed levels.
 FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 class Planes(NamedTuple):
-    """Those that a format lacks are the first again, since a kernel's arguments cannot be left out."""
+    """A plane that a format lacks repeats the first, since a kernel's arguments cannot be left out."""
 
-    low: Tensor  # floats, or the low bits of codes
+    low: Tensor  # This holds floats, or the low bits of codes.
     high: Tensor
     scales: Tensor
     minimums: Tensor
@@ -115,23 +115,23 @@ class Planes(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """All that a kernel is compiled for, of one matrix."""
+    """A kernel is compiled for these values of one matrix."""
 
-    outputs: int  # of each expert
+    outputs: int  # Each expert has so many.
     depth: int
     tile: ProductTile
     output_tiles: int
     steps: int
     splits: int
     group: int
-    low_bits: int = 0  # 0 for floats
+    low_bits: int = 0  # Floats have 0.
     high_bits: int = 0
     offset: int = 0
     unit: float = 1.0
     has_minimum: bool = False
-    headers: int = 0  # with factors
+    headers: int = 0  # Only a format with factors has headers.
     header_steps: int = 1
-    table: int = 0  # of the first eight codes, a byte each, from which `offset` is taken
+    table: int = 0  # This has a byte for each of the first eight codes, from which `offset` is subtracted.
     table_high: int = 0
 
 
@@ -139,7 +139,7 @@ class Layout:
 class Weight:
     planes: Planes
     layout: Layout
-    operands: torch.dtype  # in which it is multiplied
+    operands: torch.dtype  # The weight is multiplied in this type.
 
     @property
     def total_bytes(self) -> int:
@@ -181,7 +181,7 @@ def load_weight(
     experts: int,
     operands: torch.dtype,
     device: torch.device,
-    on_read: Callable[[Bytes], None],
+    on_read: Callable[[memoryview], None],
 ) -> Weight:
     layout = plan_layout(source, format_name, experts, operands)
     tile_outputs = layout.tile.outputs
@@ -192,7 +192,7 @@ def load_weight(
     planes: dict[str, Tensor] = {}
     for first in range(0, len(rows), tiles_per_read):
         data = source.read(rows[first : first + tiles_per_read].ravel())
-        on_read(data)
+        on_read(data.data)
         for name, part in _by_block(data, source.dtype, format_name, layout, operands, device).items():
             tiled = part.unflatten(0, (-1, tile_outputs)).transpose(1, 2)
             if name not in planes:
@@ -204,7 +204,7 @@ def load_weight(
 def _by_block(
     data: Bytes, dtype: str, format_name: str, layout: Layout, operands: torch.dtype, device: torch.device
 ) -> dict[str, Tensor]:
-    """For each plane, [rows, blocks, entries]."""
+    """Returns [rows, blocks, entries] for each plane."""
     groups = layout.steps * layout.tile.depth // layout.group
 
     def cut(values: Tensor, entries: int) -> Tensor:
@@ -266,7 +266,7 @@ def _read_fields(
 ) -> tl.tensor:
     PARTS: tl.constexpr = W.tile.depth // W.group
     FIELDS: tl.constexpr = 8 // BITS
-    if PARTS >= FIELDS:  # written so that the compiler sees which groups share a load
+    if PARTS >= FIELDS:  # This form lets the compiler see which groups share a load.
         block = step * (PARTS // FIELDS) + PART // FIELDS
         field = PART % FIELDS
     else:
@@ -280,7 +280,7 @@ def _read_fields(
 def read_group(
     planes: Planes, tile: tl.tensor, outputs: tl.tensor, step: tl.tensor, PART: tl.constexpr, W: tl.constexpr
 ) -> tl.tensor:
-    """[outputs, inputs] of one of a step's groups. `tile` is an int64, and `outputs` count from its first."""
+    """Returns [outputs, inputs] of one group. `tile` is an int64, and `outputs` count from its first."""
     if W.low_bits == 0:
         weights = _read_block(planes.low, tile, outputs, step, W.steps, W)
     else:
@@ -290,7 +290,7 @@ def read_group(
         if W.table != 0:
             words = tl.where(levels < 8, tl.full((), W.table, tl.int64), tl.full((), W.table_high, tl.int64))
             levels = (words >> ((levels & 7) * 8).to(tl.int64)).to(tl.int32) & 255
-        # As the last bits of 2^23, since a GPU is slow to convert whole numbers.
+        # The levels become the last bits of 2^23, since a GPU is slow to convert whole numbers.
         weights = (levels | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + W.offset)
         PARTS: tl.constexpr = W.tile.depth // W.group
         places = ((tile * W.steps + step) * PARTS + PART) * W.tile.outputs + outputs

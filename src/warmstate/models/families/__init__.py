@@ -1,4 +1,4 @@
-"""Which family has which `model_type`, and which GGUF architecture."""
+"""Finds a model's family by its `model_type`, or by its GGUF architecture."""
 
 from collections.abc import Mapping
 from importlib import import_module
@@ -28,7 +28,7 @@ class _Kind(Settings):
 
 
 def family_of(settings: Mapping[str, Any], to_run: bool = True) -> Family:
-    """Without `to_run`, it is enough that the family can be sized."""
+    """Returns the model's family. Unless `to_run` is set, one that can only be sized will do."""
     kind = _Kind.parse(settings)
     families = FAMILIES if to_run else [*FAMILIES, Family(LIKE_LLAMA, LlamaConfig)]
     known = {name: family for family in families for name in family.model_types}

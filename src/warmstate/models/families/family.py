@@ -1,4 +1,4 @@
-"""What a family declares, and the settings that all of them have."""
+"""Defines what a family declares, and the settings that all of them have."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -29,10 +29,10 @@ class Scales:
 
 
 class Config(Settings):
-    """Unless `load_backbone` is replaced, each layer is a mixer and a feed-forward block, each behind a norm."""
+    """By default each layer is a token mixer and then a feed-forward layer, each behind a norm."""
 
-    norm_offset: ClassVar[float] = 0.0  # some families store a norm's weight less one
-    activation: ClassVar[str] = "silu"  # the only `hidden_act` that the family runs
+    norm_offset: ClassVar[float] = 0.0  # Some families store a norm's weight less one.
+    activation: ClassVar[str] = "silu"  # The family runs only this `hidden_act`.
     embedding_name: ClassVar[str] = "embed_tokens"
     norm_names: ClassVar[tuple[str, str, str]] = ("input_layernorm", "post_attention_layernorm", "norm")
     attention_types: ClassVar[tuple[str, ...]] = ATTENTION_TYPES
@@ -88,7 +88,7 @@ class Config(Settings):
 
     @property
     def rope_settings(self) -> dict[str, Any]:
-        """Those of the layers that keep all their keys."""
+        """Returns the RoPE settings of the full attention layers."""
         return (self.rope_scaling or {}) | (self.rope_parameters or {})
 
     def recurrent_layers(self) -> list[bool]:
@@ -106,7 +106,7 @@ class Config(Settings):
         return [(layer + 1) % period != 0 for layer in layers]
 
     def all_layers(self, mixer: Layer) -> list[Layer]:
-        """For a family with no recurrent layers."""
+        """Repeats the mixer for every layer, in a family that has no recurrent layers."""
         if any(layers := self.recurrent_layers()):
             raise ModelError("in the model's config, 'layer_types' has a kind that its family does not")
         return [mixer] * len(layers)
@@ -148,7 +148,7 @@ class Config(Settings):
 class Family:
     model_types: tuple[str, ...]
     config: type[Config]
-    gguf: GgufLayout | None = None  # None for a family that `replay` can size, but that does not run
-    quantised_safetensors: str | None = None  # the one `quant_method` that it reads
-    # Its makers' advice, for a model that has none.
+    gguf: GgufLayout | None = None  # A family that `replay` can size, but that does not run, has none.
+    quantised_safetensors: str | None = None  # The family reads only this `quant_method`.
+    # The makers advise these values, which serve a model whose files give none.
     sampling: Mapping[str, float] = field(default_factory=dict)

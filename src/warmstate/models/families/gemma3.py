@@ -1,4 +1,4 @@
-"""Gemma 3, for text: most layers attend in a sliding window, and only the others stretch their RoPE."""
+"""In Gemma 3 (text only), most layers attend in a sliding window, and only the others stretch their RoPE."""
 
 from collections.abc import Collection
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Gemma 4, for text: most layers attend in a sliding window, and the others have wider heads."""
+"""In Gemma 4 (text only), most layers attend in a sliding window, and the others have wider heads."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -32,7 +32,7 @@ class Gemma4Config(gemma3.GemmaConfig):
     sliding_window: Count = 512
     global_head_dim: Count = 512
     num_global_key_value_heads: Natural = 0
-    per_layer_config: dict[str, dict[str, Any]] | None = None  # how transformers saves the last two
+    per_layer_config: dict[str, dict[str, Any]] | None = None  # transformers saves the last two here.
     attention_k_eq_v: bool = False
     attention_bias: bool = False
     use_bidirectional_attention: str | None = None
@@ -59,7 +59,7 @@ class Gemma4Config(gemma3.GemmaConfig):
         return gemma_backbone(loader, list(self.declarations().values()), self.vocab_size)
 
     def declarations(self) -> dict[str, LayerPlan]:
-        slides = [*self.sliding_layers(period=6)[:-1], False]  # transformers too makes the last a full one
+        slides = [*self.sliding_layers(period=6)[:-1], False]  # The last is full, as in transformers.
         own_keys = max(0, len(slides) - self.num_kv_shared_layers)
         if set(slides[:own_keys]) != set(slides):
             raise ModelError("in the model's config, 'num_kv_shared_layers' leaves no keys to share")

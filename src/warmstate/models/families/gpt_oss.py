@@ -1,4 +1,4 @@
-"""gpt-oss: attention with sinks, every other layer in a sliding window, and experts in MXFP4."""
+"""gpt-oss has attention with sinks, a sliding window in every other layer, and experts in MXFP4."""
 
 from collections.abc import Collection
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Granite 4: Mamba2 with some attention layers, a shared MLP and, in the larger models, experts."""
+"""Granite 4 has Mamba2 with some attention layers, a shared MLP and, in the larger models, experts."""
 
 import math
 from collections.abc import Collection
@@ -67,7 +67,7 @@ def _settings(settings: Metadata, tensors: Collection[str], layers: int) -> dict
     rotates = settings.typed("rope.scaling.finetuned", bool, True)
     derived: dict[str, Any] = {"position_embedding_type": "rope" if rotates else "nope"}
     if inner := settings.typed("ssm.inner_size", int, 0):
-        # Half a channel more, so that rounding down gives the count back.
+        # Half a channel is added, so that rounding down gives the count back.
         derived["mamba_expand"] = (inner + 0.5) / max(1, settings.typed("embedding_length", int))
     if not settings.get("expert_count") and not settings.get("expert_shared_feed_forward_length"):
         derived["shared_intermediate_size"] = settings["feed_forward_length"]
@@ -108,7 +108,7 @@ GGUF_NAMES = {
     "ffn_gate_inp": "block_sparse_moe.router",
     **mamba_names("mamba"),
 }
-# The converter names a Granite 4 without Mamba2 layers after its forerunners, which have the same arithmetic.
+# The converter names a Granite 4 without Mamba2 layers after its forerunners, which compute the same.
 ARCHITECTURES = dict.fromkeys(("granitehybrid", "granite", "granitemoe"), "granitemoehybrid")
 FAMILY = Family(
     ("granitemoehybrid",),

@@ -1,4 +1,4 @@
-"""LFM2 and 2.5, dense and mixture of experts: gated short convolutions with some attention layers."""
+"""LFM2 and 2.5, dense or with experts, have gated short convolutions and some attention layers."""
 
 from collections.abc import Collection
 from typing import Annotated, Any, ClassVar

@@ -1,4 +1,4 @@
-"""Llama-style models, such as SmolLM2: attention only."""
+"""Llama-style models, such as SmolLM2, have only full attention layers."""
 
 from warmstate.models.families.family import Config, Family
 from warmstate.models.formats.gguf_layout import GgufLayout

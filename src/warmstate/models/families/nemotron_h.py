@@ -1,4 +1,4 @@
-"""Nemotron-H, such as Nemotron 3 Nano: each layer is one block, of Mamba2, attention, experts or an MLP."""
+"""In Nemotron-H, such as Nemotron 3 Nano, a layer is just one of Mamba2, attention, experts or an MLP."""
 
 import math
 from collections.abc import Mapping
@@ -104,7 +104,7 @@ class NemotronHConfig(Config):
         return plain_backbone(loader, layers, loader.norm("norm_f", loader.hidden))
 
     def _pattern(self) -> list[str]:
-        """A letter for each layer."""
+        """Returns a letter for each layer, as `hybrid_override_pattern` writes them."""
         letters = [LETTERS.get(kind, kind) for kind in self.layer_types or self.hybrid_override_pattern]
         if unknown := set(letters) - set(LETTERS.values()):
             raise ModelError(f"layers of type {min(unknown)!r} are not supported")

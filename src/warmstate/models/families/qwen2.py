@@ -1,4 +1,4 @@
-"""Qwen2 and 2.5: attention only, with biases on the queries, keys and values."""
+"""Qwen2 and 2.5 have only full attention, with biases on the queries, keys and values."""
 
 from warmstate.models.families.family import Config, Family
 from warmstate.models.formats.gguf_layout import GgufLayout

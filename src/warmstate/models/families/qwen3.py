@@ -1,4 +1,4 @@
-"""Qwen3, dense and mixture of experts: attention only, with a norm on each query and key head."""
+"""Qwen3, dense or with experts, has only full attention, with a norm on each query and key head."""
 
 from collections.abc import Collection
 from typing import Any
@@ -40,7 +40,7 @@ class Qwen3Config(Config):
 
 
 def mixture_settings(settings: Metadata, tensors: Collection[str], layers: int) -> dict[str, Any]:
-    """llama.cpp's converter stores neither, and llama.cpp always normalises. Ollama's stores the first."""
+    """Derives two settings that llama.cpp's converter omits. It always normalises; Ollama's files say."""
     if not settings.get("expert_count"):
         return {}
     return {

@@ -1,4 +1,4 @@
-"""Qwen3.5 to 3.8, dense and mixture of experts: Gated DeltaNet with some layers of gated attention."""
+"""Qwen3.5 to 3.8, dense or with experts, have Gated DeltaNet with some layers of gated attention."""
 
 from collections.abc import Collection
 from typing import Any, ClassVar
@@ -15,7 +15,7 @@ from warmstate.models.layers.recurrent import DeltaNet
 
 
 class DeltaNetConfig(qwen3.Qwen3Config):
-    """What Qwen3.5 shares with Qwen3-Next."""
+    """Qwen3.5 shares these settings with Qwen3-Next."""
 
     norm_offset: ClassVar[float] = 1.0
     tiled_in_gguf: ClassVar[bool] = False
@@ -62,7 +62,7 @@ class Qwen35Config(DeltaNetConfig):
     tiled_in_gguf: ClassVar[bool] = True
 
     def feed_forward(self, layer: int) -> Layer:
-        """Unlike Qwen3-Next, it has experts in every layer or in none, and always normalises them."""
+        """Qwen3.5, unlike Qwen3-Next, has experts in every layer or in none, and always normalises them."""
         if not self.num_experts:
             return DenseMlp(self.need("intermediate_size"))
         return self.mixture(normalise=True)
@@ -92,7 +92,7 @@ GGUF_NAMES = {
     "ssm_beta_alpha": "linear_attn.in_proj_b_a",
     "ssm_a": "linear_attn.A_log",
     "ssm_dt.bias": "linear_attn.dt_bias",
-    "ssm_dt": "linear_attn.dt_bias",  # Ollama's name for it
+    "ssm_dt": "linear_attn.dt_bias",  # Ollama uses this name.
     "ssm_conv1d": "linear_attn.conv1d",
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",

@@ -1,4 +1,4 @@
-"""Qwen3-Next: the layers of Qwen3.5, with the linear layers' projections fused and grouped by key head."""
+"""Qwen3-Next has the layers of Qwen3.5, with the DeltaNet projections fused and grouped by key head."""
 
 from collections.abc import Collection
 from typing import Any
@@ -16,7 +16,7 @@ def _settings(settings: Metadata, tensors: Collection[str], layers: int) -> dict
 
 GGUF_NAMES = {
     **qwen3_5.GGUF_NAMES,
-    "ssm_in": "linear_attn.in_proj_qkvz",  # newer converters take it apart
+    "ssm_in": "linear_attn.in_proj_qkvz",  # Newer converters take it apart.
     "ssm_ba": "linear_attn.in_proj_ba",
 }
 FAMILY = Family(

@@ -1,4 +1,4 @@
-"""Qwen4: the layers of Qwen3.5 on hyper-connections, with sparse attention and an n-gram table."""
+"""Qwen4 has the layers of Qwen3.5 on hyper-connections, with sparse attention and an n-gram table."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -56,13 +56,13 @@ class Qwen4Config(qwen3_5.DeltaNetConfig):
     indexer_head_dim: Count = 256
     indexer_budget: Count = 2048
     indexer_compress_ratio: Count = 4
-    ple_layer_ids: list[int] = Field(default_factory=list)  # from 1
+    ple_layer_ids: list[int] = Field(default_factory=list)  # These count from 1.
     ple_embed_dim: Natural = 0
     ple_conv_kernel_size: Count = 4
     ngram_size: Annotated[Count, Field(ge=2)] = 3
     heads_per_ngram: Count = 8
     eos_token_id: int | list[int] = Field(default_factory=list)
-    # From GGUF files only.
+    # Only GGUF files give the next four.
     ple_eos_token_id: int | None = None
     ple_multipliers: list[Word] | None = None
     ple_head_sizes: list[Word] = Field(default_factory=list)

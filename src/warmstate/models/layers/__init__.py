@@ -1,1 +1,1 @@
-"""The residual blocks that families are made of."""
+"""This package holds the layers that families are made of."""

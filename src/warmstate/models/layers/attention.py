@@ -1,4 +1,4 @@
-"""Grouped-query attention: to all earlier tokens, to a window of them, or to those that an indexer picks."""
+"""Grouped-query attention sees all earlier tokens, a window of them, or those that an indexer picks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,12 +16,12 @@ from warmstate.models.layers.layer import Loader
 class Attention:
     keeps: AttentionShape
     qk_norm: bool = False
-    gated: bool = False  # each head's query rows are followed by a gate's
-    interleaved_in_gguf: bool = False  # the converter makes each rotated pair neighbours
+    gated: bool = False  # Each head's query rows are followed by a gate's.
+    interleaved_in_gguf: bool = False  # The converter makes each rotated pair neighbours.
     has_sinks: bool = False
     name: str = "self_attn"
     output_name: str = "o_proj"
-    norm_name: str = "norm"  # after "q_" or "k_"
+    norm_name: str = "norm"  # This follows "q_" or "k_".
 
     @property
     def ops(self) -> set[str]:
@@ -33,7 +33,7 @@ class Attention:
         return LoadedAttention(self, loader, layer)
 
     def rows(self, loader: Loader) -> list[tuple[int, Rows]]:
-        """For the queries, keys, values and gate: which of the three stored matrices has them, and where."""
+        """Returns the stored matrix and the rows in it for the queries, keys, values and gate."""
         heads, kv_heads, width = self.keeps.heads, self.keeps.kv_heads, self.keeps.head_dim
         order = np.arange(width)
         if self.interleaved_in_gguf and loader.from_gguf:
@@ -101,7 +101,7 @@ class LoadedAttention:
             ops.add_bias(total, self.output_bias)
 
     def store_kv(self, x: Tensor) -> None:
-        """All that later tokens need of these."""
+        """Stores the keys and values, which is all that later tokens need of these rows."""
         k, v = self._project(x, slice(1, 3))
         self.loader.ops.store_kv(self._norm(k, 1), v, self.layer)
 

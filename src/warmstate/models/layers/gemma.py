@@ -1,4 +1,4 @@
-"""Gemma's layer. Each block has a norm before it and another after. In Gemma 4, layers may share keys."""
+"""Gemma's layers have norms before and after both attention and MLP. In Gemma 4 they may share keys."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from warmstate.models.layers.mlp import Mixture, MlpKind, load_mlp
 
 GEGLU = MlpKind(GELU)
 
-# For each layer of rings, the step's keys that have not gone into its ring yet.
+# This maps each sliding-window layer to the step's keys that have not gone into its ring yet.
 HeldKeys = dict[str, Tensor]
 
 
@@ -27,7 +27,7 @@ class LayerPlan:
     is_last_reader: bool = True  # No later layer reads those keys.
     keys_are_values: bool = False
     mixture: Mixture | None = None
-    input_width: int = 0  # of the input that each layer gets of its own, or 0
+    input_width: int = 0  # Unless this is 0, the layer has an input of its own, of this width.
 
     @property
     def has_keys(self) -> bool:
@@ -66,7 +66,7 @@ class GemmaLayer:
         scalar = np.ones(1, np.float32)
         if f"{name}.layer_scalar" in loader.tensors:
             scalar = loader.tensors.vector(f"{name}.layer_scalar", 1)
-        self._ops.vector(scalar)  # for the fingerprint
+        self._ops.vector(scalar)  # This puts it in the fingerprint.
         self._scalar = float(scalar[0])
 
     def attend(self, total: Tensor, held: HeldKeys) -> None:
@@ -146,7 +146,7 @@ class GemmaLayer:
 
 
 class LayerInputs:
-    """The small models give each layer an input of its own: an embedding, and a view of the token's."""
+    """The small models give each layer its own input: an embedding, plus a projection of the token's."""
 
     def __init__(self, loader: Loader, layers: int, width: int, vocabulary: int) -> None:
         self._loader = loader
@@ -184,7 +184,7 @@ def gemma_backbone(loader: Loader, plans: list[LayerPlan], vocabulary: int) -> B
             with nullcontext() if lends_keys else ops.scope():
                 layer.attend(total, held)
             if layer is last_with_keys and not all_rows:
-                total = ops.output_rows(total)  # nothing after it reaches another token
+                total = ops.output_rows(total)  # Nothing after it reaches another token.
                 has_all_rows = False
             with ops.scope():
                 if own_input is not None and not has_all_rows:

@@ -12,7 +12,7 @@ from warmstate.models.formats.tensors import Tensors
 
 # forward(total, x) adds a layer's output for the normalised x to the residual stream `total`.
 Forward = Callable[[Tensor, Tensor], None]
-# backbone(embedded, all_rows) gives what the head takes: for every row, or for those that need logits.
+# backbone(embedded, all_rows) gives the final hidden states of every row, or of those that need logits.
 Backbone = Callable[[Tensor, bool], Tensor]
 
 
@@ -35,7 +35,7 @@ class Loader:
         return self.ops.matrix(self.matrix(name, outputs, inputs), role)
 
     def parts(self, fused: str, rows: Mapping[str, int], columns: int) -> list[Matrix]:
-        """Matrices that a file has either under their own names, or one below the other in `fused`."""
+        """Returns matrices that a file has either under their own names, or stacked in `fused`."""
         if fused not in self.tensors:
             return [self.tensors.matrix(name, count, columns) for name, count in rows.items()]
         whole, parts, start = self.tensors.matrix(fused, sum(rows.values()), columns), [], 0
@@ -51,7 +51,7 @@ class Loader:
         return self.ops.vector(self.norm_values(name, length) * scale)
 
     def norm_values(self, name: str, length: int) -> Floats:
-        offset = 0.0 if self.from_gguf else self.norm_offset  # the converter has added it
+        offset = 0.0 if self.from_gguf else self.norm_offset  # The converter has added it.
         return self.tensors.vector(f"{name}.weight", length) + offset
 
 
@@ -73,8 +73,8 @@ class Layer(Declaration, Protocol):
 
 
 class Residual(NamedTuple):
-    add_to: Callable[[Tensor], None]  # the residual stream
-    mixes: bool  # it carries something from one token to the next
+    add_to: Callable[[Tensor], None]  # This adds the layer's output to the residual stream.
+    mixes: bool  # The layer carries something from one token to the next.
 
 
 def behind_norm(loader: Loader, norm: Vector, forward: Forward, mixes: bool) -> Residual:
@@ -82,7 +82,7 @@ def behind_norm(loader: Loader, norm: Vector, forward: Forward, mixes: bool) -> 
 
 
 def with_input(forward: Forward, x: Tensor) -> Residual:
-    """For one step: a layer that reads x, which has a row for each token."""
+    """Binds a layer to x for one step. x has a row for each token."""
     return Residual(lambda total: forward(total, x), mixes=True)
 
 
@@ -92,7 +92,7 @@ def run_layers(ops: Ops, layers: Sequence[Residual], total: Tensor, all_rows: bo
         with ops.scope():
             layer.add_to(total)
         if number == last_mixer and not all_rows:
-            total = ops.output_rows(total)  # nothing after it reaches another token
+            total = ops.output_rows(total)  # Nothing after it reaches another token.
     return total
 
 
@@ -122,7 +122,7 @@ class HyperConnection:
         self.norm = loader.norm(f"{name}.hc_norm", width)
 
     def read(self, total: Tensor) -> tuple[Tensor, Tensor]:
-        """As `Ops.mix_streams`."""
+        """Returns the layer's input, and each stream's share of its output."""
         ops = self.loader.ops
         return ops.mix_streams(ops.rms_norm(total, self.norm, self.loader.eps, self.loader.hidden), self.mix)
 

@@ -10,14 +10,14 @@ from warmstate.backends.ops import Experts, Mlp, Tensor
 from warmstate.errors import ModelError
 from warmstate.models.layers.layer import Forward, Loader
 
-# Tensors in which each expert's gate rows are followed by its up rows, and the down projections beside them.
+# In these tensors each expert's gate rows are followed by its up rows. Each maps to its down projection.
 FUSED_NAMES = {"gate_up_proj": "down_proj", "input_linear.weight": "output_linear.weight"}
 
 
 @dataclass(frozen=True)
 class MlpKind:
     activation: Activation = SILU
-    inputs: tuple[str, ...] = ("gate_proj", "up_proj")  # only one if it is not gated
+    inputs: tuple[str, ...] = ("gate_proj", "up_proj")  # An MLP that is not gated has only one.
     output: str = "down_proj"
 
 
@@ -41,7 +41,7 @@ class DenseMlp:
 
 
 def load_mlp(loader: Loader, name: str, width: int, experts: int = 1, kind: MlpKind = SWIGLU) -> Mlp:
-    """In whichever way the file has it: fused, stacked, or a tensor for each projection of each expert."""
+    """Loads an MLP as the file has it: fused, stacked, or a tensor for each projection of each expert."""
     tensors, hidden = loader.tensors, loader.hidden
 
     def projection(part: str, rows: int, columns: int) -> Matrix:
@@ -68,7 +68,7 @@ class Mixture:
     top_k: int
     width: int
     normalise: bool = True
-    shared_width: int = 0  # of an expert that every token meets
+    shared_width: int = 0  # Every token also goes to a shared expert of this width, unless it is 0.
     kind: MlpKind = SWIGLU
     keeps = None
 
@@ -83,7 +83,7 @@ class Mixture:
 
 @dataclass(frozen=True)
 class QwenMixture(Mixture):
-    """Its shared expert is behind a gate."""
+    """Qwen's shared expert is behind a gate."""
 
     def load(self, loader: Loader, layer: str) -> Forward:
         name = f"{layer}.mlp"
@@ -104,7 +104,7 @@ class GraniteMixture(Mixture):
         name = f"{layer}.block_sparse_moe"
         shared = load_mlp(loader, f"{layer}.shared_mlp", self.shared_width) if self.shared_width else None
         experts_name, router_name = name, f"{name}.router.layer"
-        if f"{name}.experts.down_proj" in loader.tensors:  # the names that transformers uses in memory
+        if f"{name}.experts.down_proj" in loader.tensors:  # transformers uses these names in memory.
             experts_name, router_name = f"{name}.experts", f"{name}.router"
         routed = load_mlp(loader, experts_name, self.width, self.count)
         router = loader.linear(router_name, self.count, loader.hidden, "exact")
@@ -114,13 +114,13 @@ class GraniteMixture(Mixture):
 
 @dataclass(frozen=True)
 class SigmoidMixture(Mixture):
-    """Its weights are sigmoids, and a bias that balances the load takes part in the choice."""
+    """The experts' weights are sigmoids, and a bias that balances the load takes part in the choice."""
 
     name: str = "mlp"
     bias_name: str | None = None
     scale: float = 1.0
     sum_offset: float = 0.0
-    latent_width: int = 0  # if not 0, the routed experts work in a space this narrow
+    latent_width: int = 0  # Unless this is 0, the routed experts work in a space this narrow.
 
     @property
     def ops(self) -> set[str]:

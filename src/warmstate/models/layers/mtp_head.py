@@ -1,4 +1,4 @@
-"""The multi-token prediction (MTP) head of Qwen3-Next, Qwen3.5 and later: one more attention layer.
+"""The multi-token prediction (MTP) head of Qwen3-Next, Qwen3.5 and later is one more attention layer.
 
 Its row for token x[p] takes that token's embedding and the backbone's final state h[p - 1]. What comes out
 guesses x[p + 1] through the model's own output matrix, and stands in for h[p] when the next guess is made.
@@ -48,11 +48,11 @@ class MtpHead:
         self._norm = loader.norm("mtp.norm", hidden)
 
     def embeddings(self, tokens: NDArray[np.int32]) -> Floats:
-        """The first half of its inputs. The second is the earlier states."""
+        """Returns the first half of the head's inputs. The second half is the earlier hidden states."""
         return self._embedding.floats(tokens.astype(np.int64))
 
     def forward(self) -> Tensor:
-        """[tokens, hidden]"""
+        """Returns the head's hidden states, as [tokens, hidden]."""
         ops = self._ops
         total = self._joined()
         self._attention(total, ops.rms_norm(total, self._before, self._eps))
@@ -60,7 +60,7 @@ class MtpHead:
         return ops.rms_norm(total, self._norm, self._eps)
 
     def store_kv(self) -> Tensor:
-        """For tokens after which nothing is guessed. The result has no columns."""
+        """Stores only the KV, for tokens after which nothing is guessed. The result has no columns."""
         total = self._joined()
         self._attention.store_kv(self._ops.rms_norm(total, self._before, self._eps))
         return self._ops.columns(total, 0, 0)

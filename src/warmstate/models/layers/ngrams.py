@@ -1,4 +1,4 @@
-"""Qwen4's n-gram embedding: hashes of the last few tokens choose rows of a very large table."""
+"""In Qwen4's n-gram embedding, hashes of the last few tokens choose rows of a very large table."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -25,10 +25,10 @@ GGUF_TABLE = "embed_ngrams.weight"
 class Hashes:
     """The heads for pairs of tokens come first, then those for three, and so on."""
 
-    multipliers: list[int]  # for the newest token first
-    sizes: list[int]  # each head's rows
+    multipliers: list[int]  # The newest token's comes first.
+    sizes: list[int]  # Each head has so many rows.
     offsets: list[int]
-    end_token: int  # no n-gram reaches past it
+    end_token: int  # No n-gram reaches past this token.
 
     def rows(self, ids: NDArray[np.int32]) -> Rows:
         tokens = ids[:, : len(self.multipliers)].astype(np.int64)
@@ -44,12 +44,12 @@ class Hashes:
 class NgramLayer:
     streams: int
     hidden: int
-    width: int  # of all heads' rows together
-    order: int  # tokens in the longest n-gram
+    width: int  # All the heads' rows together are this wide.
+    order: int  # The longest n-gram has so many tokens.
     heads_per_order: int
     taps: int
     end_token: int
-    hashes: Hashes | None = None  # GGUF files have them in their settings, and safetensors in tensors
+    hashes: Hashes | None = None  # GGUF files have these in their settings, and safetensors in tensors.
     ops = frozenset({"embed_ngrams", "gate_streams", "convolve"})
 
     @property
@@ -57,7 +57,7 @@ class NgramLayer:
         return convolution_history((self.taps - 1) * self.order, self.streams * self.hidden)
 
     def load(self, loader: Loader, name: str) -> tuple[NgramTable, Forward]:
-        """The block takes the streams, and what `Ops.embed_ngrams` gives for the table."""
+        """Returns the table, and a layer that takes the streams and what `Ops.embed_ngrams` gives."""
         ops, hidden = loader.ops, self.hidden
         wide = self.streams * hidden
         inputs = [
@@ -107,7 +107,7 @@ class NgramLayer:
 def table_contents(tensors: Tensors, names: Iterable[str]) -> tuple[list[Matrix], list[list[int]]]:
     """Finds among these tensors the n-gram tables' shards, in order, and the numbers of their hashes."""
     own = [name for name in names if name == GGUF_TABLE or ".ple.ple_embedding." in name]
-    own.sort(key=lambda name: (len(name), name))  # shard 2 comes before shard 10
+    own.sort(key=lambda name: (len(name), name))  # Shard 2 comes before shard 10.
     shards = [tensors.watched(name, tensors.shape(name)[-1]) for name in own if name.endswith(".weight")]
     hashes = [tensors.integers(name, tensors.shape(name)[0]) for name in own if not name.endswith(".weight")]
     return shards, hashes

@@ -25,7 +25,7 @@ def conv_taps(loader: Loader, name: str, channels: int, taps: int) -> Vector:
 
 def decay_rates(loader: Loader, name: str, heads: int) -> Vector:
     rates = loader.tensors.vector(f"{name}.A_log", heads)
-    if not loader.from_gguf:  # the converter has done it
+    if not loader.from_gguf:  # The converter has done this already.
         rates = (-np.exp(rates.astype(np.float64))).astype(np.float32)
     return loader.ops.vector(rates)
 
@@ -37,7 +37,7 @@ class DeltaNet:
     key_dim: int
     value_dim: int
     taps: int
-    tiled_in_gguf: bool  # the converter has reordered the value heads: see DeltaRule.tiled
+    tiled_in_gguf: bool  # The converter has reordered the value heads: see `DeltaRule.tiled`.
     gate: Activation = SILU
     ops = frozenset({"delta_rule"})
 
@@ -79,7 +79,7 @@ class DeltaNet:
         return forward
 
     def _wide_inputs(self, loader: Loader, name: str) -> list[Matrix]:
-        """qkv and z. Qwen3-Next has them in one matrix, grouped by key head."""
+        """Returns the matrices of qkv and z. Qwen3-Next has them in one, grouped by key head."""
         sizes = {f"{name}_qkv.weight": self._channels, f"{name}_z.weight": self._values}
         if f"{name}_qkvz.weight" not in loader.tensors:
             return loader.parts(f"{name}_qkv_z.weight", sizes, loader.hidden)
@@ -89,7 +89,7 @@ class DeltaNet:
         return [grouped.take(np.concatenate([q.ravel(), k.ravel(), v.ravel()])), grouped.take(z)]
 
     def _narrow_inputs(self, loader: Loader, name: str) -> list[Matrix]:
-        """beta and dt, likewise."""
+        """Returns the matrices of beta and dt, which may be fused in the same way."""
         sizes = {f"{name}_b.weight": self.value_heads, f"{name}_a.weight": self.value_heads}
         if f"{name}_ba.weight" not in loader.tensors:
             return loader.parts(f"{name}_b_a.weight", sizes, loader.hidden)
@@ -141,7 +141,7 @@ class Mamba:
         output = loader.linear(f"{name}.out_proj", loader.hidden, inner)
 
         def forward(total: Tensor, x: Tensor) -> None:
-            projected, dt = ops.project(x, wide, narrow)  # [tokens, z | x B C], [tokens, heads]
+            projected, dt = ops.project(x, wide, narrow)  # The columns are z | x B C, and heads.
             mixed = ops.mamba2(ops.columns(projected, inner, inner + channels), dt, scan, layer)
             gated = ops.gate(mixed, ops.columns(projected, 0, inner), SILU)
             normed = ops.rms_norm(gated, norm, loader.eps, inner // self.groups)
@@ -161,7 +161,7 @@ def load_convolution(
 
 @dataclass(frozen=True)
 class GatedConvolution:
-    """LFM2's mixer: C * convolution(B * x)."""
+    """LFM2's mixer computes C * convolution(B * x)."""
 
     channels: int
     taps: int

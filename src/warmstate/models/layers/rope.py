@@ -1,4 +1,4 @@
-"""Rotary position embeddings: the frequencies, and the ways of stretching them."""
+"""Computes the frequencies of rotary position embeddings (RoPE), with each way of stretching them."""
 
 import math
 
@@ -13,13 +13,13 @@ from warmstate.models.config import Count, Natural, Positive, Settings
 
 class Rope(Settings):
     rope_type: str | None = None
-    type: str | None = None  # its older name
+    type: str | None = None  # This is the older name of `rope_type`.
     rope_theta: Positive = 10000.0
     partial_rotary_factor: float = 1.0
     factor: Positive | None = None
     max_position_embeddings: Count = 2048
     original_max_position_embeddings: Count | None = None
-    divisors: list[Positive] | None = None  # how GGUF files carry Llama 3's scaling
+    divisors: list[Positive] | None = None  # GGUF files carry Llama 3's scaling in this form.
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     attention_factor: Positive | None = None
@@ -28,7 +28,7 @@ class Rope(Settings):
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
     truncate: bool = True
-    mrope_section: list[Natural] = Field([11, 11, 10], min_length=3)  # pairs for time, height and width
+    mrope_section: list[Natural] = Field([11, 11, 10], min_length=3)  # The axes are time, height, width.
 
     @property
     def kind(self) -> str:
@@ -42,7 +42,7 @@ class Rope(Settings):
 
     @property
     def scale(self) -> float:
-        """Of the rotated values."""
+        """Returns the factor that multiplies the rotated values."""
         if self.kind != "yarn":
             return 1.0
         if self.attention_factor:
@@ -70,7 +70,7 @@ class Rope(Settings):
         frequencies: Floats = np.float32(1) / wavelengths
         if self.kind == "linear":
             frequencies /= self._stretch
-        elif self.kind == "proportional":  # the pairs span the whole head, and the slowest stand still
+        elif self.kind == "proportional":  # The pairs span the whole head, and the slowest stand still.
             frequencies[rotated // 2 :] = 0
             frequencies /= self.factor or 1.0
         elif self.kind == "divisors":
@@ -80,7 +80,7 @@ class Rope(Settings):
         elif self.kind in ("llama3", "yarn"):
             kept = self._kept_by_yarn(width) if self.kind == "yarn" else self._kept_by_llama3(frequencies)
             frequencies *= kept + (1 - kept) / self._stretch
-        elif self.kind not in ("default", "mrope"):  # for text, several axes rotate as one does
+        elif self.kind not in ("default", "mrope"):  # Text rotates alike on one axis or three.
             raise ModelError(f"RoPE scaling of type {self.kind!r} is not supported")
         return tuple(frequencies.tolist())
 

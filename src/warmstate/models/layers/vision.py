@@ -1,4 +1,4 @@
-"""The vision transformer of Qwen3.5 and later: patches in, and one embedding for each square of them out."""
+"""The vision transformer of Qwen3.5 and later turns each square of patches into one embedding."""
 
 import math
 from collections.abc import Generator
@@ -18,16 +18,16 @@ from warmstate.models.config import Count, Positive, Settings
 from warmstate.models.formats.tensors import Tensors
 
 EPS = 1e-6
-PIECE_TOKENS = 120  # their patches fill whole tiles of every kernel
+PIECE_TOKENS = 120  # Their patches fill whole tiles of every kernel.
 ACTIVATIONS: dict[str, Gelu] = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 PATCH_WEIGHT = "patch_embed.proj.weight"
 
 Colour = Annotated[list[FiniteFloat], Field(min_length=3, max_length=3)]
-Places = NDArray[np.int32]  # of patches: [rows, (height, width)]
+Places = NDArray[np.int32]  # The patches' places are [rows, (height, width)].
 
 
 class VisionConfig(Settings):
-    """With the image processor's settings that come after the scaling."""
+    """These settings include those of the image processor that apply after the scaling."""
 
     depth: Annotated[Count, Field(le=4096)]
     hidden_size: Count
@@ -49,7 +49,7 @@ class VisionConfig(Settings):
         return self.hidden_size // self.num_heads
 
     def working_bytes(self, tokens: int) -> int:
-        """For an image of so many tokens: its residual stream, queries, keys, values and embeddings."""
+        """Returns what an image's residual stream, queries, keys, values and embeddings take."""
         return 4 * tokens * (4 * self.hidden_size * self.spatial_merge_size**2 + self.out_hidden_size)
 
 
@@ -124,7 +124,7 @@ class VisionTransformer:
         return embeddings
 
     def _normalised(self, squares: NDArray[np.uint8]) -> Floats:
-        """From [patches, height, width, RGB] to a row for each patch, colour by colour."""
+        """Turns [patches, height, width, RGB] into a row for each patch, colour by colour."""
         config = self._config
         mean, std = np.array([config.image_mean, config.image_std], np.float32)[..., None, None]
         values = squares.transpose(0, 3, 1, 2).astype(np.float32, order="C")
@@ -157,7 +157,7 @@ class VisionTransformer:
         """A still image is a video of equal frames, so the frames' weights are added up."""
         config = self._config
         hidden, frames, area = config.hidden_size, config.temporal_patch_size, config.patch_size**2
-        if f"{PATCH_WEIGHT}.1" in self._tensors:  # a tensor for each frame
+        if f"{PATCH_WEIGHT}.1" in self._tensors:  # Each frame has its own tensor.
             parts = [self._tensors.vector(f"{PATCH_WEIGHT}{end}", hidden * 3 * area) for end in ("", ".1")]
             summed = parts[0] + parts[1]
         else:

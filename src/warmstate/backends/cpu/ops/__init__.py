@@ -1,1 +1,1 @@
-"""The kernels of every op but the matrix product."""
+"""This package holds the kernels of every op but the matrix product."""

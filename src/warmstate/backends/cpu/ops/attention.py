@@ -1,4 +1,4 @@
-"""Paged attention.
+"""Computes paged attention.
 
 Keys are taken in blocks of 64 by absolute position, as stored, with an online softmax. One code path
 serves prefill and decode, so a query's result does not depend on the queries beside it.
@@ -17,8 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmstate.backends.cpu.matmul.tiles import WISHING_ROWS, Operands, multiply_block
-from warmstate.backends.cpu.ops.int8_rows import round_query, rounded_query_bytes
-from warmstate.backends.cpu.ops.key_blocks import (
+from warmstate.backends.cpu.ops.kv_rows import (
     KEYS,
     VALUE_PANEL_BYTES,
     Keys,
@@ -27,10 +26,12 @@ from warmstate.backends.cpu.ops.key_blocks import (
     gather_keys,
     gather_values,
     key_panel_bytes,
-    list_wishes,
+    list_prefetches,
     locate,
     locate_in_window,
     prefetch_rows,
+    round_query,
+    rounded_query_bytes,
 )
 from warmstate.backends.cpu.runtime.host import FLOAT_ROWS
 from warmstate.backends.cpu.runtime.pools import KvLayer
@@ -58,50 +59,49 @@ from warmstate.backends.cpu.weights.formats import BLOCK, PANEL
 from warmstate.backends.int8_kv import STRIP_BYTES
 
 MAX_HEAD_DIM = 512
-MAX_QUERIES = 180 // FLOAT_ROWS * FLOAT_ROWS  # in one task: whole tiles
-MAX_SHARED_QUERIES = 16  # of a task that takes only some of the keys
+MAX_QUERIES = 180 // FLOAT_ROWS * FLOAT_ROWS  # One task takes whole tiles.
+MAX_SHARED_QUERIES = 16  # This limits a task that takes only some of the keys.
 SUM_STRIDE = MAX_HEAD_DIM + 16
 LOWEST = -3e38
 
-# The passes.
 SCORE, WEIGH, MERGE = 1, 2, 4
 WHOLE = SCORE | WEIGH
 
-# A *record* is what one query has for one block. Offsets in it, in floats:
-ADDED_AT = KEYS  # after the scores: what the block adds to the denominator, in 16 parts
+# A *record* is what one query has for one block. It begins with the scores, and these offsets are in floats.
+ADDED_AT = KEYS  # The block adds these 16 parts to the denominator.
 RESCALE_AT = ADDED_AT + 16
 SUMS_AT = RESCALE_AT + 16
 
-# Offsets in a thread's scratch memory.
-QUERIES = 0  # scaled, and packed in tiles
-SUMS = QUERIES + 4 * MAX_QUERIES * MAX_HEAD_DIM  # each query's weighted sum of values so far
+# These are offsets in a thread's scratch memory.
+QUERIES = 0  # The queries are scaled, and packed in tiles.
+SUMS = QUERIES + 4 * MAX_QUERIES * MAX_HEAD_DIM  # Each query sums its weighted values here.
 KEY_PANELS = SUMS + 4 * MAX_QUERIES * SUM_STRIDE
 VALUE_PANELS = KEY_PANELS + 4 * KEYS * (MAX_HEAD_DIM + 32)
-DENOMINATORS = VALUE_PANELS + VALUE_PANEL_BYTES * MAX_HEAD_DIM // 16  # each query's, in 16 parts
-RECORDS = DENOMINATORS + 64 * MAX_QUERIES  # of one tile of queries
-WEIGHTS = RECORDS + 4 * FLOAT_ROWS * SUMS_AT  # the scores' exponentials, packed as a tile
-ZEROS = WEIGHTS + 4 * FLOAT_ROWS * KEYS  # stands for keys and values past the end
-ADDRESSES = ZEROS + 4 * MAX_HEAD_DIM  # of the keys and values of this block and the next
-KEY_WISHES = ADDRESSES + 32 * KEYS
-VALUE_WISHES = KEY_WISHES + 8 * MAX_HEAD_DIM
-RESCALES = VALUE_WISHES + 8 * MAX_HEAD_DIM  # what the tile's earlier sums are multiplied by
-MAXIMA = RESCALES + 64  # each query's highest score so far
+DENOMINATORS = VALUE_PANELS + VALUE_PANEL_BYTES * MAX_HEAD_DIM // 16  # Each query's has 16 parts.
+RECORDS = DENOMINATORS + 64 * MAX_QUERIES  # These serve one tile of queries.
+WEIGHTS = RECORDS + 4 * FLOAT_ROWS * SUMS_AT  # The scores' exponentials are packed as a tile.
+ZEROS = WEIGHTS + 4 * FLOAT_ROWS * KEYS  # These stand for keys and values past the end.
+ADDRESSES = ZEROS + 4 * MAX_HEAD_DIM  # These locate the keys and values of this block and the next.
+KEY_PREFETCHES = ADDRESSES + 32 * KEYS
+VALUE_PREFETCHES = KEY_PREFETCHES + 8 * MAX_HEAD_DIM
+RESCALES = VALUE_PREFETCHES + 8 * MAX_HEAD_DIM  # These multiply the tile's earlier sums.
+MAXIMA = RESCALES + 64  # Each query keeps its highest score so far here.
 
 
 class AttentionTask(NamedTuple):
-    """Some consecutive tokens of one sequence, in the heads that read one KV head, with some of its keys."""
+    """A task is consecutive tokens of one sequence, in the heads of one KV head, with some of its keys."""
 
-    pages: int  # the address of the sequence's page table
+    pages: int  # This is the address of the sequence's page table.
     first_row: int
     first_position: int
     tokens: int
     kv_head: int
     heads: int
-    part: int  # a sequence's parts are consecutive tasks
+    part: int  # A sequence's parts are consecutive tasks.
     parts: int
     first_record: int
-    is_picked: bool  # then `first_position` is its place among its picks
-    # For a window: the sequence's first token in this step, its row, and the slot with the earlier ones.
+    is_picked: bool  # If so, `first_position` is the query's place among its picked keys.
+    # A window needs the sequence's first token in this step, its row, and the slot with the earlier tokens.
     start: int
     start_row: int
     slot: int
@@ -109,9 +109,9 @@ class AttentionTask(NamedTuple):
 
 class Window(NamedTuple):
     size: int = 0
-    rings: int = 0  # the layer's, in the first slot
+    rings: int = 0  # This is the address of the layer's ring in the first slot.
     slot_bytes: int = 0
-    keys: Buffer = NO_BUFFER  # the step's own
+    keys: Buffer = NO_BUFFER  # The step's own keys are not in the ring yet.
 
 
 class AttendArgs(NamedTuple):
@@ -120,13 +120,13 @@ class AttendArgs(NamedTuple):
     kv: KvLayer
     head_dim: int
     scale: float
-    tasks: int  # [AttentionTask]
-    sinks: int = 0  # a float for each head
-    picks: Buffer = NO_BUFFER  # for each row, indices in the pool
+    tasks: int  # This is a table of AttentionTask.
+    sinks: int = 0  # Each head has one float.
+    picks: Buffer = NO_BUFFER  # Each row lists its keys' indices in the pool.
     window: Window = Window()
     passes: int = WHOLE
-    records: int = 0  # [block][query], for each sequence and KV head
-    maxima: int = 0  # [task][MAX_SHARED_QUERIES]: the highest scores among its own keys
+    records: int = 0  # Each sequence and KV head has [block][query] records.
+    maxima: int = 0  # [task][MAX_SHARED_QUERIES] holds the highest scores among each task's keys.
 
 
 @inlined
@@ -192,7 +192,7 @@ def _begin(args: AttendArgs, work: AttentionTask, task: int, scratch: int) -> No
 
 @inlined
 def _highest(scores: Pointer, hidden: int, visible: int) -> Vec:
-    """Also hides the keys outside [hidden, visible): those before the window, and those after the query."""
+    """Returns the highest score, after hiding the keys before the window and those after the query."""
     for i in range(min(hidden, KEYS)):
         scores[i] = -np.inf
     if visible < KEYS:
@@ -220,7 +220,7 @@ def _weigh(scratch: int, record: Pointer, tile_row: int, query: int, old_max: fl
 
 @helper
 def _merge(args: AttendArgs, work: AttentionTask, scratch: int) -> None:
-    """A task takes its part of the queries' values, in strips of 64."""
+    """Adds up the blocks' records. A task takes its part of the queries' values, in strips of 64."""
     strips = (args.head_dim + 63) // 64
     all_strips = work.tokens * work.heads * strips
     sums = floats(scratch)
@@ -261,7 +261,7 @@ def _end(args: AttendArgs, work: AttentionTask, task: int, scratch: int) -> None
 
 @helper
 def _locate_block(args: AttendArgs, work: AttentionTask, block: int, scratch: int) -> int:
-    """Lists where its keys and values are, and returns the list."""
+    """Lists the addresses of a block's keys and values, and returns the address of that list."""
     addresses = scratch + ADDRESSES + 16 * KEYS * (block % 2)
     row_bytes = args.kv.row_bytes
     stop = work.first_position + work.tokens
@@ -304,18 +304,18 @@ def _bring_block(args: AttendArgs, work: AttentionTask, block: int, queries: int
     row_bytes = args.kv.row_bytes
     if args.passes & SCORE:
         gather_keys(scratch + KEY_PANELS, here, row_bytes)
-        list_wishes(scratch + KEY_WISHES, args.head_dim, upcoming, row_bytes)
+        list_prefetches(scratch + KEY_PREFETCHES, args.head_dim, upcoming, row_bytes)
         if not is_fetched:
             prefetch_rows(upcoming, row_bytes)
     if args.passes & WEIGH:
-        list_wishes(scratch + VALUE_WISHES, args.head_dim, upcoming + 8 * KEYS, row_bytes)
+        list_prefetches(scratch + VALUE_PREFETCHES, args.head_dim, upcoming + 8 * KEYS, row_bytes)
         if not is_fetched:
             prefetch_rows(upcoming + 8 * KEYS, row_bytes)
     return here + 8 * KEYS
 
 
 def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
-    is_int8 = key_format == "INT8"  # a constant, so each variant compiles only its own branches
+    is_int8 = key_format == "INT8"  # This is a constant, so each variant compiles only its own branches.
     scattered_format = "INT8_SCATTERED" if is_int8 else "BF16_SCATTERED"
     strip_bytes = STRIP_BYTES if is_int8 else 2 * 64
 
@@ -333,7 +333,7 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
         blocks = _blocks_up_to(stop - 1) - lowest
         first_block = lowest + blocks * work.part // work.parts
         query_bytes = rounded_query_bytes(head_dim) if is_int8 else 4 * head_dim
-        is_scattered = queries <= MAX_SHARED_QUERIES and args.kv.value_bytes < 4  # values are read in place
+        is_scattered = queries <= MAX_SHARED_QUERIES and args.kv.value_bytes < 4  # Values stay in place.
 
         for query in range(queries):
             source = _head_of(args.q, work, query, head_dim)
@@ -356,9 +356,9 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
             for query in range(0, queries, FLOAT_ROWS):
                 rows = min(FLOAT_ROWS, queries - query)
                 if work.first_position + (query + rows - 1) // work.heads < start:
-                    continue  # the block comes after every query of this tile
+                    continue  # The block comes after every query of this tile.
                 if block < _first_block(args, work.first_position + query // work.heads):
-                    continue  # or before the window of each
+                    continue  # The block comes before the window of each.
                 records = scratch + RECORDS if is_whole else _record_of(args, work, block, query)
                 if args.passes & SCORE:
                     scores = Operands(
@@ -370,7 +370,7 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                         out=records,
                         out_stride=record_stride,
                         keep=0,
-                        wishes=scratch + KEY_WISHES,
+                        wishes=scratch + KEY_PREFETCHES,
                         first_panel=0,
                         end_panel=BLOCK // PANEL,
                     )
@@ -399,7 +399,7 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                         out=own_sums if is_whole else records + 4 * (SUMS_AT + i),
                         out_stride=SUM_STRIDE if is_whole else record_stride,
                         keep=scratch + RESCALES if is_whole else 0,
-                        wishes=scratch + VALUE_WISHES + 8 * i,
+                        wishes=scratch + VALUE_PREFETCHES + 8 * i,
                         first_panel=0,
                         end_panel=BLOCK // PANEL,
                     )

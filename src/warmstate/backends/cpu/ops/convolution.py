@@ -37,20 +37,20 @@ from warmstate.backends.cpu.runtime.struct_access import read
 from warmstate.cache.spans import NO_SLOT
 
 TASK_CHANNELS = 256
-ROWS_AHEAD = 8  # rows lie too far apart for the processor to read ahead
+ROWS_AHEAD = 8  # Rows lie too far apart for the processor to read ahead.
 
 
 class Convolution(NamedTuple):
-    x: Buffer  # a column is a channel
-    taps: int  # [CONV_TAPS][channel], oldest first
-    bias: int  # or 0 for none
+    x: Buffer  # A column is a channel.
+    taps: int  # The layout is [CONV_TAPS][channel], oldest first.
+    bias: int  # The address 0 means no bias.
 
 
 @helper
 def _convolve_rows(
     conv: Convolution, state: int, channel: int, width: int, start: int, stop: int, out: int, out_stride: int
 ) -> None:
-    """silu(convolution) of `width` channels for the rows [start, stop). It moves the state's history on."""
+    """Writes silu(convolution) of `width` channels for the rows [start, stop), and advances the history."""
     channels = conv.x.width
     history = floats(state + 4 * channel)
     taps = floats(conv.taps + 4 * channel)
@@ -113,7 +113,7 @@ def convolve(args: ConvolveArgs, task: int, scratch: int) -> None:
 class ShortConvolutionArgs(NamedTuple):
     states: LayerStates
     x: Buffer
-    out: Buffer  # with no rows, only the state is wanted
+    out: Buffer  # If this has no rows, only the state is wanted.
     taps: int
     tap_count: int
     dilation: int
@@ -127,7 +127,7 @@ def _history_row(args: ShortConvolutionArgs, slot: int, number: int) -> int:
 
 @inlined
 def _input_row(args: ShortConvolutionArgs, span: BatchSpan, row: int, channel: int, zeros: int) -> Pointer:
-    """From `channel` on. Rows before the span are in its source."""
+    """Returns an input row from `channel` on. Rows before the span are in the span's source slot."""
     if row >= span.first_row:
         return floats(args.x.address + 4 * (row * args.x.stride + channel))
     if span.source == NO_SLOT:
@@ -156,7 +156,7 @@ def short_convolution(args: ShortConvolutionArgs, task: int, scratch: int) -> No
                     value = fma(load(source, i), load(weights, i), earlier)
                     is_last = tap == args.tap_count - 1
                     store(target, channel + i, activate(args.function, value) if is_last else value)
-        # Oldest first, so that a slot which is its own source is read before it is overwritten.
+        # The oldest goes first, so that a slot which is its own source is read before it is overwritten.
         for kept in range(history if span.slot != NO_SLOT else 0):
             source = _input_row(args, span, span.end_row - history + kept, channel, scratch)
             for i in range(0, width, 16):

@@ -1,4 +1,4 @@
-"""A mixture of experts: choose, sort the rows by expert, multiply, and combine.
+"""Runs a mixture of experts: it chooses, sorts the rows by expert, multiplies, and combines.
 
 A *pair* is a row with one of its chosen experts, numbered row * top_k + rank. Its *place* is its row in the
 experts' outputs, which are sorted by expert.
@@ -38,9 +38,9 @@ class ChooseArgs(NamedTuple):
     scores: Buffer
     experts: int
     top_k: int
-    normalise: bool  # `ops.Experts` describes this and the last three
-    chosen: int  # out: each pair's expert
-    weights: int  # out: each pair's weight
+    normalise: bool  # `ops.Experts` describes this field and the last three.
+    chosen: int  # This receives each pair's expert.
+    weights: int  # This receives each pair's weight.
     choice_bias: int = 0
     sum_offset: float = 0.0
     scales: int = 0
@@ -48,14 +48,14 @@ class ChooseArgs(NamedTuple):
 
 @inlined
 def _floor(score: Pointer, experts: int, top_k: int) -> np.float32:
-    """A score that at least top_k experts reach, and few more: most need not be sorted."""
+    """Returns a score that top_k experts reach, and few more, so that most need not be sorted."""
     floor = np.float32(np.inf if experts >= 16 * top_k else -np.inf)
     width = experts // (16 * top_k) * 16
     for start in range(0, top_k * width, max(1, width)):
         peaks = load(score, start)
         for i in range(start + 16, start + width, 16):
             peaks = maximum(peaks, load(score, i))
-        if largest(peaks) < floor:  # never NaN, which a damaged model may give
+        if largest(peaks) < floor:  # This keeps out NaN, which a damaged model may give.
             floor = largest(peaks)
     return floor
 
@@ -82,7 +82,7 @@ def _sigmoid_weights(args: ChooseArgs, score: Pointer, best: Pointer, weight: Po
 
 
 def choose(args: ChooseArgs, task: int, scratch: int) -> None:
-    """Each row's best experts, best first and the lower number on a tie, with their weights."""
+    """Writes each row's best experts and their weights, best first. The lower number wins a tie."""
     top_k = args.top_k
     for row in task_rows(task, args.scores.rows):
         given = row_of(args.scores, row)
@@ -93,7 +93,7 @@ def choose(args: ChooseArgs, task: int, scratch: int) -> None:
         weight = floats(args.weights + 4 * row * top_k)
         floor = _floor(score, args.experts, top_k)
         kept = 0
-        for expert in range(args.experts):  # an insertion sort that keeps only the first top_k
+        for expert in range(args.experts):  # This insertion sort keeps only the first top_k.
             if score[expert] < floor:
                 continue
             rank = min(kept, top_k)
@@ -120,10 +120,10 @@ class SortPairsArgs(NamedTuple):
     tiles: int
     tile_rows: int
     group_count: int
-    groups: int  # out: a RowGroup for each expert that has rows, then empty ones
-    places: int  # out: of each pair
-    rows_in_tiles: int  # out: for each row of each tile, its row of the step, or -1
-    places_in_tiles: int  # out: and its place, or -1
+    groups: int  # This receives a RowGroup for each expert that has rows, and then empty ones.
+    places: int  # This receives each pair's place.
+    rows_in_tiles: int  # Each row of each tile receives its row of the step, or -1.
+    places_in_tiles: int  # Each also receives its place, or -1.
 
 
 def sort_pairs(args: SortPairsArgs, task: int, scratch: int) -> None:
@@ -167,7 +167,7 @@ def sort_pairs(args: SortPairsArgs, task: int, scratch: int) -> None:
 
 
 class CombineArgs(NamedTuple):
-    x: Buffer  # the experts' outputs
+    x: Buffer  # These are the experts' outputs.
     out: Buffer
     top_k: int
     places: int
@@ -175,7 +175,7 @@ class CombineArgs(NamedTuple):
 
 
 def combine(args: CombineArgs, task: int, scratch: int) -> None:
-    """out += the weighted outputs of a row's experts, in the order in which they were chosen."""
+    """Adds the weighted outputs of a row's experts to `out`, in the order in which they were chosen."""
     for row in task_rows(task, args.out.rows):
         target = row_of(args.out, row)
         for pair in range(row * args.top_k, (row + 1) * args.top_k):
@@ -186,8 +186,8 @@ def combine(args: CombineArgs, task: int, scratch: int) -> None:
 
 
 class AddExpertBiasArgs(NamedTuple):
-    x: Buffer  # by place
-    bias: int  # [expert][x.width]
+    x: Buffer  # The rows are ordered by place.
+    bias: int  # The layout is [expert][x.width].
     chosen: int
     places: int
 
@@ -237,7 +237,7 @@ class Routing:
         self._program.add(combine, row_tasks(total.rows), args)
 
     def sort(self, tile_rows: int) -> tuple[Tiling, Tiling]:
-        """For inputs in the order of the step's rows, and for inputs in the order of places."""
+        """Returns a tiling for inputs in the order of the step's rows, and one for the order of places."""
         program = self._program
         # The choices are not known yet, so there is room for the most experts, each with a part-filled tile.
         group_count = min(self._experts, self._pairs)

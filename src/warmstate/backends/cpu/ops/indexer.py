@@ -1,4 +1,4 @@
-"""The indexer of sparse attention: store its keys, score each group of tokens, and pick the best.
+"""Runs the indexer of sparse attention: it stores its keys, scores groups of tokens, and picks the best.
 
 `Ops.pick_keys` says what is stored. Groups are scored in blocks of 64, as attention scores keys.
 """
@@ -10,11 +10,11 @@ import numpy as np
 
 from warmstate.backends.cpu.matmul.tiles import Operands, multiply_block
 from warmstate.backends.cpu.ops.attention import KEY_PANELS, MAX_HEAD_DIM, MAX_QUERIES, QUERIES, pack_query
-from warmstate.backends.cpu.ops.key_blocks import (
+from warmstate.backends.cpu.ops.kv_rows import (
     KEYS,
     gather_keys,
     key_panel_bytes,
-    list_wishes,
+    list_prefetches,
     prefetch_rows,
 )
 from warmstate.backends.cpu.ops.rowwise import inverse_rms, task_rows
@@ -39,24 +39,22 @@ from warmstate.backends.cpu.runtime.simd import (
 from warmstate.backends.cpu.runtime.struct_access import read
 from warmstate.backends.cpu.weights.formats import BLOCK, PANEL
 
-# Offsets in a thread's scratch memory, after those that are attention's too.
+# These offsets in a thread's scratch memory come after those that attention shares.
 PRODUCTS = KEY_PANELS + 4 * KEYS * (MAX_HEAD_DIM + 32)
 ADDRESSES = PRODUCTS + 4 * MAX_QUERIES * KEYS
-WISHES = ADDRESSES + 16 * KEYS
+PREFETCHES = ADDRESSES + 16 * KEYS
 
-DIGIT_BITS = 8  # of a score, in each pass of the selection
+DIGIT_BITS = 8  # Each pass of the selection looks at so many bits of a score.
 
 
 class Token(NamedTuple):
-    """Of one row."""
-
-    pages: int  # the address of its sequence's page table
-    number: int  # in that sequence
+    pages: int  # This is the address of its sequence's page table.
+    number: int  # The tokens of that sequence count from 0.
 
 
 class Index(NamedTuple):
-    keys: KvLayer  # with one row for each token
-    tokens: int  # [Token]
+    keys: KvLayer  # Each token has one row.
+    tokens: int  # This table has a Token for each row.
     head_dim: int
     group: int
     budget: int
@@ -80,10 +78,10 @@ class StoreIndexArgs(NamedTuple):
     indexer: Index
     q: Buffer
     k: Buffer
-    closing: bool  # it takes the rows that end a group, once the others have been stored
+    closing: bool  # A closing pass takes the rows that end a group, once the others have been stored.
     norm: int
     eps: float
-    angles: int  # of each row if not `closing`, and of its group's first token if so
+    angles: int  # A closing pass has those of each group's first token, and the other those of each row.
     pairs: int
 
 
@@ -119,7 +117,7 @@ def store_index(args: StoreIndexArgs, task: int, scratch: int) -> None:
 
 
 class ScoreTask(NamedTuple):
-    """Some consecutive rows of one sequence, with a part of its groups."""
+    """A task is consecutive rows of one sequence, with a part of its groups."""
 
     first_row: int
     rows: int
@@ -130,13 +128,13 @@ class ScoreTask(NamedTuple):
 class ScoreGroupsArgs(NamedTuple):
     indexer: Index
     q: Buffer
-    scores: Buffer  # a column for each group
-    tasks: int  # [ScoreTask]
+    scores: Buffer  # Each group has a column.
+    tasks: int  # This is a table of ScoreTask.
 
 
 @helper
 def _locate_groups(index: Index, last: Token, block: int, scratch: int) -> int:
-    """Past the end the last group is repeated, and nobody reads those scores."""
+    """Lists a block's addresses. Past the end the last group is repeated, and its scores are not read."""
     addresses = scratch + ADDRESSES + 8 * KEYS * (block % 2)
     groups = (last.number + 1) // index.group
     for key in range(KEYS):
@@ -162,8 +160,8 @@ def score_groups(key_format: str) -> Callable[[ScoreGroupsArgs, int, int], None]
         for block in range(first_block, blocks * (work.part + 1) // work.parts):
             gather_keys(scratch + KEY_PANELS, here, row_bytes)
             here = _locate_groups(index, last, block + 1, scratch)
-            list_wishes(scratch + WISHES, index.head_dim, here, row_bytes)
-            if queries >= FLOAT_ROWS:  # a lower tile fetches them while it works
+            list_prefetches(scratch + PREFETCHES, index.head_dim, here, row_bytes)
+            if queries >= FLOAT_ROWS:  # A shorter tile fetches them while it works.
                 prefetch_rows(here, row_bytes)
             for query in range(0, queries, FLOAT_ROWS):
                 products = Operands(
@@ -175,7 +173,7 @@ def score_groups(key_format: str) -> Callable[[ScoreGroupsArgs, int, int], None]
                     out=scratch + PRODUCTS + 4 * query * KEYS,
                     out_stride=KEYS,
                     keep=0,
-                    wishes=scratch + WISHES,
+                    wishes=scratch + PREFETCHES,
                     first_panel=0,
                     end_panel=BLOCK // PANEL,
                 )
@@ -194,12 +192,12 @@ def score_groups(key_format: str) -> Callable[[ScoreGroupsArgs, int, int], None]
 class PickArgs(NamedTuple):
     indexer: Index
     scores: Buffer
-    picks: Buffer  # out: for each row, the pool's indices of the tokens that it sees, in order
+    picks: Buffer  # Each row receives the pool's indices of the tokens that it sees, in order.
 
 
 @inlined
 def _cut_off(scores: Pointer, groups: int, wanted: int, counts: Pointer) -> tuple[int, int]:
-    """The lowest score that is picked, and how many groups with just that score are.
+    """Returns the lowest score that is picked, and how many groups with exactly that score are picked.
 
     No score is negative, so their bits sort as they do. The digits are found from the highest down.
     """

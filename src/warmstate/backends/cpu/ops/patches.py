@@ -46,14 +46,14 @@ from warmstate.backends.cpu.runtime.simd import (
 )
 from warmstate.backends.vision_ops import MAX_PATCH_HEAD_DIM
 
-# erfc(x) as a polynomial in 1 / (1 + p x), times exp(-x^2), to 1.5e-7 (Abramowitz and Stegun, 7.1.26).
+# erfc(x) is within 1.5e-7 of a polynomial in 1 / (1 + p x), times exp(-x^2) (Abramowitz and Stegun, 7.1.26).
 ERFC_P = 0.3275911
 ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
 class LayerNormArgs(NamedTuple):
-    x: Buffer  # its width is a multiple of 16
-    out: Buffer  # as wide as one or more rows of x
+    x: Buffer  # Its width is a multiple of 16.
+    out: Buffer  # A row is as wide as one or more rows of x.
     weight: int
     bias: int
     eps: float
@@ -97,7 +97,7 @@ class BiasedGeluArgs(NamedTuple):
 
 
 def biased_gelu(args: BiasedGeluArgs, task: int, scratch: int) -> None:
-    """x = gelu(x + bias)"""
+    """Replaces x by gelu(x + bias)."""
     for row in task_rows(task, args.x.rows):
         target = row_of(args.x, row)
         for column in range(0, args.x.width, 16):
@@ -105,15 +105,15 @@ def biased_gelu(args: BiasedGeluArgs, task: int, scratch: int) -> None:
             store(target, column, gelu_tanh(value) if args.is_tanh else _gelu(value))
 
 
-QUERIES = 48  # in a group
-TASK_GROUPS = 2  # which share each block of keys while it is in the cache
-KEYS = 64  # in a block
-PADDING = 8  # heads are stored with a multiple of so many rows and columns
+QUERIES = 48  # A group has so many queries.
+TASK_GROUPS = 2  # So many groups share each block of keys while it is in the cache.
+KEYS = 64  # A block has so many keys.
+PADDING = 8  # Heads are stored with a multiple of so many rows and columns.
 TILE_VECTORS = 3
-TILE_ROWS = 4 if HOST.is_x86 and HOST.lanes < 16 else 8  # for 16 registers, or 32
+TILE_ROWS = 4 if HOST.is_x86 and HOST.lanes < 16 else 8  # These fill 16 registers, or 32.
 
-# A group's scratch memory, in floats. Each part is [some rows][QUERIES].
-SUMS_AT = MAX_PATCH_HEAD_DIM * QUERIES  # after the queries
+# These are offsets in a group's scratch memory, in floats. Each part is [some rows][QUERIES].
+SUMS_AT = MAX_PATCH_HEAD_DIM * QUERIES  # The queries come first.
 PEAKS_AT = 2 * SUMS_AT
 TOTALS_AT = PEAKS_AT + QUERIES
 FADES_AT = TOTALS_AT + QUERIES
@@ -121,7 +121,7 @@ GROUP_FLOATS = FADES_AT + QUERIES
 
 
 class StoredHeads(NamedTuple):
-    address: int  # [(queries, keys, values)][head][padded_rows][padded_dim], with zeros for padding
+    address: int  # The layout is [(queries, keys, values)][head][padded_rows][padded_dim], padded with zeros.
     heads: int
     rows: int
     padded_rows: int
@@ -141,7 +141,7 @@ class StoreHeadsArgs(NamedTuple):
     v: Buffer
     stored: StoredHeads
     first_row: int
-    angles: int  # [rows][(cosines, sines)][dim / 2]
+    angles: int  # The layout is [rows][(cosines, sines)][dim / 2].
 
 
 @inlined
@@ -178,7 +178,7 @@ def _emit_tile(
     depth: Value,
     fades: Value | None,
 ) -> None:
-    """out[r] = fades * out[r] + the sum over i of x[r * row_step + i * step] * y[i], for TILE_ROWS rows."""
+    """Emits out[r] = fades * out[r] + sum of x[r * row_step + i * step] * y[i], for TILE_ROWS rows."""
     lanes = HOST.lanes
     kind = ir.VectorType(F32, lanes)
     starts = [b.gep(x, [b.mul(row_step, I64(row))]) for row in range(TILE_ROWS)]

@@ -40,19 +40,19 @@ class DeltaRuleArgs(NamedTuple):
     """`ops.DeltaRule` describes the parameters."""
 
     states: LayerStates
-    qkv: Buffer  # side by side, after the convolution
+    qkv: Buffer  # These lie side by side, after the convolution.
     beta: Buffer
     dt: Buffer
-    out: Buffer  # with no rows, only the state is wanted
+    out: Buffer  # If this has no rows, only the state is wanted.
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
-    strips: int  # of each head's values
+    strips: int  # Each head's values are cut into so many strips.
     decay: int
     dt_bias: int
     tiled: bool
-    norm: RmsNormArgs  # of `out`. It needs whole heads, so with several strips it is left to a later stage
+    norm: RmsNormArgs  # The norm needs whole heads, so with several strips a later stage does it.
 
 
 def delta_rule(args: DeltaRuleArgs, task: int, scratch: int) -> None:
@@ -106,9 +106,9 @@ class Mamba2Args(NamedTuple):
     """`ops.Mamba2` describes the parameters."""
 
     states: LayerStates
-    xbc: Buffer  # x, B and C side by side, after the convolution
+    xbc: Buffer  # These are x, B and C side by side, after the convolution.
     dt: Buffer
-    out: Buffer  # with no rows, only the state is wanted
+    out: Buffer  # If this has no rows, only the state is wanted.
     heads: int
     head_dim: int
     groups: int

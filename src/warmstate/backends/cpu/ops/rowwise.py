@@ -52,8 +52,8 @@ def inverse_rms(x: Pointer, width: int, eps: np.float32) -> Vec:
 class RmsNormArgs(NamedTuple):
     x: Buffer
     out: Buffer
-    gates: Buffer  # if it has rows, the result is multiplied by their `function`
-    group: int  # columns that are normalised together
+    gates: Buffer  # If this has rows, the result is multiplied by their `function`.
+    group: int  # So many columns are normalised together.
     weight: int
     weight_length: int
     eps: float
@@ -62,7 +62,7 @@ class RmsNormArgs(NamedTuple):
 
 @inlined
 def norm_group(args: RmsNormArgs, row: int, start: int) -> None:
-    """The group that begins at column `start`."""
+    """Normalises the group that begins at column `start`."""
     source = row_of(args.x, row)
     target = row_of(args.out, row)
     factor = inverse_rms(ahead(source, start), args.group, args.eps)
@@ -103,7 +103,7 @@ class AddArgs(NamedTuple):
 
 
 def add(args: AddArgs, task: int, scratch: int) -> None:
-    """out = (out + x) * scale"""
+    """Computes out = (out + x) * scale."""
     for row in task_rows(task, args.out.rows):
         source = row_of(args.x, row)
         target = row_of(args.out, row)
@@ -117,7 +117,7 @@ def bias_args(x: Buffer, bias: Floats) -> AddArgs:
 
 
 class FillArgs(NamedTuple):
-    x: Buffer  # is repeated along each row. With no rows, it stands for zeros
+    x: Buffer  # This is repeated along each row. If it has no rows, it stands for zeros.
     out: Buffer
 
 
@@ -145,12 +145,12 @@ def soft_cap(args: SoftCapArgs, task: int, scratch: int) -> None:
 
 class AddGatedArgs(NamedTuple):
     x: Buffer
-    gates: Buffer  # one column
+    gates: Buffer  # Each row has one gate.
     out: Buffer
 
 
 def add_gated(args: AddGatedArgs, task: int, scratch: int) -> None:
-    """out += x * sigmoid(the row's gate)"""
+    """Computes out += x * sigmoid(the row's gate)."""
     for row in task_rows(task, args.out.rows):
         source = row_of(args.x, row)
         target = row_of(args.out, row)
@@ -162,7 +162,7 @@ def add_gated(args: AddGatedArgs, task: int, scratch: int) -> None:
 class GatherArgs(NamedTuple):
     x: Buffer
     out: Buffer
-    sources: int  # for each row of `out`, its row of x
+    sources: int  # Each row of `out` names its row of x here.
 
 
 def gather(args: GatherArgs, task: int, scratch: int) -> None:
@@ -177,7 +177,7 @@ class MixArgs(NamedTuple):
     normed: Buffer
     gates: Buffer
     out: Buffer
-    inject: int  # or 0
+    inject: int  # The address 0 means that no shares are wanted.
     shares: Buffer
 
 

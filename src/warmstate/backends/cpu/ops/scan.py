@@ -42,17 +42,15 @@ from warmstate.backends.cpu.runtime.threads import SCRATCH_BYTES
 from warmstate.backends.memory import CONV_TAPS
 from warmstate.cache.spans import NO_SLOT
 
-TOKENS = 32  # taken together, so that a strip of the state stays in the first-level cache
+TOKENS = 32  # So many go together, so that a strip of the state stays in the first-level cache.
 TOKENS_AHEAD = 4
 MAX_STATE_DIM = 256
-STRIP = {16: 4, 8: 2, 4: 2}[HOST.lanes]  # panels of 16 state columns that fill the registers
-STRIDE = MAX_STATE_DIM + 16  # between the rows of a scratch buffer
+STRIP = {16: 4, 8: 2, 4: 2}[HOST.lanes]  # So many panels of 16 state columns fill the registers.
+STRIDE = MAX_STATE_DIM + 16  # The rows of a scratch buffer lie so far apart.
 BUFFER_BYTES = 4 * TOKENS * STRIDE
 
 
 class Gates(NamedTuple):
-    """Of one token in one head."""
-
     decay: float
     gain: float
 
@@ -61,10 +59,10 @@ class ScanInputs(NamedTuple):
     k: int
     q: int
     v: int
-    stride: int  # between the rows of all three
-    gates: int  # [Gates]
+    stride: int  # The rows of all three lie so far apart.
+    gates: int  # This table has the Gates of each token.
     tokens: int
-    tokens_left: int  # these included
+    tokens_left: int  # The count includes these tokens.
 
 
 @inlined
@@ -73,7 +71,7 @@ def softplus(x: np.float32) -> np.float32:
 
 
 def _state_step(panels: int, corrects: bool) -> Any:
-    """One token for some panels. With `corrects` it is the delta rule, and without it Mamba2:
+    """Makes one token's update of some panels: the delta rule's if it `corrects`, or else Mamba2's.
 
     S = decay * S + k (gain * (v - decay * S'k))'  or  S = decay * S + k (gain * v)';   out = S'q
     """
@@ -94,7 +92,7 @@ def _state_step(panels: int, corrects: bool) -> Any:
         starts = [b.gep(state, [b.mul(depth, I64(LANES * panel))]) for panel in range(panels)]
 
         def cells(index: Value) -> list[Value]:
-            """What each panel holds for one element of the key."""
+            """Returns what each panel holds for one element of the key."""
             return [at(b, start, b.mul(index, I64(LANES)), FLOATS) for start in starts]
 
         def element(vector: Value, index: Value) -> Value:
@@ -102,7 +100,7 @@ def _state_step(panels: int, corrects: bool) -> Any:
 
         values = [b.load(at(b, v, LANES * panel, FLOATS), align=4) for panel in range(panels)]
         if corrects:
-            # S'k, summed apart over even and odd elements: two chains hide the latency of an FMA.
+            # S'k is summed apart over even and odd elements, since two chains hide the latency of an FMA.
             recalled = new_sums(b, FLOATS, 2, panels)
             with cgutils.for_range(b, b.udiv(depth, I64(2))) as loop:
                 for parity, sums in enumerate(recalled):
@@ -175,17 +173,17 @@ mamba_scan: Callable[[int, int, int, ScanInputs, int], None] = _head_scan(correc
 
 HISTORY = CONV_TAPS - 1
 
-# Where, in a thread's scratch memory, drafts have their copy of one head's state and of the history.
+# Draft tokens keep their copy of one head's state, and of the history, here in a thread's scratch memory.
 SPARE_HEAD = 2 * BUFFER_BYTES
 SPARE_HISTORY = SPARE_HEAD + 4 * MAX_STATE_DIM**2
 MAX_CHANNELS = (SCRATCH_BYTES - SPARE_HISTORY) // (4 * HISTORY)
 
 
 class LayerStates(NamedTuple):
-    address: int  # of the layer's state in the first slot
+    address: int  # This is the address of the layer's state in the first slot.
     slot_bytes: int
-    spans: int  # [BatchSpan], of all sequences
-    first_spans: int  # where each sequence's spans begin among them, and where the last one's end
+    spans: int  # This table has the BatchSpans of all sequences.
+    first_spans: int  # This says where each sequence's spans begin among them, and where the last one's end.
 
 
 @inlined
@@ -195,7 +193,7 @@ def span_numbers(states: LayerStates, sequence: int) -> range:
 
 @inlined
 def state_of(states: LayerStates, span: BatchSpan, offset: int, spare: int) -> int:
-    """The address of the span's state from float `offset` on. Drafts have no slot, and use `spare`."""
+    """Returns the address of a span's state from float `offset` on. Draft tokens use `spare` instead."""
     if span.slot == NO_SLOT:
         return spare
     return states.address + span.slot * states.slot_bytes + 4 * offset

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from warmstate.backends.batch import BatchSpan
-from warmstate.backends.cpu.ops.int8_rows import mix, store_int8_row
+from warmstate.backends.cpu.ops.kv_rows import mix, store_int8_row
 from warmstate.backends.cpu.ops.rowwise import task_rows
 from warmstate.backends.cpu.ops.scan import LayerStates, restore, span_numbers, state_of
 from warmstate.backends.cpu.runtime.pools import KvLayer
@@ -56,9 +56,9 @@ class RotateAndStoreArgs(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
-    angles: int  # [row][cosines, sines][pair]
+    angles: int  # The layout is [row][cosines, sines][pair].
     pairs: int
-    kv_indices: int  # each row's token in the pool
+    kv_indices: int  # This gives each row's token in the pool.
 
 
 def rotate_and_store(kv_format: str) -> Callable[[RotateAndStoreArgs, int, int], None]:
@@ -96,10 +96,10 @@ def rotate_and_store(kv_format: str) -> Callable[[RotateAndStoreArgs, int, int],
 
 class SlideArgs(NamedTuple):
     states: LayerStates
-    keys: Buffer  # of the step. Its floats are only bytes here
-    starts: int  # for each sequence, the number of its first token in the step
+    keys: Buffer  # These are the step's keys. Their floats are only copied, as bytes.
+    starts: int  # This gives the number of each sequence's first token in the step.
     window: int
-    row_floats: int  # what one key's bytes come to
+    row_floats: int  # One key takes as many bytes as so many floats.
 
 
 def slide(args: SlideArgs, task: int, scratch: int) -> None:

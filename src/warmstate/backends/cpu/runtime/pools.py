@@ -18,18 +18,18 @@ MAX_SLOT_PADDING = 1.05
 
 
 class KvLayer(NamedTuple):
-    """Where a kernel finds one layer's keys and values."""
+    """This says where a kernel finds one layer's keys and values."""
 
-    address: int  # in the first extent
+    address: int  # This lies in the first extent.
     extent_bytes: int
     extent_tokens: int
     page_size: int
-    value_bytes: int  # 1 for int8, whose rows also hold scales
+    value_bytes: int  # The value 1 means int8, whose rows also hold scales.
     row_bytes: int
 
 
 def slot_bytes(memory: MemoryShape, kv_dtype: str) -> int:
-    """Rounds up to whole huge pages if that wastes little. A fresh slot then costs ten faults, not thousands."""
+    """Rounds up to huge pages if that wastes little. A fresh slot then costs ten faults, not thousands."""
     size = memory.state_bytes(kv_dtype)
     padded = round_up(size, HUGE_PAGE_BYTES)
     return padded if padded <= MAX_SLOT_PADDING * size else size
