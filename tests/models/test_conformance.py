@@ -85,7 +85,7 @@ def test_a_wrong_state_would_be_detected_64_tokens_later(model, name, monkeypatc
 
 @pytest.mark.parametrize("name", ["tiny", "gpt-oss"])
 def test_torch_attends_in_the_form_that_cudas_fused_kernels_take(model, name, monkeypatch):
-    """Those kernels need a key head for each query head. A mask per head would be as large as the scores."""
+    """These kernels need a key head for each query head. A mask per head would be as large as the scores."""
     calls, attend = [], torch.nn.functional.scaled_dot_product_attention
 
     def recording(q, k, v, mask, **options):

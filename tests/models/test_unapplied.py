@@ -1,4 +1,4 @@
-"""What a model's files declare is applied, harmless, or refused by name."""
+"""Everything that a model's files declare is applied, harmless, or refused by name."""
 
 import json
 import shutil

@@ -227,9 +227,7 @@ class CpuBackend:
     def output_rows(self, x: Buffer) -> Buffer:
         rows = self._step.output_rows
         out = self._step.program.buffer(len(rows), x.width)
-        return self._add_by_rows(
-            rowwise.gather, out, rowwise.GatherArgs(x=x, out=out, sources=rows.ctypes.data)
-        )
+        return self._add_by_rows(rowwise.gather, out, rowwise.GatherArgs(x, out, sources=rows.ctypes.data))
 
     def rms_norm(self, x: Buffer, weight: Floats, eps: float, group: int = 0) -> Buffer:
         group = group or x.width
@@ -266,13 +264,10 @@ class CpuBackend:
         with program.scope():
             (low,) = products.project(normed, [mix.down])
             gates = program.buffer(normed.rows, normed.width)
-            swish = Activation(
-                "swish", sharpness=1 / mix.streams
-            )  # Once scaled, this is silu(low / streams).
+            swish = Activation("swish", sharpness=1 / mix.streams)  # Scaled, it is silu(low / streams).
             products.project_into(gates, low, None, mix.up, 1 / mix.streams, add=False, activation=swish)
-            self._add_by_rows(
-                rowwise.mix, out, rowwise.MixArgs(normed, gates, out, address_of(mix.inject), shares)
-            )
+            args = rowwise.MixArgs(normed, gates, out, address_of(mix.inject), shares)
+            self._add_by_rows(rowwise.mix, out, args)
         return out, shares
 
     def inject(self, total: Buffer, x: Buffer, shares: Buffer) -> None:
@@ -280,9 +275,8 @@ class CpuBackend:
 
     def gate_streams(self, value: Buffer, keys: Buffer, queries: Buffer) -> Buffer:
         out = self._step.program.buffer(keys.rows, keys.width)
-        return self._add_by_rows(
-            rowwise.gate_streams, out, rowwise.GateStreamsArgs(value, keys, queries, out)
-        )
+        args = rowwise.GateStreamsArgs(value, keys, queries, out)
+        return self._add_by_rows(rowwise.gate_streams, out, args)
 
     def attention(
         self,

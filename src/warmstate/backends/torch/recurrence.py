@@ -1,7 +1,7 @@
 """Runs the recurrent layers in chunks, batched over spans. `states` is one layer's part of every slot.
 
-With g the running sum of log decays in a chunk, and S the state before it, token t writes k_t u_t' into the
-state and reads o_t = exp(g_t) S'q_t + sum over s <= t of exp(g_t - g_s) (q_t . k_s) u_s.
+Let g be the running sum of log decays in a chunk, and S the state before it. Token t writes k_t u_t' into
+the state and reads o_t = exp(g_t) S'q_t + sum over s <= t of exp(g_t - g_s) (q_t . k_s) u_s.
 In Mamba2 u is given. In the delta rule u_t = beta_t (v_t - what k_t recalls): a triangular system.
 """
 

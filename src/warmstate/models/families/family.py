@@ -99,7 +99,7 @@ class Config(Settings):
         return [kind in self.recurrent_types for kind in self.layer_types]
 
     def sliding_layers(self, period: int) -> list[bool]:
-        """Where the config does not say, all but the last of each `period` have a window."""
+        """Returns which layers have a window: by default, all but the last of each `period`."""
         layers = range(len(self.recurrent_layers()))
         if self.layer_types:
             return [kind == SLIDING_TYPE for kind in self.layer_types]

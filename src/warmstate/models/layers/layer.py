@@ -10,9 +10,9 @@ from warmstate.backends.ops import Ops, Role, StreamMix, Tensor, Vector, Weight
 from warmstate.errors import ModelError
 from warmstate.models.formats.tensors import Tensors
 
-# forward(total, x) adds a layer's output for the normalised x to the residual stream `total`.
+# `forward(total, x)` adds a layer's output for the normalised x to the residual stream `total`.
 Forward = Callable[[Tensor, Tensor], None]
-# backbone(embedded, all_rows) gives the final hidden states of every row, or of those that need logits.
+# `backbone(embedded, all_rows)` gives the final hidden states of every row, or of those that need logits.
 Backbone = Callable[[Tensor, bool], Tensor]
 
 
@@ -104,7 +104,7 @@ def plain_backbone(loader: Loader, layers: Sequence[Residual], norm: Vector) -> 
 
 
 class HyperConnection:
-    """With hyper-connections the residual is several streams, and each layer reads a gated mean of them."""
+    """Hyper-connections make the residual several streams, and each layer reads a gated mean of them."""
 
     def __init__(self, loader: Loader, name: str, streams: int, rank: int, writes: bool = True) -> None:
         self.loader = loader
