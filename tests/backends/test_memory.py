@@ -31,7 +31,7 @@ from warmstate.core.plan import Chunk
 from warmstate.errors import ModelError
 from warmstate.executor.executor import make_backend
 from warmstate.executor.setup import ExecutorSetup
-from warmstate.models.layers.short_convolution import GatedConvolution
+from warmstate.models.layers.recurrent import GatedConvolution
 
 MODELS = FIXTURES / "models"
 FULL = AttentionShape(2, 1, 16, 0.25)
