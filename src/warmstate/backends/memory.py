@@ -155,6 +155,10 @@ class MemoryShape:
         return {shape: layers for shape, layers in self.attention_groups.items() if not shape.window}
 
     @property
+    def state_layers(self) -> int:
+        return sum(len(layers) for _, layers in self.of_kind(MemoryKind.RECURRENT_STATE))
+
+    @property
     def window(self) -> AttentionShape | None:
         """Returns the shape that has the longest sliding window, if any has one."""
         windows = [shape for shape in self.attention_groups if shape.window]

@@ -164,8 +164,6 @@ def _sparse_rows(shape: IndexerShape, batch: Batch) -> Iterator[tuple[int, int]]
 
 
 class _Tables:
-    """One group's stages read these tables."""
-
     def __init__(self, shape: AttentionShape, cut: Cut, rows: int) -> None:
         self.shape = shape
         self.cut = cut

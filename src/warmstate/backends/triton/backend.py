@@ -18,7 +18,7 @@ from warmstate.backends.cpu.weights.formats import WIDENED
 from warmstate.backends.cpu.weights.layout import QUANTISED_FORMATS
 from warmstate.backends.draws import Draw
 from warmstate.backends.matrix import FLOAT_TYPES, Bytes, Floats, Matrix
-from warmstate.backends.memory import MemoryKind, MemoryShape
+from warmstate.backends.memory import MemoryShape
 from warmstate.backends.ops import DeltaRule, Experts, Mamba2, Mlp, Origin, Role
 from warmstate.backends.torch.backend import TorchBackend
 from warmstate.backends.triton import attention, matmul, recurrence, rowwise, sampling
@@ -283,7 +283,7 @@ class TritonBackend(TorchBackend):
 
     def _prepared(self, batch: Batch, journal_rows: Sequence[int] = ()) -> dict[str, Table]:
         """Restores the states, and returns the step's tables."""
-        if self._memory.of_kind(MemoryKind.RECURRENT_STATE):
+        if self._memory.state_layers:
             self.restore(batch)
         heads = self._paged
         tile_rows = attention.tile_of(heads, self._dtype).queries // (heads.heads // heads.kv_heads)

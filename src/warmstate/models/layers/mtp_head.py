@@ -30,7 +30,7 @@ class MtpHead:
         config = model.config
         mixers = config.mixers()
         attention = next((each for each in mixers if isinstance(each, Attention) and each.gated), None)
-        if attention is None or not any(config.recurrent_layers()) or attention.keeps.indexer:
+        if attention is None or not model.memory.state_layers or attention.keeps.indexer:
             raise ModelError("only those of Qwen3-Next and Qwen3.5 to 3.8 are supported")
         hidden = config.hidden_size
         loader = Loader(tensors, ops, hidden, config.rms_norm_eps, model.from_gguf, config.norm_offset, 1.0)
