@@ -8,8 +8,7 @@ import torch
 
 from tests.backends.triton.interpreter import DEVICE
 from warmstate.backends.batch import SequenceRows, token_indices
-from warmstate.backends.triton.page_tables import PageTables
-from warmstate.backends.triton.pool import Pool, lines_needed
+from warmstate.backends.triton.pool import PageTables, Pool, lines_needed
 from warmstate.cache import CacheSpec
 from warmstate.cache.allocator import Allocator
 
