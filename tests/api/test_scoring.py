@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.models.test_conformance import judge_of
+from tests.support.judge import judge_of
 from tests.support.servers import cached, words
 from warmstate import Engine
 from warmstate.errors import ContextLengthError, RequestError

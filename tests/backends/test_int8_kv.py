@@ -5,15 +5,21 @@ import argparse
 import numpy as np
 import pytest
 
-from tests.executor import test_mtp as head
-from tests.executor.test_mtp import PROMPT, passes  # noqa: F401
+from tests.support import FIXTURES
 from tests.support.bare_backend import TOKENS, attended, heads_of
 from tests.support.judge import BACKENDS, GREEDY, gap, judge_of, slow_except
+from tests.support.mtp import (
+    PROMPT,
+    HeadAfter,
+    Judge,
+    mtp_gap,
+    passes,  # noqa: F401
+)
 from warmstate import Engine
 from warmstate.backends.memory import AttentionShape, MemoryShape
 from warmstate.cli import verify
 
-MODELS = head.FIXTURES / "models"
+MODELS = FIXTURES / "models"
 # These have an MTP head, an indexer, windows with shared keys, and sinks.
 MEMORIES = ["qwen3_5_head", "qwen4_exp", "gemma4_shared", "gpt_oss"]
 OPTIONS = {"kv_dtype": "int8", "cache_memory": "16MiB"}
@@ -118,13 +124,13 @@ def test_log_probabilities_stay_near_transformers_cold_and_from_disk(name, backe
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_so_do_the_mtp_heads_logits(backend, passes, tmp_path):  # noqa: F811
-    judge = head.Judge(MODELS / "qwen3_5_head")
+    judge = Judge(MODELS / "qwen3_5_head")
     for tier in (None, "disk"):
         with Engine(MODELS / "qwen3_5_head", **OPTIONS, cache_dir=tmp_path, page_size=3, **backend) as engine:
-            engine._client.use_drafter(head.HeadAfter())
+            engine._client.use_drafter(HeadAfter())
             reply = engine.generate(PROMPT, **GREEDY)
         assert reply.cache.tier == tier
-        assert head.gap(judge, passes, PROMPT, reply) < TOLERANCE
+        assert mtp_gap(judge, passes, PROMPT, reply) < TOLERANCE
 
 
 @pytest.mark.parametrize("name", slow_except(MEMORIES, "qwen4_exp"))

@@ -106,7 +106,7 @@ def test_twelve_bits_never_make_a_matrix_larger(tiny_share, bits):
     weight = ops.matrix(matrix)
     ops.finish_loading(Origin("", [str(tiny_share)], "", lambda: None))
     ops.close()
-    outlier_bytes = 12 * compact.count_strays(halves.view(np.uint8)) if bits == 12 else 0
+    outlier_bytes = 12 * compact.count_outliers(halves.view(np.uint8)) if bits == 12 else 0
     assert weight.layout.format == f"BF{bits}" and weight.layout.total_bytes + outlier_bytes <= halves.nbytes
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from examples.transformers_prefix_cache import CachedModel
-from tests.support.audit import audit
+from tests.support.scheduling.audit import audit
 from warmstate.cache import CacheSpec, Ending, Kind, PrefixCache, accounts
 
 

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from tests.support.traffic import Traffic
+from tests.support.scheduling.traffic import Traffic
 from warmstate.cache import CacheSpec, Ending, PrefixCache, PromptLayout, Signs
 from warmstate.frontend.prompt.features import Quotes
 

@@ -5,8 +5,8 @@ from itertools import accumulate
 
 import pytest
 
-from tests.support.fake_executor import run_to_end, true_continuation
-from tests.support.scheduler_rig import KV, STATE, Rig
+from tests.support.scheduling.fake_executor import run_to_end, true_continuation
+from tests.support.scheduling.rig import KV, STATE, Rig
 from warmstate.cache import CacheSpec, Keep, PrefixCache, PromptLayout, accounts
 from warmstate.cache.policy.eviction_score import ValuePolicy
 from warmstate.cache.tokens import as_ids

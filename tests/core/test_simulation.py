@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.fake_executor import FakeExecutor
-from tests.support.simulation import simulate
+from tests.support.scheduling.fake_executor import FakeExecutor
+from tests.support.scheduling.simulation import simulate
 from warmstate.backends import batch
 from warmstate.cache.checkpoints import CheckpointTable
 from warmstate.cache.prefix_cache import PrefixCache

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.support.fake_executor import true_continuation
-from tests.support.scheduler_rig import Rig
+from tests.support.scheduling.fake_executor import true_continuation
+from tests.support.scheduling.rig import Rig
 from warmstate import Engine
 from warmstate.cache.tokens import TokenList
 from warmstate.core.speculative.drafter import Draftee, Drafter

@@ -7,10 +7,10 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from tests.models.test_model_files import copy_with
 from tests.support.judge import gap, judge_of
 from tests.support.scripts.golden import FIXTURES, PROMPT, REQUEST
 from tests.support.weights import gguf_files
+from tests.support.weights.model_files import copy_with
 from warmstate import Engine
 from warmstate.core.memory_estimate import find_model
 

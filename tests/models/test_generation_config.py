@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.support.model_files import copy_with
 from tests.support.scripts.golden import FIXTURES, PROMPT
 from tests.support.servers import Server
 from tests.support.weights import gguf_files
+from tests.support.weights.model_files import copy_with
 from warmstate import Engine
 from warmstate.core.memory_estimate import find_model
 from warmstate.core.speculative.oracle import Oracle, future_among

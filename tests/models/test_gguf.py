@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file
 
-from tests.backends.test_kernels import exact_in_int8, products
-from tests.models.test_conformance import gap, judge_of
-from tests.support.model_files import EXPECTED, FOLDER, TYPE_FILES, decoded, top
+from tests.support.bare_backend import exact_in_int8, products
+from tests.support.judge import gap, judge_of
 from tests.support.scripts.golden import FIXTURES, FOLDERS, PROMPT, REQUEST
 from tests.support.servers import Server, cached, run_cli
 from tests.support.weights import gguf_files
+from tests.support.weights.model_files import EXPECTED, FOLDER, TYPE_FILES, decoded, top
 from tests.support.weights.mxfp4 import pack_experts
 from warmstate import Engine
 from warmstate.api.options import EngineOptions

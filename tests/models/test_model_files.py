@@ -7,11 +7,11 @@ import pytest
 import tokenizers
 from safetensors.torch import load_file, save_file
 
-from tests.models.test_conformance import gap, judge_of
-from tests.support.model_files import copy_with
+from tests.support.judge import gap, judge_of
 from tests.support.scripts.golden import FIXTURES, FOLDERS, PROMPT, REQUEST
 from tests.support.servers import Server, cached, run_cli
 from tests.support.weights import gguf_files
+from tests.support.weights.model_files import copy_with
 from warmstate import Engine, WarmstateError
 from warmstate.core.memory_estimate import find_model
 from warmstate.frontend.prompt.template_file import read_template_file

@@ -9,11 +9,11 @@ import sys
 
 import pytest
 
-from tests.support.hub import Hub, find
 from tests.support.models import TEMPLATES
 from tests.support.scripts.golden import FIXTURES
 from tests.support.servers import Server, cached, run_cli
 from tests.support.weights import gguf_files
+from tests.support.weights.hub import Hub, find
 from warmstate.core.memory_estimate import find_model
 from warmstate.errors import ModelError
 from warmstate.models.hub.choices import choose_gguf_files, gguf_choices

@@ -4,8 +4,8 @@ import gguf
 import numpy as np
 import pytest
 
-from tests.support.model_files import FOLDER, top
 from tests.support.weights import gguf_files
+from tests.support.weights.model_files import FOLDER, top
 from warmstate import Engine
 from warmstate.core.memory_estimate import find_model
 from warmstate.frontend.tokenizer_bundle import TokenizerBundle

@@ -9,9 +9,8 @@ import gguf
 import numpy as np
 import pytest
 
-from tests.models.test_names import find
-from tests.support.hub import Hub
 from tests.support.weights import gguf_files
+from tests.support.weights.hub import Hub, find
 from tests.support.weights.vision_model import FIXTURES, Judge, picture, user
 from warmstate import Engine, RequestError, WarmstateError
 from warmstate.api.options import EngineOptions

@@ -6,10 +6,9 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.models.test_gguf import FOLDER, top
-from tests.models.test_model_files import copy_with
 from tests.support.scripts.golden import FIXTURES
 from tests.support.weights import gguf_files
+from tests.support.weights.model_files import FOLDER, copy_with, top
 from warmstate.core.memory_estimate import find_model
 from warmstate.errors import ModelError
 from warmstate.models.formats.gguf import read_gguf

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.backends.triton.interpreter import OPTIONS
-from tests.executor.test_mtp import HeadAfter, Judge
+from tests.support.mtp import HeadAfter, Judge
 from tests.support.scripts.golden import FIXTURES, PROMPT
 from warmstate import Engine
 from warmstate.backends.triton import pool as pool_module

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.backends.triton.interpreter import DEVICE
-from tests.models.test_gguf import FOLDER, TYPE_FILES, decoded
+from tests.support.weights.model_files import FOLDER, TYPE_FILES, decoded
 from warmstate.backends.batch import Batch
 from warmstate.backends.matrix import FLOAT_TYPES, QUANTISED_TYPES, Matrix
 from warmstate.backends.memory import AttentionShape, MemoryShape, recurrent_state

@@ -41,7 +41,6 @@ from warmstate.backends.ops import (
     StreamMix,
 )
 from warmstate.errors import ModelError
-from warmstate.system.progress import ProgressBar
 
 # Stored cache entries are keyed on this. A change that could move a bit adds a version and keeps the old. In
 # version 2, a bf16 matrix that 12 bits would enlarge stays in 16, and so adds its tiny weights in order.
@@ -67,9 +66,7 @@ def _check_attention(shape: AttentionShape) -> None:
 class CpuBackend:
     def __init__(self, threads: int, kv_dtype: str, quantize: str | None, progress: bool) -> None:
         self._kv_dtype = kv_dtype
-        self._shows_progress = progress
-        self._bar: ProgressBar | None = None
-        self._compiler = Compiler(self._show_compiling)
+        self._compiler = Compiler(progress)
         self._threads = Threads(threads, self._compiler)
         self._store = WeightStore(quantize, self._compiler, self._threads, progress)
         self._vectors = xxhash.xxh3_128()
@@ -106,7 +103,7 @@ class CpuBackend:
         return f"cpu lanes={HOST.lanes} arithmetic={version} {weights} {self._vectors.hexdigest()}"
 
     def older_numerics(self) -> list[int]:
-        return [1] if self._store.left_12_bits else []
+        return [1] if self._store.fell_back_to_bf16 else []
 
     def free_device_bytes(self) -> None:
         return None
@@ -121,9 +118,6 @@ class CpuBackend:
             _check_attention(shape)
         self._pools = Pools(memory, self._kv_dtype, page_size, extent_tokens, extents, slots)
         self._forget_programs()
-        self._bar = ProgressBar(
-            desc="compiling kernels", unit=" kernels", delay=1, shown=self._shows_progress
-        )
 
     def run(self, forward: Callable[[], Buffer], batch: Batch) -> Floats:
         plans = list(plan_groups(self.pools.memory, batch, self._threads.count))
@@ -355,9 +349,6 @@ class CpuBackend:
     def _build(self, forward: Callable[[], Buffer], shape: StepShape) -> Step:
         step = self._step = Step(self._new_program(), self.pools, shape)
         step.output = step.program.view(forward())  # This calls the ops, which add their stages.
-        if self._bar is not None:
-            self._bar.close()
-            self._bar = None
         return step
 
     def _build_replay(self, sequences: int, spans: int) -> Recurrences:
@@ -376,8 +367,3 @@ class CpuBackend:
 
     def _count_stage(self) -> None:
         self._stages_added += 1
-
-    def _show_compiling(self, name: str) -> None:
-        if self._bar is not None:
-            self._bar.set_postfix_str(name, refresh=False)
-            self._bar.update()

@@ -23,6 +23,7 @@ from warmstate.backends.ops import Origin, Role
 from warmstate.backends.vision_ops import Affine, Gelu
 
 NUMERICS_VERSION = 1  # Each image's digest includes this. Raise it with any change that could move a bit.
+KERNELS = (patches.layer_norm, patches.biased_gelu, patches.store_heads, patches.attend_patches, rowwise.add)
 
 
 class _Kept(NamedTuple):
@@ -38,7 +39,9 @@ class _Heads(NamedTuple):
 
 class CpuVision:
     def __init__(self, threads: int, quantize: str | None, progress: bool) -> None:
-        self._compiler = Compiler()
+        self._compiler = Compiler(progress, "vision kernels")
+        for kernel in KERNELS:  # The tower runs in pieces, but one progress bar should count them all.
+            self._compiler.kernel(kernel)
         self._threads = Threads(threads, self._compiler)
         self._store = WeightStore(quantize, self._compiler, self._threads, progress)
         self._vectors = xxhash.xxh3_128()

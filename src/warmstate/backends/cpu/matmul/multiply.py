@@ -110,7 +110,7 @@ def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
                     out=out + 4 * row * stride,
                     out_stride=stride,
                     keep=args.keep,
-                    wishes=0,
+                    prefetches=0,
                     first_panel=first_panel,
                     end_panel=first_panel + panels,
                 )

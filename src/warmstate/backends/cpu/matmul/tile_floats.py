@@ -11,13 +11,13 @@ from warmstate.backends.cpu.matmul.tile_parts import (
     InOrder,
     Panel,
     Sums,
+    emit_listed_prefetches,
     high_bfloat16,
     is_streaming,
     load_halves,
     new_sums,
     prefetch_upcoming,
     prefetch_weights,
-    prefetch_wishes,
     slice_at,
 )
 from warmstate.backends.cpu.runtime.host import FLOAT_ROWS, HOST
@@ -112,7 +112,7 @@ def emit_scattered_sums(
     x: Value,
     depth: Value,
     rows: int,
-    wishes: Value | None,
+    prefetches: Value | None,
 ) -> Sums:
     """Emits the loop for weights that are not packed, where each input's lie at an address of their own."""
     sums = new_sums(b, ir.VectorType(F32, HOST.lanes), rows, panels * PANEL // HOST.lanes)
@@ -120,8 +120,8 @@ def emit_scattered_sums(
         first = b.mul(loop.index, I64(4))
         piece_x = b.gep(x, [b.mul(b.udiv(first, I64(16)), I64(64 * FLOAT_ROWS))])
         inputs = b.gep(piece_x, [b.mul(b.urem(first, I64(16)), I64(4))])
-        if wishes is not None:
-            prefetch_wishes(b, wishes, loop.index, 4 * panels * PANEL // BLOCK)
+        if prefetches is not None:
+            emit_listed_prefetches(b, prefetches, loop.index, 4 * panels * PANEL // BLOCK)
         for k in range(4):
             address = b.load(at(b, addresses, b.add(first, I64(k)), I64))
             _add_products(b, sums, columns_at(address), inputs, k)
@@ -136,7 +136,7 @@ def emit_float_sums(
     x: Value,
     depth: Value,
     rows: int,
-    wishes: Value | None,
+    prefetches: Value | None,
 ) -> Sums:
     layout = FORMATS[name]
     lanes = HOST.lanes
@@ -171,10 +171,10 @@ def emit_float_sums(
             ):  # Panels that are not interleaved are in scratch, and so cached.
                 prefetch_weights(b, here, slice_inputs * input_bytes)
                 prefetch_upcoming(b, panels, b.udiv(offset, I64(interleave)), slice_inputs * input_bytes)
-            if wishes is not None:
+            if prefetches is not None:
                 count = slice_inputs * len(panels) * PANEL // BLOCK
                 done = b.add(b.mul(piece.index, I64(16 // slice_inputs)), part.index)
-                prefetch_wishes(b, wishes, done, count)
+                emit_listed_prefetches(b, prefetches, done, count)
             stored = [(start, InOrder(b, start, lanes, streams)) for start in here]
             columns = [(start, codes, lane) for start, codes in stored for lane in range(0, PANEL, lanes)]
             together = PANEL // lanes if streams else len(columns)

@@ -13,10 +13,10 @@ from warmstate.backends.cpu.matmul.tile_bytes import PAIRS
 from warmstate.backends.cpu.matmul.tile_parts import (
     Panel,
     Sums,
+    emit_listed_prefetches,
     high_bfloat16,
     new_sums,
     pin,
-    prefetch_wishes,
 )
 from warmstate.backends.cpu.runtime.host import FLOAT_ROWS, HOST
 from warmstate.backends.cpu.runtime.simd import (
@@ -89,7 +89,7 @@ def _add_four_inputs(b: Builder, dots: Sums, codes: list[Value], queries: Value)
 
 
 def emit_key_sums(
-    b: Builder, panels: list[Panel], x: Value, depth: Value, rows: int, wishes: Value | None
+    b: Builder, panels: list[Panel], x: Value, depth: Value, rows: int, prefetches: Value | None
 ) -> Sums:
     """Emits the loop over keys. A panel is 16 keys transposed by words: two scales or four codes a lane."""
     starts = [at(b, panel.start, 4 * lane, I8) for panel in panels for lane in range(0, PANEL, LANES)]
@@ -107,8 +107,10 @@ def emit_key_sums(
         length = b.select(b.icmp_signed("<", left, I64(GROUP)), left, I64(GROUP))
         dots = new_sums(b, WORDS, rows, len(starts))
         with cgutils.for_range_slice(b, I64(0), length, I64(4)) as (i, _):
-            if wishes is not None:
-                prefetch_wishes(b, wishes, b.udiv(b.add(start, i), I64(4)), 4 * len(panels) * PANEL // BLOCK)
+            if prefetches is not None:
+                emit_listed_prefetches(
+                    b, prefetches, b.udiv(b.add(start, i), I64(4)), 4 * len(panels) * PANEL // BLOCK
+                )
             _add_four_inputs(b, dots, words_at(b.add(codes, i)), b.gep(queries, [b.mul(i, I64(2))]))
         shift = broadcast(b, b.select(b.trunc(group, ir.IntType(1)), I32(0), I32(16)), LANES)
         scales = [high_bfloat16(b, b.shl(both, shift)) for both in words_at(b.mul(strip, I64(STRIP_BYTES)))]

@@ -21,7 +21,7 @@ from warmstate.backends.cpu.runtime.simd import (
 from warmstate.backends.cpu.weights.formats import PANEL
 
 STREAMING_ROWS = 4
-WISH_BYTES = 128
+LISTED_BYTES = 128
 PREFETCH_BYTES = 4096
 SECOND_LEVEL = 2  # The L2 cache can wait for more lines at once than the L1 cache.
 
@@ -96,12 +96,12 @@ def prefetch_upcoming(b: Builder, panels: list[Panel], offset: Value, consumed_b
                 emit_prefetch(b, at(b, b.gep(panel.upcoming, [offset]), line, I8), SECOND_LEVEL)
 
 
-def prefetch_wishes(b: Builder, wishes: Value, turn: Value, count: int) -> None:
+def emit_listed_prefetches(b: Builder, prefetches: Value, turn: Value, count: int) -> None:
     """Prefetches `count` listed addresses in each turn, so that memory and the multipliers overlap."""
     for number in range(count):
         index = b.add(b.mul(turn, I64(count)), I64(number))
-        address = b.inttoptr(b.load(at(b, wishes, index, I64)), I8.as_pointer())
-        for line in range(0, WISH_BYTES, 64):
+        address = b.inttoptr(b.load(at(b, prefetches, index, I64)), I8.as_pointer())
+        for line in range(0, LISTED_BYTES, 64):
             emit_prefetch(b, at(b, address, line, I8), SECOND_LEVEL)
 
 

@@ -21,7 +21,7 @@ from warmstate.backends.cpu.runtime.host import HOST, Shapes
 from warmstate.backends.cpu.runtime.simd import F32, I8, I64, INT, Builder, Value, at, broadcast, emit_fma
 from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, GROUP, INTERLEAVE, PANEL, Format
 
-WISHING_ROWS = HOST.float_tiles[-2][0]
+PREFETCHING_ROWS = HOST.float_tiles[-2][0]
 SCATTERED = {"BF16_SCATTERED": bfloat16_columns, "INT8_SCATTERED": int8_columns}
 
 UNPACKED_ROWS, UNPACKED_PANELS = HOST.byte_tiles[-1]
@@ -39,7 +39,7 @@ class Operands(NamedTuple):
     out_stride: int
     keep: int  # This points to a float for each row, or is 0 to overwrite `out`.
     # If the weights are in scratch memory, this lists `depth` addresses that a short tile prefetches.
-    wishes: int
+    prefetches: int
     # Only this range of the block's panels is multiplied. It must not split an interleaved pair.
     first_panel: int
     end_panel: int
@@ -91,10 +91,10 @@ def _emit_sums(
     b: Builder, name: str, interleave: int, given: Operands, first: Value, height: int, width: int
 ) -> Sums:
     tile = b.inttoptr(given.tile, I8.as_pointer())
-    wishes = None
-    if interleave == 1 and height <= WISHING_ROWS:
+    prefetches = None
+    if interleave == 1 and height <= PREFETCHING_ROWS:
         earlier = b.udiv(b.mul(first, given.depth), I64(BLOCK // PANEL))
-        wishes = b.gep(b.inttoptr(given.wishes, I64.as_pointer()), [earlier])
+        prefetches = b.gep(b.inttoptr(given.prefetches, I64.as_pointer()), [earlier])
     if name in SCATTERED:
 
         def columns_at(address: Value) -> list[Value]:
@@ -102,16 +102,16 @@ def _emit_sums(
             return SCATTERED[name](b, block, first, width)
 
         addresses = b.inttoptr(given.weights, I64.as_pointer())
-        return emit_scattered_sums(b, addresses, columns_at, width, tile, given.depth, height, wishes)
+        return emit_scattered_sums(b, addresses, columns_at, width, tile, given.depth, height, prefetches)
     panels = _tile_panels(b, given.weights, given.panel_bytes, first, width, interleave)
     if name == "INT8":
-        return emit_key_sums(b, panels, tile, given.depth, height, wishes)
+        return emit_key_sums(b, panels, tile, given.depth, height, prefetches)
     layout = FORMATS[name]
     if layout.quantised:
         streams = is_streaming(height, width, interleave)
         columns_of = partial(stored_columns, b, layout, panels, interleave, streams=streams)
         return emit_byte_sums(b, layout, columns_of, tile, given.depth, (height, width), streams)
-    return emit_float_sums(b, name, panels, interleave, tile, given.depth, height, wishes)
+    return emit_float_sums(b, name, panels, interleave, tile, given.depth, height, prefetches)
 
 
 def _emit_block(b: Builder, format_name: str, interleave: int, given: Operands) -> None:

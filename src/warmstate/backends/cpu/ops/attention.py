@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warmstate.backends.cpu.matmul.tiles import WISHING_ROWS, Operands, multiply_block
+from warmstate.backends.cpu.matmul.tiles import PREFETCHING_ROWS, Operands, multiply_block
 from warmstate.backends.cpu.ops.kv_rows import (
     KEYS,
     VALUE_PANEL_BYTES,
@@ -298,7 +298,7 @@ def _bring_block(args: AttendArgs, work: AttentionTask, block: int, queries: int
 
     Returns the list of its values' addresses.
     """
-    is_fetched = 0 < queries % FLOAT_ROWS <= WISHING_ROWS
+    is_fetched = 0 < queries % FLOAT_ROWS <= PREFETCHING_ROWS
     here = scratch + ADDRESSES + 16 * KEYS * (block % 2)
     upcoming = _locate_block(args, work, block + 1, scratch)
     row_bytes = args.kv.row_bytes
@@ -370,7 +370,7 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                         out=records,
                         out_stride=record_stride,
                         keep=0,
-                        wishes=scratch + KEY_PREFETCHES,
+                        prefetches=scratch + KEY_PREFETCHES,
                         first_panel=0,
                         end_panel=BLOCK // PANEL,
                     )
@@ -399,7 +399,7 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                         out=own_sums if is_whole else records + 4 * (SUMS_AT + i),
                         out_stride=SUM_STRIDE if is_whole else record_stride,
                         keep=scratch + RESCALES if is_whole else 0,
-                        wishes=scratch + VALUE_PREFETCHES + 8 * i,
+                        prefetches=scratch + VALUE_PREFETCHES + 8 * i,
                         first_panel=0,
                         end_panel=BLOCK // PANEL,
                     )

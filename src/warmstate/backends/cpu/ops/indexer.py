@@ -173,7 +173,7 @@ def score_groups(key_format: str) -> Callable[[ScoreGroupsArgs, int, int], None]
                     out=scratch + PRODUCTS + 4 * query * KEYS,
                     out_stride=KEYS,
                     keep=0,
-                    wishes=scratch + PREFETCHES,
+                    prefetches=scratch + PREFETCHES,
                     first_panel=0,
                     end_panel=BLOCK // PANEL,
                 )

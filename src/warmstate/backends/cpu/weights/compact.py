@@ -60,10 +60,10 @@ def suits(source: Matrix) -> bool:
     if source.dtype != "BF16":
         return False
     sample = source.read(np.arange(source.rows // 2, source.rows)[:SAMPLE_ROWS])
-    return count_strays(sample) / (len(sample) * source.columns) <= MAX_OUTLIER_SHARE
+    return count_outliers(sample) / (len(sample) * source.columns) <= MAX_OUTLIER_SHARE
 
 
-def count_strays(data: Bytes) -> int:
+def count_outliers(data: Bytes) -> int:
     _, _, is_outlier = _classify(data.view(np.uint16))
     return int(np.count_nonzero(is_outlier))
 

@@ -131,7 +131,7 @@ class Packer:
 
     def _smaller_of_12_and_16_bits(self, pool: ThreadPoolExecutor, matrix: Planned) -> Planned:
         plain = replace(matrix, format="BF16")
-        outliers = sum(self._each_batch(pool, [matrix], lambda _, data: compact.count_strays(data)))
+        outliers = sum(self._each_batch(pool, [matrix], lambda _, data: compact.count_outliers(data)))
         return plain if matrix.total_bytes + outliers * compact.OUTLIER_BYTES > plain.total_bytes else matrix
 
     def _pack(self, matrix: Planned, data: Bytes) -> tuple[bytes, compact.Compacted]:

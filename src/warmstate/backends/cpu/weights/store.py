@@ -153,7 +153,7 @@ class WeightStore:
         return replace(source, read=read)
 
     @property
-    def left_12_bits(self) -> bool:
+    def fell_back_to_bf16(self) -> bool:
         """Says whether a matrix went back to 16 bits, since its outliers would have made it larger."""
         return any(each.layout != planned for each, planned in zip(self._packed, self._planned, strict=True))
 

@@ -1,6 +1,6 @@
 """Drives the real scheduler and cache with the fake worker, faults and tiny budgets, auditing every step.
 
-python -m tests.support.simulation --steps 1000000 [--seed N]
+python -m tests.support.scheduling.simulation --steps 1000000 [--seed N]
 """
 
 import argparse
@@ -12,8 +12,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
-from tests.support.audit import audit
-from tests.support.fake_executor import (
+from tests.support.scheduling.audit import audit
+from tests.support.scheduling.fake_executor import (
     INJECTED_FAULT,
     VOCABULARY,
     FakeExecutor,
@@ -225,9 +225,8 @@ def run_seed(seed):
     try:
         return Simulation(seed).run(STEPS_PER_SEED)
     except Exception as error:
-        error.add_note(
-            f"replay with: python -m tests.support.simulation --seed {seed} --steps {STEPS_PER_SEED}"
-        )
+        command = "python -m tests.support.scheduling.simulation"
+        error.add_note(f"replay with: {command} --seed {seed} --steps {STEPS_PER_SEED}")
         raise
 
 

@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from tests.support.fake_executor import FakeExecutor, run_to_end
+from tests.support.scheduling.fake_executor import FakeExecutor, run_to_end
 from warmstate.cache import CacheSpec, PrefixCache, PromptLayout
 from warmstate.cache.tokens import as_ids
 from warmstate.core.request import Request
