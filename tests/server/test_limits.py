@@ -95,19 +95,21 @@ def has_answer(connection, seconds=0):
     return bool(select.select([connection], [], [], seconds)[0])
 
 
-def test_half_sent_bodies_have_a_total_cap(plain):
+def test_half_sent_bodies_have_a_total_cap(model):
+    """The server is new, since what earlier requests left in the heap would blur the measurement."""
     half = b" " * (14 << 20)
     with (
-        capped(plain, extra_bytes=MAX_HELD_BYTES + (64 << 20)),
-        bystander(plain),
+        Server(model("one-head"), *FLAGS) as server,
+        capped(server, extra_bytes=MAX_HELD_BYTES + (64 << 20)),
+        bystander(server),
         contextlib.ExitStack() as stack,
     ):
-        stalled = [stack.enter_context(connect(plain, head(15 << 20) + half)) for _ in range(40)]
+        stalled = [stack.enter_context(connect(server, head(15 << 20) + half)) for _ in range(40)]
         dropped = stalled[: -(MAX_HELD_BYTES // len(half)) - 1]
         wait_until(lambda: all(map(has_answer, dropped)), 5)
         assert {connection.recv(12) for connection in dropped} == {b"HTTP/1.1 429"}
         whole = json.dumps({"prompt": "a", "max_tokens": 1}).encode() + half
-        assert plain.http.post(TEXT, content=whole).status_code == 200
+        assert server.http.post(TEXT, content=whole).status_code == 200
 
 
 @pytest.mark.parametrize("drips", [False, True], ids=["silent", "dripping"])

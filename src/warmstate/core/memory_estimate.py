@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("warmstate")
 
 PROCESS_BYTES = 512 << 20  # This covers both processes, with the compiler.
-VOCABULARY_BYTES = 1024  # Each token costs this in the tokenizer and the grammars.
+VOCABULARY_BYTES = 2048  # Each token costs this in the two processes' tokenizers and in the grammars.
 THREAD_BYTES = 24 << 20  # This covers kernel scratch, and what a thread holds while it packs.
 ACTIVATION_FLOATS = 32  # Each token of a step needs so many times the hidden size.
 CACHE_SHARE = 1 / 3  # The cache gets this share of what the weights and the working memory leave.
@@ -57,7 +57,7 @@ class MemoryEstimate:
 
     def describe(self) -> str:
         return (
-            f"{format_size(self.weight_bytes)} of weights, {format_size(self.working_bytes)} to work in "
+            f"{format_size(self.weight_bytes)} of weights, {format_size(self.working_bytes)} of working memory "
             f"and up to {format_size(self.cache_bytes)} of cache, "
             f"in {format_size(self.available_bytes)} of available memory{self.note}"
         )
