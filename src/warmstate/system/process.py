@@ -6,6 +6,8 @@ import sys
 import threading
 
 STACK_BYTES = 8 << 20  # Linux has this. Python's threads get 16 MiB on macOS, but only 2 to 4 on Windows.
+# While one thread renders a prompt, another that relays tokens waits so long for the GIL each time.
+SWITCH_SECONDS = 0.0001
 
 if sys.platform == "win32":
     STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
@@ -17,6 +19,7 @@ else:
 
 def prepare_for_command() -> None:
     """Changes settings of the whole process, which a command may do but the library must not."""
+    sys.setswitchinterval(SWITCH_SECONDS)
     if sys.platform == "win32":
         threading.stack_size(STACK_BYTES)
         # A file or a pipe would get the local code page, which lacks most characters.
