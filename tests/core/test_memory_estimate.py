@@ -55,7 +55,9 @@ def test_the_refusal_names_what_would_fit_and_the_budget_follows_the_packed_size
 def test_a_first_start_stays_within_what_it_announced(tmp_path):
     with Server(sparse_model(tmp_path / "model", layers=1), "--cache-memory", "64MiB") as server:
         server.complete(list(range(100)), max_tokens=1)
-        sizes = re.search(r": (.*) of weights, (.*) of working memory and up to (.*) of cache", server.log).groups()
+        sizes = re.search(
+            r": (.*) of weights, (.*) of working memory and up to (.*) of cache", server.log
+        ).groups()
         peaks = []
         for process in (server.process, *server.children):
             with open(f"/proc/{process.pid}/status") as status:

@@ -123,7 +123,7 @@ class RecentTokens:
     """Gives each row of a batch its own token and those just before it. Only Python reads this state."""
 
     def __init__(self, batch: Batch, count: int, memory_of: Callable[[int], Ints]) -> None:
-        """Also updates each span's slot. `memory_of(slot)` returns the part that holds recent tokens."""
+        """This also updates each span's slot. `memory_of(slot)` returns the part that holds recent tokens."""
         own = np.empty((len(batch.tokens), 4), np.int32)
         own[:, 0] = batch.tokens
         own[:, 1:] = batch.positions.reshape(len(own), -1)

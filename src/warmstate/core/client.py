@@ -211,7 +211,7 @@ class CoreClient:
 
     def _deliver(self, number: int, update: Update) -> None:
         with self._lock:
-            if (unfinished := self._unfinished.get(number)) is None:  # It has been cancelled.
+            if (unfinished := self._unfinished.get(number)) is None:  # The request was cancelled.
                 return
             unfinished.last_update = replace(update, scores=None) if update.scores is not None else update
             if update.sample:

@@ -62,7 +62,7 @@ class Request:
     """
 
     prompt: Ids
-    max_tokens: int = 0  # With 0 the prompt is only computed.
+    max_tokens: int = 0  # Zero only computes the prompt.
     salt: str = ""
     layout: PromptLayout = field(default_factory=PromptLayout)
     sampling: Sampling = field(default_factory=Sampling)
@@ -87,7 +87,7 @@ class Request:
         self.leader: tuple[Request, int] | None = None  # That request computes a shared prefix up to there.
         self.loading = False  # Its prefix is being read from disk.
         self.paused = False  # Its client is not reading.
-        self.suspect = False  # It was in a step that failed, so its next chunk runs alone.
+        self.suspect = False  # Its last step failed, so its next chunk runs alone.
         self.match: Match | None = None  # The prompt got this from the cache.
         self.loaded_tokens = 0  # So many of the restored tokens came from disk.
         self.computed_tokens = 0

@@ -11,9 +11,8 @@ from warmstate.core.request import Request
 from warmstate.errors import OverloadedError, RequestError
 from warmstate.models.image_size import VisionConfig
 
-Listener = Callable[
-    [Update], None
-]  # It is called on the thread that serves all requests, and must not block.
+# A listener is called on the thread that serves all requests, and must not block.
+Listener = Callable[[Update], None]
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ from warmstate.backends.cpu.weights.formats import BLOCK, PANEL
 from warmstate.backends.int8_kv import GROUP, SCALES_BYTES, STRIP, STRIP_BYTES
 
 # A tile of queries has for each group [tile row][32 numbers], and then a float32 scale for each row.
-# Of each four numbers, the even ones come first.
+# The even ones of each four numbers come first.
 QUERY_GROUP_BYTES = 2 * GROUP + 4
 QUERY_SCALES_AT = 2 * GROUP * FLOAT_ROWS
 
