@@ -203,11 +203,13 @@ class CoreClient:
             self._status = message.status
             for number, update in message.updates:
                 self._deliver(number, update)
-        elif answer := self._answers.pop(message.number, None):
-            if message.error:
-                answer.set_exception(message.error)
-            else:
-                answer.set_result(message.value)
+            return
+        with self._lock:
+            answer = self._answers.pop(message.number, None)
+        if answer and message.error:
+            answer.set_exception(message.error)
+        elif answer:
+            answer.set_result(message.value)
 
     def _deliver(self, number: int, update: Update) -> None:
         with self._lock:

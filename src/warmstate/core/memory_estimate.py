@@ -58,7 +58,8 @@ class MemoryEstimate:
     def describe(self) -> str:
         return (
             f"{format_size(self.weight_bytes)} of weights, "
-            f"{format_size(self.working_bytes)} of working memory and up to {format_size(self.cache_bytes)} of cache, "
+            f"{format_size(self.working_bytes)} of working memory "
+            f"and up to {format_size(self.cache_bytes)} of cache, "
             f"in {format_size(self.available_bytes)} of available memory{self.note}"
         )
 

@@ -19,11 +19,8 @@ from warmstate.server.http.bodies import Bodies
 from warmstate.server.http.guards import MAX_BODY_BYTES, parse_body
 from warmstate.server.worker_threads import WorkerThread
 
-THREAD_BODY_BYTES = (
-    16 << 10,
-    512 << 10,
-    MAX_BODY_BYTES,
-)  # Each thread takes bodies up to one of these sizes.
+# Each thread takes bodies up to one of these sizes.
+THREAD_BODY_BYTES = (16 << 10, 512 << 10, MAX_BODY_BYTES)
 QUICK_GRAMMAR_SECONDS = 0.25
 
 T = TypeVar("T")

@@ -24,9 +24,8 @@ BLOCK_TOKENS = 16
 
 class Recorder:
     def __init__(self, path: Path) -> None:
-        self._secret = secrets.token_bytes(
-            32
-        )  # This is never stored, so nobody can test a guess at the text.
+        # This is never stored, so nobody can test a guess at the text.
+        self._secret = secrets.token_bytes(32)
         try:
             self._file: int | None = open_binary(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         except OSError as error:
