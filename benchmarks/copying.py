@@ -25,7 +25,7 @@ QUIET_SECONDS = 0.5
 
 
 def passages():
-    pages = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
+    pages = sorted((Path(__file__).parents[1] / "docs").rglob("*.md"))
     lines = (line for page in pages for line in page.read_text().splitlines())
     text = " ".join(line for line in lines if line[:1].isalpha())
     return cycle(
