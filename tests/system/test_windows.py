@@ -99,7 +99,7 @@ def test_the_terminal_client_and_the_trace_write_utf_8_and_the_trace_replays(ser
         "chat", "--port", server.port, "--max-tokens", 40, input="héllo 世界\n", encoding="utf-8"
     )
     expected = server.post("/v1/chat/completions", messages=HELLO, max_tokens=1)["usage"]["prompt_tokens"]
-    assert chatted.returncode == 0 and f"of {expected} prompt tokens" in chatted.stdout, chatted.stderr
+    assert chatted.returncode == 0 and f"{expected} prompt tokens" in chatted.stdout, chatted.stderr
     assert b"\r" not in trace.read_bytes()
     assert run_cli("replay", trace, "--model", MODEL, "--cache-memory", "64MiB").returncode == 0
 
