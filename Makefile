@@ -9,7 +9,8 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 run: .venv/base
 	$(BIN)/warmstate serve $(MODEL) $(ARGS)
 
-# The quick suite. Where Python writes no bytecode, each of its many processes would compile the source again.
+# This is the quick suite.
+# Where Python writes no bytecode, each of its many processes would compile the source again.
 test: .venv/dev
 	$(BIN)/python -m compileall -q src
 	$(PYTEST) -m "not slow" $(ARGS)
