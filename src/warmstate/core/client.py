@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import count
 from typing import Any, TypeVar
@@ -215,7 +215,7 @@ class CoreClient:
         with self._lock:
             if (unfinished := self._unfinished.get(number)) is None:  # The request was cancelled.
                 return
-            unfinished.last_update = replace(update, scores=None) if update.scores is not None else update
+            unfinished.last_update = update
             if update.sample:
                 unfinished.generated.append(update.sample.token)
             if update.finish_reason:

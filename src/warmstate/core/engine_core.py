@@ -94,8 +94,7 @@ class EngineCore:
                     self._inbox.get_nowait()()
             worked = self._step()
             self._send_outputs()
-            is_due_soon = self.scheduler.has_work or self._flush_deadline is not None
-            wait_seconds = 0.0 if worked else POLL_SECONDS if is_due_soon else IDLE_SECONDS
+            wait_seconds = 0.0 if worked else POLL_SECONDS if self.scheduler.has_work else IDLE_SECONDS
 
     # The client calls the public methods below through a `Call`.
 

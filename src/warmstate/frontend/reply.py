@@ -42,7 +42,6 @@ class Reply:
         self.ending = Ending.ABORT  # The last update replaces this.
         self.timings = Timings()
         self.report: CacheReport | None = None  # There is none while the request waits.
-        self.finish_reason: str | None = None
         self.completion: Completion | None = None
         self._dropped = dropped
         self._whole = Parsed()
@@ -110,7 +109,6 @@ class Reply:
         if finish_reason := update.finish_reason:
             if finish_reason == "stop" and whole.calls:
                 finish_reason = "tool_calls"
-            self.finish_reason = finish_reason
             self.completion = Completion(
                 text=whole.text,
                 reasoning=whole.reasoning,

@@ -23,7 +23,7 @@ from warmstate.server.observe.request_log import RequestRecord
 KEEP_ALIVE_SECONDS = 2.0
 MAX_UNSENT_UPDATES = 64  # A request is paused when so many updates wait beyond what the connection buffers.
 UNREAD_SECONDS = 300  # A stream that takes no byte for so long is dropped.
-WRITE_CHARS = 1 << 14
+WRITE_CHARS = 1 << 14  # Waiting events are joined into writes of about this size.
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),

@@ -36,10 +36,10 @@ class History:
             self._unfinished.appendleft(_Entry(_head(record, 0) | outcome))
         for index, reply in enumerate(record.replies):
             fields = _describe(record, index)
-            if reply.finish_reason:
+            if reply.completion:
                 self._prompt_tokens += len(reply.request.prompt)
                 self._restored_tokens += reply.timings.cache_n
-                fields |= {"outcome": "finished", "finish_reason": reply.finish_reason}
+                fields |= {"outcome": "finished", "finish_reason": reply.completion.finish_reason}
                 self._finished.appendleft(_Entry(fields, reply.path()))
             else:
                 self._unfinished.appendleft(_Entry(fields | outcome, reply.path()))
@@ -62,7 +62,7 @@ class History:
                 _describe(record, index)
                 for record in self._running
                 for index, reply in enumerate(record.replies)
-                if not reply.finish_reason
+                if not reply.completion
             ],
             "recent": [entry.fields for entry in self._finished],
             "unfinished": [entry.fields for entry in self._unfinished],
