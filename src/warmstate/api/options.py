@@ -31,6 +31,7 @@ class EngineOptions:
     preserve_thinking: bool = False
     trust_special_tokens: bool = False
     sort_tools: bool = False
+    keep_tools: bool = False
     chat_template: str | Path | None = None
     images: str = "auto"
     mmproj: str | Path | None = None

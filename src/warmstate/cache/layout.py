@@ -32,6 +32,15 @@ class Ending(IntEnum):
     ABORT = 4
 
 
+class Storage(IntEnum):
+    """This says where a request's work may be kept."""
+
+    NONE = 0  # The request neither reads the cache nor adds to it.
+    MEMORY = 1
+    DISK_IF_WORTHWHILE = 2
+    DISK = 3  # The request was sent only to fill the cache.
+
+
 @dataclass(frozen=True)
 class PromptLayout:
     """A layout gives a prompt's structure in token positions. Every field is optional."""

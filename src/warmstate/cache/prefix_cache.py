@@ -13,7 +13,13 @@ from warmstate.cache.allocator import Allocator, CacheSpec
 from warmstate.cache.checkpoints import CheckpointTable
 from warmstate.cache.layout import Ending, PromptLayout
 from warmstate.cache.lease import Lease
-from warmstate.cache.policy.conversations import origin_of, record_arrival, record_resumption
+from warmstate.cache.policy.conversations import (
+    origin_of,
+    record_arrival,
+    record_ending,
+    record_release,
+    record_resumption,
+)
 from warmstate.cache.policy.eviction import Evictor
 from warmstate.cache.policy.eviction_score import POLICIES
 from warmstate.cache.policy.placement import DefaultPlacement, Kind, Placement
@@ -194,16 +200,14 @@ class PrefixCache:
         self._check_held(lease)
         if lease.step_spans:
             raise ValueError("commit or fail the prepared step first")
-        turn = lease.origin.turn
-        if turn and not lease.prewarm and turn.may_resume:
-            self.reuse.follow_ups.end(turn, Ending.ANSWER if finished else Ending.ABORT, self.reuse.now)
+        if not lease.prewarm:
+            record_release(self.reuse, lease, finished)
         self.cache_finished_req(lease, lease.prewarm or (Kind.REPLY if finished else Kind.RESUME))
 
     def record_ending(self, lease: Lease, ending: Ending) -> None:
         """Records the finish type of a request with features. Call it before `release`, or straight after."""
-        if turn := lease.origin.turn:
-            self.reuse.follow_ups.end(turn, ending, self.reuse.now)
-            self.evictor.consider_path(lease.last_node)
+        record_ending(self.reuse, lease, ending)
+        self.evictor.consider_path(lease.last_node)
 
     def clear(self, salt_prefix: str = "") -> None:
         """Drops all that no running sequence needs under the salts with this prefix, hints and ghosts too."""
@@ -212,7 +216,7 @@ class PrefixCache:
 
     def set_time(self, seconds: float) -> None:
         """Advances the clock by which hints expire. Nothing else depends on real time."""
-        self.evictor.hints.set_time(seconds)
+        self.evictor.set_time(seconds)
 
     def hold(self, checkpoint: Checkpoint) -> None:
         """Keeps a checkpoint and its KV in place while they are read, until `unhold`."""

@@ -114,6 +114,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, common: Group) -> None:
     add("--chat-template --chat-template-file FILE", "a Jinja chat template (default: the model's own)")
     add("--preserve-thinking", "keep earlier turns' reasoning in the prompt, so that more is reused")
     add_sort_tools(add.add_argument)
+    add("--keep-tools", "render a request that drops its conversation's tools with them, so that it hits")
     add("--trust-special-tokens", "read text such as <|im_end|> in a message as that special token")
 
     add = Group(parser, "images")

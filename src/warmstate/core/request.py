@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from warmstate.cache import Kind, Lease, Match, PromptLayout
+from warmstate.cache.layout import Storage
 from warmstate.cache.tokens import Ids, TokenList
 from warmstate.core.images import NO_IMAGES, PromptImages
 from warmstate.core.penalties import History
@@ -69,6 +70,7 @@ class Request:
     output: OutputOptions = OutputOptions()
     scores_prompt: bool = False
     images: PromptImages = NO_IMAGES
+    storage: Storage = Storage.DISK_IF_WORTHWHILE
     branches: Sequence[int] = ()  # Prompts that are known to follow will part from this one here.
     prewarm: bool = False
     prewarm_kind: Kind = Kind.PREWARM

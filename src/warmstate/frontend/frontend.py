@@ -12,6 +12,7 @@ import numpy as np
 from warmstate.api.options import EngineOptions
 from warmstate.api.results import Completion
 from warmstate.cache import Keep, Kind, PromptLayout
+from warmstate.cache.layout import Storage
 from warmstate.cache.tokens import as_ids
 from warmstate.core.images import NO_IMAGES, PromptImages
 from warmstate.core.request import ChatOptions, OutputOptions, Request
@@ -192,8 +193,19 @@ class Frontend:
             ends = () if output.ignore_eos else self._infills.stop_tokens
             output = replace(output, stop_tokens=output.stop_tokens + ends, line_limits=infill.line_limits)
         scores_prompt = settings.prompt_logprobs is not None
+        storage = settings.storage
+        if storage == Storage.DISK_IF_WORTHWHILE and not (max_tokens or scores_prompt):
+            storage = Storage.DISK
         request = Request(
-            prompt.tokens, max_tokens, generation.salt, layout, sampling, output, scores_prompt, images
+            prompt.tokens,
+            max_tokens,
+            generation.salt,
+            layout,
+            sampling,
+            output,
+            scores_prompt,
+            images,
+            storage,
         )
         return Reply(generation, prompt, request)
 
@@ -232,6 +244,8 @@ class Frontend:
         chat = reply.generation.input
         if not (self._prewarms and isinstance(chat, Conversation) and completion.tokens):
             return
+        if reply.request.storage == Storage.NONE:
+            return
         said = Message(
             "assistant",
             chat.reply_start + completion.text,
@@ -265,6 +279,7 @@ class Frontend:
             request.salt,
             prompt.layout,
             images=images,
+            storage=request.storage,
             prewarm=True,
             prewarm_kind=kind,
             id=request.id,

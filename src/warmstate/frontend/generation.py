@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
+from warmstate.cache.layout import Storage
 from warmstate.core.sampling import Sampling
 from warmstate.frontend.grammar.output_format import OutputFormat
 from warmstate.frontend.messages import Conversation
@@ -23,6 +24,7 @@ class Settings:
     add_special_tokens: bool = True  # This applies to a raw prompt, since a template writes its own.
     prompt_logprobs: int | None = None  # This asks to score the prompt, with so many alternatives a token.
     cache_salt: str | None = None
+    storage: Storage = Storage.DISK_IF_WORTHWHILE
     prompt_cache_key: str | None = None  # This informs eviction, and separates no entries.
     keep_seconds: float | None = None  # This asks to keep the prompt cached for so long.
     keep_tokens: int | None = None  # This limits how much of the prompt is kept.

@@ -2,6 +2,7 @@
 
 import hashlib
 
+from warmstate.cache.layout import Ending
 from warmstate.cache.lease import Lease
 from warmstate.cache.policy.follow_ups import Turn
 from warmstate.cache.policy.placement import Kind
@@ -36,6 +37,17 @@ def record_resumption(reuse: ReuseModel, lease: Lease) -> None:
     turn = lease.origin.turn
     if not (turn and turn.last == lease.page_start(lease.prompt_length - 1) and turn.may_resume):
         _begin_turn(reuse, lease, None)
+
+
+def record_release(reuse: ReuseModel, lease: Lease, finished: bool) -> None:
+    """Assumes a finish type, for an engine that records none."""
+    if lease.origin.turn and lease.origin.turn.may_resume:
+        record_ending(reuse, lease, Ending.ANSWER if finished else Ending.ABORT)
+
+
+def record_ending(reuse: ReuseModel, lease: Lease, ending: Ending) -> None:
+    if turn := lease.origin.turn:
+        reuse.follow_ups.end(turn, ending, reuse.now)
 
 
 def _turn_continued_at(record: ReuseRecord) -> Turn | None:

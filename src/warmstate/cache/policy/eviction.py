@@ -30,6 +30,9 @@ class Evictor:
         self._open_turns: OrderedDict[Node, None] = OrderedDict()  # These candidates await a follow-up.
         self._serials = count()
 
+    def set_time(self, seconds: float) -> None:
+        self.hints.set_time(seconds)
+
     def consider(self, node: Node) -> None:
         """Call this after anything that may have made `node` evictable, or lowered its score."""
         self._push(node, next(self._serials))

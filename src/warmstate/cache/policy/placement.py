@@ -31,11 +31,12 @@ class Kind(IntEnum):
     LADDER = 10  # This is a back-off checkpoint.
     STRIDE = 11
     INTERRUPTION = 12  # A tool call ends here, as it would be rendered if a user's message came next.
+    PARAGRAPH = 13  # A paragraph begins here, inside a message.
 
     @property
     def is_opportunistic(self) -> bool:
         """Tells whether such a checkpoint is only a guess, which may take nothing but spare memory."""
-        return self in (Kind.LADDER, Kind.STRIDE)
+        return self in (Kind.LADDER, Kind.STRIDE, Kind.PARAGRAPH)
 
 
 class Proposal(NamedTuple):

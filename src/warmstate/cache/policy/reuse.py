@@ -44,6 +44,7 @@ PRIOR_CHANCE = {
     Kind.LADDER: 0.01,  # A prompt must diverge inside a message, near its end.
     Kind.STRIDE: 0.005,  # A prompt must diverge deep inside a long message.
     Kind.INTERRUPTION: 0.05,  # Users seldom write in the middle of a tool loop.
+    Kind.PARAGRAPH: 0.01,  # A prompt must share whole passages with an earlier one, and then diverge.
 }
 PRIOR_CHANCE_IF_POPULAR = 0.8  # A position that was reused twice is a shared prefix, whatever its kind.
 PRIOR_MEDIAN_AGE = 64
