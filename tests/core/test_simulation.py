@@ -1,9 +1,13 @@
+from typing import get_args
+
 import pytest
 
 from tests.support.scheduling.fake_executor import FakeExecutor
 from tests.support.scheduling.simulation import simulate
+from warmstate.api.results import Reason
 from warmstate.backends import batch
 from warmstate.cache.checkpoints import CheckpointTable
+from warmstate.cache.forgotten import ForgottenPrefixes
 from warmstate.cache.prefix_cache import PrefixCache
 from warmstate.cache.promotion import Promoter
 from warmstate.cache.spans import NO_SLOT
@@ -18,6 +22,7 @@ def test_seeded_simulation_passes_and_reaches_every_fault(seed, steps):
         *("hits", "abort", "preemptions", "failed_restores", "evicted_checkpoints", "skipped_saves_no_slot"),
         *("disk_hits", "disk_errors", "prewarm_used_tokens", "prewarm_wasted_tokens", "pauses", "error"),
         *("accepted_drafts", "rejected_drafts", "scored_hits"),
+        *(f"reason_{reason}" for reason in (None, *get_args(Reason)) if reason != "history_rerendered"),
     ):
         assert counts[event] > 0, event
 
@@ -67,11 +72,15 @@ def drop_scratch_state(monkeypatch):
     )
 
 
+def drop_forgotten_prefixes(monkeypatch):
+    monkeypatch.setattr(ForgottenPrefixes, "search", lambda self, salt, tokens, known: (0, False))
+
+
 @pytest.mark.parametrize(
     "sabotage",
     [
         *(drop_restore, drop_restore_check, drop_pin, drop_cold_bit, drop_hold_for_disk),
-        *(drop_replay, drop_scratch_state),
+        *(drop_replay, drop_scratch_state, drop_forgotten_prefixes),
     ],
 )
 def test_simulation_notices_a_missing_safeguard(sabotage, monkeypatch):

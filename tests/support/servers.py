@@ -101,7 +101,9 @@ class Process:
 
 
 class Server(Process):
-    def __init__(self, model, *flags, key=None, env=None, program=WARMSTATE, **options):
+    def __init__(self, model, *flags, key=None, env=None, program=WARMSTATE, disk=False, **options):
+        """Tests share one home, so a server has no disk cache unless `disk` or `--cache-dir` asks for it."""
+        flags += () if disk or "--cache-dir" in flags else ("--no-disk-cache",)
         super().__init__([*program, "serve", model, *flags], key, env, **options)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=key or "none", max_retries=0)

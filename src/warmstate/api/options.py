@@ -36,9 +36,11 @@ class EngineOptions:
     images: str = "auto"
     mmproj: str | Path | None = None
     image_max_tokens: int = 4096
+    disk_cache: bool = False  # Without `cache_dir`, this asks for the default folder if it is free.
     cache_dir: str | Path | None = None
     cache_disk: int | str = "20GiB"
-    cache_disk_rate: int | str = "2GiB"  # The cache folder takes so many bytes a second, on average.
+    cache_disk_rate: int | str | None = None  # This many bytes a second replace the daily budget.
+    replicas: int = 1  # So many engines divide the cache folder's size and its write budget.
     backend: str = "cpu"
     device: str | None = None
     memory_check: bool = True
@@ -59,7 +61,7 @@ class EngineOptions:
         if self.mmproj and self.images != "auto":
             raise ValueError(f"mmproj has no use where images is {self.images}")
         parse_size(self.cache_disk)
-        if parse_size(self.cache_disk_rate) < 1:
+        if self.cache_disk_rate is not None and parse_size(self.cache_disk_rate) < 1:
             raise ValueError("cache_disk_rate must be above 0")
         parse_size(self.cache_memory or 0)
         if self.backend == "torch" and self.quantize:

@@ -10,7 +10,17 @@ from warmstate.frontend.grammar.schema_rules import DroppedKeyword
 from warmstate.frontend.messages import ToolCall
 from warmstate.frontend.output.calls import CallDelta
 
-Reason = Literal["never_seen", "diverged", "history_rerendered", "checkpoint_evicted", "kv_evicted"]
+Reason = Literal[
+    "never_seen",
+    "diverged",
+    "history_rerendered",
+    "checkpoint_evicted",
+    "kv_evicted",
+    "no_checkpoint",
+    "not_scored",
+    "cache_off",
+    "unknown",
+]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """The allocator draws KV pages and state slots from one byte budget."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,7 +30,7 @@ class CacheSpec:
         if self.max_tokens < 1:
             raise ValueError(
                 f"a cache budget of {self.budget_bytes:,} bytes cannot hold one request: "
-                f"this model needs at least {2 * self.state_bytes + self.extent_bytes:,}"
+                f"this model needs at least {self.least_budget_bytes:,}"
             )
 
     @property
@@ -39,6 +41,10 @@ class CacheSpec:
     @property
     def extent_bytes(self) -> int:
         return self.extent_tokens * self.kv_bytes_per_token
+
+    @property
+    def least_budget_bytes(self) -> int:
+        return 2 * self.state_bytes + self.extent_bytes
 
     @property
     def max_extents(self) -> int:
@@ -58,6 +64,13 @@ class CacheSpec:
 
     def bytes_of(self, tokens: int, states: int) -> int:
         return tokens * self.kv_bytes_per_token + states * self.state_bytes
+
+
+class Units(NamedTuple):
+    """These are the numbers of some pieces of memory in each pool."""
+
+    extents: Sequence[int] = ()
+    slots: Sequence[int] = ()
 
 
 class UnitPool:
@@ -186,7 +199,8 @@ class Allocator:
         slots.give(taken)
         return taken[-1:]
 
-    def trim(self, limit_bytes: int) -> tuple[list[int], list[int]]:
-        """Returns free extents and slots for the system, so that at most the limit stays resident."""
-        extents = self.extents.release(self.resident_bytes - limit_bytes)
-        return extents, self.slots.release(self.resident_bytes - limit_bytes)
+    def trim(self, limit_bytes: int) -> Units:
+        """Returns free memory for the system, so that at most the limit stays resident."""
+        return Units(
+            *(pool.release(self.resident_bytes - limit_bytes) for pool in (self.extents, self.slots))
+        )

@@ -39,6 +39,7 @@ class Lease:
     origin: Origin
     page_size: int
     prewarm: Kind | None  # A prewarm saves its last checkpoint as this kind.
+    uses_cache: bool  # If this is not set, the lease neither reads the cache nor adds to it.
     slot: int = NO_SLOT
     linear_state_initialized: bool = False  # The live slot's content is valid.
     pinned: Checkpoint | None = None  # A cold slot will be restored from this.

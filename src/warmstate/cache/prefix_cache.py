@@ -6,6 +6,7 @@ The KV ownership protocol and its names come from SGLang's radix cache.
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -27,11 +28,12 @@ from warmstate.cache.policy.reuse import ReuseModel
 from warmstate.cache.promotion import Promoter
 from warmstate.cache.spans import NO_SLOT, Span
 from warmstate.cache.tokens import Ids, TokenList, as_ids
-from warmstate.cache.tree import Checkpoint, Match, RadixTree
+from warmstate.cache.tree import Checkpoint, Match, MatchResult, RadixTree
 
 MIN_BRANCH_TOKENS = 8  # A branch point nearer than this to a checkpoint gets none of its own.
 GHOST_SHARE = 0.01  # The tokens of evicted entries may take this share of the budget, on top of it.
 GHOST_BYTES_RANGE = (256 << 10, 256 << 20)
+BYPASSED = MatchResult(Match(is_bypassed=True), None, None)
 
 
 class PrefixCache:
@@ -63,7 +65,11 @@ class PrefixCache:
 
     def peek(self, tokens: Sequence[int] | Ids, salt: str = "") -> Match:
         """Returns what `acquire` would find, but holds nothing and changes nothing."""
-        return self.tree.match_prefix(as_ids(tokens), salt, self._stateful).match
+        return self._match(as_ids(tokens), salt).match
+
+    def restorable(self, tokens: Ids, salt: str) -> int:
+        """Returns `peek(...).restored`, without the cost of explaining it."""
+        return self.tree.match_prefix(tokens, salt, self._stateful).match.restored
 
     def acquire(
         self,
@@ -76,17 +82,20 @@ class PrefixCache:
         prewarm: bool = False,
         prewarm_kind: Kind = Kind.PREWARM,
         must_run_from: int | None = None,
+        bypass: bool = False,
     ) -> Lease | None:
         """Locks the usable prefix, and takes a slot and pages for the rest. Returns None if there is no room.
 
         A caller that needs the logits after every token from some position on names it as `must_run_from`.
+        With `bypass`, the sequence neither reads the cache nor adds to it.
         """
         tokens = tokens if isinstance(tokens, TokenList) else TokenList(tokens)
         if not 0 < len(tokens) <= self.spec.max_tokens:
             raise ValueError(f"a prompt must have 1 to {self.spec.max_tokens} tokens, not {len(tokens)}")
         is_arrival = resumed_prompt_length is None and not prewarm
         matchable = tokens.ids if must_run_from is None else tokens.ids[: must_run_from + 1]
-        match, last_node, record = self.tree.match_prefix(matchable, salt, self._stateful)
+        uses_cache = self.enabled and not bypass
+        match, last_node, record = self._match(matchable, salt) if uses_cache else BYPASSED
         lease = Lease(
             tokens=tokens,
             salt=salt,
@@ -98,6 +107,7 @@ class PrefixCache:
             origin=origin_of(record, len(tokens) - match.seen, is_arrival),
             page_size=self.spec.page_size,
             prewarm=prewarm_kind if prewarm else None,
+            uses_cache=uses_cache,
         )
         self.tree.inc_lock_ref(lease.last_node)
         if self._stateful and lease.last_node.checkpoint:
@@ -108,13 +118,14 @@ class PrefixCache:
             self._end(lease)
             return None
         lease.slot = self.allocator.take_slot()
-        if self.enabled:
+        if uses_cache:
             # Where two scored prompts diverge, the logits after their last shared token are needed again.
             self._plan_saves(lease, lease.prompt_length - (must_run_from is not None))
+            if not prewarm:
+                self._count_prewarm_hit(lease)
             if is_arrival:
                 record_arrival(self.reuse, lease, record)
                 self.evictor.refresh_stalest()
-                self._count_prewarm_hit(lease)
             elif not prewarm:
                 record_resumption(self.reuse, lease)
         return lease
@@ -140,7 +151,7 @@ class PrefixCache:
         """Asks for a checkpoint at a position, or at the page boundary before it, if that is still ahead."""
         self._check_held(lease)
         position = lease.page_start(position)
-        if self.enabled and lease.computed < position <= len(lease.tokens):
+        if lease.uses_cache and lease.computed < position <= len(lease.tokens):
             lease.proposals[position] = min(kind, lease.proposals.get(position, kind))
 
     def prepare(self, lease: Lease, stop: int | None = None) -> list[Span]:
@@ -150,7 +161,7 @@ class PrefixCache:
         if lease.step_spans or not lease.computed < stop <= min(len(lease.tokens), lease.capacity):
             raise ValueError(f"cannot run to {stop}: commit the last step, then extend and reserve first")
         op = self.promoter.build_restore(lease)
-        lease.step_saves = self.promoter.build_saves(lease, stop) if self.enabled else []
+        lease.step_saves = self.promoter.build_saves(lease, stop) if lease.uses_cache else []
         lease.step_spans = self.promoter.resolve(lease, op, lease.step_saves, stop)
         return list(lease.step_spans)
 
@@ -161,7 +172,7 @@ class PrefixCache:
             raise ValueError("nothing was prepared")
         ran_prompt_tokens = lease.computed < lease.prompt_length
         lease.computed = lease.step_spans[-1].stop
-        if self.enabled and (lease.step_saves or ran_prompt_tokens):
+        if lease.uses_cache and (lease.step_saves or ran_prompt_tokens):
             self.cache_unfinished_req(lease)
         self.promoter.commit(lease, lease.step_saves, lease.step_spans)
         lease.step_saves, lease.step_spans = [], []
@@ -213,6 +224,7 @@ class PrefixCache:
         """Drops all that no running sequence needs under the salts with this prefix, hints and ghosts too."""
         for root in self.tree.roots_under(salt_prefix):
             self.evictor.evict_below(root)
+        self.tree.forgotten.clear(salt_prefix)
 
     def set_time(self, seconds: float) -> None:
         """Advances the clock by which hints expire. Nothing else depends on real time."""
@@ -235,8 +247,9 @@ class PrefixCache:
         tokens = lease.tokens.ids[: lease.page_start(lease.computed)]
         if len(tokens) <= lease.cache_protected_len:
             return
-        lease.last_node, duplicates = self.tree.insert(old, tokens, lease.pages, bool(lease.prewarm))
+        lease.last_node, duplicates = self.tree.insert(old, tokens, lease.pages, lease.prewarm)
         if duplicates:
+            self._count_duplicates(old.end, lease, sum(map(len, duplicates)) * page_size)
             # This match is on KV alone, since stopping at a checkpoint would leave freed pages in the table.
             lease.pages = lease.pages.copy()
             for node, end in self.tree.walk(old, tokens):
@@ -249,7 +262,7 @@ class PrefixCache:
     def cache_finished_req(self, lease: Lease, kind: Kind) -> None:
         """Inserts what was computed, saves the last state, frees the rest and unlocks."""
         self._check_held(lease)
-        if self.enabled:
+        if lease.uses_cache:
             self.cache_unfinished_req(lease)
             node = lease.last_node
             holds_state = lease.linear_state_initialized and node.end == lease.computed
@@ -259,8 +272,12 @@ class PrefixCache:
                 lease.slot = NO_SLOT
             elif node.checkpoint and node.end > lease.match.restored:
                 self.promoter.watch(node, kind, lease)
-                self.promoter.on_save(node.checkpoint)
         self._end(lease)
+
+    def _match(self, tokens: Ids, salt: str) -> MatchResult:
+        found = self.tree.match_prefix(tokens, salt, self._stateful)
+        forgotten, is_unsure = self.tree.forgotten.search(salt, tokens[: found.match.limit], found.match.seen)
+        return found._replace(match=replace(found.match, forgotten=forgotten, is_unsure=is_unsure))
 
     def _check_held(self, lease: Lease) -> None:
         lease.check_open()
@@ -270,6 +287,8 @@ class PrefixCache:
     def _end(self, lease: Lease) -> None:
         del self.leases[lease]
         lease.ended = True
+        if lease.prewarm:
+            self.counts["prewarm_wasted_tokens"] += lease.computed - lease.cache_protected_len
         self.promoter.unpin(lease)
         self.allocator.free_slot(lease.slot)
         self.allocator.free_pages(lease.pages[lease.cache_protected_len // self.spec.page_size :])
@@ -315,5 +334,15 @@ class PrefixCache:
     def _count_prewarm_hit(self, lease: Lease) -> None:
         for node in lease.last_node.ancestry():
             if node.prewarmed:
-                node.prewarmed = False
+                node.prewarm = None
                 self.counts["prewarm_used_tokens"] += node.length
+
+    def _count_duplicates(self, start: int, lease: Lease, tokens: int) -> None:
+        """Counts a prewarm's work as wasted where the tree had it already, or a request has done it again."""
+        if lease.prewarm:
+            self.counts["prewarm_wasted_tokens"] += tokens
+            return
+        for node in lease.last_node.ancestry():
+            if node.prewarmed and node.end > start:
+                node.prewarm = None
+                self.counts["prewarm_wasted_tokens"] += node.length

@@ -5,7 +5,6 @@ commit hands the slots over. The mechanism and its names come from xLLM's linear
 """
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from warmstate.cache.checkpoints import CheckpointTable
@@ -28,7 +27,6 @@ class Promoter:
     counts: Counter[str]
 
     def __post_init__(self) -> None:
-        self.on_save: Callable[[Checkpoint], None] = lambda checkpoint: None  # A disk tier replaces this.
         self._allocator = self.table.allocator
         self._stateful = self._allocator.spec.state_bytes > 0
         self._in_batch: set[bytes] = set()  # Some sequence in the running step will save these prefixes.
@@ -114,7 +112,6 @@ class Promoter:
         checkpoint = self.table.add(key, slot, node)
         self.counts["promotions"] += self._stateful
         self.evictor.consider(node)
-        self.on_save(checkpoint)
         return checkpoint
 
     def watch(self, node: Node, kind: Kind, lease: Lease) -> None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from warmstate.cache.forgotten import ForgottenPrefixes
 from warmstate.cache.policy.placement import Kind
 from warmstate.cache.policy.reuse import ReuseRecord
 from warmstate.cache.tokens import TOKEN_BYTES, Ids, PrefixKey, common_length
@@ -49,12 +50,17 @@ class Node:
     checkpoint: Checkpoint | None = None
     record: ReuseRecord | None = None
     stored: PrefixKey | None = None  # The disk tier took its checkpoint under this key.
-    prewarmed: bool = False  # Its KV was computed ahead of time, and has not been used yet.
+    prewarm: Kind | None = None  # A prewarm of this kind computed its KV, and no request has used that.
     scores: Scores | None = None  # These are its tokens' log-probabilities. See scores.py.
 
     @property
     def length(self) -> int:
         return len(self.tokens) // TOKEN_BYTES
+
+    @property
+    def prewarmed(self) -> bool:
+        """Tells whether the node's KV was computed ahead of time, and is still waiting to be used."""
+        return self.prewarm is not None and self.pages is not None
 
     @property
     def is_unlocked_leaf(self) -> bool:
@@ -84,14 +90,22 @@ class Node:
 
 @dataclass(frozen=True)
 class Match:
-    """A match says how much of a prompt the cache knows: restored <= matched <= seen < its length."""
+    """A match says how much of a prompt the cache knows: restored <= matched <= seen <= limit."""
 
     restored: int = 0  # These tokens have KV and, at their end, a checkpoint.
     matched: int = 0  # These tokens have KV.
     seen: int = 0  # Some earlier sequence began with these tokens, whether or not it is still cached.
     diverged: bool = False  # That sequence went on differently.
     at_turn: bool = False  # The two differ just where the template was expected to render the turn anew.
-    checkpoint_evicted: bool = False  # A deeper checkpoint was proposed within `matched`, and is not there.
+    proposed: int = 0  # The deepest checkpoint within `matched` was proposed here.
+    limit: int = 0  # No more could be restored, since the page with the last token always runs.
+    forgotten: int = 0  # If this exceeds `seen`, at least so many were seen, but the tree has lost them.
+    is_unsure: bool = False  # Still more may have been seen.
+    is_bypassed: bool = False  # The prompt was not looked up.
+
+    @property
+    def checkpoint_evicted(self) -> bool:
+        return self.proposed > self.restored
 
 
 class MatchResult(NamedTuple):
@@ -107,6 +121,7 @@ class RadixTree:
         self.evictable_size = 0  # Both sizes count tokens.
         self.protected_size = 0
         self.ghost_bytes = 0
+        self.forgotten = ForgottenPrefixes(ghost_limit // 4)
         self._max_ghost_bytes = ghost_limit
         self._ghosts: OrderedDict[Node, None] = OrderedDict()
         self._on_forget = on_forget
@@ -122,8 +137,9 @@ class RadixTree:
 
     def match_prefix(self, tokens: Ids, salt: str, needs_state: bool) -> MatchResult:
         """Looks a prompt up, and changes nothing. Its last token always runs, and so is never matched."""
+        limit = max(0, len(tokens) - 1) // self.page_size * self.page_size
         if salt not in self.roots:
-            return MatchResult(Match(), None, None)
+            return MatchResult(Match(limit=limit), None, None)
         restored = matched = seen = proposed = 0
         node, usable, deepest = self.roots[salt], None, None
         for node, seen in self.walk(self.roots[salt], tokens[:-1]):
@@ -136,11 +152,11 @@ class RadixTree:
                     proposed = seen
                 if not needs_state or (whole and node.checkpoint):
                     restored, usable = seen, node
-        exhausted = seen + self.page_size >= len(tokens)
-        diverged = not exhausted and (seen < node.end or bool(node.children))
+        diverged = seen < limit and (seen < node.end or bool(node.children))
         at_turn = diverged and seen == node.end and node.record is not None and node.record.kind == Kind.TURN
-        match = Match(restored, matched, seen, diverged, at_turn, checkpoint_evicted=proposed > restored)
-        return MatchResult(match, usable, deepest)
+        return MatchResult(
+            Match(restored, matched, seen, diverged, at_turn, proposed, limit), usable, deepest
+        )
 
     def walk(self, node: Node, tokens: Ids) -> Iterator[tuple[Node, int]]:
         """Yields the nodes below `node` that `tokens` runs through, each with the position matched in it."""
@@ -168,7 +184,7 @@ class RadixTree:
         length = position - parent.end
         upper = Node(parent, node.tokens[: length * TOKEN_BYTES], position, None, node.salt)
         upper.lock_ref, upper.keep_ref = min(node.lock_ref, 1), min(node.keep_ref, 1)
-        upper.prewarmed = node.prewarmed
+        upper.prewarm = node.prewarm
         if node.scores is not None:
             upper.scores, node.scores = node.scores[:length].copy(), node.scores[length:].copy()
         node.parent, node.tokens = upper, node.tokens[length * TOKEN_BYTES :]
@@ -198,7 +214,7 @@ class RadixTree:
             return
         (child,) = node.children.values()
         held = (node.lock_ref, node.keep_ref) != (min(child.lock_ref, 1), min(child.keep_ref, 1))
-        if held or node.pages is None or child.pages is None or node.prewarmed != child.prewarmed:
+        if held or node.pages is None or child.pages is None or node.prewarm != child.prewarm:
             return
         if node.scores is not None:
             if child.scores is None:
@@ -209,7 +225,7 @@ class RadixTree:
         node.parent.children[node.tokens[: self._page_bytes]] = child
         node.pages = None
 
-    def insert(self, node: Node, tokens: Ids, pages: Ids, prewarmed: bool) -> tuple[Node, list[Ids]]:
+    def insert(self, node: Node, tokens: Ids, pages: Ids, prewarm: Kind | None) -> tuple[Node, list[Ids]]:
         """Extends the path below `node` to cover `tokens`, taking over pages from the table `pages`.
 
         Returns the last node, and the pages that the tree did not take because it had their KV already.
@@ -220,7 +236,7 @@ class RadixTree:
             own = pages[node.end // self.page_size : matched // self.page_size]
             if child.pages is None:
                 self._leave_ghosts(child)
-                self._give_pages(node, child, own, prewarmed)
+                self._give_pages(node, child, own, prewarm)
             else:
                 duplicates.append(own.copy())
             node = child
@@ -228,7 +244,7 @@ class RadixTree:
             leaf = Node(node, tokens[node.end :].tobytes(), len(tokens), None, node.salt)
             node.children[leaf.tokens[: self._page_bytes]] = leaf
             own = pages[node.end // self.page_size : leaf.end // self.page_size]
-            self._give_pages(node, leaf, own, prewarmed)
+            self._give_pages(node, leaf, own, prewarm)
             node = leaf
         return node, duplicates
 
@@ -253,7 +269,7 @@ class RadixTree:
 
     def take_pages(self, leaf: Node) -> Ids:
         """Turns an unlocked live leaf into a ghost, and returns its pages."""
-        pages, leaf.pages, leaf.prewarmed = leaf.pages, None, False
+        pages, leaf.pages = leaf.pages, None
         assert pages is not None and leaf.parent is not None and leaf.is_unlocked_leaf
         leaf.scores = None
         leaf.parent.live_children -= 1
@@ -270,15 +286,19 @@ class RadixTree:
         """Removes a ghost, and those below it."""
         assert ghost.parent is not None
         del ghost.parent.children[ghost.tokens[: self._page_bytes]]
+        sums = {ghost.parent: self.forgotten.sum_of(ghost.salt, ghost.parent.path_tokens())}
         for node in [ghost, *ghost.descendants()]:
+            assert node.parent is not None
+            tokens = np.frombuffer(node.tokens, np.int32)
+            sums[node] = self.forgotten.add(node.salt, tokens, node.parent.end, sums[node.parent])
             self._leave_ghosts(node)
             if node.record:
                 self._on_forget(node.record)
             node.children.clear()  # This leaves no cycle for the garbage collector to find.
         self._drop_if_bare(ghost.parent)
 
-    def _give_pages(self, parent: Node, node: Node, pages: Ids, prewarmed: bool) -> None:
-        node.pages, node.prewarmed = pages.copy(), prewarmed
+    def _give_pages(self, parent: Node, node: Node, pages: Ids, prewarm: Kind | None) -> None:
+        node.pages, node.prewarm = pages.copy(), prewarm
         parent.live_children += 1
         self.evictable_size += node.length
 

@@ -17,8 +17,8 @@ from warmstate.system.process import prepare_for_command
 COMMANDS = {
     serve: ("MODEL", "Qwen/Qwen3.5-0.8B", "model.gguf --port 8080 --cache-memory 8GiB --cache-dir cache"),
     chat: ("", "--system 'Answer briefly.'", "--url http://attic.local:8000 --api-key KEY"),
-    warm: ("MODEL FILE --cache-dir DIR", "Qwen/Qwen3.5-0.8B prompts.jsonl --cache-dir cache"),
-    cache: ("{info,verify,prune} DIR", "info cache", "prune cache --cache-disk 5GiB"),
+    warm: ("MODEL FILE", "Qwen/Qwen3.5-0.8B prompts.jsonl"),
+    cache: ("{info,verify,prune} [DIR]", "info", "prune cache --cache-disk 5GiB"),
     models: ("{list,prune}", "list", "prune --keep 10GiB"),
     verify: ("MODEL", "Qwen/Qwen3.5-0.8B", "model.gguf --kv-dtype int8"),
     replay: (

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from warmstate.cache.disk.files import FORMAT_VERSION, DamagedFileError, read_file
-from warmstate.cache.disk.folder import CacheFolder, delete_files
+from warmstate.cache.disk.folder import CacheFolder, default_folder, delete_files
 from warmstate.cache.disk.index import DiskIndex
 from warmstate.cli.flags import Group
 from warmstate.errors import StorageError
@@ -20,15 +20,18 @@ UNLIMITED = 1 << 62
 def configure(parser: argparse.ArgumentParser) -> None:
     actions = "info describes the folder, verify looks for damage, and prune deletes what is unusable"
     parser.add_argument("action", choices=("info", "verify", "prune"), help=actions)
-    parser.add_argument("folder", type=Path, metavar="DIR", help="the folder that --cache-dir named")
+    parser.add_argument(
+        "folder", nargs="?", type=Path, metavar="DIR", help="a --cache-dir (default: the default one)"
+    )
     Group(parser, "options")("--cache-disk SIZE", "prune also shrinks the folder to this (default: no limit)")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    folder = CacheFolder(arguments.folder, create=False, lock=arguments.action == "prune")
+    root = arguments.folder or default_folder()
+    folder = CacheFolder(root, create=not arguments.folder, lock=arguments.action == "prune")
     with contextlib.closing(folder):
-        if not folder.files.is_dir() and set(os.listdir(arguments.folder)) - {LOCK_FILE}:
-            raise StorageError(f"{arguments.folder} is not a cache folder: it has no {folder.files.name}")
+        if not folder.files.is_dir() and set(os.listdir(root)) - {LOCK_FILE}:
+            raise StorageError(f"{root} is not a cache folder: it has no {folder.files.name}")
         if arguments.action == "verify":
             return _verify(folder)
         if arguments.action == "prune":

@@ -7,10 +7,11 @@ from dataclasses import fields
 from typing import Any
 
 from warmstate.api.options import CHOICES, EngineOptions
+from warmstate.cache.disk.budget import DAILY_BYTES
 from warmstate.core.sampling import Sampling
 from warmstate.errors import RequestError, WarmstateError
 from warmstate.frontend.generation import Defaults
-from warmstate.system.sizes import parse_size
+from warmstate.system.sizes import format_size, parse_size
 
 MODEL_HELP = "a folder, a GGUF file, a Hugging Face id or link, OWNER/NAME:Q4_K_M, or ollama:NAME"
 UNSET = "-1"  # This value asks for the default, as in llama-server.
@@ -79,9 +80,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, common: Group) -> None:
         "--cache-memory SIZE",
         "memory for the cache, such as 4GiB (default: a third of what the model leaves)",
     )
-    common(
-        "--cache-dir DIR", "keep the cache in this folder too, so that it survives a restart (default: off)"
-    )
+    common("--cache-dir DIR", "the folder for the disk cache (default: `prefixes` in WARMSTATE_HOME)")
     common("--quantize", "round the weights as they load (default: off)", choices=CHOICES["quantize"][1:])
     common(
         "-t --threads N", "CPU threads (default: one for each physical core)", type=_positive_unless(UNSET)
@@ -89,8 +88,9 @@ def add_engine_flags(parser: argparse.ArgumentParser, common: Group) -> None:
 
     defaults = EngineOptions()
     add = Group(parser, "prefix cache")
-    add("--cache-disk SIZE", f"the most that --cache-dir may hold (default: {defaults.cache_disk})")
+    add("--cache-disk SIZE", f"the most that the disk cache may hold (default: {defaults.cache_disk})")
     add_disk_rate(add.add_argument)
+    add("--no-disk-cache", "keep the cache in memory only, so that a restart loses it")
     add("--kv-dtype", "the KV cache's precision", choices=CHOICES["kv_dtype"], default=defaults.kv_dtype)
     add("--page-size N", "tokens in a page of the KV cache", default=defaults.page_size)
     add("--no-prewarm", "do not use idle time to compute the start of a chat's next prompt")
@@ -133,9 +133,7 @@ def add_sort_tools(add: Callable[..., object]) -> None:
 
 
 def add_disk_rate(add: Callable[..., object]) -> None:
-    help_text = (
-        f"the most to write to disk in a second, on average (default: {EngineOptions.cache_disk_rate})"
-    )
+    help_text = f"the most to write in a second, on average (default: {format_size(DAILY_BYTES)} a day)"
     add("--cache-disk-rate", type=size, metavar="SIZE", help=help_text)
 
 
@@ -170,9 +168,8 @@ def model_name(arguments: argparse.Namespace) -> str:
 
 def engine_options(arguments: argparse.Namespace) -> EngineOptions:
     given = _given(arguments, EngineOptions)
-    for name in ("cache_disk", "cache_disk_rate"):
-        if name in given and "cache_dir" not in given:
-            raise WarmstateError(f"--{name.replace('_', '-')} needs --cache-dir")
+    if not arguments.disk_cache:  # This also overrides a folder that a config file names.
+        given.pop("cache_dir", None)
     try:
         return EngineOptions(**given, progress=True)
     except ValueError as error:

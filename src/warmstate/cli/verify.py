@@ -86,7 +86,7 @@ def _passes(arguments: argparse.Namespace) -> bool:
     from warmstate.core.memory_estimate import find_model
 
     model = find_model(model_name(arguments), given := engine_options(arguments))
-    options = asdict(given) | {"cache_dir": None}
+    options = asdict(given) | {"cache_dir": None, "disk_cache": False}
     tolerance = TORCH_TOLERANCE[str(options["kv_dtype"])] if options["backend"] == "torch" else 0.0
     with Engine(model.path, **options | {"prefix_cache": False, "drafts": False}) as engine:
         passed = [_check_prediction(model, engine)]

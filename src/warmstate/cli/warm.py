@@ -3,9 +3,11 @@
 import argparse
 import contextlib
 import queue
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from warmstate.cache.disk.folder import default_folder
 from warmstate.cli import flags
 from warmstate.errors import RequestError, StorageError, WarmstateError
 from warmstate.frontend.generation import Defaults, Generation, Settings
@@ -17,6 +19,8 @@ from warmstate.system.progress import ProgressBar
 if TYPE_CHECKING:
     from warmstate.core.client import CoreClient
     from warmstate.frontend.reply import Reply
+
+UNLIMITED_RATE = 1 << 60
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -35,9 +39,13 @@ def run(arguments: argparse.Namespace) -> None:
     from warmstate.core.memory_estimate import find_model
     from warmstate.frontend.frontend import Frontend, read_template
 
-    if not arguments.cache_dir:
-        raise WarmstateError("warm needs --cache-dir: that is where its work is kept")
     options, records = flags.engine_options(arguments), list(read_saved(arguments.file))
+    if not (options.disk_cache and options.prefix_cache):
+        raise WarmstateError("warm needs the prefix cache and the disk cache: that is where its work is kept")
+    # A folder that is named must be usable, and no budget holds back what the user has asked for.
+    options = replace(
+        options, cache_dir=options.cache_dir or default_folder(), cache_disk_rate=UNLIMITED_RATE
+    )
     if not records:
         raise WarmstateError(f"{arguments.file} holds no prompts")
     read_template(options)
@@ -55,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
             cached = sum(_compute(client, reply, bar) for reply in replies)
         status = client.status()
         if not status["disk_writable"]:
-            raise StorageError(f"could not write to {arguments.cache_dir}")
+            raise StorageError(f"could not write to {options.cache_dir}")
         prompts = f"{len(replies)} prompts, {total} tokens, {cached} of them already cached"
         print(f"{prompts}; {status['disk_entries']} prefixes on disk")
 

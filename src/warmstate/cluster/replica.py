@@ -4,9 +4,7 @@ import asyncio
 import contextlib
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from dataclasses import replace
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 from ray import serve
@@ -29,10 +27,10 @@ class Replica:
         self._serial = count()
         self._submissions: dict[str, Submission] = {}  # The keys are requests' ids.
         self._origins: deque[str] = deque(maxlen=REMEMBERED_ORIGINS)
-        if options.cache_dir:
-            rank = serve.get_replica_context().rank.rank
-            options = replace(options, cache_dir=Path(options.cache_dir) / f"replica-{rank}")
-        self._client = CoreClient(find_model(model, options), options, isolated=True)
+        subfolder = f"replica-{serve.get_replica_context().rank.rank}"
+        self._client = CoreClient(
+            find_model(model, options), options, isolated=True, cache_subfolder=subfolder
+        )
 
     async def generate(self, request: Request) -> AsyncIterator[list[Update]]:
         """Yields the request's updates in batches, since each message costs Ray about a millisecond."""

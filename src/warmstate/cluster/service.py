@@ -27,7 +27,6 @@ from warmstate.core.messages import Update
 from warmstate.core.request import Request
 from warmstate.core.service import Limits, Listener, QueueLimit, Submission
 from warmstate.errors import EngineError, ModelError
-from warmstate.system.sizes import parse_size
 
 log = logging.getLogger("warmstate")
 
@@ -46,12 +45,7 @@ class Cluster:
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._pausing = asyncio.Lock()  # This keeps pauses and resumptions in order.
-        options = replace(
-            options,
-            progress=False,
-            cache_disk=parse_size(options.cache_disk) // replicas,
-            cache_disk_rate=max(1, parse_size(options.cache_disk_rate) // replicas),
-        )
+        options = replace(options, progress=False, replicas=replicas)
         try:
             placement = _join_ray(options, replicas, address) if address else _start_ray(options, replicas)
         except (ConnectionError, ValueError, RuntimeError) as error:
@@ -109,8 +103,8 @@ class Cluster:
     ) -> dict[str, Any]:
         return _add_up(self._call_all("call_client", CoreClient.status, salt_prefix, own_only, path))
 
-    def clear(self, salt_prefix: str = "") -> None:
-        self._call_all("call_client", CoreClient.clear, salt_prefix)
+    def erase(self, salt_prefix: str, with_unlabelled: bool) -> None:
+        self._call_all("call_client", CoreClient.erase, salt_prefix, with_unlabelled)
 
     def close(self) -> None:
         with self._lock:

@@ -28,6 +28,7 @@ from warmstate.models.model import Model
 log = logging.getLogger("warmstate")
 
 FLUSH_SECONDS = 10.0  # At shutdown, queued disk writes get so long.
+ERASE_POLL_SECONDS = 0.05
 MAX_RESTARTS_PER_REQUEST = 2  # A request that sees more crashes may be their cause.
 MAX_FAILED_STARTS = 3  # So many workers in a row may die before they have sent any output.
 
@@ -55,9 +56,10 @@ class CoreClient:
         options: EngineOptions,
         isolated: bool = False,
         meanwhile: Callable[[], object] = lambda: None,
+        cache_subfolder: str = "",
     ) -> None:
         """An `isolated` core has a process of its own. `meanwhile` is called while that loads the weights."""
-        self._launcher = Launcher(model, options, isolated)
+        self._launcher = Launcher(model, options, isolated, cache_subfolder)
 
         @cache
         def load_bundle() -> TokenizerBundle:
@@ -123,14 +125,17 @@ class CoreClient:
     def clear(self, salt_prefix: str = "") -> None:
         self.call(EngineCore.clear, salt_prefix)
 
+    def erase(self, salt_prefix: str, with_unlabelled: bool) -> None:
+        while not self.call(EngineCore.erase, salt_prefix, with_unlabelled):
+            time.sleep(ERASE_POLL_SECONDS)
+
     def use_drafter(self, drafter: Drafter | None) -> Drafter | None:
         """Replaces the drafter until the next restart, for checks and benchmarks. Returns the earlier one."""
         return self.call(EngineCore.use_drafter, drafter)
 
     def flush(self) -> None:
         """Waits until all that is meant for the disk is there. From then on, writes are not delayed."""
-        self.call(EngineCore.wind_down)
-        while self.status().get("disk_pending"):
+        while not self.call(EngineCore.wind_down):
             time.sleep(POLL_SECONDS)
 
     def call(self, method: Callable[..., T], *arguments: Any) -> T:

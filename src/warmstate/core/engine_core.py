@@ -9,10 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warmstate.api.options import EngineOptions
 from warmstate.cache import CacheSpec, PrefixCache
+from warmstate.cache.disk.budget import WriteBudget
+from warmstate.cache.disk.folder import spare_bytes
 from warmstate.cache.disk.index import DiskIndex
 from warmstate.cache.disk.tier import DiskTier
 from warmstate.cache.outline import TokenPath, outline
@@ -24,10 +27,9 @@ from warmstate.core.request import Request
 from warmstate.core.scheduler.scheduler import Progress, Scheduler
 from warmstate.core.speculative.drafter import Drafter
 from warmstate.core.status import status_under, whole_status
-from warmstate.errors import EngineError, WarmstateError, first_line
+from warmstate.errors import EngineError, StorageError, WarmstateError, first_line
 from warmstate.executor.setup import PoolSetup
 from warmstate.frontend.tokenizer_bundle import TokenizerBundle
-from warmstate.system.sizes import parse_size
 
 if TYPE_CHECKING:
     from warmstate.executor.executor import Executor
@@ -41,11 +43,19 @@ SHUTTING_DOWN = "the engine is shutting down"
 
 
 @dataclass(frozen=True)
+class DiskSetup:
+    files: Path
+    index: DiskIndex
+    budget: WriteBudget
+    expiry_seconds: float
+
+
+@dataclass(frozen=True)
 class CoreSetup:
     options: EngineOptions
     spec: CacheSpec
     pools: PoolSetup
-    disk_index: DiskIndex | None
+    disk: DiskSetup | None
     bundle: TokenizerBundle
 
 
@@ -59,8 +69,9 @@ class EngineCore:
         executor.allocate(setup.pools)
         cache = PrefixCache(setup.spec, enabled=options.prefix_cache)
         disk = None
-        if setup.disk_index is not None:
-            disk = DiskTier(cache, setup.disk_index, bytes_per_second=parse_size(options.cache_disk_rate))
+        if folder := setup.disk:
+            spare = partial(spare_bytes, folder.files)
+            disk = DiskTier(cache, folder.index, folder.budget, folder.expiry_seconds, spare)
         drafter = Drafter(executor.has_mtp_head) if options.drafts else None
         self.scheduler = Scheduler(cache, options.step_tokens, options.max_running, disk, drafter)
         self.executor = executor
@@ -118,8 +129,18 @@ class EngineCore:
         return status | {"tree": outline(self.scheduler.cache, salt_prefix, path)}
 
     def clear(self, salt_prefix: str) -> None:
-        self.scheduler.clear(salt_prefix)
+        self.executor.release(self.scheduler.clear(salt_prefix))
         self._send_outputs()
+
+    def erase(self, salt_prefix: str, with_unlabelled: bool) -> bool:
+        """Clears the disk too. Returns False while files are being deleted, and must then be called again."""
+        disk = self.scheduler.disk
+        if disk:
+            disk.erase(salt_prefix, with_unlabelled)
+        self.clear(salt_prefix)
+        if disk and disk.deletion_error:
+            raise StorageError(f"some files in the cache folder cannot be deleted: {disk.deletion_error}")
+        return not (disk and disk.is_deleting)
 
     def use_drafter(self, drafter: Drafter | None) -> Drafter | None:
         earlier = self.scheduler.speculation.drafter
@@ -140,8 +161,10 @@ class EngineCore:
     def exchange_reuse_counts(self, pooled: ReuseCounts | None) -> ReuseCounts:
         return self.scheduler.cache.reuse.exchange(pooled)
 
-    def wind_down(self) -> None:
+    def wind_down(self) -> bool:
+        """Returns whether the disk has nothing left to do."""
         self.scheduler.wind_down()
+        return not (self.scheduler.disk and self.scheduler.disk.busy)
 
     def shut_down(self, flush_seconds: float) -> None:
         """Ends every request, and leaves so long for the queued disk writes."""
@@ -157,9 +180,13 @@ class EngineCore:
         return deadline is not None and (not self.scheduler.has_work or time.monotonic() > deadline)
 
     def _answer(self, call: Call) -> None:
-        value = call.function(self, *call.arguments)
+        value = error = None
+        try:
+            value = call.function(self, *call.arguments)
+        except StorageError as refusal:
+            error = refusal
         if call.number is not None:
-            self._send(Answer(call.number, value))
+            self._send(Answer(call.number, value, error))
 
     def _add(self, message: Add) -> None:
         """Compiles the requests' grammars, which is why it does not run on the loop's thread."""
@@ -192,7 +219,8 @@ class EngineCore:
         return worked
 
     def _run_plan(self) -> bool:
-        plan = self.scheduler.schedule(time.monotonic())
+        # This is the clock of the cache folder's files, which unlike a monotonic one runs during a suspend.
+        plan = self.scheduler.schedule(time.time())
         self._send_prompt_progress()
         result = self.executor.run(plan)
         if result.fault is not None:
@@ -201,7 +229,7 @@ class EngineCore:
                 raise EngineError(f"every step fails: {result.fault}")
         elif plan.chunks:
             self._faults = 0
-        for progress in self.scheduler.commit(result, time.monotonic()):
+        for progress in self.scheduler.commit(result, time.time()):
             self._read(progress)
         return bool(result.chunks or plan.images or plan.spare_slots or result.transfers)
 

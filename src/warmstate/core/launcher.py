@@ -1,18 +1,20 @@
 """Starts workers, plans their memory, and holds the cache folder from one worker to the next."""
 
 import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
 
 from warmstate.api.options import EngineOptions
 from warmstate.cache import CacheSpec
-from warmstate.cache.disk.folder import CacheFolder
-from warmstate.core.engine_core import CoreSetup
+from warmstate.cache.disk.budget import WriteBudget
+from warmstate.cache.disk.folder import DEFAULT_EXPIRY_SECONDS, CacheFolder, default_folder, spare_bytes
+from warmstate.core.engine_core import CoreSetup, DiskSetup
 from warmstate.core.memory_estimate import cache_spec, check_fit
 from warmstate.core.messages import Status
 from warmstate.core.service import Limits
 from warmstate.core.worker import InProcessWorker, Receiver, Worker, WorkerProcess
-from warmstate.errors import ModelError
+from warmstate.errors import ModelError, StorageError
 from warmstate.executor.setup import ExecutorSetup, ModelInfo, PoolSetup
 from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 from warmstate.models.image_size import VisionConfig
@@ -27,13 +29,26 @@ log = logging.getLogger("warmstate")
 DEVICE_MEMORY_SHARES = {"torch": 0.35, "triton": 0.6}
 
 
+def _open_folder(options: EngineOptions, subfolder: str) -> CacheFolder | None:
+    """A folder that the user has named must be usable, but the engine goes on without the default one."""
+    if options.cache_dir:
+        return CacheFolder(Path(options.cache_dir).expanduser() / subfolder)
+    if not (options.disk_cache and options.prefix_cache):
+        return None
+    try:
+        return CacheFolder(default_folder() / subfolder)
+    except StorageError as error:
+        log.warning("%s; going on without a disk cache", error)
+        return None
+
+
 class Launcher:
-    def __init__(self, model: Model, options: EngineOptions, isolated: bool) -> None:
+    def __init__(self, model: Model, options: EngineOptions, isolated: bool, cache_subfolder: str) -> None:
         self._options = options
         self._isolated = isolated
         threads = options.threads or available_cores()
         self._estimate = check_fit(model, options, threads)
-        self._disk = CacheFolder(Path(options.cache_dir).expanduser()) if options.cache_dir else None
+        self._disk = _open_folder(options, cache_subfolder)
         self._setup = ExecutorSetup(
             model.name,
             model.path,
@@ -70,11 +85,8 @@ class Launcher:
         pools = PoolSetup(
             spec.page_size, spec.extent_tokens, spec.max_extents, spec.max_slots, known_tokens, files
         )
-        index = None
-        if self._disk:
-            subfolder = self._disk.subfolder_for(info.fingerprint, info.ngram_digest)
-            index = self._disk.tidy(subfolder, parse_size(self._options.cache_disk))
-        return worker, worker.start(CoreSetup(self._options, spec, pools, index, bundle), receive)
+        disk = self._disk_setup(self._disk, info) if self._disk else None
+        return worker, worker.start(CoreSetup(self._options, spec, pools, disk, bundle), receive)
 
     def kill(self) -> None:
         """Kills the worker, even one that is still loading. Any thread may call it."""
@@ -87,6 +99,25 @@ class Launcher:
             self._worker = None
         if self._disk:
             self._disk.close()
+
+    def _disk_setup(self, folder: CacheFolder, info: ModelInfo) -> DiskSetup:
+        options = self._options
+        expiry_seconds = math.inf if options.cache_dir else DEFAULT_EXPIRY_SECONDS
+        subfolder = folder.subfolder_for(info.fingerprint, info.ngram_digest)
+        index = folder.tidy(subfolder, parse_size(options.cache_disk) // options.replicas, expiry_seconds)
+        rate = None if options.cache_disk_rate is None else parse_size(options.cache_disk_rate)
+        log.info(
+            "disk cache in %s: %s of at most %s%s",
+            folder.files.parent,
+            format_size(index.used_bytes if index.ends else 0),
+            format_size(index.limit_bytes),
+            "" if options.cache_dir else " (--no-disk-cache turns it off)",
+        )
+        if spare_bytes(folder.files) <= 0:
+            log.warning("that drive is nearly full, so the cache will not grow there until it has room")
+        return DiskSetup(
+            folder.files, index, folder.resume(WriteBudget.of(rate, options.replicas)), expiry_seconds
+        )
 
     def _check_fingerprint(self, info: ModelInfo) -> None:
         fingerprints = (info.fingerprint, info.tower_fingerprint, info.ngram_digest)

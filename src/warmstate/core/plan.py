@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from warmstate.cache.spans import Span
+from warmstate.cache.allocator import Units
+from warmstate.cache.spans import NO_SLOT, Span
 from warmstate.core.images import Image, ImageRows
 from warmstate.core.penalties import History
 from warmstate.core.sampling import Sampling
@@ -72,15 +73,28 @@ class Piece:
 
 
 @dataclass(slots=True)
+class Upkeep:
+    """Upkeep is what a store does to the cache folder before it writes, in the order of these fields."""
+
+    delete: list[str] = field(default_factory=list)
+    used: list[str] = field(default_factory=list)  # These files get the present as their modification time.
+    budget_level: int | None = None  # The folder records this level of the write budget.
+    labels: list[str] = field(default_factory=list)  # These empty files are made.
+
+    def __bool__(self) -> bool:
+        return bool(self.delete or self.used or self.labels)
+
+
+@dataclass(slots=True)
 class Transfer:
     """A transfer reads files into a page table and a slot, or writes them from there, beside the steps."""
 
     id: int
     pieces: list[Piece]
-    pages: NDArray[np.int32]
-    slot: int
+    pages: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
+    slot: int = NO_SLOT
     skip: int = 0  # A load leaves the KV of so many tokens alone, since their pages are shared.
-    delete: list[str] = field(default_factory=list)  # A store first deletes these files, to make room.
+    upkeep: Upkeep = field(default_factory=Upkeep)
 
 
 @dataclass(slots=True)
@@ -93,8 +107,7 @@ class StepPlan:
     images: list[Image] = field(default_factory=list)  # These are encoded beside the chunks, or kept.
     loads: list[Transfer] = field(default_factory=list)
     stores: list[Transfer] = field(default_factory=list)
-    release_extents: list[int] = field(default_factory=list)
-    release_slots: list[int] = field(default_factory=list)
+    release: Units = field(default_factory=Units)  # This free memory goes back to the system.
     spare_slots: list[int] = field(default_factory=list)  # These free slots are to be made resident.
 
 
@@ -111,6 +124,8 @@ class TransferResult:
     seconds: float = 0.0
     error: str | None = None
     path: str | None = None  # This file caused the error.
+    is_drive_full: bool = False
+    deletion_error: str | None = None
 
 
 @dataclass(slots=True)

@@ -122,6 +122,10 @@ class Request:
         return len(self.tokens) - (self.lease.computed if self.lease else 0)
 
     @property
+    def uses_cache(self) -> bool:
+        return self.storage != Storage.NONE
+
+    @property
     def from_disk(self) -> bool:
         return self.loaded_tokens > 0
 

@@ -62,7 +62,11 @@ class Service(Protocol):
         With `own_only`, nothing under other salts is counted.
         """
 
-    def clear(self, salt_prefix: str = "") -> None: ...
+    def erase(self, salt_prefix: str, with_unlabelled: bool) -> None:
+        """Drops one API key's entries from memory and from disk, and waits until they are gone.
+
+        `with_unlabelled` includes the entries on disk whose owner was never recorded.
+        """
 
     def close(self) -> None: ...
 

@@ -1,5 +1,7 @@
 """Collects the figures that `/v1/cache`, `/metrics` and `Engine.cache_info` give."""
 
+import math
+
 from warmstate.cache.accounts import accounts, accounts_under
 from warmstate.core.messages import Status
 from warmstate.core.scheduler.scheduler import Scheduler
@@ -14,9 +16,9 @@ def whole_status(scheduler: Scheduler) -> Status:
     status["counts"] = dict(+scheduler.cache.counts)
     if disk := scheduler.disk:
         status["disk_bytes"] = disk.index.used_bytes
-        status["disk_limit_bytes"] = disk.index.limit_bytes
+        status["disk_limit_bytes"] = disk.limit_bytes
         status["disk_entries"] = len(disk.index.ends)
-        status["disk_pending"] = int(disk.busy)
+        status["disk_pending"] = int(disk.busy or disk.next_write_time < math.inf)
         status["disk_writable"] = int(disk.writable)
     return status
 

@@ -10,6 +10,7 @@ from warmstate.backends.draws import Drawing, rows_of
 from warmstate.backends.matrix import Floats
 from warmstate.backends.ops import Backend, Origin, Tensor
 from warmstate.backends.vision_ops import VisionBackend
+from warmstate.cache.allocator import Units
 from warmstate.cache.spans import NO_SLOT, LinearStateCacheOp, Span
 from warmstate.core.plan import Chunk, StepPlan, StepResult
 from warmstate.errors import ModelError
@@ -194,11 +195,15 @@ class Executor:
         assert self._decoder is not None
         return self._rows.multiply_rows(states, self._decoder.head, tokens, self._decoder.logit_cap)
 
+    def release(self, units: Units) -> None:
+        """Hands free memory back to the system."""
+        self.backend.release(units.extents, units.slots)
+        if self._head:
+            self._head.backend.release(units.extents, [])
+
     def run(self, plan: StepPlan) -> StepResult:
         started = time.perf_counter()
-        self.backend.release(plan.release_extents, plan.release_slots)
-        if self._head:
-            self._head.backend.release(plan.release_extents, [])
+        self.release(plan.release)
         self.backend.make_resident(plan.spare_slots)
         if self._transfers:
             self._transfers.start(plan)

@@ -1,6 +1,7 @@
 """Moves KV and states between memory and the cache folder, on threads beside the steps."""
 
 import contextlib
+import errno
 import os
 import time
 from collections.abc import Callable
@@ -12,9 +13,9 @@ import numpy as np
 from warmstate.backends.batch import token_indices
 from warmstate.backends.ops import Backend
 from warmstate.cache.disk.files import Content, DamagedFileError, read_file, write_file
-from warmstate.cache.disk.folder import delete_files
+from warmstate.cache.disk.folder import delete_files, write_budget_level
 from warmstate.cache.spans import NO_SLOT
-from warmstate.core.plan import Piece, StepPlan, Transfer, TransferResult
+from warmstate.core.plan import Piece, StepPlan, Transfer, TransferResult, Upkeep
 from warmstate.executor.daemon_pool import DaemonPool
 from warmstate.executor.mtp import MtpDrafter
 
@@ -41,15 +42,29 @@ class Transfers:
 
     def _each_piece(self, transfer: Transfer, move: Callable[[Transfer, Piece], None]) -> TransferResult:
         started = time.perf_counter()
-        delete_files(self._folder, transfer.delete)
-        for piece in transfer.pieces:
-            try:
+        result = TransferResult(
+            transfer.id, deletion_error=delete_files(self._folder, transfer.upkeep.delete)
+        )
+        try:
+            self._record(transfer.upkeep)
+            for piece in transfer.pieces:
+                result.path = piece.path
                 move(transfer, piece)
-            except (OSError, DamagedFileError) as error:
-                return TransferResult(
-                    transfer.id, error=getattr(error, "strerror", None) or str(error), path=piece.path
-                )
-        return TransferResult(transfer.id, time.perf_counter() - started)
+        except (OSError, DamagedFileError) as error:
+            result.error = getattr(error, "strerror", None) or str(error)
+            result.is_drive_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        result.seconds = time.perf_counter() - started
+        return result
+
+    def _record(self, upkeep: Upkeep) -> None:
+        for path in upkeep.used:
+            with contextlib.suppress(OSError):
+                os.utime(self._folder / path)
+        if upkeep.budget_level is not None:
+            write_budget_level(self._folder, upkeep.budget_level)
+        for path in upkeep.labels:
+            (self._folder / path).parent.mkdir(mode=0o700, exist_ok=True)
+            (self._folder / path).touch(mode=0o600)
 
     def _load(self, transfer: Transfer, piece: Piece) -> None:
         content = read_file(self._folder / piece.path)
@@ -65,8 +80,6 @@ class Transfers:
                 self._backend.write_state(transfer.slot, content.state)
             if self._head:
                 self._head.write_state(transfer.slot, content.draft_state)
-            with contextlib.suppress(OSError):
-                os.utime(self._folder / piece.path)  # The order of use then outlives a restart.
 
     def _store(self, transfer: Transfer, piece: Piece) -> None:
         indices = token_indices(transfer.pages, self._page_size, piece.start, piece.stop)

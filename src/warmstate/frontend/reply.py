@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 
@@ -11,16 +10,16 @@ from warmstate.api.results import (
     Completion,
     Delta,
     PromptLogprobs,
-    Reason,
     Timings,
     TokenLogprob,
 )
-from warmstate.cache import Ending, Match
+from warmstate.cache import Ending
 from warmstate.cache.outline import TokenPath
 from warmstate.cache.tokens import as_ids
 from warmstate.core.messages import Update
 from warmstate.core.request import Request
 from warmstate.errors import EngineError, RequestError
+from warmstate.frontend.explanation import explain
 from warmstate.frontend.generation import Generation
 from warmstate.frontend.grammar.schema_rules import DroppedKeyword
 from warmstate.frontend.grammar.writer import Grammars
@@ -137,34 +136,3 @@ class Reply:
             prompt_logprobs,
             timings,
         )
-
-
-def explain(prompt: Prompt, match: Match, from_disk: bool, is_scored: bool = False) -> CacheReport:
-    role, number = prompt.message_at(match.seen)
-    reason: Reason | None = "never_seen"
-    explanation = "the rest was never seen" if match.restored else "never seen"
-    # The last token always runs, and so does the one whose logits score it.
-    if match.restored >= len(prompt.tokens) - 1 - is_scored and match.restored:
-        reason, explanation = None, "everything was reused"
-    elif is_scored and not match.checkpoint_evicted:
-        explanation = "no scores were cached for the rest" if match.restored else "no scores were cached"
-    elif match.seen <= prompt.boilerplate or (from_disk and match.seen == match.restored):
-        pass
-    elif match.seen > match.matched:
-        reason, explanation = "kv_evicted", f"KV evicted: {match.seen} tokens had been seen"
-    elif match.checkpoint_evicted:
-        reason, explanation = "checkpoint_evicted", "checkpoint evicted"
-    elif match.at_turn and role == "assistant":
-        reason, explanation = (
-            "history_rerendered",
-            f"history re-rendered by the template, from message {number}",
-        )
-    elif match.diverged and match.seen in prompt.tools:
-        reason, number = "diverged", None
-        explanation = "diverged in the tools: one of them or their order changed"
-    elif match.diverged:
-        reason = "diverged"
-        explanation = f"diverged at token {match.seen}" if number is None else f"diverged in message {number}"
-    tier: Literal["memory", "disk"] | None = "disk" if from_disk else "memory" if match.restored else None
-    message = number if reason in ("diverged", "history_rerendered") else None
-    return CacheReport(len(prompt.tokens), match.matched, match.restored, tier, reason, message, explanation)

@@ -165,7 +165,7 @@ class ChatCompletions(OpenAIAdapter):
         *ChatFields.model_fields,
         *CHAT_FIELDS,
         *("audio", "modalities", "functions", "function_call", "web_search_options", "best_of"),
-        *("prediction", "prompt_cache_retention", "service_tier", "store"),
+        *("prediction", "service_tier", "store"),
     )
 
     def read(self, body: Json) -> list[Generation]:

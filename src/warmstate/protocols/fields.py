@@ -6,10 +6,11 @@ A field that would change the answer works or gets a 400. Any other unknown fiel
 import logging
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
+from warmstate.cache.layout import Storage
 from warmstate.core.sampling import Sampling
 from warmstate.errors import RequestError
 from warmstate.frontend.grammar.output_format import KINDS
@@ -139,6 +140,8 @@ class SharedFields(SettingFields):
     max_tokens: TokenLimit = None
     cache_control: Json | None = None
     prompt_cache_options: Json | None = None
+    prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] | None = None
+    cache_prompt: bool | None = None
 
     def token_limit(self, default: int | None = None) -> int | None:
         if (self.prompt_cache_options or {}).get("prewarm"):
@@ -156,6 +159,13 @@ class SharedFields(SettingFields):
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         settings["stop"] = list(dict.fromkeys(stops + (self.stop_sequences or [])))
         settings["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
+        if self.cache_prompt is False:
+            settings["storage"] = Storage.NONE
+        elif self.prompt_cache_retention in (
+            "in_memory",
+            "in-memory",
+        ):  # OpenAI's clients spell it both ways.
+            settings["storage"] = Storage.MEMORY
         if self.cache_control is not None:
             settings["keep_seconds"] = keep_seconds(self.cache_control, "cache_control")
             settings["keep_tokens"] = self.cache_control.get("tokens")

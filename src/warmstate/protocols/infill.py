@@ -32,7 +32,7 @@ class Infills(Adapter):
     own_fields = (
         *Fields.model_fields,
         *("n", "logprobs", "tools", "samplers", "raw"),  # llama.vim always names its samplers.
-        *("cache_prompt", "id_slot", "n_cache_reuse", "n_keep", "n_discard", "t_max_prompt_ms"),
+        *("id_slot", "n_cache_reuse", "n_keep", "n_discard", "t_max_prompt_ms"),
     )
 
     def read(self, body: Json) -> list[Generation]:

@@ -189,7 +189,7 @@ class Responses(Adapter):
         *CHAT_FIELDS,
         *("input", "instructions", "parallel_tool_calls"),
         *("previous_response_id", "conversation", "prompt", "background", "n"),
-        *("truncation", "context_management", "max_tool_calls", "stream_options", "prompt_cache_retention"),
+        *("truncation", "context_management", "max_tool_calls", "stream_options"),
         *("service_tier", "access_programs", "background_options", "storage_routing", "client_metadata"),
     )
 

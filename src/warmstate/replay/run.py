@@ -8,7 +8,10 @@ from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
+
 from warmstate.cache import CacheSpec, Ending, Match, PrefixCache
+from warmstate.cache.disk.budget import WriteBudget
 from warmstate.cache.disk.index import DiskIndex
 from warmstate.cache.disk.tier import DiskTier
 from warmstate.cache.policy.reuse import pool_counts
@@ -27,7 +30,7 @@ EXCHANGE_REQUESTS = 4  # Replicas pool their reuse counts after this many reques
 
 class Disk(NamedTuple):
     limit_bytes: int
-    bytes_per_second: float  # This limits writes only.
+    bytes_per_second: float | None = None  # This limits writes, in place of the daily budget.
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Outcome:
 
     cache_bytes: int  # Each replica has this budget.
     hit_rate: float
-    ceiling: float  # Unlimited memory would give this hit rate.
+    ceiling: float  # Unlimited memory would give this hit rate. Both leave out what prewarm adds.
     requests: int
     prompt_tokens: int
     reused_tokens: int
@@ -50,18 +53,31 @@ class Outcome:
     reused_by_tier: dict[str, int]
     written_bytes: int
     seconds: float | None  # The trace lasts this long, if it has timestamps.
+    computed_median: int  # Half of the requests compute at most this many prompt tokens.
+    computed_p99: int
+    saved_seconds: float | None  # The reused tokens would take this long at the given prefill speed.
 
 
 class SimulatedReplica:
-    """The scheduler, cache and disk index are real, but steps take no time and transfers move no bytes."""
+    """The scheduler, cache and disk tier are real, but steps take no time and transfers move no bytes."""
 
-    def __init__(self, spec: CacheSpec, policy: str = "value", disk: Disk | None = None) -> None:
+    def __init__(
+        self,
+        spec: CacheSpec,
+        policy: str = "value",
+        disk_bytes: int = 0,
+        budget: WriteBudget | None = None,
+        prefill_speed: float | None = None,
+    ) -> None:
+        """The prefill speed, in tokens a second, tells the disk tier what a crash would cost."""
         self.cache = PrefixCache(spec, policy=policy)
-        self._disk = None
-        if disk:
-            index = DiskIndex("0" * 32, disk.limit_bytes, ())
-            self._disk = DiskTier(self.cache, index, disk.bytes_per_second)
-        self._scheduler = Scheduler(self.cache, step_tokens=1 << 30, disk=self._disk)
+        self.disk = None
+        if disk_bytes:
+            self.disk = DiskTier(
+                self.cache, DiskIndex("0" * 32, disk_bytes, ()), budget or WriteBudget.of(None)
+            )
+            self.disk.queue.seconds_per_token = 1 / prefill_speed if prefill_speed else 0.0
+        self._scheduler = Scheduler(self.cache, step_tokens=1 << 30, disk=self.disk)
         self._now = 0.0
 
     def run(self, request: Request, reply: Ids, finish_type: Ending) -> Match:
@@ -76,10 +92,14 @@ class SimulatedReplica:
 
     def idle_until(self, seconds: float) -> None:
         """Makes the disk writes that fall due by then."""
-        while self._disk and (due := self._disk.next_write_time()) is not None and due <= seconds:
+        while self.disk and (due := self.disk.next_write_time) <= seconds:
             self._now = max(self._now, due)
             self._step([])
         self._now = max(self._now, seconds)
+
+    def shut_down(self) -> None:
+        self._scheduler.wind_down()
+        self.idle_until(self._now)
 
     def _step(self, samples: list[Sample]) -> None:
         plan = self._scheduler.schedule(self._now)
@@ -96,15 +116,21 @@ def replay(
     router_name: str = "checkpoint",
     on_request: Callable[[], object] = lambda: None,
     disk: Disk | None = None,
+    prefill_speed: float | None = None,
 ) -> Outcome:
     """Each replica gets the budget of `spec`, but they divide the disk among them, as a server's do."""
-    clock, own_disk = clock_of(trace), None
-    if disk:
-        own_disk = Disk(disk.limit_bytes // replicas, disk.bytes_per_second / replicas if clock else math.inf)
-    members = {str(number): SimulatedReplica(spec, policy, own_disk) for number in range(replicas)}
+    clock, disk = clock_of(trace), disk or Disk(0)
+    rate = disk.bytes_per_second if clock else math.inf
+    members = {
+        str(number): SimulatedReplica(
+            spec, policy, disk.limit_bytes // replicas, WriteBudget.of(rate, replicas), prefill_speed
+        )
+        for number in range(replicas)
+    }
     names, router, ceilings = list(members), ROUTERS[router_name](), _reusable_tokens(trace)
     lost, reused = dict.fromkeys(LOSSES, 0), {"memory": 0, "disk": 0}
     computed, served = Counter[str](), Counter[str]()
+    computed_in_prompts = []
     pooled = None
     for number, (traced, ceiling) in enumerate(zip(trace, ceilings, strict=True)):
         tokens = traced.tokens()
@@ -123,6 +149,7 @@ def replay(
             cause = "checkpoint_evicted" if match.checkpoint_evicted else "no_checkpoint"
             lost[cause] += match.matched - match.restored
         computed[name] += len(tokens) - match.restored
+        computed_in_prompts.append(len(prompt) - match.restored)
         served[name] += 1
         if replicas > 1:
             router.finished(request.id)
@@ -133,6 +160,8 @@ def replay(
         on_request()
     for member in members.values():
         member.idle_until(clock[-1] if clock else len(trace))
+        member.shut_down()
+    median, p99 = np.percentile(computed_in_prompts, (50, 99), method="inverted_cdf").tolist()
     total = sum(request.input_length for request in trace)
     return Outcome(
         cache_bytes=spec.budget_bytes,
@@ -147,10 +176,13 @@ def replay(
         router=router_name,
         load_spread=max(computed.values()) * replicas / computed.total(),
         request_spread=max(served.values()) * replicas / served.total(),
-        disk_bytes=disk.limit_bytes if disk else 0,
+        disk_bytes=disk.limit_bytes,
         reused_by_tier=reused,
         written_bytes=sum(member.cache.counts["disk_written_bytes"] for member in members.values()),
         seconds=clock[-1] if clock else None,
+        computed_median=median,
+        computed_p99=p99,
+        saved_seconds=sum(reused.values()) / prefill_speed if prefill_speed else None,
     )
 
 
@@ -169,5 +201,5 @@ def _reusable_tokens(trace: list[TraceRequest]) -> list[int]:
         root = tree.root(request.salt)
         runs = max((matched for _, matched in tree.walk(root, request.ids)), default=0)
         reusable.append(min(int(request.lengths[:runs].sum()), request.input_length - 1))
-        tree.insert(root, request.ids, request.ids, prewarmed=False)
+        tree.insert(root, request.ids, request.ids, prewarm=None)
     return reusable

@@ -103,6 +103,7 @@ class Routes:
         self._frontend = frontend
         self._service = frontend.service
         self._options = options
+        self._has_several_keys = len(set(options.api_keys)) > 1
         self._started = int(time.time())
         self._preparation = Preparation(frontend)
         self._metrics = Metrics()
@@ -166,8 +167,9 @@ class Routes:
         if not (choice.isascii() and choice.isdecimal() and len(choice) < 10):
             raise RequestError("choice must be a whole number", "choice")
         path = history.path(request.query_params.get("request", ""), int(choice))
-        has_several_keys = len(set(self._options.api_keys)) > 1
-        reading = self._status_threads.submit(self._service.status, f"{namespace}/", has_several_keys, path)
+        reading = self._status_threads.submit(
+            self._service.status, f"{namespace}/", self._has_several_keys, path
+        )
         status = await asyncio.wrap_future(reading)
         if path:
             status["path_tokens"] = len(path.tokens)
@@ -177,7 +179,8 @@ class Routes:
         # Earlier replies' prewarms must reach the engine first, or they would refill the cache.
         await asyncio.wrap_future(self._background.submit(lambda: None))
         namespace = request.scope["record"].namespace
-        await asyncio.wrap_future(self._status_threads.submit(self._service.clear, f"{namespace}/"))
+        erase = partial(self._service.erase, f"{namespace}/", with_unlabelled=not self._has_several_keys)
+        await asyncio.wrap_future(self._status_threads.submit(erase))
         return await self.cache(request)
 
     async def page(self) -> Response:

@@ -34,7 +34,7 @@ def test_kv_and_states_take_turns_in_one_budget_and_never_share_a_line(page_size
             slots.append(allocator.take_slot())
         elif not wants_slots and allocator.fits(count := random.randint(1, 60 // page_size), 0):
             tables.append(allocator.take_pages(count))
-        extents, released = allocator.trim(BUDGET)
+        extents, released = allocator.trim(BUDGET)[:2]
         pool.release(extents, released)
         if extents:
             on_device.forget()

@@ -51,9 +51,9 @@ class FakeExecutor:
         return int(pages[position // size]) * size + position % size
 
     def run(self, plan):
-        for slot in plan.release_slots + plan.spare_slots:
+        for slot in [*plan.release.slots, *plan.spare_slots]:
             self.states.pop(slot, None)
-        for extent in plan.release_extents:
+        for extent in plan.release.extents:
             for offset in range(self.spec.extent_tokens):
                 self.kv.pop(extent * self.spec.extent_tokens + offset, None)
         self.transfers += [(self.load, load) for load in plan.loads]
@@ -116,11 +116,13 @@ class FakeExecutor:
                 raise RuntimeError(INJECTED_FAULT)
 
     def store(self, transfer):
-        for path in transfer.delete:
+        for path in transfer.upkeep.delete:
             self.disk.pop(path, None)
+        self.disk |= dict.fromkeys(transfer.upkeep.labels)
         for piece in transfer.pieces:
             if self.random.random() < self.disk_faults / 10:
-                return TransferResult(transfer.id, error="no space left", path=piece.path)
+                is_full = self.random.random() < 0.7
+                return TransferResult(transfer.id, error="failed", path=piece.path, is_drive_full=is_full)
             kv = [self.kv[self.index(transfer.pages, p)] for p in range(piece.start, piece.stop)]
             self.disk[piece.path] = (kv, self.states.get(transfer.slot) if piece.with_state else None)
         return TransferResult(transfer.id)

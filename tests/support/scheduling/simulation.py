@@ -20,10 +20,13 @@ from tests.support.scheduling.fake_executor import (
     true_continuation,
     true_predictions,
 )
+from tests.support.scheduling.oracle import ReasonOracle
 from warmstate.cache import CacheSpec, Ending, Keep, Kind, PrefixCache, PromptLayout, Signs, accounts
+from warmstate.cache.disk.budget import WriteBudget
 from warmstate.cache.disk.index import DiskIndex
 from warmstate.cache.disk.names import HEADER_BYTES, charged_bytes, parse_name
 from warmstate.cache.disk.tier import DiskTier
+from warmstate.cache.layout import Storage
 from warmstate.cache.tokens import as_ids
 from warmstate.core.request import Request
 from warmstate.core.scheduler.scheduler import HEADROOM_TOKENS, Scheduler
@@ -46,18 +49,28 @@ class Simulation:
         self.disk_limit = pick.choice([0, 40_000, 1_000_000])
         self.files, self.history, self.active = {}, [], {}
         self.counts, self.now = Counter(), 0.0
+        self.oracle = ReasonOracle(page_size)
         self.start()
 
     def start(self):
         """Also a restart: memory is lost, the disk stays, and requests resume from their tokens."""
         pick = self.random
         self.cache = PrefixCache(self.spec, policy=pick.choice(["value", "value", "lru"]))
+        self.cache.tree._max_ghost_bytes = pick.choice([0, 8000, 1 << 18])
+        self.oracle.start_again()
+        self.knowledge = {}  # The oracle knew this when each request was admitted.
+        self.watch_cache()
         self.disk = None
         if self.disk_limit:
             index = DiskIndex("0" * 32, self.disk_limit, self.listing())
             for name in index.sweep() + index.shrink():
                 del self.files[name.path]
-            self.disk = DiskTier(self.cache, index, bytes_per_second=pick.choice([math.inf, 1e8]))
+            self.disk = DiskTier(
+                self.cache,
+                index,
+                WriteBudget(pick.choice([math.inf, 2000]), 20_000),
+                pick.choice([math.inf, 30]),
+            )
         oracles = [Oracle(self.future, error_rate, pick.random()) for error_rate in (0, 0.2, 1)]
         drafter = pick.choice([None, Drafter(), *oracles])
         step_tokens, self.max_running = pick.choice([3, 16, 64, 512]), pick.choice([2, 8])
@@ -74,6 +87,23 @@ class Simulation:
             if old.paused:
                 self.scheduler.pause(request)
 
+    def watch_cache(self):
+        """Shows the oracle each prompt as it is admitted, and each sequence as it is handed to the tree."""
+        acquire, insert = self.cache.acquire, self.cache.cache_unfinished_req
+
+        def acquire_watched(tokens, salt, *rest, **options):
+            lease = acquire(tokens, salt, *rest, **options)
+            request = next((each for each in self.active if each.tokens is tokens), None)
+            if lease and request and request.match is None:
+                self.knowledge[request] = self.oracle.knowledge(salt, request.prompt.tolist())
+            return lease
+
+        def insert_watched(lease):
+            self.oracle.remember(lease.salt, lease.tokens.ids[: lease.computed].tolist())
+            insert(lease)
+
+        self.cache.acquire, self.cache.cache_unfinished_req = acquire_watched, insert_watched
+
     def future(self, tokens):
         return next(
             whole[len(tokens) :] for request, whole in self.active.items() if request.tokens is tokens
@@ -81,9 +111,10 @@ class Simulation:
 
     def listing(self):
         sizes = []
-        for path, (kv, _) in self.files.items():
+        for path, content in self.files.items():
             name = parse_name(path)
-            sizes.append((name, HEADER_BYTES + 8 * len(kv) + self.spec.state_bytes * name.is_end))
+            size = HEADER_BYTES + self.spec.bytes_of(len(content[0]), name.is_end) if content else 0
+            sizes.append((name, size))
         return sizes
 
     def prompt(self):
@@ -101,7 +132,7 @@ class Simulation:
         tools, system, quotes = pick.choices([False, True], k=3)
         signs = Signs(tools, system, pick.choice(["", "key"]), quotes) if pick.random() < 0.7 else None
         layout = PromptLayout(tuple(spots[: pick.randint(0, 3)]), spots[0], spots[1], (1, 2), keep, signs)
-        salt = pick.choice(["", "", "", "other"])
+        salt = pick.choice(["/", "/", "/x", "other/"])
         self.history.append(tokens)
         if pick.random() < 0.15:
             kind = pick.choice([Kind.PREWARM, Kind.INTERRUPTION])
@@ -111,7 +142,8 @@ class Simulation:
         reply = min(pick.choice([0, 1, 3, 12, 130]), self.spec.max_tokens - len(tokens))
         scored_share = 0.7 if len(tokens) < 100 else 0.03  # a long one takes time
         for _ in range(pick.choice([1, 1, 1, 3])):
-            request = Request(as_ids(tokens), reply, salt, layout, scores_prompt=pick.random() < scored_share)
+            is_scored, (storage,) = pick.random() < scored_share, pick.choices(list(Storage), (1, 1, 12, 6))
+            request = Request(as_ids(tokens), reply, salt, layout, scores_prompt=is_scored, storage=storage)
             self.active[request] = tokens + true_continuation(tokens, reply)
             self.scheduler.add(request)
 
@@ -128,8 +160,15 @@ class Simulation:
                 self.scheduler.resume(request)
 
     def audit(self):
-        storing = self.disk and self.disk.storing
-        audit(self.cache, [storing.checkpoint] if storing else [])
+        audit(self.cache, self.disk.held if self.disk else [])
+        counts, leases = self.cache.counts, [lease for lease in self.cache.leases if lease.prewarm]
+        nodes = (node for root in self.cache.tree.roots.values() for node in root.descendants())
+        undecided = sum(node.length for node in nodes if node.prewarmed)
+        undecided += sum(lease.computed - lease.cache_protected_len for lease in leases)
+        decided = counts["prewarm_used_tokens"] + counts["prewarm_wasted_tokens"]
+        assert counts["prewarm_computed_tokens"] == decided + undecided, (
+            "prewarmed tokens are unaccounted for"
+        )
         if self.disk and self.disk.writable:
             assert sum(charged_bytes(size) for _, size in self.listing()) <= self.disk_limit
 
@@ -161,7 +200,8 @@ class Simulation:
 
     def check_progress(self):
         request = self.next_in_line() if len(self.scheduler.running) < self.max_running else None
-        fits = request is not None and self.surely_fits(request)
+        is_writing = self.disk and self.disk.storing  # A request may wait while others' work is saved.
+        fits = request is not None and not is_writing and self.surely_fits(request)
         self.passed_over = Counter({request: self.passed_over[request] + 1} if fits else {})
         assert self.passed_over.total() <= ADMISSION_STEPS, "a waiting request fits, and is not admitted"
 
@@ -187,6 +227,8 @@ class Simulation:
                 likeliest = request.scores["top_tokens"][1:, 0].tolist()
                 assert likeliest == true_predictions(got[: request.prompt_length])
                 self.counts["scored_hits"] += request.match.restored > 0
+            if request in self.knowledge and request.finish_reason == "length":
+                self.counts[f"reason_{self.oracle.check(request, self.knowledge.pop(request))}"] += 1
             self.scheduler.record_ending(request, self.random.choice(list(Ending)))
             self.history.append(got)
             self.counts[request.finish_reason] += 1
@@ -205,6 +247,11 @@ class Simulation:
                 self.start()
             elif chance > 0.994:
                 self.scheduler.clear()
+                self.oracle.start_again()
+            elif chance > 0.991 and self.disk:
+                self.disk.erase("other/", with_unlabelled=False)
+            elif chance > 0.985:
+                self.now += 20
             self.step()
         for _ in range(50_000):
             if not self.scheduler.has_work:

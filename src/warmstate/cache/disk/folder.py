@@ -3,20 +3,34 @@
 import contextlib
 import hashlib
 import logging
+import math
 import os
 import re
+import shutil
+import time
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
+from warmstate.cache.disk.budget import WriteBudget
 from warmstate.cache.disk.files import FORMAT_VERSION, PARTIAL_SUFFIX
 from warmstate.cache.disk.index import DiskIndex
 from warmstate.cache.disk.names import FileName, parse_name
 from warmstate.errors import StorageError
+from warmstate.system.build_cache import home
+from warmstate.system.files import open_binary
 from warmstate.system.locks import locked_folder
 
 log = logging.getLogger("warmstate")
 
 LABEL_PREFIX = "ngrams-"  # An empty file with this prefix and a table's digest labels the table's subfolder.
+BUDGET_FILE = "write-budget"  # This holds the budget's level in bytes, as of the file's modification time.
+DEFAULT_EXPIRY_SECONDS = 14 * 86_400  # An unused entry lasts this long in the default folder.
+FLOOR_SHARE, MAX_FLOOR_BYTES = 0.05, 5 << 30  # The cache leaves this share of its drive free.
+
+
+def default_folder() -> Path:
+    return home() / "prefixes"
 
 
 class CacheFolder:
@@ -46,14 +60,16 @@ class CacheFolder:
                 self.files.mkdir(mode=0o700, exist_ok=True)
 
     def listing(self) -> list[tuple[FileName, int]]:
-        """Returns the files' names and sizes, least recently used first."""
+        """Returns the names and sizes of the files that hold data, least recently used first."""
+        return [(name, status.st_size) for name, status in self._scan() if not name.kind.is_label]
+
+    def _scan(self) -> list[tuple[FileName, os.stat_result]]:
         found = []
-        for path in self.files.glob("*/*.safetensors"):
+        for path in self.files.glob("*/*"):
             if name := parse_name(f"{path.parent.name}/{path.name}"):
                 with contextlib.suppress(OSError):
-                    status = path.stat()
-                    found.append((status.st_mtime_ns, name, status.st_size))
-        return [(name, size) for _, name, size in sorted(found, key=lambda entry: entry[0])]
+                    found.append((name, path.stat()))
+        return sorted(found, key=lambda entry: entry[1].st_mtime_ns)
 
     def fingerprints(self) -> frozenset[str]:
         """Returns the fingerprints of the models that have entries, without listing all their files."""
@@ -87,19 +103,53 @@ class CacheFolder:
             )
         return fingerprint
 
-    def tidy(self, fingerprint: str, limit_bytes: int) -> DiskIndex:
-        """Deletes what is useless or over the limit, and indexes the rest."""
-        index = DiskIndex(fingerprint, limit_bytes, self.listing())
+    def tidy(self, fingerprint: str, limit_bytes: int, expiry_seconds: float = math.inf) -> DiskIndex:
+        """Deletes what is useless, expired or over the limit, and indexes the rest."""
+        found = self._scan()
+        index = DiskIndex(fingerprint, limit_bytes, ((name, status.st_size) for name, status in found))
+        index.ends.update((name, status.st_mtime) for name, status in found if name.is_end)
+        removed = index.sweep() + index.expire(used_before=time.time() - expiry_seconds) + index.shrink()
         partial = (str(path.relative_to(self.files)) for path in self.files.glob(f"*/*{PARTIAL_SUFFIX}"))
-        delete_files(self.files, [*partial, *(name.path for name in index.sweep() + index.shrink())])
+        delete_files(self.files, [*partial, *(name.path for name in removed)])
         return index
+
+    def resume(self, budget: WriteBudget) -> WriteBudget:
+        """Returns the budget with what earlier runs have spent of it."""
+        path = self.files / BUDGET_FILE
+        try:
+            level, written_at = int(path.read_bytes()), path.stat().st_mtime
+        except (OSError, ValueError):
+            return budget
+        level_bytes = max(0, min(level, budget.burst_bytes))
+        return replace(budget, level_bytes=level_bytes, measured_at=min(written_at, time.time()))
 
     def close(self) -> None:
         self._lock.close()
 
 
-def delete_files(folder: Path, paths: Iterable[str]) -> None:
+def spare_bytes(folder: Path) -> float:
+    """Returns how much may be added to the folder's drive before its free space reaches the floor."""
+    try:
+        usage = shutil.disk_usage(folder)
+    except OSError:  # The next write will say why.
+        return math.inf
+    return usage.free - min(FLOOR_SHARE * usage.total, MAX_FLOOR_BYTES)
+
+
+def delete_files(folder: Path, paths: Iterable[str]) -> str | None:
+    """Deletes all that it can, and returns why a file stays, if one does."""
+    problem = None
     for path in paths:
+        try:
+            (folder / path).unlink(missing_ok=True)
+        except OSError as error:
+            problem = error.strerror
         with contextlib.suppress(OSError):
-            (folder / path).unlink()
             (folder / path).parent.rmdir()  # This succeeds only after a model's last file.
+    return problem
+
+
+def write_budget_level(folder: Path, level_bytes: int) -> None:
+    """Overwrites the number in place, so that a kill at any moment leaves the old one or the new one."""
+    with open(open_binary(folder / BUDGET_FILE, os.O_CREAT | os.O_WRONLY), "wb") as file:
+        file.write(b"%20d" % level_bytes)

@@ -4,12 +4,26 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from warmstate.cache import Kind, PrefixCache
 from warmstate.core.request import Request
 
 MAX_QUEUED = 16
 MIN_TOKENS = 6  # Fewer tokens are not worth a checkpoint.
 IDLE_SECONDS = 0.05  # A client that answers at once gains nothing from a step that is already under way.
 STEP_TOKENS = 32  # A real request waits for at most so many tokens of a prewarm.
+
+
+def is_worth_running(request: Request, cache: PrefixCache) -> bool:
+    """A prewarm does not redo work that was evicted unused, unless it is now likelier to be used."""
+    # A prompt's last token is never restored, so one more stands for the rest of the next turn.
+    match = cache.peek(np.append(request.tokens.ids, 0), request.salt)
+    if len(request.tokens) - match.restored < MIN_TOKENS + cache.spec.page_size - 1:
+        return False
+    if match.forgotten and request.prewarm_kind == Kind.INTERRUPTION:
+        return False
+    root = cache.tree.roots.get(request.salt)
+    nodes = (node for node, _ in cache.tree.walk(root, request.tokens.ids)) if root else ()
+    return all(node.prewarmed or not node.prewarm or request.prewarm_kind < node.prewarm for node in nodes)
 
 
 class PrewarmQueue:

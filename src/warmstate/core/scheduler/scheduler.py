@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from warmstate.cache import Ending, Kind, Lease, PrefixCache
+from warmstate.cache.allocator import Units
 from warmstate.cache.disk.tier import DiskTier
 from warmstate.cache.scores import cached_scores, keep_scores
 from warmstate.core.plan import ChunkResult, Sample, StepPlan, StepResult
@@ -57,6 +56,7 @@ class Scheduler:
         self._work_done = 0
         self._last_busy = 0.0
         self._steps = 0
+        self._wants_spare_slots = cache.enabled  # After `clear`, memory stays free until the next request.
         self._refused_at: object = None  # These were the `_contenders` when a request last found no memory.
 
     @property
@@ -73,6 +73,7 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         request.arrival = self._work_done
+        self._wants_spare_slots = self.cache.enabled
         self.prewarms.discard_overtaken_by(request)
         self._enqueue(request)
 
@@ -104,7 +105,7 @@ class Scheduler:
             self._verify_or_replay(plan)
         else:
             self._plan_work(plan, now)
-        plan.release_extents, plan.release_slots = self.cache.allocator.trim(self.cache.spec.budget_bytes)
+        plan.release = self.cache.allocator.trim(self.cache.spec.budget_bytes)
         return plan
 
     def commit(self, result: StepResult, now: float = 0.0) -> list[Progress]:
@@ -141,17 +142,20 @@ class Scheduler:
                     self._settle(loaded)
         return progress
 
-    def clear(self, salt_prefix: str = "") -> None:
+    def clear(self, salt_prefix: str = "") -> Units:
+        """Drops what is cached in memory under these salts, and returns all free memory for the system."""
         self._pause_prewarm()
         self.prewarms.clear(salt_prefix)
         self.cache.clear(salt_prefix)
+        self._wants_spare_slots = False
+        return self.cache.allocator.trim(0)
 
     def wind_down(self) -> None:
         """Drops the idle work, and stops delaying disk writes."""
         self._pause_prewarm()
         self.prewarms.clear("")
         if self.disk:
-            self.disk.flushing = True
+            self.disk.queue.flush()
 
     def _plan_work(self, plan: StepPlan, now: float) -> None:
         self.cache.set_time(now)
@@ -165,10 +169,10 @@ class Scheduler:
             self._fill(plan)
         elif now - self._last_busy >= prewarm.IDLE_SECONDS:
             self._prewarm(plan)
-            if self.cache.enabled and not plan.chunks:
+            if self._wants_spare_slots and not plan.chunks:
                 plan.spare_slots = self.cache.allocator.add_spare_slot()
         # A request that waits for memory comes before writes that have not begun.
-        if self.disk and (plan.chunks or not self.has_requests):
+        if self.disk and (plan.chunks or not self.has_requests or self.disk.is_deleting):
             self.disk.start_store(plan)
 
     def _make_room_to_decode(self) -> None:
@@ -180,7 +184,7 @@ class Scheduler:
                 self._preempt(victim)
 
     def _transfers_hold_memory(self) -> bool:
-        return bool(self.disk and (self.disk.storing or self.disk.loading))
+        return bool(self.disk and (self.disk.held or self.disk.loading))
 
     def _admit(self, plan: StepPlan) -> None:
         self._steps += 1
@@ -191,6 +195,8 @@ class Scheduler:
             return
         self._refused_at = None
         for request in self.waiting.candidates(self.running):
+            if self.disk and self.disk.delays(request, plan):
+                return
             self._take_cached_scores(request)
             request.lease = self.cache.acquire(
                 request.tokens,
@@ -199,6 +205,7 @@ class Scheduler:
                 must_run_from=request.scored - 1 if request.needs_scores else None,
                 headroom=min(HEADROOM_TOKENS, request.max_tokens - request.generated),
                 resumed_prompt_length=request.prompt_length if request.match else None,
+                bypass=not request.uses_cache,
             )
             if request.lease is None:
                 self._refused_at = self._contenders()
@@ -209,12 +216,11 @@ class Scheduler:
             self.waiting.requests.remove(request)
             self.running.append(request)
             request.match = request.match or request.lease.match
-            if self.disk and not request.needs_scores:  # The disk keeps no scores.
-                self.disk.start_load(request, plan)
             if not request.generated and request.lease.computed < request.match.restored:
-                request.match = replace(
-                    request.match, restored=request.lease.computed, checkpoint_evicted=True
-                )
+                lost = max(request.match.restored, request.match.proposed)
+                request.match = replace(request.match, restored=request.lease.computed, proposed=lost)
+            if self.disk and request.uses_cache:
+                self.disk.start_load(request, plan)
             if len(self.running) >= self._max_running:
                 return
 
@@ -223,7 +229,7 @@ class Scheduler:
         return list(self.running), self.disk and self.disk.storing, list(self.waiting.requests)
 
     def _take_cached_scores(self, request: Request) -> None:
-        if request.needs_scores:
+        if request.needs_scores and request.uses_cache:
             start = 0
             for part in cached_scores(self.cache.tree, request.tokens.ids, request.salt):
                 request.add_scores(start, part)
@@ -302,6 +308,8 @@ class Scheduler:
         request.computed_tokens += done
         request.suspect = False
         self.cache.counts["prewarm_computed_tokens" if request.prewarm else "computed_tokens"] += done
+        if self.disk:
+            self.disk.record_chunk(request, lease, before)
         self.speculation.note_run(request, outcome)
         if outcome.scores is not None:
             request.add_scores(request.scored, outcome.scores)
@@ -357,7 +365,10 @@ class Scheduler:
         self.cache.counts["preemptions"] += 1
 
     def _release(self, request: Request, finished: bool) -> None:
-        self.cache.release(_lease_of(request), finished)
+        lease = _lease_of(request)
+        self.cache.release(lease, finished)
+        if self.disk and (finished or not request.prewarm):
+            self.disk.record_work(request, lease)
         self._detach(request)
 
     def _detach(self, request: Request) -> None:
@@ -371,9 +382,7 @@ class Scheduler:
     def _prewarm(self, plan: StepPlan) -> None:
         while self._prewarming is None and self.prewarms:
             request = self.prewarms.most_wanted()
-            # A prompt's last token is never restored, so one more stands for the rest of the next turn.
-            restored = self.cache.peek(np.append(request.tokens.ids, 0), request.salt).restored
-            if len(request.tokens) - restored >= prewarm.MIN_TOKENS + self.cache.spec.page_size - 1:
+            if prewarm.is_worth_running(request, self.cache):
                 request.lease = self.cache.acquire(
                     request.tokens,
                     request.salt,

@@ -43,21 +43,27 @@ class WaitingQueue:
         ready = [request for request in self.requests if not _leader_is_working(request)][:WINDOW]
         restored = {request: self._restorable(request) for request in ready}
         for request in sorted(ready, key=lambda r: urgency(r, len(r.tokens) - restored[r])):
-            if not (self._cache.enabled and self._follow(request, restored[request], running)):
+            if not (
+                self._cache.enabled
+                and request.uses_cache
+                and self._follow(request, restored[request], running)
+            ):
                 yield request
 
     def _restorable(self, request: Request) -> int:
+        if not request.uses_cache:
+            return 0
         tokens = request.tokens.ids
         if request.needs_scores:
             scored = sum(map(len, cached_scores(self._cache.tree, tokens, request.salt)))
             tokens = tokens[: max(scored, request.scored)]
-        return self._cache.peek(tokens, request.salt).restored
+        return self._cache.restorable(tokens, request.salt)
 
     def _follow(self, request: Request, restored: int, running: list[Request]) -> bool:
         request.leader = None
         best = restored + MIN_SHARED_TOKENS - 1
         for other in running:
-            if request.needs_scores and other.scores is None:
+            if not other.uses_cache or (request.needs_scores and other.scores is None):
                 continue
             if other.lease and other.salt == request.salt and other.lease.computed < other.prompt_length:
                 shared = common_length(request.tokens.ids[:-1], other.tokens.ids)

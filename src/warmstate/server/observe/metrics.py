@@ -37,7 +37,12 @@ class _EngineMetrics:
         held = GaugeMetricFamily("warmstate_cache_bytes", "Bytes by kind", labels=["kind"])
         for kind in BYTE_KINDS:
             held.add_metric([kind], self.status.get(f"{kind}_bytes", 0))
-        yield from (queue, held)
+        written = self.status["counts"].get("disk_written_bytes", 0)
+        yield from (
+            queue,
+            held,
+            CounterMetricFamily("warmstate_disk_written_bytes", "Bytes written", written),
+        )
         for name, description, label, sources in ENGINE_COUNTERS:
             counter = CounterMetricFamily(f"warmstate_{name}", description, labels=[label])
             for value, source in sources.items():
