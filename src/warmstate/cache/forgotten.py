@@ -23,6 +23,7 @@ class ForgottenPrefixes:
     def __init__(self, size_bytes: int) -> None:
         self._bits = np.zeros(size_bytes, np.uint8)
         self._added = 0
+        self._is_empty = True  # Nothing has been forgotten, not even between two of the prefixes.
         self._clearings: Counter[str] = Counter()  # Each clearing gives the salts with its prefix new hashes.
 
     def sum_of(self, salt: str, tokens: Ids) -> int:
@@ -33,12 +34,13 @@ class ForgottenPrefixes:
         sums = self._token_hashes(salt, tokens, start).cumsum() + np.uint64(sum_before)
         places, masks = self._locate(sums[(-start - 1) % STRIDE :: STRIDE])
         self._added += int(((self._bits[places] & masks) == 0).any(axis=1).sum())
+        self._is_empty = False
         np.bitwise_or.at(self._bits, places, masks)
         return int(sums[-1])
 
     def search(self, salt: str, tokens: Ids, known: int) -> tuple[int, bool]:
         """Returns a forgotten prefix's length beyond `known`, or 0, and whether there may be a longer one."""
-        if not self._added or known == len(tokens):
+        if self._is_empty or known == len(tokens):
             return 0, False
         first = known - known % STRIDE + STRIDE
         places, masks = self._locate(self._token_hashes(salt, tokens, 0).cumsum()[first - 1 :: STRIDE])
@@ -55,7 +57,7 @@ class ForgottenPrefixes:
             self._clearings[salt_prefix] += 1
         else:
             self._bits = np.zeros(len(self._bits), np.uint8)
-            self._added = 0
+            self._added, self._is_empty = 0, True
 
     def _token_hashes(self, salt: str, tokens: Ids, start: int) -> Hashes:
         clearings = sum(count for prefix, count in self._clearings.items() if salt.startswith(prefix))

@@ -122,6 +122,10 @@ class Request:
         return len(self.tokens) - (self.lease.computed if self.lease else 0)
 
     @property
+    def has_begun(self) -> bool:
+        return bool(self.computed_tokens or self.generated)
+
+    @property
     def uses_cache(self) -> bool:
         return self.storage != Storage.NONE
 
@@ -140,6 +144,14 @@ class Request:
             request.tokens.extend(generated)
             request.match = match
         return request
+
+    def record_match(self, match: Match) -> None:
+        """Records what an admission found. After a preemption, the request's own work is no cache hit."""
+        if self.match is None or not self.has_begun:
+            self.match, self.loaded_tokens = match, 0
+        elif not self.generated and match.restored < self.match.restored:
+            lost = max(self.match.restored, self.match.proposed)
+            self.match = replace(self.match, restored=match.restored, proposed=lost)
 
     def add_scores(self, start: int, scores: Scores) -> None:
         """Adds the scores of the tokens from `start` on, which must leave no gap."""

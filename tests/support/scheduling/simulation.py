@@ -94,7 +94,7 @@ class Simulation:
         def acquire_watched(tokens, salt, *rest, **options):
             lease = acquire(tokens, salt, *rest, **options)
             request = next((each for each in self.active if each.tokens is tokens), None)
-            if lease and request and request.match is None:
+            if lease and request and not request.has_begun:
                 self.knowledge[request] = self.oracle.knowledge(salt, request.prompt.tolist())
             return lease
 

@@ -122,7 +122,7 @@ class DiskTier:
         tokens = lease.tokens.ids[:-1]
         chain = self.index.deepest(lease.salt, tokens, lease.page_size)
         stored = max(chain[-1].length if chain else 0, self.index.tokens_in_segments(lease.salt, tokens))
-        if stored > request.match.seen and not request.generated:  # A file does not say what came after it.
+        if stored > request.match.seen and not request.has_begun:  # A file does not say what came after it.
             request.match = replace(
                 request.match, forgotten=max(stored, request.match.forgotten), is_unsure=True
             )
@@ -157,7 +157,7 @@ class DiskTier:
         request.loading = False
         assert request.lease is not None
         loaded = self._finish_load(request.lease, files, result)
-        if loaded and request.match and not request.generated:
+        if loaded and request.match and not request.has_begun:
             length = request.lease.computed
             matched, seen = max(length, request.match.matched), max(length, request.match.seen)
             request.match = replace(request.match, restored=length, matched=matched, seen=seen)

@@ -1,7 +1,6 @@
 """Batches continuously. There are no prefill and decode phases: each request catches up with its tokens."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from warmstate.cache import Ending, Kind, Lease, PrefixCache
@@ -215,10 +214,7 @@ class Scheduler:
                 self.cache.propose(request.lease, position, Kind.BRANCH)
             self.waiting.requests.remove(request)
             self.running.append(request)
-            request.match = request.match or request.lease.match
-            if not request.generated and request.lease.computed < request.match.restored:
-                lost = max(request.match.restored, request.match.proposed)
-                request.match = replace(request.match, restored=request.lease.computed, proposed=lost)
+            request.record_match(request.lease.match)
             if self.disk and request.uses_cache:
                 self.disk.start_load(request, plan)
             if len(self.running) >= self._max_running:
