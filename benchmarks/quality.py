@@ -16,6 +16,7 @@ import numpy as np
 
 from warmstate.backends.batch import Batch
 from warmstate.cache.spans import NO_SLOT, LinearStateCacheOp, Span
+from warmstate.cache.windows import Window, blocks_for
 from warmstate.core.memory_estimate import find_model
 from warmstate.core.plan import Chunk
 from warmstate.executor.executor import Executor
@@ -27,17 +28,28 @@ WINDOW = 512
 def log_probabilities(model, windows, **options):
     worker = Executor(ExecutorSetup(model, find_model(model).path, threads=2, **options))
     info = worker.load()
+    blocks = np.arange(len(windows) * blocks_for(WINDOW), dtype=np.int32).reshape(len(windows), -1)
     worker.allocate(
-        PoolSetup(1, WINDOW, len(windows), len(windows) * bool(info.state_bytes), info.vocab_size)
+        PoolSetup(
+            1,
+            WINDOW,
+            len(windows),
+            len(windows) * bool(info.sizes.state_bytes),
+            info.vocab_size,
+            blocks=blocks.size,
+        )
     )
 
     def run(start, stop):
         chunks = []
         positions = np.arange(start, stop, dtype=np.int32)
         for number, tokens in enumerate(windows):
-            span = Span(start, stop, LinearStateCacheOp(number if info.state_bytes else NO_SLOT), start > 0)
+            span = Span(
+                start, stop, LinearStateCacheOp(number if info.sizes.state_bytes else NO_SLOT), start > 0
+            )
             pages = np.arange(number * WINDOW, (number + 1) * WINDOW, dtype=np.int32)
             chunks.append(Chunk(tokens[start:stop], positions, [span], pages, (stop - start - 1,)))
+            chunks[-1].window = Window(0, blocks[number])
         return worker.forward(Batch(chunks, 1))
 
     run(0, WINDOW // 2)

@@ -10,6 +10,7 @@ from warmstate.backends.cpu.matmul.multiply import MatmulArgs
 from warmstate.backends.cpu.runtime.compiler import Kernel
 from warmstate.backends.cpu.runtime.stages import Stages
 from warmstate.cache.spans import LinearStateCacheOp, Span
+from warmstate.cache.windows import Window, blocks_for
 from warmstate.core.memory_estimate import find_model
 from warmstate.core.plan import Chunk
 from warmstate.executor.executor import Executor
@@ -37,6 +38,10 @@ def label_of(added):
     return added.kernel.name
 
 
+def window_of(pages):
+    return Window(0, np.arange(blocks_for(len(pages)), dtype=np.int32))
+
+
 def batch_of(start, stop, pages, drafts=0):
     tokens = np.random.default_rng(start).integers(1000, 40000, stop - start + drafts, dtype=np.int32)
     span = Span(start, stop, LinearStateCacheOp(0), linear_state_initialized=start > 0)
@@ -44,6 +49,7 @@ def batch_of(start, stop, pages, drafts=0):
         tokens[: stop - start], np.arange(start, stop, dtype=np.int32), [span], pages, (stop - start - 1,)
     )
     chunk.drafts = tuple(tokens[stop - start :].tolist())
+    chunk.window = window_of(pages)
     return Batch([chunk], 1)
 
 
@@ -55,11 +61,16 @@ class Stepper:
         setup = ExecutorSetup(model, find_model(model).path, threads, quantize=quantize, **options)
         self.worker = Executor(setup)
         extents = (context + STEP_TOKENS) // EXTENT_TOKENS + 1
-        self.worker.allocate(PoolSetup(1, EXTENT_TOKENS, extents, 1, self.worker.load().vocab_size))
         self.pages = np.arange(extents * EXTENT_TOKENS, dtype=np.int32)
+        info, window = self.worker.load(), window_of(self.pages)
+        self.worker.allocate(
+            PoolSetup(1, EXTENT_TOKENS, extents, 1, info.vocab_size, blocks=len(window.blocks))
+        )
         self.worker.forward(batch_of(0, EXTENT_TOKENS, self.pages))
         # No time depends on the keys' values, so one extent's stand for all.
         backend = self.worker.backend
+        if info.sizes.window_tokens:  # Writing the windows makes their memory resident.
+            backend.write_windows(window, context, backend.read_windows(window, context))
         backend.pools.kv.units[1:] = backend.pools.kv.units[0]
 
     def forward(self, tokens):

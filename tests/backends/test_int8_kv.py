@@ -108,7 +108,7 @@ def test_kv_takes_little_more_than_half_and_a_state_the_same():
     heads = AttentionShape(8, 2, 256, 1.0)
     shape = MemoryShape.gather({"full": heads, "sliding": AttentionShape(8, 2, 64, 1.0, window=128)})
     assert shape.kv_bytes_per_token("int8") == shape.kv_bytes_per_token("bfloat16") * 17 / 32
-    assert shape.state_bytes("int8") == shape.state_bytes("bfloat16")
+    assert shape.window_bytes_per_token("int8") == shape.window_bytes_per_token("bfloat16") == 512
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -26,6 +26,7 @@ from warmstate.backends.ops import Mamba2, Origin, ShortConvolution
 from warmstate.backends.support import TORCH, check_support
 from warmstate.backends.torch.backend import TorchBackend
 from warmstate.cache.spans import LinearStateCacheOp, Span
+from warmstate.cache.windows import Window
 from warmstate.core.memory_estimate import find_model
 from warmstate.core.plan import Chunk
 from warmstate.errors import ModelError
@@ -47,11 +48,13 @@ def test_equal_shapes_share_a_group_and_a_slot_holds_the_kinds_in_a_fixed_order(
     ring, state, history = PAIRS["window"][0], recurrent_state(16, 100), convolution_history(2, 16)
     shapes = {"a": RecentShape(3), "b": ring, "c": FULL, "d": history, "e": state, "f": FULL, "g": state}
     memory = MemoryShape.gather(shapes)
-    assert [group.layers for group in memory.groups] == [("c", "f"), ("e", "g"), ("d",), ("b",), ("a",)]
+    assert [group.layers for group in memory.groups] == [("c", "f"), ("e", "g"), ("d",), ("a",), ("b",)]
     starts = {name: own.start for name, own in memory.state_ranges("bfloat16").items() if own.stop}
-    assert starts == {"e": 0, "g": 592, "d": 1184, "b": 1312, "a": 1824}
-    assert (memory.state_bytes("bfloat16"), memory.kv_bytes_per_token("bfloat16")) == (1888, 128)
-    assert memory.journal_floats == 2 * 16 + 32 + 32
+    assert starts == {"e": 0, "g": 592, "d": 1184, "a": 1312, "b": 1376}
+    assert (
+        memory.sizes("bfloat16") == (128, 1376, 8, 64) and memory.sizes("bfloat16").checkpoint_bytes == 1888
+    )
+    assert memory.journal_floats == 2 * 16 + 32
 
 
 def layer_on(ops, name, shape):
@@ -67,12 +70,7 @@ def layer_on(ops, name, shape):
         q, k, v = (
             ops.repeat(each, 1) for each in (q, ops.columns(x, 64, 64 + keys), ops.columns(x, 16, 16 + keys))
         )
-        if not shape.window:
-            return ops.attention(q, k, v, name)
-        fresh = ops.window_keys(k, v, name)
-        out = ops.window_attention(q, fresh, name)
-        ops.slide_window(fresh, name)
-        return out
+        return ops.attention(q, k, v, name)
 
     if shape.kind is MemoryKind.CONVOLUTION_HISTORY:
         taps, channels = (3, 16) if shape == PAIRS["convolution"][0] else (4, 48)
@@ -91,16 +89,19 @@ def last_output(backend, shapes, wanted):
     ops = make_backend(ExecutorSetup("", Path(), threads=1, backend=backend, device="cpu"))
     layers = {name: layer_on(ops, name, shape) for name, shape in shapes.items()}
     ops.finish_loading(Origin("no weights", [], "", lambda: None))
-    ops.allocate(MemoryShape.gather({"unused": FULL} | shapes), 1, 16, 4, 2)
+    ops.allocate(MemoryShape.gather({"unused": FULL} | shapes), 1, 16, 4, 2, 4)
     inputs = np.random.default_rng(1).standard_normal((20, 128), np.float32)
 
     def forward():
         x = ops.inputs(128)
         return {name: layer(x) for name, layer in layers.items()}[wanted]
 
+    windows = Window(0, np.array([0, 1], np.int32)), Window(0, np.array([3, 2], np.int32))
+
     def step(start, stop, slot):
         rows, pages = np.arange(start, stop, dtype=np.int32), np.arange(20, dtype=np.int32) + 30 * slot
-        batch = Batch([Chunk(rows, rows, [Span(start, stop, LinearStateCacheOp(slot), start > 0)], pages)], 1)
+        span = Span(start, stop, LinearStateCacheOp(slot), start > 0)
+        batch = Batch([Chunk(rows, rows, [span], pages, window=windows[slot])], 1)
         batch.inputs = inputs[rows]
         return ops.run(forward, batch).copy()
 
@@ -108,6 +109,8 @@ def last_output(backend, shapes, wanted):
     ops.write_kv(np.arange(30, 47), ops.read_kv(np.arange(17)))
     if any(shape.state_bytes("bfloat16") for shape in shapes.values()):
         ops.write_state(1, ops.read_state(0))
+    if any(shape.kind is MemoryKind.SLIDING_WINDOW for shape in shapes.values()):
+        ops.write_windows(windows[1], 17, ops.read_windows(windows[0], 17))
     output = step(17, 20, slot=1)
     ops.close()
     return output

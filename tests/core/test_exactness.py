@@ -27,7 +27,7 @@ def workload():
 
 
 def poison_free_memory(patch, engine):
-    """Fills every page and slot that nothing owns with NaN before each step, so that a stale read shows."""
+    """Fills every page, slot and block that nothing owns with NaN before each step, so that a stale read shows."""
     schedule = Scheduler.schedule
 
     def poisoning(self, now):
@@ -38,6 +38,7 @@ def poison_free_memory(patch, engine):
         owned = {lease.slot for lease in self.cache.leases if lease.linear_state_initialized}
         owned |= {checkpoint.slot for checkpoint in self.cache.table.by_digest.values()}
         pools.states.units[[slot for slot in range(self.cache.spec.max_slots) if slot not in owned]] = 0xFF
+        pools.windows.units[memory.kept_blocks.counts + memory.locked_blocks.counts == 0] = 0xFF
         return schedule(self, now)
 
     patch.setattr(Scheduler, "schedule", poisoning)
@@ -58,6 +59,7 @@ def check_every_path(folder, disk, **options):
         engine._client.use_drafter(Oracle(future_among(texts), 0.2))
         with ThreadPoolExecutor(len(prompts)) as pool:
             drafted = list(pool.map(lambda prompt: engine.generate(prompt, **request), prompts))
+        engine.generate(texts, max_tokens=0)  # So short a prompt is written to disk only on request.
     with Engine(folder, **options, step_tokens=23) as engine:
         chunked = [engine.generate(prompt, **GREEDY) for prompt in repeats_and_fork]
     with Engine(folder, **options, cache_dir=disk) as engine:

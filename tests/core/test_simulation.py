@@ -72,6 +72,10 @@ def drop_scratch_state(monkeypatch):
     )
 
 
+def drop_block_copy(monkeypatch):
+    monkeypatch.setattr(FakeExecutor, "copy_block", lambda self, source, target: None)
+
+
 def drop_forgotten_prefixes(monkeypatch):
     monkeypatch.setattr(ForgottenPrefixes, "search", lambda self, salt, tokens, known: (0, False))
 
@@ -80,7 +84,7 @@ def drop_forgotten_prefixes(monkeypatch):
     "sabotage",
     [
         *(drop_restore, drop_restore_check, drop_pin, drop_cold_bit, drop_hold_for_disk),
-        *(drop_replay, drop_scratch_state, drop_forgotten_prefixes),
+        *(drop_replay, drop_scratch_state, drop_block_copy, drop_forgotten_prefixes),
     ],
 )
 def test_simulation_notices_a_missing_safeguard(sabotage, monkeypatch):

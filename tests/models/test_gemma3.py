@@ -73,7 +73,7 @@ def test_a_gguf_file_of_the_27b_scales_its_queries_by_its_width_over_its_heads(t
 )
 def test_a_gguf_file_may_give_its_own_pattern_of_windows(tmp_path, key, value, window_layers):
     memory = from_gguf(tmp_path, {f"attention.{key}": value}).memory
-    assert len(memory.attention_groups.get(memory.window, ())) == window_layers
+    assert sum(map(len, memory.window_groups.values())) == window_layers
 
 
 def test_the_cap_in_ollamas_file_of_the_1b_is_a_mistake(tmp_path):

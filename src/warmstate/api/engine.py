@@ -137,9 +137,12 @@ class Engine:
     def cache_info(self) -> dict[str, Any]:
         return self._client.status()
 
-    def clear_cache(self) -> None:
-        """Drops from memory what no running request needs."""
-        self._client.clear()
+    def clear_cache(self, *, disk: bool = False) -> None:
+        """Drops from memory what no running request needs. With `disk`, the cache folder's entries go too."""
+        if disk:
+            self._client.erase("/", with_unlabelled=True)
+        else:
+            self._client.clear()
 
     def close(self) -> None:
         self._frontend.close()

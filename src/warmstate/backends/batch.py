@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from warmstate.backends.matrix import Floats
 from warmstate.cache.spans import NO_SLOT, Span
+from warmstate.cache.windows import Window
 from warmstate.core.images import ImageRows
 from warmstate.core.plan import Chunk
 
@@ -33,6 +34,7 @@ class SequenceRows(NamedTuple):
     stop: int
     pages: NDArray[np.int32]  # The page table begins at token 0.
     spans: list[BatchSpan]  # Their order matters, since each may start from the slot of the one before.
+    window: Window
 
     @property
     def rows(self) -> int:
@@ -50,6 +52,7 @@ class Batch:
         self.device_inputs: Any = None  # These further columns are already on the backend's device.
         self.images: list[ImageRows] = []  # The executor fills `image_rows` from these.
         self.image_rows: list[tuple[int, Floats]] = []  # These replace embeddings, from a row on.
+        self.block_copies = [chunk.block_copy for chunk in chunks if chunk.block_copy]  # These come first.
         tokens = []
         positions = []
         first_row = 0
@@ -72,7 +75,9 @@ class Batch:
                 self.output_rows += range(last.end_row, last.end_row + drafts)
                 self.draft_rows += range(last.end_row, last.end_row + drafts)
             stop = chunk.stop + drafts
-            self.sequences.append(SequenceRows(first_row, chunk.start, stop, chunk.pages, spans))
+            self.sequences.append(
+                SequenceRows(first_row, chunk.start, stop, chunk.pages, spans, chunk.window)
+            )
             first_row = spans[-1].end_row
         self.tokens = np.concatenate(tokens)
         if any(each.ndim > 1 for each in positions):
@@ -81,6 +86,10 @@ class Batch:
         self.kv_indices = np.concatenate(
             [token_indices(each.pages, page_size, each.start, each.stop) for each in self.sequences]
         )
+
+    def window_indices(self) -> NDArray[np.int64]:
+        """Returns each row's place in the pool of window blocks."""
+        return np.concatenate([each.window.indices(each.start, each.stop) for each in self.sequences])
 
 
 def initial_state(span: Span) -> int:

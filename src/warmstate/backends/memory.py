@@ -1,4 +1,4 @@
-"""A model's memory is what its layers keep between steps: KV for each token, and the state in a slot.
+"""A model's memory is what its layers keep between steps: KV for each token, windows, and state.
 
 Each layer declares the shape of what it keeps, and layers with equal shapes form a group. All sizes and
 offsets follow from the groups. Cache folders store these bytes, so the order of the groups must not change.
@@ -13,19 +13,21 @@ from typing import NamedTuple, Self
 from warmstate.backends.batch import RECENT_TOKEN_BYTES
 from warmstate.backends.int8_kv import int8_row_bytes
 from warmstate.backends.rotation import NO_ROTATION, Rotation
+from warmstate.cache import CacheSpec
+from warmstate.errors import ModelError
 
 CONV_TAPS = 4
 
 
 class MemoryKind(IntEnum):
-    """The kinds that are state lie in a slot in this order. Recent tokens must stay last."""
+    """The kinds that are state lie in a slot in this order. In a cache file, the windows follow them."""
 
     PAGED_KV = 0
     SHARED_KV = 1
     RECURRENT_STATE = 2
     CONVOLUTION_HISTORY = 3
-    SLIDING_WINDOW = 4
-    RECENT_TOKENS = 5
+    RECENT_TOKENS = 4
+    SLIDING_WINDOW = 5
 
 
 def float_bytes(kv_dtype: str) -> int:
@@ -50,7 +52,7 @@ class IndexerShape:
 
 @dataclass(frozen=True)
 class AttentionShape:
-    """Full attention keeps paged KV. A sliding window cannot be rewound, so its ring buffer is state."""
+    """Full attention keeps paged KV. A sliding window keeps only its last keys, in blocks of their own."""
 
     heads: int
     kv_heads: int
@@ -59,6 +61,7 @@ class AttentionShape:
     rotation: Rotation = NO_ROTATION
     window: int = 0  # Unless this is 0, a query sees only so many keys, its own included.
     indexer: IndexerShape | None = None
+    journal_floats = 0
 
     @property
     def kind(self) -> MemoryKind:
@@ -73,19 +76,16 @@ class AttentionShape:
     def index_values(self) -> int:
         return self.indexer.head_dim if self.indexer else 0
 
-    @property
-    def journal_floats(self) -> int:
-        return self.kv_values if self.window else 0
-
     def row_bytes(self, kv_dtype: str) -> int:
-        """Returns the size of one head's key, or of its value, in a page."""
-        return int8_row_bytes(self.head_dim) if kv_dtype == "int8" else self.head_dim * float_bytes(kv_dtype)
+        """Returns the size of one head's key, or of its value, as it is stored."""
+        is_int8 = kv_dtype == "int8" and not self.window
+        return int8_row_bytes(self.head_dim) if is_int8 else self.head_dim * float_bytes(kv_dtype)
 
     def token_bytes(self, kv_dtype: str) -> int:
         return 2 * self.kv_heads * self.row_bytes(kv_dtype) + self.index_values * float_bytes(kv_dtype)
 
     def state_bytes(self, kv_dtype: str) -> int:
-        return self.window * self.kv_values * float_bytes(kv_dtype)
+        return 0
 
 
 @dataclass(frozen=True)
@@ -126,6 +126,26 @@ SHARED_KV = StateShape(MemoryKind.SHARED_KV)  # Such a layer reads an earlier la
 Shape = AttentionShape | StateShape | RecentShape
 
 
+class EntrySizes(NamedTuple):
+    """These sizes are all that the cache needs to know of a model."""
+
+    kv_bytes_per_token: int
+    state_bytes: int
+    window_tokens: int
+    window_bytes_per_token: int
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """Returns the size of a checkpoint that shares nothing, as on disk."""
+        return self.state_bytes + self.window_tokens * self.window_bytes_per_token
+
+    def spec(self, budget_bytes: int, page_size: int) -> CacheSpec:
+        try:
+            return CacheSpec(budget_bytes=budget_bytes, page_size=page_size, **self._asdict())
+        except ValueError as error:
+            raise ModelError(str(error)) from error
+
+
 class Group(NamedTuple):
     shape: Shape
     layers: tuple[str, ...]  # Their memory lies in this order.
@@ -155,14 +175,17 @@ class MemoryShape:
         return {shape: layers for shape, layers in self.attention_groups.items() if not shape.window}
 
     @property
+    def window_groups(self) -> dict[AttentionShape, tuple[str, ...]]:
+        return {shape: layers for shape, layers in self.attention_groups.items() if shape.window}
+
+    @property
     def state_layers(self) -> int:
         return sum(len(layers) for _, layers in self.of_kind(MemoryKind.RECURRENT_STATE))
 
     @property
-    def window(self) -> AttentionShape | None:
-        """Returns the shape that has the longest sliding window, if any has one."""
-        windows = [shape for shape in self.attention_groups if shape.window]
-        return max(windows, key=lambda shape: shape.window, default=None)
+    def window_tokens(self) -> int:
+        """Returns the length of the longest sliding window, or 0."""
+        return max((shape.window for shape in self.window_groups), default=0)
 
     @cached_property
     def recent(self) -> RecentShape:
@@ -185,7 +208,15 @@ class MemoryShape:
     def kv_bytes_per_token(self, kv_dtype: str) -> int:
         return sum(len(layers) * shape.token_bytes(kv_dtype) for shape, layers in self.paged_groups.items())
 
+    def window_bytes_per_token(self, kv_dtype: str) -> int:
+        return sum(len(layers) * shape.token_bytes(kv_dtype) for shape, layers in self.window_groups.items())
+
+    def sizes(self, kv_dtype: str) -> EntrySizes:
+        windows = self.window_tokens, self.window_bytes_per_token(kv_dtype)
+        return EntrySizes(self.kv_bytes_per_token(kv_dtype), self.state_bytes(kv_dtype), *windows)
+
     def state_bytes(self, kv_dtype: str) -> int:
+        """Returns the size of a slot, which holds no windows."""
         return sum(len(layers) * shape.state_bytes(kv_dtype) for shape, layers in self.groups)
 
     def state_ranges(self, kv_dtype: str) -> dict[str, slice]:

@@ -16,6 +16,8 @@ from warmstate.backends.activation import SILU, Activation
 from warmstate.backends.batch import Batch
 from warmstate.backends.matrix import Floats, Matrix, Rows
 from warmstate.backends.memory import MemoryShape
+from warmstate.cache.allocator import Units
+from warmstate.cache.windows import Window
 
 Tensor: TypeAlias = Any  # A tensor holds activations.
 Weight: TypeAlias = Any  # A weight is a matrix, or a stack of them.
@@ -210,10 +212,10 @@ class Ops(Protocol):
         sinks: Vector | None = None,
         picks: Tensor | None = None,
     ) -> Tensor:
-        """Rotates q and k, stores k and v, and attends causally.
+        """Rotates q and k, stores k and v, and attends causally, within the layer's window if it has one.
 
         A call without k and v reads what the layer has stored. If a layer declares SHARED_KV, q may then have
-        only the output rows, as it may in `window_attention`. A sink is a head's score for a value of zero.
+        only the output rows. A sink is a head's score for a value of zero.
         """
 
     def pick_keys(self, q: Tensor, k: Tensor, norm: Vector, eps: float, layer: str) -> Tensor:
@@ -222,15 +224,6 @@ class Ops(Protocol):
         A group's key is the mean of its k, normalised, and rotated as its first token. Its last token stores
         that. The others store their own k, so an unfinished group needs no memory of its own.
         """
-
-    def window_keys(self, k: Tensor, v: Tensor, layer: str) -> Tensor:
-        """Rotates and rounds keys and values as they will be stored, for the next two ops."""
-
-    def window_attention(self, q: Tensor, keys: Tensor, layer: str, sinks: Vector | None = None) -> Tensor:
-        """Rotates q, and attends to the layer's ring and to the step's own keys."""
-
-    def slide_window(self, keys: Tensor, layer: str) -> None:
-        """Moves the step's keys into each span's ring. Nothing may attend to the layer after it."""
 
     def convolve(self, x: Tensor, convolution: ShortConvolution, layer: str) -> Tensor:
         """Convolves each channel. Each `BatchSpan` starts from its source slot's history."""
@@ -266,9 +259,15 @@ class Backend(Ops, Protocol):
         """Returns what one state costs here, padding included."""
 
     def allocate(
-        self, memory: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
+        self,
+        memory: MemoryShape,
+        page_size: int,
+        extent_tokens: int,
+        extents: int,
+        slots: int,
+        blocks: int = 0,
     ) -> None:
-        """Reserves the KV pool and the state slots."""
+        """Reserves the KV pool, the state slots and the blocks of sliding windows."""
 
     def run(self, forward: Callable[[], Tensor], batch: Batch) -> Floats:
         """Runs `forward` on the batch. The result lasts until the next `run`, `multiply` or `replay`."""
@@ -285,18 +284,24 @@ class Backend(Ops, Protocol):
     def progress(self) -> int:
         """Returns a number that keeps changing while a step advances. Any thread may call this."""
 
-    def release(self, extents: Sequence[int], slots: Sequence[int]) -> None: ...
+    def release(self, units: Units) -> None: ...
 
     def make_resident(self, slots: Sequence[int]) -> None: ...
 
     def read_kv(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
-        """Returns [len(indices), kv_bytes_per_token]. This and the next three may overlap with `run`."""
+        """Returns [len(indices), kv_bytes_per_token]. This and the next five may overlap with `run`."""
 
     def write_kv(self, indices: NDArray[np.int64], data: NDArray[np.uint8]) -> None: ...
 
     def read_state(self, slot: int) -> NDArray[np.uint8]: ...
 
     def write_state(self, slot: int, data: NDArray[np.uint8]) -> None: ...
+
+    def read_windows(self, window: Window, stop: int) -> NDArray[np.uint8]:
+        """Returns each layer's window at `stop` as a ring buffer, with the token p at p % its length."""
+
+    def write_windows(self, window: Window, stop: int, data: NDArray[np.uint8]) -> None:
+        """Reverses `read_windows`, for the tokens that this page table covers."""
 
     def close(self) -> None:
         """Frees the pools, the activations and the weights at once. No other call may be in progress."""

@@ -23,7 +23,7 @@ TRITON = Support(
 TORCH = Support(
     {
         *TRITON.ops,
-        *("attention(sinks)", "window_attention", "window_attention(sinks)", "pick_keys", "convolve"),
+        *("attention(sinks)", "attention(window)", "pick_keys", "convolve"),
         *("add_mlp(gelu)", "add_mlp(relu2)", "mix_streams", "embed_ngrams", "gate_streams"),
         *("add_experts(gelu)", "add_experts(relu2)", "add_experts(clamped)", "add_experts(sigmoid routing)"),
     },

@@ -1,14 +1,16 @@
 """The accounts say what the cache holds, in bytes and tokens by kind."""
 
 from warmstate.cache.prefix_cache import PrefixCache
+from warmstate.cache.windows import blocks_in
 
 
 def accounts(cache: PrefixCache) -> dict[str, int]:
     """Reads the running totals, so it is cheap enough to call at every step."""
     spec, allocator, tree = cache.spec, cache.allocator, cache.tree
-    checkpoints = len(cache.table.by_digest) if spec.state_bytes else 0
-    live_slots = allocator.slots.used - checkpoints
-    return _memory(cache, allocator.extents.used * spec.extent_tokens, checkpoints, live_slots) | {
+    checkpoints = len(cache.table.by_digest) if spec.needs_checkpoints else 0
+    live_slots = allocator.slots.used - checkpoints if spec.state_bytes else 0
+    blocks = allocator.kept_blocks.used, allocator.blocks.used
+    return _memory(cache, allocator.extents.used * spec.extent_tokens, checkpoints, live_slots, *blocks) | {
         "kept_bytes": cache.evictor.hints.kept_bytes,
         "evictable_tokens": tree.evictable_size,
         "protected_tokens": tree.protected_size,
@@ -25,28 +27,32 @@ def accounts_under(cache: PrefixCache, salt_prefix: str) -> dict[str, int]:
     nodes = [node for root in roots for node in root.descendants() if node.pages is not None]
     leases = [lease for lease in cache.leases if lease.salt.startswith(salt_prefix)]
     checkpoints = [node.checkpoint for node in nodes if node.checkpoint]
-    states, live_slots = (len(checkpoints), len(leases)) if spec.state_bytes else (0, 0)
+    states, live_slots = len(checkpoints) * spec.needs_checkpoints, len(leases) * bool(spec.state_bytes)
+    windows = [checkpoint.window for checkpoint in checkpoints]
+    blocks = len(blocks_in(windows)), len(blocks_in(windows + [lease.window for lease in leases]))
     tokens = {
         "evictable_tokens": sum(node.length for node in nodes if not node.lock_ref),
         "protected_tokens": sum(node.length for node in nodes if node.lock_ref),
         "private_tokens": sum(lease.capacity - lease.cache_protected_len for lease in leases),
     }
     kept_states = sum(node in cache.evictor.hints.expiry for node in nodes)
-    return _memory(cache, sum(tokens.values()), states, live_slots) | {
-        "kept_bytes": spec.bytes_of(sum(node.length for node in nodes if node.keep_ref), kept_states),
+    return _memory(cache, sum(tokens.values()), states, live_slots, *blocks) | {
+        "kept_bytes": spec.bytes_at_most(sum(node.length for node in nodes if node.keep_ref), kept_states),
         **tokens,
         "pinned_checkpoints": sum(checkpoint.pins > 0 for checkpoint in checkpoints),
         "leases": len(leases),
     }
 
 
-def _memory(cache: PrefixCache, tokens: int, checkpoints: int, live_slots: int) -> dict[str, int]:
+def _memory(
+    cache: PrefixCache, tokens: int, checkpoints: int, live_slots: int, kept_blocks: int, blocks: int
+) -> dict[str, int]:
     return {
         "budget_bytes": cache.spec.budget_bytes,
-        "used_bytes": cache.spec.bytes_of(tokens, checkpoints + live_slots),
+        "used_bytes": cache.spec.bytes_of(tokens, checkpoints + live_slots, blocks),
         "kv_bytes": tokens * cache.spec.kv_bytes_per_token,
-        "checkpoint_bytes": checkpoints * cache.spec.state_bytes,
-        "live_state_bytes": live_slots * cache.spec.state_bytes,
+        "checkpoint_bytes": cache.spec.bytes_of(0, checkpoints, kept_blocks),
+        "live_state_bytes": cache.spec.bytes_of(0, live_slots, blocks - kept_blocks),
         "checkpoints": checkpoints,
         "live_slots": live_slots,
     }

@@ -1,4 +1,4 @@
-"""The allocator draws KV pages and state slots from one byte budget."""
+"""The allocator draws KV pages, state slots and the blocks of sliding windows from one byte budget."""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ import numpy as np
 
 from warmstate.cache.spans import NO_SLOT
 from warmstate.cache.tokens import Ids
+from warmstate.cache.windows import BLOCK_TOKENS, BlockReferences, blocks_for
 
 MIN_EXTENT_TOKENS = 16
 MAX_TOKENS = 2**31 - 1  # Token indices are int32.
@@ -23,6 +24,8 @@ class CacheSpec:
     state_bytes: int
     budget_bytes: int
     page_size: int = 1
+    window_tokens: int = 0  # The longest sliding window has this length.
+    window_bytes_per_token: int = 0  # All layers with a window keep this much of a token.
 
     def __post_init__(self) -> None:
         if self.page_size < 1 or self.kv_bytes_per_token < 1 or self.state_bytes < 0:
@@ -43,14 +46,32 @@ class CacheSpec:
         return self.extent_tokens * self.kv_bytes_per_token
 
     @property
+    def needs_checkpoints(self) -> bool:
+        """Tells whether a prefix can be resumed only at a checkpoint, and not wherever its KV ends."""
+        return bool(self.state_bytes or self.window_tokens)
+
+    @property
+    def block_bytes(self) -> int:
+        return BLOCK_TOKENS * self.window_bytes_per_token
+
+    @property
+    def window_blocks(self) -> int:
+        """Returns the most blocks that one window can touch."""
+        return blocks_for(self.window_tokens) + 1 if self.window_tokens else 0
+
+    @property
     def least_budget_bytes(self) -> int:
-        return 2 * self.state_bytes + self.extent_bytes
+        return self._reserved_bytes + self.extent_bytes
+
+    @property
+    def _reserved_bytes(self) -> int:
+        """KV leaves room for two states, so that a lone request can run however its pages are scattered."""
+        return 2 * (self.state_bytes + self.window_blocks * self.block_bytes)
 
     @property
     def max_extents(self) -> int:
-        # KV never takes the room of two slots, so a lone request can run however its pages are scattered.
         return min(
-            (self.budget_bytes - 2 * self.state_bytes) // self.extent_bytes, MAX_TOKENS // self.extent_tokens
+            (self.budget_bytes - self._reserved_bytes) // self.extent_bytes, MAX_TOKENS // self.extent_tokens
         )
 
     @property
@@ -62,8 +83,23 @@ class CacheSpec:
     def max_slots(self) -> int:
         return self.budget_bytes // self.state_bytes if self.state_bytes else 0
 
-    def bytes_of(self, tokens: int, states: int) -> int:
-        return tokens * self.kv_bytes_per_token + states * self.state_bytes
+    @property
+    def max_blocks(self) -> int:
+        return (
+            min(self.budget_bytes // self.block_bytes, MAX_TOKENS // BLOCK_TOKENS)
+            if self.window_tokens
+            else 0
+        )
+
+    def bytes_of(self, tokens: int, states: int, blocks: int | None = None) -> int:
+        """Returns the size of some KV and states. Unless `blocks` is given, each state has a whole window."""
+        window_tokens = states * self.window_tokens if blocks is None else blocks * BLOCK_TOKENS
+        windows = window_tokens * self.window_bytes_per_token
+        return tokens * self.kv_bytes_per_token + states * self.state_bytes + windows
+
+    def bytes_at_most(self, tokens: int, states: int) -> int:
+        """Bounds the memory of some tokens with checkpoints among them, whose windows may overlap."""
+        return self.bytes_of(tokens, states, min(states * self.window_blocks, blocks_for(tokens) + states))
 
 
 class Units(NamedTuple):
@@ -71,6 +107,7 @@ class Units(NamedTuple):
 
     extents: Sequence[int] = ()
     slots: Sequence[int] = ()
+    blocks: Sequence[int] = ()
 
 
 class UnitPool:
@@ -126,24 +163,28 @@ class Allocator:
         self.spec = spec
         self.extents = UnitPool(spec.extent_bytes)
         self.slots = UnitPool(spec.state_bytes)
+        self.blocks = UnitPool(spec.block_bytes)
+        self.kept_blocks = BlockReferences(spec.max_blocks)  # Checkpoints refer to these.
+        self.locked_blocks = BlockReferences(spec.max_blocks)  # Leases and pinned checkpoints refer to these.
+        self._pools = self.extents, self.slots, self.blocks
         self.used_pages = 0
         self._extent_pages = spec.extent_tokens // spec.page_size
-        self._max_extents = spec.max_extents
+        self._extent_tokens, self._max_extents = spec.extent_tokens, spec.max_extents
         self.taken = np.zeros((spec.max_extents, self._extent_pages), dtype=bool)
         self._partial: dict[int, None] = {}  # These extents have both taken and free pages.
 
     @property
     def used_bytes(self) -> int:
-        return self.extents.used * self.extents.unit_bytes + self.slots.used * self.slots.unit_bytes
+        return self.spec.bytes_of(self.extents.used * self._extent_tokens, self.slots.used, self.blocks.used)
 
     @property
     def resident_bytes(self) -> int:
-        return self.extents.resident_bytes + self.slots.resident_bytes
+        return sum(pool.resident_bytes for pool in self._pools)
 
-    def fits(self, pages: int, slots: int) -> bool:
+    def fits(self, pages: int, slots: int, blocks: int = 0) -> bool:
         holes = self.extents.used * self._extent_pages - self.used_pages
         extents = max(0, -((holes - pages) // self._extent_pages))
-        needed = self.used_bytes + extents * self.extents.unit_bytes + slots * self.slots.unit_bytes
+        needed = self.used_bytes + self.spec.bytes_of(extents * self._extent_tokens, slots, blocks)
         return self.extents.used + extents <= self._max_extents and needed <= self.spec.budget_bytes
 
     def take_pages(self, count: int) -> Ids:
@@ -189,6 +230,19 @@ class Allocator:
         if slot != NO_SLOT:
             self.slots.give([slot])
 
+    def take_blocks(self, count: int) -> Ids:
+        """Returns blocks that are locked once."""
+        blocks = np.array(self.blocks.take(count), np.int32)
+        self.locked_blocks.add(blocks)
+        return blocks
+
+    def drop_blocks(self, blocks: Ids, references: BlockReferences) -> None:
+        """Removes one reference from each block, and frees those that have none of either kind."""
+        if len(blocks):
+            blocks = references.remove(blocks)
+            is_free = self.kept_blocks.counts[blocks] + self.locked_blocks.counts[blocks] == 0
+            self.blocks.give(blocks[is_free].tolist())
+
     def add_spare_slot(self) -> list[int]:
         """Returns a free slot to make resident, if few are: a first touch costs more than a restore."""
         slots, size = self.slots, self.spec.state_bytes
@@ -201,6 +255,4 @@ class Allocator:
 
     def trim(self, limit_bytes: int) -> Units:
         """Returns free memory for the system, so that at most the limit stays resident."""
-        return Units(
-            *(pool.release(self.resident_bytes - limit_bytes) for pool in (self.extents, self.slots))
-        )
+        return Units(*(pool.release(self.resident_bytes - limit_bytes) for pool in self._pools))

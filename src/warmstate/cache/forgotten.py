@@ -46,7 +46,7 @@ class ForgottenPrefixes:
         places, masks = self._locate(self._token_hashes(salt, tokens, 0).cumsum()[first - 1 :: STRIDE])
         is_present = (self._bits[places] & masks).all(axis=1)
         hits = int(np.append(is_present, False).argmin())
-        filled = 1 - np.exp(-HASHES * self._added / (8 * len(self._bits)))
+        filled = 1 - np.exp(-HASHES * (self._added + 1) / (8 * len(self._bits)))
         # The last hits of a run may be accidents, even if the run as a whole is none.
         doubtful = int(np.log(MAX_FALSE_CHANCE) / np.log(min(filled, 0.999) ** HASHES))
         length = first + STRIDE * (hits - doubtful - 1) if hits > doubtful else 0

@@ -8,6 +8,7 @@ from warmstate.cache.policy.reuse import Origin
 from warmstate.cache.spans import NO_SLOT, Span
 from warmstate.cache.tokens import PrefixHasher, PrefixKey, TokenList
 from warmstate.cache.tree import Checkpoint, Match, Node
+from warmstate.cache.windows import NO_WINDOW, Window
 
 
 @dataclass(slots=True)
@@ -43,6 +44,8 @@ class Lease:
     slot: int = NO_SLOT
     linear_state_initialized: bool = False  # The live slot's content is valid.
     pinned: Checkpoint | None = None  # A cold slot will be restored from this.
+    window: Window = NO_WINDOW  # This covers the window at `computed`, and some tokens after it.
+    block_copy: tuple[int, int] | None = None  # The next step must first copy this block to that one.
     proposals: dict[int, Kind] = field(default_factory=dict)  # These prompt positions are still ahead.
     keep: list[Keep] = field(default_factory=list)
     temporary: list[Checkpoint] = field(default_factory=list)  # The reply will thin these out.

@@ -32,7 +32,7 @@ def outline(cache: PrefixCache, salt_prefix: str, path: TokenPath | None = None)
             continue
         branch: dict[str, Any] = {"depth": depth, "start": node.end - node.length, "checkpoints": []}
         while True:
-            if node.checkpoint and node.record and cache.spec.state_bytes:
+            if node.checkpoint and node.record and cache.spec.needs_checkpoints:
                 branch["checkpoints"].append({"position": node.end, "kind": node.record.kind.name.lower()})
             if node in reached:
                 branch["path_end"] = reached[node]

@@ -26,9 +26,11 @@ from warmstate.cache.policy.eviction_score import POLICIES
 from warmstate.cache.policy.placement import DefaultPlacement, Kind, Placement
 from warmstate.cache.policy.reuse import ReuseModel
 from warmstate.cache.promotion import Promoter
+from warmstate.cache.sliding import SlidingWindows
 from warmstate.cache.spans import NO_SLOT, Span
 from warmstate.cache.tokens import Ids, TokenList, as_ids
 from warmstate.cache.tree import Checkpoint, Match, MatchResult, RadixTree
+from warmstate.cache.windows import NO_WINDOW, Window
 
 MIN_BRANCH_TOKENS = 8  # A branch point nearer than this to a checkpoint gets none of its own.
 GHOST_SHARE = 0.01  # The tokens of evicted entries may take this share of the budget, on top of it.
@@ -55,11 +57,11 @@ class PrefixCache:
         self.leases: dict[Lease, None] = {}
         self.allocator = Allocator(spec)
         self.table = CheckpointTable(self.allocator)
-        self._stateful = spec.state_bytes > 0
+        self._windows = SlidingWindows(self.allocator)
         self.reuse = ReuseModel()
         ghost_bytes = int(np.clip(GHOST_SHARE * spec.budget_bytes, *GHOST_BYTES_RANGE))
         self.tree = RadixTree(spec.page_size, ghost_bytes, on_forget=self.reuse.unwatch)
-        self.evictor = Evictor(self.tree, self.table, POLICIES[policy](spec, self.reuse), self.counts)
+        self.evictor = Evictor(self.tree, self.table, POLICIES[policy](self.table, self.reuse), self.counts)
         placement = placement or DefaultPlacement()
         self.promoter = Promoter(self.tree, self.table, self.evictor, self.reuse, placement, self.counts)
 
@@ -69,7 +71,7 @@ class PrefixCache:
 
     def restorable(self, tokens: Ids, salt: str) -> int:
         """Returns `peek(...).restored`, without the cost of explaining it."""
-        return self.tree.match_prefix(tokens, salt, self._stateful).match.restored
+        return self.tree.match_prefix(tokens, salt, self.spec.needs_checkpoints).match.restored
 
     def acquire(
         self,
@@ -110,11 +112,15 @@ class PrefixCache:
             uses_cache=uses_cache,
         )
         self.tree.inc_lock_ref(lease.last_node)
-        if self._stateful and lease.last_node.checkpoint:
-            self.promoter.pin(lease, lease.last_node.checkpoint)
+        source = lease.last_node.checkpoint if self.spec.needs_checkpoints else None
+        if source:
+            self.promoter.pin(lease, source)
+            self._windows.begin(lease, source.window)
         self.leases[lease] = None
         # Capacity is checked only now, because the lock and the pin have shrunk what can be evicted.
-        if not self._grow(lease, len(tokens) + headroom, slots=1):
+        length = len(tokens) + headroom
+        blocks = min(self._windows.missing(lease, length), self.spec.window_blocks)
+        if not self._grow(lease, self._missing_pages(lease, length), 1, blocks):
             self._end(lease)
             return None
         lease.slot = self.allocator.take_slot()
@@ -131,21 +137,23 @@ class PrefixCache:
         return lease
 
     def reserve(self, lease: Lease, length: int) -> bool:
-        """Makes sure that the lease has pages for `length` tokens. Returns False if there is no room now."""
+        """Makes sure that the lease has pages for `length` tokens. Returns False if there is no room now.
+
+        With sliding windows it also makes sure of a block for the next token, and `prepare` takes the rest.
+        """
         self._check_held(lease)
-        if length <= lease.capacity:
-            return True
-        # Taking a whole extent keeps sequences that decode together from interleaving their pages.
-        return length <= self.spec.max_tokens and self._grow(lease, length + self.spec.extent_tokens - 1, 0)
+        pages, blocks = self._pages_to_reach(lease, length), self._windows.missing(lease, lease.computed + 1)
+        return length <= self.spec.max_tokens and (
+            not (pages or blocks) or self._grow(lease, pages, 0, blocks)
+        )
 
     def reserve_free(self, lease: Lease, length: int) -> int:
-        """Acts like `reserve`, but evicts nothing. Returns how many tokens the lease then has pages for."""
+        """Acts like `reserve`, but evicts nothing. Returns how many tokens the lease then has room for."""
         self._check_held(lease)
-        if length > lease.capacity:
-            pages = self._missing_pages(lease, length + self.spec.extent_tokens - 1)
-            if self.allocator.fits(pages, 0):
-                lease.pages = np.concatenate([lease.pages, self.allocator.take_pages(pages)])
-        return lease.capacity
+        pages, blocks = self._pages_to_reach(lease, length), self._windows.missing(lease, length)
+        if (pages or blocks) and self.allocator.fits(pages, 0, blocks):
+            self._take(lease, pages, blocks)
+        return self._windows.reach(lease, lease.capacity)
 
     def propose(self, lease: Lease, position: int, kind: Kind) -> None:
         """Asks for a checkpoint at a position, or at the page boundary before it, if that is still ahead."""
@@ -155,11 +163,19 @@ class PrefixCache:
             lease.proposals[position] = min(kind, lease.proposals.get(position, kind))
 
     def prepare(self, lease: Lease, stop: int | None = None) -> list[Span]:
-        """Returns the spans that take the sequence to `stop`. Run them in order, and then `commit`."""
+        """Returns the spans that take the sequence to `stop`. Run them in order, and then `commit`.
+
+        The spans end sooner if there is no room for so many rows of a sliding window.
+        """
         self._check_held(lease)
         stop = len(lease.tokens) if stop is None else stop
         if lease.step_spans or not lease.computed < stop <= min(len(lease.tokens), lease.capacity):
             raise ValueError(f"cannot run to {stop}: commit the last step, then extend and reserve first")
+        blocks = self._windows.missing(lease, stop)
+        while blocks and not self._grow(lease, 0, 0, blocks, is_essential=False):
+            blocks //= 2
+        if (stop := self._windows.reach(lease, stop)) == lease.computed:
+            raise ValueError("there is no block for the next token's window: reserve first")
         op = self.promoter.build_restore(lease)
         lease.step_saves = self.promoter.build_saves(lease, stop) if lease.uses_cache else []
         lease.step_spans = self.promoter.resolve(lease, op, lease.step_saves, stop)
@@ -175,6 +191,7 @@ class PrefixCache:
         if lease.uses_cache and (lease.step_saves or ran_prompt_tokens):
             self.cache_unfinished_req(lease)
         self.promoter.commit(lease, lease.step_saves, lease.step_spans)
+        self._windows.slide(lease)
         lease.step_saves, lease.step_spans = [], []
         if lease.proposals:
             lease.proposals = {end: kind for end, kind in lease.proposals.items() if end > lease.computed}
@@ -195,12 +212,17 @@ class PrefixCache:
         self.promoter.cancel(lease.step_saves)
         self._end(lease)
 
+    def window_to_adopt(self, lease: Lease, length: int) -> Window:
+        """Returns where to put the window at `length`, for a lease that has not run yet."""
+        return self._windows.after_jump(lease, length)
+
     def adopt(self, lease: Lease, length: int) -> None:
-        """Records that the lease's pages and slot were filled up to `length` from outside, as from disk."""
+        """Records that the lease's memory was filled up to `length` from outside, as from disk."""
         self._check_held(lease)
+        self._windows.move(lease, self.window_to_adopt(lease, length))
         # Pretending that the last token has just run saves the state in the usual way.
         lease.computed = length - 1
-        lease.linear_state_initialized = self._stateful
+        lease.linear_state_initialized = self.spec.state_bytes > 0
         lease.proposals = {end: kind for end, kind in lease.proposals.items() if end >= length}
         lease.proposals.setdefault(length, Kind.BRANCH)
         self.prepare(lease, length)
@@ -265,17 +287,19 @@ class PrefixCache:
         if lease.uses_cache:
             self.cache_unfinished_req(lease)
             node = lease.last_node
-            holds_state = lease.linear_state_initialized and node.end == lease.computed
-            if node.end > lease.match.restored and (holds_state or not self._stateful):
+            holds_state = node.end == lease.computed and (
+                lease.linear_state_initialized or lease.slot == NO_SLOT
+            )
+            if node.end > lease.match.restored and (holds_state or not self.spec.needs_checkpoints):
                 self.promoter.watch(node, kind, lease)
-                self.promoter.promote(lease.key(node.end), lease.slot, node)
+                self.promoter.promote(lease.key(node.end), lease.slot, node, lease)
                 lease.slot = NO_SLOT
             elif node.checkpoint and node.end > lease.match.restored:
                 self.promoter.watch(node, kind, lease)
         self._end(lease)
 
     def _match(self, tokens: Ids, salt: str) -> MatchResult:
-        found = self.tree.match_prefix(tokens, salt, self._stateful)
+        found = self.tree.match_prefix(tokens, salt, self.spec.needs_checkpoints)
         forgotten, is_unsure = self.tree.forgotten.search(salt, tokens[: found.match.limit], found.match.seen)
         return found._replace(match=replace(found.match, forgotten=forgotten, is_unsure=is_unsure))
 
@@ -291,6 +315,7 @@ class PrefixCache:
             self.counts["prewarm_wasted_tokens"] += lease.computed - lease.cache_protected_len
         self.promoter.unpin(lease)
         self.allocator.free_slot(lease.slot)
+        self._windows.move(lease, NO_WINDOW)
         self.allocator.free_pages(lease.pages[lease.cache_protected_len // self.spec.page_size :])
         self.tree.dec_lock_ref(lease.last_node)
         self.evictor.consider_path(lease.last_node)
@@ -298,22 +323,34 @@ class PrefixCache:
     def _missing_pages(self, lease: Lease, length: int) -> int:
         return -(-min(length, self.spec.max_tokens) // self.spec.page_size) - len(lease.pages)
 
-    def _grow(self, lease: Lease, length: int, slots: int) -> bool:
-        pages = self._missing_pages(lease, length)
+    def _pages_to_reach(self, lease: Lease, length: int) -> int:
+        # Taking a whole extent keeps sequences that decode together from interleaving their pages.
+        return (
+            self._missing_pages(lease, length + self.spec.extent_tokens - 1) if length > lease.capacity else 0
+        )
+
+    def _grow(self, lease: Lease, pages: int, slots: int, blocks: int, is_essential: bool = True) -> bool:
         score = math.inf
         if lease.prewarm:  # A prewarm may only evict what scores lower than its own result will.
+            length = len(lease.tokens)
             score = self.evictor.policy.score_of_save(lease.prewarm, lease.origin, length, lease.last_node)
-        alone = len(self.leases) == 1 and not lease.prewarm
-        if not self.evictor.make_room(pages, slots, score, override_hints=alone):
+        alone = is_essential and len(self.leases) == 1 and not lease.prewarm
+        if not self.evictor.make_room(pages, slots, score, blocks=blocks, override_hints=alone):
             return False
-        lease.pages = np.concatenate([lease.pages, self.allocator.take_pages(pages)])
+        self._take(lease, pages, blocks)
         return True
+
+    def _take(self, lease: Lease, pages: int, blocks: int) -> None:
+        if pages:
+            lease.pages = np.concatenate([lease.pages, self.allocator.take_pages(pages)])
+        if blocks:
+            self._windows.grow(lease, blocks)
 
     def _plan_saves(self, lease: Lease, length: int) -> None:
         for position, kind in self.promoter.placement.in_prompt(length, lease.layout):
             # Nobody will repeat a prewarm, and the next turn resumes at its very end.
             unwanted = lease.prewarm and kind in (Kind.TURN, Kind.PROMPT)
-            if not unwanted and (self._stateful or kind != Kind.LADDER):
+            if not unwanted and (self.spec.needs_checkpoints or kind not in (Kind.LADDER, Kind.PARAGRAPH)):
                 self.propose(lease, position, kind)
         if lease.prewarm and (end := lease.page_start(length)) in lease.proposals:
             lease.proposals[end] = lease.prewarm

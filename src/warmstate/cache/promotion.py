@@ -29,6 +29,7 @@ class Promoter:
     def __post_init__(self) -> None:
         self._allocator = self.table.allocator
         self._stateful = self._allocator.spec.state_bytes > 0
+        self._spec = self._allocator.spec
         self._in_batch: set[bytes] = set()  # Some sequence in the running step will save these prefixes.
 
     def build_restore(self, lease: Lease) -> LinearStateCacheOp:
@@ -43,7 +44,7 @@ class Promoter:
         start = lease.computed
         kinds = {position: kind for position, kind in lease.proposals.items() if start < position <= stop}
         temporary = set()
-        if self._stateful and stop > lease.prompt_length:
+        if self._spec.needs_checkpoints and stop > lease.prompt_length:
             start = max(start, lease.prompt_length)
             for position, kind in self.placement.in_reply(lease.tokens.ids, start, stop, lease.layout):
                 if position % lease.page_size == 0:
@@ -91,7 +92,7 @@ class Promoter:
                 continue
             self._in_batch.discard(save.key.digest)
             slot = saved_slots[save.key.digest] if self._stateful else NO_SLOT
-            checkpoint = self.promote(save.key, slot, node)
+            checkpoint = self.promote(save.key, slot, node, lease)
             lease.slot = save.replacement
             if self._stateful and save.key.length == lease.computed:
                 lease.linear_state_initialized = False
@@ -105,12 +106,13 @@ class Promoter:
                 self._in_batch.discard(save.key.digest)
                 self._allocator.free_slot(save.replacement)
 
-    def promote(self, key: PrefixKey, slot: int, node: Node) -> Checkpoint:
+    def promote(self, key: PrefixKey, slot: int, node: Node, lease: Lease) -> Checkpoint:
         if node.checkpoint:  # Another sequence got there in the same step.
             self._allocator.free_slot(slot)
             return node.checkpoint
-        checkpoint = self.table.add(key, slot, node)
-        self.counts["promotions"] += self._stateful
+        window = lease.window.cut(node.end - self._spec.window_tokens, node.end)
+        checkpoint = self.table.add(key, slot, node, window)
+        self.counts["promotions"] += self._spec.needs_checkpoints
         self.evictor.consider(node)
         return checkpoint
 

@@ -25,8 +25,8 @@ def summary(cache: PrefixCache) -> Summary:
     spec = cache.spec
     newest_first = reversed(cache.table.by_digest.values())
     keys = (each.key for each in newest_first if each.node.record and not each.node.record.is_opportunistic)
-    # A new request needs two slots: one to run in, and one to save to.
-    free_bytes = spec.budget_bytes - cache.allocator.used_bytes - 2 * spec.state_bytes
+    # A new request needs two states: one to run in, and one to save.
+    free_bytes = spec.budget_bytes - cache.allocator.used_bytes - spec.bytes_of(0, states=2)
     # Free memory is taken first, at no loss.
     victims = [(0.0, free_bytes), *cache.evictor.next_victims(SUMMARY_VICTIMS)]
     scores, sizes = np.array(victims).T

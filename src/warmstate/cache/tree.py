@@ -15,6 +15,7 @@ from warmstate.cache.forgotten import ForgottenPrefixes
 from warmstate.cache.policy.placement import Kind
 from warmstate.cache.policy.reuse import ReuseRecord
 from warmstate.cache.tokens import TOKEN_BYTES, Ids, PrefixKey, common_length
+from warmstate.cache.windows import Window
 from warmstate.core.scores import Scores
 
 GHOST_NODE_BYTES = 800  # A node takes this much of the interpreter's memory, apart from its tokens.
@@ -22,11 +23,12 @@ GHOST_NODE_BYTES = 800  # A node takes this much of the interpreter's memory, ap
 
 @dataclass(slots=True, eq=False)
 class Checkpoint:
-    """A checkpoint is a frozen slot. Without recurrent state it has no slot, but still scores its prefix."""
+    """A checkpoint is a frozen slot and a window. In a model with neither, it still scores its prefix."""
 
     key: PrefixKey
     slot: int
     node: "Node"
+    window: Window
     pins: int = 0
 
     @property

@@ -69,14 +69,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise WarmstateError("give either --cache-memory SIZE or --target PERCENT")
     disks = _disks(arguments)
     shape, load_tokenizer = _read_model(arguments.model)
-    sizes = shape.kv_bytes_per_token(arguments.kv_dtype), shape.state_bytes(arguments.kv_dtype)
-    try:
-        specs = [
-            CacheSpec(*sizes, budget, arguments.page_size)
-            for budget in arguments.cache_memory or [sys.maxsize]
-        ]
-    except ValueError as error:
-        raise WarmstateError(str(error)) from error
+    sizes = shape.sizes(arguments.kv_dtype)
+    specs = [sizes.spec(budget, arguments.page_size) for budget in arguments.cache_memory or [sys.maxsize]]
     render = _renderer(load_tokenizer) if load_tokenizer else None
     reader = TraceReader(render, arguments.cut_partial_block, arguments.sort_tools)
     trace = reader.read(arguments.trace, arguments.limit)
@@ -101,8 +95,8 @@ def run(arguments: argparse.Namespace) -> None:
             print(json.dumps(asdict(outcomes[-1])), flush=True)
     if not arguments.json:
         print(
-            f"{len(trace):,} requests, {outcomes[0].prompt_tokens:,} prompt tokens; {sizes[0]:,} B a "
-            f"token, {sizes[1]:,} B a checkpoint"
+            f"{len(trace):,} requests, {outcomes[0].prompt_tokens:,} prompt tokens; {sizes.kv_bytes_per_token:,} B a "
+            f"token, {sizes.checkpoint_bytes:,} B a checkpoint"
         )
         _print_table([_cells(each, bool(arguments.cache_disk)) for each in outcomes])
     if arguments.plot:
@@ -126,7 +120,7 @@ def _disks(arguments: argparse.Namespace) -> list[Disk]:
 def _describe_clock(clock: list[float] | None) -> str:
     """Says how long the trace lasts, so that the user notices timestamps in another unit."""
     if clock is None:
-        return "the trace has no timestamps, so requests come a second apart, and no budget limits the writes"
+        return "the trace has no timestamps, so requests come a second apart and writes have no budget"
     return f"with its timestamps read as milliseconds, the trace lasts {clock[-1]:,.1f} s"
 
 

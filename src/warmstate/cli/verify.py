@@ -183,7 +183,7 @@ def _measure(scored: Sequence["TokenLogprob"]) -> Prediction:
 
 def _prompts(model: "Model", context: int) -> list[list[int]]:
     """Returns a prompt, its repeat, an extension and a fork. Each is longer than a sliding window."""
-    window = shape.window if (shape := model.memory.window) else 0
+    window = model.memory.window_tokens
     longest = context - EXTENSION_TOKENS - REQUEST["max_tokens"]
     length = max(2 * FORK_TOKENS, min(max(PROMPT_TOKENS, window + PAST_WINDOW_TOKENS), longest))
     ids = np.random.default_rng(0).integers(100, min(model.config.need("vocab_size"), 20000), length + 100)

@@ -10,7 +10,7 @@ from warmstate.cache import CacheSpec
 from warmstate.cache.disk.budget import WriteBudget
 from warmstate.cache.disk.folder import DEFAULT_EXPIRY_SECONDS, CacheFolder, default_folder, spare_bytes
 from warmstate.core.engine_core import CoreSetup, DiskSetup
-from warmstate.core.memory_estimate import cache_spec, check_fit
+from warmstate.core.memory_estimate import check_fit
 from warmstate.core.messages import Status
 from warmstate.core.service import Limits
 from warmstate.core.worker import InProcessWorker, Receiver, Worker, WorkerProcess
@@ -83,7 +83,13 @@ class Launcher:
         files = self._disk.files if self._disk else None
         known_tokens = bundle.tokenizer.size
         pools = PoolSetup(
-            spec.page_size, spec.extent_tokens, spec.max_extents, spec.max_slots, known_tokens, files
+            spec.page_size,
+            spec.extent_tokens,
+            spec.max_extents,
+            spec.max_slots,
+            known_tokens,
+            files,
+            spec.max_blocks,
         )
         disk = self._disk_setup(self._disk, info) if self._disk else None
         return worker, worker.start(CoreSetup(self._options, spec, pools, disk, bundle), receive)
@@ -140,7 +146,7 @@ class Launcher:
         budget = self._estimate.cache_bytes
         if options.cache_memory is None and info.free_device_bytes is not None:
             budget = int(DEVICE_MEMORY_SHARES[options.backend] * info.free_device_bytes)
-        spec = cache_spec(info.kv_bytes_per_token, info.state_bytes, budget, options.page_size)
+        spec = info.sizes.spec(budget, options.page_size)
         length = min(options.max_model_len or info.context_length, info.context_length)
         if length < (options.max_model_len or 0):
             log.warning("the model's context is %d tokens, so the limit is lowered to that", length)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,6 @@ from typing import TYPE_CHECKING
 from warmstate.api.options import EngineOptions
 from warmstate.backends.matrix import row_bytes
 from warmstate.backends.support import check_support
-from warmstate.cache import CacheSpec
 from warmstate.core.plan import MAX_STEP_DRAFTS
 from warmstate.errors import ModelError
 from warmstate.executor.setup import EMBEDDING_CACHE_BYTES, LARGEST_IMAGES_AT_ONCE
@@ -64,13 +64,6 @@ class MemoryEstimate:
         )
 
 
-def cache_spec(token_bytes: int, state_bytes: int, budget_bytes: int, page_size: int) -> CacheSpec:
-    try:
-        return CacheSpec(token_bytes, state_bytes, budget_bytes, page_size)
-    except ValueError as error:
-        raise ModelError(str(error)) from error
-
-
 def check_fit(model: Model, options: EngineOptions, threads: int) -> MemoryEstimate:
     """Leaves out the MTP head where memory is short, and then a vision tower that was not named."""
     _check_backend(model.config, options.backend)
@@ -117,12 +110,12 @@ def _fit(
         largest = LARGEST_IMAGES_AT_ONCE * tower.sizing.max_tokens
         working += EMBEDDING_CACHE_BYTES + tower.config.working_bytes(largest)
 
-    state_bytes = memory.state_bytes(options.kv_dtype)
-    least = 2 * state_bytes + max(MIN_DEFAULT_TOKENS, options.page_size) * token_bytes
+    entries = memory.sizes(options.kv_dtype)._replace(kv_bytes_per_token=token_bytes)
+    least = entries.spec(sys.maxsize, options.page_size).least_budget_bytes + MIN_DEFAULT_TOKENS * token_bytes
     cache = max(least, int(CACHE_SHARE * (available - weights - working)))
     if options.cache_memory is not None:
         cache = parse_size(options.cache_memory)
-        cache_spec(token_bytes, state_bytes, cache, options.page_size)  # This refuses it early.
+        entries.spec(cache, options.page_size)  # This refuses it early.
     rest = working + min(least, cache)
     if options.memory_check and in_main_memory:
         if weights + rest > available:

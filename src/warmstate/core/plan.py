@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from warmstate.cache.allocator import Units
 from warmstate.cache.spans import NO_SLOT, Span
+from warmstate.cache.windows import NO_WINDOW, Window
 from warmstate.core.images import Image, ImageRows
 from warmstate.core.penalties import History
 from warmstate.core.sampling import Sampling
@@ -43,6 +44,8 @@ class Chunk:
     scored_tokens: NDArray[np.int32] | None = None
     first_draft_row: int = 0  # A replay's tokens begin here among the last step's drafts.
     images: tuple[ImageRows, ...] = ()  # Only images that the last result called ready may be used.
+    window: Window = NO_WINDOW  # This is the page table of the sliding windows.
+    block_copy: tuple[int, int] | None = None  # Before the chunk runs, this block is copied to that one.
 
     @property
     def start(self) -> int:
@@ -93,6 +96,7 @@ class Transfer:
     pieces: list[Piece]
     pages: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
     slot: int = NO_SLOT
+    window: Window = NO_WINDOW
     skip: int = 0  # A load leaves the KV of so many tokens alone, since their pages are shared.
     upkeep: Upkeep = field(default_factory=Upkeep)
 

@@ -12,6 +12,7 @@ from warmstate.backends.ops import Backend, Origin, Tensor
 from warmstate.backends.vision_ops import VisionBackend
 from warmstate.cache.allocator import Units
 from warmstate.cache.spans import NO_SLOT, LinearStateCacheOp, Span
+from warmstate.cache.windows import Window
 from warmstate.core.plan import Chunk, StepPlan, StepResult
 from warmstate.errors import ModelError
 from warmstate.executor.daemon_pool import DaemonPool
@@ -104,8 +105,9 @@ class Executor:
             self._images = ImageEncoder(self._setup.tower, _make_vision_backend(self._setup))
             tower_fingerprint = digest(with_lanes(self._images.load(self._setup.name), fingerprint.lanes))
         return ModelInfo(
-            kv_bytes_per_token=kv_bytes_per_token,
-            state_bytes=state_bytes,
+            sizes=self._shape.sizes(self._setup.kv_dtype)._replace(
+                kv_bytes_per_token=kv_bytes_per_token, state_bytes=state_bytes
+            ),
             vocab_size=self._model.config.vocab_size,
             context_length=self._model.rope.context_length,
             fingerprint=fingerprint.name,
@@ -138,7 +140,9 @@ class Executor:
         return choose_fingerprint(numerics, rest, self._setup.stored_fingerprints)
 
     def allocate(self, setup: PoolSetup) -> None:
-        self.backend.allocate(self._shape, setup.page_size, setup.extent_tokens, setup.extents, setup.slots)
+        self.backend.allocate(
+            self._shape, setup.page_size, setup.extent_tokens, setup.extents, setup.slots, setup.blocks
+        )
         device_sampler = (
             DeviceSampler(self.backend, setup.known_tokens) if isinstance(self.backend, Drawing) else None
         )
@@ -148,12 +152,20 @@ class Executor:
         if self._head:
             self._head.allocate(setup)
         if setup.cache_files:
-            self._transfers = Transfers(self.backend, self._head, setup.cache_files, setup.page_size)
+            window_bytes = self._shape.window_tokens * self._shape.window_bytes_per_token(
+                self._setup.kv_dtype
+            )
+            self._transfers = Transfers(
+                self.backend, self._head, setup.cache_files, setup.page_size, window_bytes
+            )
         announce("loading kernels")
         # One token and one draft through every kernel compile them all.
         zero = np.zeros(1, np.int32)
+        blocks = np.arange(min(1, setup.blocks), dtype=np.int32)
         span = Span(0, 1, LinearStateCacheOp(0 if setup.slots else NO_SLOT), linear_state_initialized=False)
-        chunk = Chunk(zero, zero, [span], np.zeros(2, np.int32), output_rows=(0,), drafts=(0,))
+        chunk = Chunk(
+            zero, zero, [span], np.zeros(2, np.int32), output_rows=(0,), drafts=(0,), window=Window(0, blocks)
+        )
         logits = self.forward(Batch([chunk], setup.page_size))
         if not np.isfinite(abs(logits[:, : setup.known_tokens]).sum(1).tolist()).all():
             raise ModelError(
@@ -162,7 +174,7 @@ class Executor:
             )
         if device_sampler:
             device_sampler.compile(logits[0])
-        self.backend.release([0], [0] if setup.slots else [])
+        self.release(Units([0], [0] if setup.slots else [], blocks.tolist()))
 
     def forward(self, batch: Batch) -> Tensor:
         assert self._decoder is not None
@@ -197,9 +209,9 @@ class Executor:
 
     def release(self, units: Units) -> None:
         """Hands free memory back to the system."""
-        self.backend.release(units.extents, units.slots)
+        self.backend.release(units)
         if self._head:
-            self._head.backend.release(units.extents, [])
+            self._head.backend.release(Units(units.extents))
 
     def run(self, plan: StepPlan) -> StepResult:
         started = time.perf_counter()

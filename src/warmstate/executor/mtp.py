@@ -16,6 +16,7 @@ from warmstate.backends.batch import Batch, initial_state, token_indices
 from warmstate.backends.draws import rows_of
 from warmstate.backends.matrix import Bytes
 from warmstate.backends.ops import Backend, Origin, Tensor
+from warmstate.cache.allocator import Units
 from warmstate.cache.spans import NO_SLOT, LinearStateCacheOp, Span
 from warmstate.core.plan import Chunk
 from warmstate.executor.setup import PoolSetup
@@ -73,7 +74,7 @@ class MtpDrafter:
         zeros = np.zeros(2, np.int32)
         batch = self._batch([_Run(1, zeros[:1], zeros[:1], zeros)], self._last_states[:1])
         self._rows.run_rows(self._head.forward, batch)
-        self.backend.release([0], [])
+        self.backend.release(Units([0]))
 
     def follow(self, batch: Batch, states: Tensor) -> None:
         """Stores KV for a batch that the backbone has run to `states`. Draft tokens are left out."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from warmstate.backends.memory import EntrySizes
 from warmstate.models.vision_tower import Tower
 
 EMBEDDING_CACHE_BYTES = 256 << 20  # Images' embeddings are kept for where the prefix cache cannot serve.
@@ -26,8 +27,7 @@ class ExecutorSetup:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    kv_bytes_per_token: int
-    state_bytes: int
+    sizes: EntrySizes
     vocab_size: int
     context_length: int
     fingerprint: str  # Two fingerprints are equal only where the cached bits would be.
@@ -45,3 +45,4 @@ class PoolSetup:
     slots: int
     known_tokens: int  # The tokenizer has so many. Later rows of the embedding are padding, and never drawn.
     cache_files: Path | None = None
+    blocks: int = 0  # Sliding windows get so many blocks.

@@ -21,7 +21,11 @@ from warmstate.executor.mtp import MtpDrafter
 
 
 class Transfers:
-    def __init__(self, backend: Backend, head: MtpDrafter | None, folder: Path, page_size: int) -> None:
+    def __init__(
+        self, backend: Backend, head: MtpDrafter | None, folder: Path, page_size: int, window_bytes: int
+    ) -> None:
+        """The last `window_bytes` of a file's state are the sliding windows."""
+        self._window_bytes = window_bytes
         self._head = head
         self._backend, self._folder, self._page_size = backend, folder, page_size
         self._reader, self._writer = (DaemonPool(1, f"warmstate-{name}") for name in ("load", "store"))
@@ -76,17 +80,26 @@ class Transfers:
                 indices, None if content.draft_kv is None else content.draft_kv[start - piece.start :]
             )
         if piece.with_state:
+            state, windows = np.split(content.state, [len(content.state) - self._window_bytes])
             if transfer.slot != NO_SLOT:
-                self._backend.write_state(transfer.slot, content.state)
+                self._backend.write_state(transfer.slot, state)
+            if len(windows):  # The full blocks before `skip` are shared, and hold their rows already.
+                self._backend.write_windows(
+                    transfer.window.cut(transfer.skip, piece.stop), piece.stop, windows
+                )
             if self._head:
                 self._head.write_state(transfer.slot, content.draft_state)
 
     def _store(self, transfer: Transfer, piece: Piece) -> None:
         indices = token_indices(transfer.pages, self._page_size, piece.start, piece.stop)
         has_state = piece.with_state and transfer.slot != NO_SLOT
+        state = self._backend.read_state(transfer.slot) if has_state else np.empty(0, np.uint8)
+        if piece.with_state and self._window_bytes:
+            windows = self._backend.read_windows(transfer.window, piece.stop)
+            state = np.concatenate([state, windows]) if has_state else windows
         content = Content(
             kv=self._backend.read_kv(indices),
-            state=self._backend.read_state(transfer.slot) if has_state else np.empty(0, np.uint8),
+            state=state,
             draft_kv=self._head.backend.read_kv(indices) if self._head else None,
             draft_state=self._head.read_state(transfer.slot) if self._head and has_state else None,
         )

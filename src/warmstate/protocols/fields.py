@@ -6,7 +6,7 @@ A field that would change the answer works or gets a 400. Any other unknown fiel
 import logging
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal, TypeVar, get_type_hints
+from typing import Annotated, Any, TypeVar, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
@@ -140,7 +140,7 @@ class SharedFields(SettingFields):
     max_tokens: TokenLimit = None
     cache_control: Json | None = None
     prompt_cache_options: Json | None = None
-    prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] | None = None
+    prompt_cache_retention: Annotated[str, Field(pattern=r"^(in[_-]memory|[0-9]+[smhd])$")] | None = None
     cache_prompt: bool | None = None
 
     def token_limit(self, default: int | None = None) -> int | None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from warmstate.api.options import EngineOptions
 from warmstate.cache import CacheSpec, Ending, Match, PrefixCache
 from warmstate.cache.disk.budget import WriteBudget
 from warmstate.cache.disk.index import DiskIndex
@@ -77,7 +78,9 @@ class SimulatedReplica:
                 self.cache, DiskIndex("0" * 32, disk_bytes, ()), budget or WriteBudget.of(None)
             )
             self.disk.queue.seconds_per_token = 1 / prefill_speed if prefill_speed else 0.0
-        self._scheduler = Scheduler(self.cache, step_tokens=1 << 30, disk=self.disk)
+        # Long steps are faster to simulate, but a step holds the window rows of all its tokens.
+        step_tokens = EngineOptions.step_tokens if spec.window_tokens else 1 << 30
+        self._scheduler = Scheduler(self.cache, step_tokens, disk=self.disk)
         self._now = 0.0
 
     def run(self, request: Request, reply: Ids, finish_type: Ending) -> Match:
@@ -104,7 +107,9 @@ class SimulatedReplica:
     def _step(self, samples: list[Sample]) -> None:
         plan = self._scheduler.schedule(self._now)
         transfers = [TransferResult(transfer.id) for transfer in plan.loads + plan.stores]
-        result = StepResult([ChunkResult(samples) for _ in plan.chunks], transfers=transfers)
+        result = StepResult(
+            [ChunkResult(samples if chunk.rules else []) for chunk in plan.chunks], transfers=transfers
+        )
         self._scheduler.commit(result, self._now)
 
 

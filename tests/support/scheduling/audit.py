@@ -17,6 +17,8 @@ def audit(cache: PrefixCache, held: Sequence[Checkpoint] = ()) -> None:
     _audit_tree(cache, live, held)
     _audit_pages(cache, live)
     _audit_slots(cache, live, held)
+    if cache.spec.window_tokens:
+        _audit_blocks(cache, held)
     assert cache.allocator.used_bytes <= cache.spec.budget_bytes, "over budget"
 
 
@@ -46,6 +48,21 @@ def _audit_pages(cache: PrefixCache, live: list[Node]) -> None:
     owned = np.sort(np.concatenate([np.empty(0, np.int32), *pages]))
     assert np.array_equal(owned, np.flatnonzero(allocator.taken)), "a page has no owner, or two"
     assert allocator.extents.used == allocator.taken.any(axis=1).sum()
+
+
+def _audit_blocks(cache: PrefixCache, held: Sequence[Checkpoint]) -> None:
+    allocator = cache.allocator
+    lockers = [*cache.leases, *(lease.pinned for lease in cache.leases if lease.pinned), *held]
+    owned = set()
+    for owners, references in (
+        (cache.table.by_digest.values(), allocator.kept_blocks),
+        (lockers, allocator.locked_blocks),
+    ):
+        blocks = np.concatenate([np.empty(0, np.int32), *(owner.window.blocks for owner in owners)])
+        assert np.array_equal(np.bincount(blocks, minlength=len(references.counts)), references.counts)
+        assert references.used == np.count_nonzero(references.counts)
+        owned.update(blocks.tolist())
+    assert len(owned) == allocator.blocks.used and owned.isdisjoint(allocator.blocks.idle), "a block is lost"
 
 
 def _audit_slots(cache: PrefixCache, live: list[Node], held: Sequence[Checkpoint]) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from warmstate.backends.batch import token_indices
 from warmstate.cache.spans import NO_SLOT
+from warmstate.cache.windows import BLOCK_TOKENS
 from warmstate.core.plan import TransferResult
 from warmstate.executor.runner import Runner
 
@@ -39,7 +40,7 @@ class FakeExecutor:
     def __init__(self, spec, seed=0, restore_failures=0.0, disk=None, disk_faults=0.0, step_faults=0.0):
         self.spec, self.random = spec, random.Random(seed)
         self.restore_failures, self.disk_faults = restore_failures, disk_faults
-        self.kv, self.states = {}, {}
+        self.kv, self.states, self.window_rows = {}, {}, {}
         self.disk = {} if disk is None else disk
         self.transfers = []
         self.journal, self.values = [], {}
@@ -56,6 +57,8 @@ class FakeExecutor:
         for extent in plan.release.extents:
             for offset in range(self.spec.extent_tokens):
                 self.kv.pop(extent * self.spec.extent_tokens + offset, None)
+        for block in plan.release.blocks:
+            self.copy_block(None, block)
         self.transfers += [(self.load, load) for load in plan.loads]
         self.transfers += [(self.store, store) for store in plan.stores]
         for span in (span for chunk in plan.chunks + plan.replays for span in chunk.spans):
@@ -73,6 +76,8 @@ class FakeExecutor:
 
     def forward(self, batch):
         values = {}
+        for source, target in batch.block_copies:
+            self.copy_block(source, target)
         self.journal = [int(batch.tokens[row]) for row in batch.draft_rows]
         # Sequences of one step must not depend on each other.
         for sequence in self.random.sample(batch.sequences, len(batch.sequences)):
@@ -82,16 +87,33 @@ class FakeExecutor:
         self.values = values
         return self.logits_of(batch.output_rows)
 
+    def copy_block(self, source, target):
+        for place in range(BLOCK_TOKENS):
+            row = None if source is None else self.window_rows.get(source * BLOCK_TOKENS + place)
+            self.window_rows[target * BLOCK_TOKENS + place] = row
+
+    def window_indices(self, window, start, stop):
+        """Maps the positions in the window that ends at `stop`, from `start` on, to their rows."""
+        start = max(start, stop - self.spec.window_tokens)
+        assert start == stop or start >= window.first * BLOCK_TOKENS, "the window has lost a block"
+        return dict(zip(range(start, stop), window.indices(start, stop).tolist(), strict=True))
+
     def logits_of(self, rows):
         return CERTAIN_LOGITS[[self.values[row] % VOCABULARY for row in rows]]
 
     def run_sequence(self, batch, sequence):
         """Returns the hash after each row."""
         prefix, values = 0, {}
-        for index in token_indices(sequence.pages, self.spec.page_size, 0, sequence.start).tolist():
+        in_window = self.window_indices(sequence.window, 0, sequence.start)
+        for position, index in enumerate(
+            token_indices(sequence.pages, self.spec.page_size, 0, sequence.start).tolist()
+        ):
             token, value = self.kv[index]
             prefix = roll(prefix, token)
             assert value == prefix, "the page table leads to another sequence's KV"
+            assert position not in in_window or self.window_rows.get(in_window[position]) == prefix, (
+                "wrong window"
+            )
         for span in sequence.spans:
             if self.spec.state_bytes:
                 state = 0 if span.source == NO_SLOT else self.states.get(span.source)
@@ -102,6 +124,9 @@ class FakeExecutor:
                 self.kv[int(batch.kv_indices[row])] = (token, prefix)
             if span.slot != NO_SLOT:
                 self.states[span.slot] = prefix
+        if self.spec.window_tokens:
+            indices = sequence.window.indices(sequence.start, sequence.stop).tolist()
+            self.window_rows |= zip(indices, values.values(), strict=True)
         return values
 
     def replay(self, batch, journal_rows):
@@ -124,7 +149,9 @@ class FakeExecutor:
                 is_full = self.random.random() < 0.7
                 return TransferResult(transfer.id, error="failed", path=piece.path, is_drive_full=is_full)
             kv = [self.kv[self.index(transfer.pages, p)] for p in range(piece.start, piece.stop)]
-            self.disk[piece.path] = (kv, self.states.get(transfer.slot) if piece.with_state else None)
+            indices = self.window_indices(transfer.window, 0, piece.stop) if piece.with_state else {}
+            ring = {position: self.window_rows[index] for position, index in indices.items()}
+            self.disk[piece.path] = (kv, self.states.get(transfer.slot) if piece.with_state else None, ring)
         return TransferResult(transfer.id)
 
     def load(self, transfer):
@@ -134,7 +161,13 @@ class FakeExecutor:
             if piece.path not in self.disk:
                 self.states[transfer.slot] = "garbage"
                 return TransferResult(transfer.id, error="damaged", path=piece.path)
-            kv, state = self.disk[piece.path]
+            kv, state, ring = self.disk[piece.path]
+            if ring:
+                window = transfer.window.cut(transfer.skip, piece.stop)
+                for position, index in self.window_indices(
+                    window, window.first * BLOCK_TOKENS, piece.stop
+                ).items():
+                    self.window_rows[index] = ring[position]
             for position in range(max(piece.start, transfer.skip), piece.stop):
                 self.kv[self.index(transfer.pages, position)] = kv[position - piece.start]
             self.states[transfer.slot] = state

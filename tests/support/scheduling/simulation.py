@@ -9,6 +9,7 @@ import math
 import random
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 
@@ -28,6 +29,7 @@ from warmstate.cache.disk.names import HEADER_BYTES, charged_bytes, parse_name
 from warmstate.cache.disk.tier import DiskTier
 from warmstate.cache.layout import Storage
 from warmstate.cache.tokens import as_ids
+from warmstate.cache.windows import blocks_in
 from warmstate.core.request import Request
 from warmstate.core.scheduler.scheduler import HEADROOM_TOKENS, Scheduler
 from warmstate.core.scheduler.waiting import WINDOW, _leader_is_working, urgency
@@ -44,8 +46,10 @@ class Simulation:
         self.random = pick = random.Random(seed)
         state = pick.choice([0, 300, 300, 2000])
         page_size = pick.choice([1, 1, 1, 2, 7, 16])
-        budget = 2 * state + pick.choice([640, 1500, 5000, 20_000, 200_000])
-        self.spec = CacheSpec(8, state, budget, page_size)
+        window = pick.choice([0, 0, 5, 40])
+        spec = CacheSpec(8, state, 1 << 20, page_size, window, 6 * bool(window))
+        budget = spec.least_budget_bytes + pick.choice([500, 1400, 5000, 20_000, 200_000])
+        self.spec = replace(spec, budget_bytes=budget)
         self.disk_limit = pick.choice([0, 40_000, 1_000_000])
         self.files, self.history, self.active = {}, [], {}
         self.counts, self.now = Counter(), 0.0
@@ -195,7 +199,9 @@ class Simulation:
         hinted = cache.evictor.hints.expiry
         evictable = sum(not (each.pins or each.node in hinted) for each in cache.table.by_digest.values())
         slots = cache.allocator.slots.used - evictable + 2  # one to run in, and one to restore from
-        needed = extents * spec.extent_bytes + slots * spec.state_bytes
+        windows = [node.checkpoint.window for node in hinted if node.checkpoint]
+        blocks = cache.allocator.locked_blocks.used + len(blocks_in(windows)) + 2 * spec.window_blocks
+        needed = spec.bytes_of(extents * spec.extent_tokens, slots, blocks)
         return extents <= spec.max_extents and needed <= spec.budget_bytes
 
     def check_progress(self):
@@ -211,8 +217,7 @@ class Simulation:
         if not self.scheduler.is_verifying:  # the checks of drafts belong to the step that ran them
             self.check_progress()
         plan = self.scheduler.schedule(self.now)
-        memory = self.cache.allocator
-        assert memory.extents.resident_bytes + memory.slots.resident_bytes <= self.spec.budget_bytes
+        assert self.cache.allocator.resident_bytes <= self.spec.budget_bytes
         self.maybe_interfere()
         self.scheduler.commit(self.executor.run(plan), self.now)
         self.audit()

@@ -12,6 +12,7 @@ Fingerprints depend on the vector width, so run it on AVX-512, and again with ea
 import hashlib
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -72,9 +73,11 @@ def run(case, cache_dir, **request):
         patch.setattr(runner, "sample", recording)
         if case == SEEING:
             image = Image.frombytes("RGB", (32, 32), bytes(range(256)) * 12)
-            completion = engine.chat([{"role": "user", "content": [image]}], **REQUEST, **request)
+            ask = partial(engine.chat, [{"role": "user", "content": [image]}], **request)
         else:
-            completion = engine.generate(PROMPT, **REQUEST, **request)
+            ask = partial(engine.generate, PROMPT, **request)
+        completion = ask(**REQUEST)
+        ask(max_tokens=0)  # So short a prompt is written to disk only on request.
     return digest.hexdigest()[:32], completion
 
 

@@ -7,21 +7,20 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmstate.backends.batch import Batch, RecentTokens, SequenceRows
+from warmstate.backends.batch import Batch, RecentTokens
 from warmstate.backends.cpu.ops import attention, indexer
 from warmstate.backends.cpu.ops.attention import (
     MAX_QUERIES,
     MAX_SHARED_QUERIES,
     AttendArgs,
     AttentionTask,
-    Window,
 )
 from warmstate.backends.cpu.ops.indexer import ScoreTask
 from warmstate.backends.cpu.ops.kv_rows import KEYS
 from warmstate.backends.cpu.ops.rowwise import row_tasks
 from warmstate.backends.cpu.ops.store_kv import RotateAndStoreArgs, rotate_and_store
-from warmstate.backends.cpu.runtime.pools import KvLayer, Pools
-from warmstate.backends.cpu.runtime.program import NO_BUFFER, Buffer, Program, address_of
+from warmstate.backends.cpu.runtime.pools import Pools
+from warmstate.backends.cpu.runtime.program import Buffer, Program, address_of
 from warmstate.backends.cpu.runtime.structs import new_table
 from warmstate.backends.matrix import Floats
 from warmstate.backends.memory import AttentionShape, IndexerShape, MemoryKind, MemoryShape
@@ -34,7 +33,6 @@ class _Run(NamedTuple):
     """A run is consecutive rows of a sequence, which read the same list of keys."""
 
     number: int
-    sequence: SequenceRows
     first_row: int
     start: int  # This is the first row's place in that list.
     rows: int
@@ -46,8 +44,7 @@ class _Run(NamedTuple):
 
     def task(self, skipped: int, tokens: int, kv_head: int, heads: int) -> AttentionTask:
         first = (self.number, self.first_row + skipped, self.start + skipped)
-        window = (self.sequence.start, self.sequence.first_row, self.sequence.spans[0].source)
-        return AttentionTask(*first, tokens, kv_head, heads, 0, 1, 0, self.is_picked, *window)
+        return AttentionTask(*first, tokens, kv_head, heads, 0, 1, 0, self.is_picked)
 
 
 def plan_attention(
@@ -81,9 +78,9 @@ def _runs(shape: AttentionShape, batch: Batch) -> Iterator[_Run]:
             dense_rows = min(sequence.rows, max(0, indexer.first_sparse - sequence.start))
             for row in range(dense_rows, sequence.rows):
                 picks = indexer.budget + (sequence.start + row + 1) % indexer.group
-                yield _Run(number, sequence, sequence.first_row + row, picks - 1, 1, is_picked=True)
+                yield _Run(number, sequence.first_row + row, picks - 1, 1, is_picked=True)
         if dense_rows:
-            yield _Run(number, sequence, sequence.first_row, sequence.start, dense_rows)
+            yield _Run(number, sequence.first_row, sequence.start, dense_rows)
 
 
 def _output_runs(batch: Batch) -> Iterator[_Run]:
@@ -91,7 +88,7 @@ def _output_runs(batch: Batch) -> Iterator[_Run]:
     for number, sequence in enumerate(batch.sequences):
         first = bisect_left(batch.output_rows, sequence.first_row)
         if rows := bisect_left(batch.output_rows, sequence.first_row + sequence.rows) - first:
-            yield _Run(number, sequence, first, sequence.stop - rows, rows)
+            yield _Run(number, first, sequence.stop - rows, rows)
 
 
 def _splits_keys(shape: AttentionShape, runs: list[_Run], threads: int) -> bool:
@@ -183,17 +180,19 @@ class Attending:
         self._tables = {
             (shapes[cut.group], cut.only_outputs): _Tables(shapes[cut.group], cut, rows) for cut in cuts
         }
-        self._rows = np.arange(rows, dtype=np.int64)
+        self._rows = rows
         self._kv_indices = np.zeros(rows, np.int64)
+        self._window_indices = np.zeros(rows, np.int64)
         self._page_tables: list[NDArray[np.int32]] = []  # Tasks point to these, so they must stay alive.
         self._tokens = new_table(indexer.Token, rows)
 
     def fill(self, batch: Batch, plans: Sequence[Plan], recent: RecentTokens | None) -> None:
         self._page_tables = [np.ascontiguousarray(sequence.pages) for sequence in batch.sequences]
-        addresses = np.array([pages.ctypes.data for pages in self._page_tables])
+        paged = np.array([pages.ctypes.data for pages in self._page_tables])
         self._kv_indices[:] = batch.kv_indices
+        windowed = self._fill_windows(batch) if self._pools.memory.window_tokens else paged
         for plan, tables in zip(plans, self._tables.values(), strict=True):
-            rotation = tables.shape.rotation
+            rotation, addresses = tables.shape.rotation, windowed if tables.shape.window else paged
             positions = batch.positions[batch.output_rows] if plan.cut.only_outputs else batch.positions
             tables.angles[: len(positions)] = rotation.angles(positions)
             if plan.tasks:
@@ -207,27 +206,48 @@ class Attending:
             if plan.scoring:
                 tables.score_tasks[:] = plan.scoring
 
+    def _fill_windows(self, batch: Batch) -> NDArray[np.int64]:
+        """Returns the address that each sequence's table of blocks would have if it began at token 0."""
+        windows = [sequence.window for sequence in batch.sequences]
+        self._page_tables += [window.blocks for window in windows]
+        self._window_indices[:] = batch.window_indices()
+        return np.array([each.blocks.ctypes.data - each.blocks.itemsize * each.first for each in windows])
+
     def store(self, q: Buffer, k: Buffer, v: Buffer, layer: str) -> None:
         """Rotates q and k, and stores k and v. Either q, or both k and v, may have no columns."""
-        self._rotate_and_store(self._tables_of(q, layer), q, k, v, self._pools.kv_layers[layer])
+        tables, kv = self._tables_of(q, layer), self._pools.kv_layers[layer]
+        shape, angles = tables.shape, tables.angles
+        args = RotateAndStoreArgs(
+            q=q,
+            k=k,
+            v=v,
+            kv=kv,
+            heads=q.width // shape.head_dim,
+            kv_heads=k.width // shape.head_dim,
+            head_dim=shape.head_dim,
+            angles=address_of(angles),
+            pairs=angles.shape[2],
+            kv_indices=(self._window_indices if shape.window else self._kv_indices).ctypes.data,
+        )
+        self._program.add(rotate_and_store, row_tasks(q.rows), args, KV_FORMATS[kv.value_bytes])
 
     def attend(self, q: Buffer, layer: str, sinks: Floats | None, picks: Buffer) -> Buffer:
-        return self._attend(
-            self._tables_of(q, layer), q, self._pools.kv_layers[layer], sinks, picks, Window()
+        tables, kv = self._tables_of(q, layer), self._pools.kv_layers[layer]
+        program, shape, cut, variant = self._program, tables.shape, tables.cut, KV_FORMATS[kv.value_bytes]
+        out, tasks = program.buffer(q.rows, q.width), tables.tasks.ctypes.data
+        args = AttendArgs(
+            q, out, kv, shape.head_dim, shape.scale, tasks, address_of(sinks), picks, shape.window
         )
-
-    def window_keys(self, k: Buffer, v: Buffer, layer: str) -> Buffer:
-        tables = self._tables_of(k, layer)
-        keys = self._program.buffer(k.rows, tables.shape.kv_values * self._pools.float_bytes // 4)
-        self._rotate_and_store(tables, k._replace(width=0), k, v, self._as_layer(keys, tables.shape))
-        return keys
-
-    def attend_in_window(self, q: Buffer, keys: Buffer, layer: str, sinks: Floats | None) -> Buffer:
-        tables, pools = self._tables_of(q, layer), self._pools
-        kv = self._as_layer(keys, tables.shape)
-        self._rotate_and_store(tables, q, NO_BUFFER, NO_BUFFER, kv)
-        window = Window(tables.shape.window, pools.state_address(layer), pools.states.unit_bytes, keys)
-        return self._attend(tables, q, kv, sinks, NO_BUFFER, window)
+        if not cut.records:
+            program.add(attention.attend, cut.tasks, args, variant)
+            return out
+        with program.scope():
+            records = program.reserve(4 * attention.record_floats(shape.head_dim) * cut.records)
+            maxima = program.reserve(4 * attention.MAX_SHARED_QUERIES * cut.tasks)
+            for passes in (attention.SCORE, attention.WEIGH, attention.MERGE):
+                one_pass = args._replace(passes=passes, records=records, maxima=maxima)
+                program.add(attention.attend, cut.tasks, one_pass, variant)
+        return out
 
     def pick_keys(self, q: Buffer, k: Buffer, norm: Floats, eps: float, layer: str) -> Buffer:
         program, tables = self._program, self._tables_of(q, layer)
@@ -247,49 +267,5 @@ class Attending:
         return picks
 
     def _tables_of(self, x: Buffer, layer: str) -> _Tables:
-        only_outputs = x.rows < len(self._rows)
+        only_outputs = x.rows < self._rows
         return self._tables[self._pools.memory.attention(layer), only_outputs]
-
-    def _as_layer(self, keys: Buffer, shape: AttentionShape) -> KvLayer:
-        """Each row of a window's keys is laid out as an extent of one token would be."""
-        return KvLayer(
-            address=keys.address,
-            extent_bytes=4 * keys.stride,
-            extent_tokens=1,
-            page_size=1,
-            value_bytes=self._pools.float_bytes,
-            row_bytes=shape.head_dim * self._pools.float_bytes,
-        )
-
-    def _attend(
-        self, tables: _Tables, q: Buffer, kv: KvLayer, sinks: Floats | None, picks: Buffer, window: Window
-    ) -> Buffer:
-        program, shape, cut, variant = self._program, tables.shape, tables.cut, KV_FORMATS[kv.value_bytes]
-        out, tasks = program.buffer(q.rows, q.width), tables.tasks.ctypes.data
-        args = AttendArgs(q, out, kv, shape.head_dim, shape.scale, tasks, address_of(sinks), picks, window)
-        if not cut.records:
-            program.add(attention.attend, cut.tasks, args, variant)
-            return out
-        with program.scope():
-            records = program.reserve(4 * attention.record_floats(shape.head_dim) * cut.records)
-            maxima = program.reserve(4 * attention.MAX_SHARED_QUERIES * cut.tasks)
-            for passes in (attention.SCORE, attention.WEIGH, attention.MERGE):
-                one_pass = args._replace(passes=passes, records=records, maxima=maxima)
-                program.add(attention.attend, cut.tasks, one_pass, variant)
-        return out
-
-    def _rotate_and_store(self, tables: _Tables, q: Buffer, k: Buffer, v: Buffer, kv: KvLayer) -> None:
-        shape, angles = tables.shape, tables.angles
-        args = RotateAndStoreArgs(
-            q=q,
-            k=k,
-            v=v,
-            kv=kv,
-            heads=q.width // shape.head_dim,
-            kv_heads=k.width // shape.head_dim,
-            head_dim=shape.head_dim,
-            angles=address_of(angles),
-            pairs=angles.shape[2],
-            kv_indices=(self._rows if shape.window else self._kv_indices).ctypes.data,
-        )
-        self._program.add(rotate_and_store, row_tasks(q.rows), args, KV_FORMATS[kv.value_bytes])

@@ -40,6 +40,8 @@ from warmstate.backends.ops import (
     ShortConvolution,
     StreamMix,
 )
+from warmstate.cache.allocator import Units
+from warmstate.cache.windows import Window
 from warmstate.errors import ModelError
 
 # Stored cache entries are keyed on this. A change that could move a bit adds a version and keeps the old. In
@@ -56,7 +58,6 @@ def _check_width(what: str, width: int, limit: int | None = None) -> None:
 
 def _check_attention(shape: AttentionShape) -> None:
     _check_width("the attention head size", shape.head_dim, MAX_HEAD_DIM)
-    _check_width("a window's length times half its head size", shape.window * shape.head_dim // 2)
     if indexer := shape.indexer:
         _check_width("an indexer's head size", indexer.head_dim, MAX_HEAD_DIM)
         if indexer.heads > MAX_QUERIES:
@@ -112,11 +113,17 @@ class CpuBackend:
         return slot_bytes(memory, self._kv_dtype)
 
     def allocate(
-        self, memory: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
+        self,
+        memory: MemoryShape,
+        page_size: int,
+        extent_tokens: int,
+        extents: int,
+        slots: int,
+        blocks: int = 0,
     ) -> None:
         for shape in memory.attention_groups:
             _check_attention(shape)
-        self._pools = Pools(memory, self._kv_dtype, page_size, extent_tokens, extents, slots)
+        self._pools = Pools(memory, self._kv_dtype, page_size, extent_tokens, extents, slots, blocks)
         self._forget_programs()
 
     def run(self, forward: Callable[[], Buffer], batch: Batch) -> Floats:
@@ -124,6 +131,7 @@ class CpuBackend:
         step = self._step_program(forward, shape_of(batch, tuple(plan.cut for plan in plans)))
         self._store.check_unchanged()  # The embedding's checksums are in that file.
         step.fill(batch, plans, self._follow_tokens(batch))
+        self.pools.copy_blocks(batch.block_copies)
         self._execute(step.program)
         return step.output
 
@@ -147,15 +155,14 @@ class CpuBackend:
             for sequence, first_row in zip(batch.sequences, journal_rows, strict=True)
         ]
         recurrences = self._replay_program(len(spans), sum(map(len, spans)))
-        recurrences.fill(batch, spans)
+        recurrences.fill(spans)
         self._execute(recurrences.program)
 
     def progress(self) -> int:
         return self._stages_added + self._threads.progress()
 
-    def release(self, extents: Sequence[int], slots: Sequence[int]) -> None:
-        self.pools.kv.release(extents)
-        self.pools.states.release(slots)
+    def release(self, units: Units) -> None:
+        self.pools.release(units)
 
     def make_resident(self, slots: Sequence[int]) -> None:
         for slot in slots:
@@ -172,6 +179,12 @@ class CpuBackend:
 
     def write_state(self, slot: int, data: Bytes) -> None:
         self.pools.state(slot)[:] = data
+
+    def read_windows(self, window: Window, stop: int) -> Bytes:
+        return self.pools.read_windows(window, stop)
+
+    def write_windows(self, window: Window, stop: int, data: Bytes) -> None:
+        self.pools.write_windows(window, stop, data)
 
     def close(self) -> None:
         self._threads.close()  # This comes first, so that no kernel still runs.
@@ -289,15 +302,6 @@ class CpuBackend:
 
     def pick_keys(self, q: Buffer, k: Buffer, norm: Floats, eps: float, layer: str) -> Buffer:
         return self._step.attending.pick_keys(q, k, norm, eps, layer)
-
-    def window_keys(self, k: Buffer, v: Buffer, layer: str) -> Buffer:
-        return self._step.attending.window_keys(k, v, layer)
-
-    def window_attention(self, q: Buffer, keys: Buffer, layer: str, sinks: Floats | None = None) -> Buffer:
-        return self._step.attending.attend_in_window(q, keys, layer, sinks)
-
-    def slide_window(self, keys: Buffer, layer: str) -> None:
-        self._update_state(Recurrences.add_slide, self.pools.memory.attention(layer), layer, [keys])
 
     def convolve(self, x: Buffer, convolution: ShortConvolution, layer: str) -> Buffer:
         out = self._step.program.buffer(x.rows, x.width)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmstate.backends.batch import Batch, BatchSpan
+from warmstate.backends.batch import BatchSpan
 from warmstate.backends.cpu.ops.convolution import (
     TASK_CHANNELS,
     Convolution,
@@ -19,13 +19,11 @@ from warmstate.backends.cpu.ops.convolution import (
 from warmstate.backends.cpu.ops.recurrence import DeltaRuleArgs, Mamba2Args, delta_rule, mamba2
 from warmstate.backends.cpu.ops.rowwise import GatherArgs, RmsNormArgs, gather, rms_norm, row_tasks
 from warmstate.backends.cpu.ops.scan import LayerStates
-from warmstate.backends.cpu.ops.store_kv import SlideArgs, slide
 from warmstate.backends.cpu.runtime.activations import function_of
 from warmstate.backends.cpu.runtime.pools import Pools
 from warmstate.backends.cpu.runtime.program import NO_BUFFER, Buffer, Program, padded_stride
 from warmstate.backends.cpu.runtime.region import Region
 from warmstate.backends.cpu.runtime.structs import new_table
-from warmstate.backends.memory import AttentionShape
 from warmstate.backends.ops import DeltaRule, Mamba2, ShortConvolution
 from warmstate.core.plan import MAX_STEP_DRAFTS
 
@@ -41,10 +39,8 @@ class Recurrences:
         self._sequences = sequences
         self._spans = new_table(BatchSpan, spans)
         self._first_spans = np.zeros(sequences + 1, np.int64)
-        self._starts = np.zeros(sequences, np.int64)
 
-    def fill(self, batch: Batch, spans_by_sequence: Sequence[Sequence[BatchSpan]]) -> None:
-        self._starts[:] = [sequence.start for sequence in batch.sequences]
+    def fill(self, spans_by_sequence: Sequence[Sequence[BatchSpan]]) -> None:
         self._spans[:] = [span for spans in spans_by_sequence for span in spans]
         self._first_spans[1:] = np.cumsum([len(spans) for spans in spans_by_sequence])
 
@@ -109,12 +105,6 @@ class Recurrences:
         taps, function = conv.taps.ctypes.data, function_of(conv.activation)
         args = ShortConvolutionArgs(states, x, out, taps, conv.count, conv.dilation, function)
         self.program.add(short_convolution, self._sequences * -(-x.width // TASK_CHANNELS), args)
-
-    def add_slide(self, shape: AttentionShape, layer: str, keys: Buffer) -> None:
-        states = self._layer_states(layer)
-        row_floats = shape.head_dim * self._pools.float_bytes // 4
-        args = SlideArgs(states, keys, self._starts.ctypes.data, shape.window, row_floats)
-        self.program.add(slide, self._sequences * 2 * shape.kv_heads, args)
 
     def _convolve(
         self, states: LayerStates, conv: Convolution, task_channels: int, key_heads: int = 0

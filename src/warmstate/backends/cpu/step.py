@@ -55,7 +55,7 @@ class Step:
 
     def fill(self, batch: Batch, plans: list[Plan], recent: RecentTokens | None) -> None:
         self.attending.fill(batch, plans, recent)
-        self.recurrences.fill(batch, [sequence.spans for sequence in batch.sequences])
+        self.recurrences.fill([sequence.spans for sequence in batch.sequences])
         self.output_rows[:] = batch.output_rows
         self.draft_rows[:] = batch.draft_rows
         if self.inputs is not None:

@@ -10,7 +10,6 @@ from torch.nn import functional
 from warmstate.backends.int8_kv import GROUP, LARGEST_CODE, LEAST_PEAK, SCALES_BYTES, STRIP, STRIP_BYTES
 from warmstate.backends.memory import AttentionShape
 from warmstate.backends.torch.batch import DeviceBatch
-from warmstate.cache.spans import NO_SLOT
 
 ALIGNMENT = 8  # The fused kernels need a head's width to be a multiple of this.
 
@@ -83,31 +82,19 @@ def pick_keys(
 
 
 def attend_in_window(
-    q: Tensor, fresh: Tensor, rings: Tensor, shape: AttentionShape, batch: DeviceBatch, sinks: Tensor | None
+    q: Tensor, stored: Tensor, shape: AttentionShape, batch: DeviceBatch, sinks: Tensor | None
 ) -> Tensor:
-    """Attends to `fresh` and to `rings`, which is [slots, token % window, kv heads, (K, V), head_dim]."""
+    """`stored` is the layer's pool of window rows, as [tokens, kv heads, (K, V), head_dim]."""
     out = torch.empty_like(q)
     for sequence in batch.sequences:
         rows = slice(sequence.first_row, sequence.first_row + sequence.rows)
         earlier = min(sequence.start, shape.window - 1)
         tokens = torch.arange(sequence.start - earlier, sequence.stop, device=q.device)
-        kv = torch.cat([rings[sequence.spans[0].slot, tokens[:earlier] % shape.window], fresh[rows]])
+        kv = stored[torch.from_numpy(sequence.window.indices(sequence.start - earlier, sequence.stop))]
         distance = tokens[earlier:, None] - tokens
         mask = (distance >= 0) & (distance < shape.window)
         out[rows] = attend(q[None, rows], kv[None], mask[None, None], shape.scale, sinks)[0]
     return out
-
-
-def slide(fresh: Tensor, rings: Tensor, batch: DeviceBatch) -> None:
-    window = rings.shape[1]
-    for sequence in batch.sequences:
-        for number, span in enumerate(sequence.spans):
-            if span.slot == NO_SLOT:
-                continue
-            if number:  # A first span's slot got its state before the step began.
-                rings[span.slot] = rings[span.source]
-            rows = torch.arange(max(span.first_row, span.end_row - window), span.end_row, device=fresh.device)
-            rings[span.slot, (rows - sequence.first_row + sequence.start) % window] = fresh[rows]
 
 
 def mix_int8(heads: Tensor, is_key: bool) -> Tensor:

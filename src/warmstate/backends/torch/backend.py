@@ -32,7 +32,9 @@ from warmstate.backends.support import refusal
 from warmstate.backends.torch import attention, feed_forward, recurrence
 from warmstate.backends.torch.batch import DeviceBatch
 from warmstate.backends.torch.feed_forward import activate, gated, linear, run_mlp
+from warmstate.cache.allocator import Units
 from warmstate.cache.spans import NO_SLOT
+from warmstate.cache.windows import BLOCK_TOKENS, Window
 from warmstate.errors import ModelError, first_line
 
 NUMERICS_VERSION = 1
@@ -59,6 +61,7 @@ class TorchBackend:
         self._digest = xxhash.xxh3_128()
         self._blocks_begun = 0
         self._batch: DeviceBatch
+        self._windows: dict[str, Tensor] = {}  # Each layer with a window has a pool of its own.
         self._journal: list[tuple[Callable[..., object], list[Tensor]]] = []
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -103,7 +106,13 @@ class TorchBackend:
         return memory.state_bytes(self._kv_name)
 
     def allocate(
-        self, memory: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
+        self,
+        memory: MemoryShape,
+        page_size: int,
+        extent_tokens: int,
+        extents: int,
+        slots: int,
+        blocks: int = 0,
     ) -> None:
         self._memory = memory
         self._page_size = page_size
@@ -113,6 +122,13 @@ class TorchBackend:
         device_bytes = memory.state_bytes(self._kv_name) - recent_bytes
         try:
             self._reserve_kv(extents * extent_tokens)
+            self._windows = {
+                layer: self.kv.new_empty(
+                    blocks * BLOCK_TOKENS, shape.kv_heads, 2, shape.head_dim, dtype=self._kv_dtype
+                )
+                for shape, layers in memory.window_groups.items()
+                for layer in layers
+            }
             # NO_SLOT indexes the extra slot. Draft tokens leave their state there, and nothing reads it.
             self.states = torch.empty(slots + 1, device_bytes // 4, device=self._device)
         except RuntimeError as error:
@@ -123,6 +139,10 @@ class TorchBackend:
     @torch.no_grad()
     def run(self, forward: Callable[[], Tensor], batch: Batch) -> Floats:
         self._begin(batch)
+        for stored in self._windows.values():
+            for source, target in batch.block_copies:
+                blocks = stored.unflatten(0, (-1, BLOCK_TOKENS))
+                blocks[target] = blocks[source]
         self._journal = []
         output = forward()
         self._synchronise()
@@ -159,7 +179,7 @@ class TorchBackend:
                 elif span.source != span.slot:
                     self.states[span.slot].copy_(self.states[span.source])
 
-    def release(self, extents: Sequence[int], slots: Sequence[int]) -> None:
+    def release(self, units: Units) -> None:
         """Torch cannot hand back part of a tensor."""
 
     def make_resident(self, slots: Sequence[int]) -> None:
@@ -186,8 +206,22 @@ class TorchBackend:
         self.states[slot].copy_(torch.from_numpy(state).view(torch.float32))
         self._recent_tokens[slot] = recent.view(np.int32)
 
+    def read_windows(self, window: Window, stop: int) -> Bytes:
+        rings = []
+        for rows, indices, places, size in self._ring_rows(window, stop):
+            rings.append(torch.zeros(size, rows.shape[1], dtype=torch.uint8))
+            rings[-1][places] = rows[indices].cpu()
+        return torch.cat([ring.flatten() for ring in rings]).numpy()
+
+    def write_windows(self, window: Window, stop: int, data: Bytes) -> None:
+        for rows, indices, places, size in self._ring_rows(window, stop):
+            ring, data = np.split(data, [size * rows.shape[1]])
+            rows[indices] = torch.from_numpy(ring).view(size, -1)[places].to(self._device)
+        self._synchronise()
+
     def close(self) -> None:
         self.kv = self.index = self.states = torch.empty(0)
+        self._windows.clear()
         self._journal = []
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # Torch would otherwise keep the memory from other processes.
@@ -280,6 +314,8 @@ class TorchBackend:
     ) -> Tensor:
         if len(q) < len(self._batch.tokens):
             return self.output_rows(self.attention(self._in_all_rows(q), k, v, layer, sinks))
+        if layer in self._windows:
+            return self._attend_in_window(q, k, v, layer, sinks)
         shape, groups = self._paged, self._batch.sequence_groups
         out = torch.empty_like(q)
         if k is not None and v is not None:
@@ -305,20 +341,6 @@ class TorchBackend:
     def pick_keys(self, q: Tensor, k: Tensor, norm: Tensor, eps: float, layer: str) -> list[Tensor]:
         stored = self.index[:, self._memory.number(layer)]
         return attention.pick_keys(q, k, norm, eps, stored, self._paged, self._batch)
-
-    def window_keys(self, k: Tensor, v: Tensor, layer: str) -> Tensor:
-        return attention.keys_and_values(k, v, self._memory.attention(layer), self._batch).to(self._kv_dtype)
-
-    def window_attention(self, q: Tensor, keys: Tensor, layer: str, sinks: Tensor | None = None) -> Tensor:
-        if len(q) < len(self._batch.tokens):
-            return self.output_rows(self.window_attention(self._in_all_rows(q), keys, layer, sinks))
-        shape = self._memory.attention(layer)
-        q = attention.rotated_heads(q, shape, self._batch).to(self._dtype)
-        out = attention.attend_in_window(q, keys, self._rings(layer), shape, self._batch, sinks)
-        return out.flatten(1).float()
-
-    def slide_window(self, keys: Tensor, layer: str) -> None:
-        self._with_journal(lambda keys: attention.slide(keys, self._rings(layer), self._batch), keys)
 
     def delta_rule(
         self, qkv: Tensor, z: Tensor, beta: Tensor, dt: Tensor, rule: DeltaRule, layer: str
@@ -386,9 +408,22 @@ class TorchBackend:
         own = self._state_ranges[layer]
         return self.states[:, own.start // 4 : own.stop // 4]
 
-    def _rings(self, layer: str) -> Tensor:
-        shape, states = self._memory.attention(layer), self._layer_states(layer)
-        return states.view(self._kv_dtype).view(-1, shape.window, shape.kv_heads, 2, shape.head_dim)
+    def _attend_in_window(
+        self, q: Tensor, k: Tensor | None, v: Tensor | None, layer: str, sinks: Tensor | None
+    ) -> Tensor:
+        shape, stored, batch = self._memory.attention(layer), self._windows[layer], self._batch
+        if k is not None and v is not None:
+            stored[batch.window_indices] = attention.keys_and_values(k, v, shape, batch).to(stored.dtype)
+        q = attention.rotated_heads(q, shape, batch).to(self._dtype)
+        return attention.attend_in_window(q, stored, shape, batch, sinks).flatten(1).float()
+
+    def _ring_rows(self, window: Window, stop: int) -> Iterator[tuple[Tensor, Tensor, Tensor, int]]:
+        """Yields each layer's pool as bytes, its window's rows there and in a ring, and its size."""
+        for layer, stored in self._windows.items():
+            size = self._memory.attention(layer).window
+            start = max(stop - size, window.first * BLOCK_TOKENS)
+            indices = torch.from_numpy(window.indices(start, stop))
+            yield stored.flatten(1).view(torch.uint8), indices, torch.arange(start, stop) % size, size
 
     def _with_journal(self, recur: Callable[..., T], *inputs: Tensor) -> T:
         if len(drafts := self._batch.draft_rows):

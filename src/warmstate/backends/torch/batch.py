@@ -57,6 +57,8 @@ class DeviceBatch:
         self._positions = batch.positions
         self._angles: dict[Rotation, Tensor] = {}
         self.kv_indices = self._upload(batch.kv_indices)
+        has_windows = len(batch.sequences[0].window.blocks) > 0
+        self.window_indices = self._upload(batch.window_indices() if has_windows else [])
         self.output_rows = self._upload(batch.output_rows)
         self.inputs = None if batch.inputs is None else torch.from_numpy(batch.inputs).to(device)
         self.draft_rows = self._upload(batch.draft_rows)

@@ -25,6 +25,7 @@ from warmstate.backends.triton import attention, matmul, recurrence, rowwise, sa
 from warmstate.backends.triton.pool import PageTables, Pool, lines_needed, upload
 from warmstate.backends.triton.step import Graphs, Step, Table, step_tables
 from warmstate.backends.triton.weights import Weight, load_weight
+from warmstate.cache.allocator import Units
 from warmstate.cache.spans import NO_SLOT
 from warmstate.errors import ModelError
 
@@ -95,7 +96,13 @@ class TritonBackend(TorchBackend):
         return -(-memory.state_bytes(self._kv_name) // line_bytes) * line_bytes
 
     def allocate(
-        self, memory: MemoryShape, page_size: int, extent_tokens: int, extents: int, slots: int
+        self,
+        memory: MemoryShape,
+        page_size: int,
+        extent_tokens: int,
+        extents: int,
+        slots: int,
+        blocks: int = 0,
     ) -> None:
         self._memory = memory
         slot_lines = self.slot_bytes(memory) // memory.kv_bytes_per_token(self._kv_name)
@@ -179,10 +186,10 @@ class TritonBackend(TorchBackend):
                 if span.source != span.slot:
                     self.pool.copy_state(span.slot, span.source)
 
-    def release(self, extents: Sequence[int], slots: Sequence[int]) -> None:
-        if extents or slots:
-            self.pool.release(extents, slots)
-        if extents:
+    def release(self, units: Units) -> None:
+        if units.extents or units.slots:
+            self.pool.release(units.extents, units.slots)
+        if units.extents:
             self._page_tables.forget()
 
     def read_kv(self, indices: NDArray[np.int64]) -> Bytes:

@@ -115,7 +115,7 @@ class CacheFolder:
 
     def resume(self, budget: WriteBudget) -> WriteBudget:
         """Returns the budget with what earlier runs have spent of it."""
-        path = self.files / BUDGET_FILE
+        path = self.files.with_name(BUDGET_FILE)
         try:
             level, written_at = int(path.read_bytes()), path.stat().st_mtime
         except (OSError, ValueError):
@@ -149,7 +149,7 @@ def delete_files(folder: Path, paths: Iterable[str]) -> str | None:
     return problem
 
 
-def write_budget_level(folder: Path, level_bytes: int) -> None:
+def write_budget_level(files: Path, level_bytes: int) -> None:
     """Overwrites the number in place, so that a kill at any moment leaves the old one or the new one."""
-    with open(open_binary(folder / BUDGET_FILE, os.O_CREAT | os.O_WRONLY), "wb") as file:
+    with open(open_binary(files.with_name(BUDGET_FILE), os.O_CREAT | os.O_WRONLY), "wb") as file:
         file.write(b"%20d" % level_bytes)

@@ -15,6 +15,7 @@ from warmstate.core.request import Request
 
 MIN_GAIN_TOKENS = 16  # Any write or load must add this many tokens to the prefix that is there already.
 WORTHWHILE_TOKENS = 256  # A state is large, so a write that nobody asked for must save this many tokens.
+RESTART_TOKENS = 40  # A repeat of a long prompt computes at most this many tokens after a restart.
 UNLIKELY_CHANCE = 0.05  # A reply's end is not written if its chance of reuse is lower.
 SETTLE_SECONDS = 0.5  # This delay lets a very quick next turn overtake a write that is otherwise due.
 IDLE_SECONDS = 15.0
@@ -74,6 +75,7 @@ class WriteQueue:
             self._add_prewarm(request, path, now)
         elif path:
             self._add_request(request, path, now)
+        self._budget_ready_at = 0.0  # Another write may now be the best, and may be smaller.
         self._tidy()
 
     def take(self, now: float) -> Write | None:
@@ -134,7 +136,8 @@ class WriteQueue:
         """`path` has the checkpoints along the request's tokens, deepest first."""
         layout, length = request.layout, request.prompt_length
         turn, prompt = _deepest(path, layout.turn_position(length)), _deepest(path, length - 1)
-        system = _deepest(path, layout.system_end or 0)
+        system_end = layout.system_end or 0
+        system = _deepest(path, system_end)
         shared = [system]
         assert request.match is not None
         conversation = self._continued(path, turn)
@@ -143,12 +146,11 @@ class WriteQueue:
             conversation = Conversation(0, is_on_disk=True)
         elif conversation is None:
             shared.append(branch_point := _deepest(path, request.match.seen))
-            conversation = Conversation(_end(branch_point))
+            conversation = Conversation(max(_end(branch_point), system_end))
         self._conversations.pop(conversation, None)
         self._conversations[conversation] = None
         self._drop_writes(conversation)
 
-        system_end = layout.system_end or 0
         hints = {min(keep.length, length - 1) for keep in layout.keep}
         conversation.first_hints = conversation.first_hints or frozenset(p for p in hints if p > system_end)
         moving = {position for position in hints - conversation.first_hints if position > system_end}
@@ -162,14 +164,18 @@ class WriteQueue:
         conversation.request_id = request.id
         conversation.prompt_ends = sorted(filter(None, {turn, hinted, prompt}), key=_end)
         conversation.reply_end = path[0] if path[0] is not prompt else None
-        conversation.is_worthwhile |= bool(hinted) or _end(prompt) - conversation.start >= WORTHWHILE_TOKENS
+        own_tokens = _end(prompt) - conversation.start
+        conversation.is_worthwhile |= bool(hinted) or own_tokens >= WORTHWHILE_TOKENS
+        # A long prompt that is new is kept nearly whole, even if most of it is its system message.
+        is_new = own_tokens >= RESTART_TOKENS and _end(prompt) - request.match.seen >= WORTHWHILE_TOKENS
         for end in conversation.ends:
-            self._add_end(end, conversation, now, is_hinted=end is hinted)
+            if conversation.is_worthwhile or (is_new and end is not conversation.reply_end):
+                self._add_end(end, conversation, now, is_hinted=end is hinted)
 
     def _add_prewarm(self, request: Request, path: list[Checkpoint], now: float) -> None:
         """A finished prewarm replaces the end of its reply, since the next turn will resume there."""
         conversation = next((each for each in self._conversations if each.request_id == request.id), None)
-        if conversation and path:
+        if conversation and conversation.is_worthwhile and path:
             if conversation.reply_end:
                 self._writes.pop(conversation.reply_end, None)
             conversation.reply_end = path[0]
@@ -180,11 +186,11 @@ class WriteQueue:
 
         Tool loops that began with the same message have the same `turn`, and differ only after it.
         """
-        keys, turn_key = {checkpoint.key for checkpoint in path}, turn and turn.key
+        nodes = set(path[0].node.ancestry())
         for conversation in reversed(self._conversations):
-            ends = conversation.ends
-            telling = [end for end in ends if end.key != turn_key] or ends
-            if any(end.key in keys and _end(end) > conversation.start for end in telling):
+            first, *later = ends = conversation.ends
+            telling = later if later and turn and first.node is turn.node else ends
+            if any(end.node in nodes and _end(end) > conversation.start for end in telling):
                 return conversation
         return None
 
@@ -196,14 +202,12 @@ class WriteQueue:
             is_asked_for |= bool(earlier and earlier.is_asked_for)
             due = min(now + SETTLE_SECONDS, earlier.due if earlier else math.inf)
             self._writes[checkpoint] = Write(checkpoint, gain, due, is_asked_for=is_asked_for)
-            if is_asked_for:  # It goes before the write that has been waiting for the budget.
-                self._budget_ready_at = 0.0
 
     def _add_end(
         self, end: Checkpoint, conversation: Conversation, now: float, is_hinted: bool = False
     ) -> None:
         gain, is_reply = self._gain(end), end is conversation.reply_end
-        if not conversation.is_worthwhile or gain < MIN_GAIN_TOKENS or end in self._writes:
+        if gain < MIN_GAIN_TOKENS or end in self._writes:
             return
         if is_reply and self._chance(end) < UNLIKELY_CHANCE:
             return

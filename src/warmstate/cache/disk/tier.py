@@ -136,6 +136,7 @@ class DiskTier:
             files and not request.needs_scores and self._is_worth_loading(files, lease)
         ):  # Files have no scores.
             load = Transfer(next(self._ids), _pieces(files), lease.pages, lease.slot, skip=lease.computed)
+            load.window = self._cache.window_to_adopt(lease, files[-1].length)
             plan.loads.append(load)
             self.loading[load.id] = (request, files)
             request.loading = True
@@ -182,7 +183,7 @@ class DiskTier:
             if (name := parse_name(result.path or "")) and name in self.index:
                 log.warning("cache file %s cannot be used (%s); recomputing", result.path, result.error)
                 self._cache.counts["disk_errors"] += 1
-                self._delete(self.index.remove(name))
+                self._delete(self.index.remove(name) + self.index.sweep())
             return 0
         self._read_bytes += self._bytes_of(files)
         self._read_seconds += result.seconds
@@ -231,6 +232,7 @@ class DiskTier:
             upkeep.labels += [name.path for name in files if name.kind.is_label]
             self._cache.hold(write.checkpoint)
             transfer.pages, transfer.slot = write.checkpoint.node.path_pages(), write.checkpoint.slot
+            transfer.window = write.checkpoint.window
             if write.conversation:
                 write.conversation.is_on_disk = True
                 write.conversation.written.add(write.checkpoint.key)

@@ -22,6 +22,8 @@ def make_chunk(request: Request, spans: list[Span]) -> Chunk:
         request.lease.pages,
         images=images.rows(start, stop),
         first_draft_row=request.first_draft_row,
+        window=request.lease.window,
+        block_copy=request.lease.block_copy,
     )
     if stop == len(tokens) and request.max_tokens:
         chunk.output_rows = (stop - start - 1,)

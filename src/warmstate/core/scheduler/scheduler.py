@@ -262,8 +262,7 @@ class Scheduler:
             plan.replays.append(make_chunk(request, spans))
 
     def _can_run(self, request: Request) -> bool:
-        capacity = len(_lease_of(request).pages) * self.cache.spec.page_size
-        return not request.loading and capacity >= len(request.tokens)
+        return not request.loading and self.cache.reserve(_lease_of(request), len(request.tokens))
 
     def _add_chunk(self, plan: StepPlan, request: Request, limit: int) -> int:
         """Returns the chunk's length, which is 0 while the request waits for an image."""
@@ -278,7 +277,7 @@ class Scheduler:
             stop = page_boundary  # An abort can then still save a checkpoint here.
         plan.chunks.append(make_chunk(request, self.cache.prepare(lease, stop)))
         self._in_step.append(request)
-        return stop - start
+        return len(plan.chunks[-1].tokens)
 
     def _advance(self, request: Request, outcome: ChunkResult) -> None:
         if not self._plan.verifications:
@@ -390,6 +389,8 @@ class Scheduler:
                 self._prewarming = request
             else:
                 self.prewarms.discard(request)
+        if self._prewarming and not self._can_run(self._prewarming):
+            self.finish(self._prewarming, "abort")
         if self._prewarming:
             plan.images = next_images([self._prewarming])
             self._add_chunk(plan, self._prewarming, min(prewarm.STEP_TOKENS, self._step_tokens))

@@ -75,7 +75,6 @@ class Gemma4Config(gemma3.GemmaConfig):
                 name=f"layers.{layer}",
                 attention=self._attention(source, slides[layer]),
                 kv_layer=f"layers.{source}",
-                is_last_reader=source not in sources[layer + 1 :],
                 keys_are_values=self.attention_k_eq_v and not slides[layer],
                 mlp_width=self.intermediate_size * (2 if self.use_double_wide_mlp and layer != source else 1),
                 mixture=mixture,

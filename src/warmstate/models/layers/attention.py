@@ -25,8 +25,9 @@ class Attention:
 
     @property
     def ops(self) -> set[str]:
-        attend = "window_attention" if self.keeps.window else "attention"
-        ops = {f"{attend}(sinks)" if self.has_sinks else attend}
+        ops = {"attention(window)" if self.keeps.window else "attention"}
+        if self.has_sinks:
+            ops.add("attention(sinks)")
         return ops | {"pick_keys"} if self.keeps.indexer else ops
 
     def load(self, loader: Loader, layer: str) -> "LoadedAttention":
@@ -88,12 +89,7 @@ class LoadedAttention:
         ops = self.loader.ops
         q, k, v, *gate = self._project(x, slice(None))
         q, k = self._norm(q, 0), self._norm(k, 1)
-        if self.config.keeps.window:
-            keys = ops.window_keys(k, v, self.layer)
-            mixed = ops.window_attention(q, keys, self.layer, self.sinks)
-            ops.slide_window(keys, self.layer)
-        else:
-            mixed = ops.attention(q, k, v, self.layer, self.sinks, self.indexer(x) if self.indexer else None)
+        mixed = ops.attention(q, k, v, self.layer, self.sinks, self.indexer(x) if self.indexer else None)
         if self.config.gated:
             mixed = ops.gate(mixed, gate[0], SIGMOID)
         ops.add_projection(total, mixed, self.output, self.loader.residual_scale)

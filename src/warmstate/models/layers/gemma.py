@@ -1,6 +1,5 @@
 """Gemma's layers have norms before and after both attention and MLP. In Gemma 4 they may share keys."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,9 +12,6 @@ from warmstate.models.layers.mlp import Mixture, MlpKind, load_mlp
 
 GEGLU = MlpKind(GELU)
 
-# This maps each sliding-window layer to the step's keys that have not gone into its ring yet.
-HeldKeys = dict[str, Tensor]
-
 
 @dataclass(frozen=True)
 class LayerPlan:
@@ -24,7 +20,6 @@ class LayerPlan:
     kv_layer: str  # This layer makes the keys and values. It is the layer itself, or an earlier one.
     mlp_width: int
     normalises_values: bool = True
-    is_last_reader: bool = True  # No later layer reads those keys.
     keys_are_values: bool = False
     mixture: Mixture | None = None
     input_width: int = 0  # Unless this is 0, the layer has an input of its own, of this width.
@@ -39,7 +34,7 @@ class LayerPlan:
 
     @property
     def ops(self) -> set[str]:
-        ops = {"window_attention" if self.attention.window else "attention", "add_mlp(gelu)"}
+        ops = {"attention(window)" if self.attention.window else "attention", "add_mlp(gelu)"}
         return ops | self.mixture.ops if self.mixture else ops
 
 
@@ -69,7 +64,7 @@ class GemmaLayer:
         self._ops.vector(scalar)  # This puts it in the fingerprint.
         self._scalar = float(scalar[0])
 
-    def attend(self, total: Tensor, held: HeldKeys) -> None:
+    def attend(self, total: Tensor) -> None:
         ops, plan, eps = self._ops, self.plan, self._loader.eps
         width = plan.attention.head_dim
         q, *others = ops.project(self._norm(total, "input_layernorm"), *self._inputs)
@@ -80,14 +75,7 @@ class GemmaLayer:
             v = others[-1]
             if plan.normalises_values:
                 v = ops.rms_norm(v, self._value_norm, eps, width)
-        if plan.attention.window:
-            if plan.has_keys:
-                held[plan.kv_layer] = ops.window_keys(k, v, plan.name)
-            mixed = ops.window_attention(q, held[plan.kv_layer], plan.kv_layer)
-            if plan.is_last_reader:
-                ops.slide_window(held.pop(plan.kv_layer), plan.kv_layer)
-        else:
-            mixed = ops.attention(q, k, v, plan.kv_layer)
+        mixed = ops.attention(q, k, v, plan.kv_layer)
         ops.add(total, self._norm(ops.project(mixed, self._output)[0], "post_attention_layernorm"))
 
     def feed_forward(self, total: Tensor, own_input: Tensor | None) -> None:
@@ -177,12 +165,10 @@ def gemma_backbone(loader: Loader, plans: list[LayerPlan], vocabulary: int) -> B
 
     def backbone(total: Tensor, all_rows: bool) -> Tensor:
         inputs = layer_inputs(total) if layer_inputs else [None] * len(layers)
-        held: HeldKeys = {}
         has_all_rows = True
         for layer, own_input in zip(layers, inputs, strict=True):
-            lends_keys = layer.plan.has_keys and not layer.plan.is_last_reader
-            with nullcontext() if lends_keys else ops.scope():
-                layer.attend(total, held)
+            with ops.scope():
+                layer.attend(total)
             if layer is last_with_keys and not all_rows:
                 total = ops.output_rows(total)  # Nothing after it reaches another token.
                 has_all_rows = False

@@ -21,14 +21,12 @@ from warmstate.backends.cpu.ops.kv_rows import (
     KEYS,
     VALUE_PANEL_BYTES,
     Keys,
-    WindowKeys,
     gather_int8_values,
     gather_keys,
     gather_values,
     key_panel_bytes,
     list_prefetches,
     locate,
-    locate_in_window,
     prefetch_rows,
     round_query,
     rounded_query_bytes,
@@ -101,17 +99,6 @@ class AttentionTask(NamedTuple):
     parts: int
     first_record: int
     is_picked: bool  # If so, `first_position` is the query's place among its picked keys.
-    # A window needs the sequence's first token in this step, its row, and the slot with the earlier tokens.
-    start: int
-    start_row: int
-    slot: int
-
-
-class Window(NamedTuple):
-    size: int = 0
-    rings: int = 0  # This is the address of the layer's ring in the first slot.
-    slot_bytes: int = 0
-    keys: Buffer = NO_BUFFER  # The step's own keys are not in the ring yet.
 
 
 class AttendArgs(NamedTuple):
@@ -123,7 +110,7 @@ class AttendArgs(NamedTuple):
     tasks: int  # This is a table of AttentionTask.
     sinks: int = 0  # Each head has one float.
     picks: Buffer = NO_BUFFER  # Each row lists its keys' indices in the pool.
-    window: Window = Window()
+    window: int = 0
     passes: int = WHOLE
     records: int = 0  # Each sequence and KV head has [block][query] records.
     maxima: int = 0  # [task][MAX_SHARED_QUERIES] holds the highest scores among each task's keys.
@@ -150,7 +137,7 @@ def record_floats(head_dim: int) -> int:
 
 @inlined
 def _first_block(args: AttendArgs, position: int) -> int:
-    return max(0, position + 1 - args.window.size) // KEYS if args.window.size else 0
+    return max(0, position + 1 - args.window) // KEYS if args.window else 0
 
 
 @inlined
@@ -265,27 +252,13 @@ def _locate_block(args: AttendArgs, work: AttentionTask, block: int, scratch: in
     addresses = scratch + ADDRESSES + 16 * KEYS * (block % 2)
     row_bytes = args.kv.row_bytes
     stop = work.first_position + work.tokens
-    window = args.window
-    if window.size:
-        in_window = WindowKeys(
-            ring=window.rings + work.slot * window.slot_bytes + 2 * work.kv_head * window.size * row_bytes,
-            window=window.size,
-            row_bytes=row_bytes,
-            start=work.start,
-            fresh=window.keys.address
-            + 4 * work.start_row * window.keys.stride
-            + 2 * work.kv_head * row_bytes,
-            fresh_stride_bytes=4 * window.keys.stride,
-            stop=stop,
-        )
-        locate_in_window(addresses, in_window, block * KEYS, scratch + ZEROS)
-        return addresses
     keys = Keys(
         kv=args.kv,
         head_offset=2 * work.kv_head * args.kv.extent_tokens * row_bytes,
         row_bytes=row_bytes,
         pages=args.picks.address + 4 * work.first_row * args.picks.stride if work.is_picked else work.pages,
         page_size=1 if work.is_picked else args.kv.page_size,
+        first=work.first_position + 1 - args.window if args.window else 0,
         stop=stop,
     )
     locate(addresses, keys, block * KEYS, scratch + ZEROS)
@@ -351,7 +324,7 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                     gather_int8_values(scratch + VALUE_PANELS, values, head_dim)
                 else:
                     gather_values(scratch + VALUE_PANELS, values, head_dim, args.kv.value_bytes)
-            is_in_window = not args.window.size or start >= stop - args.window.size
+            is_in_window = not args.window or start >= stop - args.window
             all_visible = work.first_position + 1 >= start + KEYS and is_in_window
             for query in range(0, queries, FLOAT_ROWS):
                 rows = min(FLOAT_ROWS, queries - query)
@@ -380,7 +353,7 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                     hidden = 0
                     if not all_visible:
                         visible = work.first_position + (query + row) // work.heads + 1 - start
-                        hidden = visible - args.window.size if args.window.size else 0
+                        hidden = visible - args.window if args.window else 0
                     record = floats(records + 4 * row * record_stride)
                     old_max = floats(scratch + MAXIMA)[query + row]
                     new_max = max(old_max, _highest(record, hidden, visible))

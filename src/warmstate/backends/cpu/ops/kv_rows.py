@@ -171,6 +171,7 @@ class Keys(NamedTuple):
     row_bytes: int
     pages: int
     page_size: int
+    first: int  # A sliding window hides the tokens before this one, which may have no page.
     stop: int
 
 
@@ -178,7 +179,7 @@ class Keys(NamedTuple):
 def locate(addresses: int, keys: Keys, start: int, zeros: int) -> None:
     """Writes the addresses of the block's keys, and then those of its values.
 
-    Past the end they lead to zeros: other memory may hold NaN, which a weight of zero would not hide.
+    Outside the keys they lead to zeros: other memory may hold NaN, which a weight of zero would not hide.
     """
     kv = keys.kv
     head = kv.address + keys.head_offset
@@ -186,12 +187,8 @@ def locate(addresses: int, keys: Keys, start: int, zeros: int) -> None:
     place = start % keys.page_size
     extent = 0
     for key in range(KEYS):
-        if start + key < keys.stop:
+        if keys.first <= start + key < keys.stop:
             index = ints(keys.pages)[page] * keys.page_size + place
-            place += 1
-            if place == keys.page_size:
-                page += 1
-                place = 0
             if not 0 <= index - extent * kv.extent_tokens < kv.extent_tokens:  # Division is slow.
                 extent = index // kv.extent_tokens
             address = head + extent * kv.extent_bytes + (index - extent * kv.extent_tokens) * keys.row_bytes
@@ -200,37 +197,10 @@ def locate(addresses: int, keys: Keys, start: int, zeros: int) -> None:
         else:
             longs(addresses)[key] = zeros
             longs(addresses)[KEYS + key] = zeros
-
-
-class WindowKeys(NamedTuple):
-    """This says where a task finds its keys in a sliding window, whose layout store_kv.py describes."""
-
-    ring: int  # This is the address of the head's ring.
-    window: int
-    row_bytes: int
-    start: int  # This token is the first of the step's own, which are not in the ring.
-    fresh: int  # This is the address of that token's key.
-    fresh_stride_bytes: int
-    stop: int
-
-
-@helper
-def locate_in_window(addresses: int, keys: WindowKeys, start: int, zeros: int) -> None:
-    """Does what `locate` does, for the ring and the step's own keys."""
-    place = start % keys.window
-    for key in range(KEYS):
-        token = start + key
-        address = zeros
-        to_value = 0
-        if keys.start <= token < keys.stop:
-            address = keys.fresh + (token - keys.start) * keys.fresh_stride_bytes
-            to_value = keys.row_bytes
-        elif keys.start - keys.window < token < keys.start:
-            address = keys.ring + place * keys.row_bytes
-            to_value = keys.window * keys.row_bytes
-        longs(addresses)[key] = address
-        longs(addresses)[KEYS + key] = address + to_value
-        place = place + 1 if place + 1 < keys.window else 0
+        place += 1
+        if place == keys.page_size:
+            page += 1
+            place = 0
 
 
 @inlined

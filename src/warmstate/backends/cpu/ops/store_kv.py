@@ -1,16 +1,10 @@
-"""Rotates a step's queries and keys, and stores its keys and values in pages or in a window's ring buffer.
-
-A layer's ring is [kv head][K, V][token % window][head_dim]. Until they go into it, a step's own keys and
-values are rows of [kv head][K, V][head_dim].
-"""
+"""Rotates a step's queries and keys, and stores its keys and values in their pages."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from warmstate.backends.batch import BatchSpan
 from warmstate.backends.cpu.ops.kv_rows import mix, store_int8_row
 from warmstate.backends.cpu.ops.rowwise import task_rows
-from warmstate.backends.cpu.ops.scan import LayerStates, restore, span_numbers, state_of
 from warmstate.backends.cpu.runtime.pools import KvLayer
 from warmstate.backends.cpu.runtime.program import Buffer, row_of
 from warmstate.backends.cpu.runtime.simd import (
@@ -18,14 +12,11 @@ from warmstate.backends.cpu.runtime.simd import (
     ahead,
     floats,
     inlined,
-    ints,
     load,
     longs,
     store,
     store_bfloat16,
 )
-from warmstate.backends.cpu.runtime.struct_access import read
-from warmstate.cache.spans import NO_SLOT
 
 
 @inlined
@@ -92,32 +83,3 @@ def rotate_and_store(kv_format: str) -> Callable[[RotateAndStoreArgs, int, int],
                     store_head(value, target + key_to_value, head_dim, kv.value_bytes)
 
     return kernel
-
-
-class SlideArgs(NamedTuple):
-    states: LayerStates
-    keys: Buffer  # These are the step's keys. Their floats are only copied, as bytes.
-    starts: int  # This gives the number of each sequence's first token in the step.
-    window: int
-    row_floats: int  # One key takes as many bytes as so many floats.
-
-
-def slide(args: SlideArgs, task: int, scratch: int) -> None:
-    """A task is the keys or the values of one head of one sequence."""
-    states = args.states
-    parts = args.keys.width // args.row_floats
-    sequence = task // parts
-    offset = task % parts * args.window * args.row_floats
-    token = longs(args.starts)[sequence]
-    for number in span_numbers(states, sequence):
-        span = read(BatchSpan, states.spans, number)
-        if span.slot == NO_SLOT:
-            return
-        ring = state_of(states, span, offset, 0)
-        restore(states, span, offset, args.window * args.row_floats, ring)
-        token += span.end_row - span.first_row
-        for row in range(max(span.first_row, span.end_row - args.window), span.end_row):
-            source = ints(args.keys.address + 4 * (row * args.keys.stride + task % parts * args.row_floats))
-            target = ints(ring + 4 * ((token + row - span.end_row) % args.window) * args.row_floats)
-            for i in range(args.row_floats):
-                target[i] = source[i]
