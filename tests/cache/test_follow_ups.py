@@ -84,6 +84,23 @@ def test_an_agent_outlasts_its_sub_agents_and_so_it_does_in_a_replay(small, mode
     assert without["ceiling"] == informed["ceiling"] > without["hit_rate"] > 0
 
 
+@pytest.mark.slow
+def test_an_agent_outlasts_long_tool_loops_with_prewarm_between_their_turns(small):
+    call, tools = thinking(10, xml_call("read", path="a")), [read_tool()]
+    agent = Conversation(small, words(2600), words(700), [call], tools=tools)
+    agent.ask()
+    for _ in range(2):
+        helper = Conversation(small, words(500), words(1500), [*[call] * 39, "</think>Done."], tools=tools)
+        for _ in range(39):
+            helper.ask()
+            small.settle()
+            helper.answer_call(60)
+        assert computed(helper.ask()) <= 200
+    assert small.metrics()["warmstate_prewarm_tokens_total", "computed"] > 0
+    agent.answer_call()
+    assert computed(agent.ask()) <= 200
+
+
 def test_a_recording_has_each_protocols_request_features_but_not_the_key_itself(small, tmp_path):
     asked = [{"role": "user", "content": f"Hello. {small.script(thinking(5, 'Hi.'))}"}]
     small.post("/v1/chat/completions", messages=asked, tools=[read_tool()], prompt_cache_key="secret")
@@ -104,7 +121,7 @@ def test_a_recording_has_each_protocols_request_features_but_not_the_key_itself(
 
 @pytest.mark.slow
 def test_a_chat_outlasts_the_requests_that_quote_it(small):
-    tasks, costs = [words(30) for _ in range(3)], []
+    tasks, costs = [words(30) for _ in range(4)], []
     for _ in range(4):
         text = words(4300)
         chat = Conversation(small, None, text, [thinking(5, words(20))])
@@ -113,7 +130,7 @@ def test_a_chat_outlasts_the_requests_that_quote_it(small):
             Conversation(small, None, f"{task}\n{text}", [thinking(5, "A title.")]).ask()
         chat.say(36)
         costs.append(computed(chat.ask()))
-    assert max(costs[2:]) <= 100, costs
+    assert max(costs) <= 100, costs
 
 
 @pytest.mark.parametrize("sends_result", [True, pytest.param(False, marks=pytest.mark.slow)])

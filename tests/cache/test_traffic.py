@@ -1,13 +1,17 @@
 """Eviction keeps the conversations that get a follow-up, in seeded mixes of agents, chats and others."""
 
+import itertools
 import random
 
 import numpy as np
 import pytest
 
+from tests.support.scheduling.mixes import ANSWERED_AGENTS, MIXES, Mix
 from tests.support.scheduling.traffic import Traffic
 from warmstate.cache import CacheSpec, Ending, PrefixCache, PromptLayout, Signs
-from warmstate.frontend.prompt.features import Quotes
+from warmstate.cache.summary import summary
+from warmstate.frontend.messages import Conversation, Message
+from warmstate.frontend.prompt.features import FeatureReader, Quotes
 
 
 def seeds(count, quick):
@@ -43,6 +47,127 @@ def test_a_call_that_awaits_its_result_outlasts_all_that_has_finished(seed):
                 traffic.conversation(quotes=pick.random() < 0.5).send(traffic.text(length))
         redone.append(agent.send(traffic.text(pick.randint(5, 60)), Ending.CALL))
     assert not any(redone), redone
+
+
+def waiting_agent(traffic, system, calls=1, reasons=False):
+    agent = traffic.conversation(system, tools=True, reasons=reasons)
+    for _ in range(calls):
+        agent.send(traffic.text(1000 // calls), Ending.CALL)
+    return agent
+
+
+def run_loop(traffic, system, turns, finish_type=Ending.LOOP_ANSWER, reasons=False, wait=lambda: None):
+    """Runs a sub-agent that grows to 7,000 tokens or so, and returns the tokens redone in its loop."""
+    agent = traffic.conversation(system, tools=True, reasons=reasons)
+    redone = agent.send(traffic.text(max(100, 6000 - 30 * turns)), Ending.CALL)
+    for turn in range(2, turns + 1):
+        wait()
+        redone += agent.send(traffic.text(2), finish_type if turn == turns else Ending.CALL)
+    return redone
+
+
+@pytest.mark.parametrize("turns", [10, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("same_system", [False, True])
+@pytest.mark.parametrize("reasons", [False, True])
+def test_an_agent_waits_however_many_turns_its_sub_agents_take(turns, same_system, reasons):
+    traffic = Traffic()
+    system = traffic.text(2600)
+    agent = waiting_agent(traffic, system, calls=3, reasons=reasons)
+    for _ in range(3):
+        assert not run_loop(traffic, system if same_system else traffic.text(500), turns, reasons=reasons)
+    assert not agent.send(traffic.text(20))
+
+
+def test_an_agent_waits_for_hours_while_its_sub_agents_work():
+    traffic, clock = Traffic(), itertools.count(0, 1800)
+    agent = waiting_agent(traffic, traffic.text(2600))
+    for _ in range(3):
+        run_loop(traffic, traffic.text(500), 5, wait=lambda: traffic.replica.idle_until(next(clock)))
+    assert not agent.send(traffic.text(20))
+
+
+def test_an_agent_outlasts_sub_agents_that_end_with_a_call():
+    traffic = Traffic(budget=5 << 20)
+    agent, system = waiting_agent(traffic, traffic.text(2600)), traffic.text(500)
+    assert not any(run_loop(traffic, system, 10, Ending.CALL) for _ in range(8))
+    assert not agent.send(traffic.text(20))
+
+
+def test_an_agent_that_is_run_again_waits_again():
+    traffic = Traffic()
+    system, task, reply = traffic.text(2600), traffic.text(1000), traffic.text(20)
+    for _ in range(2):
+        agent = traffic.conversation(system, tools=True)
+        agent.send(task, Ending.CALL, reply=reply)
+        for _ in range(3):
+            run_loop(traffic, traffic.text(500), 10)
+        assert not agent.send(traffic.text(20))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ANSWERED_AGENTS)
+def test_if_all_calls_are_answered_an_agent_that_fits_is_never_evicted(name):
+    waits = [redone for seed in range(2) for redone in Mix(seed, 5 << 20).run(MIXES[name]).waits]
+    assert waits and max(waits) <= 200, waits
+
+
+def chat_is_kept(traffic):
+    """Tells whether a chat outlasts a side request, where only one other conversation has room."""
+    chat = traffic.conversation()
+    chat.send(traffic.text(6000))
+    traffic.conversation(quotes=True).send(traffic.text(6000))
+    return not chat.send(traffic.text(40))
+
+
+@pytest.mark.parametrize("minutes", [59, 61])
+def test_a_call_is_given_up_after_an_hour(minutes):
+    traffic = Traffic()
+    waiting_agent(traffic, traffic.text(5000))
+    traffic.replica.idle_until(60 * minutes)
+    assert chat_is_kept(traffic) == (minutes > 60)
+
+
+@pytest.mark.parametrize("same_system", [False, True])
+def test_a_flood_of_unanswered_calls_leaves_room_for_chats_and_agents(same_system):
+    traffic = Traffic()
+    system = traffic.text(100)
+    for _ in range(20):
+        extraction = traffic.conversation(system if same_system else traffic.text(100), tools=True)
+        extraction.send(traffic.text(2000), Ending.CALL)
+    assert chat_is_kept(traffic)
+    agent = waiting_agent(traffic, traffic.text(2600))
+    for _ in range(3):
+        assert not run_loop(traffic, traffic.text(500), 10)
+    assert not agent.send(traffic.text(20))
+
+
+def test_the_router_is_told_a_held_agents_loss_in_tokens():
+    traffic = Traffic()
+    waiting_agent(traffic, traffic.text(2600))
+    assert 0 < summary(traffic.replica.cache).loss(16000) < 10 * 3600
+
+
+@pytest.mark.parametrize("length", [4300, 7000])
+@pytest.mark.parametrize("task_comes", ["first", "as the system message", "last"])
+def test_every_chat_outlasts_four_requests_that_quote_it(task_comes, length):
+    traffic = Traffic()
+    tasks, heading = [traffic.text(30) for _ in range(4)], traffic.text(1)
+    for _ in range(5):
+        chat, text = traffic.conversation(), traffic.text(length)
+        chat.send(text)
+        for task in tasks:
+            forms = {"first": ((), task + text), "last": ((), heading + text + task)}
+            system, message = forms.get(task_comes, (task, text))
+            traffic.conversation(system, quotes=True).send(message)
+        assert not chat.send(traffic.text(40))
+
+
+def test_a_side_request_may_quote_a_chat_as_messages():
+    reader, text = FeatureReader(), np.random.default_rng(0).integers(0, 50000, 2000)
+    chat = [Message("user", "a"), Message("assistant", "b"), Message("user", "c")]
+    assert not reader.read(Conversation(chat), text, PromptLayout(), "", None).quotes
+    titling, moved = Conversation([Message("system", "Name this."), *chat]), np.append([1, 2, 3], text)
+    assert reader.read(titling, moved, PromptLayout(system_end=3), "", None).quotes
 
 
 FEATURES = {

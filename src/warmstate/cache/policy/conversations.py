@@ -1,12 +1,13 @@
 """These functions work out which conversation a prompt continues, and tell the reuse model."""
 
 import hashlib
+from itertools import takewhile
 
 from warmstate.cache.layout import Ending
 from warmstate.cache.lease import Lease
-from warmstate.cache.policy.follow_ups import Turn
 from warmstate.cache.policy.placement import Kind
 from warmstate.cache.policy.reuse import Origin, ReuseModel, ReuseRecord
+from warmstate.cache.policy.turns import Turn
 from warmstate.cache.tokens import PrefixHasher
 
 OPENING_TOKENS = 16  # These identify a prompt that has neither a system message nor tools.
@@ -48,6 +49,10 @@ def record_release(reuse: ReuseModel, lease: Lease, finished: bool) -> None:
 def record_ending(reuse: ReuseModel, lease: Lease, ending: Ending) -> None:
     if turn := lease.origin.turn:
         reuse.follow_ups.end(turn, ending, reuse.now)
+        # A conversation that is run again ends at the records of its first run, and takes them over.
+        for node in takewhile(lambda node: node.end >= turn.fallback, lease.last_node.ancestry()):
+            if node.record and not node.record.open_turn():
+                node.record.origin = node.record.origin._replace(turn=turn)
 
 
 def _turn_continued_at(record: ReuseRecord) -> Turn | None:
@@ -63,11 +68,18 @@ def _turn_continued_at(record: ReuseRecord) -> Turn | None:
 def _begin_turn(reuse: ReuseModel, lease: Lease, earlier: Turn | None) -> None:
     turn = None
     layout, length = lease.layout, lease.prompt_length
-    if layout.signs:
+    if features := layout.signs:
         opening_length = min(layout.system_end or OPENING_TOKENS, length)
         opening = PrefixHasher(lease.salt).key(lease.tokens.ids, opening_length).digest
-        key = hashlib.sha256(ascii((lease.salt, layout.signs.key)).encode()).digest()
-        features = reuse.follow_ups.features(layout.signs, opening, key, lease.origin.size, earlier)
-        next_turn = lease.page_start(layout.turn_position(length))
-        turn = reuse.follow_ups.begin(features, next_turn, lease.page_start(length - 1))
+        client = lease.salt, features.key, (features.system or features.tools) and opening
+        turn = Turn(
+            opening=opening,
+            client=hashlib.sha256(ascii(client).encode()).digest(),
+            is_side_request=features.quotes and earlier is None,
+            began_at=reuse.now,
+            conversation_began_at=earlier.conversation_began_at if earlier else reuse.now,
+            next_turn=lease.page_start(layout.turn_position(length)),
+            last=lease.page_start(length - 1),
+            finish_type=Ending.CALL if features.tools else Ending.ANSWER,
+        )
     lease.origin = lease.origin._replace(turn=turn)

@@ -9,7 +9,7 @@ from collections import Counter, OrderedDict
 from itertools import chain, count, islice
 
 from warmstate.cache.checkpoints import CheckpointTable
-from warmstate.cache.policy.eviction_score import Policy
+from warmstate.cache.policy.eviction_score import HELD_RATE, Policy
 from warmstate.cache.policy.hints import Hints
 from warmstate.cache.tree import Node, RadixTree
 
@@ -28,10 +28,14 @@ class Evictor:
         self._regular: list[Entry] = []
         self._valid: OrderedDict[Node, int] = OrderedDict()  # This has each node's serial, stalest first.
         self._open_turns: OrderedDict[Node, None] = OrderedDict()  # These candidates await a follow-up.
+        self._held: set[Node] = set()  # These of them were held when they were last scored.
         self._serials = count()
 
     def set_time(self, seconds: float) -> None:
         self.hints.set_time(seconds)
+        reuse = self.policy.reuse
+        if reuse.follow_ups.calls.set_time(seconds, reuse.now):
+            self._refresh_held()
 
     def consider(self, node: Node) -> None:
         """Call this after anything that may have made `node` evictable, or lowered its score."""
@@ -52,6 +56,7 @@ class Evictor:
         """Returns the score and the bytes of the lowest leaves, each taken with its unbranched chain."""
         spec, entries = self._allocator.spec, chain(self._opportunistic, self._regular)
         scores = {node: max(0.0, score) for score, serial, node in entries if self._valid.get(node) == serial}
+        scores |= {node: scores[node] / HELD_RATE for node in self._held}  # A loss is counted in tokens.
         leaves = (node for node in scores if not node.live_children)
         victims = []
         for leaf in heapq.nsmallest(limit, leaves, key=scores.__getitem__):
@@ -78,7 +83,11 @@ class Evictor:
         if not self._could_fit(pages, slots, *kept):
             return False
         while not self._allocator.fits(pages, slots):
-            if victim := self._lowest(max_score, spare_only):
+            victim = self._lowest(max_score, spare_only)
+            if victim in self._held:  # Another's hold may have ended since it was scored.
+                self._refresh_held()
+                victim = self._lowest(max_score, spare_only)
+            if victim:
                 self.evict(victim)
             elif override_hints and self.hints.expiry:
                 self.hints.drop_oldest()
@@ -113,6 +122,10 @@ class Evictor:
                 if child.pages is None:
                     self._tree.forget(child)
 
+    def _refresh_held(self) -> None:
+        for node in [node for node in self._open_turns if node in self._held]:
+            self.consider(node)
+
     def _push(self, node: Node, serial: int) -> None:
         self._drop(node)
         score = self._score(node)
@@ -120,6 +133,8 @@ class Evictor:
             return
         if node.record and node.record.open_turn():
             self._open_turns[node] = None
+        if self.policy.is_held(node):
+            self._held.add(node)
         is_regular = node.checkpoint and node.record and not node.record.is_opportunistic
         self._valid[node] = serial
         heap = self._regular if is_regular else self._opportunistic
@@ -131,6 +146,7 @@ class Evictor:
     def _drop(self, node: Node) -> None:
         self._valid.pop(node, None)
         self._open_turns.pop(node, None)
+        self._held.discard(node)
 
     def _could_fit(self, pages: int, slots: int, kept_tokens: int, kept_checkpoints: int) -> bool:
         """This is asked first, so that nothing is evicted for what locks, pins and hints rule out anyway."""

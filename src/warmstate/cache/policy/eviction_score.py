@@ -12,14 +12,19 @@ from warmstate.cache.tree import Node
 MAX_ANCESTORS = 256  # This bounds the time that one score takes.
 CHAIN_ENDS = (Kind.TURN, Kind.REPLY, Kind.PREWARM, Kind.INTERRUPTION)  # These also pay for the KV above them.
 LOAD_COST = 0.05  # Reading a token from disk costs this share of computing it.
+HELD_RATE = 1e30  # A held entry counts as reused this often, so that it outscores others of any size.
 
 
 class Policy(ABC):
     drifts = False  # If this is set, an entry's score changes even while nothing touches the entry.
 
     def __init__(self, spec: CacheSpec, reuse: ReuseModel) -> None:
-        self._kv_bytes, self._state_bytes, self._reuse = spec.kv_bytes_per_token, spec.state_bytes, reuse
+        self._kv_bytes, self._state_bytes, self.reuse = spec.kv_bytes_per_token, spec.state_bytes, reuse
         self.is_stored: Callable[[PrefixKey], bool] = lambda key: False  # A disk tier replaces this.
+
+    def is_held(self, node: Node) -> bool:
+        """Tells whether the node's score is multiplied by HELD_RATE."""
+        return False
 
     @abstractmethod
     def score(self, node: Node) -> float:
@@ -35,6 +40,9 @@ class ValuePolicy(Policy):
 
     drifts = True
 
+    def is_held(self, node: Node) -> bool:
+        return bool(node.checkpoint and node.record and self.reuse.hold_priority(node.record))
+
     def score(self, node: Node) -> float:
         assert node.parent is not None
         rate = self._rate(node)
@@ -45,14 +53,19 @@ class ValuePolicy(Policy):
         return rate * _tokens_saved(fallback if self._state_bytes else fork, stored, node.end) / freed
 
     def score_of_save(self, kind: Kind, origin: Origin, position: int, above: Node) -> float:
-        rate = self._reuse.expect(self._reuse.trial_record(kind, origin, position))
+        rate, turn = self.reuse.expect(self.reuse.trial_record(kind, origin, position)), origin.turn
+        if turn and position == turn.fallback and kind in (Kind.TURN, Kind.PROMPT):
+            # Holds must not cost a conversation the checkpoint for its next turn. No other save evicts them.
+            rate = rate if turn.is_side_request else HELD_RATE
         fallback, _, stored = self._search_ancestors(above, rate)
         kv_bytes = self._kv_bytes * (position - fallback) if kind in CHAIN_ENDS else 0
         return rate * _tokens_saved(fallback, stored, position) / max(1, self._state_bytes + kv_bytes)
 
     def _rate(self, node: Node) -> float:
         assert node.record is not None
-        return self._reuse.expect(node.record, is_leaf=not node.live_children)
+        if priority := self.reuse.hold_priority(node.record):
+            return HELD_RATE * priority
+        return self.reuse.expect(node.record, is_leaf=not node.live_children)
 
     def _search_ancestors(self, node: Node, rate: float) -> tuple[int, int, int]:
         """Finds where a reuse would restart without the entry, where its own KV begins, and the disk's reach.
@@ -85,7 +98,7 @@ class LruPolicy(Policy):
         return node.record.last_used + 1.0
 
     def score_of_save(self, kind: Kind, origin: Origin, position: int, above: Node) -> float:
-        return self._reuse.now + 1.0
+        return self.reuse.now + 1.0
 
 
 POLICIES: dict[str, type[Policy]] = {"value": ValuePolicy, "lru": LruPolicy}

@@ -16,9 +16,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmstate.cache.policy.follow_ups import END_KINDS, FollowUpModel, Turn
+from warmstate.cache.policy.follow_ups import END_KINDS, FollowUps, answer_curve
 from warmstate.cache.policy.hazard_table import EDGES, HORIZON, Floats, SurvivalCurve, bucket_of, prior_hazard
 from warmstate.cache.policy.placement import Kind
+from warmstate.cache.policy.turns import Turn
 
 # A record's class is its kind, and the steps that its reuses, its earlier turns and its new tokens reach.
 ReuseClass = tuple[int, int, int, int]
@@ -51,6 +52,8 @@ PRIOR_MEDIAN_AGE = 64
 PRIOR_TURN_FACTOR = (0.5, 2.0, 2.0, 2.0)  # A conversation past its first turn counts as four one-off prompts.
 PRIOR_RECORDS = 24.0  # A prior hazard table weighs as much as this many records.
 PRIOR_REUSES = 4.0  # The prior of a class's factor weighs as much as this many reuses.
+MAX_SIDE_REQUESTS = 8  # A quotation that more requests share is a document in its own right.
+QUOTATION_CHANCE = 0.125  # Until then its chance of reuse is at most this, so that its chat outlasts it.
 
 Measure = Callable[[SurvivalCurve, int], float]  # This reads a curve at an age.
 
@@ -93,6 +96,12 @@ class ReuseRecord:
     def is_opportunistic(self) -> bool:
         return self.kind.is_opportunistic and not self.reuses
 
+    @property
+    def is_quotation(self) -> bool:
+        """Tells whether this is a side request's copy of a chat, which only a few others will share."""
+        is_side_request = self.origin.turn is not None and self.origin.turn.is_side_request
+        return is_side_request and self.kind != Kind.SYSTEM and self.reuses < MAX_SIDE_REQUESTS
+
     def open_turn(self) -> Turn | None:
         """Returns the open turn, if any, whose follow-up may resume at this position."""
         if self.origin.turn is None or self.kind not in END_KINDS:
@@ -114,7 +123,7 @@ def _class_of(kind: Kind, origin: Origin, reuses: int) -> ReuseClass:
 class ReuseModel:
     def __init__(self) -> None:
         self.now = 0  # The clock counts requests.
-        self.follow_ups = FollowUpModel()
+        self.follow_ups = FollowUps()
         self._watched = np.zeros((HORIZON, *CLASSES), np.int16)  # This counts records by their last use.
         self._counts = np.zeros((2, len(EDGES) - 1, *CLASSES), np.float32)
         self._reused, self._unused = self._counts
@@ -167,7 +176,8 @@ class ReuseModel:
         if not record.is_watched:
             return
         age = self.now - record.last_used
-        if age < HORIZON and not (is_follow_up and record.kind in END_KINDS):
+        # Follow-ups and side requests say nothing about how other prompts reuse such positions.
+        if age < HORIZON and not (is_follow_up and record.kind in END_KINDS) and not record.is_quotation:
             self._reused[bucket_of(age)][record.reuse_class] += 1
         self.unwatch(record)
         record.reuses += 1
@@ -177,12 +187,22 @@ class ReuseModel:
 
     def expect(self, record: ReuseRecord, read: Measure = SurvivalCurve.rate, is_leaf: bool = False) -> float:
         """Returns the expected reuse by the record's class, or by a follow-up if that promises more."""
-        by_class = read(self._curve(record.reuse_class), self.now - record.last_used)
+        age = self.now - record.last_used
+        by_class = read(self._curve(record.reuse_class), age)
+        if record.is_quotation:
+            by_class = min(by_class, read(answer_curve(QUOTATION_CHANCE), age))
         if turn := record.open_turn():
-            by_turn = read(*self.follow_ups.curve_and_age(turn, self.now))
+            by_turn = read(self.follow_ups.curve(turn), turn.age(self.now))
             serves_all = is_leaf and record.kind == Kind.TURN  # The turn's later positions have been evicted.
             return max(by_class, by_turn * (1 if serves_all else self.follow_ups.share(turn, record.kind)))
         return by_class
+
+    def hold_priority(self, record: ReuseRecord) -> float:
+        """Returns 0 unless the record is where a held conversation will resume. See `waiting_calls.py`."""
+        turn = record.open_turn()
+        if turn and (record.position == turn.fallback or record.kind in (Kind.REPLY, Kind.PREWARM)):
+            return self.follow_ups.calls.priority(turn, self.now)
+        return 0.0
 
     def _advance(self) -> None:
         self.now += 1

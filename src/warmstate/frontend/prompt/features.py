@@ -38,9 +38,9 @@ class FeatureReader:
         quotes = self._quotes.observe(tokens, layout.system_end or 0, salt)
         if not isinstance(given, Conversation):
             return Signs(key=key, quotes=quotes)
-        # A later turn's own history moves too if the template drops old reasoning, and that is no quotation.
-        is_first_turn = all(message.role != "assistant" for message in given.messages)
-        return Signs(bool(given.tools), given.messages[0].role == "system", key, quotes and is_first_turn)
+        # A tool loop moves too when the template drops its reasoning, and that is no quotation.
+        has_calls = any(message.calls for message in given.messages)
+        return Signs(bool(given.tools), given.messages[0].role == "system", key, quotes and not has_calls)
 
 
 class Quotes:
