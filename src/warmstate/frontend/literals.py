@@ -79,8 +79,10 @@ def whole_characters(text: str) -> str:
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     """Returns a copy in which `change` has been applied to every string, including the keys."""
+    if isinstance(value, str):
+        return change(value)
     if isinstance(value, dict):
         return {map_strings(key, change): map_strings(member, change) for key, member in value.items()}
     if isinstance(value, list | tuple):
         return [map_strings(member, change) for member in value]
-    return change(value) if isinstance(value, str) else value
+    return value

@@ -79,6 +79,8 @@ class _Turn:
 
 
 def _place_system_messages(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
+    if "system" not in [message.role for message in messages[1:]]:
+        return messages
     turns: list[_Turn] = []
     notes: list[Message] = []
     for message in messages:

@@ -4,9 +4,13 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any
 
-from jinja2 import Template, filters, nodes
+from jinja2 import Template, Undefined, filters, nodes
+from jinja2.runtime import LoopContext
+from jinja2.utils import Namespace
 
 from warmstate.frontend.cancellation import check_cancelled
+
+DICT_ATTRIBUTES = frozenset(dir({}))
 
 
 @lru_cache(maxsize=16)
@@ -20,6 +24,7 @@ def compile_template(source: str) -> Template:
     # Filters such as `select` and `map` call these two for each item.
     sandbox.call_test = partial(_call_checked, sandbox.call_test)
     sandbox.call_filter = partial(_call_checked, sandbox.call_filter)
+    sandbox.getattr = partial(_get_attribute, sandbox.getattr, sandbox.undefined)
     # These two loop as often as an argument says. No prompt needs the random filler text of `lipsum`.
     sandbox.filters["slice"] = _checked_slices
     sandbox.globals = {name: value for name, value in sandbox.globals.items() if name != "lipsum"}
@@ -32,6 +37,20 @@ def compile_template(source: str) -> Template:
             node.test = nodes.Or(check, node.test, lineno=node.lineno)
     template: Template = sandbox.from_string(tree.set_environment(sandbox))
     return template
+
+
+def _get_attribute(
+    checked: Callable[[Any, str], Any], undefined: type[Undefined], holder: Any, name: str
+) -> Any:
+    """Reads at once what the sandbox always allows, since its checks are most of a rendering's cost."""
+    kind = type(holder)
+    if kind is dict and name not in DICT_ATTRIBUTES:
+        return holder[name] if name in holder else undefined(obj=holder, name=name)
+    if issubclass(kind, (LoopContext, Namespace)) and not name.startswith("_"):
+        value = getattr(holder, name, None)
+        if type(value) in (bool, int, str, dict):
+            return value
+    return checked(holder, name)
 
 
 def _call_checked(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

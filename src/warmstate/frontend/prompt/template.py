@@ -50,6 +50,7 @@ PROBE_RESULT = Message("tool", "RESULT", extra={"tool_call_id": PROBE_CALL.id})
 NO_PARAMETERS = {"type": "object", "properties": {}}
 PROBE_FUNCTION = {"name": "PROBE", "description": "", "parameters": NO_PARAMETERS}
 PROBE_TOOL = {"type": "function", "function": PROBE_FUNCTION}
+PLAIN_JSON = json.JSONEncoder(ensure_ascii=False, default=str)
 FALLBACK = "so tools are described in the system message, and called as JSON in <tool_call> tags"
 
 
@@ -320,7 +321,7 @@ class ChatTemplate:
 
 def _plain_data(value: Any) -> Any:
     """Returns a copy in JSON's types. An untrusted template must not reach a Python caller's objects."""
-    return json.loads(json.dumps(value, ensure_ascii=False, default=str))
+    return json.loads(PLAIN_JSON.encode(value))
 
 
 def _as_json(message: Message) -> Json:

@@ -17,7 +17,8 @@ def check_size(chat: Conversation) -> None:
     size += _size(chat.tools) + _size(chat.template_options)
     for message in chat.messages:
         size += len(message.content) + len(message.reasoning or "") + _size(message.extra)
-        size += sum(len(call.id) + len(call.name) + _size(call.arguments) for call in message.calls)
+        for call in message.calls:
+            size += len(call.id) + len(call.name) + _size(call.arguments)
     check_length(size)
 
 
@@ -31,10 +32,15 @@ def _too_long(limit: str) -> ContextLengthError:
 
 
 def _size(value: Any, depth: int = 1) -> int:
+    if isinstance(value, str):
+        return len(value)
     if isinstance(value, dict):
         members = [*value, *value.values()]
     elif isinstance(value, list | tuple):
         members = list(value)
     else:
-        return len(value) if isinstance(value, str) else 1
-    return len(value) * depth * INDENT + sum(_size(member, depth + 1) for member in members)
+        return 1
+    size = len(value) * depth * INDENT
+    for member in members:
+        size += _size(member, depth + 1)
+    return size
