@@ -368,7 +368,8 @@ def test_every_message_has_a_boundary_and_a_prewarm_is_the_next_prompts_start(fa
 
     reply = Message("assistant", messages[7]["content"], messages[7]["reasoning_content"])
     reply.calls.append(ToolCall("call_0", "save", SAVED))
-    warmed = family.builder.next_turn(READERS["chat"](body_for("chat", messages[:7], TOOLS)), reply)
+    chat = READERS["chat"](body_for("chat", messages[:7], TOOLS))
+    warmed = family.builder.next_turn(chat, family.builder.build(chat), reply)
     assert warmed.tokens.tolist() == prompt.tokens[: prompt.layout.message_starts[-2]].tolist()
 
 

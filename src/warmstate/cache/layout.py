@@ -51,6 +51,7 @@ class PromptLayout:
     call_opener: tuple[int, ...] = ()  # A reply begins a tool call with these tokens.
     keep: tuple[Keep, ...] = ()
     signs: Signs | None = None  # Without request features, reuse is learned from positions alone.
+    paragraphs: tuple[int, ...] = ()  # A passage that other prompts may share ends at each of these.
 
     def turn_position(self, length: int) -> int:
         return length - 1 if self.next_turn is None else min(self.next_turn, length - 1)

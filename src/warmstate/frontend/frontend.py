@@ -1,9 +1,11 @@
 """Checks what a client asked for, and turns it into a request for the core."""
 
 import logging
+import pickle
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +24,22 @@ from warmstate.errors import ContextLengthError, ModelError, RequestError
 from warmstate.frontend.generation import NO_DEFAULTS, Defaults, Generation, Settings
 from warmstate.frontend.grammar.output_format import OutputFormat
 from warmstate.frontend.grammar.process import GrammarProcess
-from warmstate.frontend.grammar.writer import GrammarSource
+from warmstate.frontend.grammar.writer import Grammars, GrammarSource
 from warmstate.frontend.messages import MAX_KEEP_SECONDS, Conversation, Message
 from warmstate.frontend.output.calls import CallOptions
+from warmstate.frontend.prompt import paragraphs
 from warmstate.frontend.prompt.builder import Prompt, PromptBuilder
+from warmstate.frontend.prompt.encoder import Encoder
 from warmstate.frontend.prompt.features import FeatureReader
 from warmstate.frontend.prompt.image_prompts import ImagePrompts
 from warmstate.frontend.prompt.infill import Infill, InfillPrompts
+from warmstate.frontend.prompt.kept_tools import KeptTools
 from warmstate.frontend.prompt.template import ChatTemplate, NoTemplateError
 from warmstate.frontend.prompt.template_file import read_template_file
 from warmstate.frontend.prompt.tool_lists import ToolLists
 from warmstate.frontend.reasoning import with_template_defaults
 from warmstate.frontend.reply import Reply
+from warmstate.frontend.salted_cache import SaltedCache
 from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 
 log = logging.getLogger("warmstate")
@@ -44,6 +50,7 @@ NO_TEMPLATE = (
 )
 MAX_STOPS, MAX_STOP_CHARS = 64, 1024
 MAX_SALT_CHARS = 1024
+REMEMBERED_GRAMMAR_BYTES = 16 << 20
 
 
 def read_template(options: EngineOptions) -> str | None:
@@ -61,17 +68,22 @@ class Frontend:
         self.defaults = replace(defaults, sampling={**bundle.sampling_defaults, **defaults.sampling})
         self.service, self.bundle, self.limits = service, bundle, service.limits
         self._prewarms = options.prewarm and options.prefix_cache
-        self._images = ImagePrompts(
+        self._new_image_prompts = partial(
+            ImagePrompts,
             bundle.tokenizer,
             self.limits.vision,
             self.limits.max_model_len,
             rejects=options.images == "reject",
         )
+        self._images = self._new_image_prompts()
+        self._encoder = Encoder(bundle.tokenizer, self.limits.max_model_len)
+        self._kept_tools = KeptTools() if options.keep_tools else None
         self._infills = InfillPrompts(
             bundle.tokenizer, self.limits.max_model_len, options.trust_special_tokens
         )
         self._builder = None
         self._grammar_process = GrammarProcess()
+        self._grammars: SaltedCache[bytes] = SaltedCache(REMEMBERED_GRAMMAR_BYTES)
         self._features = FeatureReader()
         self._tool_lists = ToolLists()
         try:
@@ -82,6 +94,7 @@ class Frontend:
                 self.limits.max_model_len,
                 options.trust_special_tokens,
                 options.sort_tools,
+                self._encoder,
             )
         except NoTemplateError:
             if options.chat_template:
@@ -99,18 +112,29 @@ class Frontend:
             raise RequestError(NO_TEMPLATE, "messages")
         return self._builder
 
-    def _prompt(self, generation: Generation) -> tuple[Prompt, PromptImages]:
+    def forget(self, salt_prefix: str) -> None:
+        """Drops all that is remembered of the requests whose salts have this prefix."""
+        for memory in (self._builder, self._encoder, self._images, self._grammars, self._kept_tools):
+            if memory:
+                memory.forget(salt_prefix)
+
+    def _images_for(self, generation: Generation) -> ImagePrompts:
+        """A request that may keep nothing remembers its images only while it is prepared."""
+        return self._new_image_prompts() if _memory_salt(generation) is None else self._images
+
+    def _prompt(self, generation: Generation, images: ImagePrompts) -> tuple[Prompt, PromptImages]:
         if isinstance(generation.input, Infill):
             return self._infills.build(generation.input, generation.settings.add_special_tokens), NO_IMAGES
         if not isinstance(chat := generation.input, Conversation):
-            return self._raw_prompt(chat, generation.settings.add_special_tokens), NO_IMAGES
-        images = self._images.read(chat, generation.salt)
-        return self._images.place(self.builder.build(chat, generation.is_constrained), chat, images)
+            return self._raw_prompt(chat, generation), NO_IMAGES
+        decoded = images.read(chat, generation.salt)
+        prompt = self.builder.build(chat, generation.is_constrained, _memory_salt(generation))
+        return images.place(prompt, chat, decoded)
 
     def has_new_images(self, generation: Generation) -> bool:
         """Tells whether preparing it will decode an image, which even a small file can make slow."""
-        chat = generation.input
-        return isinstance(chat, Conversation) and self._images.needs_decoding(chat, generation.salt)
+        chat, images = generation.input, self._images_for(generation)
+        return isinstance(chat, Conversation) and images.needs_decoding(chat, generation.salt)
 
     def count_tokens(self, generation: Generation) -> int:
         """Counts the tokens of a conversation, which need not fit the context."""
@@ -126,16 +150,19 @@ class Frontend:
         tokens = self.bundle.tokenizer.encode(self.text(generation, generation_prompt), limit=limit).ids
         return self._images.widen(tokens, self._conversation(generation), limit)
 
-    def _conversation(self, generation: Generation, decode_images: bool = False) -> Conversation:
+    def _conversation(self, generation: Generation, decoder: ImagePrompts | None = None) -> Conversation:
+        """Returns the conversation as the model will see it. Its images are decoded only by a `decoder`."""
         assert isinstance(generation.input, Conversation)
         chat = with_template_defaults(generation.input, self.defaults.template_options)
-        return self._images.with_notes(chat, generation.salt, decode_images)
+        chat = (decoder or self._images_for(generation)).with_notes(chat, generation.salt, bool(decoder))
+        return self._kept_tools.restore(chat, _memory_salt(generation)) if self._kept_tools else chat
 
     def prepare(self, generation: Generation) -> Reply:
         try:
             reply = self.without_grammars(generation)
             source = self.grammar_source(reply)
-            return reply.held_to(source.write() if source.is_plain else self._grammar_process.write(source))
+            grammars = self.ready_grammars(reply, source)
+            return reply.held_to(grammars or self.write_grammars(reply, source, self._grammar_process.write))
         except RecursionError:
             raise RequestError("the request's values are nested too deeply") from None
 
@@ -151,10 +178,29 @@ class Frontend:
             generation.input, generation.format, tool_format, reply.prompt.in_reasoning
         )
 
+    def ready_grammars(self, reply: Reply, source: GrammarSource) -> Grammars | None:
+        """Returns the grammars if they are remembered or are sure to be cheap, and need no child process."""
+        if pickled := self._grammars.get(_memory_salt(reply.generation), source.digest):
+            # Each request gets strings of its own, because the core limits a grammar's time by its identity.
+            grammars: Grammars = pickle.loads(pickled)
+            return grammars
+        return self.write_grammars(reply, source, GrammarSource.write) if source.is_plain else None
+
+    def write_grammars(
+        self, reply: Reply, source: GrammarSource, write: Callable[[GrammarSource], Grammars]
+    ) -> Grammars:
+        """Writes the grammars with `write`, and remembers them for the next turn."""
+        grammars = write(source)
+        if grammars.reply or grammars.call:
+            pickled = pickle.dumps(grammars)
+            self._grammars.put(_memory_salt(reply.generation), source.digest, pickled, len(pickled))
+        return grammars
+
     def without_grammars(self, generation: Generation) -> Reply:
         """Prepares all but the grammars, which a server writes apart so that no other request waits."""
+        decoder = self._images_for(generation)
         if isinstance(generation.input, Conversation):
-            generation = replace(generation, input=self._conversation(generation, decode_images=True))
+            generation = replace(generation, input=self._conversation(generation, decoder))
         settings = generation.settings
         sampling = self._sampling(settings)
         if not isinstance(settings.cache_salt or "", str) or len(settings.cache_salt or "") > MAX_SALT_CHARS:
@@ -166,14 +212,19 @@ class Frontend:
         self.check_tokens(settings.stop_token_ids, "stop_token_ids")
         if settings.prompt_logprobs is not None:
             check_number("prompt_logprobs", settings.prompt_logprobs, 0, MAX_LOGPROBS, whole=True)
-        prompt, images = self._prompt(generation)
-        prompt = self._tool_lists.observe(prompt, generation.salt)
-        keep = prompt.layout.keep + _keeps(settings, len(prompt.tokens))
-        features = self._features.read(
-            generation.input, prompt.tokens, prompt.layout, generation.salt, settings.prompt_cache_key
-        )
-        layout = replace(prompt.layout, keep=keep, signs=features)
+        prompt, images = self._prompt(generation, decoder)
         max_tokens = self._max_tokens(generation, prompt)
+        keep = prompt.layout.keep + _keeps(settings, len(prompt.tokens))
+        features = None
+        if (salt := _memory_salt(generation)) is not None:
+            given = generation.input
+            prompt = self._tool_lists.observe(prompt, salt)
+            features = self._features.read(
+                given, prompt.tokens, prompt.layout, salt, settings.prompt_cache_key
+            )
+            if self._kept_tools and isinstance(given, Conversation):
+                self._kept_tools.observe(given, salt)
+        layout = replace(prompt.layout, keep=keep, signs=features)
         output = OutputOptions(
             min_tokens=settings.min_tokens,
             stop=_stops(settings.stop),
@@ -265,7 +316,7 @@ class Frontend:
         """Returns the prewarm of the next turn, or None if there can be no such turn."""
         request = reply.request
         try:
-            rendered = self.builder.next_turn(chat, said, interrupted=kind == Kind.INTERRUPTION)
+            rendered = self.builder.next_turn(chat, reply.prompt, said, kind == Kind.INTERRUPTION)
             prompt, images = self._images.place(
                 rendered, chat, [each.image for each in request.images.placed]
             )
@@ -285,19 +336,19 @@ class Frontend:
             id=request.id,
         )
 
-    def _raw_prompt(self, given: Any, special_tokens: bool) -> Prompt:
-        if isinstance(given, str):
-            tokens = (
-                self.bundle.tokenizer.encode(given, special_tokens, self.limits.max_model_len).ids
-                if given
-                else []
-            )
+    def _raw_prompt(self, given: Any, generation: Generation) -> Prompt:
+        if isinstance(given, str) and given:
+            special_tokens = generation.settings.add_special_tokens
+            tokens = self._encoder.encode(given, _memory_salt(generation), special_tokens).ids
         else:
-            tokens = given.tolist() if hasattr(given, "tolist") else list(given)
-            self.check_tokens(tokens, "prompt")
-        if not tokens:
+            listed = given.tolist() if hasattr(given, "tolist") else list(given)
+            self.check_tokens(listed, "prompt")
+            tokens = as_ids(listed)
+        if not len(tokens):
             raise RequestError("the prompt is empty", "prompt")
-        return Prompt(as_ids(tokens), PromptLayout())
+        return Prompt(
+            tokens, PromptLayout(paragraphs=paragraphs.in_raw_prompt(self.bundle.tokenizer, tokens))
+        )
 
     def check_tokens(self, tokens: Sequence[Any], name: str) -> None:
         for token in tokens:
@@ -311,6 +362,11 @@ class Frontend:
         self.check_tokens(list(settings.sampling.get("logit_bias", ())), "logit_bias")
         defaults = {"seed": secrets.randbits(63), **self.defaults.sampling}
         return Sampling(**{**defaults, **settings.sampling})
+
+
+def _memory_salt(generation: Generation) -> str | None:
+    """Returns the salt under which a request's preparation is remembered, or None if it may not be."""
+    return None if generation.settings.storage == Storage.NONE else generation.salt
 
 
 def _stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:

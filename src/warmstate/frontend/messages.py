@@ -54,6 +54,7 @@ class Conversation:
     allowed_tools: frozenset[str] | None = None  # None allows all of them.
     strict_tools: set[str] = field(default_factory=set)
     later_tools: list[Json] = field(default_factory=list)  # A message describes these, not the tool list.
+    lists_no_tools: bool = False  # The request lists none, so any in `tools` come from its messages.
     template_options: Json = field(default_factory=dict)
     thinking_budget: int | None = None  # The budget counts tokens.
     names_thinking: bool = False  # The request itself turns reasoning on or off.

@@ -101,15 +101,20 @@ class Tokenizer:
         """The core's process gets a copy that cannot render templates, and so never imports transformers."""
         return {name: value for name, value in vars(self).items() if name not in ("hf", "_mark_dropper")}
 
-    def encode(self, text: str, special_tokens: bool = False, limit: int | None = None) -> Any:
-        """Returns a `tokenizers.Encoding`. A text far over the limit is refused without encoding it all."""
+    def encode(
+        self, text: str, special_tokens: bool = False, limit: int | None = None, has_marks: bool = False
+    ) -> Any:
+        """Returns a `tokenizers.Encoding`. A text far over the limit is refused without encoding it all.
+
+        `has_marks` says that the text is a piece of one that holds PLAIN_MARK.
+        """
         check_cancelled()
         if limit:
-            self._check_length(text, limit)
+            self.check_length(text, limit, text)
         if special_tokens and self._is_gemma:
             text = self._missing_bos + text.removeprefix(GEMMA_BOS)
         try:
-            backend = self._mark_dropper if PLAIN_MARK in text else self.backend
+            backend = self._mark_dropper if has_marks or PLAIN_MARK in text else self.backend
             return backend.encode_batch([text], add_special_tokens=special_tokens)[0]  # This frees the GIL.
         except (TypeError, UnicodeError) as error:
             raise RequestError("the prompt is not valid Unicode text", "prompt") from error
@@ -121,15 +126,16 @@ class Tokenizer:
         except ContextLengthError:
             return sum(len(self.encode(piece)) for piece in _pieces(text))
 
-    def _check_length(self, text: str, limit: int) -> None:
+    def check_length(self, text: str, limit: int, new_text: str) -> None:
+        """Refuses a text that has too many bytes, or far too many tokens in its part not yet encoded."""
         max_bytes = max(MIN_TEXT_BYTES, MAX_BYTES_PER_TOKEN * limit)
-        if len(text) > max_bytes or (bytes_left := _byte_length(text)) > max_bytes:
+        if len(text) > max_bytes or _byte_length(text) > max_bytes:
             raise ContextLengthError(
                 f"the prompt is too long: the context holds {limit} tokens, in at most {max_bytes:,} bytes",
                 "prompt",
             )
-        tokens = 0
-        for piece in _pieces(text):
+        tokens, bytes_left = 0, _byte_length(new_text)
+        for piece in _pieces(new_text):
             if tokens + bytes_left <= limit + SPARE_TOKENS:  # This holds even if every byte left is a token.
                 return
             tokens += len(self.encode(piece)) - CUT_TOKENS

@@ -16,7 +16,10 @@ from warmstate.cache import Ending, PromptLayout, Signs
 from warmstate.cache.tokens import Ids, as_ids
 from warmstate.errors import RequestError, WarmstateError
 from warmstate.frontend.messages import Conversation, Json
+from warmstate.frontend.prompt import paragraphs
 from warmstate.frontend.prompt.features import FeatureReader, read_cache_key
+from warmstate.frontend.prompt.kept_tools import KeptTools
+from warmstate.frontend.tokenizer import Tokenizer
 from warmstate.protocols.saved_requests import SavedRequest, read_request, read_saved
 
 MOONCAKE_BLOCK_TOKENS = 512
@@ -43,12 +46,22 @@ class TraceRequest:
 
 class TraceReader:
     def __init__(
-        self, render: Render | None = None, cut_partial_block: bool = False, sort_tools: bool = False
+        self,
+        render: Render | None = None,
+        cut_partial_block: bool = False,
+        sort_tools: bool = False,
+        keep_tools: bool = False,
+        load_tokenizer: Callable[[], Tokenizer] | None = None,
     ) -> None:
-        """If `render` is None, chat requests are split into words, which only approximates a tokenizer."""
+        """If `render` is None, chat requests are split into words, which only approximates a tokenizer.
+
+        The tokenizer finds the paragraphs of raw prompts.
+        """
         self.approximated = False
         self._render, self._cut = render or self._words, cut_partial_block
         self._sorts_tools = sort_tools
+        self._kept_tools = KeptTools() if keep_tools else None
+        self._load_tokenizer = load_tokenizer
         self._features = FeatureReader()
         self._numbers: dict[Hashable, int] = {}
         self._unique = count(-1, -1)
@@ -113,7 +126,10 @@ class TraceReader:
         starts = tuple(start // size * size for start in _listed(record, "message_starts", int))
         system_end = _whole(record, "system_end", 0, 0) // size * size
         next_turn = min(_whole(record, "next_turn", 0, length), length - 1) // size * size
-        layout = PromptLayout(starts, system_end, next_turn)
+        breaks = _listed(record, "paragraphs", int) if "paragraphs" in record else []
+        layout = PromptLayout(
+            starts, system_end, next_turn, paragraphs=tuple(at // size * size for at in breaks)
+        )
         request = _from_runs([*ids, next(self._unique)], [*[size] * len(ids), rest], length, layout)
         if "ending" not in record:  # Earlier releases recorded no request features.
             return request
@@ -127,6 +143,10 @@ class TraceReader:
         record, given = request.body, request.input
         if isinstance(given, Conversation) and not given.messages:
             raise RequestError("messages must not be empty")
+        salt = str(record.get("cache_salt") or "")
+        if self._kept_tools and isinstance(given, Conversation):
+            given = self._kept_tools.restore(given, salt)
+            self._kept_tools.observe(given, salt)
         if isinstance(given, list):
             if not all(type(token) is int and 0 <= token < 1 << 31 for token in given):
                 raise RequestError("prompt must be a string, or a list of token ids")
@@ -137,20 +157,22 @@ class TraceReader:
             tokens, layout = self._render(given)
         if not len(tokens):
             raise RequestError("the prompt is empty")
+        if self._load_tokenizer and not isinstance(given, Conversation):
+            layout = PromptLayout(paragraphs=paragraphs.in_raw_prompt(self._load_tokenizer(), tokens))
         limit = DEFAULT_REPLY_TOKENS
         for name in ("max_tokens", "max_completion_tokens", "max_output_tokens"):
             limit = _whole(record, name, 0, limit)
         reply = max(1, _whole(record, "output_length", 0, min(limit, DEFAULT_REPLY_TOKENS)))
         ids = as_ids(np.append(tokens, next(self._unique)))
         lengths = as_ids(np.append(np.ones(len(tokens)), reply))
-        salt = str(record.get("cache_salt") or "")
         features = self._features.read(given, tokens, layout, salt, read_cache_key(record))
         return TraceRequest(ids, lengths, len(tokens), replace(layout, signs=features), salt)
 
     def _words(self, conversation: Conversation | str) -> tuple[Ids, PromptLayout]:
         self.approximated = True
         if isinstance(conversation, str):
-            return as_ids(self._number(_split(conversation))), PromptLayout()
+            pieces = _split(conversation)
+            return as_ids(self._number(pieces)), PromptLayout(paragraphs=paragraphs.in_spelled_prompt(pieces))
         pieces, starts = _split(json.dumps(conversation.tools) if conversation.tools else ""), []
         for message in conversation.messages:
             starts.append(len(pieces))
@@ -158,7 +180,10 @@ class TraceReader:
             pieces += [f"<{message.role}>", *_split(message.content + calls), "<end>"]
         starts.append(len(pieces))
         system_end = starts[conversation.messages[0].role == "system"]
-        return as_ids(self._number([*pieces, "<assistant>"])), PromptLayout(tuple(starts), system_end)
+        roles = [message.role for message in conversation.messages]
+        breaks = paragraphs.in_chat("".join(pieces), paragraphs.ends_of(pieces), roles, starts)
+        layout = PromptLayout(tuple(starts), system_end, paragraphs=breaks)
+        return as_ids(self._number([*pieces, "<assistant>"])), layout
 
     def _number(self, keys: Iterable[Hashable]) -> list[int]:
         return [self._numbers.setdefault(key, len(self._numbers)) for key in keys]

@@ -66,23 +66,24 @@ class Preparation:
                 replies.append(self._frontend.without_grammars(generation))
                 adapter.note_prompt(replies[-1])
             source = self._frontend.grammar_source(replies[0])  # All of a request's prompts share one format.
-            return replies, source, source.write() if source.is_plain else None
+            return replies, source, self._frontend.ready_grammars(replies[0], source)
 
         adapter, prepared = await self._thread_for(body).run(read)
         unconstrained, source, grammars = prepared or await self._image_thread.run(partial(prompts, adapter))
-        grammars = grammars or await self._write_in_child(source)
+        grammars = grammars or await self._write_in_child(unconstrained[0], source)
         replies = [reply.held_to(grammars) for reply in unconstrained]
         return adapter, [reply.again(number) for reply in replies for number in range(adapter.choices)]
 
     def _thread_for(self, body: bytearray) -> WorkerThread:
         return next(thread for size, thread in self._text_threads.items() if len(body) <= size)
 
-    async def _write_in_child(self, source: GrammarSource) -> Grammars:
+    async def _write_in_child(self, reply: Reply, source: GrammarSource) -> Grammars:
         """Gives every grammar a short try first, because its size does not tell what it will cost."""
+        write_with = partial(self._frontend.write_grammars, reply, source)
         with suppress(TooSlowError):
-            quick_try = partial(self._quick_grammars.write, source, QUICK_GRAMMAR_SECONDS)
-            return await self._quick_thread.run(quick_try)
-        return await self._slow_thread.run(partial(self._slow_grammars.write, source))
+            quick_try = partial(self._quick_grammars.write, seconds=QUICK_GRAMMAR_SECONDS)
+            return await self._quick_thread.run(partial(write_with, quick_try))
+        return await self._slow_thread.run(partial(write_with, self._slow_grammars.write))
 
 
 async def _while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:

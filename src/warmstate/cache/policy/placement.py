@@ -31,7 +31,7 @@ class Kind(IntEnum):
     LADDER = 10  # This is a back-off checkpoint.
     STRIDE = 11
     INTERRUPTION = 12  # A tool call ends here, as it would be rendered if a user's message came next.
-    PARAGRAPH = 13  # A paragraph begins here, inside a message.
+    PARAGRAPH = 13  # A paragraph ends here, inside a message.
 
     @property
     def is_opportunistic(self) -> bool:
@@ -66,6 +66,7 @@ class DefaultPlacement:
         for start, end in zip([0, *starts], [*starts, length], strict=True):
             yield from (Proposal(end - back, Kind.LADDER) for back in BACKOFF_TOKENS if end - back > start)
         yield from (Proposal(position, Kind.STRIDE) for position in range(STRIDE, length, STRIDE))
+        yield from (Proposal(position, Kind.PARAGRAPH) for position in layout.paragraphs if position < length)
 
     def in_reply(self, tokens: Ids, start: int, stop: int, layout: PromptLayout) -> Iterator[Proposal]:
         # A reply's end is not known in advance, so back-off checkpoints are saved densely and expire later.

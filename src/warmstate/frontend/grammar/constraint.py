@@ -14,6 +14,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from warmstate.frontend.grammar.writer import parser_limits
+from warmstate.frontend.salted_cache import SaltedCache
 from warmstate.frontend.tokenizer import Tokenizer
 
 # Every other reply waits while a mask is computed, and llguidance's own limits let one take seconds.
@@ -22,6 +23,10 @@ SPARE_SECONDS = 0.5
 # Text that is already written needs no masks. It is checked in steps of this many tokens and seconds.
 WRITTEN_TOKENS = 16
 WRITTEN_SECONDS = 0.0005
+
+# llguidance does not tell a compiled grammar's size, so that is estimated from its text and its compile time.
+REMEMBERED_BYTES = 256 << 20
+BYTES_PER_CHAR, BYTES_PER_SECOND, MIN_BYTES = 32, 256 << 20, 256 << 10
 
 MAX_NUMBER_CHARS = 40  # Any integer of 128 bits fits.
 RECENT_BYTES = 512  # The start of a number is looked for in this much of a reply's end.
@@ -82,6 +87,7 @@ class Vocabulary:
         self._built: tuple[LLTokenizer, NumberLimit] | None = None
         self._lock = threading.Lock()
         self._compiled: WeakValueDictionary[int, _Compiled] = WeakValueDictionary()
+        self._matchers: SaltedCache[LLMatcher] = SaltedCache(REMEMBERED_BYTES)
 
     def build(self) -> tuple[LLTokenizer, NumberLimit]:
         with self._lock:  # This waits for the first use, since a large vocabulary takes a second or two.
@@ -91,18 +97,31 @@ class Vocabulary:
                 self._built = built, NumberLimit(texts.tokens)
             return self._built
 
-    def compile(self, grammar: str) -> "_Compiled":
-        """Compiles a grammar once for all the choices of a request, which hold the same string object."""
+    def compile(self, grammar: str, salt: str | None = None) -> "_Compiled":
+        """Returns one object for all the choices of a request, which hold the same string object."""
         compiled = self._compiled.get(id(grammar))
         if compiled is None:
-            compiled = self._compiled[id(grammar)] = _Compiled(self.build()[0], grammar)
+            compiled = self._compiled[id(grammar)] = _Compiled(grammar, self._fresh_matcher(grammar, salt))
         return compiled
+
+    def forget(self, salt_prefix: str) -> None:
+        self._matchers.forget(salt_prefix)
+
+    def _fresh_matcher(self, grammar: str, salt: str | None) -> LLMatcher:
+        """Compiles the grammar, unless an earlier request with this salt has done so."""
+        matcher = self._matchers.get(salt, grammar)
+        if matcher is None:
+            vocabulary, started = self.build()[0], time.thread_time()
+            matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=parser_limits())
+            size = BYTES_PER_CHAR * len(grammar) + int(BYTES_PER_SECOND * (time.thread_time() - started))
+            self._matchers.put(salt, grammar, matcher, max(MIN_BYTES, size))
+        return matcher
 
 
 class _Compiled:
-    def __init__(self, vocabulary: LLTokenizer, grammar: str) -> None:
+    def __init__(self, grammar: str, fresh: LLMatcher) -> None:
         self._grammar = grammar  # This reference keeps the string's id from being used again.
-        self._fresh = LLMatcher(vocabulary, grammar, log_level=0, limits=parser_limits())
+        self._fresh = fresh  # Other requests share this, so it is only ever copied.
         self._spare_seconds = SPARE_SECONDS
 
     @property
@@ -126,11 +145,13 @@ class _Compiled:
 class Constraint:
     """A constraint follows one reply through a grammar."""
 
-    def __init__(self, vocabulary: Vocabulary, grammar: str, limits_numbers: bool = True) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, grammar: str, limits_numbers: bool = True, salt: str | None = None
+    ) -> None:
         self._vocabulary, number_limit = vocabulary.build()
         self._number_limit = number_limit if limits_numbers else None
         self._recent = b" "  # This is the end of the text so far.
-        self._compiled = vocabulary.compile(grammar)
+        self._compiled = vocabulary.compile(grammar, salt)
         self._no_tokens = bytes(4 * vocabulary.mask_words)
         self._forced: list[int] = []
         self._earlier_error = ""  # Checking a text that was already written may have failed.

@@ -1,7 +1,9 @@
 """This module writes a request's grammars in llguidance's Lark syntax: for the reply, and for a call."""
 
+import hashlib
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
@@ -51,6 +53,11 @@ class GrammarSource:
     ) -> "GrammarSource":
         without_text = replace(chat, messages=[], template_options={}, reply_start="", reasoning_start="")
         return cls(wanted, without_text, tool_format, in_reasoning, reply_opening(chat, constrained=True))
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Names the source. Equality would not do, since it ignores the order of a schema's properties."""
+        return hashlib.sha256(repr(self).encode(errors="backslashreplace")).digest()
 
     @property
     def field(self) -> str:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from warmstate.cache.layout import Storage
 from warmstate.core.plan import Mask
 from warmstate.core.request import Request
 from warmstate.errors import RequestError
@@ -37,8 +38,9 @@ class OutputProcessor:
         self._forced: list[int] = []
 
         vocabulary, grammar = bundle.vocabulary, options.grammar
-        self._reply = Constraint(vocabulary, grammar, options.limits_numbers) if grammar else None
-        self._call = Constraint(vocabulary, options.call_grammar) if options.call_grammar else None
+        salt = None if request.storage == Storage.NONE else request.salt
+        self._reply = Constraint(vocabulary, grammar, options.limits_numbers, salt) if grammar else None
+        self._call = Constraint(vocabulary, options.call_grammar, salt=salt) if options.call_grammar else None
         self._calls_seen = 0
         self._in_constrained_call = False
         if self._reply and options.grammar_start and not self._reply.restart(options.grammar_start):

@@ -6,14 +6,13 @@ In the rendered text each image is three tags. The middle one is then widened to
 
 import contextlib
 import hashlib
-import threading
+import sys
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate, count, pairwise
 
 import numpy as np
-from cachetools import LRUCache
 
 from warmstate.cache.tokens import Ids, as_ids
 from warmstate.core.images import NO_IMAGES, Image, PlacedImage, PromptImages
@@ -23,11 +22,12 @@ from warmstate.frontend.images import pixels
 from warmstate.frontend.images.parts import IMAGE_PLACEHOLDER, IMAGE_TAGS, UNREAD_IMAGE, ImagePart
 from warmstate.frontend.messages import Conversation, Message
 from warmstate.frontend.prompt.builder import Prompt
+from warmstate.frontend.salted_cache import SaltedCache
 from warmstate.frontend.tokenizer import Tokenizer
 from warmstate.models.image_size import VisionConfig
 
 MAX_IMAGES = 600
-REMEMBERED_FILES = 8192
+REMEMBERED_BYTES = 8 << 20
 DIGEST_BYTES = 16
 MIN_TEXT_BEFORE = 16  # Fewer tokens of text before an image are not worth a checkpoint.
 
@@ -44,10 +44,11 @@ class ImagePrompts:
         self._tags = [by_text[tag] for tag in IMAGE_TAGS if tag in by_text]
         self.vision = vision if len(self._tags) == len(IMAGE_TAGS) else None
         self._max_tokens = max_tokens
-        # Each file maps to its image, or to why it is unreadable. The key includes the salt, because the time
-        # that a request takes would otherwise reveal what other clients have sent.
-        self._seen: LRUCache[tuple[str, bytes], Image | str] = LRUCache(REMEMBERED_FILES)
-        self._lock = threading.Lock()
+        # Each file maps to its image, or to why it is unreadable.
+        self._seen: SaltedCache[Image | str] = SaltedCache(REMEMBERED_BYTES)
+
+    def forget(self, salt_prefix: str) -> None:
+        self._seen.forget(salt_prefix)
 
     def needs_decoding(self, chat: Conversation, salt: str) -> bool:
         for part in chat.images()[:MAX_IMAGES] if self.vision else ():
@@ -137,6 +138,7 @@ class ImagePrompts:
             system_end=layout.system_end and moved(layout.system_end),
             next_turn=layout.next_turn and moved(layout.next_turn),
             keep=tuple(keep._replace(length=moved(keep.length)) for keep in layout.keep),
+            paragraphs=tuple(map(moved, layout.paragraphs)),
         )
         messages = tuple((moved(start), role, number) for start, role, number in prompt.messages)
         prompt = replace(
@@ -180,17 +182,14 @@ class ImagePrompts:
 
     def _recall(self, part: ImagePart, salt: str) -> Image | None:
         check_cancelled()
-        key = (salt, part.file_digest)
-        with self._lock:
-            outcome = self._seen.get(key)
+        outcome = self._seen.get(salt, part.file_digest)
         if isinstance(outcome, str):
             raise part.error(outcome)
         return outcome
 
     def _image(self, part: ImagePart, salt: str) -> Image:
         outcome = self._recall(part, salt) or self._decode(part.file, salt)
-        with self._lock:
-            self._seen[salt, part.file_digest] = outcome
+        self._seen.put(salt, part.file_digest, outcome, sys.getsizeof(outcome))
         if isinstance(outcome, str):
             raise part.error(outcome)
         return replace(outcome, file=part.file)
@@ -220,7 +219,7 @@ def _with_notes(chat: Conversation, note: str, is_readable: Callable[[ImagePart]
     roles = [message.role for message in reversed(chat.messages)]
     follows_result = next((role for role in roles if role in ("assistant", "tool")), None) == "tool"
     history = len(roles) - (roles[:1] == ["user"] and not follows_result)
-    noted = [_message_with_notes(message, note, is_readable) for message in chat.messages[:history]]
+    noted = [_message_with_notes(m, note, is_readable) if m.images else m for m in chat.messages[:history]]
     return replace(chat, messages=noted + chat.messages[history:])
 
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from warmstate.cache import PromptLayout
-from warmstate.cache.tokens import as_ids
 from warmstate.errors import RequestError
 from warmstate.frontend.literals import whole_characters
 from warmstate.frontend.output.text_stream import LineLimits
-from warmstate.frontend.prompt.builder import Prompt, tokens_before
+from warmstate.frontend.prompt.builder import Prompt
+from warmstate.frontend.prompt.encoder import Encoded
 from warmstate.frontend.prompt.plain_text import text_escaper
 from warmstate.frontend.tokenizer import Tokenizer
 
@@ -58,12 +58,12 @@ class InfillPrompts:
         # Typing changes the cursor's line, and a state cannot be rewound, so a checkpoint goes here.
         line_start = context_end + prefix.rfind("\n") + 1
         text += prefix + suffix_mark + self._escape(infill.suffix) + middle_mark
-        encoding = self._tokenizer.encode(text, special_tokens, self._max_tokens)
+        encoded = Encoded.of(self._tokenizer.encode(text, special_tokens, self._max_tokens))
         layout = PromptLayout(
-            system_end=tokens_before(encoding, context_end, len(text)) if infill.files else None,
-            next_turn=tokens_before(encoding, line_start, len(text)),
+            system_end=encoded.tokens_before(context_end) if infill.files else None,
+            next_turn=encoded.tokens_before(line_start),
         )
-        return Prompt(as_ids(encoding.ids), layout)
+        return Prompt(encoded.ids, layout)
 
     def _context(self, files: Sequence[tuple[str, str]]) -> str:
         parts = [f"{self._repository_mark}myproject\n"] if self._repository_mark else []

@@ -28,16 +28,23 @@ class PlainText:
         self._with_images = _escaper([*tags.values(), *IMAGE_TAGS]), _escaper([*in_replies, *IMAGE_TAGS])
 
     def apply(self, chat: Conversation) -> Conversation:
-        escape, escape_reply = self._with_images if chat.images() else self._without_images
-        messages = [_escaped(m, escape_reply if m.role == "assistant" else escape) for m in chat.messages]
+        escape, escape_reply = self._escapers(chat)
         return replace(
             chat,
-            messages=messages,
+            messages=self.for_messages(chat.messages, chat),
             tools=map_strings(chat.tools, escape),
             template_options=map_strings(chat.template_options, escape),
             reply_start=escape_reply(chat.reply_start),
             reasoning_start=escape_reply(chat.reasoning_start),
         )
+
+    def for_messages(self, messages: list[Message], chat: Conversation) -> list[Message]:
+        """Escapes messages that belong to the conversation, or will follow it."""
+        escape, escape_reply = self._escapers(chat)
+        return [_escaped(m, escape_reply if m.role == "assistant" else escape) for m in messages]
+
+    def _escapers(self, chat: Conversation) -> tuple[Escape, Escape]:
+        return self._with_images if chat.images() else self._without_images
 
 
 def text_escaper(tokenizer: Tokenizer) -> Escape:
@@ -48,20 +55,17 @@ def text_escaper(tokenizer: Tokenizer) -> Escape:
 def _escaped(message: Message, escape: Escape) -> Message:
     def written(length: int) -> str:
         check_cancelled()
+        if not message.images:
+            return escape(message.content[:length])
         cuts = [-1, *(offset for offset, _ in message.images if offset < length), length]
         return "".join(IMAGE_TAGS).join(escape(message.content[a + 1 : b]) for a, b in pairwise(cuts))
 
     calls = [ToolCall(escape(c.id), escape(c.name), map_strings(c.arguments, escape)) for c in message.calls]
     content = written(len(message.content))
     is_unchanged = content == message.content
-    return replace(
-        message,
-        content=content,
-        reasoning=map_strings(message.reasoning, escape),
-        calls=calls,
-        extra=map_strings(message.extra, escape),
-        keeps=[(at if is_unchanged else len(written(at)), seconds) for at, seconds in message.keeps],
-    )
+    keeps = [(at if is_unchanged else len(written(at)), seconds) for at, seconds in message.keeps]
+    reasoning, extra = message.reasoning and escape(message.reasoning), map_strings(message.extra, escape)
+    return Message(message.role, content, reasoning, calls, extra, keeps, message.number, message.images)
 
 
 def _escaper(tokens: list[str]) -> Escape:
@@ -74,9 +78,12 @@ def _escaper(tokens: list[str]) -> Escape:
         by_first.setdefault(re.escape(token[0]), []).append(rest)
     starts = re.compile("|".join(f"{first}(?={'|'.join(rests)})" for first, rests in by_first.items()))
 
+    def marked(start: re.Match[str]) -> str:
+        return start[0] + PLAIN_MARK
+
     def escape(text: str) -> str:
         if text in insides:
             return text + PLAIN_MARK
-        return starts.sub(rf"\g<0>{PLAIN_MARK}", whole_characters(text))
+        return starts.sub(marked, whole_characters(text))
 
     return escape if tokens else whole_characters

@@ -20,6 +20,7 @@ from warmstate.system.files import open_binary
 log = logging.getLogger("warmstate")
 
 BLOCK_TOKENS = 16
+POSITIONS = ("message_starts", "system_end", "next_turn", "paragraphs")
 
 
 class Recorder:
@@ -49,7 +50,7 @@ class Recorder:
             "timestamp": round(1000 * time.time()),
             "input_length": len(request.prompt),
             "output_length": len(reply),
-            **{name: getattr(request.layout, name) for name in ("message_starts", "system_end", "next_turn")},
+            **{name: getattr(request.layout, name) for name in POSITIONS},
             "ending": ending.name.lower(),
             "tools": features.tools,
             "system": features.system,
