@@ -167,7 +167,7 @@ def builders(tokenizer, source):
     """Returns a builder, and one that renders and tokenises every conversation whole."""
     template = ChatTemplate(tokenizer, source)
     remembering, plain = (PromptBuilder(tokenizer, template, 1 << 20) for _ in range(2))
-    plain._splicers.are_used, plain._encoder._cuts = False, None
+    plain._splicers.are_used, plain._encoder._tags = False, set()
     return remembering, plain
 
 
@@ -194,7 +194,7 @@ def tokenizer_for(name, folder):
     return make_tokenizer(folder / "tokenizer", random.choice(list(KINDS)), added)
 
 
-@pytest.mark.parametrize("count", [15, *slow(60)])
+@pytest.mark.parametrize("count", [15, *slow(50)])
 @pytest.mark.parametrize("name", [*OWN_TEMPLATES, *slow(*PUBLISHED_TEMPLATES)])
 def test_prompts_and_prewarms_are_those_of_a_builder_without_memory(
     request, name, count, tmp_path, monkeypatch

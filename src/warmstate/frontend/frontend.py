@@ -346,9 +346,8 @@ class Frontend:
             tokens = as_ids(listed)
         if not len(tokens):
             raise RequestError("the prompt is empty", "prompt")
-        return Prompt(
-            tokens, PromptLayout(paragraphs=paragraphs.in_raw_prompt(self.bundle.tokenizer, tokens))
-        )
+        breaks = paragraphs.in_raw_prompt(self.bundle.tokenizer, tokens)
+        return Prompt(tokens, PromptLayout(paragraphs=breaks))
 
     def check_tokens(self, tokens: Sequence[Any], name: str) -> None:
         for token in tokens:

@@ -53,6 +53,15 @@ def _byte_length(text: str) -> int:
     return len(text.encode(errors="replace"))
 
 
+def check_bytes(text: str, limit: int) -> None:
+    max_bytes = max(MIN_TEXT_BYTES, MAX_BYTES_PER_TOKEN * limit)
+    if len(text) > max_bytes or _byte_length(text) > max_bytes:
+        raise ContextLengthError(
+            f"the prompt is too long: the context holds {limit} tokens, in at most {max_bytes:,} bytes",
+            "prompt",
+        )
+
+
 def _pieces(text: str) -> Iterator[str]:
     """Yields the text in pieces, cut before a space where there is one, as a pre-tokenizer would cut."""
     start = 0
@@ -110,7 +119,8 @@ class Tokenizer:
         """
         check_cancelled()
         if limit:
-            self.check_length(text, limit, text)
+            check_bytes(text, limit)
+            self.check_tokens(text, limit)
         if special_tokens and self._is_gemma:
             text = self._missing_bos + text.removeprefix(GEMMA_BOS)
         try:
@@ -126,16 +136,10 @@ class Tokenizer:
         except ContextLengthError:
             return sum(len(self.encode(piece)) for piece in _pieces(text))
 
-    def check_length(self, text: str, limit: int, new_text: str) -> None:
-        """Refuses a text that has too many bytes, or far too many tokens in its part not yet encoded."""
-        max_bytes = max(MIN_TEXT_BYTES, MAX_BYTES_PER_TOKEN * limit)
-        if len(text) > max_bytes or _byte_length(text) > max_bytes:
-            raise ContextLengthError(
-                f"the prompt is too long: the context holds {limit} tokens, in at most {max_bytes:,} bytes",
-                "prompt",
-            )
-        tokens, bytes_left = 0, _byte_length(new_text)
-        for piece in _pieces(new_text):
+    def check_tokens(self, text: str, limit: int) -> None:
+        """Refuses a text that has far more tokens than the limit, without encoding it all."""
+        tokens, bytes_left = 0, _byte_length(text)
+        for piece in _pieces(text):
             if tokens + bytes_left <= limit + SPARE_TOKENS:  # This holds even if every byte left is a token.
                 return
             tokens += len(self.encode(piece)) - CUT_TOKENS

@@ -13,10 +13,11 @@ import numpy as np
 
 from warmstate.cache.tokens import Ids, as_ids
 from warmstate.frontend.salted_cache import SaltedCache
-from warmstate.frontend.tokenizer import PLAIN_MARK, Tokenizer
+from warmstate.frontend.tokenizer import PLAIN_MARK, Tokenizer, check_bytes
 
 MIN_PIECE_CHARS = 4096
 REMEMBERED_BYTES = 32 << 20
+OPENERS = {"<": r"<[^<>]{1,64}>", "[": r"\[[^\[\]]{1,64}\]"}  # Each has a pattern for what may be a tag.
 
 
 class Encoded(NamedTuple):
@@ -36,18 +37,21 @@ class Encoded(NamedTuple):
 class Encoder:
     def __init__(self, tokenizer: Tokenizer, max_tokens: int) -> None:
         self._tokenizer, self._max_tokens = tokenizer, max_tokens
-        self._cuts = _cut_pattern(tokenizer)
+        self._tags = _safe_tags(tokenizer)
+        self._candidates = re.compile("|".join(sorted({OPENERS[tag[0]] for tag in self._tags})))
+        self._strips_left = any(token.lstrip for token in tokenizer.added_tokens.values())
         self._appends_tokens = any(tokenizer.encode("a", special_tokens=True).special_tokens_mask[-1:])
         self._pieces: SaltedCache[Encoded] = SaltedCache(REMEMBERED_BYTES)
 
     def encode(self, text: str, salt: str | None = None, special_tokens: bool = False) -> Encoded:
         """Returns the tokens that the tokenizer gives for the whole text."""
+        check_bytes(text, self._max_tokens)
         pieces = [text] if special_tokens and self._appends_tokens else self._cut(text)
         has_marks = PLAIN_MARK in text
         keys = [(piece, special_tokens and not number, has_marks) for number, piece in enumerate(pieces)]
         known = [self._pieces.get(salt, key) for key in keys]
         new_text = "".join(piece for piece, found in zip(pieces, known, strict=True) if not found)
-        self._tokenizer.check_length(text, self._max_tokens, new_text)
+        self._tokenizer.check_tokens(new_text, self._max_tokens)
         parts = [found or self._encode_piece(salt, *key) for key, found in zip(keys, known, strict=True)]
         starts = accumulate(map(len, pieces), initial=0)
         ends = [part.ends + start for part, start in zip(parts, starts, strict=False)]
@@ -59,9 +63,13 @@ class Encoder:
     def _cut(self, text: str) -> list[str]:
         """Cuts from the start, so that texts with the same beginning have the same first pieces."""
         pieces, start = [], 0
-        while self._cuts and (found := self._cuts.search(text, start + MIN_PIECE_CHARS)):
-            pieces.append(text[start : found.start()])
-            start = found.start()
+        earliest = MIN_PIECE_CHARS
+        while self._tags and (found := self._candidates.search(text, earliest)):
+            cut, earliest = found.span()
+            # A token that strips on its left takes the white space before it, so that must not be cut off.
+            if found[0] in self._tags and not (self._strips_left and text[cut - 1].isspace()):
+                pieces.append(text[start:cut])
+                start, earliest = cut, cut + MIN_PIECE_CHARS
         return [*pieces, text[start:]]
 
     def _encode_piece(self, salt: str | None, piece: str, special_tokens: bool, has_marks: bool) -> Encoded:
@@ -72,27 +80,18 @@ class Encoder:
         return encoded
 
 
-def _cut_pattern(tokenizer: Tokenizer) -> re.Pattern[str] | None:
-    """Returns a pattern for the tags that the tokenizer finds whatever text comes before them."""
+def _safe_tags(tokenizer: Tokenizer) -> set[str]:
+    """Returns the tags that the tokenizer finds whatever text comes before them."""
+    if tokenizer.backend.encode_special_tokens:
+        return set()
     added = tokenizer.added_tokens
     # A normalised tag is looked for only after the text around it has been normalised as one part.
-    tags = [text for token, text in tokenizer.tags.items() if not added[token].normalized]
-    tags = [tag for tag in tags if re.match(r"[<\[]", tag)]
+    tags = [tag for token, tag in tokenizer.tags.items() if tag[0] in OPENERS and not added[token].normalized]
     # Another token could cover a tag's start, or could be passed over because a word stands before it.
     rivals = {
-        token.content[found.start() :]
+        token.content[offset:]
         for token in added.values()
-        for found in re.finditer(r"[<\[]", token.content)
-        if found.start() or token.single_word
+        for offset, character in enumerate(token.content)
+        if character in OPENERS and (offset or token.single_word)
     }
-    tags = [tag for tag in tags if not any(tag.startswith(each) or each.startswith(tag) for each in rivals)]
-    if not tags or tokenizer.backend.encode_special_tokens:
-        return None
-    # A token that strips on its left takes the white space before it, so that must not be cut off.
-    after_text = r"(?<!\s.)" if any(token.lstrip for token in added.values()) else ""
-    by_first: dict[str, list[str]] = {}
-    for tag in tags:
-        by_first.setdefault(re.escape(tag[0]), []).append(re.escape(tag[1:]))
-    return re.compile(
-        "|".join(f"{first}{after_text}(?:{'|'.join(rests)})" for first, rests in by_first.items())
-    )
+    return {tag for tag in tags if not any(tag.startswith(each) or each.startswith(tag) for each in rivals)}

@@ -73,15 +73,13 @@ class Splicer:
         self._versions: _Versions = {}
         self._key: int | None = None
         self._hashes: dict[int, int] = {}  # The request's messages are hashed once, and found by identity.
-        self._messages: list[Message] = []
+        self._messages: list[Message] = []  # This reference keeps their ids from being used again.
 
     def locate(self, messages: list[Message], text: str) -> Rendering:
         """Finds the request's messages in its true text. Call this first."""
         outline = self._outline(messages)
-        self._messages, self._hashes = (
-            messages,
-            dict(zip(map(id, messages), outline.hashes.tolist(), strict=True)),
-        )
+        self._messages = messages
+        self._hashes = dict(zip(map(id, messages), outline.hashes.tolist(), strict=True))
         self._recall(outline)
         rendering = self._splice(messages, outline)
         if rendering is None or rendering.text != text:
