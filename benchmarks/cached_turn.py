@@ -93,6 +93,9 @@ def milliseconds_a_turn(server, conversation, tokens, turns):
     conversation.grow(tokens)
     for _ in range(2):
         conversation.take_turn()
+        time.sleep(PREWARM_SECONDS)
+        while server.cache()["pending_prewarms"]:  # A tool loop's first prewarm computes all of it again.
+            time.sleep(1)
         server.settle()
     before = cpu_seconds(server)
     for _ in range(turns):
