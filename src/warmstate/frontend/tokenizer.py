@@ -53,6 +53,15 @@ def _byte_length(text: str) -> int:
     return len(text.encode(errors="replace"))
 
 
+def check_bytes(text: str, limit: int) -> None:
+    max_bytes = max(MIN_TEXT_BYTES, MAX_BYTES_PER_TOKEN * limit)
+    if len(text) > max_bytes or _byte_length(text) > max_bytes:
+        raise ContextLengthError(
+            f"the prompt is too long: the context holds {limit} tokens, in at most {max_bytes:,} bytes",
+            "prompt",
+        )
+
+
 def _pieces(text: str) -> Iterator[str]:
     """Yields the text in pieces, cut before a space where there is one, as a pre-tokenizer would cut."""
     start = 0
@@ -101,15 +110,21 @@ class Tokenizer:
         """The core's process gets a copy that cannot render templates, and so never imports transformers."""
         return {name: value for name, value in vars(self).items() if name not in ("hf", "_mark_dropper")}
 
-    def encode(self, text: str, special_tokens: bool = False, limit: int | None = None) -> Any:
-        """Returns a `tokenizers.Encoding`. A text far over the limit is refused without encoding it all."""
+    def encode(
+        self, text: str, special_tokens: bool = False, limit: int | None = None, has_marks: bool = False
+    ) -> Any:
+        """Returns a `tokenizers.Encoding`. A text far over the limit is refused without encoding it all.
+
+        `has_marks` says that the text is a piece of one that holds PLAIN_MARK.
+        """
         check_cancelled()
         if limit:
-            self._check_length(text, limit)
+            check_bytes(text, limit)
+            self.check_tokens(text, limit)
         if special_tokens and self._is_gemma:
             text = self._missing_bos + text.removeprefix(GEMMA_BOS)
         try:
-            backend = self._mark_dropper if PLAIN_MARK in text else self.backend
+            backend = self._mark_dropper if has_marks or PLAIN_MARK in text else self.backend
             return backend.encode_batch([text], add_special_tokens=special_tokens)[0]  # This frees the GIL.
         except (TypeError, UnicodeError) as error:
             raise RequestError("the prompt is not valid Unicode text", "prompt") from error
@@ -121,14 +136,9 @@ class Tokenizer:
         except ContextLengthError:
             return sum(len(self.encode(piece)) for piece in _pieces(text))
 
-    def _check_length(self, text: str, limit: int) -> None:
-        max_bytes = max(MIN_TEXT_BYTES, MAX_BYTES_PER_TOKEN * limit)
-        if len(text) > max_bytes or (bytes_left := _byte_length(text)) > max_bytes:
-            raise ContextLengthError(
-                f"the prompt is too long: the context holds {limit} tokens, in at most {max_bytes:,} bytes",
-                "prompt",
-            )
-        tokens = 0
+    def check_tokens(self, text: str, limit: int) -> None:
+        """Refuses a text that has far more tokens than the limit, without encoding it all."""
+        tokens, bytes_left = 0, _byte_length(text)
         for piece in _pieces(text):
             if tokens + bytes_left <= limit + SPARE_TOKENS:  # This holds even if every byte left is a token.
                 return
