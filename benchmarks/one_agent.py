@@ -70,7 +70,9 @@ def main():
     conversations, default = read_conversations(arguments.agent_trace), parse_size(EngineOptions.cache_disk)
     print("| conversations a day | disk | hit rate | after a kill | written a day |\n|---|---|---|---|---|")
     for per_day, size in ((2, 0), (2, default), (8, default), (40, default)):
-        print("|", " | ".join([str(per_day), format_size(size), *run(conversations, per_day, spec, size)]), "|")
+        print(
+            "|", " | ".join([str(per_day), format_size(size), *run(conversations, per_day, spec, size)]), "|"
+        )
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ SHAPES = {
 
 def seconds_to_prepare(frontend, protocol, body):
     """From the body's bytes to a request that the scheduler could take."""
-    data = json.dumps(body | {"max_tokens": 1}).encode()
+    data = json.dumps(body | {"max_tokens": 1, "cache_prompt": False}).encode()
     bundle = frontend.bundle
     context = Context("model", bundle.tokenizer, "", False, frontend.limits.max_model_len, frontend.defaults)
     started = time.perf_counter()

@@ -8,7 +8,12 @@ from warmstate import Engine
 from warmstate.cache import CacheSpec, PrefixCache, accounts
 from warmstate.replay.run import SimulatedReplica
 
-GEMMA_4 = {"kv_bytes_per_token": 20_480, "state_bytes": 0, "window_tokens": 1024, "window_bytes_per_token": 204_800}
+GEMMA_4 = {
+    "kv_bytes_per_token": 20_480,
+    "state_bytes": 0,
+    "window_tokens": 1024,
+    "window_bytes_per_token": 204_800,
+}
 
 
 def held_over_kv(info, spec, tokens):

@@ -30,7 +30,9 @@ def test_a_tool_loop_in_a_tight_budget_prewarms_its_second_copy_once(ghost_bytes
 
     prewarm(rig, rendered_again, Kind.PREWARM)  # The loop has ended, so that copy is now the likeliest turn.
     rig.scheduler.clear()
-    assert counts["prewarm_computed_tokens"] == counts["prewarm_used_tokens"] + counts["prewarm_wasted_tokens"]
+    assert (
+        counts["prewarm_computed_tokens"] == counts["prewarm_used_tokens"] + counts["prewarm_wasted_tokens"]
+    )
 
 
 def test_what_was_evicted_unused_is_redone_only_for_a_likelier_turn():

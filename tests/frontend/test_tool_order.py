@@ -9,10 +9,10 @@ from tests.support.protocols import PROTOCOLS, ROUTES, body_for, fields, tool
 from tests.support.servers import Server, run_cli, words
 from warmstate.cache import Match
 from warmstate.cache.tokens import common_length
+from warmstate.frontend.explanation import explain
 from warmstate.frontend.prompt.builder import PromptBuilder
+from warmstate.frontend.prompt.openings import Openings
 from warmstate.frontend.prompt.template import ChatTemplate
-from warmstate.frontend.prompt.tool_lists import ToolLists
-from warmstate.frontend.reply import explain
 from warmstate.protocols.chat_completions import read_conversation
 
 TOOLS = [tool(name, fields(**{f"{name}_path": {"type": "string"}})) for name in ("read", "edit", "list")]
@@ -26,20 +26,25 @@ def test_a_miss_is_blamed_on_the_tools_only_if_they_changed(request, tokenizer, 
     template = ChatTemplate(tokenizer, template_path(request, name).read_text())
     builder, messages = PromptBuilder(tokenizer, template, 10_000), [*opening, QUESTION]
 
-    lists = ToolLists()
+    openings = Openings()
 
     def build(messages, tools):
-        return lists.observe(builder.build(read_conversation({"messages": messages, "tools": tools})), "")
+        chat = read_conversation({"messages": messages, "tools": tools})
+        return openings.observe(chat, builder.build(chat), "")
 
     def explained(messages, tools):
         prompt = build(messages, tools)
         seen = common_length(first.tokens, prompt.tokens)
-        return explain(prompt, Match(seen=seen, matched=seen, restored=seen, diverged=True), False)
+        return explain(prompt, Match(seen, seen, seen, diverged=True, limit=len(prompt.tokens) - 1), False)
 
     first = build(messages, TOOLS)
     for tools in (TOOLS[::-1], TOOLS[1:], TOOLS[:-1], [*TOOLS, tool("more", fields())]):
         reuse = explained(messages, tools)
         assert (reuse.reason, reuse.message) == ("diverged", None) and "the tools" in reuse.explanation
+    for tools in ([tool("search", fields())], TOOLS[1:]):  # A sub-agent may have some of its parent's tools.
+        role, task = (words(40, seed=seed + len(tools)) for seed in (10, 20))
+        agent = [{"role": "system", "content": role}, {"role": "user", "content": task}]
+        assert explained(agent, tools).reason == "never_seen"
     for number, message in enumerate(messages):
         whole = message["content"]
         cuts = (*range(195, 205), whole.index("\n"))  # These fall inside words, and after words and lines.

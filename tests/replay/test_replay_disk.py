@@ -11,8 +11,8 @@ from tests.support.servers import run_cli
 from warmstate.cache import CacheSpec
 from warmstate.cache.disk.budget import DAILY_BURST_BYTES
 from warmstate.errors import WarmstateError
-from warmstate.replay.target import reach_target
 from warmstate.replay.run import Disk, replay
+from warmstate.replay.target import reach_target
 from warmstate.replay.traces import TraceReader
 
 MIB = 1 << 20

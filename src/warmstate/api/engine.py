@@ -139,6 +139,7 @@ class Engine:
 
     def clear_cache(self, *, disk: bool = False) -> None:
         """Drops from memory what no running request needs. With `disk`, the cache folder's entries go too."""
+        self._frontend.forget("")
         if disk:
             self._client.erase("/", with_unlabelled=True)
         else:

@@ -113,8 +113,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, common: Group) -> None:
     add = Group(parser, "chat template")
     add("--chat-template --chat-template-file FILE", "a Jinja chat template (default: the model's own)")
     add("--preserve-thinking", "keep earlier turns' reasoning in the prompt, so that more is reused")
-    add_sort_tools(add.add_argument)
-    add("--keep-tools", "render a request that drops its conversation's tools with them, so that it hits")
+    add_tool_flags(add.add_argument)
     add("--trust-special-tokens", "read text such as <|im_end|> in a message as that special token")
 
     add = Group(parser, "images")
@@ -128,8 +127,11 @@ def add_engine_flags(parser: argparse.ArgumentParser, common: Group) -> None:
     add("--image-max-tokens N", "scale images down to this many tokens", default=defaults.image_max_tokens)
 
 
-def add_sort_tools(add: Callable[..., object]) -> None:
+def add_tool_flags(add: Callable[..., object]) -> None:
     add("--sort-tools", action="store_true", help="sort tools by name, for clients that shuffle them")
+    add(
+        "--keep-tools", action="store_true", help="give a conversation its tools back if a request drops them"
+    )
 
 
 def add_disk_rate(add: Callable[..., object]) -> None:

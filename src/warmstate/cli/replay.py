@@ -17,7 +17,7 @@ from warmstate.api.options import CHOICES
 from warmstate.cache import CacheSpec, PromptLayout
 from warmstate.cache.policy.eviction_score import POLICIES
 from warmstate.cache.tokens import Ids, as_ids
-from warmstate.cli.flags import add_disk_rate, add_sort_tools, positive, size
+from warmstate.cli.flags import add_disk_rate, add_tool_flags, positive, size
 from warmstate.cluster.routing import ROUTERS
 from warmstate.errors import WarmstateError
 from warmstate.frontend.messages import Conversation
@@ -58,7 +58,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--kv-dtype", choices=CHOICES["kv_dtype"], default="bfloat16", help="(default: bfloat16)")
     add("--page-size", **number, default=1, help="tokens in a KV page (default: 1)")
     add("--policy", choices=POLICIES, default="value", help="how to evict (default: value, as in `serve`)")
-    add_sort_tools(add)
+    add_tool_flags(add)
     add("--cut-partial-block", action="store_true", help="cut each prompt's partial last block to one token")
 
 
@@ -71,8 +71,11 @@ def run(arguments: argparse.Namespace) -> None:
     shape, load_tokenizer = _read_model(arguments.model)
     sizes = shape.sizes(arguments.kv_dtype)
     specs = [sizes.spec(budget, arguments.page_size) for budget in arguments.cache_memory or [sys.maxsize]]
-    render = _renderer(load_tokenizer) if load_tokenizer else None
-    reader = TraceReader(render, arguments.cut_partial_block, arguments.sort_tools)
+    tokenizer = cache(load_tokenizer) if load_tokenizer else None  # A trace of hashes never loads it.
+    render = _renderer(tokenizer) if tokenizer else None
+    reader = TraceReader(
+        render, arguments.cut_partial_block, arguments.sort_tools, arguments.keep_tools, tokenizer
+    )
     trace = reader.read(arguments.trace, arguments.limit)
     if reader.approximated:
         print("note: --model has no tokenizer, so chat requests were split into words", file=sys.stderr)
@@ -158,12 +161,10 @@ def _read_model(name: str) -> tuple["MemoryShape", Callable[[], "Tokenizer"] | N
     return read_memory(config), partial(Tokenizer, config.parent) if has_tokenizer else None
 
 
-def _renderer(load_tokenizer: Callable[[], "Tokenizer"]) -> Render:
+def _renderer(tokenizer: Callable[[], "Tokenizer"]) -> Render:
     from warmstate.frontend.prompt.builder import PromptBuilder
     from warmstate.frontend.prompt.template import ChatTemplate
 
-    # These are loaded on first use, since a trace of hashes needs neither.
-    tokenizer = cache(load_tokenizer)
     builder = cache(lambda: PromptBuilder(tokenizer(), ChatTemplate(tokenizer()), MAX_TOKENS))
 
     def render(given: Conversation | str) -> tuple[Ids, PromptLayout]:

@@ -129,6 +129,7 @@ class EngineCore:
         return status | {"tree": outline(self.scheduler.cache, salt_prefix, path)}
 
     def clear(self, salt_prefix: str) -> None:
+        self._bundle.vocabulary.forget(salt_prefix)
         self.executor.release(self.scheduler.clear(salt_prefix))
         self._send_outputs()
 

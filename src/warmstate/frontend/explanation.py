@@ -7,6 +7,7 @@ from warmstate.cache import Match
 from warmstate.frontend.prompt.builder import Prompt
 
 MIN_EVICTED_TOKENS = 8  # Unrelated texts often begin with fewer tokens in common, so these are no loss.
+MIN_RELATED_TOKENS = 32  # Texts that begin with so many tokens in common are surely related.
 
 
 class _Cause(NamedTuple):
@@ -44,9 +45,16 @@ def _cause(prompt: Prompt, match: Match, is_scored: bool) -> _Cause:
         )
     if is_whole:
         return _Cause("no_checkpoint", "no checkpoint lies at its end" if seen else "too short to be cached")
-    if match.diverged and match.seen > prompt.boilerplate:
+    if match.diverged and _is_related(prompt, match.seen):
         return _divergence(prompt, match)
     return _Cause("never_seen", "the rest was never seen" if match.restored else "never seen")
+
+
+def _is_related(prompt: Prompt, shared: int) -> bool:
+    """Tells whether the prompt is a version of the one with which it shares so many tokens."""
+    if prompt.is_familiar or shared in prompt.tools:  # Any two tool lists begin alike.
+        return prompt.is_familiar
+    return bool(prompt.message_at(shared)[1]) or shared - prompt.boilerplate >= MIN_RELATED_TOKENS
 
 
 def _divergence(prompt: Prompt, match: Match) -> _Cause:

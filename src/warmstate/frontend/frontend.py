@@ -34,9 +34,9 @@ from warmstate.frontend.prompt.features import FeatureReader
 from warmstate.frontend.prompt.image_prompts import ImagePrompts
 from warmstate.frontend.prompt.infill import Infill, InfillPrompts
 from warmstate.frontend.prompt.kept_tools import KeptTools
+from warmstate.frontend.prompt.openings import Openings
 from warmstate.frontend.prompt.template import ChatTemplate, NoTemplateError
 from warmstate.frontend.prompt.template_file import read_template_file
-from warmstate.frontend.prompt.tool_lists import ToolLists
 from warmstate.frontend.reasoning import with_template_defaults
 from warmstate.frontend.reply import Reply
 from warmstate.frontend.salted_cache import SaltedCache
@@ -85,7 +85,7 @@ class Frontend:
         self._grammar_process = GrammarProcess()
         self._grammars: SaltedCache[bytes] = SaltedCache(REMEMBERED_GRAMMAR_BYTES)
         self._features = FeatureReader()
-        self._tool_lists = ToolLists()
+        self._openings = Openings()
         try:
             template = ChatTemplate(bundle.tokenizer, read_template(options), options.preserve_thinking)
             self._builder = PromptBuilder(
@@ -114,7 +114,8 @@ class Frontend:
 
     def forget(self, salt_prefix: str) -> None:
         """Drops all that is remembered of the requests whose salts have this prefix."""
-        for memory in (self._builder, self._encoder, self._images, self._grammars, self._kept_tools):
+        work = self._builder, self._encoder, self._images, self._grammars
+        for memory in (*work, self._kept_tools, self._features, self._openings):
             if memory:
                 memory.forget(salt_prefix)
 
@@ -218,7 +219,7 @@ class Frontend:
         features = None
         if (salt := _memory_salt(generation)) is not None:
             given = generation.input
-            prompt = self._tool_lists.observe(prompt, salt)
+            prompt = self._openings.observe(given, prompt, salt)
             features = self._features.read(
                 given, prompt.tokens, prompt.layout, salt, settings.prompt_cache_key
             )

@@ -262,6 +262,7 @@ def unlist_deferred(chat: Conversation, deferred: Collection[str], can_search: b
     A search loads such a tool, and its result describes it. A tool that is not loaded stays listed if the
     model cannot search, or must call it now. The messages and the tool choice must have been read first.
     """
+    chat.lists_no_tools = not chat.tools
     loaded = {tool["function"]["name"] for tool in chat.later_tools}
     called = {call.name for message in chat.messages for call in message.calls}
     forced = (chat.allowed_tools or ()) if chat.tool_choice == "required" else ()

@@ -179,6 +179,7 @@ class Routes:
         # Earlier replies' prewarms must reach the engine first, or they would refill the cache.
         await asyncio.wrap_future(self._background.submit(lambda: None))
         namespace = request.scope["record"].namespace
+        self._frontend.forget(f"{namespace}/")
         erase = partial(self._service.erase, f"{namespace}/", with_unlabelled=not self._has_several_keys)
         await asyncio.wrap_future(self._status_threads.submit(erase))
         return await self.cache(request)

@@ -22,7 +22,7 @@ Entry = tuple[float, int, Node]  # Among entries with equal scores, the lowest s
 class Evictor:
     def __init__(self, tree: RadixTree, table: CheckpointTable, policy: Policy, counts: Counter[str]) -> None:
         self.policy = policy
-        self.hints = Hints(table.allocator.spec, on_drop=self.consider)
+        self.hints = Hints(table.allocator, on_drop=self.consider)
         self._allocator, self._tree, self._table, self._counts = table.allocator, tree, table, counts
         self._opportunistic: list[Entry] = []  # This heap also has the KV that no checkpoint can use.
         self._regular: list[Entry] = []
@@ -62,27 +62,36 @@ class Evictor:
         for leaf in heapq.nsmallest(limit, leaves, key=scores.__getitem__):
             node, loss, size, score = leaf, 0.0, 0, scores[leaf]
             while node.parent is not None and node.live_children <= 1 and not node.lock_ref:
+                saved = self._table.bytes_of(node.checkpoint) if node.checkpoint else 0
                 if node.checkpoint and node is not leaf:  # Its own score also stands for the KV above it.
-                    loss, score = loss + scores.get(node, 0.0) * spec.state_bytes, 0.0
-                held = spec.bytes_of(node.length, states=bool(node.checkpoint))
+                    loss, score = loss + scores.get(node, 0.0) * saved, 0.0
+                held = round(node.length * spec.kv_bytes_per_token + saved)
                 node, loss, size = node.parent, loss + score * held, size + held
             victims.append((loss / max(1, size), size))
         return sorted(victims)
 
     def make_room(
-        self, pages: int, slots: int, max_score: float, spare_only: bool = False, override_hints: bool = False
+        self,
+        pages: int,
+        slots: int,
+        max_score: float,
+        blocks: int = 0,
+        spare_only: bool = False,
+        override_hints: bool = False,
     ) -> bool:
-        """Evicts entries that score at most `max_score` until the pages and slots fit. Tells whether they do.
+        """Evicts entries that score at most `max_score` until so much more fits. Tells whether it does.
 
         If `spare_only` is set, no regular checkpoint is evicted.
         """
-        if self._allocator.fits(pages, slots):
+        if self._allocator.fits(pages, slots, blocks):
             return True
         # An admission is large and is tried again, so it would keep emptying the cache around the hints.
-        kept = self.hints.held_alone() if pages and slots and not override_hints else (0, 0)
-        if not self._could_fit(pages, slots, *kept):
+        spares_hints = pages and slots and not override_hints
+        kept_tokens, kept_slots, kept_blocks = self.hints.held_alone() if spares_hints else (0, 0, 0)
+        tokens = pages * self._allocator.spec.page_size + kept_tokens
+        if not self._could_fit(tokens, slots + kept_slots, blocks + kept_blocks):
             return False
-        while not self._allocator.fits(pages, slots):
+        while not self._allocator.fits(pages, slots, blocks):
             victim = self._lowest(max_score, spare_only)
             if victim in self._held:  # Another's hold may have ended since it was scored.
                 self._refresh_held()
@@ -100,7 +109,7 @@ class Evictor:
         self._drop(node)
         if node.checkpoint:
             self._table.remove(node.checkpoint)
-            self._counts["evicted_checkpoints"] += bool(self._allocator.spec.state_bytes)
+            self._counts["evicted_checkpoints"] += self._allocator.spec.needs_checkpoints
         while node.parent is not None and node.is_unlocked_leaf and not node.checkpoint:
             self._drop(node)
             self._counts["evicted_tokens"] += node.length
@@ -148,12 +157,13 @@ class Evictor:
         self._open_turns.pop(node, None)
         self._held.discard(node)
 
-    def _could_fit(self, pages: int, slots: int, kept_tokens: int, kept_checkpoints: int) -> bool:
+    def _could_fit(self, tokens: int, slots: int, blocks: int) -> bool:
         """This is asked first, so that nothing is evicted for what locks, pins and hints rule out anyway."""
         spec, allocator = self._allocator.spec, self._allocator
-        tokens = (allocator.used_pages + pages) * spec.page_size - self._tree.evictable_size + kept_tokens
-        slots += allocator.slots.used - self._table.unpinned + kept_checkpoints
-        return tokens <= spec.max_tokens and spec.bytes_of(tokens, slots) <= spec.budget_bytes
+        tokens += allocator.used_pages * spec.page_size - self._tree.evictable_size
+        slots += allocator.slots.used - self._table.unpinned
+        blocks += allocator.locked_blocks.used
+        return tokens <= spec.max_tokens and spec.bytes_of(tokens, slots, blocks) <= spec.budget_bytes
 
     def _score(self, node: Node) -> float | None:
         """Returns None if evicting the node is not allowed, or would free nothing."""
@@ -161,7 +171,7 @@ class Evictor:
             return None
         if node.checkpoint is None:
             return -1.0 if node.is_unlocked_leaf else None
-        if node.checkpoint.pins or not (self._allocator.spec.state_bytes or node.is_unlocked_leaf):
+        if node.checkpoint.pins or not (self._allocator.spec.needs_checkpoints or node.is_unlocked_leaf):
             return None
         return self.policy.score(node)
 

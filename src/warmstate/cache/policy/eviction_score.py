@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from warmstate.cache.allocator import CacheSpec
+from warmstate.cache.checkpoints import CheckpointTable
 from warmstate.cache.policy.placement import Kind
 from warmstate.cache.policy.reuse import Origin, ReuseModel
 from warmstate.cache.tokens import PrefixKey
 from warmstate.cache.tree import Node
+from warmstate.cache.windows import blocks_for
 
 MAX_ANCESTORS = 256  # This bounds the time that one score takes.
 CHAIN_ENDS = (Kind.TURN, Kind.REPLY, Kind.PREWARM, Kind.INTERRUPTION)  # These also pay for the KV above them.
@@ -18,8 +19,8 @@ HELD_RATE = 1e30  # A held entry counts as reused this often, so that it outscor
 class Policy(ABC):
     drifts = False  # If this is set, an entry's score changes even while nothing touches the entry.
 
-    def __init__(self, spec: CacheSpec, reuse: ReuseModel) -> None:
-        self._kv_bytes, self._state_bytes, self.reuse = spec.kv_bytes_per_token, spec.state_bytes, reuse
+    def __init__(self, table: CheckpointTable, reuse: ReuseModel) -> None:
+        self._table, self._spec, self.reuse = table, table.allocator.spec, reuse
         self.is_stored: Callable[[PrefixKey], bool] = lambda key: False  # A disk tier replaces this.
 
     def is_held(self, node: Node) -> bool:
@@ -44,13 +45,16 @@ class ValuePolicy(Policy):
         return bool(node.checkpoint and node.record and self.reuse.hold_priority(node.record))
 
     def score(self, node: Node) -> float:
-        assert node.parent is not None
+        assert node.parent is not None and node.checkpoint is not None
         rate = self._rate(node)
         fallback, fork, stored = self._search_ancestors(node.parent, rate)
         if node.stored and self.is_stored(node.stored):
             stored = node.end
-        freed = self._state_bytes + (self._kv_bytes * (node.end - fork) if node.is_unlocked_leaf else 0)
-        return rate * _tokens_saved(fallback if self._state_bytes else fork, stored, node.end) / freed
+        kv_bytes = self._spec.kv_bytes_per_token * (node.end - fork) if node.is_unlocked_leaf else 0
+        start = fallback if self._spec.needs_checkpoints else fork
+        return (
+            rate * _tokens_saved(start, stored, node.end) / (self._table.bytes_of(node.checkpoint) + kv_bytes)
+        )
 
     def score_of_save(self, kind: Kind, origin: Origin, position: int, above: Node) -> float:
         rate, turn = self.reuse.expect(self.reuse.trial_record(kind, origin, position)), origin.turn
@@ -58,8 +62,9 @@ class ValuePolicy(Policy):
             # Holds must not cost a conversation the checkpoint for its next turn. No other save evicts them.
             rate = rate if turn.is_side_request else HELD_RATE
         fallback, _, stored = self._search_ancestors(above, rate)
-        kv_bytes = self._kv_bytes * (position - fallback) if kind in CHAIN_ENDS else 0
-        return rate * _tokens_saved(fallback, stored, position) / max(1, self._state_bytes + kv_bytes)
+        blocks = min(self._spec.window_blocks, blocks_for(position - fallback))
+        size = self._spec.bytes_of(position - fallback if kind in CHAIN_ENDS else 0, 1, blocks)
+        return rate * _tokens_saved(fallback, stored, position) / max(1, size)
 
     def _rate(self, node: Node) -> float:
         assert node.record is not None

@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from itertools import takewhile
 
-from warmstate.cache.allocator import CacheSpec
+from warmstate.cache.allocator import Allocator
 from warmstate.cache.tree import Node
+from warmstate.cache.windows import blocks_in
 
 KEPT_SHARE = 0.5
 MAX_HINTS = 1024
 
 
 class Hints:
-    def __init__(self, spec: CacheSpec, on_drop: Callable[[Node], None]) -> None:
-        self._spec = spec
+    def __init__(self, allocator: Allocator, on_drop: Callable[[Node], None]) -> None:
+        self._allocator, self._spec = allocator, allocator.spec
         self._on_drop = on_drop
         self._now = 0.0
         self._next_expiry = float("inf")
@@ -21,20 +22,23 @@ class Hints:
 
     @property
     def kept_bytes(self) -> int:
-        return self._spec.bytes_of(self.kept_tokens, len(self.expiry))
+        return self._spec.bytes_at_most(self.kept_tokens, len(self.expiry))
 
-    def held_alone(self) -> tuple[int, int]:
-        """Counts the tokens and the checkpoints that hints keep and that no lock or pin holds."""
+    def held_alone(self) -> tuple[int, int, int]:
+        """Counts the tokens, the checkpoints and the blocks that hints keep and that no lock or pin holds."""
         nodes: set[Node] = set()
         for node in self.expiry:
             nodes.update(takewhile(lambda above: not (above.lock_ref or above in nodes), node.ancestry()))
-        checkpoints = sum(not node.checkpoint.pins for node in self.expiry if node.checkpoint)
-        return sum(node.length for node in nodes), checkpoints
+        checkpoints = [
+            node.checkpoint for node in self.expiry if node.checkpoint and not node.checkpoint.pins
+        ]
+        locks = self._allocator.locked_blocks.counts[blocks_in(each.window for each in checkpoints)]
+        return sum(node.length for node in nodes), len(checkpoints), int((locks == 0).sum())
 
     def keep(self, node: Node, seconds: float) -> None:
         """Keeps the checkpoint on `node`, and the KV above it. Older hints make way."""
         limit = KEPT_SHARE * self._spec.budget_bytes
-        if self._spec.bytes_of(node.end, states=1) > limit:
+        if self._spec.bytes_at_most(node.end, states=1) > limit:
             return
         if node not in self.expiry:
             self._count(node, +1)

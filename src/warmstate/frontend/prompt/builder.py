@@ -38,6 +38,7 @@ class Prompt:
     boilerplate: int = 0  # The template wrote this many tokens before the client's first.
     in_reasoning: bool = False  # The prompt ends inside reasoning.
     tools: range = range(0)  # These tokens list the tools.
+    is_familiar: bool = False  # Its opening is much like that of a recent prompt. See `openings.py`.
     history: History | None = field(default=None, compare=False, repr=False)
 
     def message_at(self, position: int) -> tuple[str, int | None]:
@@ -82,9 +83,10 @@ class PromptBuilder:
             paragraphs=paragraphs.in_chat(text, encoded.ends, roles, starts),
         )
         named = tuple(zip(starts, roles, [each.number for each in messages], strict=False))
-        boilerplate = 0 if tools else encoded.tokens_before(max(0, rendering.contents[0]))
         listing = range(*map(encoded.tokens_before, self._tools_offsets(conversation, rendered)))
-        return Prompt(encoded.ids, layout, named, boilerplate, in_reasoning, listing, history)
+        boilerplate = encoded.tokens_before(max(0, rendering.contents[0]))
+        boilerplate = min(boilerplate, listing.start) if tools else boilerplate
+        return Prompt(encoded.ids, layout, named, boilerplate, in_reasoning, listing, history=history)
 
     def forget(self, salt_prefix: str) -> None:
         """Drops the renderings under the salts with this prefix. The encoder has a method of its own."""

@@ -1,15 +1,14 @@
 """This module reads the request features from which the cache predicts whether a follow-up will come."""
 
-import threading
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from cachetools import LRUCache
 
 from warmstate.cache import PromptLayout, Signs
 from warmstate.cache.tokens import Ids
 from warmstate.frontend.messages import Conversation
+from warmstate.frontend.salted_cache import SaltedCache
 
 # The most specific field comes first. Each may stand at the top level or in `metadata`.
 KEY_FIELDS = ("prompt_cache_key", "session_id", "conversation_id", "user_id", "safety_identifier", "user")
@@ -17,7 +16,7 @@ MAX_KEY_CHARS = 1024
 PHRASE_TOKENS = 12
 SAMPLED_BITS = 5  # One phrase in 32 is sampled, by its hash, so a quotation samples the same ones.
 MAX_TOKENS = 1 << 14  # Only this much of a prompt's end is searched for quotations.
-MAX_PHRASES = 1 << 14
+REMEMBERED_BYTES = 16 << 20
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -42,19 +41,22 @@ class FeatureReader:
         has_calls = any(message.calls for message in given.messages)
         return Signs(bool(given.tools), given.messages[0].role == "system", key, quotes and not has_calls)
 
+    def forget(self, salt_prefix: str) -> None:
+        self._quotes.first_positions.forget(salt_prefix)
+
 
 class Quotes:
     def __init__(self) -> None:
-        self._first_positions: LRUCache[tuple[str, int], int] = LRUCache(MAX_PHRASES)
-        self._lock = threading.Lock()
+        self.first_positions: SaltedCache[int] = SaltedCache(REMEMBERED_BYTES)
 
     def observe(self, tokens: Ids, start: int, salt: str) -> bool:
         """Returns whether most of the text from `start` on stood at another position in a recent prompt."""
         phrases = _phrases(tokens, max(start, len(tokens) - MAX_TOKENS))
         moved = 0
-        with self._lock:
-            for phrase, position in phrases.items():
-                moved += self._first_positions.setdefault((salt, phrase), position) != position
+        for phrase, position in phrases.items():
+            if (first := self.first_positions.get(salt, phrase)) is None:
+                self.first_positions.put(salt, phrase, position, 0)
+            moved += first not in (None, position)
         return 2 * moved > len(phrases)
 
 
