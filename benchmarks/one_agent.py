@@ -3,7 +3,7 @@
 python -m benchmarks.one_agent CONFIG AGENT_TRACE
 
 CONFIG is Qwen3.5-27B's config.json, and AGENT_TRACE is the coding agents of kv-cache-tester. That trace has
-no timestamps, so each day some of its conversations run one after another, with pauses that are drawn at random.
+no timestamps, so each day some of its conversations run one after another, with random pauses.
 """
 
 import argparse

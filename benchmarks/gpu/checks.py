@@ -13,6 +13,7 @@ from warmstate.cli.verify import TORCH_TOLERANCE
 from warmstate.core.speculative.oracle import Oracle, future_among
 
 REQUEST = {"temperature": 0.8, "top_k": 20, "top_p": 0.95, "seed": 1, "logprobs": 20, "ignore_eos": True}
+REQUEST |= {"keep_seconds": 60}  # Without a hint, a short prompt is not written to disk.
 
 
 def check(shape, quantize, device, length, reply):

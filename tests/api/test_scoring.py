@@ -62,6 +62,7 @@ def test_what_is_on_disk_has_no_scores_and_is_computed(model, tmp_path):
     for _ in range(2):
         with Engine(model("tiny"), cache_dir=tmp_path, max_model_len=100) as engine:
             results.append(engine.score(BASE[:100]))
+            engine.generate(BASE[:99], max_tokens=0)  # This puts the prefix on disk.
             with pytest.raises(ContextLengthError):
                 engine.score(BASE[:101])
             with pytest.raises(RequestError, match="empty"):

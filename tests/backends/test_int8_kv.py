@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import FIXTURES
 from tests.support.bare_backend import TOKENS, attended, heads_of
-from tests.support.judge import BACKENDS, GREEDY, gap, judge_of, slow_except
+from tests.support.judge import BACKENDS, GREEDY, ON_DISK, gap, judge_of, slow_except
 from tests.support.mtp import (
     PROMPT,
     HeadAfter,
@@ -117,7 +117,7 @@ def test_log_probabilities_stay_near_transformers_cold_and_from_disk(name, backe
     judge = judge_of(MODELS / name)
     for tier in (None, "disk"):
         with Engine(MODELS / name, **OPTIONS, cache_dir=tmp_path, **backend) as engine:
-            completion = engine.generate(PROMPT, **GREEDY)
+            completion = engine.generate(PROMPT, **GREEDY, **ON_DISK)
         assert completion.cache.tier == tier
         assert gap(judge, PROMPT, completion) < TOLERANCE
 
@@ -128,7 +128,7 @@ def test_so_do_the_mtp_heads_logits(backend, passes, tmp_path):  # noqa: F811
     for tier in (None, "disk"):
         with Engine(MODELS / "qwen3_5_head", **OPTIONS, cache_dir=tmp_path, page_size=3, **backend) as engine:
             engine._client.use_drafter(HeadAfter())
-            reply = engine.generate(PROMPT, **GREEDY)
+            reply = engine.generate(PROMPT, **GREEDY, **ON_DISK)
         assert reply.cache.tier == tier
         assert mtp_gap(judge, passes, PROMPT, reply) < TOLERANCE
 

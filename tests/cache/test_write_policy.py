@@ -140,7 +140,7 @@ def test_a_private_prompt_stays_off_the_disk_even_with_a_hint(storage):
     assert machine.send(tokens, storage=storage)[1] == (1 if storage == Storage.MEMORY else 3003)
 
 
-def test_no_day_has_more_than_the_daily_budget_and_most_of_it_can_be_used():
+def test_a_day_after_a_rest_may_use_the_whole_budget_and_any_other_day_half():
     machine, totals = Machine(), []
     for _ in range(48):
         for _ in range(12):
@@ -148,7 +148,7 @@ def test_no_day_has_more_than_the_daily_budget_and_most_of_it_can_be_used():
             machine.wait(299)
         totals.append(machine.replica.cache.counts["disk_written_bytes"])
     days = [later - earlier for earlier, later in zip([0, *totals], totals[23:], strict=False)]
-    assert min(days) > 0.75 * DAILY_BYTES and max(days) <= DAILY_BYTES
+    assert 0.9 * DAILY_BYTES < max(days) <= DAILY_BYTES and min(days) > 0.45 * DAILY_BYTES
 
 
 def test_replicas_divide_the_budget():

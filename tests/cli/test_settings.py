@@ -216,7 +216,7 @@ def test_a_request_gets_the_servers_defaults_unless_it_has_its_own(model, server
     (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages}))
     assert run_cli("warm", model("tiny"), tmp_path / "chats.jsonl", "--config", config).returncode == 0
     variables = os.environ | {"WARMSTATE_ALIAS": "first, second", "WARMSTATE_LOG_LEVEL": "warning"}
-    with Server(f"--config={config}", key="secret", env=variables) as running:
+    with Server(f"--config={config}", key="secret", env=variables, disk=True) as running:
 
         def text(which, **fields):
             return which.post("/v1/completions", prompt="Hello", **fields)["choices"][0]["text"]

@@ -27,7 +27,7 @@ def workload():
 
 
 def poison_free_memory(patch, engine):
-    """Fills every page, slot and block that nothing owns with NaN before each step, so that a stale read shows."""
+    """Fills all memory that nothing owns with NaN before each step, so that a stale read shows."""
     schedule = Scheduler.schedule
 
     def poisoning(self, now):

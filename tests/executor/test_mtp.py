@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support import FIXTURES
+from tests.support.judge import ON_DISK
 from tests.support.mtp import GREEDY, OPTIONS, PROMPT, HeadAfter, Judge, mtp_gap
 from tests.support.mtp import passes as passes
 from warmstate import Engine
@@ -31,7 +32,7 @@ def test_its_logits_match_transformers_cold_and_after_hits(name, file, options, 
         with Engine(path, **OPTIONS, **options, cache_dir=tmp_path) as engine:
             engine._client.use_drafter(HeadAfter())
             for prompt, tier in turns:
-                reply = engine.generate(prompt, **GREEDY, max_tokens=5)
+                reply = engine.generate(prompt, **GREEDY, **ON_DISK, max_tokens=5)
                 assert reply.cache.tier == tier and mtp_gap(judge, passes, prompt, reply) < 1e-3
 
 
@@ -52,7 +53,7 @@ def test_a_stored_entry_hits_with_the_head_or_without(stored_with_drafts, tmp_pa
     replies = []
     for drafts in (stored_with_drafts, not stored_with_drafts):
         with Engine(FIXTURES / "models/qwen3_5_head", cache_dir=tmp_path, drafts=drafts) as engine:
-            replies.append(engine.generate(PROMPT, **GREEDY, max_tokens=8))
+            replies.append(engine.generate(PROMPT, **GREEDY, **ON_DISK, max_tokens=8))
     assert (replies[1].cache.tier, replies[1].cached_tokens) == ("disk", len(PROMPT) - 1)
     assert replies[0].logprobs == replies[1].logprobs
 

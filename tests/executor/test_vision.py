@@ -101,6 +101,7 @@ def test_a_quantised_tower_stays_close(folder, judge):
 def test_a_follow_up_costs_its_own_tokens_also_after_a_restart(folder, tmp_path, monkeypatch):
     with Engine(folder, **OPTIONS, cache_dir=tmp_path) as engine:
         first = engine.chat(ASKED, **GREEDY)
+        engine.chat(ASKED, max_tokens=0)  # So short a prompt is written only on request.
     with Engine(folder, **OPTIONS, cache_dir=tmp_path) as engine:
         second = engine.chat(follow_up(first), **GREEDY)
         assert second.cache.tier == "disk" and second.cached_tokens >= first.prompt_tokens - 8

@@ -13,6 +13,7 @@ from tests.support.judge import (
     HYBRIDS,
     MEMORIES,
     NEEDS_CUDA,
+    ON_DISK,
     OPTIONS,
     gap,
     judge_of,
@@ -56,7 +57,7 @@ def test_the_torch_backend_batches_rows_and_restores_from_disk(model, name, back
             Engine(model(name), **OPTIONS, **backend, cache_dir=tmp_path) as engine,
             ThreadPoolExecutor(6) as pool,
         ):
-            completions = list(pool.map(lambda prompt: engine.generate(prompt, **GREEDY), prompts))
+            completions = list(pool.map(lambda prompt: engine.generate(prompt, **GREEDY, **ON_DISK), prompts))
         assert completions[0].cache.tier == tier
         assert max(gap(judge, *each) for each in zip(prompts, completions, strict=True)) < 1e-3
 

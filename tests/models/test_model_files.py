@@ -83,8 +83,8 @@ def test_published_configs_are_sized(shared):
         "Qwen3.8-Flash-Next": (12 * (2 * 256 * 4 + 128 * 2), 36 * delta_net + 9 * 10240 * 4 + 64),
     }
     for name, sizes in expected.items():
-        shape = read_memory(shared / f"data/configs/{name}.config.json")
-        assert (shape.kv_bytes_per_token("bfloat16"), shape.state_bytes("bfloat16")) == sizes
+        found = read_memory(shared / f"data/configs/{name}.config.json").sizes("bfloat16")
+        assert (found.kv_bytes_per_token, found.checkpoint_bytes) == sizes
 
 
 def test_replay_refuses_a_family_that_it_cannot_size_but_not_one_that_only_cannot_run(tmp_path):

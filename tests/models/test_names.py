@@ -124,7 +124,11 @@ def test_a_pasted_link_is_served_and_starts_again_without_the_hub(hub, environme
     responses = []
     for _ in range(2):
         with Server("hf.co/o/gguf:BF16", "--cache-dir", tmp_path / "disk", env=environment) as server:
-            responses.append(server.chat(HELLO))
+            responses.append(
+                server.chat(
+                    [{"role": "user", "content": "Hello there " * 20}], cache_control={"type": "ephemeral"}
+                )
+            )
         hub.__exit__()
     assert responses[1]["warmstate"]["tier"] == "disk" and responses[1]["choices"] == responses[0]["choices"]
     assert sorted(hub.downloads) == [f"BF16/moe-BF16-0000{n}-of-00002.gguf" for n in (1, 2)]

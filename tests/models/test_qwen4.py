@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save, save_file
 
-from tests.support.judge import BACKENDS, gap, judge_of
+from tests.support.judge import BACKENDS, ON_DISK, gap, judge_of
 from tests.support.scripts.golden import CACHE, FIXTURES, PROMPT, REQUEST, fingerprints
 from warmstate import Engine
 from warmstate.errors import WarmstateError
@@ -60,7 +60,7 @@ def edit(folder, part, row):
 
 def ask(folder, disk):
     with Engine(folder, cache_dir=disk, cache_memory="4MiB") as engine:
-        return engine.generate(PROMPT, **REQUEST)
+        return engine.generate(PROMPT, **REQUEST, **ON_DISK)
 
 
 @pytest.fixture

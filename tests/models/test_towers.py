@@ -9,6 +9,7 @@ import gguf
 import numpy as np
 import pytest
 
+from tests.support.judge import ON_DISK
 from tests.support.weights import gguf_files
 from tests.support.weights.hub import Hub, find
 from tests.support.weights.vision_model import FIXTURES, Judge, picture, user
@@ -45,7 +46,7 @@ def test_an_mmproj_beside_the_model_matches_transformers(judge, backend):
 def test_another_tower_misses_on_images_and_hits_on_text(judge, tmp_path):
     text = list(range(2, 100))
     with Engine(MODEL, **OPTIONS, cache_dir=tmp_path, images="reject") as engine:
-        engine.generate(text, max_tokens=1)
+        engine.generate(text, max_tokens=1, **ON_DISK)
     ask(MODEL, cache_dir=tmp_path)
     assert ask(MODEL, cache_dir=tmp_path).cached_tokens > 2000
     with Engine(MODEL, **OPTIONS, cache_dir=tmp_path, mmproj=FIXTURES / "gguf/mmproj-Q8_0.gguf") as engine:

@@ -24,6 +24,7 @@ BACKENDS = [
 # This prompt goes past every window and every indexer's budget.
 BASE = np.random.default_rng(0).integers(100, 40000, 330).tolist()
 GREEDY = {"max_tokens": 4, "temperature": 0, "logprobs": 10, "ignore_eos": True}
+ON_DISK = {"keep_seconds": 60}  # Without a hint, a short prompt is not written.
 OPTIONS = {"kv_dtype": "float32", "cache_memory": "128MiB"}
 
 

@@ -145,11 +145,11 @@ def test_a_config_that_reads_the_same_tensors_in_another_order_packs_them_again(
 @pytest.mark.parametrize("spoil", [negate_weights, pytest.param(empty_weights, marks=pytest.mark.slow)])
 def test_overwriting_the_source_while_serving_is_an_error_and_stores_nothing(home, folder, tmp_path, spoil):
     with Server(folder, "--cache-dir", tmp_path / "disk") as server:
-        server.complete(PROMPT[:30])
+        server.complete(PROMPT[:30], max_tokens=0)
         server.settle()
         stored = sorted((tmp_path / "disk").rglob("*.safetensors"))
         spoil(folder)
-        response = server.http.post("/v1/completions", json={"prompt": PROMPT})
+        response = server.http.post("/v1/completions", json={"prompt": PROMPT, "max_tokens": 0})
     assert response.status_code == 503 and str(folder) in response.text
     assert stored and sorted((tmp_path / "disk").rglob("*.safetensors")) == stored
 

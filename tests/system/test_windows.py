@@ -107,7 +107,7 @@ def test_the_terminal_client_and_the_trace_write_utf_8_and_the_trace_replays(ser
 def test_a_cache_folder_is_locked_and_outlives_a_kill_which_the_worker_does_not(tmp_path):
     folder = tmp_path / "caché 世界"
     with serve("--cache-dir", folder) as first:
-        cold = first.complete(PROMPT)
+        cold = first.complete(PROMPT, cache_control={"type": "ephemeral"})
         first.settle()
         refused = run_cli("serve", MODEL, "--cache-dir", folder, "--port", 0, encoding="utf-8")
         assert refused.returncode == 1 and f"{folder} is in use by another" in refused.stderr

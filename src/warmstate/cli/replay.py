@@ -98,8 +98,8 @@ def run(arguments: argparse.Namespace) -> None:
             print(json.dumps(asdict(outcomes[-1])), flush=True)
     if not arguments.json:
         print(
-            f"{len(trace):,} requests, {outcomes[0].prompt_tokens:,} prompt tokens; {sizes.kv_bytes_per_token:,} B a "
-            f"token, {sizes.checkpoint_bytes:,} B a checkpoint"
+            f"{len(trace):,} requests, {outcomes[0].prompt_tokens:,} prompt tokens; "
+            f"{sizes.kv_bytes_per_token:,} B a token, {sizes.checkpoint_bytes:,} B a checkpoint"
         )
         _print_table([_cells(each, bool(arguments.cache_disk)) for each in outcomes])
     if arguments.plot:

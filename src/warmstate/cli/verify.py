@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("warmstate")
 
 REQUEST = {"max_tokens": 10, "temperature": 0, "logprobs": 20, "ignore_eos": True}
+REQUEST |= {"keep_seconds": 60}  # Without a hint, a small context's prompts are too short for the disk.
 PROMPT_TOKENS = 300
 PAST_WINDOW_TOKENS = 64
 EXTENSION_TOKENS = 40

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.backends.triton.interpreter import OPTIONS
+from tests.support.judge import ON_DISK
 from tests.support.mtp import HeadAfter, Judge
 from tests.support.scripts.golden import FIXTURES, PROMPT
 from warmstate import Engine
@@ -64,7 +65,9 @@ def cold(name):
 
 def at_once(engine):
     with ThreadPoolExecutor(len(PROMPTS)) as pool:
-        return list(pool.map(lambda n: engine.generate(PROMPTS[n], seed=n, **REQUEST), range(len(PROMPTS))))
+        return list(
+            pool.map(lambda n: engine.generate(PROMPTS[n], seed=n, **REQUEST, **ON_DISK), range(len(PROMPTS)))
+        )
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 DAY_SECONDS = 86_400
 DAILY_BYTES = 100 << 30
-DAILY_BURST_BYTES = 20 << 30  # This part of a day's bytes may be written at once.
+DAILY_BURST_BYTES = 50 << 30  # This part may be written at once, since a day's work comes in a few hours.
 BURST_BYTES = 1 << 30  # A rate that the user has chosen allows this burst.
 
 

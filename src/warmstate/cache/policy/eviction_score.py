@@ -51,10 +51,9 @@ class ValuePolicy(Policy):
         if node.stored and self.is_stored(node.stored):
             stored = node.end
         kv_bytes = self._spec.kv_bytes_per_token * (node.end - fork) if node.is_unlocked_leaf else 0
+        freed = self._table.bytes_of(node.checkpoint) + kv_bytes
         start = fallback if self._spec.needs_checkpoints else fork
-        return (
-            rate * _tokens_saved(start, stored, node.end) / (self._table.bytes_of(node.checkpoint) + kv_bytes)
-        )
+        return rate * _tokens_saved(start, stored, node.end) / freed
 
     def score_of_save(self, kind: Kind, origin: Origin, position: int, above: Node) -> float:
         rate, turn = self.reuse.expect(self.reuse.trial_record(kind, origin, position)), origin.turn

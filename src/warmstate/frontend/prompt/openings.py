@@ -26,7 +26,7 @@ class Openings:
         self._known: SaltedCache[bool] = SaltedCache(REMEMBERED_BYTES)
 
     def observe(self, given: object, prompt: Prompt, salt: str) -> Prompt:
-        """Adds what earlier prompts reveal. `given` is the conversation or raw prompt that became `prompt`."""
+        """Adds what earlier prompts reveal. `given` is the chat or raw prompt that became `prompt`."""
         if isinstance(given, Conversation):
             sketches = _sketches(given)
         else:
@@ -43,7 +43,7 @@ class Openings:
         self._known.forget(salt_prefix)
 
     def _tools_range(self, prompt: Prompt, salt: str) -> range:
-        """Returns the tokens in which a miss is the tools' doing. One prompt does not show it at the edges."""
+        """Returns the tokens in which a miss is the tools' doing. One prompt leaves its edges unsure."""
         if not prompt.tools:
             return prompt.tools
         start, stop = prompt.tools.start, prompt.tools.stop
