@@ -13,7 +13,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from warmstate.api.options import EngineOptions
-from warmstate.cache.disk.budget import DAY_SECONDS
+from warmstate.cache.disk.budget import DAY_SECONDS, WriteBudget
 from warmstate.core.request import Request
 from warmstate.models.model import read_memory
 from warmstate.replay.run import SimulatedReplica
@@ -44,8 +44,9 @@ def arrivals(conversations, per_day):
             yield seconds, request
 
 
-def run(conversations, per_day, spec, disk_bytes):
-    replica, totals, after_kills = SimulatedReplica(spec, disk_bytes=disk_bytes), [0, 0], [0, 0]
+def run(conversations, per_day, spec, disk_bytes, rate):
+    replica = SimulatedReplica(spec, disk_bytes=disk_bytes, budget=WriteBudget.of(rate))
+    totals, after_kills = [0, 0], [0, 0]
     for number, (seconds, traced) in enumerate(arrivals(conversations, per_day), start=1):
         replica.idle_until(seconds)
         if number % KILL_EVERY == 0:
@@ -69,10 +70,17 @@ def main():
     spec = read_memory(arguments.config).sizes("bfloat16").spec(MEMORY_BYTES, page_size=1)
     conversations, default = read_conversations(arguments.agent_trace), parse_size(EngineOptions.cache_disk)
     print("| conversations a day | disk | hit rate | after a kill | written a day |\n|---|---|---|---|---|")
-    for per_day, size in ((2, 0), (2, default), (8, default), (40, default)):
-        print(
-            "|", " | ".join([str(per_day), format_size(size), *run(conversations, per_day, spec, size)]), "|"
-        )
+    settings = (
+        (2, 0, None),
+        (2, default, None),
+        (8, default, None),
+        (40, default, None),
+        (8, 2 << 40, 2 << 30),
+    )
+    for per_day, size, rate in settings:
+        disk = format_size(size) + (f", at {format_size(rate)} a second" if rate else "") if size else "none"
+        cells = str(per_day), disk, *run(conversations, per_day, spec, size, rate)
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

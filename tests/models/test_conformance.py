@@ -74,8 +74,11 @@ def test_a_wrong_state_would_be_detected_64_tokens_later(model, name, monkeypatc
     forward = Executor.forward
 
     def from_a_zeroed_state(self, batch):
-        if batch.sequences[0].start == 199:
-            self.backend.read_state(batch.sequences[0].spans[0].source)[:] = 0
+        sequence, backend = batch.sequences[0], self.backend
+        if sequence.start == 199 and len(sequence.window.blocks):
+            backend.write_windows(sequence.window, 199, 0 * backend.read_windows(sequence.window, 199))
+        elif sequence.start == 199:
+            backend.read_state(sequence.spans[0].source)[:] = 0
         return forward(self, batch)
 
     monkeypatch.setattr(Executor, "forward", from_a_zeroed_state)

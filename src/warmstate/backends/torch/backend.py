@@ -45,6 +45,7 @@ T = TypeVar("T")
 
 class TorchBackend:
     name = "torch"
+    kv: torch.Tensor
 
     def __init__(self, threads: int, kv_dtype: str, device: str | None) -> None:
         try:
