@@ -110,8 +110,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model")
     parser.add_argument("--chat-template")
-    parser.add_argument("--tokens", type=int, default=5000, help="the shorter history")
-    parser.add_argument("--message-tokens", type=int, nargs="+", default=[1250, 50])
+    parser.add_argument("--tokens", type=int, default=10000, help="the shorter history")
+    parser.add_argument("--message-tokens", type=int, nargs="+", default=[250, 50])
     parser.add_argument("--turns", type=int, default=20)
     arguments = parser.parse_args()
     flags = ["--threads", "1", "--cache-memory", "2GiB"]

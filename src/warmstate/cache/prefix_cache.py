@@ -348,6 +348,8 @@ class PrefixCache:
 
     def _plan_saves(self, lease: Lease, length: int) -> None:
         for position, kind in self.promoter.placement.in_prompt(length, lease.layout):
+            if position <= lease.computed:  # A long history proposes thousands of these.
+                continue
             # Nobody will repeat a prewarm, and the next turn resumes at its very end.
             unwanted = lease.prewarm and kind in (Kind.TURN, Kind.PROMPT)
             if not unwanted and (self.spec.needs_checkpoints or kind not in (Kind.LADDER, Kind.PARAGRAPH)):

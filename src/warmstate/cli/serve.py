@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import logging
 from dataclasses import replace
 from functools import partial
@@ -105,6 +106,7 @@ def run(arguments: argparse.Namespace) -> None:
             names = list(dict.fromkeys(flags.comma_list(arguments.alias))) or [name]
             server = ServerOptions(names, keys, origins, hosts, options.images == "placeholder", recorder)
             http.take_requests(make_app(frontend, server), service)
+            gc.freeze()  # Parsing a long chat would otherwise make the collector scan every import.
             log.info("serving %s at http://%s:%d", names[0], f"[{host}]" if ":" in host else host, port)
             http.wait()
 
