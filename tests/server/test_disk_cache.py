@@ -81,6 +81,16 @@ def test_only_the_default_folder_expires_entries(model, home, is_default):
     assert hits == [599, 0 if is_default else 599]
 
 
+def test_entries_that_replicas_left_expire_too(model, home):
+    for rank, days in enumerate((13, 15)):
+        with Engine(model("tiny"), cache_dir=home / f"prefixes/replica-{rank}") as engine:
+            engine.generate(words(600), max_tokens=1)
+        for path in states(home / f"prefixes/replica-{rank}"):
+            os.utime(path, (time.time() - days * 86_400,) * 2)
+    Engine(model("tiny"), disk_cache=True).close()
+    assert {path.parts[-4] for path in home.glob("prefixes/**/*.safetensors")} == {"replica-0"}
+
+
 def test_the_write_budget_holds_across_restarts_unless_a_rate_overrides_it(model, tmp_path):
     def write(**options):
         with Engine(model("tiny"), cache_dir=tmp_path, **options) as engine:

@@ -8,7 +8,13 @@ from pathlib import Path
 from warmstate.api.options import EngineOptions
 from warmstate.cache import CacheSpec
 from warmstate.cache.disk.budget import WriteBudget
-from warmstate.cache.disk.folder import DEFAULT_EXPIRY_SECONDS, CacheFolder, default_folder, spare_bytes
+from warmstate.cache.disk.folder import (
+    DEFAULT_EXPIRY_SECONDS,
+    CacheFolder,
+    default_folder,
+    expire_other_folders,
+    spare_bytes,
+)
 from warmstate.core.engine_core import CoreSetup, DiskSetup
 from warmstate.core.memory_estimate import check_fit
 from warmstate.core.messages import Status
@@ -35,6 +41,7 @@ def _open_folder(options: EngineOptions, subfolder: str) -> CacheFolder | None:
         return CacheFolder(Path(options.cache_dir).expanduser() / subfolder)
     if not (options.disk_cache and options.prefix_cache):
         return None
+    expire_other_folders(options.replicas if subfolder else 0)
     try:
         return CacheFolder(default_folder() / subfolder)
     except StorageError as error:

@@ -7,6 +7,7 @@ import math
 import os
 import re
 import shutil
+import sys
 import time
 from collections.abc import Iterable
 from dataclasses import replace
@@ -125,6 +126,18 @@ class CacheFolder:
 
     def close(self) -> None:
         self._lock.close()
+
+
+def expire_other_folders(replicas: int) -> None:
+    """Expires what runs with another number of replicas left in the default folder. A plain run has 0."""
+    root = default_folder()
+    own = {root / f"replica-{rank}" for rank in range(replicas)} or {root}
+    for other in {root, *root.glob("replica-*")} - own:
+        with (
+            contextlib.suppress(StorageError),
+            contextlib.closing(CacheFolder(other, create=False)) as folder,
+        ):
+            folder.tidy("", sys.maxsize, DEFAULT_EXPIRY_SECONDS)
 
 
 def spare_bytes(folder: Path) -> float:
