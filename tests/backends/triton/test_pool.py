@@ -11,6 +11,7 @@ from warmstate.backends.batch import SequenceRows, token_indices
 from warmstate.backends.triton.pool import PageTables, Pool, lines_needed
 from warmstate.cache import CacheSpec
 from warmstate.cache.allocator import Allocator
+from warmstate.cache.windows import NO_WINDOW
 
 LINE_BYTES, SLOT_LINES, BUDGET = 16, 37, 9000
 
@@ -42,7 +43,9 @@ def test_kv_and_states_take_turns_in_one_budget_and_never_share_a_line(page_size
             pool.token_lines(token_indices(each, page_size, 0, len(each) * page_size)) for each in tables
         ]
         if tables:
-            on_device.update([SequenceRows(0, 0, len(each) * page_size, each, []) for each in tables])
+            on_device.update(
+                [SequenceRows(0, 0, len(each) * page_size, each, [], NO_WINDOW) for each in tables]
+            )
             sent = on_device.lines.cpu().numpy()
             assert all(np.array_equal(row[: len(own)], own) for row, own in zip(sent, lines, strict=False))
         taken = np.concatenate([[], *lines, *(pool.slot_lines(slot).cpu() for slot in slots)])
