@@ -68,11 +68,6 @@ class AttentionShape:
         return MemoryKind.SLIDING_WINDOW if self.window else MemoryKind.PAGED_KV
 
     @property
-    def kv_values(self) -> int:
-        """Returns how many values a token's keys and values have together."""
-        return 2 * self.kv_heads * self.head_dim
-
-    @property
     def index_values(self) -> int:
         return self.indexer.head_dim if self.indexer else 0
 

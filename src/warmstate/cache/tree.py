@@ -160,6 +160,10 @@ class RadixTree:
             Match(restored, matched, seen, diverged, at_turn, proposed, limit), usable, deepest
         )
 
+    def nodes_along(self, tokens: Ids, salt: str) -> list[Node]:
+        """Returns the nodes that the tokens reach, ghosts included."""
+        return [node for node, _ in self.walk(self.roots[salt], tokens)] if salt in self.roots else []
+
     def walk(self, node: Node, tokens: Ids) -> Iterator[tuple[Node, int]]:
         """Yields the nodes below `node` that `tokens` runs through, each with the position matched in it."""
         base = node.end

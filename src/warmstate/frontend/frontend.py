@@ -296,7 +296,7 @@ class Frontend:
         chat = reply.generation.input
         if not (self._prewarms and isinstance(chat, Conversation) and completion.tokens):
             return
-        if reply.request.storage == Storage.NONE:
+        if not reply.request.uses_cache:
             return
         said = Message(
             "assistant",

@@ -161,10 +161,7 @@ class SharedFields(SettingFields):
         settings["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
         if self.cache_prompt is False:
             settings["storage"] = Storage.NONE
-        elif self.prompt_cache_retention in (
-            "in_memory",
-            "in-memory",
-        ):  # OpenAI's clients spell it both ways.
+        elif self.prompt_cache_retention in ("in_memory", "in-memory"):  # OpenAI's clients send both.
             settings["storage"] = Storage.MEMORY
         if self.cache_control is not None:
             settings["keep_seconds"] = keep_seconds(self.cache_control, "cache_control")

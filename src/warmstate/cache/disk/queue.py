@@ -102,8 +102,7 @@ class WriteQueue:
         if self._first_due == math.inf or self._budget_ready_at > now:
             return False
         cache, tokens = self._cache, request.tokens.ids
-        root = cache.tree.roots.get(request.salt)
-        own = {node for node, _ in cache.tree.walk(root, tokens) if node.pages is not None} if root else set()
+        own = {node for node in cache.tree.nodes_along(tokens, request.salt) if node.pages is not None}
         needed = cache.spec.bytes_of(len(tokens) - sum(node.length for node in own), states=2)
         if cache.allocator.used_bytes + 2 * needed <= cache.spec.budget_bytes:
             return False

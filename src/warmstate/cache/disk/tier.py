@@ -44,9 +44,7 @@ class DiskTier:
     ) -> None:
         """`spare_bytes` returns how far the drive's free space is above its floor, and may be negative."""
         self.index = index
-        self.limit_bytes = (
-            index.limit_bytes
-        )  # The index's own limit falls below this while the drive is full.
+        self.limit_bytes = index.limit_bytes  # The index's own limit is lower while the drive is full.
         self.queue = WriteQueue(cache, index, budget)
         self.writable = True
         self.deletion_error: str | None = None

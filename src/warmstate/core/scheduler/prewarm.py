@@ -21,8 +21,7 @@ def is_worth_running(request: Request, cache: PrefixCache) -> bool:
         return False
     if match.forgotten and request.prewarm_kind == Kind.INTERRUPTION:
         return False
-    root = cache.tree.roots.get(request.salt)
-    nodes = (node for node, _ in cache.tree.walk(root, request.tokens.ids)) if root else ()
+    nodes = cache.tree.nodes_along(request.tokens.ids, request.salt)
     return all(node.prewarmed or not node.prewarm or request.prewarm_kind < node.prewarm for node in nodes)
 
 

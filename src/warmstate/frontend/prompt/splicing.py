@@ -202,9 +202,8 @@ def _joint(outline: _Outline, known: _Outline, rendering: Rendering) -> int:
     """Returns the last message up to whose content a known rendering holds for the new messages, or -1."""
     is_fit = rendering.contents[: max(0, common_length(outline.hashes, known.hashes) - NEIGHBOURS)] != UNKNOWN
     for pair in ((outline.last_question, known.last_question), (outline.last_answer, known.last_answer)):
-        is_fit[max(0, min(pair)) : max(0, *pair)] = (
-            False  # Such a message follows these in only one of the two.
-        )
+        # Such a message follows these in only one of the two.
+        is_fit[max(0, min(pair)) : max(0, *pair)] = False
     return int(np.flatnonzero(is_fit).max(initial=-1))
 
 
