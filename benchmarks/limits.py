@@ -17,7 +17,6 @@ from benchmarks.steps import Stepper
 from warmstate.backends.cpu.matmul.multiply import MatmulArgs
 from warmstate.backends.cpu.runtime.compiler import Compiler
 from warmstate.backends.cpu.runtime.host import HOST
-from warmstate.backends.cpu.runtime.region import Region
 from warmstate.backends.cpu.runtime.simd import (
     F32,
     INT,
@@ -33,6 +32,7 @@ from warmstate.backends.cpu.runtime.simd import (
 from warmstate.backends.cpu.runtime.stages import Stages
 from warmstate.backends.cpu.runtime.threads import Threads
 from warmstate.backends.cpu.weights.formats import BLOCK, PANEL
+from warmstate.system.region import Region
 
 MEMORY_BYTES = 1 << 30  # far more than any cache
 TASK_BYTES = 4 << 20

@@ -17,7 +17,7 @@ import numpy as np
 from warmstate.backends.batch import Batch
 from warmstate.cache.spans import NO_SLOT, LinearStateCacheOp, Span
 from warmstate.cache.windows import Window, blocks_for
-from warmstate.core.memory_estimate import find_model
+from warmstate.core.backend_choice import find_model
 from warmstate.core.plan import Chunk
 from warmstate.executor.executor import Executor
 from warmstate.executor.setup import ExecutorSetup, PoolSetup

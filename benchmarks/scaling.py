@@ -12,8 +12,8 @@ from functools import partial
 from tests.support.protocols import PROTOCOLS, ROUTES, body_for, fields, tool
 from tests.support.servers import words
 from warmstate.api.options import EngineOptions
+from warmstate.core.backend_choice import find_model
 from warmstate.core.client import CoreClient
-from warmstate.core.memory_estimate import find_model
 from warmstate.frontend.frontend import Frontend
 from warmstate.frontend.output.processor import OutputProcessor
 from warmstate.protocols.adapter import Context

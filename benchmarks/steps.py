@@ -11,7 +11,7 @@ from warmstate.backends.cpu.runtime.compiler import Kernel
 from warmstate.backends.cpu.runtime.stages import Stages
 from warmstate.cache.spans import LinearStateCacheOp, Span
 from warmstate.cache.windows import Window, blocks_for
-from warmstate.core.memory_estimate import find_model
+from warmstate.core.backend_choice import find_model
 from warmstate.core.plan import Chunk
 from warmstate.executor.executor import Executor
 from warmstate.executor.setup import ExecutorSetup, PoolSetup

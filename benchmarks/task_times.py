@@ -7,11 +7,11 @@ from unittest.mock import patch
 import numpy as np
 
 from warmstate.backends.cpu.runtime.compiler import Compiler
-from warmstate.backends.cpu.runtime.region import Region
 from warmstate.backends.cpu.runtime.simd import I64, INT, call, longs, primitive
 from warmstate.backends.cpu.runtime.stages import Stage, StageList, Stages, run_task
 from warmstate.backends.cpu.runtime.struct_access import read
 from warmstate.backends.cpu.runtime.threads import SCRATCH_BYTES, Threads
+from warmstate.system.region import Region
 
 
 @primitive(INT)

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from warmstate import Engine
-from warmstate.core.memory_estimate import find_model
+from warmstate.core.backend_choice import find_model
 from warmstate.core.speculative.oracle import Oracle, future_among
 from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 

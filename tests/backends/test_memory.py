@@ -27,7 +27,7 @@ from warmstate.backends.support import TORCH, check_support
 from warmstate.backends.torch.backend import TorchBackend
 from warmstate.cache.spans import LinearStateCacheOp, Span
 from warmstate.cache.windows import Window
-from warmstate.core.memory_estimate import find_model
+from warmstate.core.backend_choice import find_model
 from warmstate.core.plan import Chunk
 from warmstate.errors import ModelError
 from warmstate.executor.executor import make_backend

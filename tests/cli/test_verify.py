@@ -15,7 +15,7 @@ from tests.support.servers import run_cli
 from warmstate import Engine
 from warmstate.backends.matrix import row_bytes
 from warmstate.cli import verify
-from warmstate.core.memory_estimate import find_model
+from warmstate.core.backend_choice import find_model
 from warmstate.errors import ModelError
 
 BF16_NAN, BF16_INFINITY = b"\xc0\x7f", b"\x80\x7f"

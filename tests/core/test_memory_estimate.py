@@ -12,7 +12,7 @@ from tests.support.weights.sparse import sparse_model
 from warmstate import WarmstateError
 from warmstate.api.options import EngineOptions
 from warmstate.core import memory_estimate
-from warmstate.core.memory_estimate import find_model
+from warmstate.core.backend_choice import find_model
 from warmstate.system.sizes import parse_size
 
 GIB = 1 << 30

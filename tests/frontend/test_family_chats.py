@@ -30,7 +30,7 @@ from tests.support.protocols import PROTOCOLS, ROUTES, answer, body_for, fields,
 from tests.support.reciting import RecitingServer
 from tests.support.servers import words
 from tests.support.tagged_models import make_tagged_model, special_tokens
-from warmstate.core.memory_estimate import find_model
+from warmstate.core.backend_choice import find_model
 from warmstate.frontend.messages import Message, ToolCall
 from warmstate.frontend.prompt.builder import PromptBuilder
 from warmstate.frontend.prompt.template import ChatTemplate

@@ -12,7 +12,7 @@ from tests.support.scripts.golden import FIXTURES, PROMPT, REQUEST
 from tests.support.weights import gguf_files
 from tests.support.weights.model_files import copy_with
 from warmstate import Engine
-from warmstate.core.memory_estimate import find_model
+from warmstate.core.backend_choice import find_model
 
 SOURCE = FIXTURES / "models/gemma3"
 STRETCHED = {"rope_scaling": {"factor": 8.0, "rope_type": "linear"}, "sliding_window": 1024}

@@ -9,7 +9,7 @@ from tests.support.servers import Server
 from tests.support.weights import gguf_files
 from tests.support.weights.model_files import copy_with
 from warmstate import Engine
-from warmstate.core.memory_estimate import find_model
+from warmstate.core.backend_choice import find_model
 from warmstate.core.speculative.oracle import Oracle, future_among
 from warmstate.errors import ModelError
 from warmstate.frontend.tokenizer_bundle import TokenizerBundle

@@ -20,7 +20,8 @@ from tests.support.weights.mxfp4 import pack_experts
 from warmstate import Engine
 from warmstate.api.options import EngineOptions
 from warmstate.backends.matrix import FLOAT_TYPES, QUANTISED_TYPES
-from warmstate.core.memory_estimate import check_fit, find_model
+from warmstate.core.backend_choice import find_model
+from warmstate.core.memory_estimate import check_fit
 from warmstate.errors import ModelError
 from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 from warmstate.models.formats.gguf import Strings, read_gguf

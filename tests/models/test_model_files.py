@@ -13,7 +13,7 @@ from tests.support.servers import Server, cached, run_cli
 from tests.support.weights import gguf_files
 from tests.support.weights.model_files import copy_with
 from warmstate import Engine, WarmstateError
-from warmstate.core.memory_estimate import find_model
+from warmstate.core.backend_choice import find_model
 from warmstate.frontend.prompt.template_file import read_template_file
 from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 from warmstate.models.model import read_memory

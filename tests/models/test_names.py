@@ -14,7 +14,7 @@ from tests.support.scripts.golden import FIXTURES
 from tests.support.servers import Server, cached, run_cli
 from tests.support.weights import gguf_files
 from tests.support.weights.hub import Hub, find
-from warmstate.core.memory_estimate import find_model
+from warmstate.core.backend_choice import find_model
 from warmstate.errors import ModelError
 from warmstate.models.hub.choices import choose_gguf_files, gguf_choices
 from warmstate.models.hub.download import HubName, parse_hub_name

@@ -7,7 +7,7 @@ import pytest
 from tests.support.weights import gguf_files
 from tests.support.weights.model_files import FOLDER, top
 from warmstate import Engine
-from warmstate.core.memory_estimate import find_model
+from warmstate.core.backend_choice import find_model
 from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 
 

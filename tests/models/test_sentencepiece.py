@@ -10,7 +10,7 @@ from gguf import TokenType
 
 from tests.support.scripts.golden import FIXTURES
 from tests.support.weights import gguf_files
-from warmstate.core.memory_estimate import find_model
+from warmstate.core.backend_choice import find_model
 from warmstate.frontend.grammar.constraint import Constraint
 from warmstate.frontend.output.text_stream import TextStream
 from warmstate.frontend.prompt.plain_text import text_escaper

@@ -16,7 +16,7 @@ from tests.support.weights.vision_model import FIXTURES, Judge, picture, user
 from warmstate import Engine, RequestError, WarmstateError
 from warmstate.api.options import EngineOptions
 from warmstate.core import memory_estimate
-from warmstate.core.memory_estimate import find_model
+from warmstate.core.backend_choice import find_model
 from warmstate.models.hub.projectors import rank_projectors
 from warmstate.models.layers.vision import VisionConfig
 from warmstate.models.vision_tower import find_tower

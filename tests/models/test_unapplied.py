@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.scripts.golden import FIXTURES
 from tests.support.weights import gguf_files
 from tests.support.weights.model_files import FOLDER, copy_with, top
-from warmstate.core.memory_estimate import find_model
+from warmstate.core.backend_choice import find_model
 from warmstate.errors import ModelError
 from warmstate.models.formats.gguf import read_gguf
 from warmstate.models.inventory import weight_sizes

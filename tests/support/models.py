@@ -244,7 +244,7 @@ MODELS = {
 def initialise(model, word_ids):
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
-            weight.copy_(-torch.linspace(math.log(20), math.log(2000), len(weight)))
+            weight.copy_(-torch.linspace(math.log(20), math.log(2000), weight.shape[-1]))
         elif name.endswith("dt_bias"):
             weight.fill_(0.5)
         elif name.endswith("k_norm.weight") and "gemma4" in model.config.model_type:

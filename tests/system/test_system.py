@@ -15,7 +15,6 @@ import psutil
 import pytest
 
 from warmstate import WarmstateError
-from warmstate.backends.cpu.runtime.region import Region
 from warmstate.cache.disk.folder import CacheFolder
 from warmstate.errors import StorageError
 from warmstate.models.hub import locate
@@ -23,6 +22,7 @@ from warmstate.server.http.connections import listen
 from warmstate.system import build_cache, files, machine, memory
 from warmstate.system.children import start_child
 from warmstate.system.records import read_lines
+from warmstate.system.region import Region
 from warmstate.system.sizes import parse_size
 
 MIB = 1 << 20

@@ -21,8 +21,8 @@ from typing import Any, Self, overload
 from warmstate.api.batch import Batch
 from warmstate.api.options import EngineOptions
 from warmstate.api.results import Completion, Delta
+from warmstate.core.backend_choice import find_model
 from warmstate.core.client import CoreClient
-from warmstate.core.memory_estimate import find_model
 from warmstate.errors import RequestError
 from warmstate.frontend.frontend import Frontend, read_template
 from warmstate.frontend.generation import Generation, Settings

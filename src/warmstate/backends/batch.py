@@ -44,6 +44,7 @@ class SequenceRows(NamedTuple):
 class Batch:
     def __init__(self, chunks: Sequence[Chunk], page_size: int) -> None:
         """No chunk may have an `unrestorable_span`."""
+        self.chunks = chunks
         self.sequences: list[SequenceRows] = []
         self.output_rows: list[int] = []  # These rows need logits.
         self.draft_rows: list[int] = []  # Their recurrent inputs go to the journal, in this order.

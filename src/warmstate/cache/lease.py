@@ -31,6 +31,7 @@ class Lease:
     [computed, capacity)             These pages are private, and are not written yet.
     """
 
+    number: int  # No other lease of the cache has had this number.
     tokens: TokenList
     salt: str
     prompt_length: int
@@ -65,6 +66,11 @@ class Lease:
     @property
     def capacity(self) -> int:
         return len(self.pages) * self.page_size
+
+    @property
+    def inserts_at_commit(self) -> bool:
+        """Tells whether the tree takes the KV once the prepared spans have run, and not only at release."""
+        return self.uses_cache and (bool(self.step_saves) or self.computed < self.prompt_length)
 
     def page_start(self, position: int) -> int:
         return position - position % self.page_size

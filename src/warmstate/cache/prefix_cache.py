@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 
@@ -55,6 +56,7 @@ class PrefixCache:
         self.enabled = enabled
         self.counts: Counter[str] = Counter()
         self.leases: dict[Lease, None] = {}
+        self._lease_numbers = count()
         self.allocator = Allocator(spec)
         self.table = CheckpointTable(self.allocator)
         self._windows = SlidingWindows(self.allocator)
@@ -99,6 +101,7 @@ class PrefixCache:
         uses_cache = self.enabled and not bypass
         match, last_node, record = self._match(matchable, salt) if uses_cache else BYPASSED
         lease = Lease(
+            number=next(self._lease_numbers),
             tokens=tokens,
             salt=salt,
             prompt_length=resumed_prompt_length or len(tokens),
@@ -186,9 +189,9 @@ class PrefixCache:
         self._check_held(lease)
         if not lease.step_spans:
             raise ValueError("nothing was prepared")
-        ran_prompt_tokens = lease.computed < lease.prompt_length
+        inserts = lease.inserts_at_commit
         lease.computed = lease.step_spans[-1].stop
-        if lease.uses_cache and (lease.step_saves or ran_prompt_tokens):
+        if inserts:
             self.cache_unfinished_req(lease)
         self.promoter.commit(lease, lease.step_saves, lease.step_spans)
         self._windows.slide(lease)

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
-from warmstate.api.options import CHOICES, EngineOptions
+from warmstate.api.options import CHOICES, LLAMA_KV_TYPES, EngineOptions
 from warmstate.cache.disk.budget import DAILY_BYTES
 from warmstate.core.sampling import Sampling
 from warmstate.errors import RequestError, WarmstateError
 from warmstate.frontend.generation import Defaults
+from warmstate.models.hub.choices import DEFAULT_CHOICE
 from warmstate.system.sizes import format_size, parse_size
 
 MODEL_HELP = "a folder, a GGUF file, a Hugging Face id or link, OWNER/NAME:Q4_K_M, or ollama:NAME"
@@ -68,6 +69,9 @@ class Group:
 def add_model(parser: argparse.ArgumentParser, common: Group) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help=MODEL_HELP)
     common("-m --model MODEL", "the same as MODEL, for a config file or a variable", dest="model_flag")
+    common(
+        "-hf --hf-repo OWNER/NAME[:QUANT]", "a GGUF file on Hugging Face, in place of MODEL (default: Q4_K_M)"
+    )
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, common: Group) -> None:
@@ -97,8 +101,16 @@ def add_engine_flags(parser: argparse.ArgumentParser, common: Group) -> None:
     add("--no-prefix-cache", "reuse nothing, and compute every prompt in full")
 
     add = Group(parser, "hardware and batching")
-    add("--backend", "triton is for NVIDIA GPUs", choices=CHOICES["backend"], default=defaults.backend)
-    add("--device DEVICE", "where torch or triton runs, such as cuda:1 (default: cuda if there is one)")
+    add(
+        "--backend",
+        "auto is cpu, or llama (llama.cpp) if that finds a GPU for a GGUF file, or cpu refuses the file",
+        choices=CHOICES["backend"],
+        default=defaults.backend,
+    )
+    add(
+        "--device DEVICE",
+        "the GPU, such as cuda:1 for torch and triton, or CUDA0,CUDA1 for llama (default: any)",
+    )
     add(
         "-np --max-running --parallel N",
         "requests that run at the same time",
@@ -109,6 +121,18 @@ def add_engine_flags(parser: argparse.ArgumentParser, common: Group) -> None:
     add("--step-tokens N", "prompt tokens computed in one step", default=defaults.step_tokens)
     add("--no-drafts", "turn speculative decoding off")
     add("--no-memory-check", "load a model even if it seems too large for this machine")
+
+    add = Group(
+        parser, "llama.cpp", "These flags are llama-server's, and any of them asks for the llama backend."
+    )
+    add("-ngl --n-gpu-layers --gpu-layers N", "layers to put on the GPU (default: all)", type=_layers)
+    add(
+        "-ncmoe --n-cpu-moe N", "keep the experts of the first N layers in main memory (default: 0)", type=int
+    )
+    add("-ts --tensor-split N0,N1", "each GPU's share of the layers (default: by free memory)", type=_shares)
+    types = ", ".join(LLAMA_KV_TYPES)
+    add("-ctk --cache-type-k TYPE", f"the keys' type: {types} (default: f16)")
+    add("-ctv --cache-type-v TYPE", "the values' type, likewise (default: f16)")
 
     add = Group(parser, "chat template")
     add("--chat-template --chat-template-file FILE", "a Jinja chat template (default: the model's own)")
@@ -163,7 +187,10 @@ def add_sampling_flags(add: Group) -> None:
 
 
 def model_name(arguments: argparse.Namespace) -> str:
-    if name := arguments.model or arguments.model_flag:
+    name, repository = arguments.model, arguments.hf_repo
+    if repository and not name:
+        name = repository if ":" in repository else f"{repository}:{DEFAULT_CHOICE}"
+    if name := name or arguments.model_flag:
         return str(name)
     raise WarmstateError("name a MODEL, or set `model` in --config or WARMSTATE_MODEL")
 
@@ -203,6 +230,21 @@ def _given(arguments: argparse.Namespace, kind: type[EngineOptions | Sampling]) 
 def _positive_unless(*unset: str) -> Callable[[str], int | None]:
     """Returns a type that also takes the numbers with which other servers ask for the default."""
     return lambda text: None if text in unset else positive(text)
+
+
+def _layers(text: str) -> int:
+    if text in ("all", "auto", UNSET):
+        return -1
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number of layers nor all")
+    return int(text)
+
+
+def _shares(text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, text.replace("/", ",").split(",")))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of shares, such as 3,1") from None
 
 
 def _seed(text: str) -> int | None:

@@ -19,7 +19,7 @@ from warmstate.system.progress import Stage, announce
 if TYPE_CHECKING:
     from warmstate.core.service import Service
     from warmstate.frontend.tokenizer_bundle import TokenizerBundle
-    from warmstate.models.model import Model
+    from warmstate.models.model import ModelMetadata
 
 log = logging.getLogger("warmstate")
 
@@ -113,9 +113,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _start_engine(
     name: str, arguments: argparse.Namespace, options: EngineOptions
-) -> tuple["Model", "Service", "TokenizerBundle"]:
+) -> tuple["ModelMetadata", "Service", "TokenizerBundle"]:
+    from warmstate.core.backend_choice import find_model
     from warmstate.core.client import CoreClient
-    from warmstate.core.memory_estimate import find_model
     from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 
     # A remote Ray's machines check their own memory.

@@ -23,7 +23,8 @@ from warmstate.errors import RequestError
 if TYPE_CHECKING:
     from warmstate.api.engine import Engine
     from warmstate.api.results import Completion, TokenLogprob
-    from warmstate.models.model import Model
+    from warmstate.core.engine_core import EngineCore
+    from warmstate.models.model import ModelMetadata
 
 log = logging.getLogger("warmstate")
 
@@ -84,23 +85,28 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _passes(arguments: argparse.Namespace) -> bool:
     from warmstate.api.engine import Engine
-    from warmstate.core.memory_estimate import find_model
+    from warmstate.core.backend_choice import find_model
+    from warmstate.models.model import Model
 
     model = find_model(model_name(arguments), given := engine_options(arguments))
     options = asdict(given) | {"cache_dir": None, "disk_cache": False}
-    tolerance = TORCH_TOLERANCE[str(options["kv_dtype"])] if options["backend"] == "torch" else 0.0
+    tolerance = TORCH_TOLERANCE[given.kv_dtype] if given.backend == "torch" else 0.0
+    if not isinstance(model, Model):
+        tolerance = math.inf  # llama.cpp rounds differently in each batch, by an amount that has no bound.
     with Engine(model.path, **options | {"prefix_cache": False, "drafts": False}) as engine:
         passed = [_check_prediction(model, engine)]
         prompts = _prompts(model, engine._client.limits.max_model_len)
         cold = [engine.generate(prompt, **REQUEST) for prompt in prompts]
 
-    def answers(batched: bool = False, drafter: Oracle | None = None, **changes: Any) -> list["Completion"]:
+    def answers(
+        batched: bool = False, drafted: Sequence[list[int]] = (), **changes: Any
+    ) -> list["Completion"]:
         with (
             Engine(model.path, **options | changes) as engine,
             ThreadPoolExecutor(len(prompts) if batched else 1) as pool,
         ):
-            if drafter:
-                engine._client.use_drafter(drafter)
+            if drafted:
+                engine._client.call(_draft_from, drafted)
             return list(pool.map(lambda prompt: engine.generate(prompt, **REQUEST), prompts))
 
     def compare(name: str, runs: list["Completion"], exercised: bool, evidence: str = "") -> None:
@@ -109,7 +115,10 @@ def _passes(arguments: argparse.Namespace) -> bool:
         evidence = evidence or f"{sum(each.cached_tokens for each in runs)} tokens reused"
         if not exercised:
             evidence += " (too few to tell)"
-        passed.append(_report(gap <= tolerance and exercised, f"{name}: {result}; {evidence}"))
+        if tolerance == math.inf:
+            print(f"note {name}: {result}; {evidence}", flush=True)
+        else:
+            passed.append(_report(gap <= tolerance and exercised, f"{name}: {result}; {evidence}"))
 
     # The disk check runs on the cache's own drive, if a server has made that folder yet.
     cache_dir = Path(arguments.cache_dir or "").expanduser()
@@ -120,15 +129,19 @@ def _passes(arguments: argparse.Namespace) -> bool:
         compare("batched", answers(batched=True, prefix_cache=True, step_tokens=37), True)
         restored = answers(prefix_cache=True, cache_dir=disk)
         compare("from disk", restored, any(each.cache.tier == "disk" for each in restored))
+        if tolerance == math.inf:
+            passed += _check_restores(model.path, options, prompts[0], Path(disk) / "restores")
 
     texts = [prompt + list(reply.tokens) for prompt, reply in zip(prompts, cold, strict=True)]
-    drafted = answers(prefix_cache=True, drafter=Oracle(future_among(texts), DRAFT_ERROR_RATE))
+    drafted = answers(prefix_cache=True, drafted=texts)
     accepted = sum(each.accepted_drafts for each in drafted)
     rejected = sum(each.rejected_drafts for each in drafted)
     evidence = f"accepted {accepted} of {accepted + rejected} draft tokens"
     compare("drafted", drafted, min(accepted, rejected) > 0, evidence)
 
-    is_unquantised = not model.from_gguf and not model.settings.get("quantization_config")
+    is_unquantised = isinstance(model, Model) and not (
+        model.from_gguf or model.settings.get("quantization_config")
+    )
     if not arguments.transformers:
         print("skip transformers: --no-transformers was given")
     elif not (find_spec("torch") and is_unquantised):
@@ -141,12 +154,38 @@ def _passes(arguments: argparse.Namespace) -> bool:
     return all(passed)
 
 
+def _draft_from(core: "EngineCore", texts: Sequence[list[int]]) -> None:
+    """This runs in the core, which may have a process of its own."""
+    core.use_drafter(Oracle(future_among(texts), DRAFT_ERROR_RATE))
+
+
+def _check_restores(model: Path, options: dict[str, Any], prompt: list[int], disk: Path) -> list[bool]:
+    """Repeats a request. The first run pauses where the others are restored, so the batches are equal."""
+    from warmstate.api.engine import Engine
+
+    options = options | {"prefix_cache": True, "drafts": False, "max_running": 1, "cache_dir": disk}
+    with Engine(model, **options) as engine:
+        unbroken = engine.generate(prompt, **REQUEST)
+        engine.generate(prompt[::-1], **REQUEST)  # This takes its place in llama.cpp's context.
+        from_memory = engine.generate(prompt, **REQUEST)
+    with Engine(model, **options) as engine:
+        from_disk = engine.generate(prompt, **REQUEST)
+    passed = []
+    for tier, run in (("memory", from_memory), ("disk", from_disk)):
+        gap = _difference(unbroken, run)
+        result = f"largest difference {gap:.2g}" if gap else "identical to an unbroken run, bit for bit"
+        was_restored = run.cache.tier == tier
+        evidence = f"{run.cached_tokens} tokens reused" + ("" if was_restored else " (too few to tell)")
+        passed.append(_report(was_restored and not gap, f"restored from {tier}: {result}; {evidence}"))
+    return passed
+
+
 def _report(has_passed: bool, result: str) -> bool:
     print("ok  " if has_passed else "FAIL", result, flush=True)
     return has_passed
 
 
-def _check_prediction(model: "Model", engine: "Engine") -> bool:
+def _check_prediction(model: "ModelMetadata", engine: "Engine") -> bool:
     if model.has_random_weights:
         print("skip prediction: the model has the tag random-weights", flush=True)
         return True
@@ -182,12 +221,11 @@ def _measure(scored: Sequence["TokenLogprob"]) -> Prediction:
     )
 
 
-def _prompts(model: "Model", context: int) -> list[list[int]]:
+def _prompts(model: "ModelMetadata", context: int) -> list[list[int]]:
     """Returns a prompt, its repeat, an extension and a fork. Each is longer than a sliding window."""
-    window = model.memory.window_tokens
     longest = context - EXTENSION_TOKENS - REQUEST["max_tokens"]
-    length = max(2 * FORK_TOKENS, min(max(PROMPT_TOKENS, window + PAST_WINDOW_TOKENS), longest))
-    ids = np.random.default_rng(0).integers(100, min(model.config.need("vocab_size"), 20000), length + 100)
+    length = max(2 * FORK_TOKENS, min(max(PROMPT_TOKENS, model.window_tokens + PAST_WINDOW_TOKENS), longest))
+    ids = np.random.default_rng(0).integers(100, min(model.vocab_size, 20000), length + 100)
     base = ids.tolist()
     fork = base[: length - FORK_TOKENS] + base[-FORK_TOKENS:]
     return [base[:length], base[:length], base[: length + EXTENSION_TOKENS], fork]

@@ -35,8 +35,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from warmstate.core.backend_choice import find_model
     from warmstate.core.client import CoreClient
-    from warmstate.core.memory_estimate import find_model
     from warmstate.frontend.frontend import Frontend, read_template
 
     options, records = flags.engine_options(arguments), list(read_saved(arguments.file))

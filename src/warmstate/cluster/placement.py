@@ -50,7 +50,7 @@ def place_on_cluster(options: EngineOptions, gpus: float) -> Placement:
 
 
 def _may_use_gpu(options: EngineOptions) -> bool:
-    return options.backend != "cpu" and (options.device or "cuda").partition(":")[0] == "cuda"
+    return options.uses_torch and (options.device or "cuda").partition(":")[0] == "cuda"
 
 
 def _takes_gpu(options: EngineOptions, gpus: float) -> bool:

@@ -12,9 +12,9 @@ from ray import serve
 from warmstate.api.options import EngineOptions
 from warmstate.cluster.local_ray import confine_replica
 from warmstate.cluster.ray_router import REMEMBERED_ORIGINS
+from warmstate.core.backend_choice import find_model
 from warmstate.core.client import CoreClient
 from warmstate.core.engine_core import EngineCore
-from warmstate.core.memory_estimate import find_model
 from warmstate.core.messages import Update
 from warmstate.core.request import Request
 from warmstate.core.service import Limits, Submission

@@ -23,7 +23,7 @@ from warmstate.core.speculative.drafter import Drafter
 from warmstate.core.worker import WorkerDiedError
 from warmstate.errors import EngineError, ModelError, RequestError, WarmstateError, first_line
 from warmstate.frontend.tokenizer_bundle import TokenizerBundle
-from warmstate.models.model import Model
+from warmstate.models.model import ModelMetadata
 
 log = logging.getLogger("warmstate")
 
@@ -52,7 +52,7 @@ class CoreClient:
 
     def __init__(
         self,
-        model: Model,
+        model: ModelMetadata,
         options: EngineOptions,
         isolated: bool = False,
         meanwhile: Callable[[], object] = lambda: None,

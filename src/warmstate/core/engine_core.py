@@ -19,10 +19,12 @@ from warmstate.cache.disk.folder import spare_bytes
 from warmstate.cache.disk.index import DiskIndex
 from warmstate.cache.disk.tier import DiskTier
 from warmstate.cache.outline import TokenPath, outline
+from warmstate.cache.policy.placement import SparsePlacement
 from warmstate.cache.policy.reuse import ReuseCounts
 from warmstate.cache.summary import SUMMARY_KEYS, Summary, summary
 from warmstate.core.messages import Add, Answer, Call, Outputs, Status, Update
 from warmstate.core.output_reader import OutputReader
+from warmstate.core.plan import ExecutorLimits
 from warmstate.core.request import Request
 from warmstate.core.scheduler.scheduler import Progress, Scheduler
 from warmstate.core.speculative.drafter import Drafter
@@ -33,6 +35,7 @@ from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 
 if TYPE_CHECKING:
     from warmstate.executor.executor import Executor
+    from warmstate.executor.llama_executor import LlamaExecutor
 
 log = logging.getLogger("warmstate")
 
@@ -57,23 +60,27 @@ class CoreSetup:
     pools: PoolSetup
     disk: DiskSetup | None
     bundle: TokenizerBundle
+    limits: ExecutorLimits
 
 
 class EngineCore:
     """Only `receive` may be called from another thread than the one in `run`."""
 
     def __init__(
-        self, executor: "Executor", setup: CoreSetup, send: Callable[[Outputs | Answer], None]
+        self, executor: "Executor | LlamaExecutor", setup: CoreSetup, send: Callable[[Outputs | Answer], None]
     ) -> None:
         options = setup.options
         executor.allocate(setup.pools)
-        cache = PrefixCache(setup.spec, enabled=options.prefix_cache)
+        placement = SparsePlacement() if setup.limits.copies_checkpoints else None
+        cache = PrefixCache(setup.spec, placement=placement, enabled=options.prefix_cache)
         disk = None
         if folder := setup.disk:
             spare = partial(spare_bytes, folder.files)
             disk = DiskTier(cache, folder.index, folder.budget, folder.expiry_seconds, spare)
-        drafter = Drafter(executor.has_mtp_head) if options.drafts else None
-        self.scheduler = Scheduler(cache, options.step_tokens, options.max_running, disk, drafter)
+        drafter = Drafter(executor.has_mtp_head) if options.drafts and setup.limits.drafts else None
+        self.scheduler = Scheduler(
+            cache, options.step_tokens, options.max_running, disk, drafter, setup.limits
+        )
         self.executor = executor
         self.turns = 0  # The watchdog sees this grow.
         self._bundle = setup.bundle

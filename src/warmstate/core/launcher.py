@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from warmstate.api.options import EngineOptions
@@ -24,15 +25,11 @@ from warmstate.errors import ModelError, StorageError
 from warmstate.executor.setup import ExecutorSetup, ModelInfo, PoolSetup
 from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 from warmstate.models.image_size import VisionConfig
-from warmstate.models.model import Model
+from warmstate.models.model import Model, ModelMetadata
 from warmstate.system.progress import announce
 from warmstate.system.sizes import available_cores, format_size, parse_size
 
 log = logging.getLogger("warmstate")
-
-# The cache takes this share of the device memory that the weights leave. The torch backend reserves KV and
-# states separately, and so takes up to twice its share.
-DEVICE_MEMORY_SHARES = {"torch": 0.35, "triton": 0.6}
 
 
 def _open_folder(options: EngineOptions, subfolder: str) -> CacheFolder | None:
@@ -50,11 +47,16 @@ def _open_folder(options: EngineOptions, subfolder: str) -> CacheFolder | None:
 
 
 class Launcher:
-    def __init__(self, model: Model, options: EngineOptions, isolated: bool, cache_subfolder: str) -> None:
+    def __init__(
+        self, model: ModelMetadata, options: EngineOptions, isolated: bool, cache_subfolder: str
+    ) -> None:
         self._options = options
-        self._isolated = isolated
+        self._backend_reason = model.backend_reason
+        # llama.cpp ends its process when a check fails, so it never runs in the caller's.
+        self._isolated = isolated or not isinstance(model, Model)
         threads = options.threads or available_cores()
-        self._estimate = check_fit(model, options, threads)
+        estimate = check_fit(model, options, threads) if isinstance(model, Model) else None
+        self._cache_bytes = estimate.cache_bytes if estimate else parse_size(options.cache_memory or 0)
         self._disk = _open_folder(options, cache_subfolder)
         self._setup = ExecutorSetup(
             model.name,
@@ -62,18 +64,19 @@ class Launcher:
             threads,
             options.kv_dtype,
             options.quantize,
-            options.backend,
+            (options.backend if options.uses_torch else "cpu") if estimate else "llama",
             options.device,
             options.progress,
             self._disk.fingerprints() if self._disk else frozenset(),
-            self._estimate.mtp_head,
-            self._estimate.tower,
+            mtp_head=bool(estimate and estimate.mtp_head),
+            tower=estimate.tower if estimate else None,
+            options=options,
         )
         self._fingerprints: tuple[str | None, ...] | None = None
         self._spec: CacheSpec | None = None
         self._worker: Worker | None = None
         self.limits: Limits
-        log.info("loading %s: %s", model.name, self._estimate.describe())
+        log.info("loading %s%s", model.name, f": {estimate.describe()}" if estimate else "")
 
     def start(self, load_bundle: Callable[[], TokenizerBundle], receive: Receiver) -> tuple[Worker, Status]:
         """Replaces the worker, if there is one. `load_bundle` is called while the new one loads."""
@@ -85,7 +88,15 @@ class Launcher:
         info = worker.load()
         self._check_fingerprint(info)
         if self._spec is None:
+            log.info(
+                "the %s backend runs on %s, since %s", self._setup.backend, info.device, self._backend_reason
+            )
             self._spec = self._plan_memory(info)
+            # A later worker must have room for the requests that this one has taken.
+            promised = replace(
+                self._options, max_model_len=self.limits.max_model_len, cache_memory=self._spec.budget_bytes
+            )
+            self._setup = replace(self._setup, options=promised)
         spec = self._spec
         files = self._disk.files if self._disk else None
         known_tokens = bundle.tokenizer.size
@@ -99,7 +110,7 @@ class Launcher:
             spec.max_blocks,
         )
         disk = self._disk_setup(self._disk, info) if self._disk else None
-        return worker, worker.start(CoreSetup(self._options, spec, pools, disk, bundle), receive)
+        return worker, worker.start(CoreSetup(self._options, spec, pools, disk, bundle, info.limits), receive)
 
     def kill(self) -> None:
         """Kills the worker, even one that is still loading. Any thread may call it."""
@@ -143,16 +154,17 @@ class Launcher:
             )  # fmt: skip
         self._fingerprints = fingerprints
 
-    def _describe_drafts(self) -> str:
+    def _describe_drafts(self, info: ModelInfo) -> str:
         if self._setup.mtp_head:
             return "speculative decoding by prompt lookup and the model's MTP head"
-        return "speculative decoding by prompt lookup" if self._options.drafts else "no speculative decoding"
+        drafts = self._options.drafts and info.limits.drafts
+        return "speculative decoding by prompt lookup" if drafts else "no speculative decoding"
 
     def _plan_memory(self, info: ModelInfo) -> CacheSpec:
         options = self._options
-        budget = self._estimate.cache_bytes
-        if options.cache_memory is None and info.free_device_bytes is not None:
-            budget = int(DEVICE_MEMORY_SHARES[options.backend] * info.free_device_bytes)
+        budget = self._cache_bytes
+        if options.cache_memory is None and info.default_cache_bytes is not None:
+            budget = info.default_cache_bytes
         spec = info.sizes.spec(budget, options.page_size)
         length = min(options.max_model_len or info.context_length, info.context_length)
         if length < (options.max_model_len or 0):
@@ -166,12 +178,12 @@ class Launcher:
         if (tower := self._setup.tower) and info.tower_fingerprint:
             vision = VisionConfig(tower.sizing, info.tower_fingerprint)
             log.info("images take up to %d tokens, with the tower in %s", tower.sizing.max_tokens, tower.path)
-        self.limits = Limits(min(length, spec.max_tokens), info.vocab_size, vision)
+        self.limits = Limits(min(length, spec.max_tokens, info.limits.tokens), info.vocab_size, vision)
         log.info(
             "cache budget %s, context %d tokens, %d threads, %s",
             format_size(budget),
             self.limits.max_model_len,
             self._setup.threads,
-            self._describe_drafts(),
+            self._describe_drafts(info),
         )
         return spec

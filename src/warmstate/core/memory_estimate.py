@@ -5,26 +5,30 @@ import logging
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warmstate.api.options import EngineOptions
+from warmstate.backends.llama.installation import what_is_missing
 from warmstate.backends.matrix import row_bytes
 from warmstate.backends.support import check_support
 from warmstate.core.plan import MAX_STEP_DRAFTS
 from warmstate.errors import ModelError
-from warmstate.executor.setup import EMBEDDING_CACHE_BYTES, LARGEST_IMAGES_AT_ONCE
+from warmstate.executor.setup import (
+    CACHE_SHARE,
+    EMBEDDING_CACHE_BYTES,
+    LARGEST_IMAGES_AT_ONCE,
+    MIN_DEFAULT_TOKENS,
+)
 from warmstate.models.families import family_of
 from warmstate.models.families.family import Config
 from warmstate.models.hub.choices import quantisation_of
-from warmstate.models.hub.locate import locate
 from warmstate.models.hub.projectors import UnwantedError
 from warmstate.models.inventory import WeightSizes, has_mtp_head, weight_sizes
 from warmstate.models.layers.mtp_head import mtp_memory
-from warmstate.models.model import Model, read_model, read_settings
+from warmstate.models.model import Model, read_settings
 from warmstate.models.vision_tower import Tower, find_tower
 from warmstate.system.sizes import available_memory, format_size, parse_size
 
@@ -37,8 +41,7 @@ PROCESS_BYTES = 512 << 20  # This covers both processes, with the compiler.
 VOCABULARY_BYTES = 2048  # Each token costs this in the two processes' tokenizers and in the grammars.
 THREAD_BYTES = 24 << 20  # This covers kernel scratch, and what a thread holds while it packs.
 ACTIVATION_FLOATS = 32  # Each token of a step needs so many times the hidden size.
-CACHE_SHARE = 1 / 3  # The cache gets this share of what the weights and the working memory leave.
-MIN_DEFAULT_TOKENS = 4096
+ONLY_GGUF = "{reason}, but the llama backend reads only GGUF files, and {name} is not one"
 PACKED_BITS = {"BF16": 12, "F16": 16, "F32": 32}
 QUANTISED_BITS = {"int8": 8.5, "int4": 4.6}
 # Before a download only the files' sizes are known, and those may include a vision tower or an MTP head.
@@ -66,7 +69,7 @@ class MemoryEstimate:
 
 def check_fit(model: Model, options: EngineOptions, threads: int) -> MemoryEstimate:
     """Leaves out the MTP head where memory is short, and then a vision tower that was not named."""
-    _check_backend(model.config, options.backend)
+    _check_backend(model.config, options)
     mmproj = Path(options.mmproj).expanduser().absolute() if options.mmproj else None
     tower = find_tower(model, mmproj, options.image_max_tokens) if options.images == "auto" else None
     heads = [True, False] if options.drafts and has_mtp_head(model) else [False]
@@ -96,7 +99,7 @@ def _fit(
     choices = {
         how: size + (tower.packed_bytes[how] if tower else 0) for how, size in sizes.packed_bytes.items()
     }
-    if options.backend != "cpu":  # The other backends compute in float32 on a CPU.
+    if options.uses_torch:  # Those backends compute in float32 on a CPU.
         choices = {
             options.quantize: 4 * (sizes.values + (tower.values if tower else 0)) if in_main_memory else 0
         }
@@ -123,31 +126,36 @@ def _fit(
             raise _too_large(model.name, weights, rest, available, ways)
         if (room := available - weights - working) < cache:
             log.warning("memory would run out before the cache is full: %s would fit", format_size(room))
-    note = _widening(sizes) if options.backend == "cpu" else ""
+    note = "" if options.uses_torch else _widening(sizes)
     return MemoryEstimate(weights, working, cache, available, note, mtp_head, tower)
 
 
 def approve_download(options: EngineOptions, download: "Download") -> None:
     """Refuses only what surely cannot run or fit. `check_fit` has the exact sizes afterwards."""
+    backend, reason = options.asked_backend
     if download.is_projector:
-        if options.images != "auto" or options.mmproj:
+        if options.images != "auto" or options.mmproj or backend == "llama":
             raise UnwantedError
         return
+    if download.folder and backend == "llama":
+        raise ModelError(ONLY_GGUF.format(reason=reason, name=download.repository))
+    if not download.folder and backend in (None, "llama") and not what_is_missing():
+        return  # The weights may go to a GPU.
     if download.folder:
         settings = read_settings(download.folder / "config.json")
         config = family_of(settings).config.parse(settings)
-        _check_backend(config, options.backend)
+        _check_backend(config, options)
         stated = str(settings.get("dtype") or settings.get("torch_dtype"))
         dtype = {"float16": "F16", "float32": "F32"}.get(stated, "BF16")
         size = download.size_bytes
         if not config.tie_word_embeddings:  # The embedding stays in its file.
             size -= row_bytes(dtype, config.vocab_size * config.hidden_size)
-        weights = _resident_bytes(size, dtype, options.backend, options.quantize)
-        ways = {f"--quantize {how}": _resident_bytes(size, dtype, "cpu", how) for how in QUANTISED_BITS}
+        weights = _resident_bytes(size, dtype, options.uses_torch, options.quantize)
+        ways = {f"--quantize {how}": _resident_bytes(size, dtype, False, how) for how in QUANTISED_BITS}
     else:
         sizes = {download.choice: download.size_bytes} | download.choice_bytes
         ways = {
-            name: _resident_bytes(size, quantisation_of(name), options.backend, options.quantize)
+            name: _resident_bytes(size, quantisation_of(name), options.uses_torch, options.quantize)
             for name, size in sizes.items()
         }
         weights = ways[download.choice]
@@ -157,15 +165,15 @@ def approve_download(options: EngineOptions, download: "Download") -> None:
         raise _too_large(download.repository, weights, PROCESS_BYTES, available, ways)
 
 
-def _check_backend(config: Config, backend: str) -> None:
-    if backend != "cpu":
-        check_support(backend, config.needed_ops(), config.memory())
+def _check_backend(config: Config, options: EngineOptions) -> None:
+    if options.uses_torch:
+        check_support(options.backend, config.needed_ops(), config.memory())
 
 
-def _resident_bytes(file_bytes: int, dtype: str | None, backend: str, quantize: str | None) -> float:
+def _resident_bytes(file_bytes: int, dtype: str | None, uses_torch: bool, quantize: str | None) -> float:
     if dtype not in PACKED_BITS:  # A quantised file keeps about its size.
         return file_bytes
-    bits = 32 if backend != "cpu" else QUANTISED_BITS.get(quantize or "", PACKED_BITS[dtype])
+    bits = 32 if uses_torch else QUANTISED_BITS.get(quantize or "", PACKED_BITS[dtype])
     return file_bytes / row_bytes(dtype, 8) * bits
 
 
@@ -185,7 +193,7 @@ def _too_large(name: str, weights: float, rest: int, available: int, ways: Mappi
 
 
 def _in_main_memory(options: EngineOptions) -> bool:
-    if options.backend == "cpu" or options.device or not find_spec("torch"):
+    if not options.uses_torch or options.device or not find_spec("torch"):
         return options.device in (None, "cpu")
     import torch
 
@@ -197,8 +205,3 @@ def _widening(sizes: WeightSizes) -> str:
         return ""
     types = ", ".join(sizes.widened_types)
     return f". Tensors of {types} are widened, with their values kept, by {format_size(sizes.widening_bytes)}"
-
-
-def find_model(name: str | Path, options: EngineOptions | None = None) -> Model:
-    """Weights are downloaded only if the model seems to be one that runs and fits."""
-    return read_model(locate(str(name), partial(approve_download, options or EngineOptions())))

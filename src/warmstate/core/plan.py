@@ -1,6 +1,10 @@
 """The scheduler describes a step to the executor with a plan, and gets a result back."""
 
+import sys
+from collections import Counter
+from collections.abc import Set
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +21,30 @@ MAX_DRAFTS = 31  # One sequence has at most so many draft tokens in a step.
 MAX_STEP_DRAFTS = 64  # All sequences together have at most so many.
 
 Mask = NDArray[np.int32]  # A mask has one bit for each token of the vocabulary.
+
+
+@dataclass(frozen=True)
+class ExecutorLimits:
+    """An executor that runs sequences in a memory of its own limits what a plan may ask."""
+
+    sequences: int = sys.maxsize  # So many requests may run at once.
+    tokens: int = sys.maxsize  # They may have so many tokens in all.
+    scored_tokens: int = sys.maxsize  # A step may have so many prompt tokens if any of them is scored.
+    drafts: int = MAX_DRAFTS
+    drafts_only_alone: bool = False  # A step with several sequences may have no draft tokens.
+    copies_checkpoints: bool = False  # Each checkpoint interrupts the forward pass, and costs a copy.
+
+
+class SequenceInfo(NamedTuple):
+    """Such an executor needs to know whose chunk it runs."""
+
+    number: int  # This is the number of the sequence's lease.
+    salt: str | None  # A sequence that bypasses the cache has none.
+    tokens: NDArray[np.int32]  # These are all of its tokens, including those that later chunks will run.
+    is_cached_now: bool  # The cache takes the sequence's KV when this step ends.
+
+
+NO_SEQUENCE = SequenceInfo(-1, None, np.empty(0, np.int32), is_cached_now=False)
 
 
 @dataclass(slots=True)
@@ -46,6 +74,7 @@ class Chunk:
     images: tuple[ImageRows, ...] = ()  # Only images that the last result called ready may be used.
     window: Window = NO_WINDOW  # This is the page table of the sliding windows.
     block_copy: tuple[int, int] | None = None  # Before the chunk runs, this block is copied to that one.
+    sequence: SequenceInfo = NO_SEQUENCE
 
     @property
     def start(self) -> int:
@@ -113,6 +142,7 @@ class StepPlan:
     stores: list[Transfer] = field(default_factory=list)
     release: Units = field(default_factory=Units)  # This free memory goes back to the system.
     spare_slots: list[int] = field(default_factory=list)  # These free slots are to be made resident.
+    leases: Set[int] = frozenset()  # The cache has taken the KV and the state of every sequence but these.
 
 
 @dataclass(slots=True)
@@ -151,6 +181,7 @@ class StepResult:
     ready_images: frozenset[bytes] = frozenset()  # The next step may use the images with these digests.
     encoded_images: int = 0
     state_copies: int = 0
+    copied_tokens: Counter[str] = field(default_factory=Counter)  # These crossed to or from a context.
     seconds: float = 0.0
     forward_seconds: float = 0.0  # The forward pass or the replay took so much of `seconds`.
     head_pass_seconds: float | None = None  # The MTP head took so long for each draft token.

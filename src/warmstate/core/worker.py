@@ -15,7 +15,7 @@ from warmstate.core.engine_core import CoreSetup, EngineCore
 from warmstate.core.messages import Add, Answer, Call, Outputs, Status
 from warmstate.core.status import whole_status
 from warmstate.core.watchdog import Heartbeat, Watchdog
-from warmstate.errors import WarmstateError
+from warmstate.errors import ModelError, WarmstateError, first_line
 from warmstate.executor.setup import ExecutorSetup, ModelInfo
 from warmstate.system.children import Connection, connect_to_parent, start_child
 from warmstate.system.logs import log_to_stderr
@@ -24,6 +24,7 @@ from warmstate.system.progress import Stage
 
 if TYPE_CHECKING:
     from warmstate.executor.executor import Executor
+    from warmstate.executor.llama_executor import LlamaExecutor
 
 FROZEN_SECONDS = 20  # A worker is killed when neither its loop nor a kernel has moved on for so long.
 FROZEN_LOADING_SECONDS = 45  # While it loads, any sign of life counts.
@@ -159,10 +160,17 @@ class _Outbox:
                 del message  # Otherwise an idle thread would keep the last request alive.
 
 
-def _new_executor(setup: ExecutorSetup) -> "Executor":
-    from warmstate.executor.executor import Executor  # A server's own process never needs it.
+def _new_executor(setup: ExecutorSetup) -> "Executor | LlamaExecutor":
+    """The imports are here because a server's own process never needs them."""
+    if setup.backend != "llama":
+        from warmstate.executor.executor import Executor
 
-    return Executor(setup)
+        return Executor(setup)
+    try:
+        from warmstate.executor.llama_executor import LlamaExecutor
+    except (ImportError, OSError, RuntimeError) as error:  # A build for a GPU needs that GPU's libraries.
+        raise ModelError(f"llama-cpp-python cannot be loaded: {first_line(error)}") from error
+    return LlamaExecutor(setup)
 
 
 @contextlib.contextmanager

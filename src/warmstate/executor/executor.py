@@ -21,8 +21,8 @@ from warmstate.executor.fingerprints import Fingerprint, choose_fingerprint, dig
 from warmstate.executor.image_encoder import ImageEncoder
 from warmstate.executor.mtp import MtpDrafter
 from warmstate.executor.ngram_digest import ngram_digest
-from warmstate.executor.runner import Runner
-from warmstate.executor.setup import ExecutorSetup, ModelInfo, PoolSetup
+from warmstate.executor.runner import Runner, make_samplers
+from warmstate.executor.setup import DAMAGED_WEIGHTS, ExecutorSetup, ModelInfo, PoolSetup
 from warmstate.executor.transfers import Transfers
 from warmstate.models.decoder import Decoder
 from warmstate.models.formats.tensors import Tensors
@@ -31,9 +31,9 @@ from warmstate.models.model import read_model
 from warmstate.models.vision_tower import tower_quantisation
 from warmstate.system.progress import announce
 
-# A shorter row of logits is sampled mostly under the GIL, so more threads would not help.
-MIN_SHARED_VOCABULARY = 100_000
-MAX_SAMPLERS = 8
+# The cache takes this share of the device memory that the weights leave. The torch backend reserves KV and
+# states separately, and so takes up to twice its share.
+DEVICE_MEMORY_SHARES = {"torch": 0.35, "triton": 0.6}
 
 
 def make_backend(setup: ExecutorSetup) -> Backend:
@@ -104,6 +104,7 @@ class Executor:
         if self._setup.tower:
             self._images = ImageEncoder(self._setup.tower, _make_vision_backend(self._setup))
             tower_fingerprint = digest(with_lanes(self._images.load(self._setup.name), fingerprint.lanes))
+        free = self.backend.free_device_bytes()
         return ModelInfo(
             sizes=self._shape.sizes(self._setup.kv_dtype)._replace(
                 kv_bytes_per_token=kv_bytes_per_token, state_bytes=state_bytes
@@ -111,7 +112,10 @@ class Executor:
             vocab_size=self._model.config.vocab_size,
             context_length=self._model.rope.context_length,
             fingerprint=fingerprint.name,
-            free_device_bytes=self.backend.free_device_bytes(),
+            device="the CPU" if free is None else self._setup.device or "cuda",
+            default_cache_bytes=None
+            if free is None
+            else int(DEVICE_MEMORY_SHARES[self._setup.backend] * free),
             older_numerics=older,
             tower_fingerprint=tower_fingerprint,
             ngram_digest=ngrams,
@@ -146,8 +150,7 @@ class Executor:
         device_sampler = (
             DeviceSampler(self.backend, setup.known_tokens) if isinstance(self.backend, Drawing) else None
         )
-        if self._setup.threads > 1 and self._model.config.vocab_size >= MIN_SHARED_VOCABULARY:
-            self._samplers = DaemonPool(min(self._setup.threads, MAX_SAMPLERS), "warmstate-sampler")
+        self._samplers = make_samplers(self._setup.threads, self._model.config.vocab_size)
         self._runner = Runner(self, setup.page_size, setup.known_tokens, self._samplers, device_sampler)
         if self._head:
             self._head.allocate(setup)
@@ -156,7 +159,7 @@ class Executor:
                 self._setup.kv_dtype
             )
             self._transfers = Transfers(
-                self.backend, self._head, setup.cache_files, setup.page_size, window_bytes
+                self.backend, setup.cache_files, setup.page_size, self._head, window_bytes
             )
         announce("loading kernels")
         # One token and one draft through every kernel compile them all.
@@ -168,10 +171,7 @@ class Executor:
         )
         logits = self.forward(Batch([chunk], setup.page_size))
         if not np.isfinite(abs(logits[:, : setup.known_tokens]).sum(1).tolist()).all():
-            raise ModelError(
-                f"{self._setup.name} gives NaN or infinite logits: its weights are damaged, or were "
-                "converted wrongly. Download or convert it again"
-            )
+            raise ModelError(DAMAGED_WEIGHTS.format(name=self._setup.name))
         if device_sampler:
             device_sampler.compile(logits[0])
         self.release(Units([0], [0] if setup.slots else [], blocks.tolist()))

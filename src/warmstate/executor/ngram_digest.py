@@ -1,20 +1,15 @@
 """This module digests all of a model's n-gram tables once, and keeps the result in the build cache."""
 
-import contextlib
-
 import numpy as np
 import xxhash
 
 from warmstate.backends.matrix import Matrix, row_bytes
 from warmstate.backends.ops import Origin
-from warmstate.executor.fingerprints import digest
+from warmstate.executor.fingerprints import READ_BYTES, digest, remembered_digest
 from warmstate.models.formats.tensors import Tensors
 from warmstate.models.layers.ngrams import table_contents
 from warmstate.models.model import Model
-from warmstate.system import build_cache
 from warmstate.system.progress import byte_bar
-
-READ_BYTES = 16 << 20
 
 
 def ngram_digest(model: Model, tensors: Tensors, origin: Origin, progress: bool) -> str | None:
@@ -22,19 +17,7 @@ def ngram_digest(model: Model, tensors: Tensors, origin: Origin, progress: bool)
     parts, hashes = table_contents(tensors, model.places.keys() - tensors.unread())
     if not parts:
         return None
-    path = build_cache.home() / "ngrams" / f"{digest(origin.paths)}.digest"
-    found = ""
-    with contextlib.suppress(OSError):
-        found = path.read_text(errors="replace")
-    # The note repeats the digest, so damage to either file only has the tables read again.
-    if build_cache.read_note(path).get("stamp") != f"{origin.stamp} {found}":
-        found = digest([_read_through(parts, progress), hashes])
-        origin.check_unchanged()
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(found)
-    build_cache.write_note(path, model=origin.name, stamp=f"{origin.stamp} {found}")
-    return found
+    return remembered_digest("ngrams", origin, lambda: digest([_read_through(parts, progress), hashes]))
 
 
 def _read_through(parts: list[Matrix], progress: bool) -> str:

@@ -23,6 +23,9 @@ log = logging.getLogger("warmstate")
 
 
 SCORED_ROWS = 48  # Only so many rows are scored at a time, since each has a logit for the whole vocabulary.
+# A shorter row of logits is sampled mostly under the GIL, so more threads would not help.
+MIN_SHARED_VOCABULARY = 100_000
+MAX_SAMPLERS = 8
 
 _Run = Callable[[list[Chunk], list[ChunkResult], StepResult], Batch]
 
@@ -42,6 +45,13 @@ class Network(Protocol):
         """Returns as many tokens from the MTP head as each chunk's `head_drafts` asks for."""
 
 
+def make_samplers(threads: int, vocab_size: int) -> DaemonPool | None:
+    """Returns threads that sample a step's rows side by side, if that is faster."""
+    if threads == 1 or vocab_size < MIN_SHARED_VOCABULARY:
+        return None
+    return DaemonPool(min(threads, MAX_SAMPLERS), "warmstate-sampler")
+
+
 class Runner:
     def __init__(
         self,
@@ -51,7 +61,6 @@ class Runner:
         samplers: DaemonPool | None = None,
         device_sampler: DeviceSampler | None = None,
     ) -> None:
-        """The threads of `samplers`, if given, sample a step's rows side by side."""
         self._draft_logits: list[Tensor] = []  # These are the logits after each of the last step's drafts.
         self._network = network
         self._page_size = page_size

@@ -1,13 +1,21 @@
 """An executor is set up in two rounds, since its pools are sized from what loading the model shows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from warmstate.api.options import EngineOptions
 from warmstate.backends.memory import EntrySizes
+from warmstate.core.plan import ExecutorLimits
 from warmstate.models.vision_tower import Tower
 
+CACHE_SHARE = 1 / 3  # The cache gets this share of the main memory that the model leaves.
+MIN_DEFAULT_TOKENS = 4096  # However little that is, a request may have so many tokens.
 EMBEDDING_CACHE_BYTES = 256 << 20  # Images' embeddings are kept for where the prefix cache cannot serve.
 LARGEST_IMAGES_AT_ONCE = 2  # There is room to encode so many of the largest images at once.
+DAMAGED_WEIGHTS = (
+    "{name} gives NaN or infinite logits: its weights are damaged, or were converted wrongly. "
+    "Download or convert it again"
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,9 @@ class ExecutorSetup:
     stored_fingerprints: frozenset[str] = frozenset()  # The cache folder has entries under these.
     mtp_head: bool = False
     tower: Tower | None = None
+    options: EngineOptions = field(
+        default_factory=EngineOptions
+    )  # The llama backend plans its memory by these.
 
 
 @dataclass(frozen=True)
@@ -31,7 +42,9 @@ class ModelInfo:
     vocab_size: int
     context_length: int
     fingerprint: str  # Two fingerprints are equal only where the cached bits would be.
-    free_device_bytes: int | None = None  # A cache that lives in main memory has no such figure.
+    device: str  # This says where the model runs, for the log.
+    default_cache_bytes: int | None = None  # Without it, the estimate from before the loading stands.
+    limits: ExecutorLimits = field(default_factory=ExecutorLimits)
     older_numerics: int | None = None  # This numerics version runs for the cache folder's sake.
     tower_fingerprint: str | None = None
     ngram_digest: str | None = None  # This covers the n-gram tables, which the fingerprint only samples.

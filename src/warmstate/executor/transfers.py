@@ -7,12 +7,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Protocol, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmstate.backends.batch import token_indices
 from warmstate.backends.ops import Backend
-from warmstate.cache.disk.files import Content, DamagedFileError, read_file, write_file
+from warmstate.cache.disk.files import Bytes, Content, DamagedFileError, read_file, write_file
 from warmstate.cache.disk.folder import delete_files, write_budget_level
 from warmstate.cache.spans import NO_SLOT
 from warmstate.core.plan import Piece, StepPlan, Transfer, TransferResult, Upkeep
@@ -20,14 +22,31 @@ from warmstate.executor.daemon_pool import DaemonPool
 from warmstate.executor.mtp import MtpDrafter
 
 
+class Pools(Protocol):
+    """Pools hold the cache's pages and slots. Only a `Backend` also has blocks for sliding windows."""
+
+    def read_kv(self, indices: NDArray[np.int64]) -> Bytes: ...
+
+    def write_kv(self, indices: NDArray[np.int64], rows: Bytes) -> None: ...
+
+    def read_state(self, slot: int) -> Bytes: ...
+
+    def write_state(self, slot: int, state: Bytes) -> None: ...
+
+
 class Transfers:
     def __init__(
-        self, backend: Backend, head: MtpDrafter | None, folder: Path, page_size: int, window_bytes: int
+        self,
+        pools: Pools,
+        folder: Path,
+        page_size: int,
+        head: MtpDrafter | None = None,
+        window_bytes: int = 0,
     ) -> None:
         """The last `window_bytes` of a file's state are the sliding windows."""
         self._window_bytes = window_bytes
         self._head = head
-        self._backend, self._folder, self._page_size = backend, folder, page_size
+        self._pools, self._folder, self._page_size = pools, folder, page_size
         self._reader, self._writer = (DaemonPool(1, f"warmstate-{name}") for name in ("load", "store"))
         self._running: list[Future[TransferResult]] = []
 
@@ -74,7 +93,7 @@ class Transfers:
         content = read_file(self._folder / piece.path)
         start = max(piece.start, transfer.skip)
         indices = token_indices(transfer.pages, self._page_size, start, piece.stop)
-        self._backend.write_kv(indices, content.kv[start - piece.start :])
+        self._pools.write_kv(indices, content.kv[start - piece.start :])
         if self._head:
             self._head.write_kv(
                 indices, None if content.draft_kv is None else content.draft_kv[start - piece.start :]
@@ -82,9 +101,9 @@ class Transfers:
         if piece.with_state:
             state, windows = np.split(content.state, [len(content.state) - self._window_bytes])
             if transfer.slot != NO_SLOT:
-                self._backend.write_state(transfer.slot, state)
+                self._pools.write_state(transfer.slot, state)
             if len(windows):  # The full blocks before `skip` are shared, and hold their rows already.
-                self._backend.write_windows(
+                cast(Backend, self._pools).write_windows(
                     transfer.window.cut(transfer.skip, piece.stop), piece.stop, windows
                 )
             if self._head:
@@ -93,12 +112,12 @@ class Transfers:
     def _store(self, transfer: Transfer, piece: Piece) -> None:
         indices = token_indices(transfer.pages, self._page_size, piece.start, piece.stop)
         has_state = piece.with_state and transfer.slot != NO_SLOT
-        state = self._backend.read_state(transfer.slot) if has_state else np.empty(0, np.uint8)
+        state = self._pools.read_state(transfer.slot) if has_state else np.empty(0, np.uint8)
         if piece.with_state and self._window_bytes:
-            windows = self._backend.read_windows(transfer.window, piece.stop)
+            windows = cast(Backend, self._pools).read_windows(transfer.window, piece.stop)
             state = np.concatenate([state, windows]) if has_state else windows
         content = Content(
-            kv=self._backend.read_kv(indices),
+            kv=self._pools.read_kv(indices),
             state=state,
             draft_kv=self._head.backend.read_kv(indices) if self._head else None,
             draft_state=self._head.read_state(transfer.slot) if self._head and has_state else None,

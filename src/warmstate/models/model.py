@@ -7,7 +7,7 @@ from typing import Any
 
 from warmstate.backends.memory import MemoryShape
 from warmstate.errors import ModelError
-from warmstate.models.families import family_of, family_of_gguf
+from warmstate.models.families import family_of, family_of_gguf, gguf_family
 from warmstate.models.families.family import Config, Family
 from warmstate.models.formats.generation_config import (
     end_tokens,
@@ -29,20 +29,20 @@ from warmstate.models.unapplied import check_config, check_weight_transforms
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 
-@dataclass(frozen=True)
-class Model:
+@dataclass(frozen=True, kw_only=True)
+class ModelMetadata:
+    """This is what the frontend needs of a model. llama.cpp reads the rest from the file by itself."""
+
     name: str
     path: Path
-    settings: Mapping[str, Any]  # These are as config.json has them, unchecked.
-    config: Config
-    rope: Rope
-    places: Mapping[str, Place]
+    vocab_size: int
     sampling: Mapping[str, Any]
     sampling_source: str
     end_tokens: list[int]
     suppressed_tokens: list[int]  # These are never drawn.
     gguf_tokenizer: GgufTokenizer | None = None
-    projector: Path | None = None
+    window_tokens: int = 0  # The longest sliding window has this length.
+    backend_reason: str = ""  # This clause says why the model gets its backend.
 
     @property
     def from_gguf(self) -> bool:
@@ -53,15 +53,26 @@ class Model:
         """A model that was never trained says so by a tag in its model card."""
         return "random-weights" in read_tags(self.path)
 
-    @property
-    def memory(self) -> MemoryShape:
-        return self.config.memory(self.rope)
-
     def describe_sampling(self) -> str:
         if not self.sampling:
             return "temperature 1, since the model gives none"
         values = ", ".join(f"{name} {value:g}" for name, value in self.sampling.items())
         return f"{values}, from {self.sampling_source}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(ModelMetadata):
+    """Our own kernels also need to know the layers, and where their weights lie."""
+
+    settings: Mapping[str, Any]  # These are as config.json has them, unchecked.
+    config: Config
+    rope: Rope
+    places: Mapping[str, Place]
+    projector: Path | None = None
+
+    @property
+    def memory(self) -> MemoryShape:
+        return self.config.memory(self.rope)
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -100,7 +111,27 @@ def _from_folder(location: Location) -> Model:
         sampling, source = sampling_defaults(generation, path.name), path.name
         ends += end_tokens(generation, path.name)
         suppressed = suppressed_tokens(generation, path.name)
-    return Model(location.name, folder, settings, config, rope, places, sampling, source, ends, suppressed)
+    return Model(
+        name=location.name,
+        path=folder,
+        vocab_size=config.vocab_size,
+        sampling=sampling,
+        sampling_source=source,
+        end_tokens=ends,
+        suppressed_tokens=suppressed,
+        window_tokens=config.memory(rope).window_tokens,
+        settings=settings,
+        config=config,
+        rope=rope,
+        places=places,
+    )
+
+
+def read_gguf_metadata(location: Location) -> ModelMetadata:
+    """Reads a GGUF file of any architecture."""
+    metadata, _ = read_gguf(location.path)
+    check_weight_transforms(metadata)
+    return _gguf_metadata(metadata, location, gguf_family(metadata.typed("general.architecture", str)))
 
 
 def _from_gguf(location: Location) -> Model:
@@ -110,13 +141,34 @@ def _from_gguf(location: Location) -> Model:
     assert family.gguf is not None
     settings, places = family.gguf.translate(metadata, stored)
     config, rope = _parse(family, _gguf_axes(metadata) | settings)
-    sampling, source = _gguf_sampling(metadata, location, family)
-    tokenizer = GgufTokenizer(metadata, family.gguf.pre_tokenizer)
-    suppressed = suppressed_tokens(metadata.under("tokenizer.ggml."), "the GGUF file's tokenizer.ggml")
-    model = Model(
-        location.name, location.path, settings, config, rope, places, sampling, source, [], suppressed
+    common = replace(_gguf_metadata(metadata, location, family), vocab_size=config.vocab_size)
+    return Model(
+        **vars(common),
+        settings=settings,
+        config=config,
+        rope=rope,
+        places=places,
+        projector=location.projector,
     )
-    return replace(model, gguf_tokenizer=tokenizer, projector=location.projector)
+
+
+def _gguf_metadata(metadata: Metadata, location: Location, family: Family | None) -> ModelMetadata:
+    sampling, source = _gguf_sampling(metadata, location, family.sampling if family else {})
+    tokenizer = GgufTokenizer(metadata, family.gguf.pre_tokenizer if family and family.gguf else None)
+    window = metadata.get(f"{metadata['general.architecture']}.attention.sliding_window")
+    return ModelMetadata(
+        name=location.name,
+        path=location.path,
+        vocab_size=tokenizer.size,
+        sampling=sampling,
+        sampling_source=source,
+        end_tokens=[],
+        suppressed_tokens=suppressed_tokens(
+            metadata.under("tokenizer.ggml."), "the GGUF file's tokenizer.ggml"
+        ),
+        gguf_tokenizer=tokenizer,
+        window_tokens=window if isinstance(window, int) else 0,
+    )
 
 
 def _gguf_axes(metadata: Metadata) -> dict[str, Any]:
@@ -131,10 +183,12 @@ def _parse(family: Family, settings: Mapping[str, Any]) -> tuple[Config, Rope]:
     return config, Rope.parse({**settings, **config.rope_settings})
 
 
-def _gguf_sampling(metadata: Metadata, location: Location, family: Family) -> tuple[Mapping[str, Any], str]:
+def _gguf_sampling(
+    metadata: Metadata, location: Location, advice: Mapping[str, Any]
+) -> tuple[Mapping[str, Any], str]:
     own = gguf_sampling_defaults(metadata)
     if beside := sampling_defaults(location.sampling, "Ollama's parameters"):
         return own | beside, "Ollama's parameters"
-    if own.keys() & {"temperature", "top_k", "top_p", "min_p"}:
+    if not advice or own.keys() & {"temperature", "top_k", "top_p", "min_p"}:
         return own, "the GGUF file"
-    return {**family.sampling, **own}, "its family's advice" + " and the GGUF file" * bool(own)
+    return {**advice, **own}, "its family's advice" + " and the GGUF file" * bool(own)

@@ -23,6 +23,7 @@ KINDS = {
     "weights": ("packed weights", r"[0-9a-f]{32}\.(packed|partial)"),
     "kernels": ("compiled kernels", r"[0-9a-f]{16}"),
     "ngrams": ("n-gram digest", r"[0-9a-f]{32}\.digest"),
+    "digests": ("file digest", r"[0-9a-f]{32}\.digest"),
 }
 CHECKSUM_FILE = "checksum"
 

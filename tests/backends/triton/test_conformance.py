@@ -10,7 +10,7 @@ from tests.support.scripts.golden import FIXTURES, PROMPT, REQUEST
 from tests.support.servers import Server
 from warmstate import Engine
 from warmstate.backends.support import TRITON
-from warmstate.core.memory_estimate import find_model
+from warmstate.core.backend_choice import find_model
 from warmstate.errors import ModelError
 from warmstate.models.families import family_of
 from warmstate.models.model import read_settings

@@ -15,7 +15,7 @@ ROUTE = re.compile(
 )
 FIND = """
 import sys
-from warmstate.core.memory_estimate import find_model
+from warmstate.core.backend_choice import find_model
 from warmstate.errors import ModelError
 for name in sys.argv[1:]:
     try:

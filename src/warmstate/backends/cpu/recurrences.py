@@ -22,10 +22,10 @@ from warmstate.backends.cpu.ops.scan import LayerStates
 from warmstate.backends.cpu.runtime.activations import function_of
 from warmstate.backends.cpu.runtime.pools import Pools
 from warmstate.backends.cpu.runtime.program import NO_BUFFER, Buffer, Program, padded_stride
-from warmstate.backends.cpu.runtime.region import Region
 from warmstate.backends.cpu.runtime.structs import new_table
 from warmstate.backends.ops import DeltaRule, Mamba2, ShortConvolution
 from warmstate.core.plan import MAX_STEP_DRAFTS
+from warmstate.system.region import Region
 
 BUSY_ENOUGH = 0.85
 

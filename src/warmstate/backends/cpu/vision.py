@@ -14,13 +14,13 @@ from warmstate.backends.cpu.ops.rowwise import row_tasks
 from warmstate.backends.cpu.runtime.compiler import Compiler
 from warmstate.backends.cpu.runtime.host import HOST
 from warmstate.backends.cpu.runtime.program import Buffer, Program, new_arena, padded_stride
-from warmstate.backends.cpu.runtime.region import Region, round_up
 from warmstate.backends.cpu.runtime.simd import LANES
 from warmstate.backends.cpu.runtime.threads import Threads
 from warmstate.backends.cpu.weights.store import Packed, WeightStore
 from warmstate.backends.matrix import Floats, Matrix
 from warmstate.backends.ops import Origin, Role
 from warmstate.backends.vision_ops import Affine, Gelu
+from warmstate.system.region import Region, round_up
 
 NUMERICS_VERSION = 1  # Each image's digest includes this. Raise it with any change that could move a bit.
 KERNELS = (patches.layer_norm, patches.biased_gelu, patches.store_heads, patches.attend_patches, rowwise.add)

@@ -13,6 +13,7 @@ from warmstate.cache.tokens import Ids
 BACKOFF_TOKENS = (32, 128, 512)
 STRIDE = 1024  # A checkpoint at this interval bounds what any other edit recomputes.
 RECENT_MESSAGES = 2
+SPARSE_GAPS = (16, 2 * STRIDE)  # A sparse placement's least gap between guesses grows from one to the other.
 
 
 class Kind(IntEnum):
@@ -78,6 +79,30 @@ class DefaultPlacement:
             for end in (start + 1 + np.flatnonzero(tokens[start:stop] == opener[-1])).tolist():
                 if tuple(tokens[end - len(opener) : end].tolist()) == opener:
                     yield Proposal(end, Kind.TOOL_CALL)
+
+
+class SparsePlacement(DefaultPlacement):
+    """This suits an engine in which each checkpoint interrupts the forward pass, and costs a copy.
+
+    It keeps the positions where a next request is expected. Of the guesses, it keeps fewer the further they
+    lie from the end.
+    """
+
+    def in_prompt(self, length: int, layout: PromptLayout) -> Iterator[Proposal]:
+        later = length
+        for proposal in sorted(
+            super().in_prompt(length, layout), key=lambda each: (-each.position, each.kind)
+        ):
+            gap = min(max(SPARSE_GAPS[0], length - later), SPARSE_GAPS[1])
+            if proposal.kind <= Kind.RECENT_MESSAGE or later - proposal.position >= gap:
+                later = proposal.position
+                yield proposal
+
+    def in_reply(self, tokens: Ids, start: int, stop: int, layout: PromptLayout) -> Iterator[Proposal]:
+        proposals = super().in_reply(tokens, start, stop, layout)
+        return (
+            each for each in proposals if each.kind != Kind.LADDER or each.position % BACKOFF_TOKENS[1] == 0
+        )
 
 
 def backoff_has_expired(position: int, end: int) -> bool:

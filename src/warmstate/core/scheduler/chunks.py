@@ -5,12 +5,14 @@ from collections.abc import Iterable
 from warmstate.cache.spans import Span
 from warmstate.core.images import Image
 from warmstate.core.penalties import History
-from warmstate.core.plan import Chunk, SamplingRules, Verification
+from warmstate.core.plan import Chunk, SamplingRules, SequenceInfo, Verification
 from warmstate.core.request import Request
 
 
 def make_chunk(request: Request, spans: list[Span]) -> Chunk:
-    assert request.lease is not None
+    lease = request.lease
+    assert lease is not None
+    salt = lease.salt if lease.uses_cache else None
     start = spans[0].start
     stop = spans[-1].stop
     tokens = request.tokens.ids
@@ -19,11 +21,12 @@ def make_chunk(request: Request, spans: list[Span]) -> Chunk:
         images.model_tokens(tokens, start, stop),
         images.positions(start, stop),
         spans,
-        request.lease.pages,
+        lease.pages,
         images=images.rows(start, stop),
         first_draft_row=request.first_draft_row,
-        window=request.lease.window,
-        block_copy=request.lease.block_copy,
+        window=lease.window,
+        block_copy=lease.block_copy,
+        sequence=SequenceInfo(lease.number, salt, tokens, lease.inserts_at_commit),
     )
     if stop == len(tokens) and request.max_tokens:
         chunk.output_rows = (stop - start - 1,)

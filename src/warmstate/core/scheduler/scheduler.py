@@ -7,7 +7,7 @@ from warmstate.cache import Ending, Kind, Lease, PrefixCache
 from warmstate.cache.allocator import Units
 from warmstate.cache.disk.tier import DiskTier
 from warmstate.cache.scores import cached_scores, keep_scores
-from warmstate.core.plan import ChunkResult, Sample, StepPlan, StepResult
+from warmstate.core.plan import ChunkResult, ExecutorLimits, Sample, StepPlan, StepResult
 from warmstate.core.request import Request
 from warmstate.core.scheduler import prewarm
 from warmstate.core.scheduler.chunks import make_chunk, make_verification, next_images
@@ -39,15 +39,17 @@ class Scheduler:
         max_running: int = 32,
         disk: DiskTier | None = None,
         drafter: Drafter | None = None,
+        limits: ExecutorLimits | None = None,
     ) -> None:
-        self.speculation = Speculation(cache, drafter)
+        self._limits = limits or ExecutorLimits()
+        self.speculation = Speculation(cache, drafter, self._limits)
         self.cache = cache
         self.disk = disk
         self.running: list[Request] = []
         self.waiting = WaitingQueue(cache)
         self.prewarms = prewarm.PrewarmQueue()
         self._step_tokens = step_tokens
-        self._max_running = max_running
+        self._max_running = min(max_running, self._limits.sequences)
         self._ready_images: frozenset[bytes] = frozenset()
         self._plan = StepPlan()
         self._in_step: list[Request] = []
@@ -105,6 +107,7 @@ class Scheduler:
         else:
             self._plan_work(plan, now)
         plan.release = self.cache.allocator.trim(self.cache.spec.budget_bytes)
+        plan.leases = {lease.number for lease in self.cache.leases}
         return plan
 
     def commit(self, result: StepResult, now: float = 0.0) -> list[Progress]:
@@ -131,6 +134,7 @@ class Scheduler:
         for request in stepped:
             self._settle(request)
         self.cache.counts["state_copies"] += result.state_copies
+        self.cache.counts.update(result.copied_tokens)
         self.cache.counts["encoded_images"] += result.encoded_images
         self._ready_images = result.ready_images
         if self.disk:
@@ -175,12 +179,20 @@ class Scheduler:
             self.disk.start_store(plan)
 
     def _make_room_to_decode(self) -> None:
+        while self._running_tokens() > self._limits.tokens:
+            self._preempt(self._next_victim())
         for request in list(self.running):
             while request.lease and not self.cache.reserve(request.lease, len(request.tokens)):
-                victim = next(other for other in reversed(self.running) if not other.loading)
+                victim = self._next_victim()
                 if victim is request and self._transfers_hold_memory():
                     break
                 self._preempt(victim)
+
+    def _next_victim(self) -> Request:
+        return next(request for request in reversed(self.running) if not request.loading)
+
+    def _running_tokens(self) -> int:
+        return sum(len(request.tokens) for request in self.running)
 
     def _transfers_hold_memory(self) -> bool:
         return bool(self.disk and (self.disk.held or self.disk.loading))
@@ -194,6 +206,9 @@ class Scheduler:
             return
         self._refused_at = None
         for request in self.waiting.candidates(self.running):
+            needed = self._running_tokens() + len(request.tokens) + HEADROOM_TOKENS * (len(self.running) + 1)
+            if self.running and needed > self._limits.tokens:
+                return
             if self.disk and self.disk.delays(request, plan):
                 return
             self._take_cached_scores(request)
@@ -246,6 +261,8 @@ class Scheduler:
                 plan.chunks[-1].drafts, plan.chunks[-1].head_drafts = proposal
         budget = max(1, self._step_tokens // MIXED_STEP_DIVISOR) if decoding else self._step_tokens
         prefilling = [request for request in ready if request not in decoding]
+        if any(request.needs_scores for request in prefilling):
+            budget = min(budget, self._limits.scored_tokens)
         for request in prefill_order(prefilling, budget):
             if budget > 0:
                 budget -= self._add_chunk(plan, request, budget)

@@ -6,21 +6,22 @@ time, and each can change the next one's mask or end the reply.
 """
 
 from warmstate.cache import PrefixCache
-from warmstate.core.plan import MAX_DRAFTS, ChunkResult, StepPlan, StepResult
+from warmstate.core.plan import ChunkResult, ExecutorLimits, StepPlan, StepResult
 from warmstate.core.request import Request
 from warmstate.core.speculative.drafter import Draftee, Drafter, Proposal
 
 
 class Speculation:
-    def __init__(self, cache: PrefixCache, drafter: Drafter | None) -> None:
+    def __init__(self, cache: PrefixCache, drafter: Drafter | None, limits: ExecutorLimits) -> None:
         self.drafter = drafter
         self.verifying: list[Request] = []  # Their accepted drafts have not reached their state yet.
         self._cache = cache
+        self._limits = limits
         self._is_timing = False
 
     def propose(self, requests: list[Request]) -> dict[Request, Proposal]:
         """Returns draft tokens for a step that runs the last token of each request, and nothing else."""
-        if self.drafter is None:
+        if self.drafter is None or (self._limits.drafts_only_alone and len(requests) > 1):
             return {}
         self._is_timing = True
         draftees = [Draftee(each.tokens, self._room(each), each.forced, each.allowed) for each in requests]
@@ -74,4 +75,5 @@ class Speculation:
 
     def _room(self, request: Request) -> int:
         """Returns how many drafts are of use. A reply's last token never runs, so it is never one."""
-        return min(MAX_DRAFTS, request.longest(self._cache.spec.max_tokens) - 1 - len(request.tokens))
+        useful = request.longest(self._cache.spec.max_tokens) - 1 - len(request.tokens)
+        return min(self._limits.drafts, useful)

@@ -15,6 +15,7 @@ MODULES = (
     *("qwen2", "qwen3", "qwen3_5", "qwen3_next", "qwen4"),
 )
 FAMILIES: list[Family] = [import_module(f"{__name__}.{name}").FAMILY for name in MODULES]
+GGUF_FAMILIES = {name: family for family in FAMILIES if family.gguf for name in family.gguf.model_types}
 # These do not run, but `warmstate replay` can size them, since their layers keep KV as Llama's do.
 LIKE_LLAMA = (
     *("mistral", "mixtral", "gemma", "phi3", "olmo2", "smollm3", "glm4", "glm4_moe", "granite", "granitemoe"),
@@ -43,12 +44,16 @@ def family_of(settings: Mapping[str, Any], to_run: bool = True) -> Family:
     return known[name]
 
 
-def family_of_gguf(architecture: str) -> Family:
-    known = {name: family for family in FAMILIES if family.gguf for name in family.gguf.model_types}
+def gguf_family(architecture: str) -> Family | None:
+    """Returns None for a language model that our own kernels do not run."""
     if architecture == "clip":
         raise ModelError("this GGUF file is a vision projector (mmproj), not a language model")
-    if architecture not in known:
-        raise ModelError(
-            f"the GGUF architecture {architecture!r} is not supported; these are: {', '.join(known)}"
-        )
-    return known[architecture]
+    return GGUF_FAMILIES.get(architecture)
+
+
+def family_of_gguf(architecture: str) -> Family:
+    if family := gguf_family(architecture):
+        return family
+    raise ModelError(
+        f"the GGUF architecture {architecture!r} is not supported; these are: {', '.join(GGUF_FAMILIES)}"
+    )

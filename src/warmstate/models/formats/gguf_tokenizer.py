@@ -104,6 +104,7 @@ class GgufTokenizer:
         self._pre = SENTENCEPIECE if self._is_scored else PRE_TOKENIZERS[name]
         self._tokens = metadata.typed(f"{PREFIX}tokens", Strings)
         self._kinds = metadata.typed(f"{PREFIX}token_type", list)
+        self.size = len(self._kinds)  # This counts the tokens that only pad the embedding too.
         neutral: dict[str, tuple[object, ...]] = dict.fromkeys(NORMALISERS, (False,))
         neutral["precompiled_charsmap"] = ([],)
         if self._is_scored:

@@ -7,6 +7,9 @@ from pathlib import PurePosixPath
 from warmstate.errors import ModelError
 from warmstate.models.formats.gguf import SPLIT_PART, part_names
 
+# This choice takes the first of the usual quantisations that there is, or else the first file.
+DEFAULT_CHOICE = "default"
+USUAL_QUANTISATIONS = ("Q4_K_M", "Q8_0")
 QUANTISATION = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|B?FP?(16|32)|(MX|NV)FP4\w*)(?![a-z0-9])", re.I)
 # Projectors, and the small models of speculative decoding, lie beside a model in the same quantisations.
 NO_MODEL = re.compile(
@@ -39,6 +42,8 @@ def choose_gguf_files(names: Iterable[str], where: str, wanted: str | None) -> l
             f"{where} holds GGUF files: name one, as in {where}:{next(iter(choices))}. "
             f"It has: {', '.join(choices)}"
         )
+    if wanted == DEFAULT_CHOICE and choices:
+        return choices[next((each for each in USUAL_QUANTISATIONS if each in choices), next(iter(choices)))]
     if wanted.lower().endswith(".gguf"):
         named = [name for name in names if f"/{name}".lower().endswith(f"/{wanted.lower()}")]
         if named:

@@ -15,6 +15,7 @@ BYTE_KINDS = ("budget", "kv", "checkpoint", "live_state", "kept", "disk")
 EVICTIONS = {"checkpoint": "evicted_checkpoints", "kv_token": "evicted_tokens"}
 SKIPPED_SAVES = {why: f"skipped_saves_{why}" for why in ("duplicate", "cached", "no_slot")}
 PREWARMS = {what: f"prewarm_{what}_tokens" for what in ("computed", "used", "wasted")}
+CONTEXT_COPIES = {way: f"context_{way}_tokens" for way in ("loaded", "saved")}
 EVENTS = ["promotions", "state_copies", "preemptions", "failed_restores", "worker_restarts"]
 EVENTS += ["disk_errors", "encoded_images"]
 # Each row has a name, a description, a label, and the engine's count behind each of the label's values.
@@ -22,6 +23,7 @@ ENGINE_COUNTERS = (
     ("evictions", "Checkpoints and KV tokens evicted", "kind", EVICTIONS),
     ("skipped_saves", "Checkpoints that were not saved", "reason", SKIPPED_SAVES),
     ("prewarm_tokens", "Tokens computed ahead of time while idle", "outcome", PREWARMS),
+    ("context_tokens", "Tokens copied into and out of llama.cpp's context", "direction", CONTEXT_COPIES),
     ("events", "Other events of the engine", "event", {name: name for name in EVENTS}),
 )
 

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmstate.backends.cpu.runtime.region import HUGE_PAGE_BYTES, Region, round_up
 from warmstate.backends.matrix import Bytes
 from warmstate.backends.memory import MemoryShape, float_bytes
 from warmstate.cache.allocator import Units
 from warmstate.cache.windows import BLOCK_TOKENS, Window
 from warmstate.errors import ModelError
+from warmstate.system.region import HUGE_PAGE_BYTES, Region, round_up
 
 MAX_SLOT_PADDING = 1.05
 

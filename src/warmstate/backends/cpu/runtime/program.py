@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warmstate.backends.cpu.runtime.compiler import Compiler
-from warmstate.backends.cpu.runtime.region import Region, round_up
 from warmstate.backends.cpu.runtime.simd import Pointer, floats, inlined
 from warmstate.backends.cpu.runtime.stages import Stages
 from warmstate.backends.cpu.runtime.structs import Struct, pack
 from warmstate.backends.matrix import Bytes, Floats
+from warmstate.system.region import Region, round_up
 
 ARENA_BYTES = 8 << 30  # This is only address space.
 CACHE_LINE_BYTES = 64

@@ -14,7 +14,6 @@ from numba import types
 
 from warmstate.backends.cpu.runtime.compiler import Compiler
 from warmstate.backends.cpu.runtime.host import HOST
-from warmstate.backends.cpu.runtime.region import Region
 from warmstate.backends.cpu.runtime.simd import (
     I32,
     I64,
@@ -29,6 +28,7 @@ from warmstate.backends.cpu.runtime.simd import (
 from warmstate.backends.cpu.runtime.stages import Stage, StageList, Stages, c_caller, run_task
 from warmstate.backends.cpu.runtime.struct_access import read, write
 from warmstate.backends.cpu.runtime.structs import pack
+from warmstate.system.region import Region
 from warmstate.system.sleeping import FOREVER, LOCK_BYTES, SleepFunctions, prepare_sleep
 
 # ctypes releases the GIL while it calls such a function.

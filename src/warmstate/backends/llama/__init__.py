@@ -1,0 +1,1 @@
+"""This backend runs llama.cpp's kernels under our scheduler and cache."""

@@ -1,0 +1,61 @@
+"""Finds a model, and decides whether our own kernels run it or llama.cpp's."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from warmstate.api.options import EngineOptions
+from warmstate.backends.llama.installation import probe, what_is_missing
+from warmstate.core.memory_estimate import ONLY_GGUF, approve_download
+from warmstate.errors import ModelError
+from warmstate.models.hub.locate import Location, locate
+from warmstate.models.inventory import weight_sizes
+from warmstate.models.model import Model, ModelMetadata, read_gguf_metadata, read_model
+
+
+def find_model(name: str | Path, options: EngineOptions | None = None) -> ModelMetadata:
+    """Returns a `Model` for our own kernels, or the metadata alone for llama.cpp's.
+
+    Weights are downloaded only if the model seems to be one that runs and fits.
+    """
+    options = options or EngineOptions()
+    backend, reason = options.asked_backend
+    if backend == "llama" and (missing := what_is_missing()):
+        raise ModelError(f"{reason}, but the llama backend needs {missing}")
+    location = locate(str(name), partial(approve_download, options))
+    if location.path.is_dir():
+        if backend == "llama":
+            raise ModelError(ONLY_GGUF.format(reason=reason, name=location.name))
+        return replace(read_model(location), backend_reason=reason or "the model is not a GGUF file")
+    if backend == "llama":
+        return replace(read_gguf_metadata(location), backend_reason=reason)
+    try:
+        model = read_model(location)
+        weight_sizes(model)  # This checks every tensor.
+    except ModelError as refusal:
+        return _instead_of_our_kernels(location, refusal, is_open=backend is None)
+    return replace(model, backend_reason=reason) if backend else _on_a_gpu_if_any(model, location, options)
+
+
+def _instead_of_our_kernels(location: Location, refusal: ModelError, is_open: bool) -> ModelMetadata:
+    try:
+        metadata = read_gguf_metadata(location)
+    except ModelError:
+        raise refusal from None  # No backend could run the file.
+    if missing := what_is_missing():
+        raise ModelError(f"{refusal}. The llama backend may run it, and needs {missing}") from refusal
+    if not is_open:
+        raise ModelError(f"{refusal}. --backend llama may run it") from refusal
+    return replace(metadata, backend_reason=f"our own kernels refuse the file: {refusal}")
+
+
+def _on_a_gpu_if_any(model: Model, location: Location, options: EngineOptions) -> ModelMetadata:
+    if missing := what_is_missing():
+        return replace(model, backend_reason=f"a GPU would need {missing}")
+    if options.replicas > 1:
+        return replace(model, backend_reason="the replicas would all take the same GPU")
+    found = probe(location.path)
+    if found.has_gpu:
+        return replace(read_gguf_metadata(location), backend_reason="it finds a GPU")
+    reason = f"llama.cpp cannot run the file: {found.problem}" if found.problem else "llama.cpp finds no GPU"
+    return replace(model, backend_reason=reason)
