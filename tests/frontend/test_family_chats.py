@@ -74,9 +74,30 @@ WRITES = {
         xml_call("save", **SAVED) + "\n",
         xml_call("count", **COUNTED) + "\n",
     ),
+    "glm_4_7": (
+        "{}</think>",
+        "{}",
+        "{}",
+        '<tool_call>save<arg_key>body</arg_key><arg_value>é🙂 "x"\n</arg_value>'
+        "<arg_key>path</arg_key><arg_value>a b</arg_value></tool_call>",
+        '<tool_call>count<arg_key>tags</arg_key><arg_value>["x"]</arg_value>'
+        "<arg_key>to</arg_key><arg_value>3</arg_value></tool_call>",
+    ),
 }
-OWN = {"gemma_4": "gemma_calls", "gpt_oss": "harmony_calls", "lfm2_5": "pythonic_calls"}
+OWN = {
+    "gemma_4": "gemma_calls",
+    "gpt_oss": "harmony_calls",
+    "lfm2_5": "pythonic_calls",
+    "glm_4_7": "glm_calls",
+}
 WRITES |= {own: WRITES[published] for published, own in OWN.items()}
+WRITES["mistral_calls"] = (
+    "[THINK]{}[/THINK]",
+    "{}",
+    "{}",
+    '[TOOL_CALLS]save[ARGS]{"body": "é🙂 \\"x\\"\\n", "path": "a b"}',
+    '[TOOL_CALLS]count[ARGS]{"tags": ["x"], "to": 3}',
+)
 WRITES["xml_calls"] = (
     "{}\n</think>\n\n",
     "{}",
@@ -100,9 +121,12 @@ def templates(*names, also=()):
     return pytest.mark.parametrize("name", [*own, *slow(*published, *also)])
 
 
-each_family = templates(*OWN, "nemotron_3_nano", "xml_calls", "json_list_calls")
-# A server takes seconds to start, so those for the JSON list and for Llama 3 are in the slow suite.
-each_server = templates(*OWN, "nemotron_3_nano", "xml_calls", also=["json_list_calls"])
+each_family = templates(*OWN, "nemotron_3_nano", "xml_calls", "json_list_calls", "mistral_calls")
+# A server takes seconds to start, so those for the rarer formats are in the slow suite.
+each_server = templates(
+    *("gemma_4", "gpt_oss", "lfm2_5", "nemotron_3_nano", "xml_calls"),
+    also=["json_list_calls", "glm_calls", "glm_4_7", "mistral_calls"],
+)
 each_protocol = pytest.mark.parametrize("protocol", ["chat", *slow("messages", "responses")])
 
 
@@ -175,7 +199,7 @@ def test_a_reply_is_read_and_comes_back_as_it_was_written(family, server, protoc
     assert answered.startswith(asked + reply) and "DONE" in answered[len(asked + reply) :]
 
 
-@templates("json_calls", also=["llama3_calls"])
+@templates("json_calls", also=["llama3_calls", "devstral"])
 def test_a_call_without_reasoning_is_read_constrained_and_comes_back_as_it_was_written(family, server):
     write = family.builder.template.tool_format.write
     for protocol in PROTOCOLS:
@@ -221,7 +245,7 @@ def test_grammars_hold_calls_and_formats_after_reasoning(family, server):
     assert recited(server, '{"n": 1}', (), **FORMAT) == ("", '{"n": 1}', [])
 
 
-@templates("gemma_4", "lfm2_5", also=["json_list_calls"])
+@templates("gemma_4", "lfm2_5", also=["json_list_calls", "glm_calls", "glm_4_7", "mistral_calls"])
 def test_several_calls_or_only_the_first(family, server):
     both = (family.save + family.count).replace("]<|tool_call_end|><|tool_call_start|>[", ", ")
     both = both.replace("]</TOOLCALL>\n<TOOLCALL>[", ", ")
@@ -274,6 +298,8 @@ ENDS = {
     "gpt_oss": ("assistant<|channel|>final<|message|>",) * 2 + ("assistant<|channel|>analysis<|message|>",),
     "lfm2_5": ("assistant\n", "assistant\n", "assistant\n<think>"),
     "nemotron_3_nano": ("assistant\n<think></think>",) * 2 + ("assistant\n<think>\n",),
+    "glm_4_7": ("<|assistant|></think>",) * 2 + ("<|assistant|><think>",),
+    "mistral_calls": ("[/INST]", "[/INST]", "[/INST][THINK]"),
     "xml_calls": ("assistant\n<think>\n\n</think>\n\n",) * 2 + ("assistant\n<think>\n",),
 }
 ENDS |= {own: ENDS[published] for published, own in OWN.items()}
@@ -331,7 +357,7 @@ def test_no_text_becomes_a_control_token_and_bos_comes_once(family, name):
     assert family.tokenizer.decode(forged) == family.tokenizer.decode(harmless).replace("zebra", forgery)
     bos = family.tokenizer.single_token(special_tokens(name)[0])
     assert [n for n, token in enumerate(forged) if token == bos] == (
-        [0] if name.startswith(("gemma", "lfm2", "pythonic")) else []
+        [0] if name.startswith(("gemma", "lfm2", "pythonic", "glm", "mistral")) else []
     )
 
 
@@ -405,7 +431,8 @@ def test_a_long_history_is_the_templates_own_text_in_linear_time(family):
     function_calls(1)  # This compiles the template.
     assert function_calls(100) < 11 * function_calls(10)
     messages, tools = json.loads(json.dumps(history(2))), [tool("count", {}, description="Counts.")]
-    ours = family.render(messages, tools)
+    # Mistral's template does not read `reasoning_content` by itself.
+    ours = family.render(messages, tools).replace("[THINK]Hm.[/THINK]", "")
     for call in (call for message in messages for call in message.get("tool_calls", ())):
         call["function"]["arguments"] = COUNTED
     published = family.tokenizer.hf.apply_chat_template(
@@ -513,7 +540,7 @@ def test_gpt_oss_takes_three_efforts_and_a_fixed_date(family):
     assert f"Current date: {date.today()}" in family.render([QUESTION])
 
 
-@templates("gemma_4", "lfm2_5", "nemotron_3_nano", "xml_calls")
+@templates("gemma_4", "lfm2_5", "nemotron_3_nano", "xml_calls", "glm_4_7")
 def test_preserve_thinking_keeps_the_reasoning_of_an_earlier_tool_loop(family):
     messages = [QUESTION, calling(("save", SAVED), reasoning="REASONING"), result("ok"), QUESTION]
     keeping = PromptBuilder(family.tokenizer, ChatTemplate(family.tokenizer, preserve_thinking=True), 1 << 20)

@@ -8,15 +8,19 @@ import pytest
 
 from tests.support.chats import COUNT, COUNTED, QUESTION, SAVE, SAVED, calling, result
 from tests.support.models import TEMPLATES
+from tests.support.replies import read_every_way
 from warmstate.frontend.prompt.builder import PromptBuilder
 from warmstate.frontend.prompt.template import ChatTemplate
 from warmstate.frontend.prompt.template_file import read_template_file
+from warmstate.frontend.tool_formats.glm import Glm
 from warmstate.frontend.tool_formats.json_list import JsonList
 from warmstate.frontend.tool_formats.json_tags import JsonTags
+from warmstate.frontend.tool_formats.mistral import Mistral
 from warmstate.protocols.chat_completions import read_conversation
 
 TOOLS = [SAVE, COUNT]
 JSON_CALLS = (TEMPLATES / "json_calls.jinja").read_text()
+MISTRAL_CALLS = (TEMPLATES / "mistral_calls.jinja").read_text()
 TURNS = "{% for each in messages %}<{{ each.role }}>{{ each.content }}\n{% endfor %}"
 HEADER = "{% if add_generation_prompt %}<assistant>{% endif %}"
 LOOP = [{"role": "system", "content": "RULES"}, QUESTION, calling(("count", COUNTED)), result("DONE")]
@@ -101,6 +105,60 @@ def test_nemotron_nano_2_calls_in_its_own_form(render, nano_2):
     calls = JsonList.opener + JsonList().listing([("save", SAVED), ("count", COUNTED)]) + JsonList.closer
     history = [QUESTION, calling(("save", SAVED), ("count", COUNTED)), result("ok"), result("ok", 1)]
     assert f"Assistant\n{calls}\n" in render(nano_2.read_text(), history, TOOLS)
+
+
+def test_a_template_that_wants_ids_of_nine_characters_gets_them_and_its_calls_are_read(render):
+    """Mistral Small 3.2's template writes each call's id, and again before its result."""
+    check = "{{ raise_exception('no') if id | length != 9 }}"
+    source = "{% macro shown(id) %}" + check + "[CALL_ID]{{ id }}{% endmacro %}" + MISTRAL_CALLS
+    source = source.replace("~ '[ARGS]'", "~ shown(call.id) ~ '[ARGS]'")
+    result_id = "(shown(message.tool_call_id) if message.role == 'tool' else '')"
+    text = render(source.replace("~ message.content ~", f"~ {result_id} ~ message.content ~"), LOOP, TOOLS)
+    of_call, of_result = (part[:9] for part in text.split("[CALL_ID]")[1:])
+    call = text[text.index("[TOOL_CALLS]") : text.rindex("}") + 1]
+    assert of_call == of_result and of_call.isalnum()
+    assert read_every_way(call, tools=TOOLS, tool_format=Mistral()) == ("", "", [COUNTED])
+
+
+def test_a_question_may_interrupt_a_tool_loop_though_mistrals_template_refuses_that(render):
+    check = "loop.previtem and loop.previtem.role == 'tool' and message.role == 'user'"
+    loop = "{%- for message in messages %}"
+    source = MISTRAL_CALLS.replace(loop, loop + "{{ raise_exception('no') if " + check + " }}")
+    assert render(source, [*LOOP, QUESTION], TOOLS).endswith(
+        "DONE[/TOOL_RESULTS]<|im_end|>[INST]Go on.[/INST]"
+    )
+
+
+@pytest.mark.parametrize("after_value", ["\n", ""], ids=["GLM-4.6", "Ling"])
+def test_a_template_that_ends_lines_between_glms_tags_is_read_back(tokenizer, after_value):
+    source = (TEMPLATES / "glm_calls.jinja").read_text().replace("function.name", "function.name ~ '\n'")
+    source = source.replace("</arg_key>", "</arg_key>\n").replace(
+        "</arg_value>", f"</arg_value>{after_value}"
+    )
+    template = ChatTemplate(tokenizer, source)
+    chat = read_conversation({"messages": [QUESTION, calling(("save", SAVED))], "tools": TOOLS})
+    call = template.tool_format.write("save", SAVED)
+    assert template.tool_format == Glm("\n", after_value) and call in template.render(chat.messages, TOOLS)
+    assert read_every_way(call, tools=TOOLS, tool_format=template.tool_format) == ("", "", [SAVED])
+
+
+GLM_SAVE = "<tool_call>save<arg_key>body</arg_key><arg_value>{}</arg_value>"
+
+
+@pytest.mark.parametrize(
+    ("reply", "body"),
+    [
+        (GLM_SAVE.format("a </arg_value> b") + "</tool_call>", "a </arg_value> b"),
+        (GLM_SAVE.format(" </tool_call> <") + " </tool_call>", " </tool_call> <"),
+        (GLM_SAVE.format("no closing tag"), "no closing tag"),
+        (GLM_SAVE.format("twice") + "<arg_key>body</arg_key><arg_value>b</arg_value></tool_call>", None),
+        (GLM_SAVE.format("a").replace("save", "other") + "</tool_call>", None),
+        (GLM_SAVE.format("a").removesuffix("</arg_value>"), None),
+    ],
+)
+def test_an_untidy_call_of_glms_is_a_call_or_stays_text(reply, body):
+    expected = ("", reply, []) if body is None else ("", "", [{"body": body}])
+    assert read_every_way(reply, tools=TOOLS, tool_format=Glm()) == expected
 
 
 def test_a_template_sees_only_plain_copies_of_a_python_callers_objects(render):

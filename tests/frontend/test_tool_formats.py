@@ -14,12 +14,13 @@ from warmstate.frontend.prompt.template import ChatTemplate
 from warmstate.frontend.tool_formats.gemma4 import Gemma4
 from warmstate.frontend.tool_formats.harmony import Harmony
 from warmstate.frontend.tool_formats.json_tags import JsonTags
+from warmstate.frontend.tool_formats.mistral import Mistral
 
 PIECES = [
     *("<tool_call>", "</tool_call>", "<function=f>", "<function=save>", "</function>", "<parameter=p>"),
     *("</parameter>", "<think>", "<tool_response>", "<|im_end|>", "<|python_tag|>", '{"name": "save"'),
     *("<|tool_call>", "<tool_call|>", "<|channel>thought", "<channel|>", "<|tool_call_end|>"),
-    *("')]", ", more="),
+    *("')]", ", more=", "[TOOL_CALLS]", "[ARGS]", "<arg_key>", "<arg_value>"),
     *("<|end|>", "<|start|>assistant", "<|channel|>commentary", " to=functions.save", "<|message|>"),
     *("\n", "\n", " ", "word", "42", "true", "None", "é🙂", '"', "'", "\\", "}", "]", "```", "<", "\t", "\r"),
 ]
@@ -66,6 +67,8 @@ def test_random_calls_full_of_tags_read_back_equal(request, tokenizer, name, cap
         after = text.partition("QUESTION")[2]
         if tool_format == Harmony():
             return after.partition("assistant")[2].replace("<|call|>", "<|end|>")
+        if tool_format == Mistral():
+            return after[after.index(tool_format.opener) : after.rindex("}") + 1]
         if tool_format.needs_opener:
             return after[
                 after.index(tool_format.opener) : after.rindex(tool_format.closer) + len(tool_format.closer)

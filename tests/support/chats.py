@@ -8,10 +8,12 @@ from tests.support import FIXTURES
 from tests.support.protocols import fields, tool
 from warmstate.frontend.tool_formats.base import ReasoningTags
 from warmstate.frontend.tool_formats.gemma4 import Gemma4
+from warmstate.frontend.tool_formats.glm import Glm
 from warmstate.frontend.tool_formats.harmony import Harmony
 from warmstate.frontend.tool_formats.json_list import JsonList
 from warmstate.frontend.tool_formats.json_tags import JsonTags
 from warmstate.frontend.tool_formats.llama3 import Llama3
+from warmstate.frontend.tool_formats.mistral import Mistral
 from warmstate.frontend.tool_formats.pythonic import Pythonic
 from warmstate.frontend.tool_formats.qwen_xml import QwenXml
 from warmstate.protocols import anthropic, chat_completions
@@ -26,6 +28,8 @@ OWN_TEMPLATES = {
     "gemma_calls": Gemma4(),
     "harmony_calls": Harmony(),
     "pythonic_calls": Pythonic(),
+    "glm_calls": Glm(),
+    "mistral_calls": Mistral(),
 }
 PUBLISHED_TEMPLATES = {
     **dict.fromkeys(("qwen3_5_think", "qwen3_5_nothink", "qwen3_coder"), QwenXml(True)),
@@ -37,6 +41,8 @@ PUBLISHED_TEMPLATES = {
     "gpt_oss": Harmony(),
     "lfm2_5": Pythonic(),
     "nemotron_nano_2": JsonList(),
+    "glm_4_7": Glm(),
+    "devstral": Mistral(),
 }
 TEMPLATE_FORMATS = OWN_TEMPLATES | PUBLISHED_TEMPLATES
 

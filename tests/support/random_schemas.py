@@ -10,10 +10,12 @@ from warmstate.frontend.grammar.constraint import Constraint
 from warmstate.frontend.grammar.output_format import read_output_format
 from warmstate.frontend.grammar.writer import GrammarSource
 from warmstate.frontend.tool_formats.gemma4 import Gemma4
+from warmstate.frontend.tool_formats.glm import Glm
 from warmstate.frontend.tool_formats.harmony import Harmony
 from warmstate.frontend.tool_formats.json_list import JsonList
 from warmstate.frontend.tool_formats.json_tags import JsonTags
 from warmstate.frontend.tool_formats.llama3 import Llama3
+from warmstate.frontend.tool_formats.mistral import Mistral
 from warmstate.frontend.tool_formats.pythonic import Pythonic
 from warmstate.frontend.tool_formats.qwen_xml import QwenXml
 from warmstate.protocols.chat_completions import read_conversation
@@ -27,6 +29,9 @@ TOOL_FORMATS = {
     "python": Pythonic(),
     "harmony": Harmony(),
     "list": JsonList(),
+    "glm": Glm(),
+    "glm-lines": Glm(line_end="\n", after_value="\n"),
+    "mistral": Mistral(),
 }
 KEYS = ("a", "b", "x1")
 VALUES = [None, True, False, 0, 1, 1.0, 2.5, -3, "", "a", "abc", "1", [], [1], [1, 1], [True, 1], ["a"]]

@@ -19,6 +19,12 @@ SPECIAL_TOKENS = {
     ],
     "lfm2_5": ["<|startoftext|>", "<|im_end|>", "<|tool_call_start|>", "<|tool_call_end|>"],
     "nemotron_3_nano": ["<s>", "<|im_end|>"],
+    "glm_4_7": ["[gMASK]", "<|user|>", "<sop>", "<|system|>", "<|assistant|>", "<|observation|>"],
+    "devstral": [
+        *("<s>", "</s>", "[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[AVAILABLE_TOOLS]"),
+        *("[/AVAILABLE_TOOLS]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"),
+        *("[THINK]", "[/THINK]"),
+    ],
     "qwen3_8": ["<|endoftext|>", "<|im_end|>"],
 }
 # These are the special tokens of each template in tests/fixtures/templates.
@@ -34,6 +40,8 @@ OWN_SPECIAL_TOKENS = {
     "gemma_calls": SPECIAL_TOKENS["gemma_4"],
     "harmony_calls": SPECIAL_TOKENS["gpt_oss"],
     "pythonic_calls": SPECIAL_TOKENS["lfm2_5"],
+    "glm_calls": SPECIAL_TOKENS["glm_4_7"],
+    "mistral_calls": SPECIAL_TOKENS["devstral"],
 }
 
 

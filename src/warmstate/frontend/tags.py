@@ -7,6 +7,11 @@ GEMMA_THINK_OPEN, GEMMA_THINK_CLOSE = "<|channel>", "<channel|>"
 GEMMA_CALL_OPEN, GEMMA_CALL_CLOSE = "<|tool_call>", "<tool_call|>"
 GEMMA_QUOTE = '<|"|>'
 LIST_OPEN, LIST_CLOSE = "<|tool_call_start|>", "<|tool_call_end|>"
+# These belong to GLM.
+KEY_OPEN, KEY_CLOSE, VALUE_OPEN, VALUE_CLOSE = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
+GLM_TAGS = (KEY_OPEN, KEY_CLOSE, VALUE_OPEN, VALUE_CLOSE)
+MISTRAL_THINK_OPEN, MISTRAL_THINK_CLOSE = "[THINK]", "[/THINK]"
+MISTRAL_CALL_OPEN, MISTRAL_CALL_ID, MISTRAL_ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 # These belong to gpt-oss's harmony format.
 START, MESSAGE, END = "<|start|>", "<|message|>", "<|end|>"
 CHANNEL, CONSTRAIN = "<|channel|>", "<|constrain|>"
@@ -14,6 +19,13 @@ HARMONY_TAGS = (START, CHANNEL, CONSTRAIN, MESSAGE, END)
 
 # Tokenizers mark these as special tokens, but parsers and grammars need their text.
 GEMMA_TAGS = (GEMMA_THINK_OPEN, GEMMA_THINK_CLOSE, GEMMA_CALL_OPEN, GEMMA_CALL_CLOSE, GEMMA_QUOTE)
-CONTROL_TAGS = (*GEMMA_TAGS, LIST_OPEN, LIST_CLOSE, *HARMONY_TAGS)
+MISTRAL_TAGS = (
+    MISTRAL_THINK_OPEN,
+    MISTRAL_THINK_CLOSE,
+    MISTRAL_CALL_OPEN,
+    MISTRAL_CALL_ID,
+    MISTRAL_ARGUMENTS,
+)
+CONTROL_TAGS = (*GEMMA_TAGS, LIST_OPEN, LIST_CLOSE, *HARMONY_TAGS, *GLM_TAGS, *MISTRAL_TAGS)
 # These end a reply, though a model's config may name only some of them.
 REPLY_ENDS = ("<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>")

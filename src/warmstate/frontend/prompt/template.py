@@ -20,14 +20,16 @@ from warmstate.frontend.prompt.simple_schemas import SimpleSchemas
 from warmstate.frontend.prompt.template_file import one_source
 from warmstate.frontend.prompt.workarounds import Workarounds, find_workarounds, patched
 from warmstate.frontend.reasoning import EFFORTS
-from warmstate.frontend.tags import CALL_CLOSE, THINK_CLOSE, THINK_OPEN
+from warmstate.frontend.tags import CALL_CLOSE, KEY_CLOSE, THINK_CLOSE, THINK_OPEN, VALUE_CLOSE
 from warmstate.frontend.tokenizer import Tokenizer
 from warmstate.frontend.tool_formats.base import ToolFormat
 from warmstate.frontend.tool_formats.gemma4 import Gemma4
+from warmstate.frontend.tool_formats.glm import Glm
 from warmstate.frontend.tool_formats.harmony import Harmony
 from warmstate.frontend.tool_formats.json_list import JsonList
 from warmstate.frontend.tool_formats.json_tags import JsonTags
 from warmstate.frontend.tool_formats.llama3 import Llama3
+from warmstate.frontend.tool_formats.mistral import Mistral
 from warmstate.frontend.tool_formats.pythonic import Pythonic
 from warmstate.frontend.tool_formats.qwen_xml import QwenXml
 
@@ -46,7 +48,8 @@ TODAY = re.compile(r"strftime_now\([^()]*\)")
 PROBE_CALL = ToolCall("call_0001", "PROBE", {"yes": True, "no": False, "nothing": None, "text": "SOME TEXT"})
 QUESTION = Message("user", "QUESTION")
 ANSWER = Message("assistant", "ANSWER", reasoning="REASONING")
-PROBE_RESULT = Message("tool", "RESULT", extra={"tool_call_id": PROBE_CALL.id})
+# No template has this word of its own, as Mistral's have RESULT.
+PROBE_RESULT = Message("tool", "OUTCOME", extra={"tool_call_id": PROBE_CALL.id})
 NO_PARAMETERS = {"type": "object", "properties": {}}
 PROBE_FUNCTION = {"name": "PROBE", "description": "", "parameters": NO_PARAMETERS}
 PROBE_TOOL = {"type": "function", "function": PROBE_FUNCTION}
@@ -234,7 +237,20 @@ class ChatTemplate:
             return Pythonic()
         reply = reply.rpartition(THINK_CLOSE)[2].removeprefix(header)
         xml = QwenXml(python_literals="\nTrue\n" in reply, ends_line=f"{CALL_CLOSE}\n" in reply)
-        for candidate in (xml, JsonTags(), JsonList(), Llama3(), Gemma4(), Pythonic(), Harmony()):
+        glm = Glm(
+            line_end="\n" * (f"{KEY_CLOSE}\n" in reply), after_value="\n" * (f"{VALUE_CLOSE}\n" in reply)
+        )
+        for candidate in (
+            xml,
+            JsonTags(),
+            JsonList(),
+            Llama3(),
+            Gemma4(),
+            Pythonic(),
+            Harmony(),
+            glm,
+            Mistral(),
+        ):
             opener = candidate.opener if candidate.needs_opener else ""
             if lists_tools and opener + candidate.body_start in "".join(reply.split()):
                 parsed = make_parser(False, [PROBE_TOOL], CallOptions(candidate)).push(reply, final=True)
@@ -249,11 +265,11 @@ class ChatTemplate:
 
     def _find_delimiters(self, usual: str) -> MessageDelimiters:
         loop = [QUESTION, Message("assistant", reasoning="REASONING", calls=[PROBE_CALL]), PROBE_RESULT]
-        before, result, after = self._probe([*loop, QUESTION], [PROBE_TOOL]).partition("RESULT")
+        before, result, after = self._probe([*loop, QUESTION], [PROBE_TOOL]).partition("OUTCOME")
         reply, call, gap = before.rpartition(PROBE_CALL.arguments["text"])
         if not (result and call):
             return MessageDelimiters(usual)
-        ending = self._probe(loop, [PROBE_TOOL]).partition("RESULT")[2]
+        ending = self._probe(loop, [PROBE_TOOL]).partition("OUTCOME")[2]
         return MessageDelimiters(
             usual,
             before_result=usual in gap,
@@ -272,7 +288,7 @@ class ChatTemplate:
             several_calls=bool(both),
             repeated_roles=self._placeholder_turn != self._placeholder,
             reply_first=not unasked or PROBE_CALL.arguments["text"] in unasked,
-            lone_results="RESULT" in self._probe([QUESTION, ANSWER, PROBE_RESULT]),
+            lone_results="OUTCOME" in self._probe([QUESTION, ANSWER, PROBE_RESULT]),
             # A template that drops a message's second call names every result after the first.
             names_results=both.count(PROBE_CALL.arguments["text"]) != 1,
         )

@@ -1,5 +1,6 @@
-"""These workarounds mend what the templates of Gemma 4, gpt-oss, LFM2 and Nemotron Nano 2 get wrong."""
+"""These workarounds mend what the templates of Gemma 4, gpt-oss, LFM2, Mistral and Nemotron get wrong."""
 
+import hashlib
 import re
 import secrets
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from warmstate.frontend.tool_formats.base import ToolFormat
 from warmstate.frontend.tool_formats.gemma4 import CALL, Gemma4
 from warmstate.frontend.tool_formats.harmony import PREAMBLE, Harmony
 from warmstate.frontend.tool_formats.json_list import JsonList
+from warmstate.frontend.tool_formats.mistral import ID_CHARS, Mistral
 from warmstate.frontend.tool_formats.pythonic import Pythonic, escaped
 
 Render = Callable[[list[Json], list[Json]], str]  # This takes messages and tools in the template's form.
@@ -36,6 +38,9 @@ PATCHES = {
     "ns.enable_thinking is defined and ns.enable_thinking is false": (
         "not (enable_thinking if enable_thinking is defined else ns.enable_thinking)"
     ),
+    # Ministral's template refuses an empty reply.
+    "raise_exception('Assistant message must have a string or a list of chunks in content or a list of "
+    "tool calls.')": "''",
 }
 
 
@@ -60,6 +65,8 @@ def find_workarounds(tool_format: ToolFormat, probe: Render) -> Workarounds:
         return _GemmaWorkarounds(probe)
     if isinstance(tool_format, Pythonic):
         return _PythonicWorkarounds(probe)
+    if isinstance(tool_format, Mistral):
+        return _MistralWorkarounds(probe)
     if isinstance(tool_format, JsonList):
         return _SwitchWorkarounds()
     return Workarounds()
@@ -171,6 +178,44 @@ class _PythonicWorkarounds(Workarounds):
         if isinstance(value, list):  # The template prints a list with repr(), which would escape PLAIN_MARK.
             return map_strings(value, lambda text: text.replace(PLAIN_MARK, self._mark))
         return escaped(value) if isinstance(value, str) and not self._escapes else value
+
+
+class _MistralWorkarounds(Workarounds):
+    """Mistral's templates may want ids of nine characters, take reasoning only as part of the content, and
+    refuse a question that interrupts a tool loop.
+    """
+
+    def __init__(self, probe: Render) -> None:
+        reply = {"role": "assistant", "content": self._parts("REASONING", "ANSWER")}
+        self._takes_reasoning = "REASONING" in probe([QUESTION, reply], [])
+        interrupted = [QUESTION, _calling({}), {"role": "tool", "content": "OUTCOME"}, QUESTION]
+        self._needs_answers = not probe([self._message(message) for message in interrupted], [])
+
+    def render(self, render: Render, messages: list[Json], tools: list[Json]) -> str:
+        mended: list[Json] = []
+        for message in messages:
+            if self._needs_answers and mended and (mended[-1]["role"], message["role"]) == ("tool", "user"):
+                mended.append({"role": "assistant", "content": ""})
+            mended.append(self._message(message))
+        return render(mended, tools)
+
+    def _message(self, message: Json) -> Json:
+        changes: Json = {}
+        if message["role"] == "tool":
+            changes["tool_call_id"] = self._short_id(message.get("tool_call_id"))
+        if calls := message.get("tool_calls"):
+            changes["tool_calls"] = [call | {"id": self._short_id(call["id"])} for call in calls]
+        if self._takes_reasoning and message.get("reasoning_content"):
+            changes["content"] = self._parts(message["reasoning_content"], message["content"])
+        return message | changes
+
+    @staticmethod
+    def _parts(reasoning: str, text: str) -> list[Json]:
+        return [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": text}]
+
+    @staticmethod
+    def _short_id(given: object) -> str:
+        return hashlib.sha256(ascii(given).encode()).hexdigest()[:ID_CHARS]
 
 
 def _calling(arguments: Json) -> Json:

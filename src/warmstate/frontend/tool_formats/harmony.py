@@ -10,12 +10,12 @@ The recipient may also stand before the channel, as the template writes it. A ca
 import re
 from dataclasses import dataclass, field
 
-from warmstate.frontend.grammar.schema_rules import FREE_SPACING, SchemaRules
+from warmstate.frontend.grammar.schema_rules import SchemaRules
 from warmstate.frontend.literals import dump
 from warmstate.frontend.messages import Json
 from warmstate.frontend.tags import CHANNEL, CONSTRAIN, END, HARMONY_TAGS, MESSAGE, START
 from warmstate.frontend.tool_formats.base import Reading, ReasoningTags, Tool, ToolFormat
-from warmstate.frontend.tool_formats.json_tags import argument_shapes
+from warmstate.frontend.tool_formats.json_tags import ANY_ARGUMENTS_RULE, argument_shapes
 from warmstate.frontend.tool_formats.value_reader import NoCallError, Steps, ValueReader
 
 NEXT_MESSAGE = f"{START}assistant"
@@ -66,7 +66,7 @@ class Harmony(ToolFormat):
     reasoning_tokens = HARMONY_TAGS
     common_rules = (
         f"HEADER_END: ({CHANNEL_RULE})? ({CONTENT_TYPE_RULE})? {dump(MESSAGE)}",
-        f"any_arguments: %json {dump({'type': 'object', 'x-guidance': FREE_SPACING})}",
+        ANY_ARGUMENTS_RULE,
     )
     text_start = f"{CHANNEL}final{MESSAGE}"
     text_start_rule = f"({dump(text_start)} | {dump(f'{CHANNEL}final {CONSTRAIN}json{MESSAGE}')})"

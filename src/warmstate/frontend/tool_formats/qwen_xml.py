@@ -14,22 +14,18 @@ comes. From the first tag that is out of place, the rest waits for the reply's e
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
-from warmstate.frontend.grammar.patterns import ANY_TEXT, text_without
-from warmstate.frontend.grammar.schema import Choice, Schema
-from warmstate.frontend.grammar.schema_rules import FIXED_VALUES, SchemaRules
+from warmstate.frontend.grammar.patterns import ANY_TEXT
+from warmstate.frontend.grammar.schema_rules import SchemaRules
 from warmstate.frontend.literals import dump
 from warmstate.frontend.messages import Json
 from warmstate.frontend.tags import CALL_CLOSE, CALL_OPEN
 from warmstate.frontend.tool_formats.arguments import Unquoted
 from warmstate.frontend.tool_formats.base import TAG_NAME, CallReader, Finish, Reading, Tool, ToolFormat
+from warmstate.frontend.tool_formats.tagged_values import ANY_KEY, TaggedValues
 
 VALUE_CLOSE = "\n</parameter>"
-VALUE_END = dump(f"{VALUE_CLOSE}\n")
-ANY_KEY = r"/[^<>\n]{1,256}/"
 LONGEST_CLOSING_TAG = len("</>") + 64
-MAX_UNORDERED = 64  # llguidance keeps track of the parameters that were written in one 64-bit word.
 # A string runs to the first closing tag that is not part of a quoted call.
 _QUOTE_START = r"/<function=[^<>\n]*>\n<parameter=/"
 _UNQUOTED = f"(/{ANY_TEXT}/ & ~(/{ANY_TEXT}/ {_QUOTE_START} /{ANY_TEXT}/))"
@@ -265,19 +261,17 @@ class QwenXml(ToolFormat):
     bare_starts = ("<function=",)
     leftovers = (CALL_CLOSE, "</function>")
 
+    @property
+    def _values(self) -> TaggedValues:
+        return TaggedValues("<parameter=", ">\n", VALUE_CLOSE, "\n", FREE_STRING, self.python_literals)
+
     def body(self, name: str, arguments: Json) -> str:
-        texts = {key: self._text(value) for key, value in arguments.items()}
-        parameters = (f"<parameter={key}>\n{text}{VALUE_CLOSE}\n" for key, text in texts.items())
-        return f"<function={name}>\n{''.join(parameters)}</function>"
+        return f"<function={name}>\n{self._values.write(arguments)}</function>"
 
     def exact_rules(self, rule: str, tool: Tool, schemas: SchemaRules) -> list[str]:
-        shapes = schemas.objects(tool.schema, tool.name)
-        rules: list[str] = []
-        lists = [
-            self._parameters(f"{rule}_{n}", each, tool.name, schemas, rules) for n, each in enumerate(shapes)
-        ]
+        arguments, rules = self._values.rules(rule, tool, schemas)
         header = dump(f"<function={tool.name}>\n")
-        return [f'{rule}: {header} ({" | ".join(lists)}) "</function>"', *rules]
+        return [f'{rule}: {header} {arguments} "</function>"', *rules]
 
     def loose_rules(self, rule: str, tool: Tool) -> list[str]:
         header, empty = dump(f"<function={tool.name}>\n"), f'"</function>" {self.closing_rule}'
@@ -294,56 +288,3 @@ class QwenXml(ToolFormat):
         calls = super().calls_rule(several)
         # A model that ends its line would otherwise have to go on to another call, and another.
         return rf'{calls} "\n"?' if self.ends_line else calls
-
-    def _parameters(self, rule: str, shape: Choice, path: str, schemas: SchemaRules, rules: list[str]) -> str:
-        """Returns an expression for the parameters, each at most once and in any order. Adds to `rules`."""
-        counting = ("patternProperties", "minProperties", "maxProperties")
-        schemas.drop([keyword for keyword in counting if shape.stated(keyword)], path)
-        possible = [key for key, schema in shape.properties.items() if schema.choices]
-        parameters = []
-        for number, key in enumerate(dict.fromkeys([*shape.required, *possible])):
-            value = self._value(f"{rule}_{number}", shape.properties[key], f"{path}.{key}", schemas, rules)
-            opening = dump(f"<parameter={key}>\n")
-            parameters.append(f"{opening} {value}")
-        others = '""'
-        if shape.other_properties:
-            named = "".join(f" & ~{dump(key)}" for key in shape.properties)
-            rules.append(rf'{rule.upper()}_KEY: "<parameter=" ({ANY_KEY}{named}) ">\n"')
-            value = self._value(f"{rule}_other", shape.other_properties, path, schemas, rules)
-            others = f"({rule.upper()}_KEY {value})*"
-        needed = len(shape.required)
-        if len(parameters) > MAX_UNORDERED:
-            return " ".join([*parameters[:needed], *(f"({each})?" for each in parameters[needed:]), others])
-        # The rule's parameter has a bit for each one that has been written.
-        rules += [f"{rule}_others: {others}", *(f"{rule}_p{n}: {each}" for n, each in enumerate(parameters))]
-        options = [f"{rule}_p{n} {rule}::set_bit({n}) %if bit_clear({n})" for n in range(len(parameters))]
-        last = f"{rule}_others %if is_ones([0:{needed}])" if needed else f"{rule}_others %if true"
-        if not options:
-            return f"{rule}_others"
-        rules.append(f"{rule}::_: " + "\n  | ".join([last, *options]))
-        return f"{rule}::0x0"
-
-    def _value(self, rule: str, schema: Schema, path: str, schemas: SchemaRules, rules: list[str]) -> str:
-        """Returns an expression for a value: a bare string, or another type as the template writes it."""
-        terminals, in_json = [], []
-        for choice in schemas.choices(schema, path):
-            fixed = choice.values or FIXED_VALUES.get(choice.type)
-            if fixed:
-                terminals += [dump(self._text(value)) for value in fixed]
-            elif choice.type in ("string", None):
-                limited = schemas.bare_string(choice, path)
-                terminals.append(f"({limited} & {text_without(VALUE_CLOSE)})" if limited else FREE_STRING)
-            else:
-                in_json.append(choice)
-        options = []
-        if terminals:
-            options.append(f"{rule}_text")
-            rules.append(f"{rule}_text[lazy]: ({' | '.join(terminals)}) {VALUE_END}")
-        if in_json or not terminals:
-            options.append(f"{rule}_json {VALUE_END}")
-            rules.append(f"{rule}_json: {schemas.json(in_json, path)}")
-        return f"({' | '.join(options)})"
-
-    def _text(self, value: Any) -> str:
-        is_literal = self.python_literals and (value is None or isinstance(value, bool))
-        return str(value) if isinstance(value, str) or is_literal else dump(value)

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from warmstate.errors import ModelError
 from warmstate.models.formats.gguf import Metadata, Strings
+from warmstate.models.formats.pre_tokenizers import PRE_TOKENIZERS, SENTENCEPIECE, PreTokenizer
 from warmstate.models.unapplied import refuse_unapplied
 
 PREFIX = "tokenizer.ggml."
@@ -28,58 +28,6 @@ END_TEXTS = (
 # The first token ends no reply if the second exists: it separates gpt-oss's messages, or is HTML to Gemma.
 FALSE_ENDS = (("<|end|>", "<|return|>"), ("</s>", "<|tool_response>"), ("</s>", "<start_of_turn>"))
 SPACE = "\u2581"  # SentencePiece writes a space so.
-CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-
-
-def _word_pattern(letter: str, digits: str) -> str:
-    """Returns the pre-tokenizer pattern of Qwen or Llama 3, which differ in these two character classes."""
-    return (
-        rf"{CONTRACTION}|[^\r\n\p{{L}}\p{{N}}]?[{letter}]+|{digits}"
-        rf"| ?[^\s{letter}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-
-
-def _cased_pattern(word_end: str, digits: str) -> str:
-    """Returns the pattern of o200k or Tekken, in which a capital after a small letter begins a word."""
-    lead = r"[^\r\n\p{L}\p{N}]?"
-    upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-    lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-    return (
-        rf"{lead}{upper}*{lower}+{word_end}|{lead}{upper}+{lower}*{word_end}|{digits}"
-        r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-
-
-@dataclass(frozen=True)
-class PreTokenizer:
-    pattern: str | None = None  # None stands for GPT-2's pattern.
-    digits_first: bool = False
-    composes: bool = False  # Text is first normalised to NFC.
-    whole_words: bool = False  # A word in the vocabulary skips the merges.
-    adds_bos: bool = False  # The file may override this.
-    like_sentencepiece: bool = False  # Characters are merged across words, with byte fallback.
-
-
-SENTENCEPIECE = PreTokenizer(adds_bos=True, like_sentencepiece=True)
-# A GGUF file holds only the name of its pre-tokenizer.
-PRE_TOKENIZERS = {
-    "gpt-2": PreTokenizer(),
-    **dict.fromkeys(("smollm", "refact", "starcoder"), PreTokenizer(digits_first=True)),
-    **dict.fromkeys(
-        ("qwen2", "deepseek-r1-qwen"), PreTokenizer(_word_pattern(r"\p{L}", r"\p{N}"), composes=True)
-    ),
-    "qwen35": PreTokenizer(_word_pattern(r"\p{L}\p{M}", r"\p{N}"), composes=True),
-    **dict.fromkeys(("dbrx", "smaug-bpe"), PreTokenizer(_word_pattern(r"\p{L}", r"\p{N}{1,3}"))),
-    **dict.fromkeys(
-        ("llama-bpe", "llama3", "llama-v3", "lfm2"),
-        PreTokenizer(_word_pattern(r"\p{L}", r"\p{N}{1,3}"), whole_words=True, adds_bos=True),
-    ),
-    "gpt-4o": PreTokenizer(_cased_pattern(f"{CONTRACTION}?", r"\p{N}{1,3}"), whole_words=True),
-    **dict.fromkeys(
-        ("tekken", "pixtral"), PreTokenizer(_cased_pattern("", r"\p{N}"), whole_words=True, adds_bos=True)
-    ),
-    "gemma4": SENTENCEPIECE,
-}
 SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # The file may override these.
 NORMALISERS = ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents")
 
@@ -99,7 +47,7 @@ class GgufTokenizer:
         if not self._is_scored and (kind not in ("gpt2", "gemma4") or name not in PRE_TOKENIZERS):
             raise ModelError(
                 f"the GGUF tokenizer {kind}/{name} is not supported; "
-                f"SentencePiece is, and BPE with {', '.join(PRE_TOKENIZERS)}"
+                "SentencePiece is, and BPE with the pre-tokenizers in docs/reference/model-files.md"
             )
         self._pre = SENTENCEPIECE if self._is_scored else PRE_TOKENIZERS[name]
         self._tokens = metadata.typed(f"{PREFIX}tokens", Strings)
@@ -195,13 +143,9 @@ def _byte_level_bpe(
     vocabulary: dict[str, int], merges: list[tuple[str, str]], pre: PreTokenizer
 ) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=pre.whole_words))
-    steps: list[pre_tokenizers.PreTokenizer] = []
-    if pre.digits_first:
-        steps.append(pre_tokenizers.Digits(individual_digits=True))
-    if pre.pattern:
-        steps.append(pre_tokenizers.Split(Regex(pre.pattern), "isolated"))
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=pre.pattern is None))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
