@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: run test test-all test-slow test-gpu lint
+.PHONY: run test test-all test-slow test-gpu test-llama lint
 
 # make run MODEL=... ARGS="--port 8080"
 run: .venv/base
@@ -15,7 +15,7 @@ test: .venv/dev
 	$(BIN)/python -m compileall -q src
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-all: test test-slow test-gpu
+test-all: test test-slow test-gpu test-llama
 
 # These tests start Ray or a browser, kill servers, or sweep many cases.
 test-slow: .venv/dev
@@ -24,6 +24,10 @@ test-slow: .venv/dev
 # On a GPU if there is one, and else in Triton's interpreter.
 test-gpu: .venv/gpu
 	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/backends/triton $(ARGS)
+
+# The first run compiles llama.cpp, which takes some minutes.
+test-llama: .venv/llama
+	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/backends/llama $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -43,6 +47,11 @@ test-wine:
 
 .venv/gpu: .venv/dev
 	$(BIN)/pip install --quiet --editable ".[gpu]"
+	touch $@
+
+# The tests need none of llama.cpp's code for images.
+.venv/llama: .venv/dev
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF $(CMAKE_ARGS)" $(BIN)/pip install --quiet --editable ".[llama]"
 	touch $@
 
 .venv/dev: .venv/base

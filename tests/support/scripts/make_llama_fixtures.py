@@ -7,6 +7,7 @@ says of them.
 """
 
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -26,6 +27,7 @@ SIZES |= {"bos_token_id": 0, "num_attention_heads": 2, "num_key_value_heads": 2}
 MLA = {"kv_lora_rank": 48, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
 DEEPSEEK = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "q_lora_rank": 32}
 DEEPSEEK |= {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_nextn_predict_layers": 0}
+DEEPSEEK |= {"scoring_func": "sigmoid"}
 KIMI = {"num_experts": 4, "num_experts_per_token": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 1}
 KIMI |= {"moe_router_activation_func": "sigmoid"}
 KIMI_LAYERS = {"kda_layers": [1], "full_attn_layers": [2]}
@@ -65,10 +67,17 @@ AS_PUBLISHED = {
 
 
 def lay_out_as_published(folder):
-    """Undoes what transformers does differently from the publishers of two families."""
+    """Undoes what transformers does differently from the publishers of three families.
+
+    Without a model type, the converter reads a config as it is written, and not through transformers.
+    """
     config = json.loads((folder / "config.json").read_text())
     if config["model_type"] == "nemotron_h":
-        del config["model_type"]  # The converter then reads the config as written, and adds no defaults.
+        config = {
+            key: value for key, value in config.items() if not re.search("model_type|expert|moe|group$", key)
+        }
+    elif config["model_type"] == "qwen4_exp_text":
+        del config["model_type"]  # Otherwise transformers renames the layer types, and the indexer is lost.
     elif config["model_type"] == "kimi_linear":
         tensors = load_file(folder / "model.safetensors")
         dense = {name.replace(".0.block_sparse_moe.", ".0.mlp."): each for name, each in tensors.items()}

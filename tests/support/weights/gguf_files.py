@@ -36,14 +36,33 @@ def write(path, metadata, tensors):
         if key != "general.architecture" and value is not None:
             is_wide = isinstance(value, list) and any(type(each) is int and each >> 31 > 0 for each in value)
             items = gguf.GGUFValueType.UINT64 if is_wide else None
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), items)
+            is_count = type(value) is int and value >= 0  # llama.cpp insists that these are unsigned.
+            kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind, items)
+    _finish(writer, tensors)
+    return path
+
+
+def widened(source, path, **changes):
+    """Writes a copy in float32, on which llama.cpp does not round its activations. No value changes its type."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, changes.get(key, field.contents()), *field.types[:2])
+    _finish(
+        writer, {each.name: (gguf.dequantize(each.data, each.tensor_type), None) for each in reader.tensors}
+    )
+    return path
+
+
+def _finish(writer, tensors):
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
 
 
 def changed(source, path, **metadata):

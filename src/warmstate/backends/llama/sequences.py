@@ -56,6 +56,7 @@ class Sequences:
     def end_all_but(self, running: Set[int]) -> None:
         """Saves the sequences whose leases have ended. Nothing else may have used their memory since."""
         for number in [number for number in self._running if number not in running]:
+            self._drop_drafts()
             sequence = self._running.pop(number)
             if sequence.chunk.sequence.salt is None:
                 self._context.remove(sequence.id)
@@ -76,16 +77,10 @@ class Sequences:
 
     def make_room(self, tokens: int) -> None:
         """Shared cells count once for each sequence, as they do for the scheduler."""
-        for sequence in self._running.values():
-            self.drop_drafts(sequence)
+        self._drop_drafts()
         needed = tokens + sum(sequence.length for sequence in self._running.values())
         while self._idle and needed + sum(sequence.length for sequence in self._idle) > self._context.cells:
             self._evict()
-
-    def drop_drafts(self, sequence: Sequence) -> None:
-        if sequence.drafts:
-            sequence.drafts = 0
-            self._context.remove(sequence.id, sequence.length)
 
     def save_if_due(self, sequence: Sequence) -> None:
         """Saves the rows that the cache takes after this step, or that have come to fill a piece."""
@@ -95,7 +90,7 @@ class Sequences:
             self.save_rows(sequence)
 
     def save_rows(self, sequence: Sequence) -> None:
-        self.drop_drafts(sequence)
+        self._drop_drafts()
         start, stop = sequence.saved_length, sequence.length
         if start < stop and self._memory.sizes.row_bytes:
             indices = token_indices(sequence.chunk.pages, self._page_size, start, stop)
@@ -104,7 +99,7 @@ class Sequences:
         sequence.saved_length = stop
 
     def save_state(self, sequence: Sequence) -> None:
-        self.drop_drafts(sequence)
+        self._drop_drafts()
         slot, sequence.unsaved_slot = sequence.unsaved_slot, NO_SLOT
         if slot == NO_SLOT:
             return
@@ -114,7 +109,17 @@ class Sequences:
             # Loading it puts them where a later restore will, so that going on from here gives the same bits.
             self._context.load(sequence.id, self._pools.read_state(slot), state_only=True)
 
+    def _drop_drafts(self) -> None:
+        """Takes back the draft tokens of every sequence. This must come before any other use of the context,
+        which could overwrite the cells that the drafts have pushed out of a window.
+        """
+        for sequence in self._running.values():
+            if sequence.drafts:
+                sequence.drafts = 0
+                self._context.remove(sequence.id, sequence.length)
+
     def _restore(self, chunk: Chunk) -> Sequence:
+        self._drop_drafts()
         source, shared = self._closest(chunk)
         kept = min(shared, chunk.start)
         if source and source in self._idle and shared >= source.prompt_length - REPLY_OPENING_TOKENS:
