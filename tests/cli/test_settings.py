@@ -79,7 +79,7 @@ def test_other_servers_values_for_off_and_for_the_default(parse, source):
         flags = [part for key, value in values.items() for part in (f"--{key}", value)]
         given = parse("serve", *flags, config="ctx-size = 99\nthreads = 3\nreasoning = true")
     options = engine_options(given)
-    assert (options.max_model_len, options.threads, options.max_running) == (None, None, 32)
+    assert (options.max_model_len, options.threads, options.running_limit) == (None, None, 32)
     assert request_defaults(given).template_options == {"enable_thinking": False}
 
 
@@ -263,3 +263,33 @@ def test_reasoning_can_be_on_for_every_protocol_and_have_a_budget(model):
         assert (
             reasoning(enable_thinking=False) == reasoning("/v1/messages", thinking={"type": "disabled"}) == []
         )
+
+
+def test_llama_servers_flags_ask_for_the_llama_backend(parse):
+    flags = shlex.split("serve -hf o/m -ngl all --n-cpu-moe 12 -ts 3,1 -ctk q8_0 -ctv q4_0")
+    options = engine_options(parse(*flags))
+    assert options.asked_backend == ("llama", "--n-gpu-layers was given")
+    assert (options.n_gpu_layers, options.n_cpu_moe, options.tensor_split) == (-1, 12, (3, 1))
+    assert (options.cache_type_k, options.cache_type_v) == ("q8_0", "q4_0")
+    assert [model_name(parse("serve", "-hf", name)) for name in ("o/m", "o/m:Q8_0")] == [
+        "o/m:default",
+        "o/m:Q8_0",
+    ]
+    assert engine_options(parse("serve", config="tensor-split = '1,1'\nn-gpu-layers = 0")).n_gpu_layers == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--backend cpu -ngl 5", "n_gpu_layers needs the llama backend"),
+        ("-ngl 5 --quantize int8", "quantize has no use with the llama backend"),
+        ("--backend llama --kv-dtype int8", "use cache_type_k and cache_type_v"),
+        ("-ctk q9", "cache_type_k must be one of f32, f16"),
+        ("-ts 0,0", "a share for each GPU"),
+        ("-ts 1,nan", "a share for each GPU"),
+        ("--n-cpu-moe -2", "from 0 up"),
+    ],
+)
+def test_flags_for_different_backends_do_not_mix(parse, flags, message):
+    with pytest.raises(WarmstateError, match=message):
+        engine_options(parse("serve", "m", *flags.split()))

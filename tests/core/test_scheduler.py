@@ -1,7 +1,7 @@
 """Placement, bursts, eviction and hints, through the real scheduler and cache with the fake worker."""
 
 import random
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import pytest
 
@@ -9,7 +9,9 @@ from tests.support.scheduling.fake_executor import run_to_end, true_continuation
 from tests.support.scheduling.rig import KV, STATE, Rig
 from warmstate.cache import CacheSpec, Keep, PrefixCache, PromptLayout, accounts
 from warmstate.cache.policy.eviction_score import ValuePolicy
+from warmstate.cache.policy.placement import SparsePlacement
 from warmstate.cache.tokens import as_ids
+from warmstate.core.plan import ExecutorLimits
 from warmstate.core.request import Request
 from warmstate.core.scheduler.scheduler import RETRY_STEPS
 
@@ -263,3 +265,26 @@ def test_eviction_values_few_entries_for_each_victim_however_many_are_tied(state
         cache.release(lease)
     assert cache.counts["evicted_checkpoints" if state else "evicted_tokens"] > messages
     assert len(valued) < 5 * 4 * messages
+
+
+def test_no_plan_asks_for_more_than_the_executors_own_memory_holds():
+    rig = Rig(limits=ExecutorLimits(sequences=3, tokens=500))
+    requests = [rig.add(rig.text(length), reply=150) for length in (20, 30, 40, 50, 340, 10)]
+    most = 0
+    while rig.scheduler.has_requests:
+        plan = rig.step()
+        most = max(most, len(plan.leases))
+        assert {chunk.sequence.number for chunk in plan.chunks} <= plan.leases
+        assert sum(len(chunk.sequence.tokens) for chunk in plan.chunks) <= 500
+    assert most == 3 and rig.cache.counts["preemptions"]
+    assert all(
+        each.tokens.ids[each.prompt_length :].tolist() == true_continuation(each.prompt.tolist(), 150)
+        for each in requests
+    )
+
+
+def test_a_sparse_placement_keeps_the_expected_positions_and_few_guesses():
+    layout = PromptLayout(message_starts=tuple(range(700, 20_000, 150)), system_end=700, next_turn=19_995)
+    positions = sorted({each.position for each in SparsePlacement().in_prompt(20_000, layout)})
+    assert {700, *layout.message_starts[-2:], 19_995, 19_999} <= set(positions) and len(positions) < 22
+    assert max(later - earlier for earlier, later in pairwise(positions)) < 2300

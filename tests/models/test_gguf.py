@@ -27,6 +27,7 @@ from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 from warmstate.models.formats.gguf import Strings, read_gguf
 from warmstate.models.formats.tensors import Tensors
 
+OWN_KERNELS = EngineOptions(backend="cpu")  # Otherwise llama.cpp, if it is installed, gets what they refuse.
 SPLIT = "moe-BF16-00001-of-00002.gguf"
 FUSED = [
     f"{name}-fused-BF16.gguf"
@@ -125,7 +126,7 @@ def test_a_tensor_that_would_be_ignored_is_refused(tmp_path, name):
     metadata, tensors = gguf_files.read(FOLDER / "qwen3_5-BF16.gguf")
     file = gguf_files.write(tmp_path / "file", metadata, tensors | {name: tensors["output_norm.weight"]})
     with pytest.raises(ModelError, match=f"{name} belongs to no supported model"):
-        find_model(file)
+        find_model(file, OWN_KERNELS)
 
 
 @pytest.mark.slow
@@ -138,7 +139,7 @@ def test_a_damaged_header_is_an_error_or_harmless(tmp_path):
     for position in random.sample(range(header_bytes), 600):
         path.write_bytes(content[:position] + bytes([random.randrange(256)]) + content[position + 1 :])
         try:
-            check_fit(find_model(path), EngineOptions(), threads=1)
+            check_fit(find_model(path, OWN_KERNELS), EngineOptions(), threads=1)
         except ModelError:
             refused += 1
     assert refused > 100
@@ -158,7 +159,7 @@ def test_a_damaged_header_is_an_error_or_harmless(tmp_path):
 )
 def test_metadata_that_cannot_be_used_is_named(tmp_path, changes, cause):
     with pytest.raises(ModelError, match=cause):
-        find_model(gguf_files.changed(FOLDER / "dense-F16.gguf", tmp_path / "file", **changes))
+        find_model(gguf_files.changed(FOLDER / "dense-F16.gguf", tmp_path / "file", **changes), OWN_KERNELS)
 
 
 def test_tokenizer_and_template_come_from_the_file():

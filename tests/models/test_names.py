@@ -80,12 +80,14 @@ def test_a_quantisation_name_picks_its_files_and_never_a_projector_or_an_mtp_hea
         "UD-Q4_K_M": ["m-UD-Q4_K_M.gguf"],
         "IQ2_S": ["m-IQ2_S-imat.gguf"],
         "Q8_0": parts,
+        "default": ["m-Q4_K_M.gguf"],
         "m-Q8_0-00002-of-00002.gguf": parts,
     }.items():
         assert choose_gguf_files(names, "r", wanted) == files
     for wanted in ("Q4_K", "Q5_0"):
         with pytest.raises(ModelError, match=f"no {wanted} GGUF file; it has: .*m-Q4_K_M.gguf"):
             choose_gguf_files(names, "r", wanted)
+    assert choose_gguf_files(["mmproj-F16.gguf", "m-mxfp4.gguf"], "r", "default") == ["m-mxfp4.gguf"]
     assert choose_gguf_files(["m-MTP-Q8_0.gguf"], "r", "Q8_0") == ["m-MTP-Q8_0.gguf"]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from warmstate.models.image_size import LEAST_MAX_TOKENS
 from warmstate.system.sizes import parse_size
 
+DEFAULT_RUNNING = 32
 # These are the types in which llama.cpp can keep KV, with their numbers in ggml.
 LLAMA_KV_TYPES = {"f32": 0, "f16": 1, "bf16": 30, "f8_e4m3": 43, "q8_0": 8, "q5_1": 7, "q5_0": 6}
 LLAMA_KV_TYPES |= {"q4_1": 3, "q4_0": 2, "iq4_nl": 20}
@@ -29,7 +30,7 @@ class EngineOptions:
     max_model_len: int | None = None
     page_size: int = 1
     step_tokens: int = 512
-    max_running: int = 32
+    max_running: int | None = None
     max_queue: int = 256
     cache_memory: int | str | None = None
     kv_dtype: str = "bfloat16"
@@ -81,6 +82,10 @@ class EngineOptions:
         if self.cache_dir and not self.prefix_cache:
             raise ValueError("a cache folder needs the prefix cache")
         self._check_backend()
+
+    @property
+    def running_limit(self) -> int:
+        return self.max_running or DEFAULT_RUNNING
 
     @property
     def uses_torch(self) -> bool:

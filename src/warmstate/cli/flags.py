@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
-from warmstate.api.options import CHOICES, LLAMA_KV_TYPES, EngineOptions
+from warmstate.api.options import CHOICES, DEFAULT_RUNNING, LLAMA_KV_TYPES, EngineOptions
 from warmstate.cache.disk.budget import DAILY_BYTES
 from warmstate.core.sampling import Sampling
 from warmstate.errors import RequestError, WarmstateError
@@ -113,9 +113,8 @@ def add_engine_flags(parser: argparse.ArgumentParser, common: Group) -> None:
     )
     add(
         "-np --max-running --parallel N",
-        "requests that run at the same time",
+        f"requests that run at the same time (default: {DEFAULT_RUNNING}, or as few as 4 on llama)",
         type=_positive_unless(UNSET),
-        default=defaults.max_running,
     )
     add("--max-queue N", "requests that may wait; any more get a 429", default=defaults.max_queue)
     add("--step-tokens N", "prompt tokens computed in one step", default=defaults.step_tokens)

@@ -41,7 +41,7 @@ EXCHANGE_SECONDS = 2.0
 class Cluster:
     def __init__(self, model: str, options: EngineOptions, replicas: int, address: str | None) -> None:
         self.failure: str | None = None  # This stays None, since Ray never gives up replacing a replica.
-        self._queue_limit = QueueLimit(replicas * (options.max_running + options.max_queue))
+        self._queue_limit = QueueLimit(replicas * (options.running_limit + options.max_queue))
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._pausing = asyncio.Lock()  # This keeps pauses and resumptions in order.
@@ -204,7 +204,7 @@ def _join_ray(options: EngineOptions, replicas: int, address: str) -> Placement:
 def _deploy(model: str, placement: Placement, replicas: int) -> Any:
     """Returns the deployment's handle, once every replica is running."""
     options = placement.options
-    capacity = options.max_running + options.max_queue
+    capacity = options.running_limit + options.max_queue
     quiet = {"log_level": "ERROR", "enable_access_log": False}
     deployment = serve.deployment(
         Replica,

@@ -77,8 +77,8 @@ class CoreClient:
         self.limits = self._launcher.limits
         self.ready = True
         self.failure: str | None = None
-        self._max_running = options.max_running
-        self._queue_limit = QueueLimit(options.max_running + options.max_queue)
+        self._max_running = options.running_limit
+        self._queue_limit = QueueLimit(options.running_limit + options.max_queue)
         # The lock is re-entrant, since the garbage collector may close an engine on any thread.
         self._lock = threading.Condition(threading.RLock())
         self._refusal: str | None = None  # This says why no more work is taken.

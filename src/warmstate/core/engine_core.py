@@ -79,7 +79,7 @@ class EngineCore:
             disk = DiskTier(cache, folder.index, folder.budget, folder.expiry_seconds, spare)
         drafter = Drafter(executor.has_mtp_head) if options.drafts and setup.limits.drafts else None
         self.scheduler = Scheduler(
-            cache, options.step_tokens, options.max_running, disk, drafter, setup.limits
+            cache, options.step_tokens, options.running_limit, disk, drafter, setup.limits
         )
         self.executor = executor
         self.turns = 0  # The watchdog sees this grow.

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warmstate.api.options import EngineOptions
-from warmstate.backends.llama.installation import what_is_missing
+from warmstate.backends.llama.installation import probe, what_is_missing
 from warmstate.backends.matrix import row_bytes
 from warmstate.backends.support import check_support
 from warmstate.core.plan import MAX_STEP_DRAFTS
@@ -106,7 +106,7 @@ def _fit(
     weights = choices[options.quantize]
     floats = options.step_tokens * ACTIVATION_FLOATS * model.config.hidden_size
     # Logits are also needed for a step's draft tokens, or for a slice of a prompt that is scored.
-    floats += (options.max_running + MAX_STEP_DRAFTS) * model.config.vocab_size
+    floats += (options.running_limit + MAX_STEP_DRAFTS) * model.config.vocab_size
     floats += MAX_STEP_DRAFTS * memory.journal_floats
     working = PROCESS_BYTES + VOCABULARY_BYTES * model.config.vocab_size + threads * THREAD_BYTES + 4 * floats
     if tower:
@@ -139,8 +139,6 @@ def approve_download(options: EngineOptions, download: "Download") -> None:
         return
     if download.folder and backend == "llama":
         raise ModelError(ONLY_GGUF.format(reason=reason, name=download.repository))
-    if not download.folder and backend in (None, "llama") and not what_is_missing():
-        return  # The weights may go to a GPU.
     if download.folder:
         settings = read_settings(download.folder / "config.json")
         config = family_of(settings).config.parse(settings)
@@ -159,9 +157,10 @@ def approve_download(options: EngineOptions, download: "Download") -> None:
             for name, size in sizes.items()
         }
         weights = ways[download.choice]
-    available = available_memory()
-    fits = LEAST_SHARE_IN_USE * weights + PROCESS_BYTES <= available
-    if options.memory_check and not fits and _in_main_memory(options):
+    available, needed = available_memory(), LEAST_SHARE_IN_USE * weights + PROCESS_BYTES
+    if needed > available and not download.folder and backend in (None, "llama") and not what_is_missing():
+        available += probe().gpu_bytes
+    if options.memory_check and needed > available and _in_main_memory(options):
         raise _too_large(download.repository, weights, PROCESS_BYTES, available, ways)
 
 

@@ -15,7 +15,7 @@ from warmstate.backends.llama.installation import VERSION
 from warmstate.backends.llama.layout import LayoutError
 from warmstate.backends.llama.library import Library, LlamaError, OutOfMemoryError
 from warmstate.backends.llama.memory import Memory
-from warmstate.backends.llama.sizing import Demand
+from warmstate.backends.llama.sizing import Demand, default_sequences
 from warmstate.backends.llama.weights import Offload, Weights
 from warmstate.backends.matrix import BLOCK_SIZES, row_bytes
 from warmstate.errors import ModelError
@@ -129,7 +129,8 @@ class LlamaModel:
         )
         longest = min(longest, max(MIN_DEFAULT_TOKENS, cached_tokens))
         least = longest if options.max_model_len else min(longest, MIN_DEFAULT_TOKENS)
-        return Demand(sizes, least, longest, options.max_running, wants_rollback)
+        sequences = options.max_running or default_sequences(sizes, options.running_limit)
+        return Demand(sizes, least, longest, sequences, wants_rollback)
 
     def _largest_context(self, demand: Demand) -> Context:
         free, room = self._main_bytes, int(CACHE_SHARE * self._main_bytes)

@@ -37,7 +37,7 @@ class Rig:
         )
         self.cache = PrefixCache(spec, placement=SparsePlacement())
         self.scheduler = Scheduler(
-            self.cache, options.step_tokens, options.max_running, limits=self.info.limits
+            self.cache, options.step_tokens, options.running_limit, limits=self.info.limits
         )
         self.samples = {}
         self._judge = None

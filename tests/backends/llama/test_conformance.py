@@ -1,4 +1,4 @@
-"""llama.cpp is a second judge of our GGUF reader and tokenizers, and transformers judges what only it runs."""
+"""llama.cpp is a second judge of our GGUF reader and tokenizers, and transformers is a judge of both."""
 
 import json
 

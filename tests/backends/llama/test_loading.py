@@ -15,7 +15,7 @@ from warmstate.backends.llama.context import ContextShape
 from warmstate.backends.llama.installation import Probe
 from warmstate.backends.llama.library import DISCRETE, Gpu, Library, OutOfMemoryError
 from warmstate.backends.llama.memory import MemorySizes
-from warmstate.backends.llama.sizing import Demand
+from warmstate.backends.llama.sizing import Demand, default_sequences
 from warmstate.core import backend_choice
 from warmstate.errors import ModelError
 from warmstate.executor import llama_model
@@ -41,8 +41,8 @@ def gpu(monkeypatch):
 
 
 def test_a_gpu_is_taken_unless_the_flags_or_the_file_rule_it_out(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert choice(HYBRID) == ("ours", "llama.cpp finds no GPU")
+    has_gpu = not Rig(HYBRID).info.device.startswith("the CPU")
+    assert choice(HYBRID) == (("llama", "it finds a GPU") if has_gpu else ("ours", "llama.cpp finds no GPU"))
     assert choice(HYBRID, n_gpu_layers=0) == ("llama", "--n-gpu-layers was given")
     monkeypatch.setattr(backend_choice, "probe", lambda path: Probe(has_gpu=True))
     assert choice(HYBRID) == ("llama", "it finds a GPU")
@@ -51,8 +51,8 @@ def test_a_gpu_is_taken_unless_the_flags_or_the_file_rule_it_out(monkeypatch):
     assert choice(FIXTURES / "models/qwen3") == ("ours", "the model is not a GGUF file")
 
 
-def test_the_probe_passes_over_a_gpu_for_a_file_that_only_our_kernels_read(gpu, tmp_path):
-    assert probe._probe(HYBRID) == Probe(has_gpu=True)
+def test_the_probe_passes_over_a_gpu_for_a_file_that_only_our_kernels_read(gpu):
+    assert probe._probe(HYBRID).has_gpu
     found = probe._probe(FIXTURES / "gguf/gemma4_moe-BF16.gguf")
     assert not found.has_gpu and "'token_embd.weight' has wrong shape" in found.problem
     Rig(HYBRID)  # This takes over llama.cpp's log, since the probe's has gone.
@@ -114,12 +114,16 @@ def test_what_cannot_run_gets_a_message_that_names_the_cause(tmp_path, make, fla
         (GIB, ContextShape(4, 4405, 0)),
         (6 * GIB, ContextShape(4, 86325, 0)),
         (14 * GIB, ContextShape(4, 181463, 3)),
-        (60 * GIB, ContextShape(11, 262144, 7)),
+        (60 * GIB, ContextShape(4, 262144, 7)),
     ],
 )
-def test_tokens_come_before_rollback_and_further_sequences(room, shape):
+def test_a_small_gpu_spends_nothing_on_rollback_and_a_large_one_holds_the_whole_context(room, shape):
     demand = Demand(
-        QWEN_27B, least_tokens=4096, longest_request=262144, most_sequences=32, wants_rollback=True
+        QWEN_27B,
+        least_tokens=4096,
+        longest_request=262144,
+        sequences=default_sequences(QWEN_27B, 32),
+        wants_rollback=True,
     )
     assert demand.shape_within(room) == shape and (not room or demand.bytes_of(shape) <= room)
 

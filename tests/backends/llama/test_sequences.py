@@ -1,4 +1,4 @@
-"""Sequences leave llama.cpp's context and come back with no loss, and are copied no more than they must be."""
+"""Sequences leave llama.cpp's context and come back with no loss, and with few copies."""
 
 import random
 from dataclasses import replace

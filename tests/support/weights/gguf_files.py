@@ -44,7 +44,7 @@ def write(path, metadata, tensors):
 
 
 def widened(source, path, **changes):
-    """Writes a copy in float32, on which llama.cpp does not round its activations. No value changes its type."""
+    """Writes a copy in float32, on which llama.cpp does not round its activations."""
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
     for key, field in reader.fields.items():

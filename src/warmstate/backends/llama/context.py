@@ -1,7 +1,7 @@
 """A context is llama.cpp's memory for the running sequences. This module wraps its C API in arrays."""
 
 import ctypes
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llama_cpp
 import numpy as np
@@ -62,7 +62,7 @@ class Context:
 
     def decode(self, tokens: Ids, positions: Ids, sequences: Ids, wanted: NDArray[np.bool_]) -> Floats:
         """Runs the tokens, and returns the logits after the wanted ones, which last until the next call."""
-        fields = {
+        fields: dict[str, NDArray[Any]] = {
             "token": tokens,
             "pos": positions,
             "n_seq_id": np.ones(len(tokens), np.int32),

@@ -18,6 +18,7 @@ class Probe(NamedTuple):
 
     has_gpu: bool = False
     problem: str | None = None  # This is why it cannot load the model, or cannot start at all.
+    gpu_bytes: int = 0  # The GPUs have so much free memory, apart from main memory.
 
 
 def what_is_missing() -> str | None:
@@ -31,9 +32,9 @@ def what_is_missing() -> str | None:
     return None
 
 
-def probe(model: Path) -> Probe:
+def probe(model: Path | None = None) -> Probe:
     """Asks in a child process, since a GPU's driver may crash, and keeps the memory that it takes."""
-    child, (connection,) = start_child(f"{__package__}.probe", pipes=1, arguments=[str(model)])
+    child, (connection,) = start_child(f"{__package__}.probe", pipes=1, arguments=[str(model or "")])
     found = Probe(problem="it crashed or hung as it started")
     try:
         with connection, suppress(EOFError, OSError):

@@ -96,4 +96,4 @@ class Memory:
     def _run(self, start: int, stop: int) -> Floats:
         positions = np.arange(start, stop, dtype=np.int32)
         tokens = (positions + 100) % self._context.logits_shape[1]
-        return self._context.decode(tokens, positions, np.zeros_like(positions), positions == stop - 1)[0]
+        return self._context.decode(tokens, positions, np.zeros_like(positions), positions == stop - 1)

@@ -7,20 +7,22 @@ from warmstate.errors import first_line
 from warmstate.system.children import connect_to_parent
 
 
-def _probe(model: Path) -> Probe:
+def _probe(model: str) -> Probe:
     try:
         from warmstate.backends.llama.library import Library
         from warmstate.backends.llama.weights import Offload, Weights
 
         library = Library()
-        if not library.gpus():
-            return Probe()
-        Weights(library, model, Offload(), headers_only=True)
+        gpus = library.gpus()
+        if gpus and model:
+            Weights(library, Path(model), Offload(), headers_only=True)
     except Exception as error:
         return Probe(problem=first_line(error))
-    return Probe(has_gpu=True)
+    return Probe(
+        bool(gpus), gpu_bytes=sum(library.free_bytes(gpu) for gpu in gpus if not gpu.uses_main_memory)
+    )
 
 
 if __name__ == "__main__":
     (connection,), (path,) = connect_to_parent()
-    connection.send(_probe(Path(path)))
+    connection.send(_probe(path))
