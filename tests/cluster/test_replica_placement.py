@@ -2,14 +2,14 @@ from dataclasses import replace
 
 import pytest
 
-from warmstate.api.options import CHOICES, EngineOptions
+from warmstate.api.options import EngineOptions
 from warmstate.cluster.local_ray import is_loopback
 from warmstate.cluster.placement import place_locally, place_on_cluster
 from warmstate.errors import ModelError
 from warmstate.system.sizes import available_memory
 
 
-@pytest.fixture(params=[backend for backend in CHOICES["backend"] if backend != "cpu"])
+@pytest.fixture(params=["torch", "triton"])
 def options(request):
     return EngineOptions(backend=request.param)
 

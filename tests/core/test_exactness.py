@@ -11,7 +11,7 @@ from tests.support.judge import BASE, FAMILIES, GREEDY, slow_except
 from warmstate import Engine
 from warmstate.core.scheduler.scheduler import Scheduler
 from warmstate.core.speculative.oracle import Oracle, future_among
-from warmstate.executor import executor, runner
+from warmstate.executor import runner
 
 
 def workload():
@@ -151,7 +151,7 @@ def test_nor_do_they_with_int8_kv(model):
 
 
 def test_rows_sampled_side_by_side_draw_the_same_tokens(model, cold, monkeypatch):
-    monkeypatch.setattr(executor, "MIN_SHARED_VOCABULARY", 0)
+    monkeypatch.setattr(runner, "MIN_SHARED_VOCABULARY", 0)
     assert logits_seen(model("tiny"), 8, threads=3)[0] == cold("tiny")
 
 

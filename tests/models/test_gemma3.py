@@ -13,6 +13,8 @@ from tests.support.weights import gguf_files
 from tests.support.weights.model_files import copy_with
 from warmstate import Engine
 from warmstate.core.backend_choice import find_model
+from warmstate.models.hub.locate import Location
+from warmstate.models.model import read_model
 
 SOURCE = FIXTURES / "models/gemma3"
 STRETCHED = {"rope_scaling": {"factor": 8.0, "rope_type": "linear"}, "sliding_window": 1024}
@@ -53,7 +55,8 @@ def test_the_older_keys_and_the_multimodal_layout_match_transformers(tmp_path):
 
 def from_gguf(tmp_path, changes):
     keys = {f"gemma3.{key}": value for key, value in changes.items()}
-    return find_model(gguf_files.changed(FIXTURES / "gguf/gemma3-BF16.gguf", tmp_path / "file", **keys))
+    file = gguf_files.changed(FIXTURES / "gguf/gemma3-BF16.gguf", tmp_path / "file", **keys)
+    return read_model(Location("file", file))
 
 
 def test_a_gguf_file_of_the_27b_scales_its_queries_by_its_width_over_its_heads(tmp_path):

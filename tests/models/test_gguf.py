@@ -15,7 +15,7 @@ from tests.support.judge import gap, judge_of
 from tests.support.scripts.golden import FIXTURES, FOLDERS, PROMPT, REQUEST
 from tests.support.servers import Server, cached, run_cli
 from tests.support.weights import gguf_files
-from tests.support.weights.model_files import EXPECTED, FOLDER, TYPE_FILES, decoded, top
+from tests.support.weights.model_files import EXPECTED, FOLDER, OWN_KERNELS, TYPE_FILES, decoded, top
 from tests.support.weights.mxfp4 import pack_experts
 from warmstate import Engine
 from warmstate.api.options import EngineOptions
@@ -27,7 +27,6 @@ from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 from warmstate.models.formats.gguf import Strings, read_gguf
 from warmstate.models.formats.tensors import Tensors
 
-OWN_KERNELS = EngineOptions(backend="cpu")  # Otherwise llama.cpp, if it is installed, gets what they refuse.
 SPLIT = "moe-BF16-00001-of-00002.gguf"
 FUSED = [
     f"{name}-fused-BF16.gguf"

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.scripts.golden import FIXTURES
 from tests.support.weights import gguf_files
-from tests.support.weights.model_files import FOLDER, copy_with, top
+from tests.support.weights.model_files import FOLDER, OWN_KERNELS, copy_with, top
 from warmstate.core.backend_choice import find_model
 from warmstate.errors import ModelError
 from warmstate.models.formats.gguf import read_gguf
@@ -55,7 +55,7 @@ def changed(tmp_path, name, changes):
 )
 def test_a_gguf_key_that_is_not_applied_is_refused_by_name(tmp_path, name, key, value):
     with pytest.raises(ModelError, match=".*".join(key.split(".")[1:])):
-        find_model(changed(tmp_path, name, {key: value}))
+        find_model(changed(tmp_path, name, {key: value}), OWN_KERNELS)
 
 
 def test_gguf_keys_that_ask_for_nothing_change_nothing(tmp_path):
@@ -159,7 +159,7 @@ def test_a_gguf_tensor_that_would_stay_unread_is_refused_by_name(tmp_path, name)
     metadata, tensors = gguf_files.read(FOLDER / "qwen3_5-BF16.gguf")
     file = gguf_files.write(tmp_path / "file", metadata, tensors | {name: tensors["output_norm.weight"]})
     with pytest.raises(ModelError, match=name):
-        weight_sizes(find_model(file))
+        find_model(file, OWN_KERNELS)
 
 
 def test_gguf_tensors_that_overlap_or_share_a_name_are_refused(tmp_path):

@@ -11,6 +11,7 @@ from warmstate.errors import ModelError
 from warmstate.models.hub.locate import Location, locate
 from warmstate.models.inventory import weight_sizes
 from warmstate.models.model import Model, ModelMetadata, read_gguf_metadata, read_model
+from warmstate.models.unapplied import UnappliedError
 
 
 def find_model(name: str | Path, options: EngineOptions | None = None) -> ModelMetadata:
@@ -44,7 +45,7 @@ def _instead_of_our_kernels(location: Location, refusal: ModelError, is_open: bo
         raise refusal from None  # No backend could run the file.
     if missing := what_is_missing():
         raise ModelError(f"{refusal}. The llama backend may run it, and needs {missing}") from refusal
-    if not is_open:
+    if not is_open or (isinstance(refusal, UnappliedError) and not refusal.is_known_to_llama_cpp):
         raise ModelError(f"{refusal}. --backend llama may run it") from refusal
     return replace(metadata, backend_reason=f"our own kernels refuse the file: {refusal}")
 

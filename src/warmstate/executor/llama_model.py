@@ -57,8 +57,8 @@ class LlamaModel:
     def describe(self) -> str:
         shape, weights = self.context.shape, self.weights
         gpus = " and ".join(f"{gpu.name} ({gpu.description})" for gpu in self._gpus)
-        place = f"{gpus}, with {weights.gpu_layers} of {weights.layers} layers there" if gpus else "the CPU"
-        return f"{place}, and room for {shape.sequences} requests of {shape.tokens} tokens in all"
+        place = f"{gpus} for {weights.gpu_layers} of {weights.layers} layers" if gpus else "the CPU"
+        return f"{place}, with room for {shape.sequences} requests and {shape.tokens} tokens"
 
     def _load_weights(self) -> None:
         options, library = self._options, Library()
@@ -97,10 +97,9 @@ class LlamaModel:
             ) from error
         except LlamaError as error:
             raise ModelError(f"llama.cpp cannot load {self._setup.name}: {error}") from error
-        if not self.weights.is_autoregressive:
-            raise ModelError(
-                f"the architecture {self._architecture!r} does not write one token after another"
-            )
+        is_causal = self._metadata.get(f"{self._architecture}.attention.causal", True)
+        if not (is_causal and self.weights.is_autoregressive):
+            raise ModelError(f"this {self._architecture!r} model does not write one token after another")
         in_main_memory = size - (free_before - sum(map(library.free_bytes, own_memory)))
         # Weights that do not fit are paged in from their file, which leaves a little for the cache.
         self._main_bytes = max(available - max(0, in_main_memory), available // 8)

@@ -7,6 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from gguf import Keys
+
 from warmstate.errors import ModelError
 from warmstate.models.formats.gguf import Metadata
 from warmstate.models.formats.tensors import Place
@@ -37,10 +39,22 @@ WEIGHT_TRANSFORMS = ("prism.", "adapter.")
 HARMLESS_TENSORS = re.compile(r"^[^.]*(vision|visual|audio|projector|mtp|v_head)|rotary_emb\.inv_freq$")
 
 
+class UnappliedError(ModelError):
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+    @property
+    def is_known_to_llama_cpp(self) -> bool:
+        """Tells whether GGUF defines this key of an architecture. llama.cpp ignores any other without a word."""
+        name = "{arch}." + self.key.partition(".")[2]
+        return any(name in vars(group).values() for group in vars(Keys).values() if isinstance(group, type))
+
+
 def refuse_unapplied(values: Mapping[str, Any], neutral: Neutral, where: str) -> None:
     for key, value in values.items():
         if key in neutral and value is not None and value not in neutral[key]:
-            raise ModelError(f"{where} sets {key!r} to {value!r:.60}, which is not supported")
+            raise UnappliedError(f"{where} sets {key!r} to {value!r:.60}, which is not supported", key)
 
 
 def check_config(settings: Mapping[str, Any], applied: set[str], context_length: int) -> None:

@@ -1,5 +1,7 @@
 """A model gets the backend and the context that suit it, or a message that says what to try."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -90,9 +92,15 @@ def with_nan(path):
         (as_grok, [], "the architecture 'grok' cannot be cached"),
         (with_nan, [], "gives NaN or infinite logits"),
         (
-            lambda path: gguf_files.changed(HYBRID, path, **{"general.architecture": "new"}),
+            partial(gguf_files.changed, HYBRID, **{"general.architecture": "new"}),
             [],
             "architecture: 'new'",
+        ),
+        (partial(gguf_files.changed, HYBRID, **{"qwen35.next_year": 2}), [], "--backend llama may run it"),
+        (
+            partial(gguf_files.changed, HYBRID, **{"qwen35.attention.causal": False}),
+            [],
+            "one token after another",
         ),
         (lambda path: FOREIGN, ["--backend", "cpu"], "--backend llama may run it"),
         (lambda path: FOREIGN, ["-ctk", "q8_0"], "with -ctk q8_0 -ctv f16"),
@@ -131,7 +139,7 @@ def test_a_small_gpu_spends_nothing_on_rollback_and_a_large_one_holds_the_whole_
 def test_the_context_is_what_the_gpu_has_room_for(gpu):
     gpu[0] = GIB + (2 << 20)
     info = Rig(MIXTURE, max_model_len=None).info
-    assert "CUDA0 (a test card), with 3 of 3 layers there" in info.device
+    assert "CUDA0 (a test card) for 3 of 3 layers" in info.device
     assert info.limits.tokens == pytest.approx((2 << 20) / info.sizes.kv_bytes_per_token, rel=0.01)
     assert info.fingerprint != Rig(MIXTURE, n_gpu_layers=0).info.fingerprint
     gpu[0] = 1 << 20

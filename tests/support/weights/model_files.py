@@ -8,9 +8,12 @@ import numpy as np
 
 from tests.support import FIXTURES
 from warmstate import Engine
+from warmstate.api.options import EngineOptions
 
 FOLDER = FIXTURES / "gguf"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+# Without these options llama.cpp, if it is installed, gets the files that our kernels refuse.
+OWN_KERNELS = EngineOptions(backend="cpu")
 TYPE_FILES = [f"types-{name}.gguf" for name in ("plain", "small", "codebook", "ternary")]
 
 
