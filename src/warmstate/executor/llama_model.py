@@ -58,7 +58,7 @@ class LlamaModel:
         shape, weights = self.context.shape, self.weights
         gpus = " and ".join(f"{gpu.name} ({gpu.description})" for gpu in self._gpus)
         place = f"{gpus} for {weights.gpu_layers} of {weights.layers} layers" if gpus else "the CPU"
-        return f"{place}, with room for {shape.sequences} requests and {shape.tokens} tokens"
+        return f"{place}, with -np {shape.sequences} and room for {shape.tokens} tokens"
 
     def _load_weights(self) -> None:
         options, library = self._options, Library()

@@ -46,7 +46,7 @@ class UnappliedError(ModelError):
 
     @property
     def is_known_to_llama_cpp(self) -> bool:
-        """Tells whether GGUF defines this key of an architecture. llama.cpp ignores any other without a word."""
+        """Tells whether GGUF defines this key of an architecture. llama.cpp silently ignores others."""
         name = "{arch}." + self.key.partition(".")[2]
         return any(name in vars(group).values() for group in vars(Keys).values() if isinstance(group, type))
 

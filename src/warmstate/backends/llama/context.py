@@ -79,9 +79,9 @@ class Context:
             return np.empty(shape, np.float32)
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._handle), shape)
 
-    def share(self, source: int, target: int) -> None:
-        """Adds the source's cells to the target, and gives it the source's state. Nothing is copied."""
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+    def share(self, source: int, target: int, start: int = 0) -> None:
+        """Gives the target the source's state, and adds its cells from `start` on. Nothing is copied."""
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, start, -1)
 
     def remove(self, sequence: int, start: int = 0, stop: int = -1) -> None:
         """Removes a range of tokens from a sequence, and by default all."""

@@ -46,7 +46,8 @@ class Memory:
         """Returns the rows from `start` to the sequence's end, and copies no others from the device."""
         context, scratch = self._context, self._context.scratch
         try:
-            context.share(sequence, scratch)  # Some caches abort if they are asked to share only a range.
+            # A hybrid with an indexer, whose rows follow the state, aborts unless it shares a whole sequence.
+            context.share(sequence, scratch, 0 if self._layout.after_state else start)
             self._drop_recurrent_state(scratch)
             context.remove(scratch, 0, start)
             return self._layout.cut(context.save(scratch, state_only=False), start, stop)
