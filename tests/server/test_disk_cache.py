@@ -109,6 +109,7 @@ def test_the_write_budget_holds_across_restarts_unless_a_rate_overrides_it(model
     assert write() == 3
 
 
+@pytest.mark.slow
 def test_delete_removes_only_the_callers_files_and_frees_memory(model, tmp_path):
     prompt, salts = words(3000), (None, "salted")
     with Server(model("small"), *KEYS, "--cache-dir", tmp_path, key="a") as server:

@@ -1,5 +1,7 @@
 """A real server names the true cause of a miss."""
 
+import pytest
+
 from tests.support.protocols import fields, tool
 from tests.support.servers import Server, words
 
@@ -8,6 +10,7 @@ def messages(system, question):
     return [{"role": "system", "content": system}, {"role": "user", "content": question}]
 
 
+@pytest.mark.slow
 def test_prompts_that_passed_through_a_small_budget_are_reported_as_evicted(model):
     system = words(100)
     prompts = [messages(system, words(1500)) for _ in range(60)]

@@ -47,7 +47,8 @@ def _instead_of_our_kernels(location: Location, refusal: ModelError, is_open: bo
         raise ModelError(f"{refusal}. The llama backend may run it, and needs {missing}") from refusal
     if not is_open or (isinstance(refusal, UnappliedError) and not refusal.is_known_to_llama_cpp):
         raise ModelError(f"{refusal}. --backend llama may run it") from refusal
-    return replace(metadata, backend_reason=f"our own kernels refuse the file: {refusal}")
+    cause = str(refusal).partition(";")[0]  # The rest lists what our kernels do support.
+    return replace(metadata, backend_reason=f"our own kernels refuse the file: {cause}")
 
 
 def _on_a_gpu_if_any(model: Model, location: Location, options: EngineOptions) -> ModelMetadata:

@@ -1,7 +1,8 @@
 """Loads a GGUF file into llama.cpp with a context that fits, or says which flag to try."""
 
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from warmstate.api.options import LLAMA_KV_TYPES
+from warmstate.api.options import LLAMA_KV_TYPES, EngineOptions
 from warmstate.backends.llama.context import Context, ContextSettings, ContextShape
 from warmstate.backends.llama.installation import VERSION
 from warmstate.backends.llama.layout import LayoutError
@@ -22,7 +23,7 @@ from warmstate.errors import ModelError
 from warmstate.executor.fingerprints import READ_BYTES, digest, remembered_digest
 from warmstate.executor.setup import CACHE_SHARE, DAMAGED_WEIGHTS, MIN_DEFAULT_TOKENS, ExecutorSetup
 from warmstate.models.formats.gguf import read_gguf
-from warmstate.models.formats.tensors import Tensors
+from warmstate.models.formats.tensors import Place, Tensors
 from warmstate.system.progress import announce, byte_bar
 from warmstate.system.sizes import available_memory, format_size, parse_size
 
@@ -62,25 +63,15 @@ class LlamaModel:
 
     def _load_weights(self) -> None:
         options, library = self._options, Library()
-        names = None
-        if options.device:
-            names = (
-                []
-                if options.device in ("none", "cpu")
-                else [name.strip() for name in options.device.split(",")]
-            )
-        offload = Offload(options.n_gpu_layers, options.n_cpu_moe, options.tensor_split, names)
+        offload = _offload(options)
         self._gpus = library.gpus(offload.devices) if options.n_gpu_layers != 0 else []
         own_memory = [gpu for gpu in self._gpus if not gpu.uses_main_memory]
         available = available_memory()
         free_before = sum(map(library.free_bytes, own_memory))
-        size = sum(
-            row_bytes(place.dtype, int(np.prod(place.shape)))
-            for name, place in self._places.items()
-            if name != LAZY_TABLE and place.dtype in BLOCK_SIZES
-        )
+        size = _weight_bytes(self._places)
+        lack = f"its weights take {format_size(size)}"
         if options.memory_check and size > available + free_before:
-            raise self._too_large(f"its weights take {format_size(size)}", available + free_before)
+            raise self._too_large(lack, available + free_before)
 
         announce("reading weights")
         try:
@@ -92,9 +83,7 @@ class LlamaModel:
                     on_progress=lambda share: bar.update(share * size - bar.n),
                 )
         except OutOfMemoryError as error:
-            raise self._too_large(
-                f"its weights take {format_size(size)}", free_before or available
-            ) from error
+            raise self._too_large(lack, free_before or available) from error
         except LlamaError as error:
             raise ModelError(f"llama.cpp cannot load {self._setup.name}: {error}") from error
         is_causal = self._metadata.get(f"{self._architecture}.attention.causal", True)
@@ -123,10 +112,8 @@ class LlamaModel:
             wants_rollback = options.drafts and trial.can_roll_back
         longest = min(options.max_model_len or sys.maxsize, self.weights.context_length)
         # The cache holds every running token too, so a context beyond its budget would stay empty.
-        cached_tokens = parse_size(options.cache_memory or self.default_cache_bytes) // max(
-            1, sizes.row_bytes
-        )
-        longest = min(longest, max(MIN_DEFAULT_TOKENS, cached_tokens))
+        budget = parse_size(options.cache_memory or self.default_cache_bytes)
+        longest = min(longest, max(MIN_DEFAULT_TOKENS, budget // max(1, sizes.row_bytes)))
         least = longest if options.max_model_len else min(longest, MIN_DEFAULT_TOKENS)
         sequences = options.max_running or default_sequences(sizes, options.running_limit)
         return Demand(sizes, least, longest, sequences, wants_rollback)
@@ -180,6 +167,20 @@ class LlamaModel:
         """Phi's keys are rotated in one of two ways, and the size of the context decides which."""
         original = self._metadata.get(f"{self._architecture}.rope.scaling.original_context_length", 0)
         return "rope_factors_long.weight" in self._places and self.context.cells > original
+
+
+def _offload(options: EngineOptions) -> Offload:
+    devices = None
+    if options.device:
+        names = map(str.strip, options.device.split(","))
+        devices = [name for name in names if name not in ("none", "cpu")]
+    return Offload(options.n_gpu_layers, options.n_cpu_moe, options.tensor_split, devices)
+
+
+def _weight_bytes(places: Mapping[str, Place]) -> int:
+    """Leaves out the tensors whose size is not known, since their type is newer than our reader."""
+    held = [place for name, place in places.items() if name != LAZY_TABLE and place.dtype in BLOCK_SIZES]
+    return sum(row_bytes(place.dtype, math.prod(place.shape)) for place in held)
 
 
 def _read_through(paths: Sequence[str], progress: bool) -> str:

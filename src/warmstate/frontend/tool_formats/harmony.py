@@ -10,12 +10,11 @@ The recipient may also stand before the channel, as the template writes it. A ca
 import re
 from dataclasses import dataclass, field
 
-from warmstate.frontend.grammar.schema_rules import SchemaRules
 from warmstate.frontend.literals import dump
 from warmstate.frontend.messages import Json
 from warmstate.frontend.tags import CHANNEL, CONSTRAIN, END, HARMONY_TAGS, MESSAGE, START
-from warmstate.frontend.tool_formats.base import Reading, ReasoningTags, Tool, ToolFormat
-from warmstate.frontend.tool_formats.json_tags import ANY_ARGUMENTS_RULE, argument_shapes
+from warmstate.frontend.tool_formats.base import Reading, ReasoningTags
+from warmstate.frontend.tool_formats.named_json import ANY_ARGUMENTS_RULE, NamedJson
 from warmstate.frontend.tool_formats.value_reader import NoCallError, Steps, ValueReader
 
 NEXT_MESSAGE = f"{START}assistant"
@@ -53,16 +52,12 @@ class HarmonyReader(ValueReader):
 
 
 @dataclass(frozen=True)
-class Harmony(ToolFormat):
+class Harmony(NamedJson):
     reasoning_tags: ReasoningTags = field(default=REASONING_TAGS, kw_only=True)
 
     reader = HarmonyReader
     opener = "to=functions"
-    closer = ""  # The stop token <|call|> ends the reply.
-    gap = ""
     body_start = "."
-    bare_starts = ()
-    leftovers = ("}",)
     reasoning_tokens = HARMONY_TAGS
     common_rules = (
         f"HEADER_END: ({CHANNEL_RULE})? ({CONTENT_TYPE_RULE})? {dump(MESSAGE)}",
@@ -75,14 +70,6 @@ class Harmony(ToolFormat):
 
     def body(self, name: str, arguments: Json) -> str:
         return f".{name}{CHANNEL}commentary json{MESSAGE}{dump(arguments)}"
-
-    def exact_rules(self, rule: str, tool: Tool, schemas: SchemaRules) -> list[str]:
-        arguments = schemas.json(argument_shapes(tool, schemas), tool.name)
-        return [f"{rule}: {dump(f'.{tool.name}')} HEADER_END {rule}_json", f"{rule}_json: {arguments}"]
-
-    def loose_rules(self, rule: str, tool: Tool) -> list[str]:
-        arguments = '"{}"' if tool.takes_nothing else "any_arguments"
-        return [f"{rule}: {dump(f'.{tool.name}')} HEADER_END {arguments}"]
 
     def calls_rule(self, several: bool) -> str:
         return f"({dump(f' {self.opener}')} | {dump(f'{CHANNEL}commentary {self.opener}')}) call"

@@ -11,14 +11,13 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from warmstate.frontend.grammar.schema import Choice, read_schema
-from warmstate.frontend.grammar.schema_rules import FREE_SPACING, SchemaRules
+from warmstate.frontend.grammar.schema_rules import SchemaRules
 from warmstate.frontend.literals import dump, load_literal
 from warmstate.frontend.messages import Json
 from warmstate.frontend.tags import CALL_CLOSE, CALL_OPEN
 from warmstate.frontend.tool_formats.arguments import allows_text
 from warmstate.frontend.tool_formats.base import CallReader, Finish, Reading, Tool, ToolFormat
 
-ANY_ARGUMENTS_RULE = f"any_arguments: %json {dump({'type': 'object', 'x-guidance': FREE_SPACING})}"
 ARGUMENT_KEYS = ("arguments", "parameters")
 NAME = re.compile(r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"([^"\\]*)"')
 HEADER = re.compile(NAME.pattern + r',\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')

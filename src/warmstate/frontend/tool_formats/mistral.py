@@ -7,11 +7,10 @@ import re
 from dataclasses import dataclass, field
 
 from warmstate.frontend import tags
-from warmstate.frontend.grammar.schema_rules import SchemaRules
 from warmstate.frontend.literals import dump
 from warmstate.frontend.messages import Json
-from warmstate.frontend.tool_formats.base import QUOTING_MARKS, Reading, ReasoningTags, Tool, ToolFormat
-from warmstate.frontend.tool_formats.json_tags import ANY_ARGUMENTS_RULE, argument_shapes
+from warmstate.frontend.tool_formats.base import QUOTING_MARKS, Reading, ReasoningTags
+from warmstate.frontend.tool_formats.named_json import ANY_ARGUMENTS_RULE, NamedJson
 from warmstate.frontend.tool_formats.value_reader import NoCallError, Steps, ValueReader
 
 ID_CHARS = 9  # Some templates refuse an id of any other length.
@@ -34,16 +33,12 @@ class MistralReader(ValueReader):
 
 
 @dataclass(frozen=True)
-class Mistral(ToolFormat):
+class Mistral(NamedJson):
     reasoning_tags: ReasoningTags = field(default=REASONING_TAGS, kw_only=True)
 
     reader = MistralReader
     opener = tags.MISTRAL_CALL_OPEN
-    closer = ""  # The next call's opener follows, or the end of the reply.
-    gap = ""
     body_start = ""
-    bare_starts = ()
-    leftovers = ("}",)
     between_calls = ""
     mentioned_after = QUOTING_MARKS
     reasoning_tokens = (REASONING_TAGS.opener, REASONING_TAGS.closer)
@@ -56,11 +51,3 @@ class Mistral(ToolFormat):
 
     def body(self, name: str, arguments: Json) -> str:
         return f"{name}{tags.MISTRAL_ARGUMENTS}{dump(arguments)}"
-
-    def exact_rules(self, rule: str, tool: Tool, schemas: SchemaRules) -> list[str]:
-        arguments = schemas.json(argument_shapes(tool, schemas), tool.name)
-        return [f"{rule}: {dump(tool.name)} HEADER_END {rule}_json", f"{rule}_json: {arguments}"]
-
-    def loose_rules(self, rule: str, tool: Tool) -> list[str]:
-        arguments = '"{}"' if tool.takes_nothing else "any_arguments"
-        return [f"{rule}: {dump(tool.name)} HEADER_END {arguments}"]
