@@ -34,18 +34,20 @@ def player_for(server, seed):
     return Player(openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", timeout=3600), seed)
 
 
-def print_row(label, ours, theirs):
-    print(f"{label:<24}{ours:>14.1f}{theirs:>14.1f}{ours / theirs:>8.2f}", flush=True)
+def print_row(label, ours, theirs, ratio=None):
+    print(f"{label:<24}{ours:>14.1f}{theirs:>14.1f}{ratio or ours / theirs:>8.2f}", flush=True)
 
 
-def compare_speeds(servers, rounds):
-    for kind in ("prefill", "decode"):
+def compare_speeds(servers, prefill_rounds):
+    """A ratio is the median of those in each round, since a shared machine's speed drifts."""
+    for kind, rounds in (("prefill", prefill_rounds), ("decode", 3 * prefill_rounds)):
         speeds = [], []
         for _ in range(rounds):
             for server, own in zip(servers, speeds, strict=True):
                 own.append(over_http(server, CASES[kind])[kind])
                 wait_until_quiet(servers[0])
-        print_row(f"{kind}, tokens a second", *map(statistics.median, speeds))
+        ratio = statistics.median(ours / theirs for ours, theirs in zip(*speeds, strict=True))
+        print_row(f"{kind}, tokens a second", *map(statistics.median, speeds), ratio)
 
 
 def compare_scenarios(servers):
@@ -73,7 +75,7 @@ def main():
     parser.add_argument("file", help="a GGUF file")
     parser.add_argument("--llama-server", required=True)
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=5, help="of prefill; decode gets three times as many")
     parser.add_argument("--speeds-only", action="store_true", help="for a model that has no chat template")
     arguments = parser.parse_args()
     print(f"{'':<24}{NAMES[0]:>14}{NAMES[1]:>14}{'ratio':>8}")

@@ -16,7 +16,7 @@ from warmstate.backends.llama.installation import VERSION
 from warmstate.backends.llama.layout import LayoutError
 from warmstate.backends.llama.library import Library, LlamaError, OutOfMemoryError
 from warmstate.backends.llama.memory import Memory
-from warmstate.backends.llama.sizing import Demand, default_sequences
+from warmstate.backends.llama.sizing import Demand, default_sequences, would_drafts_pay
 from warmstate.backends.llama.weights import Offload, Weights
 from warmstate.backends.matrix import BLOCK_SIZES, row_bytes
 from warmstate.errors import ModelError
@@ -109,7 +109,7 @@ class LlamaModel:
         options = self._options
         with closing(Context(self.weights, TRIAL, self._settings)) as trial:
             sizes = self._checked_memory(trial).sizes
-            wants_rollback = options.drafts and trial.can_roll_back
+            wants_rollback = options.drafts and trial.can_roll_back and would_drafts_pay(trial)
         longest = min(options.max_model_len or sys.maxsize, self.weights.context_length)
         # The cache holds every running token too, so a context beyond its budget would stay empty.
         budget = parse_size(options.cache_memory or self.default_cache_bytes)

@@ -1,8 +1,16 @@
+import math
 from functools import cache
 
 import pytest
 
 from tests.support.weights import gguf_files
+from warmstate.backends.llama import sizing
+
+
+@pytest.fixture(autouse=True)
+def drafts_always_pay(monkeypatch):
+    """No test in this process may depend on the speed of the machine."""
+    monkeypatch.setattr(sizing, "MAX_TIMED_COST", math.inf)
 
 
 @pytest.fixture(scope="session")

@@ -12,13 +12,14 @@ from tests.support.servers import run_cli
 from tests.support.weights import gguf_files
 from warmstate import Engine
 from warmstate.api.options import EngineOptions
-from warmstate.backends.llama import probe
+from warmstate.backends.llama import probe, sizing
 from warmstate.backends.llama.context import ContextShape
 from warmstate.backends.llama.installation import Probe
 from warmstate.backends.llama.library import DISCRETE, Gpu, Library, OutOfMemoryError
 from warmstate.backends.llama.memory import MemorySizes
 from warmstate.backends.llama.sizing import Demand, default_sequences
 from warmstate.core import backend_choice
+from warmstate.core.plan import MAX_DRAFTS
 from warmstate.errors import ModelError
 from warmstate.executor import llama_model
 from warmstate.models.model import Model
@@ -134,6 +135,12 @@ def test_a_small_gpu_spends_nothing_on_rollback_and_a_large_one_holds_the_whole_
         wants_rollback=True,
     )
     assert demand.shape_within(room) == shape and (not room or demand.bytes_of(shape) <= room)
+
+
+def test_a_recurrent_model_drafts_only_if_it_can_roll_back_and_that_would_pay(monkeypatch):
+    assert Rig(HYBRID).info.limits.drafts == 7 and Rig(FOREIGN).info.limits.drafts == 0
+    monkeypatch.setattr(sizing, "MAX_TIMED_COST", 0)
+    assert Rig(HYBRID).info.limits.drafts == 0 and Rig(MIXTURE).info.limits.drafts == MAX_DRAFTS
 
 
 def test_the_context_is_what_the_gpu_has_room_for(gpu):

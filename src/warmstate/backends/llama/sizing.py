@@ -1,8 +1,11 @@
 """Divides the memory that the weights leave among a context's tokens, sequences and rollback."""
 
+import time
 from dataclasses import dataclass
 
-from warmstate.backends.llama.context import ContextShape
+import numpy as np
+
+from warmstate.backends.llama.context import Context, ContextShape
 from warmstate.backends.llama.memory import MemorySizes
 
 USUAL_SEQUENCES = 4  # llama-server has so many.
@@ -12,12 +15,29 @@ SMALL_STATES_BYTES = (
 MAX_SEQUENCES = 128
 ROLLBACK_SHARE = 1 / 4  # Rollback may bring the states to this share of the memory.
 MIN_ROLLBACK, MAX_ROLLBACK = 2, 7  # Each token of rollback costs one more recurrent state for each sequence.
+# Rollback also slows every step by a few percent. So it is used only if a step of so many tokens takes
+# less than so many times as long as a step of one.
+TIMED_TOKENS, MAX_TIMED_COST = 4, 2.5
 SHARED_TOKENS = 32768  # A shorter context is held several times over, so that requests can run side by side.
 
 
 def default_sequences(sizes: MemorySizes, limit: int) -> int:
     """Each sequence takes the memory of a state, whether it runs or not."""
     return min(limit, max(USUAL_SEQUENCES, SMALL_STATES_BYTES // max(1, sizes.state_bytes)))
+
+
+def would_drafts_pay(context: Context) -> bool:
+    """Times a few steps in an empty context. The fastest of each kind counts, as a first one may compile."""
+
+    def seconds(tokens: int) -> float:
+        positions = np.arange(tokens, dtype=np.int32)
+        started = time.perf_counter()
+        context.decode(positions, positions, np.zeros_like(positions), positions >= 0)
+        context.remove(0)
+        return time.perf_counter() - started
+
+    alone, together = np.min([(seconds(1), seconds(TIMED_TOKENS)) for _ in range(3)], axis=0)
+    return bool(together < MAX_TIMED_COST * alone)
 
 
 @dataclass(frozen=True)
