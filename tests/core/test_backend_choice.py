@@ -5,9 +5,12 @@ from importlib import metadata
 import pytest
 
 from tests.support import FIXTURES
+from tests.support.weights import gguf_files
 from warmstate.api.options import EngineOptions
 from warmstate.core.backend_choice import find_model
 from warmstate.errors import ModelError
+from warmstate.models.hub.locate import Location
+from warmstate.models.model import read_gguf_metadata
 
 OURS, FOREIGN = FIXTURES / "gguf/qwen3-BF16.gguf", FIXTURES / "llama/falcon_h1.gguf"
 
@@ -38,3 +41,9 @@ def test_the_refusal_says_how_to_install_the_extra(without_llama, file, options,
 def test_our_own_kernels_run_what_they_can_and_the_reason_names_the_extra(without_llama):
     model = find_model(OURS)
     assert model.config.vocab_size == 320 and "a GPU would need" in model.backend_reason
+
+
+@pytest.mark.parametrize(("stated", "meant"), [(128, 128), (1 << 20, 0), ([1, 2], 0)])
+def test_a_window_counts_only_if_it_is_shorter_than_the_context(tmp_path, stated, meant):
+    file = gguf_files.changed(FOREIGN, tmp_path / "file", **{"falcon-h1.attention.sliding_window": stated})
+    assert read_gguf_metadata(Location("file", file)).window_tokens == meant

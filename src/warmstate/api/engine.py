@@ -54,9 +54,8 @@ class Engine:
     def __init__(self, model: str | Path, **options: Any) -> None:
         """`model` and the options are those of `warmstate serve`."""
         settings = EngineOptions(**options)
-        self._window = (
-            2 * settings.running_limit
-        )  # When one item of a list ends, the next is already waiting.
+        # When one item of a list ends, the next is already waiting.
+        self._window = 2 * settings.running_limit
         self._placeholders = settings.images == "placeholder"
         read_template(settings)  # A bad template should fail before the weights are read.
         self._client = CoreClient(find_model(model, settings), settings)

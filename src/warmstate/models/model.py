@@ -141,7 +141,8 @@ def _from_gguf(location: Location) -> Model:
     assert family.gguf is not None
     settings, places = family.gguf.translate(metadata, stored)
     config, rope = _parse(family, _gguf_axes(metadata) | settings)
-    common = replace(_gguf_metadata(metadata, location, family), vocab_size=config.vocab_size)
+    common = _gguf_metadata(metadata, location, family)
+    common = replace(common, vocab_size=config.vocab_size, window_tokens=config.memory(rope).window_tokens)
     return Model(
         **vars(common),
         settings=settings,
@@ -155,7 +156,6 @@ def _from_gguf(location: Location) -> Model:
 def _gguf_metadata(metadata: Metadata, location: Location, family: Family | None) -> ModelMetadata:
     sampling, source = _gguf_sampling(metadata, location, family.sampling if family else {})
     tokenizer = GgufTokenizer(metadata, family.gguf.pre_tokenizer if family and family.gguf else None)
-    window = metadata.get(f"{metadata['general.architecture']}.attention.sliding_window")
     return ModelMetadata(
         name=location.name,
         path=location.path,
@@ -167,8 +167,15 @@ def _gguf_metadata(metadata: Metadata, location: Location, family: Family | None
             metadata.under("tokenizer.ggml."), "the GGUF file's tokenizer.ggml"
         ),
         gguf_tokenizer=tokenizer,
-        window_tokens=window if isinstance(window, int) else 0,
+        window_tokens=_gguf_window(metadata),
     )
+
+
+def _gguf_window(metadata: Metadata) -> int:
+    """Some files give a window that is no shorter than the context, and so mean none."""
+    own = f"{metadata['general.architecture']}."
+    window, context = (metadata.get(own + key) for key in ("attention.sliding_window", "context_length"))
+    return window if isinstance(window, int) and isinstance(context, int) and window < context else 0
 
 
 def _gguf_axes(metadata: Metadata) -> dict[str, Any]:
