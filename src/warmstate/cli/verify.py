@@ -91,8 +91,8 @@ def _passes(arguments: argparse.Namespace) -> bool:
     model = find_model(model_name(arguments), given := engine_options(arguments))
     options = asdict(given) | {"cache_dir": None, "disk_cache": False}
     tolerance = TORCH_TOLERANCE[given.kv_dtype] if given.backend == "torch" else 0.0
-    if not isinstance(model, Model):
-        tolerance = math.inf  # llama.cpp rounds differently in each batch, by an amount that has no bound.
+    # llama.cpp rounds differently in each batch, by an amount that has no bound.
+    is_llama = not isinstance(model, Model)
     with Engine(model.path, **options | {"prefix_cache": False, "drafts": False}) as engine:
         passed = [_check_prediction(model, engine)]
         prompts = _prompts(model, engine._client.limits.max_model_len)
@@ -115,7 +115,7 @@ def _passes(arguments: argparse.Namespace) -> bool:
         evidence = evidence or f"{sum(each.cached_tokens for each in runs)} tokens reused"
         if not exercised:
             evidence += " (too few to tell)"
-        if tolerance == math.inf:
+        if is_llama:
             print(f"note {name}: {result}; {evidence}", flush=True)
         else:
             passed.append(_report(gap <= tolerance and exercised, f"{name}: {result}; {evidence}"))
@@ -129,7 +129,7 @@ def _passes(arguments: argparse.Namespace) -> bool:
         compare("batched", answers(batched=True, prefix_cache=True, step_tokens=37), True)
         restored = answers(prefix_cache=True, cache_dir=disk)
         compare("from disk", restored, any(each.cache.tier == "disk" for each in restored))
-        if tolerance == math.inf:
+        if is_llama:
             passed += _check_restores(model.path, options, prompts[0], Path(disk) / "restores")
 
     texts = [prompt + list(reply.tokens) for prompt, reply in zip(prompts, cold, strict=True)]

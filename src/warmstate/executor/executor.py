@@ -104,7 +104,10 @@ class Executor:
         if self._setup.tower:
             self._images = ImageEncoder(self._setup.tower, _make_vision_backend(self._setup))
             tower_fingerprint = digest(with_lanes(self._images.load(self._setup.name), fingerprint.lanes))
-        free = self.backend.free_device_bytes()
+        device, cache_bytes = "the CPU", None
+        if (free := self.backend.free_device_bytes()) is not None:
+            device = self._setup.device or "cuda"
+            cache_bytes = int(DEVICE_MEMORY_SHARES[self._setup.backend] * free)
         return ModelInfo(
             sizes=self._shape.sizes(self._setup.kv_dtype)._replace(
                 kv_bytes_per_token=kv_bytes_per_token, state_bytes=state_bytes
@@ -112,10 +115,8 @@ class Executor:
             vocab_size=self._model.config.vocab_size,
             context_length=self._model.rope.context_length,
             fingerprint=fingerprint.name,
-            device="the CPU" if free is None else self._setup.device or "cuda",
-            default_cache_bytes=None
-            if free is None
-            else int(DEVICE_MEMORY_SHARES[self._setup.backend] * free),
+            device=device,
+            default_cache_bytes=cache_bytes,
             older_numerics=older,
             tower_fingerprint=tower_fingerprint,
             ngram_digest=ngrams,

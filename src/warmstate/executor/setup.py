@@ -31,9 +31,8 @@ class ExecutorSetup:
     stored_fingerprints: frozenset[str] = frozenset()  # The cache folder has entries under these.
     mtp_head: bool = False
     tower: Tower | None = None
-    options: EngineOptions = field(
-        default_factory=EngineOptions
-    )  # The llama backend plans its memory by these.
+    # The llama backend plans its memory by these options.
+    options: EngineOptions = field(default_factory=EngineOptions)
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,7 @@ from warmstate.backends.llama.context import Context, ContextShape
 from warmstate.backends.llama.memory import MemorySizes
 
 USUAL_SEQUENCES = 4  # llama-server has so many.
-SMALL_STATES_BYTES = (
-    64 << 20
-)  # By default there are more only as long as their states take no more than this.
+SMALL_STATES_BYTES = 64 << 20  # By default there are more only if their states fit in so much.
 MAX_SEQUENCES = 128
 ROLLBACK_SHARE = 1 / 4  # Rollback may bring the states to this share of the memory.
 MIN_ROLLBACK, MAX_ROLLBACK = 2, 7  # Each token of rollback costs one more recurrent state for each sequence.
