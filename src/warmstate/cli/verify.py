@@ -162,9 +162,13 @@ def _draft_from(core: "EngineCore", texts: Sequence[list[int]]) -> None:
 def _check_restores(model: Path, options: dict[str, Any], prompt: list[int], disk: Path) -> list[bool]:
     """Repeats a request. The first run pauses where the others are restored, so the batches are equal."""
     from warmstate.api.engine import Engine
+    from warmstate.cache.layout import Storage
 
     options = options | {"prefix_cache": True, "drafts": False, "max_running": 1, "cache_dir": disk}
+    pause = len(prompt) - 1 - (len(prompt) - 1) % options["page_size"]
     with Engine(model, **options) as engine:
+        # The next request goes on from here, in the context. On disk this would be an earlier restore point.
+        engine.generate(prompt[:pause], max_tokens=0, storage=Storage.MEMORY)
         unbroken = engine.generate(prompt, **REQUEST)
         engine.generate(prompt[::-1], **REQUEST)  # This takes its place in llama.cpp's context.
         from_memory = engine.generate(prompt, **REQUEST)

@@ -108,7 +108,7 @@ def test_after_a_restart_only_new_tokens_are_computed_and_other_kv_types_share_n
             assert cached(later.complete(prompt + more)) == reused
 
 
-@pytest.mark.parametrize("kind", ["attention", "sliding windows", "a state alone", "an indexer"])
+@pytest.mark.parametrize("kind", MEMORIES)
 def test_verify_finds_the_same_bits_after_a_restore_from_memory_and_from_disk(kind):
     result = run_cli("verify", MEMORIES[kind], *FLAGS)
     assert result.returncode == 0, result.stdout + result.stderr
