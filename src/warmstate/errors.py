@@ -20,8 +20,9 @@ class RequestError(WarmstateError, ValueError):
 
     code: str | None = None
 
-    def __init__(self, message: str, param: str | None = None) -> None:
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(_shortened(message))
+        self.code = code or self.code
         self.param = param and _shortened(param)
 
 
@@ -29,6 +30,10 @@ class ContextLengthError(RequestError):
     """The prompt does not fit the context."""
 
     code = "context_length_exceeded"
+
+
+class NotFoundError(RequestError):
+    """The model or the stored response that was named is not here."""
 
 
 class SlowBodyError(RequestError):

@@ -7,7 +7,7 @@ import pytest
 from tests.support.protocols import ROUTES, fields, xml_call
 from tests.support.servers import Server, words
 from warmstate.errors import ContextLengthError
-from warmstate.protocols.stored_items import StoredItems
+from warmstate.protocols.stored_responses import StoredResponses
 
 ROUTE = ROUTES["responses"]
 QUESTION = {"role": "user", "content": "Go on."}
@@ -71,11 +71,11 @@ def test_an_item_is_kept_for_its_key_and_salt_alone_and_nothing_is_dropped_in_si
 
 
 def test_the_store_keeps_what_is_in_use_and_bounds_what_a_request_can_grow_to():
-    store = StoredItems(3 << 20)
+    store = StoredResponses(3 << 20)
     items = [{"type": "message", "id": f"msg_{number}"} for number in range(3)]
     for item in items:
         for length in (1, 1 << 20):  # The item grows as it streams.
-            store.keep("", item, length)
+            store.keep_item("", item, length)
         store.resolve("", [reference(items[0])])
     assert store.resolve("", list(map(reference, items))) == [items[0], reference(items[1]), items[2]]
     with pytest.raises(ContextLengthError):

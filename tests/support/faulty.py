@@ -56,7 +56,7 @@ def poisoned():
         lambda _, reply: reply.request.salt.endswith("route"), front.grammar_source
     )
     # The worker stays in this process, where these changes are.
-    client.CoreClient = lambda model, options, isolated, meanwhile: start(model, options, False, meanwhile)
+    client.CoreClient = lambda model, options, isolated, **rest: start(model, options, False, **rest)
 
 
 if __name__ == "__main__":

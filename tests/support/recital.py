@@ -49,11 +49,13 @@ def main():
             raise runner.SamplingError(str(error)) from None
 
     class RecitingClient(client.CoreClient):
-        def __init__(self, model, options, isolated, meanwhile):
-            super().__init__(model, options, False, meanwhile)
+        def __init__(self, model, options, isolated, **rest):
+            super().__init__(model, options, False, **rest)
 
-        def submit(self, requests):
-            return super().submit([(self._with_script(request), listener) for request, listener in requests])
+        def submit(self, requests, past_limit=False):
+            return super().submit(
+                [(self._with_script(request), listener) for request, listener in requests], past_limit
+            )
 
         def _with_script(self, request):
             prompt = self.bundle.tokenizer.decode(request.prompt.tolist())

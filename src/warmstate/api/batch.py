@@ -1,4 +1,4 @@
-"""Runs a list of replies for the Python API: a few at a time, in an order that shares their prefixes."""
+"""Runs a list of replies: a few at a time, in an order that shares their prefixes."""
 
 import asyncio
 import contextlib
@@ -12,11 +12,10 @@ from itertools import pairwise
 
 from warmstate.api.results import Delta
 from warmstate.cache.tokens import common_length
-from warmstate.core.client import CoreClient
 from warmstate.core.messages import Update
 from warmstate.core.request import Request
 from warmstate.core.scheduler.waiting import MIN_SHARED_TOKENS
-from warmstate.core.service import Submission
+from warmstate.core.service import Service, Submission
 from warmstate.frontend.reply import Reply
 
 Event = tuple[int, Update]  # The number is the reply's place in the list.
@@ -25,9 +24,9 @@ Event = tuple[int, Update]  # The number is the reply's place in the list.
 class Batch:
     """A batch is iterated over once, with or without async. Closing the iterator stops the work."""
 
-    def __init__(self, client: CoreClient, replies: list[Reply], window: int, past_limit: bool) -> None:
+    def __init__(self, service: Service, replies: list[Reply], window: int, past_limit: bool) -> None:
         """The core gets at most `window` replies at once. With `past_limit`, a full queue refuses none."""
-        self._submit_requests = partial(client.submit, past_limit=past_limit)
+        self._submit_requests = partial(service.submit, past_limit=past_limit)
         self._replies = replies
         self._window = window
         self._unsent = deque(_in_prefix_order([reply.request for reply in replies]))

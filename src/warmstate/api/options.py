@@ -14,13 +14,14 @@ LLAMA_KV_TYPES = {"f32": 0, "f16": 1, "bf16": 30, "f8_e4m3": 43, "q8_0": 8, "q5_
 LLAMA_KV_TYPES |= {"q4_1": 3, "q4_0": 2, "iq4_nl": 20}
 # Only the llama backend has the first options, and it has none of the second.
 LLAMA_OPTIONS = ("n_gpu_layers", "n_cpu_moe", "tensor_split", "cache_type_k", "cache_type_v")
-OWN_KERNEL_OPTIONS = ("quantize", "kv_dtype", "mmproj")
+OWN_KERNEL_OPTIONS = ("quantize", "kv_dtype", "mmproj", "pooling")
 CHOICES = {
     "kv_dtype": ("bfloat16", "float32", "int8"),
     "quantize": (None, "int8", "int4"),
     "backend": ("auto", "cpu", "llama", "torch", "triton"),
     **dict.fromkeys(("cache_type_k", "cache_type_v"), (None, *LLAMA_KV_TYPES)),
     "images": ("auto", "placeholder", "reject"),
+    "pooling": (None, "mean", "cls", "last", "rank"),
 }
 
 
@@ -46,6 +47,7 @@ class EngineOptions:
     images: str = "auto"
     mmproj: str | Path | None = None
     image_max_tokens: int = 4096
+    pooling: str | None = None
     disk_cache: bool = False  # Without `cache_dir`, this asks for the default folder if it is free.
     cache_dir: str | Path | None = None
     cache_disk: int | str = "20GiB"

@@ -49,6 +49,7 @@ class Batch:
         self.output_rows: list[int] = []  # These rows need logits.
         self.draft_rows: list[int] = []  # Their recurrent inputs go to the journal, in this order.
         self.is_scored = any(chunk.scored_rows for chunk in chunks)
+        self.pooled: dict[int, Floats] = {}  # The executor fills this, under the numbers of chunks that ask.
         self.inputs: Floats | None = None  # The MTP head takes these in place of tokens.
         self.device_inputs: Any = None  # These further columns are already on the backend's device.
         self.images: list[ImageRows] = []  # The executor fills `image_rows` from these.

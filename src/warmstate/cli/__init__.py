@@ -6,7 +6,7 @@ import os
 import sys
 from importlib.metadata import version
 
-from warmstate.cli import cache, chat, models, replay, serve, verify, warm
+from warmstate.cli import cache, chat, launch, listing, models, ps, replay, run, serve, verify, warm
 from warmstate.cli.flags import Group
 from warmstate.cli.parser import CommandParser, escape_controls
 from warmstate.errors import WarmstateError
@@ -15,8 +15,17 @@ from warmstate.system.process import prepare_for_command
 
 # Each command's help shows its arguments, and then these examples.
 COMMANDS = {
-    serve: ("MODEL", "Qwen/Qwen3.5-0.8B", "model.gguf --port 8080 --cache-memory 8GiB --cache-dir cache"),
+    serve: (
+        "MODEL...",
+        "Qwen/Qwen3.5-0.8B",
+        "model.gguf --port 8080 --cache-memory 8GiB --cache-dir cache",
+        "chat.gguf coder.gguf embedder.gguf --max-loaded 2",
+    ),
+    run: ("MODEL [PROMPT]", "Qwen/Qwen3.5-0.8B", "model.gguf 'Why is the sky blue?'"),
     chat: ("", "--system 'Answer briefly.'", "--url http://attic.local:8000 --api-key KEY"),
+    launch: ("AGENT [-- ARGUMENTS]", "claude", "codex --model coder -- exec 'Mend the failing test.'"),
+    listing: ("", ""),
+    ps: ("", "--port 8080"),
     warm: ("MODEL FILE", "Qwen/Qwen3.5-0.8B prompts.jsonl"),
     cache: ("{info,verify,prune} [DIR]", "info", "prune cache --cache-disk 5GiB"),
     models: ("{list,prune}", "list", "prune --keep 10GiB"),
@@ -40,12 +49,12 @@ def make_parser() -> argparse.ArgumentParser:
     )
     known_flags: set[str] = set()
     for module, (arguments, *examples) in COMMANDS.items():
-        name = module.__name__.rpartition(".")[2]
+        name = "list" if module is listing else module.__name__.rpartition(".")[2]
         summary = module.__doc__
         command = commands.add_parser(name, help=summary, description=summary, known_flags=known_flags)
         module.configure(command)
         command.usage = f"warmstate {name} {arguments}".strip() + " [options]"
-        command.epilog = "examples:" + "".join(f"\n  warmstate {name} {each}" for each in examples)
+        command.epilog = "examples:" + "".join(f"\n  warmstate {name} {each}".rstrip() for each in examples)
         _add_general_flags(command, "info" if module is serve else "warning")
         command.share_flags()
         command.set_defaults(run=module.run)
@@ -69,7 +78,8 @@ def main() -> int:
     arguments = make_parser().parse_args()
     log_to_stderr(logging.getLevelNamesMapping()[arguments.log_level.upper()])
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if arguments.command != "verify" and getattr(arguments, "backend", None) in (None, "cpu"):
+    backends = {getattr(each, "backend", None) for each in (arguments, *arguments.tables.values())}
+    if arguments.command != "verify" and backends <= {None, "cpu"}:
         # transformers imports torch if it finds it, which costs seconds and 200 MB for nothing.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:

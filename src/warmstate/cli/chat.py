@@ -4,35 +4,50 @@ import argparse
 import contextlib
 import json
 import sys
-import urllib.error
-import urllib.request
 from collections.abc import Iterator
-from http.client import HTTPException
 from typing import Any
 
-from warmstate.cli.flags import Group, positive
+from warmstate.cli.flags import Group
 from warmstate.cli.parser import escape_controls
-from warmstate.errors import RequestError, WarmstateError
+from warmstate.cli.remote import Remote, add_server_flags
+from warmstate.errors import ContextLengthError, RequestError
 from warmstate.system.process import END_OF_INPUT_KEY
 
 HELP = f"/clear starts a new chat, /exit or {END_OF_INPUT_KEY} leaves, and Ctrl-C stops a reply."
-RECOVERABLE_STATUSES = (400, 413, 429, 503)  # The chat can go on after these.
+FULL_CONTEXT = (
+    "The context is full. /clear starts a new chat. For longer chats, start the server with a larger "
+    "--max-model-len or --cache-memory."
+)
 PROGRESS_MS = 500  # A shorter prefill shows no progress.
 CLEAR_LINE = "\r\x1b[K"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = Group(parser, "options")
-    add("--url URL", "the server's address (default: http://127.0.0.1:PORT)")
-    add("--port PORT", "the port of a server on this machine", type=positive, default=8000)
-    add("--api-key KEY", "the server's API key; of several, the first is used", action="append")
+    add_server_flags(add)
+    add("-m --model NAME", "one of the server's models (default: the first that generates text)")
+    add_chat_flags(add)
+
+
+def add_chat_flags(add: Group) -> None:
     add("--system TEXT", "a system message to begin the chat with")
     add("--max-tokens N", "the most tokens in a reply", default=1024)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    server = Remote.of(arguments)
+    converse(server, arguments.model or server.default_model(), arguments)
+
+
+def converse(
+    server: Remote, model: str | None, arguments: argparse.Namespace, only: str | None = None
+) -> bool:
+    """Reads the user's turns, or takes `only` as the one turn. Returns False if that turn failed."""
+    body = {"model": model, "max_tokens": arguments.max_tokens, "stream": True, "return_progress": True}
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
     history = list(opening)
+    if only is not None:
+        return bool(_turn(server, body, history, {"role": "user", "content": only}))
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 - This gives `input` line editing and a history.
@@ -44,7 +59,8 @@ def run(arguments: argparse.Namespace) -> None:
         elif text.strip() == "/help":
             print(HELP)
         elif text.strip():
-            history += _turn(arguments, history, {"role": "user", "content": text})
+            history += _turn(server, body, history, {"role": "user", "content": text})
+    return True
 
 
 def _read_line() -> str:
@@ -56,15 +72,22 @@ def _read_line() -> str:
 
 
 def _turn(
-    arguments: argparse.Namespace, history: list[dict[str, str]], question: dict[str, str]
+    server: Remote, body: dict[str, Any], history: list[dict[str, str]], question: dict[str, str]
 ) -> list[dict[str, str]]:
     """Returns the messages for the history, which are none if the turn failed or stopped before any text."""
     reply = {"role": "assistant", "content": "", "reasoning_content": ""}
     try:
-        for chunk in _ask(arguments, [*history, question]):
+        for chunk in _ask(server, body | {"messages": [*history, question]}):
             _show(chunk, reply)
+            is_cut = chunk["choices"][0].get("finish_reason") == "length"
+            if (
+                is_cut
+                and chunk.get("timings", {}).get("predicted_n", body["max_tokens"]) < body["max_tokens"]
+            ):
+                print(f"[The reply was cut. {FULL_CONTEXT}]")
     except RequestError as error:
-        print(escape_controls(f"error: {error}"), file=sys.stderr)
+        advice = f"\n{FULL_CONTEXT}" if error.code == ContextLengthError.code else ""
+        print(escape_controls(f"error: {error}{advice}"), file=sys.stderr)
         return []
     except KeyboardInterrupt:
         print("\n[stopped]")
@@ -72,27 +95,11 @@ def _turn(
     return [question, reply]
 
 
-def _ask(arguments: argparse.Namespace, messages: list[dict[str, str]]) -> Iterator[dict[str, Any]]:
-    server = arguments.url or f"http://127.0.0.1:{arguments.port}"
-    url = server.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
-    key = arguments.api_key[0] if arguments.api_key else ""
-    body = {"messages": messages, "max_tokens": arguments.max_tokens, "stream": True, "return_progress": True}
-    try:
-        headers = {"content-type": "application/json", "authorization": f"Bearer {key}"}
-        request = urllib.request.Request(url, json.dumps(body).encode(), headers)
-        with urllib.request.urlopen(request) as stream:
-            for line in stream:
-                if line.startswith(b"data: {"):
-                    yield json.loads(line[6:])
-    except urllib.error.HTTPError as error:
-        try:
-            message = json.load(error)["error"]["message"]
-        except (ValueError, LookupError, TypeError):
-            message = f"status {error.code}"
-        kind = RequestError if error.code in RECOVERABLE_STATUSES else WarmstateError
-        raise kind(str(message)) from error
-    except (OSError, ValueError, HTTPException) as error:
-        raise WarmstateError(f"no server answers at {server}: {getattr(error, 'reason', error)}") from error
+def _ask(server: Remote, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    with server.open("/v1/chat/completions", body) as stream:
+        for line in stream:
+            if line.startswith(b"data: {"):
+                yield json.loads(line[6:])
 
 
 def _show(chunk: dict[str, Any], reply: dict[str, str]) -> None:

@@ -66,8 +66,8 @@ class Group:
         self.add_argument(*names, help=help_text, **options)
 
 
-def add_model(parser: argparse.ArgumentParser, common: Group) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help=MODEL_HELP)
+def add_model(parser: argparse.ArgumentParser, common: Group, count: str = "?") -> None:
+    parser.add_argument("model", nargs=count, metavar="MODEL", help=MODEL_HELP)
     common("-m --model MODEL", "the same as MODEL, for a config file or a variable", dest="model_flag")
     common(
         "-hf --hf-repo OWNER/NAME[:QUANT]", "a GGUF file on Hugging Face, in place of MODEL (default: Q4_K_M)"
@@ -138,6 +138,12 @@ def add_engine_flags(parser: argparse.ArgumentParser, common: Group) -> None:
     add("--preserve-thinking", "keep earlier turns' reasoning in the prompt, so that more is reused")
     add_tool_flags(add.add_argument)
     add("--trust-special-tokens", "read text such as <|im_end|> in a message as that special token")
+
+    Group(parser, "embeddings and reranking")(
+        "--pooling",
+        "how states become an embedding, or rank to rerank (default: the model's)",
+        choices=CHOICES["pooling"][1:],
+    )
 
     add = Group(parser, "images")
     add(

@@ -13,13 +13,18 @@ from typing import Any, NoReturn, TextIO
 
 import configargparse
 
-from warmstate.cli.flags import comma_list
+from warmstate.cli.flags import SWITCH_WORDS, comma_list
 
 PREFIX = "WARMSTATE_"
 OTHER_VARIABLES = ("WARMSTATE_HOME", "WARMSTATE_HOME_SIZE")
 JSON_KEYS = ("chat-template-kwargs",)
 TEXT_KEYS = ("system", *JSON_KEYS)  # Only these may hold a tab or a line break.
 BACKSLASH_ADVICE = "in double quotes a backslash begins an escape, so put a path in single quotes: 'D:\\temp'"
+# These flags concern a whole server or another command, so a model's table cannot have them.
+SERVER_KEYS = (
+    *("host", "port", "api-key", "cors-origins", "allowed-hosts", "record", "max-loaded", "log-level"),
+    *("replicas", "ray-address", "url"),
+)
 MAX_FILE_CHARS = 1 << 20
 VARIABLE_LIKENESS = 0.8
 # These are Unicode's control characters but tab and line feed, and the surrogates, which cannot be printed.
@@ -41,16 +46,43 @@ class TomlReader(configargparse.ConfigFileParser):  # type: ignore[misc]
         """`own` has this command's flags, under each of their names."""
         self._own = own
         self._known = known
+        self.tables: dict[str, dict[str, Any]] = {}  # Each of the file's [models.NAME] has its flags here.
 
     def parse(self, stream: TextIO) -> dict[str, Any]:
         try:
             text = stream.read(MAX_FILE_CHARS + 1)
             if len(text) > MAX_FILE_CHARS:
                 raise ValueError(f"it has more than {MAX_FILE_CHARS:,} characters")
-            return self._flags(_read_toml(text))
+            top_level = _read_toml(text)
+            self.tables = self._model_tables(top_level.pop("models", {}))
+            return self._flags(top_level)
         except (ValueError, TypeError, RecursionError) as error:
             cause = "it is not UTF-8" if isinstance(error, UnicodeError) else error
             raise configargparse.ConfigFileParserException(f"{stream.name}: {cause}") from error
+
+    def _model_tables(self, tables: Any) -> dict[str, dict[str, Any]]:
+        if not isinstance(tables, dict) or not all(isinstance(each, dict) for each in tables.values()):
+            raise ValueError("models must hold a table for each model, as in [models.coder]")
+        flags = {}
+        for name, table in tables.items():
+            try:
+                flags[name] = self._table_flags(table)
+            except ValueError as error:
+                raise ValueError(f"in [models.{name}], {error}") from error
+        return flags
+
+    def _table_flags(self, table: dict[str, Any]) -> dict[str, Any]:
+        keys = {given.replace("_", "-"): value for given, value in table.items()}
+        if any(isinstance(value, dict) and key not in JSON_KEYS for key, value in keys.items()):
+            raise ValueError(
+                'there is another table: a name with a dot needs quotes, as in [models."qwen3.5"]'
+            )
+        if misplaced := next((key for key in keys if key in SERVER_KEYS), None):
+            raise ValueError(f"{misplaced} is not one model's flag: move it above the first table")
+        flags = self._flags(table)
+        if keys.keys().isdisjoint(("model", "hf-repo")):
+            raise ValueError("model is missing")
+        return flags
 
     def _flags(self, table: dict[str, Any]) -> dict[str, Any]:
         flags: dict[str, Any] = {}
@@ -58,7 +90,9 @@ class TomlReader(configargparse.ConfigFileParser):  # type: ignore[misc]
             key = given.replace("_", "-")
             if isinstance(value, dict) and key not in JSON_KEYS:
                 suggestion = _suggestion(key, JSON_KEYS)
-                raise ValueError(f"[{given}] is a table, but flags go at the top level{suggestion}")
+                raise ValueError(
+                    f"[{given}] is a table, but flags go at the top level or in [models.NAME]{suggestion}"
+                )
             if key not in self._known or key == "config":
                 raise ValueError(f"unknown key {given!r}{_suggestion(key, set(self._known) - {'config'})}")
             if action := self._own.get(key):
@@ -75,8 +109,9 @@ class CommandParser(configargparse.ArgumentParser):  # type: ignore[misc]
         """`known_flags` is shared by all commands, and each adds its own with `share_flags`."""
         self._flags: dict[str, argparse.Action] = {}
         self._known_flags = known_flags
+        self._reader = TomlReader(self._flags, known_flags)
         super().__init__(
-            config_file_parser_class=TomlReader(self._flags, known_flags),
+            config_file_parser_class=self._reader,
             config_file_open_func=partial(open, encoding="utf-8-sig"),
             add_config_file_help=False,
             add_env_var_help=False,
@@ -98,7 +133,31 @@ class CommandParser(configargparse.ArgumentParser):  # type: ignore[misc]
         arguments, unknown = super().parse_known_args(args, namespace, env_vars=self._variables())
         if flag := next((each.partition("=")[0] for each in unknown if each.startswith("--")), None):
             self.error(f"unknown flag {flag}{_suggestion(flag, [f'--{name}' for name in self._flags])}")
+        arguments.tables = {name: self._for_table(arguments, name) for name in self._reader.tables}
         return arguments, unknown
+
+    def _for_table(self, shared: argparse.Namespace, name: str) -> argparse.Namespace:
+        """Returns the arguments with a model's own flags in place. `own_flags` lists their destinations."""
+        own = argparse.Namespace(**vars(shared) | {"model": None, "model_flag": None, "hf_repo": None})
+        own.own_flags = {self._flags[key].dest for key in self._reader.tables[name]}
+        for key, value in self._reader.tables[name].items():
+            action = self._flags[key]
+            try:
+                setattr(own, action.dest, self._converted(action, value))
+            except argparse.ArgumentError as error:
+                self.error(f"in [models.{name}], {key}: {error.message}")
+        return own
+
+    def _converted(self, action: argparse.Action, value: Any) -> Any:
+        if action.nargs == 0:
+            if (state := SWITCH_WORDS.get(str(value).lower(), str(value).lower())) not in ("on", "off"):
+                raise argparse.ArgumentError(action, f"{value!r} is neither true nor false")
+            return action.const if state == "on" else action.default
+        if isinstance(action, argparse._AppendAction):
+            return [str(each) for each in (value if isinstance(value, list) else [value])]
+        if isinstance(value, list):
+            raise argparse.ArgumentError(action, "it takes one value, not a list")
+        return self._get_values(action, [value])
 
     def error(self, message: str) -> NoReturn:
         """Exits with one line, which names the file or variable that a bad value came from."""

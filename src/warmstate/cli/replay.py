@@ -148,13 +148,15 @@ def _speed(text: str) -> float:
 def _read_model(name: str) -> tuple["MemoryShape", Callable[[], "Tokenizer"] | None]:
     from warmstate.frontend.tokenizer import Tokenizer
     from warmstate.models.hub.locate import locate
-    from warmstate.models.model import read_memory, read_model
+    from warmstate.models.model import Model, read_memory, read_model
 
     config = Path(name).expanduser()
     if config.suffix != ".json" or config.is_dir():
         location = locate(name, weights=False)
         if not location.path.is_dir():
             model = read_model(location)
+            if not isinstance(model, Model):
+                raise WarmstateError(f"{name} is an encoder, which has no cache")
             return model.memory, partial(Tokenizer, model.path, model.gguf_tokenizer)
         config = location.path / "config.json"
     has_tokenizer = config.name == "config.json" and config.with_name("tokenizer_config.json").exists()

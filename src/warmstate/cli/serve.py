@@ -1,12 +1,13 @@
-"""Serve a model over HTTP, for OpenAI and Anthropic clients."""
+"""Serve models over HTTP, for clients of OpenAI, Anthropic, Ollama and llama-server."""
 
 import argparse
 import contextlib
 import gc
 import logging
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,25 +15,37 @@ from typing import TYPE_CHECKING
 from warmstate.api.options import EngineOptions
 from warmstate.cli import flags
 from warmstate.errors import WarmstateError
+from warmstate.server.models.settings import ANY_NAME, ModelSettings, bare_name
 from warmstate.system.progress import Stage, announce
 
 if TYPE_CHECKING:
     from warmstate.core.service import Service
-    from warmstate.frontend.tokenizer_bundle import TokenizerBundle
     from warmstate.models.model import ModelMetadata
+    from warmstate.server.run import HttpServer
 
 log = logging.getLogger("warmstate")
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: argparse.ArgumentParser, models: str = "*", port: int = 8000) -> None:
+    """`models` is argparse's count of how many models may be named."""
     add = common = flags.Group(parser, "common options")
     add("--host ADDRESS", "where to listen; 0.0.0.0 lets other machines in", default="127.0.0.1")
-    add("--port PORT", "the port to listen on; 0 takes a free one", type=int, default=8000)
+    add("--port PORT", "the port to listen on; 0 takes a free one", type=int, default=port)
     add("--api-key KEY", "require this key; repeat the flag for several (default: none)", action="append")
 
     add = flags.Group(parser, "server", "Flags that take several values separate them with commas.")
-    flags.add_model(parser, add)
-    add("-a --alias NAMES", "the model's names in the API (default: MODEL)", action="append")
+    flags.add_model(parser, add, models)
+    add(
+        "-a --alias NAMES",
+        "the model's names in the API; * takes any other (default: MODEL)",
+        action="append",
+    )
+    add("--max-loaded N", "the most models to keep loaded at once (default: as many as fit in memory)")
+    add(
+        "--idle-unload SECONDS",
+        "unload a model after so long without a request (default: never)",
+        type=_seconds,
+    )
     add(
         "--cors-origins URLS",
         "web pages that may use the server, or * for all (default: none)",
@@ -57,28 +70,64 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    models = model_settings(arguments, arguments.model, progress=log.isEnabledFor(logging.INFO))
+    with serving(arguments, models) as (http, url):
+        http.stop_on_signals()
+        log.info("serving %s at %s", ", ".join(model.names[0] for model in models), url)
+        http.wait()
+
+
+def model_settings(arguments: argparse.Namespace, named: list[str], progress: bool) -> list[ModelSettings]:
+    """Returns the models that are named, each by its source or its table, or else all that the flags give."""
+    plain, tables = argparse.Namespace(**vars(arguments) | {"model": None}), arguments.tables
+    if not named:
+        has_plain = arguments.model_flag or arguments.hf_repo or not tables
+        named = [flags.model_name(plain)] * bool(has_plain) + list(tables)
+    if arguments.alias and sum(name not in tables for name in named) > 1:
+        raise WarmstateError("--alias names one model: give each of several a table in --config")
+    models = []
+    for name in named:
+        own = tables.get(name, plain)
+        try:
+            options, defaults = flags.engine_options(own), flags.request_defaults(own)
+        except WarmstateError as error:
+            raise WarmstateError(f"in [models.{name}], {error}" if name in tables else str(error)) from error
+        own_flags = own.own_flags if name in tables else set()
+        aliases = flags.comma_list(own.alias) if name not in tables or "alias" in own_flags else []
+        names = [each for each in dict.fromkeys([name] * (name in tables) + aliases) if each != ANY_NAME]
+        settings = ModelSettings(
+            source=flags.model_name(own) if name in tables else name,
+            names=names or [name],
+            options=replace(options, progress=progress),
+            defaults=defaults,
+            takes_any_name=ANY_NAME in aliases,
+            idle_seconds=math.inf if own.idle_unload is None else own.idle_unload,
+            own_options=own_flags,
+        )
+        models.append(settings)
+    _check_names(models)
+    return models
+
+
+@contextlib.contextmanager
+def serving(arguments: argparse.Namespace, models: list[ModelSettings]) -> Iterator[tuple["HttpServer", str]]:
+    """Yields the server and its address, once it takes requests."""
     from warmstate.server.http.connections import listen
     from warmstate.server.http.origins import ANY_HOST, host_name, read_host, read_origin
     from warmstate.server.run import HttpServer
 
-    name = flags.model_name(arguments)
-    options = replace(flags.engine_options(arguments), progress=log.isEnabledFor(logging.INFO))
-    defaults = flags.request_defaults(arguments)
     origins = [read_origin(origin) for origin in flags.comma_list(arguments.cors_origins)]
     hosts = [read_host(host) for host in flags.comma_list(arguments.allowed_hosts)]
     keys = arguments.api_key or []
-    if not all(keys):
-        raise WarmstateError("--api-key must not be empty")
-    if arguments.ray_address and not arguments.replicas:
-        raise WarmstateError("--ray-address needs --replicas")
-    if not 0 <= arguments.port < 65536:
-        raise WarmstateError(f"the port must be from 0 to 65535, not {arguments.port}")
+    _check_server_flags(arguments, models)
     with (
         listen(arguments.host, arguments.port) as listener,
         Stage("finding the model") as stage,
         HttpServer(listener, stage, origins) as http,
     ):
-        from warmstate.frontend.frontend import Frontend, read_template
+        from warmstate.frontend.frontend import read_template
+        from warmstate.server.models.pool import ModelPool
+        from warmstate.server.models.served import ServedModel
         from warmstate.server.observe.recorder import Recorder
 
         host, port = listener.getsockname()[:2]
@@ -90,49 +139,63 @@ def run(arguments: argparse.Namespace) -> None:
                 )
         # The names that the other flags give are trusted too.
         hosts += filter(None, map(host_name, [arguments.host, *origins]))
-        read_template(options)
+        for model in models:
+            read_template(model.options)
         recorder = Recorder(arguments.record.expanduser()) if arguments.record else None
-        model, service, bundle = _start_engine(name, arguments, options)
-        with contextlib.closing(service):
+        start_replicas = None
+        if arguments.replicas:
+            start_replicas = partial(_start_cluster, arguments, models[0].options)
+        if arguments.ray_address:  # A remote Ray's machines check their own memory.
+            models = [replace(models[0], options=replace(models[0].options, memory_check=False))]
+        pool = ModelPool([ServedModel(model, start_replicas) for model in models], arguments.max_loaded)
+        with contextlib.closing(pool):
+            pool.start()
             from warmstate.server.app import ServerOptions, make_app
 
-            frontend = Frontend(service, bundle, options, defaults)
-            log.info("sampling defaults: %s", model.describe_sampling())
-            if defaults.sampling:
-                overrides = ", ".join(f"{field} {value}" for field, value in defaults.sampling.items())
-                log.info("flags override these defaults with %s", overrides)
             if "*" in origins and not keys:
                 log.warning("with --cors-origins * and no --api-key, any web page can use this server")
-            names = list(dict.fromkeys(flags.comma_list(arguments.alias))) or [name]
-            server = ServerOptions(names, keys, origins, hosts, options.images == "placeholder", recorder)
-            http.take_requests(make_app(frontend, server), service)
+            http.take_requests(make_app(pool, ServerOptions(keys, origins, hosts, recorder)), pool)
             gc.freeze()  # Parsing a long chat would otherwise make the collector scan every import.
-            log.info("serving %s at http://%s:%d", names[0], f"[{host}]" if ":" in host else host, port)
-            http.wait()
+            yield http, f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _start_engine(
-    name: str, arguments: argparse.Namespace, options: EngineOptions
-) -> tuple["ModelMetadata", "Service", "TokenizerBundle"]:
-    from warmstate.core.backend_choice import find_model
-    from warmstate.core.client import CoreClient
-    from warmstate.frontend.tokenizer_bundle import TokenizerBundle
+def _seconds(text: str) -> float:
+    from warmstate.protocols.ollama import read_duration
 
-    # A remote Ray's machines check their own memory.
-    model = find_model(name, replace(options, memory_check=False) if arguments.ray_address else options)
-    if arguments.replicas:
-        bundle = TokenizerBundle(model)
-        announce("starting the replicas")
-        return model, _start_cluster(model.name, arguments, options), bundle
-    # The web framework is slow to import, and the first line of progress should not wait for it.
-    import_app = partial(import_module, "warmstate.server.app")
-    client = CoreClient(model, options, isolated=True, meanwhile=import_app)
-    return model, client, client.bundle
+    try:
+        return read_duration(text)
+    except WarmstateError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither seconds nor a duration such as 10m") from None
 
 
-def _start_cluster(model: str, arguments: argparse.Namespace, options: EngineOptions) -> "Service":
+def _check_names(models: list[ModelSettings]) -> None:
+    seen: set[str] = set()
+    for model in models:
+        names = {*map(bare_name, model.names), *[ANY_NAME] * model.takes_any_name}
+        if repeated := seen & names:
+            raise WarmstateError(f"two models have the name {min(repeated)}")
+        seen |= names
+
+
+def _check_server_flags(arguments: argparse.Namespace, models: list[ModelSettings]) -> None:
+    if not all(arguments.api_key or []):
+        raise WarmstateError("--api-key must not be empty")
+    if arguments.ray_address and not arguments.replicas:
+        raise WarmstateError("--ray-address needs --replicas")
+    if arguments.replicas and (len(models) > 1 or models[0].idle_seconds < math.inf):
+        raise WarmstateError(
+            "--replicas serves one model, and keeps it loaded: name only one, with no --idle-unload"
+        )
+    if not 0 <= arguments.port < 65536:
+        raise WarmstateError(f"the port must be from 0 to 65535, not {arguments.port}")
+
+
+def _start_cluster(
+    arguments: argparse.Namespace, options: EngineOptions, model: "ModelMetadata"
+) -> "Service":
     from warmstate.cluster.local_ray import prepare_environment
 
+    announce("starting the replicas")
     if options.mmproj and not arguments.ray_address:  # A replica has another working folder.
         options = replace(options, mmproj=Path(options.mmproj).expanduser().absolute())
     prepare_environment(arguments.ray_address)
@@ -140,4 +203,4 @@ def _start_cluster(model: str, arguments: argparse.Namespace, options: EngineOpt
         from warmstate.cluster.service import Cluster
     except ImportError as error:
         raise WarmstateError(f"--replicas needs the extra `ray` ({error})") from error
-    return Cluster(model, options, arguments.replicas, arguments.ray_address)
+    return Cluster(model.name, options, arguments.replicas, arguments.ray_address)

@@ -18,7 +18,7 @@ import numpy as np
 
 from warmstate.cli.flags import Group, add_engine_flags, add_model, engine_options, model_name
 from warmstate.core.speculative.oracle import Oracle, future_among
-from warmstate.errors import RequestError
+from warmstate.errors import RequestError, WarmstateError
 
 if TYPE_CHECKING:
     from warmstate.api.engine import Engine
@@ -89,6 +89,8 @@ def _passes(arguments: argparse.Namespace) -> bool:
     from warmstate.models.model import Model
 
     model = find_model(model_name(arguments), given := engine_options(arguments))
+    if not model.generates:
+        raise WarmstateError(f"verify checks generated text, and {model.name} only embeds or reranks")
     options = asdict(given) | {"cache_dir": None, "disk_cache": False}
     tolerance = TORCH_TOLERANCE[given.kv_dtype] if given.backend == "torch" else 0.0
     # llama.cpp rounds differently in each batch, by an amount that has no bound.

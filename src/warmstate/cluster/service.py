@@ -68,10 +68,10 @@ class Cluster:
             and any(each.replica_states.get("RUNNING") for each in application.deployments.values())
         )
 
-    def submit(self, requests: Sequence[tuple[Request, Listener]]) -> Submission:
+    def submit(self, requests: Sequence[tuple[Request, Listener]], past_limit: bool = False) -> Submission:
         if self._closed.is_set():
             raise EngineError("the engine is closed")
-        self._queue_limit.take(len(requests))
+        self._queue_limit.take(len(requests), past_limit)
         relays = [asyncio.run_coroutine_threadsafe(self._relay(*each), self._loop) for each in requests]
         for relay in relays:
             relay.add_done_callback(lambda _: self._queue_limit.give_back(1))
@@ -106,7 +106,7 @@ class Cluster:
     def erase(self, salt_prefix: str, with_unlabelled: bool) -> None:
         self._call_all("call_client", CoreClient.erase, salt_prefix, with_unlabelled)
 
-    def close(self) -> None:
+    def close(self, flush_seconds: float | None = None) -> None:
         with self._lock:
             was_closed = self._closed.is_set()
             self._closed.set()

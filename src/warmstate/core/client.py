@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from warmstate.api.options import EngineOptions
 from warmstate.cache.outline import TokenPath
 from warmstate.core.engine_core import POLL_SECONDS, SHUTTING_DOWN, EngineCore
-from warmstate.core.launcher import Launcher
+from warmstate.core.launcher import Launcher, Sharing
 from warmstate.core.messages import Add, Answer, Call, NewRequest, Outputs, Status, Update
 from warmstate.core.request import Request
 from warmstate.core.service import Listener, QueueLimit, Submission
@@ -57,9 +57,10 @@ class CoreClient:
         isolated: bool = False,
         meanwhile: Callable[[], object] = lambda: None,
         cache_subfolder: str = "",
+        sharing: Sharing | None = None,
     ) -> None:
         """An `isolated` core has a process of its own. `meanwhile` is called while that loads the weights."""
-        self._launcher = Launcher(model, options, isolated, cache_subfolder)
+        self._launcher = Launcher(model, options, isolated, cache_subfolder, sharing)
 
         @cache
         def load_bundle() -> TokenizerBundle:
@@ -150,13 +151,14 @@ class CoreClient:
                 return answer.result()
         raise EngineError("the worker keeps failing")
 
-    def close(self) -> None:
+    def close(self, flush_seconds: float | None = None) -> None:
         """Ends what still runs, and writes what is queued for the disk, within a bound."""
+        flush_seconds = flush_seconds or FLUSH_SECONDS
         with self._lock:
-            self._post(EngineCore.shut_down, FLUSH_SECONDS)
+            self._post(EngineCore.shut_down, flush_seconds)
             self._refuse("the engine is closed")
         if threading.current_thread() is not self._thread:
-            self._thread.join(FLUSH_SECONDS)
+            self._thread.join(flush_seconds)
             while self._thread.is_alive():  # The worker is in a step, frozen, or still loading.
                 self._launcher.kill()
                 self._thread.join(1)

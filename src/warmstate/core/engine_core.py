@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from warmstate.api.options import EngineOptions
 from warmstate.cache import CacheSpec, PrefixCache
@@ -29,13 +28,10 @@ from warmstate.core.request import Request
 from warmstate.core.scheduler.scheduler import Progress, Scheduler
 from warmstate.core.speculative.drafter import Drafter
 from warmstate.core.status import status_under, whole_status
+from warmstate.core.turns import Turns
 from warmstate.errors import EngineError, StorageError, WarmstateError, first_line
-from warmstate.executor.setup import PoolSetup
+from warmstate.executor.setup import AnyExecutor, PoolSetup
 from warmstate.frontend.tokenizer_bundle import TokenizerBundle
-
-if TYPE_CHECKING:
-    from warmstate.executor.executor import Executor
-    from warmstate.executor.llama_executor import LlamaExecutor
 
 log = logging.getLogger("warmstate")
 
@@ -61,13 +57,14 @@ class CoreSetup:
     disk: DiskSetup | None
     bundle: TokenizerBundle
     limits: ExecutorLimits
+    turns: Path | None = None
 
 
 class EngineCore:
-    """Only `receive` may be called from another thread than the one in `run`."""
+    """Only `receive` and `progress` may be called from another thread than the one in `run`."""
 
     def __init__(
-        self, executor: "Executor | LlamaExecutor", setup: CoreSetup, send: Callable[[Outputs | Answer], None]
+        self, executor: AnyExecutor, setup: CoreSetup, send: Callable[[Outputs | Answer], None]
     ) -> None:
         options = setup.options
         executor.allocate(setup.pools)
@@ -82,7 +79,8 @@ class EngineCore:
             cache, options.step_tokens, options.running_limit, disk, drafter, setup.limits
         )
         self.executor = executor
-        self.turns = 0  # The watchdog sees this grow.
+        self._loops = 0
+        self._turns = Turns(setup.turns)
         self._bundle = setup.bundle
         self._send = send
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -105,7 +103,7 @@ class EngineCore:
         """Returns after `shut_down`. After an exception the core may not be used again."""
         wait_seconds = 0.0
         while not self._has_shut_down():
-            self.turns += 1
+            self._loops += 1
             with suppress(queue.Empty):
                 self._inbox.get(timeout=wait_seconds)()
                 while True:
@@ -113,6 +111,10 @@ class EngineCore:
             worked = self._step()
             self._send_outputs()
             wait_seconds = 0.0 if worked else POLL_SECONDS if self.scheduler.has_work else IDLE_SECONDS
+
+    def progress(self) -> object:
+        """Returns a value that changes unless the core is frozen. Waiting for another core counts as life."""
+        return self._loops, self.executor.progress(), self._turns.is_waiting and time.monotonic()
 
     # The client calls the public methods below through a `Call`.
 
@@ -230,6 +232,10 @@ class EngineCore:
         # This is the clock of the cache folder's files, which unlike a monotonic one runs during a suspend.
         plan = self.scheduler.schedule(time.time())
         self._send_prompt_progress()
+        if plan.chunks or plan.images:
+            self._turns.take()
+        elif not (plan.verifications or plan.replays):
+            self._turns.give_up()
         result = self.executor.run(plan)
         if result.fault is not None:
             self._faults += 1

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from warmstate.api.options import EngineOptions
 from warmstate.cache import CacheSpec
@@ -16,6 +17,7 @@ from warmstate.cache.disk.folder import (
     expire_other_folders,
     spare_bytes,
 )
+from warmstate.cache.disk.shares import Share, SharedFolder
 from warmstate.core.engine_core import CoreSetup, DiskSetup
 from warmstate.core.memory_estimate import check_fit
 from warmstate.core.messages import Status
@@ -25,39 +27,66 @@ from warmstate.errors import ModelError, StorageError
 from warmstate.executor.setup import ExecutorSetup, ModelInfo, PoolSetup
 from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 from warmstate.models.image_size import VisionConfig
-from warmstate.models.model import Model, ModelMetadata
+from warmstate.models.model import Encoder, Model, ModelMetadata
 from warmstate.system.progress import announce
 from warmstate.system.sizes import available_cores, format_size, parse_size
 
 log = logging.getLogger("warmstate")
 
 
-def _open_folder(options: EngineOptions, subfolder: str) -> CacheFolder | None:
+class Sharing(NamedTuple):
+    """A server hands these to each core that it starts, since they outlast the core or serve several."""
+
+    disk: Share | None = None
+    turns: Path | None = None  # The cores take turns by locking this folder.
+
+
+def open_folder(options: EngineOptions, subfolder: str = "") -> SharedFolder | None:
     """A folder that the user has named must be usable, but the engine goes on without the default one."""
     if options.cache_dir:
-        return CacheFolder(Path(options.cache_dir).expanduser() / subfolder)
+        return SharedFolder(CacheFolder(Path(options.cache_dir).expanduser() / subfolder), math.inf)
     if not (options.disk_cache and options.prefix_cache):
         return None
     expire_other_folders(options.replicas if subfolder else 0)
     try:
-        return CacheFolder(default_folder() / subfolder)
+        return SharedFolder(CacheFolder(default_folder() / subfolder), DEFAULT_EXPIRY_SECONDS)
     except StorageError as error:
         log.warning("%s; going on without a disk cache", error)
         return None
 
 
+def add_share(
+    folder: SharedFolder, name: str, options: EngineOptions, size_parts: int, rate_parts: int
+) -> Share:
+    """Gives a model one of so many parts of the size that its options name, and likewise of the rate."""
+    rate = None if options.cache_disk_rate is None else parse_size(options.cache_disk_rate)
+    return folder.add_share(
+        name, parse_size(options.cache_disk) // size_parts, WriteBudget.of(rate, rate_parts)
+    )
+
+
 class Launcher:
     def __init__(
-        self, model: ModelMetadata, options: EngineOptions, isolated: bool, cache_subfolder: str
+        self,
+        model: ModelMetadata,
+        options: EngineOptions,
+        isolated: bool,
+        cache_subfolder: str,
+        sharing: Sharing | None,
     ) -> None:
+        if isinstance(model, Encoder):  # It has no cache, so no option of a cache applies.
+            options = replace(options, prefix_cache=False, cache_dir=None, cache_memory=None, page_size=1)
         self._options = options
         self._backend_reason = model.backend_reason
-        # llama.cpp ends its process when a check fails, so it never runs in the caller's.
-        self._isolated = isolated or not isinstance(model, Model)
         threads = options.threads or available_cores()
-        estimate = check_fit(model, options, threads) if isinstance(model, Model) else None
+        estimate = check_fit(model, options, threads) if isinstance(model, Model | Encoder) else None
+        # llama.cpp ends its process when a check fails, so it never runs in the caller's.
+        self._isolated = isolated or not estimate
         self._cache_bytes = estimate.cache_bytes if estimate else parse_size(options.cache_memory or 0)
-        self._disk = _open_folder(options, cache_subfolder)
+        self._own_folder = None if sharing else open_folder(options, cache_subfolder)
+        if folder := self._own_folder:
+            sharing = Sharing(add_share(folder, model.name, options, options.replicas, options.replicas))
+        self._disk, self._turns = sharing or Sharing()
         self._setup = ExecutorSetup(
             model.name,
             model.path,
@@ -67,9 +96,10 @@ class Launcher:
             (options.backend if options.uses_torch else "cpu") if estimate else "llama",
             options.device,
             options.progress,
-            self._disk.fingerprints() if self._disk else frozenset(),
+            self._disk.owner.folder.fingerprints() if self._disk else frozenset(),
             mtp_head=bool(estimate and estimate.mtp_head),
             tower=estimate.tower if estimate else None,
+            is_encoder=isinstance(model, Encoder),
             options=options,
         )
         self._fingerprints: tuple[str | None, ...] | None = None
@@ -98,7 +128,7 @@ class Launcher:
             )
             self._setup = replace(self._setup, options=promised)
         spec = self._spec
-        files = self._disk.files if self._disk else None
+        disk = self._disk_setup(self._disk, info) if self._disk else None
         known_tokens = bundle.tokenizer.size
         pools = PoolSetup(
             spec.page_size,
@@ -106,11 +136,11 @@ class Launcher:
             spec.max_extents,
             spec.max_slots,
             known_tokens,
-            files,
+            disk.files if disk else None,
             spec.max_blocks,
         )
-        disk = self._disk_setup(self._disk, info) if self._disk else None
-        return worker, worker.start(CoreSetup(self._options, spec, pools, disk, bundle, info.limits), receive)
+        setup = CoreSetup(self._options, spec, pools, disk, bundle, info.limits, self._turns)
+        return worker, worker.start(setup, receive)
 
     def kill(self) -> None:
         """Kills the worker, even one that is still loading. Any thread may call it."""
@@ -121,15 +151,12 @@ class Launcher:
         if self._worker:
             self._worker.close()
             self._worker = None
-        if self._disk:
-            self._disk.close()
+        if self._own_folder:
+            self._own_folder.folder.close()
 
-    def _disk_setup(self, folder: CacheFolder, info: ModelInfo) -> DiskSetup:
-        options = self._options
-        expiry_seconds = math.inf if options.cache_dir else DEFAULT_EXPIRY_SECONDS
-        subfolder = folder.subfolder_for(info.fingerprint, info.ngram_digest)
-        index = folder.tidy(subfolder, parse_size(options.cache_disk) // options.replicas, expiry_seconds)
-        rate = None if options.cache_disk_rate is None else parse_size(options.cache_disk_rate)
+    def _disk_setup(self, share: Share, info: ModelInfo) -> DiskSetup:
+        options, folder = self._options, share.owner.folder
+        index = share.owner.open(share, info.fingerprint, info.ngram_digest)
         log.info(
             "disk cache in %s: %s of at most %s%s",
             folder.files.parent,
@@ -139,9 +166,7 @@ class Launcher:
         )
         if spare_bytes(folder.files) <= 0:
             log.warning("that drive is nearly full, so the cache will not grow there until it has room")
-        return DiskSetup(
-            folder.files, index, folder.resume(WriteBudget.of(rate, options.replicas)), expiry_seconds
-        )
+        return DiskSetup(folder.files, index, replace(share.write_budget), share.owner.expiry_seconds)
 
     def _check_fingerprint(self, info: ModelInfo) -> None:
         fingerprints = (info.fingerprint, info.tower_fingerprint, info.ngram_digest)
@@ -150,7 +175,7 @@ class Launcher:
         if self._fingerprints is None and self._disk and info.older_numerics:
             log.warning(
                 "running numerics version %d, which wrote this model's cache; to move on, delete %s",
-                info.older_numerics, self._disk.files / info.fingerprint,
+                info.older_numerics, self._disk.owner.folder.files / info.fingerprint,
             )  # fmt: skip
         self._fingerprints = fingerprints
 
@@ -179,11 +204,8 @@ class Launcher:
             vision = VisionConfig(tower.sizing, info.tower_fingerprint)
             log.info("images take up to %d tokens, with the tower in %s", tower.sizing.max_tokens, tower.path)
         self.limits = Limits(min(length, spec.max_tokens, info.limits.tokens), info.vocab_size, vision)
-        log.info(
-            "cache budget %s, context %d tokens, %d threads, %s",
-            format_size(budget),
-            self.limits.max_model_len,
-            self._setup.threads,
-            self._describe_drafts(info),
-        )
+        described = f"context {self.limits.max_model_len} tokens, {self._setup.threads} threads"
+        if not self._setup.is_encoder:
+            described = f"cache budget {format_size(budget)}, {described}, {self._describe_drafts(info)}"
+        log.info("%s", described)
         return spec

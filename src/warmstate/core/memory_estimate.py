@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from warmstate.api.options import EngineOptions
 from warmstate.backends.llama.installation import probe, what_is_missing
 from warmstate.backends.matrix import row_bytes
+from warmstate.backends.memory import EntrySizes
 from warmstate.backends.support import check_support
 from warmstate.core.plan import MAX_STEP_DRAFTS
 from warmstate.errors import ModelError
@@ -22,14 +23,15 @@ from warmstate.executor.setup import (
     LARGEST_IMAGES_AT_ONCE,
     MIN_DEFAULT_TOKENS,
 )
+from warmstate.models.encoder import ENCODER_TYPES
 from warmstate.models.families import family_of
 from warmstate.models.families.family import Config
 from warmstate.models.hub.choices import quantisation_of
 from warmstate.models.hub.projectors import UnwantedError
 from warmstate.models.inventory import WeightSizes, has_mtp_head, weight_sizes
 from warmstate.models.layers.mtp_head import mtp_memory
-from warmstate.models.model import Model, read_settings
-from warmstate.models.vision_tower import Tower, find_tower
+from warmstate.models.model import Encoder, Model, read_settings
+from warmstate.models.vision_tower import Tower, find_tower, tower_quantisation
 from warmstate.system.sizes import available_memory, format_size, parse_size
 
 if TYPE_CHECKING:
@@ -57,18 +59,25 @@ class MemoryEstimate:
     note: str = ""
     mtp_head: bool = False  # The weights include the MTP head.
     tower: Tower | None = None  # They include this tower too.
+    least_cache_bytes: int = 0  # No default makes the cache smaller.
+    entries: EntrySizes | None = None
 
     def describe(self) -> str:
+        cache = f" and up to {format_size(self.cache_bytes)} of cache" if self.cache_bytes else ""
         return (
             f"{format_size(self.weight_bytes)} of weights, "
-            f"{format_size(self.working_bytes)} of working memory "
-            f"and up to {format_size(self.cache_bytes)} of cache, "
+            f"{format_size(self.working_bytes)} of working memory{cache}, "
             f"in {format_size(self.available_bytes)} of available memory{self.note}"
         )
 
 
-def check_fit(model: Model, options: EngineOptions, threads: int) -> MemoryEstimate:
+def check_fit(
+    model: Model | Encoder, options: EngineOptions, threads: int, available: int | None = None
+) -> MemoryEstimate:
     """Leaves out the MTP head where memory is short, and then a vision tower that was not named."""
+    available = available or available_memory()
+    if isinstance(model, Encoder):
+        return _fit_encoder(model, options, threads, available)
     _check_backend(model.config, options)
     mmproj = Path(options.mmproj).expanduser().absolute() if options.mmproj else None
     tower = find_tower(model, mmproj, options.image_max_tokens) if options.images == "auto" else None
@@ -77,10 +86,10 @@ def check_fit(model: Model, options: EngineOptions, threads: int) -> MemoryEstim
     *preferred, smallest = product(towers, heads)
     for parts in preferred:
         with contextlib.suppress(ModelError):
-            estimate = _fit(model, options, threads, *parts)
+            estimate = _fit(model, options, threads, available, *parts)
             break
     else:
-        estimate = _fit(model, options, threads, *smallest)
+        estimate = _fit(model, options, threads, available, *smallest)
     if tower and not estimate.tower:
         log.warning(
             "the vision tower is left out, since it does not fit in memory: try a lower --image-max-tokens"
@@ -89,10 +98,10 @@ def check_fit(model: Model, options: EngineOptions, threads: int) -> MemoryEstim
 
 
 def _fit(
-    model: Model, options: EngineOptions, threads: int, tower: Tower | None, mtp_head: bool
+    model: Model, options: EngineOptions, threads: int, available: int, tower: Tower | None, mtp_head: bool
 ) -> MemoryEstimate:
-    memory, in_main_memory = model.memory, _in_main_memory(options)
-    sizes, available = weight_sizes(model, mtp_head), available_memory()
+    memory, in_main_memory = model.memory, uses_main_memory(options)
+    sizes = weight_sizes(model, mtp_head)
     token_bytes = memory.kv_bytes_per_token(options.kv_dtype)
     if mtp_head:
         token_bytes += mtp_memory(model).kv_bytes_per_token(options.kv_dtype)
@@ -127,7 +136,18 @@ def _fit(
         if (room := available - weights - working) < cache:
             log.warning("memory would run out before the cache is full: %s would fit", format_size(room))
     note = "" if options.uses_torch else _widening(sizes)
-    return MemoryEstimate(weights, working, cache, available, note, mtp_head, tower)
+    return MemoryEstimate(weights, working, cache, available, note, mtp_head, tower, least, entries)
+
+
+def _fit_encoder(model: Encoder, options: EngineOptions, threads: int, available: int) -> MemoryEstimate:
+    weights = weight_sizes(model).packed_bytes[tower_quantisation(options.quantize)]
+    config, table = model.config, model.places["token_embd.weight"]
+    weights += row_bytes(table.dtype, config.vocab_size * config.hidden_size)
+    floats = (options.step_tokens + config.context_length) * ACTIVATION_FLOATS * config.hidden_size
+    working = PROCESS_BYTES + VOCABULARY_BYTES * config.vocab_size + threads * THREAD_BYTES + 4 * floats
+    if options.memory_check and weights + working > available:
+        raise _too_large(model.name, weights, working, available, {})
+    return MemoryEstimate(weights, working, 0, available)
 
 
 def approve_download(options: EngineOptions, download: "Download") -> None:
@@ -141,6 +161,8 @@ def approve_download(options: EngineOptions, download: "Download") -> None:
         raise ModelError(ONLY_GGUF.format(reason=reason, name=download.repository))
     if download.folder:
         settings = read_settings(download.folder / "config.json")
+        if settings.get("model_type") in ENCODER_TYPES:  # Encoders are small.
+            return
         config = family_of(settings).config.parse(settings)
         _check_backend(config, options)
         stated = str(settings.get("dtype") or settings.get("torch_dtype"))
@@ -160,7 +182,7 @@ def approve_download(options: EngineOptions, download: "Download") -> None:
     available, needed = available_memory(), LEAST_SHARE_IN_USE * weights + PROCESS_BYTES
     if needed > available and not download.folder and backend in (None, "llama") and not what_is_missing():
         available += probe().gpu_bytes
-    if options.memory_check and needed > available and _in_main_memory(options):
+    if options.memory_check and needed > available and uses_main_memory(options):
         raise _too_large(download.repository, weights, PROCESS_BYTES, available, ways)
 
 
@@ -191,7 +213,7 @@ def _too_large(name: str, weights: float, rest: int, available: int, ways: Mappi
     )
 
 
-def _in_main_memory(options: EngineOptions) -> bool:
+def uses_main_memory(options: EngineOptions) -> bool:
     if not options.uses_torch or options.device or not find_spec("torch"):
         return options.device in (None, "cpu")
     import torch

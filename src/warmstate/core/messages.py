@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from warmstate.api.results import Timings
 from warmstate.cache import Ending, Match
 from warmstate.core.plan import Sample
@@ -30,6 +33,7 @@ class Update:
     is_grammar_error: bool = False
     in_text: bool = False  # The token belongs to the answer's text.
     scores: Scores | None = None  # The prompt's scores come with the first update that is not early.
+    pooled: NDArray[np.float32] | None = None  # This comes with the last update.
     timings: Timings = field(default_factory=Timings)
 
     @property

@@ -43,6 +43,8 @@ class OutputReader:
         if request.generated:
             return None
         self._started = self._started or time.perf_counter()
+        if request.pooling:  # Nobody follows the progress of each text in a list.
+            return None
         match = request.match or Match()
         computed = 0
         if request.computed_tokens:
@@ -88,6 +90,7 @@ class OutputReader:
             is_grammar_error=output.error is not None,
             in_text=output.in_text,
             scores=scores,
+            pooled=request.pooled,
             timings=self._timings(),
         )
 

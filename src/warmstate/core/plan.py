@@ -33,6 +33,7 @@ class ExecutorLimits:
     drafts: int = MAX_DRAFTS
     drafts_only_alone: bool = False  # A step with several sequences may have no draft tokens.
     copies_checkpoints: bool = False  # Each checkpoint interrupts the forward pass, and costs a copy.
+    whole_prompts: bool = False  # A prompt cannot be cut into chunks, so a step may run over its length.
 
 
 class SequenceInfo(NamedTuple):
@@ -75,6 +76,8 @@ class Chunk:
     window: Window = NO_WINDOW  # This is the page table of the sliding windows.
     block_copy: tuple[int, int] | None = None  # Before the chunk runs, this block is copied to that one.
     sequence: SequenceInfo = NO_SEQUENCE
+    pooling: str | None = None  # The chunk ends a prompt whose hidden states are to be pooled in this way.
+    pair_start: int | None = None
 
     @property
     def start(self) -> int:
@@ -169,6 +172,7 @@ class ChunkResult:
     first_draft_row: int = 0  # They begin here among the drafts of the whole step.
     are_from_head: bool = False
     scores: Scores | None = None  # Each scored row has one.
+    pooled: NDArray[np.float32] | None = None
     unrestored_span: int | None = None  # The chunk did not run, because this span had no state to start from.
     error: str | None = None  # The chunk ran, but no token could be sampled.
 

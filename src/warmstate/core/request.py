@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmstate.cache import Kind, Lease, Match, PromptLayout
 from warmstate.cache.layout import Storage
@@ -72,6 +73,8 @@ class Request:
     images: PromptImages = NO_IMAGES
     storage: Storage = Storage.DISK_IF_WORTHWHILE
     branches: Sequence[int] = ()  # Prompts that are known to follow will part from this one here.
+    pooling: str | None = None  # This asks for the prompt's hidden states, pooled by mean, cls or last.
+    pair_start: int | None = None  # An encoder's second text begins at this token.
     prewarm: bool = False
     prewarm_kind: Kind = Kind.PREWARM
     id: str = field(default_factory=lambda: secrets.token_hex(8))  # A prewarm shares its reply's id.
@@ -94,6 +97,7 @@ class Request:
         self.loaded_tokens = 0  # So many of the restored tokens came from disk.
         self.computed_tokens = 0
         self.scored = 1  # So many of the scores are known. The first token has none.
+        self.pooled: NDArray[np.float32] | None = None
         self.finish_reason: str | None = None  # This is stop, length, abort or error.
         self.error: str | None = None
 

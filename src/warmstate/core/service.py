@@ -43,10 +43,10 @@ class Service(Protocol):
     def failure(self) -> str | None:
         """Returns why the service has stopped for good, if it has."""
 
-    def submit(self, requests: Sequence[tuple[Request, Listener]]) -> Submission:
+    def submit(self, requests: Sequence[tuple[Request, Listener]], past_limit: bool = False) -> Submission:
         """Takes all the requests or none. Each listener gets a last update, unless it is cancelled.
 
-        The call waits while grammars are compiled.
+        The call waits while grammars are compiled. With `past_limit`, a full queue refuses none.
         """
 
     def prewarm(self, request: Request, conversation_length: int) -> None: ...
@@ -68,7 +68,8 @@ class Service(Protocol):
         `with_unlabelled` includes the entries on disk whose owner was never recorded.
         """
 
-    def close(self) -> None: ...
+    def close(self, flush_seconds: float | None = None) -> None:
+        """Ends every request. A core's queued disk writes may be given longer than usual."""
 
 
 class QueueLimit:

@@ -9,22 +9,18 @@ import subprocess
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from warmstate.core.engine_core import CoreSetup, EngineCore
 from warmstate.core.messages import Add, Answer, Call, Outputs, Status
 from warmstate.core.status import whole_status
 from warmstate.core.watchdog import Heartbeat, Watchdog
 from warmstate.errors import ModelError, WarmstateError, first_line
-from warmstate.executor.setup import ExecutorSetup, ModelInfo
+from warmstate.executor.setup import AnyExecutor, ExecutorSetup, ModelInfo
 from warmstate.system.children import Connection, connect_to_parent, start_child
 from warmstate.system.logs import log_to_stderr
 from warmstate.system.process import STOP_SIGNALS, prepare_for_command
 from warmstate.system.progress import Stage
-
-if TYPE_CHECKING:
-    from warmstate.executor.executor import Executor
-    from warmstate.executor.llama_executor import LlamaExecutor
 
 FROZEN_SECONDS = 20  # A worker is killed when neither its loop nor a kernel has moved on for so long.
 FROZEN_LOADING_SECONDS = 45  # While it loads, any sign of life counts.
@@ -160,8 +156,12 @@ class _Outbox:
                 del message  # Otherwise an idle thread would keep the last request alive.
 
 
-def _new_executor(setup: ExecutorSetup) -> "Executor | LlamaExecutor":
+def _new_executor(setup: ExecutorSetup) -> AnyExecutor:
     """The imports are here because a server's own process never needs them."""
+    if setup.is_encoder:
+        from warmstate.executor.encoder_executor import EncoderExecutor
+
+        return EncoderExecutor(setup)
     if setup.backend != "llama":
         from warmstate.executor.executor import Executor
 
@@ -199,7 +199,7 @@ def _host_core(connection: Connection, heartbeat: Heartbeat) -> None:
         outbox.put(executor.load())
         core = EngineCore(executor, connection.recv(), outbox.put)
         outbox.put(whole_status(core.scheduler))
-        heartbeat.progress = lambda: (core.turns, executor.progress())
+        heartbeat.progress = core.progress
         threading.Thread(target=_read_messages, args=(connection, core), daemon=True).start()
         core.run()
         outbox.put(None)

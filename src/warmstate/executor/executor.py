@@ -27,7 +27,7 @@ from warmstate.executor.transfers import Transfers
 from warmstate.models.decoder import Decoder
 from warmstate.models.formats.tensors import Tensors
 from warmstate.models.hub.locate import Location
-from warmstate.models.model import read_model
+from warmstate.models.model import Model, read_model
 from warmstate.models.vision_tower import tower_quantisation
 from warmstate.system.progress import announce
 
@@ -68,7 +68,9 @@ class Executor:
     def __init__(self, setup: ExecutorSetup) -> None:
         self._setup = setup
         self.has_mtp_head = setup.mtp_head
-        self._model = read_model(Location(setup.name, setup.path))
+        model = read_model(Location(setup.name, setup.path))
+        assert isinstance(model, Model)
+        self._model = model
         self._shape = self._model.memory
         self.backend = make_backend(setup)
         self._rows = rows_of(self.backend)
@@ -79,7 +81,7 @@ class Executor:
         self._decoder: Decoder | None = None
         self._head: MtpDrafter | None = None
         self._images: ImageEncoder | None = None
-        # These are the backbone's final states in the last step, if the MTP head or a score needs them.
+        # These are the backbone's final states in the last step, if anything but sampling needs them.
         self._states: Tensor
         self._draft_states: Tensor
 
@@ -181,13 +183,17 @@ class Executor:
         assert self._decoder is not None
         if self._images:
             batch.image_rows = [(each.row, self._images.embeddings(each)) for each in batch.images]
-        if not (self._head or batch.is_scored):
+        pooled = [number for number, chunk in enumerate(batch.chunks) if chunk.pooling]
+        if not (self._head or batch.is_scored or pooled):
             return self._rows.run_rows(self._decoder.forward, batch)
         self._states = self._rows.join([self._rows.run_rows(self._decoder.hidden_states, batch)])
+        for number in pooled:
+            end = batch.sequences[number].spans[-1].end_row
+            batch.pooled[number] = self._rows.to_host(self._states[end - 1 : end])[0].copy()
         if self._head:
             self._head.follow(batch, self._states)
             self._draft_states = self._states[batch.draft_rows]
-        return self._logits(self._states[batch.output_rows], self._model.config.vocab_size)
+        return self._logits(self._states[batch.output_rows], self._decoder.outputs)
 
     def logits_of(self, rows: range) -> Floats:
         logits = self._logits(self._states[rows.start : rows.stop], self._model.config.vocab_size)

@@ -116,6 +116,8 @@ class Runner:
             self._draft_logits += [logits[first_row + row] for row in range(len(chunk.drafts))]
             first_row += len(chunk.drafts)
         self._sample_all(wanted, side_by_side=len(wanted) > 1)
+        for number, state in batch.pooled.items():
+            outcomes[number].pooled = state
         for chunk, rows, outcome in zip(chunks, batch.sequences, outcomes, strict=True):
             if chunk.scored_tokens is not None:
                 self._score(chunk.scored_tokens, rows.first_row + chunk.scored_rows.start, outcome)

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 from warmstate.api.options import EngineOptions
 from warmstate.backends.memory import EntrySizes
-from warmstate.core.plan import ExecutorLimits
+from warmstate.cache.allocator import Units
+from warmstate.core.plan import ExecutorLimits, StepPlan, StepResult
 from warmstate.models.vision_tower import Tower
 
 CACHE_SHARE = 1 / 3  # The cache gets this share of the main memory that the model leaves.
@@ -31,7 +33,8 @@ class ExecutorSetup:
     stored_fingerprints: frozenset[str] = frozenset()  # The cache folder has entries under these.
     mtp_head: bool = False
     tower: Tower | None = None
-    # The llama backend plans its memory by these options.
+    is_encoder: bool = False
+    # The llama backend and the encoder plan their memory by these options.
     options: EngineOptions = field(default_factory=EngineOptions)
 
 
@@ -58,3 +61,23 @@ class PoolSetup:
     known_tokens: int  # The tokenizer has so many. Later rows of the embedding are padding, and never drawn.
     cache_files: Path | None = None
     blocks: int = 0  # Sliding windows get so many blocks.
+
+
+class AnyExecutor(Protocol):
+    """The core sees this of the executors for our own kernels, for llama.cpp's and for encoders."""
+
+    has_mtp_head: bool
+
+    def load(self) -> ModelInfo: ...
+
+    def allocate(self, setup: PoolSetup) -> None: ...
+
+    def run(self, plan: StepPlan) -> StepResult: ...
+
+    def release(self, units: Units) -> None:
+        """Hands free memory back to the system."""
+
+    def progress(self) -> int:
+        """Returns a number that changes while a step moves on. Any thread may ask."""
+
+    def close(self) -> None: ...

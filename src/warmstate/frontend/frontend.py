@@ -57,6 +57,13 @@ def read_template(options: EngineOptions) -> str | None:
     return read_template_file(Path(options.chat_template)) if options.chat_template else None
 
 
+def check_salt(salt: str | None) -> None:
+    if not isinstance(salt or "", str) or len(salt or "") > MAX_SALT_CHARS:
+        raise RequestError(
+            f"cache_salt must be a string of at most {MAX_SALT_CHARS} characters", "cache_salt"
+        )
+
+
 class Frontend:
     def __init__(
         self,
@@ -99,7 +106,8 @@ class Frontend:
         except NoTemplateError:
             if options.chat_template:
                 raise
-            log.warning("%s. Until then it only continues raw prompts", NO_TEMPLATE)
+            if bundle.generates:
+                log.warning("%s. Until then it only continues raw prompts", NO_TEMPLATE)
         if self._builder and defaults.template_options:
             try:
                 self.text(Generation(Conversation([Message("user", "?")])))
@@ -199,15 +207,14 @@ class Frontend:
 
     def without_grammars(self, generation: Generation) -> Reply:
         """Prepares all but the grammars, which a server writes apart so that no other request waits."""
+        if not self.bundle.generates:
+            raise RequestError("this model embeds or reranks, and generates no text", "model")
         decoder = self._images_for(generation)
         if isinstance(generation.input, Conversation):
             generation = replace(generation, input=self._conversation(generation, decoder))
         settings = generation.settings
         sampling = self._sampling(settings)
-        if not isinstance(settings.cache_salt or "", str) or len(settings.cache_salt or "") > MAX_SALT_CHARS:
-            raise RequestError(
-                f"cache_salt must be a string of at most {MAX_SALT_CHARS} characters", "cache_salt"
-            )
+        check_salt(settings.cache_salt)
         if not isinstance(settings.prompt_cache_key or "", str):
             raise RequestError("prompt_cache_key must be a string", "prompt_cache_key")
         self.check_tokens(settings.stop_token_ids, "stop_token_ids")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmstate.api.results import (
     CacheReport,
@@ -42,6 +43,7 @@ class Reply:
         self.timings = Timings()
         self.report: CacheReport | None = None  # There is none while the request waits.
         self.completion: Completion | None = None
+        self.pooled: NDArray[np.float32] | None = None
         self._dropped = dropped
         self._whole = Parsed()
         self._tokens: list[int] = []
@@ -87,6 +89,7 @@ class Reply:
             tokens = self.request.images.model_tokens(self.request.prompt, 0, len(self.request.prompt))
             prompt_logprobs = PromptLogprobs(tokens, update.scores, alternatives)
             self._prompt_logprobs = prompt_logprobs
+        self.pooled = update.pooled
         timings = self.timings = update.timings
         parsed = update.parsed
         whole = self._whole

@@ -23,6 +23,7 @@ GEMMA_TEXT = re.compile(r"<unused\d+>|<(?!/?think>)/?[a-z]+[1-6]?>")
 # Tokenising cannot be stopped, and takes about 100 bytes of memory a byte of text, and 300 a token.
 MAX_BYTES_PER_TOKEN = 12  # A text may have this many bytes for each token of the context.
 MIN_TEXT_BYTES = 2 << 20  # Even the smallest context accepts this many bytes.
+MAX_CHARS_PER_TOKEN = 64  # A text that is to be truncated is first cut to this many characters a token.
 SPARE_TOKENS = 1 << 18  # A text is encoded whole only if it cannot exceed the limit by more tokens.
 PIECE_CHARS = 1 << 15
 CUT_TOKENS = 32  # A cut between two pieces adds at most this many tokens.
@@ -111,11 +112,17 @@ class Tokenizer:
         return {name: value for name, value in vars(self).items() if name not in ("hf", "_mark_dropper")}
 
     def encode(
-        self, text: str, special_tokens: bool = False, limit: int | None = None, has_marks: bool = False
+        self,
+        text: str,
+        special_tokens: bool = False,
+        limit: int | None = None,
+        has_marks: bool = False,
+        after: str | None = None,
     ) -> Any:
         """Returns a `tokenizers.Encoding`. A text far over the limit is refused without encoding it all.
 
-        `has_marks` says that the text is a piece of one that holds PLAIN_MARK.
+        `has_marks` says that the text is a piece of one that holds PLAIN_MARK. With `after`, the text is
+        the second of a pair, as a cross-encoder reads it.
         """
         check_cancelled()
         if limit:
@@ -124,10 +131,18 @@ class Tokenizer:
         if special_tokens and self._is_gemma:
             text = self._missing_bos + text.removeprefix(GEMMA_BOS)
         try:
-            backend = self._mark_dropper if has_marks or PLAIN_MARK in text else self.backend
-            return backend.encode_batch([text], add_special_tokens=special_tokens)[0]  # This frees the GIL.
+            has_marks = has_marks or PLAIN_MARK in text or PLAIN_MARK in (after or "")
+            backend = self._mark_dropper if has_marks else self.backend
+            given = text if after is None else (after, text)
+            return backend.encode_batch([given], add_special_tokens=special_tokens)[0]  # This frees the GIL.
         except (TypeError, UnicodeError) as error:
             raise RequestError("the prompt is not valid Unicode text", "prompt") from error
+
+    def first_tokens(self, text: str, count: int) -> str:
+        """Returns the text of at most so many first tokens, without encoding all of a long one."""
+        text = text[: min(MAX_CHARS_PER_TOKEN * count, max(MIN_TEXT_BYTES // 4, 4 * count))]
+        offsets = self.encode(text).offsets
+        return text[: offsets[count - 1][1]] if len(offsets) > count else text
 
     def count(self, text: str, limit: int) -> int:
         """Counts tokens exactly up to the limit. Far beyond it, each piece may add a token or so."""

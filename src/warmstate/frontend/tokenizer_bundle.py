@@ -18,6 +18,7 @@ class TokenizerBundle:
             ends += model.gguf_tokenizer.end_tokens(tokenizer.backend)
         ends += [token for token, text in tokenizer.tags.items() if text in REPLY_ENDS]
         self.stop_tokens = list(dict.fromkeys(t for t in ends if t is not None and 0 <= t < tokenizer.size))
+        self.generates = model.generates
         self._vocab_size = model.vocab_size
 
     @cached_property

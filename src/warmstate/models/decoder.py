@@ -25,7 +25,11 @@ class Decoder:
         embedding = tensors.matrix(f"{config.embedding_name}.weight", vocabulary, hidden)
         self._embedding = ops.table(embedding)
         self._backbone = config.load_backbone(loader)
-        if config.tie_word_embeddings and "lm_head.weight" not in tensors:
+        self.outputs = vocabulary if model.generates else 1  # So many logits are computed.
+        if not model.generates:
+            tensors.skip("lm_head.")
+            self.head = ops.matrix(embedding.take(range(self.outputs)), "head")
+        elif config.tie_word_embeddings and "lm_head.weight" not in tensors:
             self.head = ops.matrix(embedding, "head")
         else:
             self.head = loader.linear("lm_head", vocabulary, hidden, "head")

@@ -3,7 +3,7 @@
 import logging
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
 
 from warmstate.backends.cpu.weights.formats import WIDENED
 from warmstate.backends.cpu.weights.layout import plan_matrix
@@ -12,8 +12,9 @@ from warmstate.backends.ops import Ops, Role
 from warmstate.errors import ModelError
 from warmstate.models.decoder import Decoder
 from warmstate.models.formats.tensors import Tensors
+from warmstate.models.layers.bert import Bert
 from warmstate.models.layers.mtp_head import FIRST_TENSOR, MtpHead
-from warmstate.models.model import Model
+from warmstate.models.model import Encoder, Model
 
 log = logging.getLogger("warmstate")
 
@@ -60,12 +61,15 @@ def has_mtp_head(model: Model) -> bool:
     return True
 
 
-def weight_sizes(model: Model, mtp_head: bool = False) -> WeightSizes:
+def weight_sizes(model: Model | Encoder, mtp_head: bool = False) -> WeightSizes:
     inventory = Inventory()
     with closing(Tensors(model.places)) as tensors:
-        Decoder(model, tensors, cast(Ops, inventory))
-        if mtp_head:
-            MtpHead(model, tensors, cast(Ops, inventory))
+        if isinstance(model, Encoder):
+            Bert(model.config, tensors, cast(Any, inventory))
+        else:
+            Decoder(model, tensors, cast(Ops, inventory))
+            if mtp_head:
+                MtpHead(model, tensors, cast(Ops, inventory))
         packed = {how: inventory.packed_bytes(how) for how in (None, "int8", "int4")}
         widened = [plan_matrix(*each, None) for each in inventory.matrices if each[0].dtype in WIDENED]
     stored = sum(each.source.rows * row_bytes(each.source.dtype, each.source.columns) for each in widened)

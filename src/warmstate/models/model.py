@@ -1,12 +1,14 @@
 """Describes a model from a safetensors folder or a GGUF file alike, without reading any weight."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from warmstate.backends.memory import MemoryShape
 from warmstate.errors import ModelError
+from warmstate.models import encoder
+from warmstate.models.encoder import ENCODER_TYPES, GGUF_ENCODERS, EncoderConfig
 from warmstate.models.families import family_of, family_of_gguf, gguf_family
 from warmstate.models.families.family import Config, Family
 from warmstate.models.formats.generation_config import (
@@ -24,9 +26,16 @@ from warmstate.models.formats.safetensors import read_places
 from warmstate.models.formats.tensors import Place
 from warmstate.models.hub.locate import Location
 from warmstate.models.layers.rope import Rope
+from warmstate.models.pooling import (
+    Pooling,
+    decoder_pooling,
+    folder_pooling,
+    gguf_decoder_pooling,
+    yes_or_no_pooling,
+)
 from warmstate.models.unapplied import check_config, check_weight_transforms
 
-TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,12 +45,16 @@ class ModelMetadata:
     name: str
     path: Path
     vocab_size: int
-    sampling: Mapping[str, Any]
-    sampling_source: str
-    end_tokens: list[int]
-    suppressed_tokens: list[int]  # These are never drawn.
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    sampling_source: str = ""
+    end_tokens: list[int] = field(default_factory=list)
+    suppressed_tokens: list[int] = field(default_factory=list)  # These are never drawn.
     gguf_tokenizer: GgufTokenizer | None = None
     window_tokens: int = 0  # The longest sliding window has this length.
+    context_length: int = 0
+    architecture: str = ""
+    pooling: Pooling | None = None  # A model that embeds or reranks has this.
+    generates: bool = True
     backend_reason: str = ""  # This clause says why the model gets its backend.
 
     @property
@@ -75,6 +88,14 @@ class Model(ModelMetadata):
         return self.config.memory(self.rope)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Encoder(ModelMetadata):
+    """A BERT-type encoder only embeds or reranks, on our CPU kernels."""
+
+    config: EncoderConfig
+    places: Mapping[str, Place]
+
+
 def read_settings(path: Path) -> dict[str, Any]:
     """Returns the language model's settings, which multimodal repositories keep under `text_config`."""
     outer = read_json(path)
@@ -90,19 +111,53 @@ def read_memory(config_file: Path) -> MemoryShape:
     return family_of(settings, to_run=False).config.parse(settings).memory()
 
 
-def read_model(location: Location) -> Model:
+def read_model(location: Location) -> Model | Encoder:
     return _from_folder(location) if location.path.is_dir() else _from_gguf(location)
 
 
-def _from_folder(location: Location) -> Model:
+def _check_tokenizer(folder: Path) -> None:
+    if not any((folder / name).exists() for name in TOKENIZER_FILES):
+        raise ModelError(f"{folder} has no tokenizer files")
+
+
+def _encoder(
+    location: Location,
+    config: EncoderConfig,
+    places: Mapping[str, Place],
+    pooling: Pooling,
+    tokenizer: GgufTokenizer | None = None,
+) -> Encoder:
+    return Encoder(
+        name=location.name,
+        path=location.path,
+        vocab_size=config.vocab_size,
+        gguf_tokenizer=tokenizer,
+        context_length=config.context_length,
+        architecture=config.model_type,
+        pooling=pooling,
+        generates=False,
+        config=config,
+        places=places,
+    )
+
+
+def _from_folder(location: Location) -> Model | Encoder:
     folder = location.path
     settings, path = read_settings(folder / "config.json"), folder / "generation_config.json"
+    if settings.get("model_type") in ENCODER_TYPES:
+        _check_tokenizer(folder)
+        return _encoder(
+            location, *encoder.from_safetensors(settings, read_places(folder), folder_pooling(folder))
+        )
     family = family_of(settings)
     config, rope = _parse(family, settings)
     check_config(settings, set(family.config.model_fields), rope.context_length)
     places = read_places(folder)
-    if not any((folder / name).exists() for name in TOKENIZER_FILES):
-        raise ModelError(f"{folder} has no tokenizer files")
+    _check_tokenizer(folder)
+    is_qwen3 = settings["model_type"].startswith("qwen3")
+    declared = decoder_pooling(folder, places, is_qwen3)
+    # Nothing but its name tells Qwen3-Reranker from a chat model.
+    is_reranker = is_qwen3 and "reranker" in Path(location.name.split("/snapshots/")[0]).name.lower()
     ends = end_tokens(settings, "the model's config")
     suppressed = suppressed_tokens(settings, "the model's config")
     sampling, source = family.sampling, "its family's advice"
@@ -120,6 +175,10 @@ def _from_folder(location: Location) -> Model:
         end_tokens=ends,
         suppressed_tokens=suppressed,
         window_tokens=config.memory(rope).window_tokens,
+        context_length=rope.context_length,
+        architecture=settings["model_type"],
+        pooling=declared or (yes_or_no_pooling(places) if is_reranker else None),
+        generates=not declared,
         settings=settings,
         config=config,
         rope=rope,
@@ -131,18 +190,32 @@ def read_gguf_metadata(location: Location) -> ModelMetadata:
     """Reads a GGUF file of any architecture."""
     metadata, _ = read_gguf(location.path)
     check_weight_transforms(metadata)
-    return _gguf_metadata(metadata, location, gguf_family(metadata.typed("general.architecture", str)))
+    architecture = metadata.typed("general.architecture", str)
+    if architecture in GGUF_ENCODERS or metadata.get(f"{architecture}.pooling_type") not in (None, -1, 0):
+        raise ModelError(f"{location.name} embeds or reranks, which only the cpu backend does")
+    return _gguf_metadata(metadata, location, gguf_family(architecture))
 
 
-def _from_gguf(location: Location) -> Model:
+def _from_gguf(location: Location) -> Model | Encoder:
     metadata, stored = from_ollama(*read_gguf(location.path))
     check_weight_transforms(metadata)
-    family = family_of_gguf(metadata.typed("general.architecture", str))
+    architecture, stored = metadata.typed("general.architecture", str), dict(stored)
+    if architecture in GGUF_ENCODERS:
+        return _encoder(location, *encoder.from_gguf(metadata, stored), GgufTokenizer(metadata))
+    family = family_of_gguf(architecture)
     assert family.gguf is not None
+    pooling = gguf_decoder_pooling(metadata, stored)
     settings, places = family.gguf.translate(metadata, stored)
     config, rope = _parse(family, _gguf_axes(metadata) | settings)
     common = _gguf_metadata(metadata, location, family)
-    common = replace(common, vocab_size=config.vocab_size, window_tokens=config.memory(rope).window_tokens)
+    common = replace(
+        common,
+        vocab_size=config.vocab_size,
+        window_tokens=config.memory(rope).window_tokens,
+        context_length=rope.context_length,
+        pooling=pooling,
+        generates=not pooling,
+    )
     return Model(
         **vars(common),
         settings=settings,
@@ -162,12 +235,13 @@ def _gguf_metadata(metadata: Metadata, location: Location, family: Family | None
         vocab_size=tokenizer.size,
         sampling=sampling,
         sampling_source=source,
-        end_tokens=[],
         suppressed_tokens=suppressed_tokens(
             metadata.under("tokenizer.ggml."), "the GGUF file's tokenizer.ggml"
         ),
         gguf_tokenizer=tokenizer,
         window_tokens=_gguf_window(metadata),
+        context_length=metadata.typed(f"{metadata['general.architecture']}.context_length", int, 0),
+        architecture=metadata["general.architecture"],
     )
 
 

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
 from warmstate.api.results import Completion, Delta, TokenLogprob
-from warmstate.errors import OverloadedError, RequestError, SlowBodyError, TooLargeError
+from warmstate.errors import NotFoundError, OverloadedError, RequestError, SlowBodyError, TooLargeError
 from warmstate.frontend.generation import Defaults, Generation, Settings
 from warmstate.frontend.grammar.output_format import read_output_format
 from warmstate.frontend.messages import Conversation, Json
@@ -19,7 +19,7 @@ from warmstate.frontend.prompt.infill import Infill
 from warmstate.frontend.reply import Reply
 from warmstate.frontend.tokenizer import Tokenizer
 from warmstate.protocols import fields
-from warmstate.protocols.stored_items import StoredItems
+from warmstate.protocols.stored_responses import StoredResponses
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -30,12 +30,14 @@ class Context:
 
     model_name: str
     tokenizer: Tokenizer
-    namespace: str  # Each API key has its own, with its own stored items.
+    namespace: str  # Each API key has its own, with its own stored responses.
     image_placeholders: bool
     max_model_len: int
     defaults: Defaults
     ignored_fields: fields.IgnoredFields = field(default_factory=fields.IgnoredFields)
-    stored_items: StoredItems = field(default_factory=StoredItems)
+    stored: StoredResponses = field(default_factory=StoredResponses)
+    arrival_time: float = field(default_factory=time.time)
+    load_seconds: float = 0.0  # The request has waited so long for its model.
 
 
 class Adapter(ABC):
@@ -45,6 +47,7 @@ class Adapter(ABC):
     """
 
     id_prefix: ClassVar[str]
+    stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
     # The protocol defines these fields beside the shared ones. Each is obeyed, refused or harmless.
     own_fields: ClassVar[tuple[str, ...]]
 
@@ -90,7 +93,7 @@ class Adapter(ABC):
                 self.notices["unread_images"] = unread
 
     @abstractmethod
-    def whole(self, completions: list[Completion]) -> Json: ...
+    def whole(self, completions: list[Completion]) -> Json | list[Json]: ...
 
     def opening(self) -> Iterator[str]:
         yield from ()
@@ -142,7 +145,13 @@ def split_calls(delta: Delta) -> tuple[list[CallDelta], list[CallDelta]]:
 
 
 def status_of(error: Exception) -> int:
-    kinds = ((SlowBodyError, 408), (TooLargeError, 413), (RequestError, 400), (OverloadedError, 429))
+    kinds = (
+        (SlowBodyError, 408),
+        (TooLargeError, 413),
+        (NotFoundError, 404),
+        (RequestError, 400),
+        (OverloadedError, 429),
+    )
     return next((status for kind, status in kinds if isinstance(error, kind)), 503)
 
 
@@ -156,7 +165,7 @@ def prompt_progress(delta: Delta) -> Json:
     }
 
 
-def to_json(data: Json, is_long: bool = False) -> str:
+def to_json(data: Json | list[Json], is_long: bool = False) -> str:
     if not is_long:
         return json.dumps(data, separators=(",", ":"))
     # This way is slower, but it releases the GIL as it goes.

@@ -34,7 +34,7 @@ from warmstate.protocols.conversation import (
     unseal,
 )
 from warmstate.protocols.fields import CHAT_FIELDS, StrictFields, refuse, validate
-from warmstate.protocols.stored_items import item_type
+from warmstate.protocols.stored_responses import item_type
 
 CALL_TYPES = {"function": "function_call", "custom": "custom_tool_call", "tool_search": "tool_search_call"}
 ARGUMENT_FIELDS = ("action", "actions", "operation", "queries", "code")  # OpenAI's own tools use these.
@@ -50,12 +50,14 @@ class Fields(StrictFields):
     logprobs: bool | None = None
     top_logprobs: int | None = None
     store: bool | None = None
+    previous_response_id: str | None = None
 
 
 class InputReader:
     """Reads a request's input items and tools into `conversation`."""
 
-    def __init__(self, body: Json, placeholders: bool) -> None:
+    def __init__(self, body: Json, placeholders: bool, earlier: Sequence[Any] = ()) -> None:
+        """`earlier` has the items of the stored responses that the request continues."""
         self.conversation = conversation = Conversation([])
         self.tool_fields: dict[str, Json] = {}  # Each name that the model sees maps to its call's fields.
         self.notices: dict[str, list[str]] = {}
@@ -67,9 +69,7 @@ class InputReader:
         conversation.tools = self._read_tools(body.get("tools"), "tools")
         if instructions := optional(body, "instructions", str, "request"):
             conversation.messages.append(Message("system", instructions))
-        given = body.get("input")
-        given = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        items = list(objects(given, "input"))
+        items = [*objects(earlier, "previous_response"), *objects(_input_items(body), "input")]
         if not items and not instructions:
             raise RequestError("input must not be empty", "input")
         for number, (item, where) in enumerate(items):
@@ -188,7 +188,7 @@ class Responses(Adapter):
         *Fields.model_fields,
         *CHAT_FIELDS,
         *("input", "instructions", "parallel_tool_calls"),
-        *("previous_response_id", "conversation", "prompt", "background", "n"),
+        *("conversation", "prompt", "background", "n"),
         *("truncation", "context_management", "max_tool_calls", "stream_options"),
         *("service_tier", "access_programs", "background_options", "storage_routing", "client_metadata"),
     )
@@ -203,11 +203,13 @@ class Responses(Adapter):
 
     def read(self, body: Json) -> list[Generation]:
         fields = validate(Fields, body)
-        refuse(body, previous_response_id=(), conversation=(), prompt=(), background=(False,), n=(1,))
+        refuse(body, conversation=(), prompt=(), background=(False,), n=(1,))
         self._stores, self._salt = fields.store is not False, self.shared.cache_salt or ""
-        if isinstance(body.get("input"), list):
-            body = body | {"input": self.context.stored_items.resolve(self._salt, body["input"])}
-        reader = InputReader(body, self.context.image_placeholders)
+        stored, previous_id, items = self.context.stored, fields.previous_response_id, _input_items(body)
+        items = stored.resolve(self._salt, items) if isinstance(items, list) else items
+        earlier = stored.conversation(self._salt, previous_id) if previous_id else []
+        reader = InputReader(body | {"input": items}, self.context.image_placeholders, earlier)
+        self._input_json = json.dumps(items or []) if self._stores else ""
         self.notices |= reader.notices
         self._tool_fields = reader.tool_fields
         wants_logprobs = fields.logprobs or fields.top_logprobs or LOGPROBS in (fields.include or ())
@@ -325,7 +327,7 @@ class Responses(Adapter):
 
     def _store(self, item: Json) -> None:
         if self._stores:
-            self.context.stored_items.keep(self._salt, item, len(self._text))
+            self.context.stored.keep_item(self._salt, item, len(self._text))
 
     def _done(self, item: Json) -> str:
         event = self._item_event("output_item.done", item=item)
@@ -367,7 +369,15 @@ class Responses(Adapter):
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         else:
             response |= {"status": "completed", "completed_at": int(time.time())}
-        return response | self.extension(completion)
+        response |= self.extension(completion)
+        if self._stores:
+            self.context.stored.keep_response(self._salt, self._input_json, response)
+        return response
+
+
+def _input_items(body: Json) -> Any:
+    given = body.get("input")
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
 def _echo(body: Json, settings: Settings, defaults: Sampling) -> Json:
@@ -393,10 +403,10 @@ def _echo(body: Json, settings: Settings, defaults: Sampling) -> Json:
         "reasoning": {"effort": None, "summary": None, **(reasoning if isinstance(reasoning, dict) else {})},
         "text": text | {"format": text_format},
         "metadata": given.get("metadata", {}),
-        "previous_response_id": None,
+        "previous_response_id": given.get("previous_response_id") or None,
         "truncation": "disabled",
         "service_tier": "default",
-        "store": False,
+        "store": given.get("store", True),
         "background": False,
     }
 

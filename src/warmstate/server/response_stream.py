@@ -24,11 +24,7 @@ KEEP_ALIVE_SECONDS = 2.0
 MAX_UNSENT_UPDATES = 64  # A request is paused when so many updates wait beyond what the connection buffers.
 UNREAD_SECONDS = 300  # A stream that takes no byte for so long is dropped.
 WRITE_CHARS = 1 << 14  # Waiting events are joined into writes of about this size.
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 T = TypeVar("T")
 OnFinish = Callable[[Reply, Completion], None]
@@ -177,7 +173,8 @@ class ResponseStream(Response):
 
         adapter = self._adapter
         written = time.monotonic()
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        headers = [(b"content-type", adapter.stream_type.encode()), *STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         await write("".join(adapter.opening()))
         text = ""
         try:

@@ -21,7 +21,7 @@ from warmstate.system.process import STOP_SIGNALS
 from warmstate.system.progress import Stage
 
 if TYPE_CHECKING:
-    from warmstate.core.service import Service
+    from warmstate.server.models.pool import ModelPool
 
 log = logging.getLogger("warmstate")
 
@@ -39,7 +39,7 @@ class HttpServer(uvicorn.Server):
         super().__init__(http_config(self._dispatch))
         self._stage = stage
         self._app: ASGIApp = RequestLog(with_cors(self._answer_loading, cors_origins))
-        self._service: Service | None = None
+        self._pool: ModelPool | None = None
         self._thread = threading.Thread(
             target=self.run, args=[[listener]], name="warmstate-http", daemon=True
         )
@@ -49,21 +49,28 @@ class HttpServer(uvicorn.Server):
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        """Shuts down in order, and waits until that is done."""
         self.should_exit = True
         self._thread.join()
 
-    def take_requests(self, app: ASGIApp, service: "Service") -> None:
-        """Switches to the real routes. Only the main thread may call this, since it sets signal handlers."""
+    def take_requests(self, app: ASGIApp, pool: "ModelPool") -> None:
+        """Switches to the real routes."""
+        self._pool = pool
+        self._app = app
+
+    def stop_on_signals(self) -> None:
+        """Only the main thread may call this."""
         for number in STOP_SIGNALS:
             signal.signal(number, self.handle_exit)
-        self._service = service
-        self._app = app
 
     def wait(self) -> None:
         """Blocks until a signal stops the server, and raises an error if anything else does."""
         while self._thread.is_alive():
             self._thread.join(SIGNAL_SECONDS)
-        failure = self._service.failure if self._service else None
+        failure = self._pool.failure if self._pool else None
         if failure or not self.should_exit:
             raise EngineError(failure or "the HTTP server has stopped")
 
@@ -86,10 +93,12 @@ class HttpServer(uvicorn.Server):
         await response(scope, receive, send)
 
     async def on_tick(self, counter: int) -> bool:
-        return bool(self._service and self._service.failure) or await super().on_tick(counter)
+        if self._pool:
+            self._pool.advance()  # This unloads the models whose time is up.
+        return bool(self._pool and self._pool.failure) or await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self._service is None:  # The model did not load.
+        if self._pool is None:  # The model did not load.
             return
         last_resort = threading.Timer(EXIT_SECONDS, _exit_now)
         last_resort.daemon = True
@@ -98,7 +107,7 @@ class HttpServer(uvicorn.Server):
         log.info("shutting down%s", wait)
         draining = asyncio.ensure_future(super().shutdown(sockets))
         await asyncio.wait([draining], timeout=DRAIN_SECONDS)
-        await asyncio.to_thread(self._service.close)  # Requests that are left get an error that says why.
+        await self._pool.stop()  # Requests that are left get an error that says why.
         await asyncio.wait([draining], timeout=LAST_ERRORS_SECONDS)
         for connection in list(self.server_state.connections):  # Their clients neither read nor send.
             connection.transport.abort()

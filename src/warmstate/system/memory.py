@@ -17,6 +17,12 @@ PAGE_BYTES = mmap.PAGESIZE
 MAP_FIXED = 0x10  # macOS and Linux have the same value.
 
 
+def release_free_heap() -> None:
+    """Hands the heap's free pages back to the system. Only glibc keeps them, and only it has this call."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def advise_huge_pages(mapping: mmap.mmap, wanted: bool = True) -> None:
     if sys.platform == "linux":
         with contextlib.suppress(AttributeError, OSError):  # Some kernels and Python builds lack them.

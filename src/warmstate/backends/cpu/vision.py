@@ -38,8 +38,10 @@ class _Heads(NamedTuple):
 
 
 class CpuVision:
+    label = "vision kernels"
+
     def __init__(self, threads: int, quantize: str | None, progress: bool) -> None:
-        self._compiler = Compiler(progress, "vision kernels")
+        self._compiler = Compiler(progress, self.label)
         for kernel in KERNELS:  # The tower runs in pieces, but one progress bar should count them all.
             self._compiler.kernel(kernel)
         self._threads = Threads(threads, self._compiler)
@@ -81,12 +83,9 @@ class CpuVision:
 
     @contextmanager
     def piece(self) -> Iterator[None]:
-        self._program = Program(self._compiler, self._arena, self._threads.count, on_add=lambda: None)
-        self._products = Products(self._program)
+        self._begin_program()
         yield
-        self._store.check_unchanged()  # Reading a file that was cut would end the process.
-        self._threads.run(self._program.stages)
-        self._store.check_unchanged()
+        self._execute(self._program)
 
     def rows(self, kept: _Kept, rows: range) -> Buffer:
         row_bytes = kept.memory.unit_bytes
@@ -129,10 +128,21 @@ class CpuVision:
         self._program.add(patches.store_heads, row_tasks(len(rows)), args)
 
     def attend(self, heads: _Heads, rows: range) -> Buffer:
+        blocks = patches.query_blocks(rows, keys=range(heads.stored.rows))
+        return self._attend(heads, rows, self._program.constant_table(blocks), len(blocks))
+
+    def _attend(self, heads: _Heads, rows: range, blocks: int, block_count: int) -> Buffer:
         stored = heads.stored
         out = self._program.buffer(len(rows), stored.heads * stored.dim)
-        args = patches.AttendPatchesArgs(stored, rows.start, out, scale=stored.dim**-0.5)
-        self._program.add(
-            patches.attend_patches, patches.patch_attention_tasks(stored.heads, len(rows)), args
-        )
+        args = patches.AttendPatchesArgs(stored, blocks, block_count, rows.start, out, scale=stored.dim**-0.5)
+        self._program.add(patches.attend_patches, stored.heads * block_count, args)
         return out
+
+    def _begin_program(self) -> None:
+        self._program = Program(self._compiler, self._arena, self._threads.count, on_add=lambda: None)
+        self._products = Products(self._program)
+
+    def _execute(self, program: Program) -> None:
+        self._store.check_unchanged()  # Reading a file that was cut would end the process.
+        self._threads.run(program.stages)
+        self._store.check_unchanged()

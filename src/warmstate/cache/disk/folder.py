@@ -9,7 +9,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,6 +28,8 @@ LABEL_PREFIX = "ngrams-"  # An empty file with this prefix and a table's digest 
 BUDGET_FILE = "write-budget"  # This holds the budget's level in bytes, as of the file's modification time.
 DEFAULT_EXPIRY_SECONDS = 14 * 86_400  # An unused entry lasts this long in the default folder.
 FLOOR_SHARE, MAX_FLOOR_BYTES = 0.05, 5 << 30  # The cache leaves this share of its drive free.
+
+Filter = Callable[[str], bool]
 
 
 def default_folder() -> Path:
@@ -64,9 +66,13 @@ class CacheFolder:
         """Returns the names and sizes of the files that hold data, least recently used first."""
         return [(name, status.st_size) for name, status in self._scan() if not name.kind.is_label]
 
-    def _scan(self) -> list[tuple[FileName, os.stat_result]]:
+    def _paths(self, pattern: str, only: Filter | None) -> Iterator[Path]:
+        subfolders = (each for each in self.files.glob("*") if only is None or only(each.name))
+        return (path for subfolder in subfolders for path in subfolder.glob(pattern))
+
+    def _scan(self, only: Filter | None = None) -> list[tuple[FileName, os.stat_result]]:
         found = []
-        for path in self.files.glob("*/*"):
+        for path in self._paths("*", only):
             if name := parse_name(f"{path.parent.name}/{path.name}"):
                 with contextlib.suppress(OSError):
                     found.append((name, path.stat()))
@@ -104,13 +110,15 @@ class CacheFolder:
             )
         return fingerprint
 
-    def tidy(self, fingerprint: str, limit_bytes: int, expiry_seconds: float = math.inf) -> DiskIndex:
-        """Deletes what is useless, expired or over the limit, and indexes the rest."""
-        found = self._scan()
+    def tidy(
+        self, fingerprint: str, limit_bytes: int, expiry_seconds: float = math.inf, only: Filter | None = None
+    ) -> DiskIndex:
+        """Deletes what is useless, expired or over the limit, and indexes the rest. `only` filters models."""
+        found = self._scan(only)
         index = DiskIndex(fingerprint, limit_bytes, ((name, status.st_size) for name, status in found))
         index.ends.update((name, status.st_mtime) for name, status in found if name.is_end)
         removed = index.sweep() + index.expire(used_before=time.time() - expiry_seconds) + index.shrink()
-        partial = (str(path.relative_to(self.files)) for path in self.files.glob(f"*/*{PARTIAL_SUFFIX}"))
+        partial = (str(path.relative_to(self.files)) for path in self._paths(f"*{PARTIAL_SUFFIX}", only))
         delete_files(self.files, [*partial, *(name.path for name in removed)])
         return index
 

@@ -31,6 +31,8 @@ def make_chunk(request: Request, spans: list[Span]) -> Chunk:
     if stop == len(tokens) and request.max_tokens:
         chunk.output_rows = (stop - start - 1,)
         chunk.rules = _next_token_rules(request)
+    if stop == len(tokens):
+        chunk.pooling, chunk.pair_start = request.pooling, request.pair_start
     if request.needs_scores:
         rows = range(request.scored - 1 - start, min(stop, request.prompt_length - 1) - start)
         if rows:

@@ -265,7 +265,9 @@ class Scheduler:
             budget = min(budget, self._limits.scored_tokens)
         for request in prefill_order(prefilling, budget):
             if budget > 0:
-                budget -= self._add_chunk(plan, request, budget)
+                budget -= self._add_chunk(
+                    plan, request, request.remaining if self._limits.whole_prompts else budget
+                )
 
     def _verify_or_replay(self, plan: StepPlan) -> None:
         self._in_step = self.speculation.due_for_verification()
@@ -323,6 +325,7 @@ class Scheduler:
         if self.disk:
             self.disk.record_chunk(request, lease, before)
         self.speculation.note_run(request, outcome)
+        request.pooled = outcome.pooled
         if outcome.scores is not None:
             request.add_scores(request.scored, outcome.scores)
         if request.scores is not None:

@@ -1,4 +1,4 @@
-"""This module rebuilds a BPE or SentencePiece tokenizer from a GGUF file's metadata."""
+"""This module rebuilds a BPE, SentencePiece, Unigram or WordPiece tokenizer from a GGUF file's metadata."""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from warmstate.errors import ModelError
+from warmstate.models.formats import encoder_tokenizers
 from warmstate.models.formats.gguf import Metadata, Strings
 from warmstate.models.formats.pre_tokenizers import PRE_TOKENIZERS, SENTENCEPIECE, PreTokenizer
 from warmstate.models.unapplied import refuse_unapplied
@@ -44,15 +45,17 @@ class GgufTokenizer:
         if kind == "gemma4":
             name = kind
         self._is_scored = kind == "llama"
+        self._tokens = metadata.typed(f"{PREFIX}tokens", Strings)
+        self._kinds = metadata.typed(f"{PREFIX}token_type", list)
+        self.size = len(self._kinds)  # This counts the tokens that only pad the embedding too.
+        if kind in encoder_tokenizers.KINDS and metadata["general.architecture"].endswith("bert"):
+            return
         if not self._is_scored and (kind not in ("gpt2", "gemma4") or name not in PRE_TOKENIZERS):
             raise ModelError(
                 f"the GGUF tokenizer {kind}/{name} is not supported; "
                 "SentencePiece is, and BPE with the pre-tokenizers in docs/reference/model-files.md"
             )
         self._pre = SENTENCEPIECE if self._is_scored else PRE_TOKENIZERS[name]
-        self._tokens = metadata.typed(f"{PREFIX}tokens", Strings)
-        self._kinds = metadata.typed(f"{PREFIX}token_type", list)
-        self.size = len(self._kinds)  # This counts the tokens that only pad the embedding too.
         neutral: dict[str, tuple[object, ...]] = dict.fromkeys(NORMALISERS, (False,))
         neutral["precompiled_charsmap"] = ([],)
         if self._is_scored:
@@ -86,6 +89,8 @@ class GgufTokenizer:
         return [token for token in ends if token is not None and token not in false_ends]
 
     def build(self) -> Tokenizer:
+        if self._kind in encoder_tokenizers.KINDS:
+            return encoder_tokenizers.build(self._metadata.under(PREFIX))
         kinds, pre = self._kinds, self._pre
         tokens = list(self._tokens)[: len(kinds)]
         # Converters pad the vocabulary up to the embedding's rows.
@@ -124,8 +129,9 @@ class GgufTokenizer:
             for name, usually in (("bos", self._pre.adds_bos), ("eos", False))
             if self._metadata.get(f"{PREFIX}add_{name}_token", usually) and (text := self._text(name, tokens))
         }
-        template = "bos " * ("bos" in ends) + "$A" + " eos" * ("eos" in ends)
-        return processors.TemplateProcessing(template, special_tokens=list(ends.values()))
+        bos, eos = (f" {name} " * (name in ends) for name in ("bos", "eos"))
+        single, pair = f"{bos}$A{eos}".split(), f"{bos}$A{eos}{eos} $B{eos}".split()  # RoBERTa reads pairs.
+        return processors.TemplateProcessing(single, pair, special_tokens=list(ends.values()))
 
     def _text(self, name: str, tokens: list[str]) -> str | None:
         number = self.token_id(name)

@@ -3,7 +3,8 @@
 import logging
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
@@ -194,7 +195,7 @@ class _DownloadBar(ProgressBar):
 
 
 def _is_small(name: str) -> bool:
-    in_place = "/" not in name or name.startswith("additional_chat_templates/")
+    in_place = "/" not in name or name.startswith("additional_chat_templates/") or "_Pooling/" in name
     return in_place and any(fnmatch(name, pattern) for pattern in SMALL_FILES)
 
 
@@ -237,6 +238,18 @@ def _earlier_download(name: HubName, weights: bool, problem: str) -> Path:
     if downloaded:
         problem += f". Downloaded earlier: {', '.join(f'{name.repository}:{each}' for each in downloaded)}"
     raise ModelError(problem)
+
+
+def downloaded_models() -> Iterator[tuple[str, Path]]:
+    """Yields the name and the path of each model that has been downloaded whole."""
+    for folder in sorted(Path(constants.HF_HUB_CACHE).expanduser().glob("models--*--*")):
+        repository = folder.name.removeprefix("models--").replace("--", "/", 1)
+        snapshots = _snapshots(HubName(repository))
+        files = {path.relative_to(each).as_posix() for each in snapshots for path in each.rglob("*.gguf")}
+        for choice in (None, *gguf_choices(files)):
+            with suppress(ModelError):
+                path = _earlier_download(HubName(repository, choice=choice), weights=True, problem="")
+                yield f"{repository}:{choice}" if choice else repository, path
 
 
 def _explain(name: HubName, error: Exception) -> str:

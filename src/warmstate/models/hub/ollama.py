@@ -6,6 +6,7 @@ manifest's layers name files in blobs/. A tag may instead list manifests, one fo
 
 import os
 import re
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -21,30 +22,43 @@ LAYER = "application/vnd.ollama.image."
 
 def find_in_ollama(name: str) -> tuple[Path, dict[str, Any], Path | None]:
     """Returns the GGUF file, and the sampling parameters and the projector that go with it."""
-    chosen = os.environ.get("OLLAMA_MODELS")
-    usual_stores = [Path.home() / ".ollama/models", *map(Path, SERVICE_STORES)]
-    stores = [Path(chosen).expanduser()] if chosen else usual_stores
     path, _, tag = name.partition(":")
     wanted = DEFAULT_PREFIX.sub("", f"{path}:{tag or 'latest'}").lower()
-    known, unreadable = [], []
-    for store, folder in product(stores, MANIFEST_FOLDERS):
+    known = ollama_manifests()
+    for short_name, (manifest, store) in known.items():
+        if short_name.lower() == wanted:
+            return _read_manifest(manifest, store, name)
+    if known:
+        raise ModelError(f"Ollama has no model {name}: run `ollama pull {name}`. It has: {', '.join(known)}")
+    cause = f"there are none in {' or '.join(map(str, _stores()))}"
+    for store, folder in product(reversed(_stores()), MANIFEST_FOLDERS):
         try:
             os.listdir(store / folder)
         except PermissionError:
-            unreadable.append(f"{store} cannot be read by this user")
-            continue
+            cause = f"{store} cannot be read by this user"
         except OSError:
             continue
-        for manifest in sorted(store.glob(f"{folder}/*/*/*/*")):
-            short_name = DEFAULT_PREFIX.sub("", f"{'/'.join(manifest.parts[-4:-1])}:{manifest.name}")
-            if short_name.lower() == wanted:
-                return _read_manifest(manifest, store, name)
-            if short_name not in known:
-                known.append(short_name)
-    if known:
-        raise ModelError(f"Ollama has no model {name}: run `ollama pull {name}`. It has: {', '.join(known)}")
-    cause = unreadable[0] if unreadable else f"there are none in {' or '.join(map(str, stores))}"
     raise ModelError(f"cannot find Ollama's models: {cause}. OLLAMA_MODELS names their folder")
+
+
+def ollama_manifests() -> dict[str, tuple[Path, Path]]:
+    """Returns each model's manifest and store, under the name that Ollama shows for it."""
+    found: dict[str, tuple[Path, Path]] = {}
+    for store, folder in product(_stores(), MANIFEST_FOLDERS):
+        with suppress(OSError):
+            for manifest in sorted(store.glob(f"{folder}/*/*/*/*")):
+                name = DEFAULT_PREFIX.sub("", f"{'/'.join(manifest.parts[-4:-1])}:{manifest.name}")
+                found.setdefault(name, (manifest, store))
+    return found
+
+
+def _stores() -> list[Path]:
+    chosen = os.environ.get("OLLAMA_MODELS")
+    return (
+        [Path(chosen).expanduser()]
+        if chosen
+        else [Path.home() / ".ollama/models", *map(Path, SERVICE_STORES)]
+    )
 
 
 def _blob(store: Path, entry: dict[str, Any]) -> Path:

@@ -12,8 +12,10 @@ from warmstate.errors import RequestError, WarmstateError
 from warmstate.protocols.adapter import Adapter
 from warmstate.protocols.anthropic import Messages
 from warmstate.protocols.chat_completions import ChatCompletions
+from warmstate.protocols.ollama import OllamaChat
 from warmstate.server.http.guards import find_namespace, key_namespace
 from warmstate.server.http.origins import is_allowed_host, is_foreign
+from warmstate.server.observe.request_log import HEALTH_PATHS
 from warmstate.server.response_stream import ErrorResponse
 
 log = logging.getLogger("warmstate")
@@ -21,13 +23,13 @@ log = logging.getLogger("warmstate")
 
 def protocol_of(path: str) -> type[Adapter]:
     """Returns the protocol in whose form an error on this path is written."""
+    if path.startswith("/api/"):
+        return OllamaChat
     return Messages if path.startswith("/v1/messages") else ChatCompletions
 
 
 def _refusal(path: str, status: int, code: str, problem: str) -> Response:
-    error = RequestError(problem)
-    error.code = code
-    return ErrorResponse(protocol_of(path), error, status)
+    return ErrorResponse(protocol_of(path), RequestError(problem, code=code), status)
 
 
 class AccessCheck:
@@ -52,7 +54,7 @@ class AccessCheck:
             problem = f"the Host {host!r} is a public name: it needs --allowed-hosts or --api-key"
             return _refusal(path, 403, "foreign_host", problem)
         scope["record"].namespace = find_namespace(headers, self._namespaces) if self._namespaces else ""
-        if scope["record"].namespace is not None or path == "/health":
+        if scope["record"].namespace is not None or path in HEALTH_PATHS:
             return None
         response = _refusal(path, 401, "invalid_api_key", "the API key is missing or wrong")
         is_page = path == "/" or path.startswith("/static/")

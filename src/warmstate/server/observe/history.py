@@ -1,6 +1,7 @@
 """A history lists one API key's running and recent requests, without their text, for `/v1/cache`."""
 
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import chain
 
@@ -69,8 +70,27 @@ class History:
         }
 
 
+class Histories:
+    """Each API key has a history for each model. A request that reached no model is listed in all of them."""
+
+    def __init__(self, model_names: Sequence[str]) -> None:
+        self._model_names = model_names
+        self._histories: defaultdict[tuple[str | None, str], History] = defaultdict(History)
+
+    def of(self, namespace: str | None, model_name: str) -> History:
+        return self._histories[namespace, model_name]
+
+    def begin(self, record: RequestRecord) -> None:
+        self.of(record.namespace, record.model or self._model_names[0]).begin(record)
+
+    def end(self, record: RequestRecord) -> None:
+        for name in [record.model] if record.model else self._model_names:
+            self.of(record.namespace, name).end(record)
+
+
 def _head(record: RequestRecord, choice: int) -> Json:
-    return {"id": record.name, "choice": choice, "time": record.time, "user": record.user}
+    model = {"model": record.model} if record.model else {}
+    return {"id": record.name, "choice": choice, "time": record.time, "user": record.user, **model}
 
 
 def _describe(record: RequestRecord, index: int) -> Json:

@@ -1,13 +1,15 @@
 """This module keeps the Prometheus metrics that `/metrics` serves."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import get_args
+from itertools import product
+from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from warmstate.frontend.messages import Json
+from warmstate.frontend.reply import Reply
 from warmstate.server.observe.request_log import Outcome, RequestRecord
 
 FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -30,38 +32,48 @@ ENGINE_COUNTERS = (
 
 @dataclass(eq=False)
 class _EngineMetrics:
-    status: Json
+    statuses: Mapping[str, Json]
+    model_label: list[str]
 
     def collect(self) -> Iterator[Metric]:
-        queue = GaugeMetricFamily("warmstate_queue_requests", "Requests in the engine", labels=["state"])
-        for state in ("running", "waiting"):
-            queue.add_metric([state], self.status[state])
-        held = GaugeMetricFamily("warmstate_cache_bytes", "Bytes by kind", labels=["kind"])
-        for kind in BYTE_KINDS:
-            held.add_metric([kind], self.status.get(f"{kind}_bytes", 0))
-        written = self.status["counts"].get("disk_written_bytes", 0)
-        yield from (
-            queue,
-            held,
-            CounterMetricFamily("warmstate_disk_written_bytes", "Bytes written", written),
-        )
-        for name, description, label, sources in ENGINE_COUNTERS:
-            counter = CounterMetricFamily(f"warmstate_{name}", description, labels=[label])
-            for value, source in sources.items():
-                counter.add_metric([value], self.status["counts"].get(source, 0))
-            yield counter
+        def family(kind: Any, name: str, description: str, *labels: str) -> Any:
+            return kind(f"warmstate_{name}", description, labels=[*labels, *self.model_label])
+
+        loaded = family(GaugeMetricFamily, "model_loaded", "1 while the model is loaded")
+        queue = family(GaugeMetricFamily, "queue_requests", "Requests in the engine", "state")
+        held = family(GaugeMetricFamily, "cache_bytes", "Bytes by kind", "kind")
+        written = family(CounterMetricFamily, "disk_written_bytes", "Bytes written")
+        counters = [(family(CounterMetricFamily, *head), sources) for *head, sources in ENGINE_COUNTERS]
+        for name, status in self.statuses.items():
+            model, counts = [name] if self.model_label else [], status["counts"]
+            loaded.add_metric(model, status["loaded"])
+            written.add_metric(model, counts.get("disk_written_bytes", 0))
+            for state in ("running", "waiting"):
+                queue.add_metric([state, *model], status[state])
+            for kind in BYTE_KINDS:
+                held.add_metric([kind, *model], status.get(f"{kind}_bytes", 0))
+            for counter, sources in counters:
+                for value, source in sources.items():
+                    counter.add_metric([value, *model], counts.get(source, 0))
+        yield from (loaded, queue, held, written, *(counter for counter, _ in counters))
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, model_names: Sequence[str]) -> None:
+        """With several models, every metric has the label `model`. It is empty where a request named none."""
         self._registry = CollectorRegistry()
+        self._model_label = ["model"] if len(model_names) > 1 else []
+        self._models = [[name] for name in model_names] if self._model_label else [[]]
         self._first_token = Histogram(
             "warmstate_time_to_first_token_seconds",
             "From arrival to the first token",
+            self._model_label,
             buckets=FIRST_TOKEN_BUCKETS,
             registry=self._registry,
         )
-        self._generated = Counter("warmstate_generated_tokens", "Tokens generated", registry=self._registry)
+        self._generated = Counter(
+            "warmstate_generated_tokens", "Tokens generated", self._model_label, registry=self._registry
+        )
         tiers, verdicts = ("memory", "disk", "computed"), ("accepted", "rejected")
         self._prompt_tokens = self._counter("prompt_tokens", "Prompt tokens by source", "tier", tiers)
         self._drafts = self._counter("draft_tokens", "Draft tokens that were verified", "outcome", verdicts)
@@ -71,24 +83,38 @@ class Metrics:
 
     def _counter(self, name: str, description: str, label: str, values: Iterable[str]) -> Counter:
         """Returns a counter that shows a zero for each of its label's values from the start."""
-        counter = Counter(f"warmstate_{name}", description, [label], registry=self._registry)
-        for value in values:
-            counter.labels(value)
+        counter = Counter(
+            f"warmstate_{name}", description, [label, *self._model_label], registry=self._registry
+        )
+        for value, model in product(values, self._models):
+            counter.labels(value, *model)
         return counter
 
     def count(self, record: RequestRecord) -> None:
-        self._requests.labels(record.outcome).inc()
-        for seconds in record.first_token_seconds.values():
-            self._first_token.observe(seconds)
-        for reply in record.replies:
-            timings = reply.timings
-            self._prompt_tokens.labels((reply.report and reply.report.tier) or "memory").inc(timings.cache_n)
-            self._prompt_tokens.labels("computed").inc(timings.prompt_n)
-            self._generated.inc(timings.predicted_n)
-            self._drafts.labels("accepted").inc(timings.draft_n_accepted)
-            self._drafts.labels("rejected").inc(timings.draft_n - timings.draft_n_accepted)
-            self._seconds.labels("prompt").inc(timings.prompt_ms / 1000)
-            self._seconds.labels("generation").inc(timings.predicted_ms / 1000)
+        def series(metric: Any, *labels: str) -> Any:
+            values = [*labels, record.model] if self._model_label else labels
+            return metric.labels(*values) if values else metric
 
-    def render(self, status: Json) -> bytes:
-        return generate_latest(self._registry) + generate_latest(_EngineMetrics(status))
+        def total(name: str, replies: Iterable[Reply] = record.replies) -> float:
+            return float(sum(getattr(reply.timings, name) for reply in replies))
+
+        series(self._requests, record.outcome or "").inc()
+        for seconds in record.first_token_seconds.values():
+            series(self._first_token).observe(seconds)
+        if not record.replies:
+            return
+        from_disk = total(
+            "cache_n", (each for each in record.replies if each.report and each.report.tier == "disk")
+        )
+        series(self._prompt_tokens, "disk").inc(from_disk)
+        series(self._prompt_tokens, "memory").inc(total("cache_n") - from_disk)
+        series(self._prompt_tokens, "computed").inc(total("prompt_n"))
+        series(self._generated).inc(total("predicted_n"))
+        series(self._drafts, "accepted").inc(total("draft_n_accepted"))
+        series(self._drafts, "rejected").inc(total("draft_n") - total("draft_n_accepted"))
+        series(self._seconds, "prompt").inc(total("prompt_ms") / 1000)
+        series(self._seconds, "generation").inc(total("predicted_ms") / 1000)
+
+    def render(self, statuses: Mapping[str, Json]) -> bytes:
+        """Takes each model's status under its name."""
+        return generate_latest(self._registry) + generate_latest(_EngineMetrics(statuses, self._model_label))

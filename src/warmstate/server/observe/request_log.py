@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Literal
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -15,6 +16,7 @@ log = logging.getLogger("warmstate")
 
 Outcome = Literal["finished", "refused", "cancelled", "failed"]
 LEVELS = {"refused": logging.WARNING, "failed": logging.ERROR}
+HEALTH_PATHS = ("/health", "/v1/health")
 MAX_PATH_CHARS = 100
 PROGRESS_SECONDS = (2.0, 30.0)  # The pause between lines grows from the first to the second.
 
@@ -28,7 +30,9 @@ class RequestRecord:
         self.time = time.time()
         self.namespace: str | None = None  # This stays None without a valid API key.
         self.id: str | None = None
+        self.model = ""  # Only a server with several models fills this in.
         self.user = ""
+        self.held = ExitStack()  # What is added here is released when the request ends.
         self.replies: list[Reply] = []
         self.first_token_seconds: dict[int, float] = {}  # The key is the reply's index.
         self.outcome: Outcome | None = None
@@ -46,7 +50,7 @@ class RequestRecord:
     def is_poll(self) -> bool:
         """Returns whether this is routine, like a monitor's or the page's poll, or a CORS preflight."""
         is_answered = self.outcome in ("finished", "cancelled")
-        return self.path == "/health" or (is_answered and self.method in ("GET", "HEAD", "OPTIONS"))
+        return self.path in HEALTH_PATHS or (is_answered and self.method in ("GET", "HEAD", "OPTIONS"))
 
     @property
     def name(self) -> str:
@@ -68,7 +72,7 @@ class RequestRecord:
         if speed > 0:
             place = f"prefill at {done} of {total} tokens ({100 * done // total}%)"
             left = _duration((total - done) / speed)
-            log.info("%s: %s, %.0f tokens/s, about %s left", self.name, place, speed, left)
+            log.info("%s: %s, %.0f tokens/s, about %s left", self._label, place, speed, left)
 
     def end(self, outcome: Outcome, problem: str = "") -> None:
         """Logs the request once. This precedes the answer, so that a client with one finds it logged."""
@@ -76,17 +80,23 @@ class RequestRecord:
             self.outcome = outcome
             self.problem = problem
             level = logging.DEBUG if self.is_poll else LEVELS.get(outcome, logging.INFO)
-            log.log(level, "%s", _one_line(f"{self.name}: {self._describe()}"))
-            self._on_end(self)
+            log.log(level, "%s", _one_line(f"{self._label}: {self._describe()}"))
+            with self.held:
+                self._on_end(self)
 
     def end_with_error(self, status: int, problem: str) -> None:
         self.end("failed" if status >= 500 else "refused", f"{status}, {problem}")
+
+    @property
+    def _label(self) -> str:
+        return f"{self.name} on {self.model}" if self.model else self.name
 
     def _describe(self) -> str:
         ending = f"{self.outcome} after {self.seconds:.2f} s"
         if self.problem:
             ending += f": {self.problem}"
-        parts = [f"{len(self.replies)} choices"] if len(self.replies) > 1 else []
+        kind = "inputs" if self.replies and self.replies[0].request.pooling else "choices"
+        parts = [f"{len(self.replies)} {kind}"] if len(self.replies) > 1 else []
         parts += _describe_work(self.replies)
         if self.first_token_seconds:
             parts.append(f"first token after {min(self.first_token_seconds.values()):.2f} s")

@@ -68,6 +68,7 @@ export class Chat {
     // A question that was refused would have every later one refused too.
     const turns = this.#turns.filter(({data}) => data.answer || !data.error);
     return {
+      model: byId("models").value || null,
       messages: [...opening, ...turns.flatMap(turn => turn.messages)],
       temperature: temperature ? Number(temperature) : null,
       max_tokens: maxTokens ? Number(maxTokens) : null,

@@ -27,6 +27,7 @@ class Page {
         byId("tree").scrollIntoView({block: "nearest"});
       },
     });
+    byId("models").addEventListener("change", () => this.#choose(null));
     document.addEventListener("visibilitychange", () => this.#refresh());
     this.#refresh();
   }
@@ -51,6 +52,7 @@ class Page {
     let isBusy = false;
     try {
       const query = new URLSearchParams(chosen ? {request: chosen.id, choice: chosen.choice} : {});
+      if (byId("models").value) query.set("model", byId("models").value);
       const response = await fetch(route(`v1/cache?${query}`));
       const status = await response.json();
       if (!response.ok) throw new Error(status.error.message);
@@ -73,7 +75,7 @@ class Page {
       "cached tokens": count(status.evictable_tokens + status.protected_tokens),
     };
     if (status.disk_limit_bytes) figures["on disk"] = size(status.disk_bytes);
-    setText(byId("model"), status.model);
+    this.#showModels(status);
     byId("figures").replaceChildren(
       ...Object.entries(figures).map(([name, value]) => make("div", {}, make("b", {}, value), name)));
     const memory = {kv: status.kv_bytes, saved: status.checkpoint_bytes, live: status.live_state_bytes};
@@ -83,6 +85,17 @@ class Page {
     this.#running.show(status.active.slice(0, SHOWN_REQUESTS), chosen);
     this.#recent.show(ended.slice(0, SHOWN_REQUESTS), chosen);
     this.#tree.show(status.tree, chosen, status.path_tokens);
+  }
+
+  // The chat and the views of the cache both follow the model that is selected.
+  #showModels({model, models}) {
+    const select = byId("models");
+    if (!select.options.length) {
+      select.append(...models.map(({name}) => new Option(name, name, false, name === model)));
+      select.hidden = models.length < 2;
+    }
+    const isLoaded = models.find(({name}) => name === model).loaded;
+    setText(byId("model"), isLoaded ? model : `${model} (not loaded)`);
   }
 }
 

@@ -1,4 +1,4 @@
-"""Holds a vision tower's kernels: its norm, its GELU, and the attention of each patch to all the others.
+"""Holds the kernels of vision towers and text encoders: a norm, a GELU, and attention in both directions.
 
 In attention, the queries lie in the vectors' lanes. So the softmax never adds across lanes, keys and values
 are read as they are stored, and a head size such as 72 needs no padding. Each number is one chain of FMAs in
@@ -44,6 +44,7 @@ from warmstate.backends.cpu.runtime.simd import (
     total,
     where_less,
 )
+from warmstate.backends.cpu.runtime.struct_access import read
 from warmstate.backends.vision_ops import MAX_PATCH_HEAD_DIM
 
 # erfc(x) is within 1.5e-7 of a polynomial in 1 / (1 + p x), times exp(-x^2) (Abramowitz and Stegun, 7.1.26).
@@ -240,24 +241,35 @@ def _add_block(group: Pointer, scores: Pointer, keys: Pointer, values: Pointer, 
         _weigh_tile(sums, ahead(values, column), dim, scores, count, ahead(group, FADES_AT))
 
 
+class QueryBlock(NamedTuple):
+    """A task takes these rows of one head, whose queries attend to the same keys."""
+
+    first_row: int
+    rows: int
+    first_key: int
+    end_key: int
+
+
+def query_blocks(rows: range, keys: range) -> list[QueryBlock]:
+    size = TASK_GROUPS * QUERIES
+    return [QueryBlock(first, min(size, rows.stop - first), keys.start, keys.stop) for first in rows[::size]]
+
+
 class AttendPatchesArgs(NamedTuple):
     stored: StoredHeads
-    first_row: int
+    blocks: int  # This points to an array of QueryBlock.
+    block_count: int
+    first_row: int  # The output begins with this row.
     out: Buffer
     scale: float
 
 
-def patch_attention_tasks(heads: int, rows: int) -> int:
-    return heads * -(-rows // (TASK_GROUPS * QUERIES))
-
-
 def attend_patches(args: AttendPatchesArgs, task: int, scratch: int) -> None:
-    """A task is one head, and up to TASK_GROUPS groups of queries."""
     stored = args.stored
-    tasks_per_head = (args.out.rows + TASK_GROUPS * QUERIES - 1) // (TASK_GROUPS * QUERIES)
-    head = task // tasks_per_head
-    first = task % tasks_per_head * TASK_GROUPS * QUERIES
-    rows = min(TASK_GROUPS * QUERIES, args.out.rows - first)
+    head = task // args.block_count
+    block = read(QueryBlock, args.blocks, task % args.block_count)
+    first = block.first_row - args.first_row
+    rows = block.rows
     groups = (rows + QUERIES - 1) // QUERIES
     memory = floats(scratch)
     for number in range(groups):
@@ -270,17 +282,17 @@ def attend_patches(args: AttendPatchesArgs, task: int, scratch: int) -> None:
             store(group, TOTALS_AT + lane, splat(0.0))
     for row in range(rows):
         lane_start = ahead(memory, row // QUERIES * GROUP_FLOATS + row % QUERIES)
-        query = _row(stored, 0, head, args.first_row + first + row)
+        query = _row(stored, 0, head, block.first_row + row)
         for i in range(stored.dim):
             lane_start[i * QUERIES] = query[i] * args.scale
 
     scores = ahead(memory, TASK_GROUPS * GROUP_FLOATS)
-    for key in range(0, stored.rows, KEYS):
+    for key in range(block.first_key, block.end_key, KEYS):
         keys = _row(stored, 1, head, key)
         values = _row(stored, 2, head, key)
         for number in range(groups):
             group = ahead(memory, number * GROUP_FLOATS)
-            _add_block(group, scores, keys, values, min(KEYS, stored.rows - key), stored.padded_dim)
+            _add_block(group, scores, keys, values, min(KEYS, block.end_key - key), stored.padded_dim)
 
     for row in range(rows):
         lane_start = ahead(memory, row // QUERIES * GROUP_FLOATS + row % QUERIES)

@@ -1,0 +1,1 @@
+"""These modules answer the routes that `server/app.py` lists."""
