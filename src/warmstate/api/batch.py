@@ -49,15 +49,18 @@ class Batch:
         loop = asyncio.get_running_loop()
         events: asyncio.Queue[Event] = asyncio.Queue()
 
+        has_grammars = any(reply.request.output.has_grammar for reply in self._replies)
+
         def deliver(event: Event) -> None:
             with contextlib.suppress(RuntimeError):  # The event loop may have been closed.
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
         try:
             while self._unsent or self._running:
-                if self._has_room:
-                    # The call waits while grammars are compiled.
+                if self._has_room and has_grammars:  # The call waits while they are compiled.
                     await asyncio.to_thread(self._submit, deliver)
+                elif self._has_room:
+                    self._submit(deliver)
                 index, update = await events.get()
                 if not update.is_early:
                     yield self._read(index, update)

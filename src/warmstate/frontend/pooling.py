@@ -97,9 +97,9 @@ class PoolingFrontend:
         if task.instruction and DEFAULT_INSTRUCTION not in (self._pooling.prompt or ""):
             raise RequestError("this reranker takes no instruction", "instruction")
         check_salt(task.cache_salt)
-        for name in ("query", "instruction"):
-            text, limit = getattr(task, name) or "", self._frontend.limits.max_model_len
-            if len(self._tokenizer.encode(text, limit=limit)) > limit:
+        limit = self._frontend.limits.max_model_len
+        for name, text in (("query", task.query), ("instruction", task.instruction)):
+            if text and len(self._tokenizer.encode(text, limit=limit)) > limit:
                 raise ContextLengthError(f"the {name} is too long: the context holds {limit} tokens", name)
 
     def _tokens(self, given: str | list[int], task: PoolingTask) -> tuple[list[int], int | None]:

@@ -25,6 +25,7 @@ MAX_BYTES_PER_TOKEN = 12  # A text may have this many bytes for each token of th
 MIN_TEXT_BYTES = 2 << 20  # Even the smallest context accepts this many bytes.
 MAX_CHARS_PER_TOKEN = 64  # A text that is to be truncated is first cut to this many characters a token.
 SPARE_TOKENS = 1 << 18  # A text is encoded whole only if it cannot exceed the limit by more tokens.
+SHORT_CHARS = 256  # A text this short takes less time to encode than to hand to the tokenizer's own threads.
 PIECE_CHARS = 1 << 15
 CUT_TOKENS = 32  # A cut between two pieces adds at most this many tokens.
 
@@ -133,6 +134,8 @@ class Tokenizer:
         try:
             has_marks = has_marks or PLAIN_MARK in text or PLAIN_MARK in (after or "")
             backend = self._mark_dropper if has_marks else self.backend
+            if after is None and len(text) <= SHORT_CHARS:
+                return backend.encode(text, add_special_tokens=special_tokens)
             given = text if after is None else (after, text)
             return backend.encode_batch([given], add_special_tokens=special_tokens)[0]  # This frees the GIL.
         except (TypeError, UnicodeError) as error:

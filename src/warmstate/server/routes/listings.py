@@ -22,7 +22,7 @@ OLLAMA_VERSION = "0.12.11"  # Clients check this for features, so it is the vers
 FOR_EVER_SECONDS = 100 * 365 * 86_400
 NOT_MANAGED = (
     "this server has only the models that it was started with, and no request can add, change or delete one. "
-    "To serve another, restart it with `warmstate serve MODEL...`; `warmstate list` shows those on its machine"
+    "To serve another, restart it with `warmstate serve MODEL...`. `warmstate list` shows what is on disk"
 )
 
 
