@@ -123,7 +123,7 @@ def test_the_help_explains_every_flag_and_its_examples_parse(parse):
         examples = command.format_help().partition("examples:\n")[2].splitlines()
         assert {parse(*shlex.split(example)[1:]).command for example in examples} == {name}
     shown = commands["serve"].format_help()
-    assert shown.startswith("usage: warmstate serve MODEL [options]\n")
+    assert shown.startswith("usage: warmstate serve MODEL... [options]\n")
     assert shown.index("--cache-memory") < shown.index("\nserver:") < shown.index("--page-size")
 
 

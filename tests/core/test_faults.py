@@ -209,7 +209,7 @@ def test_one_keys_figures_do_not_move_with_anothers_work(model):
         assert own["used_bytes"] == own["kv_bytes"] + own["checkpoint_bytes"] > 0
 
         theirs = server.http.get("/v1/cache", headers=other).json()
-        assert {name for name, value in theirs.items() if value} == {"model", "budget_bytes"}
+        assert {name for name, value in theirs.items() if value} == {"model", "models", "budget_bytes"}
         server.http.post(TEXT, json={"prompt": words(300), "max_tokens": 1}, headers=other)
         with server.http.stream("POST", TEXT, json={"prompt": "a", **ENDLESS}, headers=other) as response:
             next(pieces := texts(response))

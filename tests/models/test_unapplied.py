@@ -28,7 +28,7 @@ def changed(tmp_path, name, changes):
         ("lfm2", "lfm2.decision.block_count", 1),
         ("lfm2_moe", "lfm2moe.expert_gating_func", 1),
         ("qwen3", "qwen3.attention.causal", False),
-        ("qwen3", "qwen3.pooling_type", 3),
+        ("qwen3", "qwen3.pooling_type", 1),
         ("qwen3", "qwen3.attention.value_length", 32),
         ("qwen3", "qwen3.a_key_of_next_year", 0.5),
         ("qwen3_moe", "qwen3moe.expert_weights_scale", 2.5),

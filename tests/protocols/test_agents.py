@@ -2,7 +2,6 @@
 
 import asyncio
 import datetime
-import json
 import os
 import re
 import shutil
@@ -14,6 +13,7 @@ import pytest
 from pydantic import BaseModel
 
 from tests.support.protocols import xml_call
+from tests.support.servers import WARMSTATE
 
 EDIT = {"old": "colour", "new": "color"}
 PLAN = {"title": "1", "steps": [{"title": "edit", "steps": []}]}
@@ -93,7 +93,7 @@ def test_pydantic_ai(reciter, tmp_path, protocol):
     check_cached(turns_since(reciter, mark))
 
 
-@pytest.mark.parametrize("protocol", ["chat", "responses"])
+@pytest.mark.parametrize("protocol", ["chat", "responses", "stored responses"])
 def test_openai_agents_with_its_strict_tools(reciter, tmp_path, protocol):
     import agents
     from openai import AsyncOpenAI
@@ -107,57 +107,62 @@ def test_openai_agents_with_its_strict_tools(reciter, tmp_path, protocol):
     async def run():
         async with AsyncOpenAI(base_url=f"{reciter.url}/v1", api_key="none") as client:
             agent = agents.Agent("worker", model=kind("local", client), tools=tools)
-            result = agents.Runner.run_streamed(agent, reciter.script(*workshop.replies))
+            result = agents.Runner.run_streamed(
+                agent,
+                reciter.script(*workshop.replies),
+                auto_previous_response_id=protocol == "stored responses",
+            )
             async for _ in result.stream_events():
                 pass
-            return result.final_output
+            return result
 
-    assert asyncio.run(run()) == "Done."
+    result = asyncio.run(run())
+    last = reciter.http.get(f"/v1/responses/{result.last_response_id}").json()
+    assert result.final_output == "Done."
+    assert bool(last.get("previous_response_id")) == (protocol == "stored responses")
     workshop.check()
     check_cached(turns_since(reciter, mark))
 
 
-def claude_code(url, file, home):
+def claude_code(file):
     calls = [
         xml_call("Read", file_path=str(file)),
         xml_call("Edit", file_path=str(file), old_string=EDIT["old"], new_string=EDIT["new"]),
         xml_call("Bash", command="cp notes.txt copy.txt"),
     ]
-    settings = {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_AUTH_TOKEN": "none", "ANTHROPIC_MODEL": "local"}
-    settings |= {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "DISABLE_AUTOUPDATER": "1"}
-    return calls, ["--allowedTools", "Read,Edit,Bash", "--permission-mode", "acceptEdits", "-p"], settings
+    flags = ["--allowedTools", "Read,Edit,Bash", "--permission-mode", "acceptEdits", "-p"]
+    return calls, flags, {"DISABLE_AUTOUPDATER": "1"}
 
 
-def codex(url, file, home):
+def codex(file):
     patch = "*** Begin Patch\n*** Update File: notes.txt\n@@\n-colour\n+color\n*** End Patch"
     commands = ["cat notes.txt", f"apply_patch <<'EOF'\n{patch}\nEOF", "cp notes.txt copy.txt"]
-    (home / "config.toml").write_text(
-        'model = "local"\nmodel_provider = "warmstate"\ncheck_for_update_on_startup = false\n'
-        "[analytics]\nenabled = false\n[features]\nplugins = false\n"
-        f'[model_providers.warmstate]\nname = "warmstate"\nbase_url = "{url}/v1"\nwire_api = "responses"\n'
-    )
-    flags = ["exec", "--skip-git-repo-check", "--sandbox", "danger-full-access"]
-    return [xml_call("exec_command", cmd=each) for each in commands], flags, {"CODEX_HOME": str(home)}
+    switches = ("check_for_update_on_startup", "analytics.enabled", "features.plugins")
+    flags = [part for each in switches for part in ("-c", f"{each}=false")]
+    flags += ["exec", "--skip-git-repo-check", "--sandbox", "danger-full-access"]
+    return [xml_call("exec_command", cmd=each) for each in commands], flags, {}
 
 
-def opencode(url, file, home):
+def opencode(file):
     calls = [
         xml_call("read", filePath=str(file)),
         xml_call("edit", filePath=str(file), oldString=EDIT["old"], newString=EDIT["new"]),
         xml_call("bash", command="cp notes.txt copy.txt", description="Copies the notes"),
     ]
-    provider = {
-        "npm": "@ai-sdk/openai-compatible",
-        "options": {"baseURL": f"{url}/v1"},
-        "models": {"local": {}},
-    }
-    config = {"model": "warmstate/local", "provider": {"warmstate": provider}, "share": "disabled"}
-    switches = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
-    settings = {f"OPENCODE_DISABLE_{each}": "1" for each in switches}
-    return calls, ["run", "--title", "test"], settings | {"OPENCODE_CONFIG_CONTENT": json.dumps(config)}
+    switches = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "SHARE")
+    return calls, ["run", "--title", "test"], {f"OPENCODE_DISABLE_{each}": "1" for each in switches}
 
 
-AGENTS = {"claude": claude_code, "codex": codex, "opencode": opencode}
+def pi(file):
+    calls = [
+        xml_call("read", path=str(file)),
+        xml_call("edit", path=str(file), edits=[{"oldText": EDIT["old"], "newText": EDIT["new"]}]),
+        xml_call("bash", command="cp notes.txt copy.txt"),
+    ]
+    return calls, ["-p"], {"PI_OFFLINE": "1"}
+
+
+AGENTS = {"claude": claude_code, "codex": codex, "opencode": opencode, "pi": pi}
 
 
 @pytest.mark.slow
@@ -170,11 +175,11 @@ def test_a_coding_agent(reciter, tmp_path, program):
     work.mkdir()
     home.mkdir()
     (work / "notes.txt").write_text("colour\n")
-    calls, flags, settings = AGENTS[program](reciter.url, work / "notes.txt", home)
+    calls, flags, settings = AGENTS[program](work / "notes.txt")
     script = reciter.script(*(f"Next.\n</think>\n\n{reply}" for reply in (*calls, "Done.")))
     mark, environment = len(reciter.log), {"HOME": str(home), "PATH": os.environ["PATH"], **settings}
     finished = subprocess.run(
-        [shutil.which(program), *flags, script],
+        [*WARMSTATE, "launch", program, "--url", reciter.url, "--", *flags, script],
         cwd=work,
         env=environment,
         stdin=subprocess.DEVNULL,

@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
+import ollama
 import openai
 import pytest
 
@@ -205,3 +206,14 @@ def test_a_worker_that_dies_while_it_encodes_is_replaced(seeing):
             answer.result()["choices"] == seeing.chat(messages, logprobs=True, cache_salt="cold")["choices"]
         )
     assert seeing.cache()["counts"]["worker_restarts"] == 1
+
+
+def test_ollamas_client_sends_images_with_a_chat_or_a_prompt(seeing):
+    expected = seeing.chat([user(SHOT, "Describe it.")])
+    client, images = ollama.Client(seeing.url), [base64_of(SHOT)]
+    options = {"think": False, "options": {"temperature": 0, "num_predict": 8}}
+    chat = client.chat("any", [{"role": "user", "content": "Describe it.", "images": images}], **options)
+    prompt = client.generate("any", "Describe it.", images=images, **options)
+    assert chat.message.content == prompt.response == expected["choices"][0]["message"]["content"]
+    assert chat.prompt_eval_count == expected["usage"]["prompt_tokens"]
+    assert "vision" in client.show("any").capabilities

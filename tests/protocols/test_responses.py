@@ -105,8 +105,8 @@ def test_structured_output_and_what_needs_stored_state(server):
         text={"format": {"type": "json_schema", "name": "x", "schema": PERSON_SCHEMA}},
     )
     jsonschema.validate(json.loads(response.output_text), PERSON_SCHEMA)
-    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
-        create(server, False, input="hi", previous_response_id="resp_1")
+    with pytest.raises(openai.BadRequestError, match="conversation"):
+        create(server, False, input="hi", conversation="conv_1")
 
 
 def test_a_custom_tools_grammar_is_never_dropped_in_silence(server):

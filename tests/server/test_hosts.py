@@ -3,10 +3,18 @@
 import pytest
 
 from tests.support.servers import Server, run_cli
-from warmstate.server.app import ADAPTERS
+from warmstate.server.app import ADAPTERS, POOLING_ADAPTERS
 
-READ = ("/", "/static/page.js", "/v1/cache", "/v1/models", "/metrics", "/health")
-POSTED = (*ADAPTERS, "/tokenize", "/detokenize", "/apply-template", "/v1/messages/count_tokens")
+READ = ("/", "/static/page.js", "/v1/cache", "/v1/models", "/metrics", "/health", "/props", "/api/tags")
+POSTED = (
+    *ADAPTERS,
+    *POOLING_ADAPTERS,
+    "/api/show",
+    "/tokenize",
+    "/detokenize",
+    "/apply-template",
+    "/v1/messages/count_tokens",
+)
 PUBLIC = ["example.com", "EXAMPLE.com.:8000", "localhost.example.com", "127.0.0.1.example.com:80"]
 PUBLIC += ["a.localhost.example.com", "example.com@localhost", "example.com/.local", "[::1].example.com"]
 PRIVATE = ["localhost", "LocalHost.:8000", "app.localhost:1", "127.0.0.1:8000", "[::1]:8000", "0.0.0.0"]
@@ -26,8 +34,10 @@ def test_every_route_refuses_a_public_name(server):
     ]
     for method, path in routes:
         response = server.http.request(method, path, json={}, headers={"host": "example.com:8000"})
-        assert (response.status_code, response.json()["error"]["code"]) == (403, "foreign_host"), path
-        assert "--allowed-hosts" in response.text
+        assert response.status_code == 403 and "--allowed-hosts" in response.text, path
+        assert path.startswith("/api/") or response.json()["error"]["code"] == "foreign_host"
+        response = server.http.request(method, path, json={}, headers={"origin": "https://example.com"})
+        assert response.status_code == 403 and "--cors-origins" in response.text, path
     assert {host: status(server, host) for host in PUBLIC} == dict.fromkeys(PUBLIC, 403)
     assert {host: status(server, host) for host in PRIVATE} == dict.fromkeys(PRIVATE, 200)
     assert status(server, "example.com", **{"x-forwarded-host": "localhost"}) == 403

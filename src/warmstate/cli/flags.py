@@ -66,8 +66,8 @@ class Group:
         self.add_argument(*names, help=help_text, **options)
 
 
-def add_model(parser: argparse.ArgumentParser, common: Group, count: str = "?") -> None:
-    parser.add_argument("model", nargs=count, metavar="MODEL", help=MODEL_HELP)
+def add_model(parser: argparse.ArgumentParser, common: Group) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=MODEL_HELP)
     common("-m --model MODEL", "the same as MODEL, for a config file or a variable", dest="model_flag")
     common(
         "-hf --hf-repo OWNER/NAME[:QUANT]", "a GGUF file on Hugging Face, in place of MODEL (default: Q4_K_M)"

@@ -123,9 +123,7 @@ AGENTS: dict[str, Callable[[Target], Setup]] = {
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("agent", choices=AGENTS, metavar="AGENT", help=f"one of {', '.join(AGENTS)}")
-    parser.add_argument(
-        "rest", nargs="*", metavar="ARGUMENTS", help="after --, arguments for the agent itself"
-    )
+    parser.set_defaults(rest=[])  # These go to the agent.
     add = Group(parser, "options")
     add_server_flags(add)
     add("-m --model NAME", "one of the server's models (default: the first that generates text)")

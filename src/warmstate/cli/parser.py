@@ -129,10 +129,17 @@ class CommandParser(configargparse.ArgumentParser):  # type: ignore[misc]
         self._known_flags.update(self._flags)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        """A command that has a default for `rest` gets there the words left over, and all after `--`."""
         self._warn_of_misspelt_variables()
+        takes_rest, after_dashes = self.get_default("rest") is not None, []
+        if takes_rest and "--" in args:
+            args, after_dashes = args[: args.index("--")], args[args.index("--") + 1 :]
         arguments, unknown = super().parse_known_args(args, namespace, env_vars=self._variables())
         if flag := next((each.partition("=")[0] for each in unknown if each.startswith("--")), None):
             self.error(f"unknown flag {flag}{_suggestion(flag, [f'--{name}' for name in self._flags])}")
+        if takes_rest:
+            arguments.rest = [each for each in unknown if not each.startswith("-")] + after_dashes
+            unknown = [each for each in unknown if each.startswith("-")]
         arguments.tables = {name: self._for_table(arguments, name) for name in self._reader.tables}
         return arguments, unknown
 

@@ -26,15 +26,15 @@ if TYPE_CHECKING:
 log = logging.getLogger("warmstate")
 
 
-def configure(parser: argparse.ArgumentParser, models: str = "*", port: int = 8000) -> None:
-    """`models` is argparse's count of how many models may be named."""
+def configure(parser: argparse.ArgumentParser, port: int = 8000) -> None:
     add = common = flags.Group(parser, "common options")
     add("--host ADDRESS", "where to listen; 0.0.0.0 lets other machines in", default="127.0.0.1")
     add("--port PORT", "the port to listen on; 0 takes a free one", type=int, default=port)
     add("--api-key KEY", "require this key; repeat the flag for several (default: none)", action="append")
 
     add = flags.Group(parser, "server", "Flags that take several values separate them with commas.")
-    flags.add_model(parser, add, models)
+    flags.add_model(parser, add)
+    parser.set_defaults(rest=[])  # These are further models.
     add(
         "-a --alias NAMES",
         "the model's names in the API; * takes any other (default: MODEL)",
@@ -70,7 +70,8 @@ def configure(parser: argparse.ArgumentParser, models: str = "*", port: int = 80
 
 
 def run(arguments: argparse.Namespace) -> None:
-    models = model_settings(arguments, arguments.model, progress=log.isEnabledFor(logging.INFO))
+    named = [name for name in (arguments.model, *arguments.rest) if name]
+    models = model_settings(arguments, named, progress=log.isEnabledFor(logging.INFO))
     with serving(arguments, models) as (http, url):
         http.stop_on_signals()
         log.info("serving %s at %s", ", ".join(model.names[0] for model in models), url)
@@ -80,11 +81,12 @@ def run(arguments: argparse.Namespace) -> None:
 def model_settings(arguments: argparse.Namespace, named: list[str], progress: bool) -> list[ModelSettings]:
     """Returns the models that are named, each by its source or its table, or else all that the flags give."""
     plain, tables = argparse.Namespace(**vars(arguments) | {"model": None}), arguments.tables
+    has_flag = arguments.model_flag or arguments.hf_repo
     if not named:
-        has_plain = arguments.model_flag or arguments.hf_repo or not tables
-        named = [flags.model_name(plain)] * bool(has_plain) + list(tables)
-    if arguments.alias and sum(name not in tables for name in named) > 1:
-        raise WarmstateError("--alias names one model: give each of several a table in --config")
+        named = [flags.model_name(plain), *tables] if has_flag or not tables else list(tables)
+    without_table = sum(name not in tables for name in named)
+    if arguments.alias and (without_table > 1 or not (without_table or has_flag)):
+        raise WarmstateError("--alias names one model: of several, each needs its alias in its own table")
     models = []
     for name in named:
         own = tables.get(name, plain)

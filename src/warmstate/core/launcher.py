@@ -37,8 +37,8 @@ log = logging.getLogger("warmstate")
 class Sharing(NamedTuple):
     """A server hands these to each core that it starts, since they outlast the core or serve several."""
 
-    disk: Share | None = None
-    turns: Path | None = None  # The cores take turns by locking this folder.
+    disk_share: Callable[[], Share | None]  # It is asked for only once the model is known to fit.
+    turns: Path | None  # The cores take turns by locking this folder.
 
 
 def open_folder(options: EngineOptions, subfolder: str = "") -> SharedFolder | None:
@@ -84,9 +84,10 @@ class Launcher:
         self._isolated = isolated or not estimate
         self._cache_bytes = estimate.cache_bytes if estimate else parse_size(options.cache_memory or 0)
         self._own_folder = None if sharing else open_folder(options, cache_subfolder)
+        self._disk = sharing.disk_share() if sharing and options.prefix_cache else None
         if folder := self._own_folder:
-            sharing = Sharing(add_share(folder, model.name, options, options.replicas, options.replicas))
-        self._disk, self._turns = sharing or Sharing()
+            self._disk = add_share(folder, model.name, options, options.replicas, options.replicas)
+        self._turns = sharing.turns if sharing else None
         self._setup = ExecutorSetup(
             model.name,
             model.path,

@@ -48,6 +48,7 @@ NO_TEMPLATE = (
     "this model has no chat template in Jinja: give one with --chat-template FILE, such as the "
     "chat_template.jinja or tokenizer_config.json of its original repository"
 )
+NO_GENERATION = "this model embeds or reranks, and generates no text"
 MAX_STOPS, MAX_STOP_CHARS = 64, 1024
 MAX_SALT_CHARS = 1024
 REMEMBERED_GRAMMAR_BYTES = 16 << 20
@@ -208,7 +209,7 @@ class Frontend:
     def without_grammars(self, generation: Generation) -> Reply:
         """Prepares all but the grammars, which a server writes apart so that no other request waits."""
         if not self.bundle.generates:
-            raise RequestError("this model embeds or reranks, and generates no text", "model")
+            raise RequestError(NO_GENERATION, "model")
         decoder = self._images_for(generation)
         if isinstance(generation.input, Conversation):
             generation = replace(generation, input=self._conversation(generation, decoder))

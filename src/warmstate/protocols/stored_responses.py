@@ -55,14 +55,14 @@ class StoredResponses:
         with self._lock:
             self._put(body["id"], _Response(salt, body["previous_response_id"], items, json.dumps(body)))
 
-    def body(self, response_id: str) -> str:
+    def body(self, salt: str, response_id: str) -> str:
         with self._lock:
-            return self._named(response_id).body
+            return self._named(salt, response_id).body
 
-    def delete(self, response_id: str) -> None:
+    def delete(self, salt: str, response_id: str) -> None:
         """A later response of the same conversation takes over the items, and can still be continued."""
         with self._lock:
-            deleted = self._named(response_id)
+            deleted = self._named(salt, response_id)
             del self._responses[response_id]
             for item in json.loads(deleted.items[-1]):
                 self._items.pop((deleted.salt, item["id"]), None)
@@ -92,8 +92,8 @@ class StoredResponses:
             budget.spend(text)
         return [item for text in reversed(newest_first) for item in json.loads(text)]
 
-    def _named(self, response_id: str) -> _Response:
-        if response_id not in self._responses:
+    def _named(self, salt: str, response_id: str) -> _Response:
+        if response_id not in self._responses or self._responses[response_id].salt != salt:
             raise NotFoundError(f"Response with id '{response_id}' not found.")
         return self._responses[response_id]
 

@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from warmstate.cache.disk.shares import SharedFolder
+from warmstate.cache.disk.shares import Share, SharedFolder
+from warmstate.core.launcher import Sharing
 from warmstate.errors import EngineError, NotFoundError, OverloadedError, WarmstateError, first_line
 from warmstate.executor.daemon_pool import DaemonPool
 from warmstate.server.models.budgets import Needs, cache_share, share_folders
@@ -51,8 +52,10 @@ class ModelPool:
         self._max_loaded = max_loaded or len(models)
         self._memory_bytes = available_memory()
         self._by_name = {bare_name(name): model for model in models for name in model.settings.names}
-        self._folders: set[SharedFolder] = set()
-        self._turns = tempfile.TemporaryDirectory(prefix="warmstate-") if self.has_several else None
+        self._folders: set[SharedFolder] | None = None
+        self._turns = None
+        if self.has_several:
+            self._turns = tempfile.TemporaryDirectory(prefix="warmstate-", ignore_cleanup_errors=True)
         self._waiting: list[Use] = []  # The oldest comes first.
         self._granted: dict[ServedModel, set[Use]] = {model: set() for model in models}
         self._failures: dict[ServedModel, tuple[float, str]] = {}  # Each has the time of the next try.
@@ -72,15 +75,13 @@ class ModelPool:
                 log.error("%s cannot be loaded: %s", model.name, error)
         if self.has_several and not any(model.needs for model in self.models):
             raise WarmstateError("none of the models can be loaded")
-        cached = [each for each in self.models if not each.has_replicas and (each.needs or Needs()).has_cache]
-        for model, share in zip(cached, share_folders([each.settings for each in cached]), strict=True):
-            model.disk = share
-            self._folders |= {share.owner} if share else set()
+        if not self.has_several:
+            (model,) = self.models
+            model.loaded, model.last_used = model.load(self._sharing(model)), time.monotonic()
+            return
+        self._open_folders()
         for model in self.models:
             self._give_cache_share(model)
-        if not self.has_several:
-            self.models[0].loaded = self.models[0].load(None)
-            self.models[0].last_used = time.monotonic()
 
     @property
     def failure(self) -> str | None:
@@ -159,7 +160,7 @@ class ModelPool:
         for model in self.models:
             if model.loaded:
                 model.loaded.erase(salt_prefix, with_unlabelled)
-        for folder in self._folders:
+        for folder in self._folders or ():
             folder.erase(salt_prefix, with_unlabelled)
 
     async def stop(self) -> None:
@@ -186,6 +187,21 @@ class ModelPool:
 
     def _has_failed(self, model: ServedModel) -> bool:
         return bool(self.has_several and model.loaded and model.loaded.service.failure)
+
+    def _open_folders(self) -> None:
+        if self._folders is None:
+            cached = [each for each in self.models if (each.needs or Needs()).has_cache]
+            for model, share in zip(cached, share_folders([each.settings for each in cached]), strict=True):
+                model.disk = share
+            self._folders = {model.disk.owner for model in cached if model.disk}
+
+    def _sharing(self, model: ServedModel) -> Sharing:
+        def disk_share() -> Share | None:
+            self._open_folders()
+            return model.disk
+
+        is_on_cpu = model.needs and model.needs.gpu is None
+        return Sharing(disk_share, Path(self._turns.name) if self._turns and is_on_cpu else None)
 
     def _give_cache_share(self, model: ServedModel) -> None:
         if model.needs:
@@ -221,7 +237,7 @@ class ModelPool:
         if wanted and not victim:
             self._loading = wanted
             return self._load(wanted)
-        for folder in self._folders if self.has_several else ():
+        for folder in self._folders if self._folders and self.has_several else ():
             users = (model for model in self._loaded() if model.disk and model.disk.owner is folder)
             open_bytes = sum(model.snapshot().get("disk_bytes", 0) for model in users)
             if folder.is_over_limit(open_bytes):
@@ -250,7 +266,15 @@ class ModelPool:
         return problem
 
     async def _on_thread(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.shield(asyncio.wrap_future(self._threads.submit(function, *arguments)))
+        def run() -> T:
+            try:
+                return function(*arguments)
+            except Exception:
+                raise
+            except BaseException as panic:  # A panic in Rust is not an Exception, and would end the thread.
+                raise RuntimeError(first_line(panic)) from panic
+
+        return await asyncio.shield(asyncio.wrap_future(self._threads.submit(run)))
 
     async def _make(self, change: Coroutine[Any, Any, None]) -> None:
         try:
@@ -272,7 +296,7 @@ class ModelPool:
 
     async def _load(self, model: ServedModel) -> None:
         try:
-            model.loaded = await self._on_thread(model.load, Path(self._turns.name) if self._turns else None)
+            model.loaded = await self._on_thread(model.load, self._sharing(model))
         except Exception as error:
             model.needs = None
             model.close_share()

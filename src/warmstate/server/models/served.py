@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 
 from warmstate.api.options import EngineOptions
 from warmstate.cache.disk.shares import Share
@@ -85,7 +84,7 @@ class ServedModel:
         )
         return estimate_needs(model, alone, self.description.file_bytes, memory_bytes)
 
-    def load(self, turns: Path | None) -> LoadedModel:
+    def load(self, sharing: Sharing) -> LoadedModel:
         options = self.settings.options
         options = replace(options, cache_memory=self.cache_bytes or options.cache_memory)
         model = self._open(options)
@@ -95,8 +94,6 @@ class ServedModel:
         else:
             # The web framework is slow to import, and the first line of progress should not wait for it.
             import_app = partial(import_module, "warmstate.server.app")
-            is_on_gpu = self.needs and self.needs.gpu is not None
-            sharing = Sharing(self.disk, None if is_on_gpu else turns)
             service = CoreClient(model, options, isolated=True, meanwhile=import_app, sharing=sharing)
             bundle = service.bundle
         self._limits = service.limits

@@ -15,6 +15,7 @@ from fastapi import Request, Response
 from warmstate.api.batch import Batch
 from warmstate.api.results import Completion
 from warmstate.errors import RequestError
+from warmstate.frontend.frontend import NO_GENERATION
 from warmstate.frontend.messages import Json
 from warmstate.frontend.reply import Reply
 from warmstate.protocols.adapter import Adapter, Context, to_json
@@ -34,7 +35,7 @@ from warmstate.server.response_stream import ResponseStream, json_response
 
 MAX_USER_CHARS = 80  # The list of recent requests keeps this much of the `user` field.
 MAX_SHORT_INPUTS = 8  # The response for more inputs is written on a thread.
-NO_POOLING = "this model neither embeds nor reranks: serve one that does, or give this one --pooling last"
+NO_POOLING = "this model neither embeds nor reranks: serve one that does, or give this one --pooling"
 
 Route = Callable[[Request], Awaitable[Response]]
 
@@ -45,6 +46,12 @@ class _Head(NamedTuple):
     model: str | None = None
     keep_seconds: float | None = None
     has_input: bool = True
+
+
+def _require(served: ServedModel, any_of: set[str], problem: str) -> None:
+    """Refuses a request for the wrong kind of model before any other is unloaded for it."""
+    if served.description.capabilities and any_of.isdisjoint(served.description.capabilities):
+        raise RequestError(problem, "model")
 
 
 class InferenceRoutes:
@@ -69,6 +76,7 @@ class InferenceRoutes:
             if ollama and not head.has_input:
                 is_unloaded = await self._load_or_unload(record, served, head.keep_seconds)
                 return json_response(ollama.without_input(served.name, is_unloaded))
+            _require(served, {"completion"}, NO_GENERATION)
             model, context = await self._use(record, served, head.keep_seconds)
             adapter, record.replies = await self._preparation.replies(body, kind, context, model)
             self._begin(record, adapter.id, adapter.shared.user)
@@ -86,8 +94,7 @@ class InferenceRoutes:
         async def prepare(request: Request, body: bytearray) -> Callable[[], Any]:
             record = request.scope["record"]
             served, head = await self._choose(request, body)
-            if served.needs and not {"embedding", "rerank"} & set(served.description.capabilities):
-                raise RequestError(NO_POOLING, "model")  # No model is unloaded for such a request.
+            _require(served, {"embedding", "rerank"}, NO_POOLING)
             model, context = await self._use(record, served, head.keep_seconds, counts_granted=True)
             if not (frontend := model.pooling):
                 raise RequestError(NO_POOLING, "model")
@@ -130,11 +137,17 @@ class InferenceRoutes:
     async def stored_response(self, request: Request, response_id: str) -> Response:
         if request.query_params.get("stream") == "true":
             raise RequestError("a stored response cannot be streamed", "stream")
-        body = self._stored[request.scope["record"].namespace].body(response_id)
+        body = self._stored[request.scope["record"].namespace].body(
+            request.query_params.get("cache_salt", ""), response_id
+        )
         return Response(body, media_type="application/json")
 
     async def delete_response(self, request: Request, response_id: str) -> Response:
-        await asyncio.to_thread(self._stored[request.scope["record"].namespace].delete, response_id)
+        await asyncio.to_thread(
+            self._stored[request.scope["record"].namespace].delete,
+            request.query_params.get("cache_salt", ""),
+            response_id,
+        )
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
     async def _choose(

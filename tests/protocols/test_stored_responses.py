@@ -1,12 +1,14 @@
-"""On Responses, a client may refer to the items of earlier replies by their ids, as the AI SDK does."""
+"""On Responses, a client may refer to earlier responses, and to their items, by their ids."""
 
 import json
+from itertools import pairwise
 
+import openai
 import pytest
 
 from tests.support.protocols import ROUTES, fields, xml_call
 from tests.support.servers import Server, words
-from warmstate.errors import ContextLengthError
+from warmstate.errors import ContextLengthError, RequestError
 from warmstate.protocols.stored_responses import StoredResponses
 
 ROUTE = ROUTES["responses"]
@@ -80,3 +82,51 @@ def test_the_store_keeps_what_is_in_use_and_bounds_what_a_request_can_grow_to():
     assert store.resolve("", list(map(reference, items))) == [items[0], reference(items[1]), items[2]]
     with pytest.raises(ContextLengthError):
         store.resolve("", [reference(items[0])] * 100)
+
+
+def test_a_previous_response_stands_for_its_whole_conversation_but_not_its_instructions(server):
+    def create(**body):
+        extra = {"enable_thinking": False}
+        return server.openai.responses.create(
+            model="any", max_output_tokens=6, temperature=0, extra_body=extra, **body
+        )
+
+    questions = [{"role": "user", "content": words(30)} for _ in range(3)]
+    first = create(input=questions[0]["content"], instructions="Be brief.")
+    *_, done = create(input=questions[1:2], previous_response_id=first.id, stream=True)
+    second = done.response
+    assert server.openai.responses.retrieve(second.id).output == second.output
+    assert second.previous_response_id == first.id
+    whole = create(
+        input=[questions[0], *first.output, questions[1], *second.output, questions[2]], store=False
+    )
+    server.openai.responses.delete(first.id)
+    third = create(input=questions[2:], previous_response_id=second.id)
+    assert (third.output_text, third.usage.input_tokens) == (whole.output_text, whole.usage.input_tokens)
+    assert third.usage.input_tokens_details.cached_tokens == third.usage.input_tokens - 1
+    for gone in (first.id, whole.id):
+        with pytest.raises(openai.NotFoundError, match=f"Response with id '{gone}' not found"):
+            server.openai.responses.retrieve(gone)
+        with pytest.raises(openai.BadRequestError) as refusal:
+            create(input="Go on.", previous_response_id=gone)
+        assert (refusal.value.code, refusal.value.param) == (
+            "previous_response_not_found",
+            "previous_response_id",
+        )
+
+
+def test_the_store_forgets_the_conversation_that_was_used_longest_ago():
+    store = StoredResponses(10_000)
+
+    def keep(name, previous=None):
+        text = json.dumps([name * 9000])
+        store.keep_response("", text, {"id": name, "previous_response_id": previous, "output": []})
+
+    keep("a")
+    keep("b")
+    for previous, name in pairwise("acde"):
+        store.conversation("", previous)
+        keep(name, previous)
+    assert [text[0] for text in store.conversation("", "e")] == list("acde")
+    with pytest.raises(RequestError, match="not found"):
+        store.conversation("", "b")
