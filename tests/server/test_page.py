@@ -247,3 +247,18 @@ def test_openais_client_streams_from_an_allowed_page_and_from_no_other(model, br
         }
         assert httpx.post(f"{allowing.url}/v1/completions", **form).status_code == 403
         assert len(allowing.cache()["recent"]) == 1
+
+
+def test_the_chat_and_the_cache_follow_the_model_that_is_selected(model, visit):
+    first, second = str(model("tiny")), str(model("qwen3"))
+    with Server(first, second, "-n", 5, "--cache-memory", "64MiB") as server:
+        page = visit(server)
+        expect(page.locator("#model")).to_have_text("(not loaded)")
+        page.get_by_label("Model").select_option(second)
+        send(page, QUESTIONS[0])
+        reuse(finished(page, 1))
+        expect(page.locator("#model")).to_be_empty()
+        expect(page.locator("#send")).to_be_in_viewport(ratio=1)
+        expect(page.locator("#recent li")).to_have_count(1)
+        page.get_by_label("Model").select_option(first)
+        expect(page.locator("#recent li")).to_have_count(0)

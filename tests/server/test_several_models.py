@@ -195,6 +195,37 @@ def test_models_run_side_by_side_within_one_budget_and_fail_alone(model, tmp_pat
 
 
 @slow
+def test_what_earlier_runs_left_on_disk_hits_and_stays_until_its_room_is_needed(model, tmp_path):
+    def disk_bytes():
+        return sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors"))
+
+    prompt, flags = words(2000), ["--cache-dir", tmp_path, "--cache-disk", "6MiB", "--cache-memory", "64MiB"]
+    for kind in ("qwen2", "tiny"):
+        with Server(model(kind), *flags) as server:
+            server.complete(prompt)
+        if kind == "qwen2":
+            (unserved,) = tmp_path.glob("format-1/*")
+    names = [str(model(kind)) for kind in ("tiny", "granite")]
+    with Server(*names, *flags) as server:
+        assert [cached(server.complete(prompt, model=name)) > 1950 for name in names] == [True, False]
+        assert unserved.exists()
+        for name in names * 8:
+            server.complete(words(2000), model=name)
+            time.sleep(0.3)
+        server.settle()
+    assert 4 << 20 < disk_bytes() <= 6 << 20
+
+
+@slow
+def test_requests_that_wait_for_a_load_count_against_the_queue(model):
+    name = str(model("tiny"))
+    body = {"model": name, "prompt": "Hello", "max_tokens": 1}
+    with Server(name, model("qwen3"), "-np", 1, "--max-queue", 1) as server, ThreadPoolExecutor(5) as clients:
+        answers = clients.map(lambda _: server.http.post("/v1/completions", json=body).status_code, range(5))
+        assert sorted(answers) == [200, 200, 429, 429, 429]
+
+
+@slow
 def test_memory_decides_how_many_stay_loaded(model, tmp_path):
     """Each model asks for a cache of two fifths of the memory, which it never fills."""
     from warmstate.system.sizes import available_memory

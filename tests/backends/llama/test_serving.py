@@ -123,3 +123,12 @@ def test_a_python_program_gets_the_answer_of_our_own_kernels_and_a_process_of_it
         theirs = engine.generate(PROMPT, max_tokens=1, temperature=0, logprobs=5)
     assert theirs.tokens == ours.tokens
     assert theirs.logprobs[0].logprob == pytest.approx(ours.logprobs[0].logprob, abs=0.05)
+
+
+def test_a_model_on_llama_cpp_takes_turns_with_one_of_ours_and_keeps_its_cache(tmp_path):
+    flags = ["--max-loaded", 1, "--cache-dir", tmp_path, *FLAGS[2:]]
+    with Server(FOREIGN, HYBRID, *flags) as server:
+        prompt = text(400)
+        answers = [server.complete(prompt, model=str(each)) for each in (FOREIGN, HYBRID, FOREIGN)]
+        assert [cached(each) > 350 for each in answers] == [False, False, True]
+        assert server.log.count("the llama backend runs") == 2 and "the cpu backend runs" in server.log

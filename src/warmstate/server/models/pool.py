@@ -308,7 +308,8 @@ class ModelPool:
 
     def _unload(self, model: ServedModel, reason: str) -> Coroutine[Any, Any, None]:
         """Takes the model from the requests at once, and returns the rest of the work."""
-        log.info("unloading %s %s", model.name, reason)
+        is_lost = not model.disk and "completion" in model.description.capabilities
+        log.info("unloading %s %s%s", model.name, reason, "; with no disk cache, its cache is lost" * is_lost)
         assert model.loaded is not None
         leaving, model.loaded = [model.loaded], None  # The list lets go of it before the collection.
         model.idle_seconds = model.settings.idle_seconds

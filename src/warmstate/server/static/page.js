@@ -95,7 +95,7 @@ class Page {
       select.hidden = models.length < 2;
     }
     const isLoaded = models.find(({name}) => name === model).loaded;
-    setText(byId("model"), isLoaded ? model : `${model} (not loaded)`);
+    setText(byId("model"), [select.hidden && model, !isLoaded && "(not loaded)"].filter(Boolean).join(" "));
   }
 }
 
