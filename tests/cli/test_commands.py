@@ -9,7 +9,7 @@ import tomllib
 import pytest
 
 from tests.support import FIXTURES
-from tests.support.servers import run_cli, words
+from tests.support.servers import free_port, run_cli, words
 
 AGENT = f"""#!{sys.executable}
 import json, os, sys
@@ -60,7 +60,8 @@ def test_clients_share_a_config_in_which_the_port_is_0(server, tmp_path):
     (tmp_path / "shared.toml").write_text("port = 0\nmax-tokens = 2\n[models.a]\nmodel = 'm'\nctx-size = 9")
     config = f"--config={tmp_path / 'shared.toml'}"
     assert "generated 2" in run_cli("chat", config, "--url", server.url, input="Hello\n").stdout
-    _, row = run_cli("ps", config, "--port", server.port).stdout.splitlines()
+    proxied = os.environ | {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": ""}
+    _, row = run_cli("ps", config, "--port", server.port, env=proxied).stdout.splitlines()
     assert row.startswith(server.cache()["model"]) and " 20000 " in row
     assert "give --port or --url" in run_cli("chat", config).stderr
 

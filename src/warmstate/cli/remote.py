@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from http.client import HTTPException
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 from warmstate.cli.flags import Group
 from warmstate.errors import RequestError, WarmstateError
 
+THIS_MACHINE = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
 RECOVERABLE_STATUSES = (400, 413, 429, 503)  # A chat can go on after these.
 
 
@@ -46,7 +48,9 @@ class Remote:
         try:
             headers = {"content-type": "application/json", "authorization": f"Bearer {self.key}"}
             data = None if body is None else json.dumps(body).encode()
-            with urllib.request.urlopen(urllib.request.Request(self.url + path, data, headers)) as response:
+            is_local = urlsplit(self.url).hostname in THIS_MACHINE  # No proxy could reach it, or should try.
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_local else None))
+            with opener.open(urllib.request.Request(self.url + path, data, headers)) as response:
                 yield response
         except urllib.error.HTTPError as error:
             raise _refusal(error) from error

@@ -20,6 +20,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise WarmstateError(f"name one of these models: {', '.join(model.names[0] for model in models)}")
     prompt = " ".join(arguments.rest) or None
     with serve.serving(arguments, models) as (http, url):
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # Ctrl-C stops a reply, and not the server.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # The cache is then still written to disk.
         if sys.stdin.isatty() and prompt is None:
             print(f"Serving {models[0].names[0]} at {url}")

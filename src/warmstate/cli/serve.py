@@ -73,7 +73,6 @@ def run(arguments: argparse.Namespace) -> None:
     named = [name for name in (arguments.model, *arguments.rest) if name]
     models = model_settings(arguments, named, progress=log.isEnabledFor(logging.INFO))
     with serving(arguments, models) as (http, url):
-        http.stop_on_signals()
         log.info("serving %s at %s", ", ".join(model.names[0] for model in models), url)
         http.wait()
 

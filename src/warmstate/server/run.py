@@ -57,14 +57,11 @@ class HttpServer(uvicorn.Server):
         self._thread.join()
 
     def take_requests(self, app: ASGIApp, pool: "ModelPool") -> None:
-        """Switches to the real routes."""
-        self._pool = pool
-        self._app = app
-
-    def stop_on_signals(self) -> None:
-        """Only the main thread may call this."""
+        """Switches to the real routes. Only the main thread may call this, since it sets signal handlers."""
         for number in STOP_SIGNALS:
             signal.signal(number, self.handle_exit)
+        self._pool = pool
+        self._app = app
 
     def wait(self) -> None:
         """Blocks until a signal stops the server, and raises an error if anything else does."""
