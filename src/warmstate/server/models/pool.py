@@ -68,17 +68,17 @@ class ModelPool:
 
     def start(self) -> None:
         """Loads a lone model. Of several, it only checks the files, and fails only if none could load."""
-        for model in self.models if self.has_several else ():
-            try:
-                model.needs = model.inspect(self._memory_bytes)
-            except WarmstateError as error:
-                log.error("%s cannot be loaded: %s", model.name, error)
-        if self.has_several and not any(model.needs for model in self.models):
-            raise WarmstateError("none of the models can be loaded")
         if not self.has_several:
             (model,) = self.models
             model.loaded, model.last_used = model.load(self._sharing(model)), time.monotonic()
             return
+        for model in self.models:
+            try:
+                model.needs = model.inspect(self._memory_bytes)
+            except WarmstateError as error:
+                log.error("%s cannot be loaded: %s", model.name, error)
+        if not any(model.needs for model in self.models):
+            raise WarmstateError("none of the models can be loaded")
         self._open_folders()
         for model in self.models:
             self._give_cache_share(model)
