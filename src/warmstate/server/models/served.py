@@ -49,9 +49,7 @@ class ServedModel:
         self._location: Location | None = None
         self._limits: Limits | None = None
         self._disk_bytes = 0
-        self._earlier_counts: Counter[str] = (
-            Counter()
-        )  # These are the counts of the cores that were unloaded.
+        self._earlier_counts: Counter[str] = Counter()  # These come from cores that were unloaded.
 
     @property
     def context_length(self) -> int:
