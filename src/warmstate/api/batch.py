@@ -24,11 +24,11 @@ Event = tuple[int, Update]  # The number is the reply's place in the list.
 class Batch:
     """A batch is iterated over once, with or without async. Closing the iterator stops the work."""
 
-    def __init__(self, service: Service, replies: list[Reply], window: int, past_limit: bool) -> None:
-        """The core gets at most `window` replies at once. With `past_limit`, a full queue refuses none."""
+    def __init__(self, service: Service, replies: list[Reply], running_limit: int, past_limit: bool) -> None:
+        """The core runs `running_limit` requests at once. With `past_limit`, a full queue refuses none."""
         self._submit_requests = partial(service.submit, past_limit=past_limit)
         self._replies = replies
-        self._window = window
+        self._window = 2 * running_limit  # When one reply ends, the next is already waiting.
         self._unsent = deque(_in_prefix_order([reply.request for reply in replies]))
         self._running: dict[int, Submission] = {}
         self._lock = threading.Lock()  # An async caller may be cancelled while another thread submits.
@@ -48,7 +48,6 @@ class Batch:
     async def async_deltas(self) -> AsyncGenerator[Delta, None]:
         loop = asyncio.get_running_loop()
         events: asyncio.Queue[Event] = asyncio.Queue()
-
         has_grammars = any(reply.request.output.has_grammar for reply in self._replies)
 
         def deliver(event: Event) -> None:

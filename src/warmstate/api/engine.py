@@ -54,8 +54,7 @@ class Engine:
     def __init__(self, model: str | Path, **options: Any) -> None:
         """`model` and the options are those of `warmstate serve`."""
         settings = EngineOptions(**options)
-        # When one item of a list ends, the next is already waiting.
-        self._window = 2 * settings.running_limit
+        self._running_limit = settings.running_limit
         self._placeholders = settings.images == "placeholder"
         read_template(settings)  # A bad template should fail before the weights are read.
         self._client = CoreClient(find_model(model, settings), settings)
@@ -219,7 +218,7 @@ class Engine:
                 yield delta
 
     def _batch(self, replies: list[Reply], past_limit: bool = True) -> Batch:
-        return Batch(self._client, replies, self._window, past_limit)
+        return Batch(self._client, replies, self._running_limit, past_limit)
 
 
 def _progress_bar(replies: list[Reply], shown: bool) -> ProgressBar:

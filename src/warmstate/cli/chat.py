@@ -79,11 +79,8 @@ def _turn(
     try:
         for chunk in _ask(server, body | {"messages": [*history, question]}):
             _show(chunk, reply)
-            is_cut = chunk["choices"][0].get("finish_reason") == "length"
-            if (
-                is_cut
-                and chunk.get("timings", {}).get("predicted_n", body["max_tokens"]) < body["max_tokens"]
-            ):
+            written = chunk.get("timings", {}).get("predicted_n", body["max_tokens"])
+            if chunk["choices"][0].get("finish_reason") == "length" and written < body["max_tokens"]:
                 print(f"[The reply was cut. {FULL_CONTEXT}]")
     except RequestError as error:
         advice = f"\n{FULL_CONTEXT}" if error.code == ContextLengthError.code else ""

@@ -84,9 +84,11 @@ class Launcher:
         self._isolated = isolated or not estimate
         self._cache_bytes = estimate.cache_bytes if estimate else parse_size(options.cache_memory or 0)
         self._own_folder = None if sharing else open_folder(options, cache_subfolder)
-        self._disk = sharing.disk_share() if sharing and options.prefix_cache else None
-        if folder := self._own_folder:
-            self._disk = add_share(folder, model.name, options, options.replicas, options.replicas)
+        self._disk: Share | None = None
+        if self._own_folder:
+            self._disk = add_share(self._own_folder, model.name, options, options.replicas, options.replicas)
+        elif sharing and options.prefix_cache:
+            self._disk = sharing.disk_share()
         self._turns = sharing.turns if sharing else None
         self._setup = ExecutorSetup(
             model.name,

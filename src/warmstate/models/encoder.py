@@ -84,7 +84,7 @@ class EncoderConfig(Settings):
 def from_safetensors(
     settings: Mapping[str, Any], stored: Places, kind: str | None
 ) -> tuple[EncoderConfig, Places, Pooling]:
-    """`kind` is the pooling that the folder declares."""
+    """Returns a folder's config, tensors and pooling. `kind` is the pooling that the folder declares."""
     places = {}
     for name, place in stored.items():
         if (parts := NAME.fullmatch(name)) and not UNUSED.search(name):
@@ -118,7 +118,10 @@ def from_gguf(metadata: Metadata, stored: Places) -> tuple[EncoderConfig, Places
 
 
 def _without_classifier(stored: Places, kind: str | None) -> tuple[Places, Pooling]:
-    """With no declared pooling the mean is taken, as in sentence-transformers."""
+    """Separates an encoder's own tensors from any classifier's, which go into the pooling that is returned.
+
+    An embedding model that declares no `kind` of pooling gets the mean, as it does in sentence-transformers.
+    """
     places = {name: place for name, place in stored.items() if not name.startswith("cls.")}
     if "cls.output.weight" not in stored:
         return places, Pooling(kind or "mean")

@@ -127,10 +127,9 @@ class LlamaCompletions(LlamaAdapter):
         reply = self._replies[index // self.choices]
         given, request = reply.generation.input, reply.request
         limit = reply.generation.settings.max_tokens
+        prompt = given if isinstance(given, str) else self.context.tokenizer.decode(request.prompt.tolist())
         return {
-            "prompt": given
-            if isinstance(given, str)
-            else self.context.tokenizer.decode(request.prompt.tolist()),
+            "prompt": prompt,
             "tokens": list(completion.tokens) if self._returns_tokens else [],
             "has_new_line": "\n" in completion.text,
             "generation_settings": generation_settings(asdict(request.sampling), limit),
@@ -156,11 +155,8 @@ class LlamaCompletions(LlamaAdapter):
 
 class Infills(LlamaAdapter):
     id_prefix = "infill-"
-    own_fields = (
-        *LlamaAdapter.own_fields,
-        *InfillFields.model_fields,
-        "samplers",
-    )  # llama.vim always sends it.
+    # llama.vim always sends `samplers`.
+    own_fields = (*LlamaAdapter.own_fields, *InfillFields.model_fields, "samplers")
 
     def read(self, body: Json) -> list[Generation]:
         fields = validate(InfillFields, body)

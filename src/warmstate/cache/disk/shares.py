@@ -27,7 +27,7 @@ class Share:
 
 
 class SharedFolder:
-    """Any thread may call it."""
+    """A shared folder hands each model its share of one cache folder. Any thread may call it."""
 
     def __init__(self, folder: CacheFolder, expiry_seconds: float) -> None:
         self.folder = folder

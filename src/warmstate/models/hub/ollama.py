@@ -53,12 +53,9 @@ def ollama_manifests() -> dict[str, tuple[Path, Path]]:
 
 
 def _stores() -> list[Path]:
-    chosen = os.environ.get("OLLAMA_MODELS")
-    return (
-        [Path(chosen).expanduser()]
-        if chosen
-        else [Path.home() / ".ollama/models", *map(Path, SERVICE_STORES)]
-    )
+    if chosen := os.environ.get("OLLAMA_MODELS"):
+        return [Path(chosen).expanduser()]
+    return [Path.home() / ".ollama/models", *map(Path, SERVICE_STORES)]
 
 
 def _blob(store: Path, entry: dict[str, Any]) -> Path:

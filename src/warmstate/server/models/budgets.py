@@ -55,9 +55,8 @@ def estimate_needs(model: ModelMetadata, options: EngineOptions, file_bytes: int
     fixed, sees = fit.weight_bytes + fit.working_bytes, bool(fit.tower)
     if not uses_main_memory(options):  # The GPU's free memory decides the size of its cache.
         return Needs(fixed, gpu=(options.device or "").removeprefix("cuda").removeprefix(":"), sees=sees)
-    return Needs(
-        fixed, fit.cache_bytes, fit.least_cache_bytes, isinstance(model, Model), None, fit.entries, sees
-    )
+    has_cache = isinstance(model, Model)
+    return Needs(fixed, fit.cache_bytes, fit.least_cache_bytes, has_cache, entries=fit.entries, sees=sees)
 
 
 def cache_share(
@@ -89,13 +88,14 @@ def share_folders(models: Sequence[ModelSettings]) -> list[Share | None]:
             by_folder[Path(options.cache_dir or default_folder()).expanduser().resolve()].append(number)
     shares: list[Share | None] = [None] * len(models)
     for numbers in by_folder.values():
-        if folder := open_folder(models[numbers[0]].options):
-            for number in numbers:
-                parts = [
-                    1
-                    if option in models[number].own_options
-                    else sum(option not in models[other].own_options for other in numbers)
-                    for option in ("cache_disk", "cache_disk_rate")
-                ]
-                shares[number] = add_share(folder, models[number].names[0], models[number].options, *parts)
+        sharers = [models[number] for number in numbers]
+        if folder := open_folder(sharers[0].options):
+            for number, model in zip(numbers, sharers, strict=True):
+                parts = (_parts(option, model, sharers) for option in ("cache_disk", "cache_disk_rate"))
+                shares[number] = add_share(folder, model.names[0], model.options, *parts)
     return shares
+
+
+def _parts(option: str, model: ModelSettings, sharers: Sequence[ModelSettings]) -> int:
+    """Returns how many models divide the model's budget. One that its own table sets is not divided."""
+    return 1 if option in model.own_options else sum(option not in each.own_options for each in sharers)

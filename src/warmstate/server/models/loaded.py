@@ -38,7 +38,7 @@ class LoadedModel:
         options: EngineOptions,
         defaults: Defaults,
     ) -> None:
-        """The service is closed if this fails."""
+        """Builds the frontend around a running service, and closes the service if that fails."""
         self.service = service
         try:
             self.frontend = Frontend(service, bundle, options, defaults)

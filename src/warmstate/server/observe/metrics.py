@@ -59,8 +59,13 @@ class _EngineMetrics:
 
 
 class Metrics:
+    """This class counts the requests that end, and writes all metrics in Prometheus's format.
+
+    A server with several models gives each metric the label `model`, which is empty for a request that
+    reached none of them.
+    """
+
     def __init__(self, model_names: Sequence[str]) -> None:
-        """With several models, every metric has the label `model`. It is empty where a request named none."""
         self._registry = CollectorRegistry()
         self._model_label = ["model"] if len(model_names) > 1 else []
         self._models = [[name] for name in model_names] if self._model_label else [[]]
@@ -116,5 +121,5 @@ class Metrics:
         series(self._seconds, "generation").inc(total("predicted_ms") / 1000)
 
     def render(self, statuses: Mapping[str, Json]) -> bytes:
-        """Takes each model's status under its name."""
+        """Returns the text of `/metrics`. `statuses` has each model's status under its name."""
         return generate_latest(self._registry) + generate_latest(_EngineMetrics(statuses, self._model_label))

@@ -105,10 +105,8 @@ class InferenceRoutes:
 
             adapter, record.replies = await self._preparation.read(body, read)
             self._begin(record, adapter.id, adapter.fields.user)
-            # When one input ends, the next is already waiting.
-            batch = Batch(
-                model.service, record.replies, 2 * served.settings.options.running_limit, past_limit=True
-            )
+            running_limit = served.settings.options.running_limit
+            batch = Batch(model.service, record.replies, running_limit, past_limit=True)
             write = partial(adapter.whole, record.replies, frontend)
             return partial(self._run_batch, record, batch, write)
 
@@ -153,7 +151,10 @@ class InferenceRoutes:
     async def _choose(
         self, request: Request, body: bytearray, input_field: str | None = None
     ) -> tuple[ServedModel, _Head]:
-        """The body is parsed here and again later, since parsed JSON is too large to wait for a load."""
+        """Returns the model that a request names.
+
+        The body is parsed here and again later, since parsed JSON is too large to keep during a load.
+        """
         is_ollamas, head = request.scope["path"].startswith("/api/"), _Head()
 
         def read(given: Json) -> _Head:

@@ -140,11 +140,7 @@ class ListingRoutes:
 
 def _ollama_entry(name: str, model: ServedModel) -> Json:
     described = model.description
-    count, unit = (
-        (described.parameters / 1e9, "B")
-        if described.parameters >= 1e9
-        else (described.parameters / 1e6, "M")
-    )
+    scale, unit = (1e9, "B") if described.parameters >= 1e9 else (1e6, "M")
     identity = (model.settings.source, described.file_bytes, described.modified_time)
     return {
         "name": name,
@@ -157,7 +153,7 @@ def _ollama_entry(name: str, model: ServedModel) -> Json:
             "format": described.file_format,
             "family": described.architecture,
             "families": [described.architecture],
-            "parameter_size": f"{count:.1f}{unit}",
+            "parameter_size": f"{described.parameters / scale:.1f}{unit}",
             "quantization_level": described.weight_type,
         },
         "capabilities": [*described.capabilities, *["vision"] * model.sees],
