@@ -1,10 +1,13 @@
 """Chats work in each tool format, with our own templates and with the published ones."""
 
+import asyncio
 import contextlib
 import cProfile
 import json
+import re
 from datetime import date
 from functools import cache
+from itertools import pairwise
 from os.path import commonprefix
 from typing import Literal
 
@@ -27,13 +30,14 @@ from tests.support.chats import (
     template_path,
 )
 from tests.support.protocols import PROTOCOLS, ROUTES, answer, body_for, fields, tool, xml_call
-from tests.support.reciting import RecitingServer
+from tests.support.reciting import RecitingServer, pydantic_ai_model
+from tests.support.replies import THEN, atem, block, parameter, sent
 from tests.support.servers import words
 from tests.support.tagged_models import make_tagged_model, special_tokens
 from warmstate.core.backend_choice import find_model
 from warmstate.frontend.messages import Message, ToolCall
 from warmstate.frontend.prompt.builder import PromptBuilder
-from warmstate.frontend.prompt.template import ChatTemplate
+from warmstate.frontend.prompt.template import NO_PARAMETERS, ChatTemplate
 from warmstate.frontend.tokenizer_bundle import TokenizerBundle
 from warmstate.frontend.tool_formats.json_list import JsonList
 
@@ -83,12 +87,29 @@ WRITES = {
         '<tool_call>count<arg_key>tags</arg_key><arg_value>["x"]</arg_value>'
         "<arg_key>to</arg_key><arg_value>3</arg_value></tool_call>",
     ),
+    "inkling_2": (
+        block("thinking", "{}"),
+        block("text", "{}"),
+        block("text", "{}"),
+        block("invoke_tool_json", '{"name":"save","args":{"body":"é🙂 \\"x\\"\\n","path":"a b"}}', "save"),
+        block("invoke_tool_json", '{"name":"count","args":{"tags":["x"],"to":3}}', "count"),
+    ),
+    "muse_glimmer": (
+        sent("self", "{}") + THEN,
+        sent("user", "{}"),
+        sent("user", "{}") + THEN,
+        sent("save", atem(parameter("body", SAVED["body"]) + parameter("path", "a b"))),
+        sent("count", atem(parameter("tags", '["x"]') + parameter("to", 3), name="count")),
+    ),
+    "lfm3": ("{}</think>", "{}", "{}", xml_call("save", **SAVED), xml_call("count", **COUNTED)),
 }
 OWN = {
     "gemma_4": "gemma_calls",
     "gpt_oss": "harmony_calls",
     "lfm2_5": "pythonic_calls",
     "glm_4_7": "glm_calls",
+    "inkling_2": "inkling_calls",
+    "muse_glimmer": "atem_calls",
 }
 WRITES |= {own: WRITES[published] for published, own in OWN.items()}
 WRITES["mistral_calls"] = (
@@ -121,11 +142,24 @@ def templates(*names, also=()):
     return pytest.mark.parametrize("name", [*own, *slow(*published, *also)])
 
 
-each_family = templates(*OWN, "nemotron_3_nano", "xml_calls", "json_list_calls", "mistral_calls")
+INKLING_AND_ATEM = ["inkling_calls", "inkling_2", "atem_calls", "muse_glimmer"]
+each_family = templates(
+    *(
+        "gemma_4",
+        "gpt_oss",
+        "lfm2_5",
+        "glm_4_7",
+        "nemotron_3_nano",
+        "xml_calls",
+        "json_list_calls",
+        "mistral_calls",
+    ),
+    also=["lfm3", *INKLING_AND_ATEM],
+)
 # A server takes seconds to start, so those for the rarer formats are in the slow suite.
 each_server = templates(
     *("gemma_4", "gpt_oss", "lfm2_5", "nemotron_3_nano", "xml_calls"),
-    also=["json_list_calls", "glm_calls", "glm_4_7", "mistral_calls"],
+    also=["json_list_calls", "glm_calls", "glm_4_7", "mistral_calls", "lfm3", *INKLING_AND_ATEM],
 )
 each_protocol = pytest.mark.parametrize("protocol", ["chat", *slow("messages", "responses")])
 
@@ -199,6 +233,28 @@ def test_a_reply_is_read_and_comes_back_as_it_was_written(family, server, protoc
     assert answered.startswith(asked + reply) and "DONE" in answered[len(asked + reply) :]
 
 
+@pytest.mark.parametrize("name", slow("inkling_2", "muse_glimmer", "lfm3", "gpt_oss"))
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_real_agent_reuses_every_token_that_the_model_wrote(family, protocol):
+    from pydantic_ai import Agent
+
+    def save(body: str, path: str) -> str:
+        return f"Saved {path}."
+
+    step = family.reasoning("Hm.") + family.preamble("I will save:") + family.save
+    with RecitingServer(family.folder, "--no-prewarm", "--cache-memory", "64MiB", "--threads", 1) as server:
+        agent = Agent(
+            pydantic_ai_model(server, protocol), tools=[save], model_settings={"extra_body": THINKING}
+        )
+        run = asyncio.run(
+            agent.run(server.script(step, step, family.reasoning("So.") + family.said("Done.")))
+        )
+    usages = [message.usage for message in run.all_messages() if message.kind == "response"]
+    assert run.output == "Done." and len(usages) == 3
+    for earlier, later in pairwise(usages):  # The stop token has not run.
+        assert later.cache_read_tokens >= earlier.input_tokens + earlier.output_tokens - 1
+
+
 @templates("json_calls", also=["llama3_calls", "devstral"])
 def test_a_call_without_reasoning_is_read_constrained_and_comes_back_as_it_was_written(family, server):
     write = family.builder.template.tool_format.write
@@ -213,7 +269,7 @@ def test_a_call_without_reasoning_is_read_constrained_and_comes_back_as_it_was_w
     assert answered.startswith(family.render([QUESTION], TOOLS) + write("save", SAVED)) and "DONE" in answered
 
 
-@templates("gemma_4", "gpt_oss")
+@templates("gemma_4", "gpt_oss", also=INKLING_AND_ATEM)
 @each_protocol
 def test_more_reasoning_may_follow_some_text(family, server, protocol):
     reply = family.reasoning("One.") + family.preamble("So:") + family.reasoning("Two.") + family.save
@@ -245,15 +301,22 @@ def test_grammars_hold_calls_and_formats_after_reasoning(family, server):
     assert recited(server, '{"n": 1}', (), **FORMAT) == ("", '{"n": 1}', [])
 
 
-@templates("gemma_4", "lfm2_5", also=["json_list_calls", "glm_calls", "glm_4_7", "mistral_calls"])
-def test_several_calls_or_only_the_first(family, server):
-    both = (family.save + family.count).replace("]<|tool_call_end|><|tool_call_start|>[", ", ")
+@templates(
+    "gemma_4",
+    "lfm2_5",
+    also=["json_list_calls", "glm_calls", "glm_4_7", "mistral_calls", "lfm3", *INKLING_AND_ATEM],
+)
+def test_several_calls_or_only_the_first(family, server, name):
+    between = {"lfm3": "\n\n", "atem_calls": THEN, "muse_glimmer": THEN}.get(name, "")
+    both = (family.save + between + family.count).replace("]<|tool_call_end|><|tool_call_start|>[", ", ")
     both = both.replace("]</TOOLCALL>\n<TOOLCALL>[", ", ")
     for choice in ("auto", "required"):
         body = {"tool_choice": choice, "enable_thinking": False}
         assert recited(server, both, streamed=True, **body) == ("", "", [SAVED, COUNTED])
         assert "many" in refusal(server, both.replace("3", "many"), **body)
         assert recited(server, family.save, **body, parallel_tool_calls=False)[2] == [SAVED]
+    history = [QUESTION, calling(("save", SAVED), ("count", COUNTED)), result("ok"), result("ok", 1)]
+    assert both in family.render(history, TOOLS)
 
 
 @each_server
@@ -269,7 +332,7 @@ def test_random_weights_keep_to_a_grammar_after_a_spent_budget(server):
         jsonschema.validate(value, short)
 
 
-@templates("gemma_4", "gpt_oss", "lfm2_5")
+@templates("gemma_4", "gpt_oss", "lfm2_5", also=INKLING_AND_ATEM)
 def test_reasoning_that_the_model_opens_is_closed_by_a_budget_or_by_the_switch(family, server, name):
     def reasoned(text):
         return family.reasoning(text) + family.said("Yes.")
@@ -284,12 +347,14 @@ def test_reasoning_that_the_model_opens_is_closed_by_a_budget_or_by_the_switch(f
     assert "one two" in refusal(server, reasoned("one two"), enable_thinking=False)
 
 
-@templates("gpt_oss")
-def test_gpt_oss_cannot_call_when_told_not_to_or_think_again_and_again(family, server):
+@templates("gpt_oss", also=INKLING_AND_ATEM)
+def test_a_later_header_cannot_call_when_told_not_to_or_think_again_and_again(family, server):
     reasoned = family.reasoning("Hm.")
-    assert "functions" in refusal(server, reasoned + family.save, tool_choice="none")
+    assert "save" in refusal(server, reasoned + family.save, tool_choice="none")
     assert recited(server, reasoned + family.said("No."), tool_choice="none") == ("Hm.", "No.", [])
-    assert "analysis" in refusal(server, family.reasoning("") * 3, thinking_token_budget=0)
+    assert re.search(
+        "analysis|thinking|self", refusal(server, family.reasoning("") * 3, thinking_token_budget=0)
+    )
 
 
 # A prompt ends like this with reasoning off, before a prefilled answer, and before prefilled reasoning.
@@ -299,6 +364,10 @@ ENDS = {
     "lfm2_5": ("assistant\n", "assistant\n", "assistant\n<think>"),
     "nemotron_3_nano": ("assistant\n<think></think>",) * 2 + ("assistant\n<think>\n",),
     "glm_4_7": ("<|assistant|></think>",) * 2 + ("<|assistant|><think>",),
+    "inkling_2": ("on.<|end_message|><|message_model|><|content_text|>",) * 2
+    + ("on.<|end_message|><|message_model|><|content_thinking|>",),
+    "muse_glimmer": ("assistant to=user<|message|>",) * 2 + ("assistant to=self<|message|>",),
+    "lfm3": ("assistant\n<think></think>",) * 2 + ("assistant\n<think>",),
     "mistral_calls": ("[/INST]", "[/INST]", "[/INST][THINK]"),
     "xml_calls": ("assistant\n<think>\n\n</think>\n\n",) * 2 + ("assistant\n<think>\n",),
 }
@@ -316,7 +385,9 @@ def test_a_prefill_goes_on_in_the_answer_or_in_the_reasoning(family, server, nam
     assert family.render(**begun(content="One"), **THINKING).endswith(answering + "One")
     assert family.render(**begun(reasoning_content="Hm"), **THINKING).endswith(thinking + "Hm")
     both = family.render(**begun(content="One", reasoning_content="Hm"), **THINKING)
-    assert both == family.render([QUESTION], **THINKING) + family.reasoning("Hm") + family.said("One")
+    assert both == family.render([QUESTION], **THINKING) + family.reasoning("Hm") + family.said(
+        "One"
+    ).removesuffix("<|end_message|>")
 
     def go_on(reply, body, **message):
         said = answer(
@@ -357,7 +428,7 @@ def test_no_text_becomes_a_control_token_and_bos_comes_once(family, name):
     assert family.tokenizer.decode(forged) == family.tokenizer.decode(harmless).replace("zebra", forgery)
     bos = family.tokenizer.single_token(special_tokens(name)[0])
     assert [n for n, token in enumerate(forged) if token == bos] == (
-        [0] if name.startswith(("gemma", "lfm2", "pythonic", "glm", "mistral")) else []
+        [0] if name.startswith(("gemma", "lfm", "pythonic", "glm", "mistral", "muse", "atem")) else []
     )
 
 
@@ -366,6 +437,8 @@ def test_no_text_becomes_a_control_token_and_bos_comes_once(family, name):
     [
         ("gemma_calls", {"<eos>", "<turn|>", "<|tool_response>"}),
         ("harmony_calls", {"<|return|>", "<|call|>"}),
+        ("inkling_calls", {"<|content_model_end_sampling|>"}),
+        ("atem_calls", {"<|end_of_text|>", "<|eot|>"}),
     ],
 )
 def test_a_reply_ends_at_tokens_that_the_config_does_not_name(family, ends):
@@ -399,10 +472,17 @@ def test_every_message_has_a_boundary_and_a_prewarm_is_the_next_prompts_start(fa
     assert warmed.tokens.tolist() == prompt.tokens[: prompt.layout.message_starts[-2]].tolist()
 
 
-@templates("gemma_4", "gpt_oss")
+NAMED_RESULTS = {
+    "gemma_4": 'response:{}{{value:<|"|>{}',
+    "gpt_oss": "{} to=assistant<|channel|>commentary<|message|>{}",
+    "inkling_2": "<|message_tool|>{}<|content_text|>{}",
+    "muse_glimmer": '<tool_output name="{}">\n{}',
+}
+
+
+@templates(*NAMED_RESULTS)
 def test_each_result_is_named_by_its_own_call_and_none_is_lost(family, name):
-    is_gemma = name.startswith("gemma")
-    named = 'response:{}{{value:<|"|>{}' if is_gemma else "{} to=assistant<|channel|>commentary<|message|>{}"
+    named = next(form for each, form in NAMED_RESULTS.items() if name in (each, OWN[each]))
     both = calling(("save", SAVED), ("count", COUNTED), reasoning="REASONING")
     text = family.render([QUESTION, both, result("THREE", 1), result("SAVED", 0)], TOOLS)
     assert named.format("count", "THREE") in text and named.format("save", "SAVED") in text
@@ -416,7 +496,7 @@ def test_each_result_is_named_by_its_own_call_and_none_is_lost(family, name):
 
 
 @each_family
-def test_a_long_history_is_the_templates_own_text_in_linear_time(family):
+def test_a_long_history_is_the_templates_own_text_in_linear_time(family, name):
     def history(rounds):
         loop = [calling(("count", COUNTED), reasoning="Hm."), result("ok")] * rounds
         answered = [QUESTION, {"role": "assistant", "content": "Yes."}] * rounds
@@ -430,7 +510,13 @@ def test_a_long_history_is_the_templates_own_text_in_linear_time(family):
 
     function_calls(1)  # This compiles the template.
     assert function_calls(100) < 11 * function_calls(10)
-    messages, tools = json.loads(json.dumps(history(2))), [tool("count", {}, description="Counts.")]
+    no_parameters = NO_PARAMETERS if name == "muse_glimmer" else {}  # That template is given this default.
+    messages, tools = (
+        json.loads(json.dumps(history(2))),
+        [tool("count", no_parameters, description="Counts.")],
+    )
+    # Inkling's template would repeat a result's name for each call that shares its id.
+    messages = [each | {"name": "count"} if each["role"] == "tool" else each for each in messages]
     # Mistral's template does not read `reasoning_content` by itself.
     ours = family.render(messages, tools).replace("[THINK]Hm.[/THINK]", "")
     for call in (call for message in messages for call in message.get("tool_calls", ())):
@@ -540,7 +626,47 @@ def test_gpt_oss_takes_three_efforts_and_a_fixed_date(family):
     assert f"Current date: {date.today()}" in family.render([QUESTION])
 
 
-@templates("gemma_4", "lfm2_5", "nemotron_3_nano", "xml_calls", "glm_4_7")
+@templates("inkling_2")
+def test_inkling_takes_an_effort_and_its_switch_sets_that_to_zero(family):
+    def level(protocol="chat", **body):
+        return re.search(r"effort level: ([\d.]+)", family.render([QUESTION], (), protocol, **body))[1]
+
+    assert [level(reasoning_effort=each) for each in ("none", "minimal", "low", "xhigh")] == [
+        "0",
+        "0.1",
+        "0.2",
+        "0.99",
+    ]
+    assert (level(), level(enable_thinking=False), level("messages")) == ("0.9", "0", "0")
+
+
+@templates("muse_glimmer")
+def test_muse_glimmer_takes_four_efforts_as_its_reasoning_strength(family):
+    def strength(**body):
+        return re.search(r"Reasoning strength: (\w+)", family.render([QUESTION], **body))[1]
+
+    assert [strength(reasoning_effort=each) for each in (None, "none", "medium", "max")] == [
+        "high",
+        "low",
+        "medium",
+        "xhigh",
+    ]
+    assert strength(reasoning_effort="low", chat_template_kwargs={"reasoning_strength": "medium"}) == "medium"
+
+
+@templates("inkling_2", "muse_glimmer")
+def test_a_prompt_only_grows_with_a_reused_id_a_named_reply_or_a_late_system_message(family):
+    first = [QUESTION, calling(("save", SAVED), content="So:", reasoning="Hm."), result("ok")]
+    later = [
+        calling(("count", COUNTED)) | {"name": "agent"},
+        result("ok"),
+        {"role": "system", "content": "NOTE"},
+    ]
+    text = family.render([*first, *later, QUESTION], TOOLS)
+    assert text.startswith(family.render(first, TOOLS)) and "NOTE" in text and text.count('"array"') == 1
+
+
+@templates("gemma_4", "lfm2_5", "nemotron_3_nano", "xml_calls", "glm_4_7", "lfm3")
 def test_preserve_thinking_keeps_the_reasoning_of_an_earlier_tool_loop(family):
     messages = [QUESTION, calling(("save", SAVED), reasoning="REASONING"), result("ok"), QUESTION]
     keeping = PromptBuilder(family.tokenizer, ChatTemplate(family.tokenizer, preserve_thinking=True), 1 << 20)

@@ -13,7 +13,7 @@ from warmstate.frontend.prompt.builder import PromptBuilder
 from warmstate.frontend.prompt.template import ChatTemplate
 from warmstate.frontend.prompt.template_file import read_template_file
 from warmstate.frontend.tool_formats.glm import Glm
-from warmstate.frontend.tool_formats.json_list import JsonList
+from warmstate.frontend.tool_formats.json_list import Granite3, JsonList
 from warmstate.frontend.tool_formats.json_tags import JsonTags
 from warmstate.frontend.tool_formats.mistral import Mistral
 from warmstate.protocols.chat_completions import read_conversation
@@ -37,7 +37,7 @@ def render(tokenizer):
 
 
 UNREADABLE = {
-    "it lists tools and writes no calls, as Granite 3.3's": "{{ tools | tojson if tools }}" + TURNS + HEADER,
+    "it lists tools and writes no calls": "{{ tools | tojson if tools }}" + TURNS + HEADER,
     "it writes calls and lists no tools": JSON_CALLS.replace("{%- if tools %}", "{%- if false %}"),
     "it writes only calls with no text, as R1-Distill's": TURNS.replace(
         "{{ each.content }}", "{{ each.tool_calls if each.content is none else each.content }}"
@@ -55,6 +55,13 @@ def test_tools_get_our_form_where_a_template_has_none_that_we_read(render, quirk
     assert "JSON in <tool_call> tags" in caplog.text
     for part in (json.dumps(COUNT["function"]), JsonTags().write("count", COUNTED), "RULES", "DONE"):
         assert part in text
+
+
+def test_granite_3s_template_writes_no_calls_and_gets_them_in_its_own_form(tokenizer, render):
+    source = "{{ 'Call with <|tool_call|>: ' ~ tools | tojson if tools }}" + TURNS + HEADER
+    assert ChatTemplate(tokenizer, source).tool_format == Granite3()
+    call = json.dumps({"name": "count", "arguments": COUNTED})
+    assert render(source, LOOP, TOOLS).endswith(f"<assistant><|tool_call|>[{call}]\n<tool>DONE\n<assistant>")
 
 
 def test_a_template_for_tools_alone_is_used_with_and_without_them(render, tmp_path):

@@ -123,7 +123,7 @@ def random_calls(tokenizer, vocabulary, schema, tool_format, count):
         yield calls[0].arguments
 
 
-@tool_formats("xml", slow="json gemma python")
+@tool_formats("xml", slow="json gemma python inkling atem")
 @pytest.mark.parametrize(("kind", "example"), TYPES + LOOSE_TYPES, ids=lambda each: str(each)[:24])
 def test_pydantic_types(tokenizer, vocabulary, tool_format, kind, example):
     model = create_model("Arguments", value=(kind, ...))
@@ -139,7 +139,7 @@ def test_pydantic_types(tokenizer, vocabulary, tool_format, kind, example):
             TypeAdapter(model).validate_json(json.dumps(arguments))
 
 
-@tool_formats("xml json gemma python", slow="llama harmony list")
+@tool_formats("xml json gemma python", slow="llama harmony list inkling atem granite")
 @pytest.mark.parametrize("schema", SCHEMAS, ids=range(len(SCHEMAS)))
 def test_references_unions_and_cycles(tokenizer, vocabulary, tool_format, schema):
     assert list(random_calls(tokenizer, vocabulary, schema, tool_format, 2))
@@ -212,6 +212,22 @@ def test_xml_parameters_come_in_any_order_and_may_quote_calls(vocabulary):
     quoted = xml_call("other", x="1", a="2")
     assert constraint.admits(xml_call("run", b=f"{quoted}\nand\n{quoted}", a="<function=f> </tool_call>"))
     assert not constraint.admits(xml_call("run", b="1"))
+
+
+@tool_formats("inkling")
+def test_inklings_keys_come_sorted_as_its_prompt_shows_them(vocabulary, tool_format):
+    constraint = Constraint(vocabulary, grammars(fields(b=FLAG, a=fields(d=FLAG, c=FLAG)), tool_format).reply)
+    reply = written(tool_format, "run", {"b": True, "a": {"d": True, "c": True}})
+    assert '{"a":{"c":true,"d":true},"b":true}' in reply and constraint.admits(reply)
+    assert not constraint.admits(reply.replace('"c":true,"d":true', '"d":true,"c":true'))
+
+
+@tool_formats("inkling atem")
+def test_a_forced_call_names_one_tool_in_its_header_and_its_body(vocabulary, tool_format):
+    chat = read_conversation({"tools": [tool("run", {}), tool("rest", {})], "tool_choice": "required"})
+    constraint = Constraint(vocabulary, GrammarSource(None, chat, tool_format).write().reply)
+    reply = written(tool_format, "rest", {})
+    assert constraint.admits(reply) and not constraint.admits(reply.replace("rest", "run", 1))
 
 
 UNENFORCEABLE = [

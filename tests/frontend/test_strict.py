@@ -90,7 +90,7 @@ def test_keywords_that_meet_all_hold(tiny, tool_format):
         assert all(map(Validator(schema).is_valid, random_values(tiny, schema, tool_format, 6))), schema
 
 
-@tool_formats("xml", slow="format gemma")
+@tool_formats("xml", slow="format gemma inkling atem")
 def test_a_random_schema_holds_or_is_refused(tiny, tool_format):
     held = 0
     for _ in range(60):
@@ -114,7 +114,7 @@ LIMITED_STRINGS = [
 ]
 
 
-@tool_formats("", slow="xml json gemma python")
+@tool_formats("", slow="xml json gemma python inkling atem")
 def test_limited_strings_are_followed_on_a_large_vocabulary(large, tool_format, monkeypatch):
     monkeypatch.setattr(constraint, "SPARE_SECONDS", 1e9)  # The limits of llguidance count work, not time.
     for limits, value in LIMITED_STRINGS:

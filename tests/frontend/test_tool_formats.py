@@ -13,6 +13,7 @@ from warmstate.frontend.messages import Message, ToolCall
 from warmstate.frontend.prompt.template import ChatTemplate
 from warmstate.frontend.tool_formats.gemma4 import Gemma4
 from warmstate.frontend.tool_formats.harmony import Harmony
+from warmstate.frontend.tool_formats.inkling import Inkling
 from warmstate.frontend.tool_formats.json_tags import JsonTags
 from warmstate.frontend.tool_formats.mistral import Mistral
 
@@ -22,6 +23,14 @@ PIECES = [
     *("<|tool_call>", "<tool_call|>", "<|channel>thought", "<channel|>", "<|tool_call_end|>"),
     *("')]", ", more=", "[TOOL_CALLS]", "[ARGS]", "<arg_key>", "<arg_value>"),
     *("<|end|>", "<|start|>assistant", "<|channel|>commentary", " to=functions.save", "<|message|>"),
+    *(
+        "<|end_message|>",
+        "<|message_model|>",
+        "<|content_text|>",
+        "<|eom|>",
+        "</atem:invoke>",
+        "<atem:invoke",
+    ),
     *("\n", "\n", " ", "word", "42", "true", "None", "é🙂", '"', "'", "\\", "}", "]", "```", "<", "\t", "\r"),
 ]
 KINDS = {"text": "string", "more": "string", "count": "integer", "share": "number", "on": "boolean"}
@@ -67,7 +76,7 @@ def test_random_calls_full_of_tags_read_back_equal(request, tokenizer, name, cap
         after = text.partition("QUESTION")[2]
         if tool_format == Harmony():
             return after.partition("assistant")[2].replace("<|call|>", "<|end|>")
-        if tool_format == Mistral():
+        if tool_format in (Mistral(), Inkling()):
             return after[after.index(tool_format.opener) : after.rindex("}") + 1]
         if tool_format.needs_opener:
             return after[

@@ -1,11 +1,11 @@
-"""The parsers read untidy replies of Gemma 4, gpt-oss, LFM2 and Nemotron Nano 2, wherever they are cut."""
+"""The parsers read untidy replies in each tool format, wherever they are cut."""
 
 import pytest
 
-from tests.support.replies import NEXT, SAMPLES, UNTIDY, message, read, read_every_way
+from tests.support.random_schemas import written
+from tests.support.replies import SAMPLES, UNTIDY, read, read_every_way
 from warmstate.frontend.output.calls import CallOptions
 from warmstate.frontend.output.parser import make_parser
-from warmstate.frontend.tool_formats.harmony import Harmony
 
 TOOLS = SAMPLES[0]["tools"]
 each_tool_format = pytest.mark.parametrize("tool_format", UNTIDY, ids=lambda each: type(each).__name__)
@@ -23,8 +23,8 @@ def test_replies_tidy_and_untidy(tool_format):
 def test_a_cut_reply_shows_no_markup_and_no_half_call(tool_format):
     arguments = {"count": 12, "labels": ["x"], "path": "a"}
     opening = f"{tool_format.reasoning_tags.start}Hm.{tool_format.reasoning_tags.end}"
-    said = message("commentary", f"So.{NEXT} ") if tool_format == Harmony() else "So."
-    reply = opening + said + tool_format.write("save", arguments)
+    said = f"{tool_format.text_start}So.{tool_format.text_end}"
+    reply = opening + said + written(tool_format, "save", arguments)
     for end in range(len(opening) + 2, len(reply) + 1):
         reasoning, text, found = read([reply[:end]], tools=TOOLS, cut=True, tool_format=tool_format)
         assert reasoning == "Hm." and "So.<".startswith(text) and found in ([], [arguments]), reply[:end]
@@ -48,4 +48,5 @@ def test_an_answer_with_a_format_may_hold_any_tags(tool_format):
         f'"{tool_format.reasoning_tags.end}{tool_format.reasoning_tags.start}{tool_format.write("save", {})}"'
     )
     reply = tool_format.text_start + answer
-    assert read_every_way(reply, tools=TOOLS, tool_format=tool_format, first_only=True) == ("", answer, [])
+    for each in (reply, reply + tool_format.answer_end):
+        assert read_every_way(each, tools=TOOLS, tool_format=tool_format, first_only=True) == ("", answer, [])

@@ -13,6 +13,7 @@ import pytest
 from pydantic import BaseModel
 
 from tests.support.protocols import xml_call
+from tests.support.reciting import pydantic_ai_model
 from tests.support.servers import WARMSTATE
 
 EDIT = {"old": "colour", "new": "color"}
@@ -76,16 +77,8 @@ def check_cached(turns):
 @pytest.mark.parametrize("protocol", ["chat", "responses", "messages"])
 def test_pydantic_ai(reciter, tmp_path, protocol):
     from pydantic_ai import Agent
-    from pydantic_ai.models.anthropic import AnthropicModel
-    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
-    from pydantic_ai.providers.anthropic import AnthropicProvider
-    from pydantic_ai.providers.openai import OpenAIProvider
 
-    if protocol == "messages":
-        model = AnthropicModel("local", provider=AnthropicProvider(base_url=reciter.url, api_key="none"))
-    else:
-        kind = OpenAIChatModel if protocol == "chat" else OpenAIResponsesModel
-        model = kind("local", provider=OpenAIProvider(base_url=f"{reciter.url}/v1", api_key="none"))
+    model = pydantic_ai_model(reciter, protocol)
     workshop, mark = Workshop(tmp_path), len(reciter.log)
     result = asyncio.run(Agent(model, tools=workshop.tools()).run(reciter.script(*workshop.replies)))
     assert result.output == "Done."

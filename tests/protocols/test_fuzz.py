@@ -10,12 +10,8 @@ import pytest
 from tests.support.chats import TOOLS
 from tests.support.protocols import REPORTED_REQUESTS
 from tests.support.replies import SAMPLES, UNTIDY, read
-from warmstate.frontend.tool_formats.gemma4 import Gemma4
-from warmstate.frontend.tool_formats.harmony import Harmony
-from warmstate.frontend.tool_formats.json_list import JsonList
 from warmstate.frontend.tool_formats.json_tags import JsonTags
 from warmstate.frontend.tool_formats.llama3 import Llama3
-from warmstate.frontend.tool_formats.pythonic import Pythonic
 from warmstate.frontend.tool_formats.qwen_xml import QwenXml
 
 ROUNDS = int(os.environ.get("WARMSTATE_FUZZ_ROUNDS", 1))
@@ -154,7 +150,7 @@ def damage_reply(text, donors):
 
 @pytest.mark.parametrize(
     "tool_format",
-    [QwenXml(), JsonTags(), Llama3(), Gemma4(), Pythonic(), Harmony(), JsonList()],
+    [QwenXml(), JsonTags(), Llama3(), *UNTIDY],
     ids=lambda each: type(each).__name__,
 )
 @pytest.mark.parametrize("count", COUNTS)

@@ -6,10 +6,12 @@ import pytest
 
 from tests.support import FIXTURES
 from tests.support.protocols import fields, tool
+from warmstate.frontend.tool_formats.atem import Atem
 from warmstate.frontend.tool_formats.base import ReasoningTags
 from warmstate.frontend.tool_formats.gemma4 import Gemma4
 from warmstate.frontend.tool_formats.glm import Glm
 from warmstate.frontend.tool_formats.harmony import Harmony
+from warmstate.frontend.tool_formats.inkling import Inkling
 from warmstate.frontend.tool_formats.json_list import JsonList
 from warmstate.frontend.tool_formats.json_tags import JsonTags
 from warmstate.frontend.tool_formats.llama3 import Llama3
@@ -30,6 +32,8 @@ OWN_TEMPLATES = {
     "pythonic_calls": Pythonic(),
     "glm_calls": Glm(),
     "mistral_calls": Mistral(),
+    "inkling_calls": Inkling(),
+    "atem_calls": Atem(),
 }
 PUBLISHED_TEMPLATES = {
     **dict.fromkeys(("qwen3_5_think", "qwen3_5_nothink", "qwen3_coder"), QwenXml(True)),
@@ -43,6 +47,9 @@ PUBLISHED_TEMPLATES = {
     "nemotron_nano_2": JsonList(),
     "glm_4_7": Glm(),
     "devstral": Mistral(),
+    "inkling_2": Inkling(),
+    "muse_glimmer": Atem(),
+    "lfm3": QwenXml(skips_line=True, reasoning_tags=ReasoningTags(padding="", after="")),
 }
 TEMPLATE_FORMATS = OWN_TEMPLATES | PUBLISHED_TEMPLATES
 

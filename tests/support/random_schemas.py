@@ -9,10 +9,13 @@ from tests.support.protocols import tool
 from warmstate.frontend.grammar.constraint import Constraint
 from warmstate.frontend.grammar.output_format import read_output_format
 from warmstate.frontend.grammar.writer import GrammarSource
+from warmstate.frontend.tool_formats.atem import Atem
+from warmstate.frontend.tool_formats.channel_format import NamedHeaders
 from warmstate.frontend.tool_formats.gemma4 import Gemma4
 from warmstate.frontend.tool_formats.glm import Glm
 from warmstate.frontend.tool_formats.harmony import Harmony
-from warmstate.frontend.tool_formats.json_list import JsonList
+from warmstate.frontend.tool_formats.inkling import Inkling
+from warmstate.frontend.tool_formats.json_list import Granite3, JsonList
 from warmstate.frontend.tool_formats.json_tags import JsonTags
 from warmstate.frontend.tool_formats.llama3 import Llama3
 from warmstate.frontend.tool_formats.mistral import Mistral
@@ -32,6 +35,9 @@ TOOL_FORMATS = {
     "glm": Glm(),
     "glm-lines": Glm(line_end="\n", after_value="\n"),
     "mistral": Mistral(),
+    "inkling": Inkling(),
+    "atem": Atem(),
+    "granite": Granite3(),
 }
 KEYS = ("a", "b", "x1")
 VALUES = [None, True, False, 0, 1, 1.0, 2.5, -3, "", "a", "abc", "1", [], [1], [1, 1], [True, 1], ["a"]]
@@ -96,13 +102,16 @@ def grammars(schema, tool_format, strict=False, choice="required"):
 
 def written(tool_format, name, arguments):
     """Returns a call as a reply. In harmony, that continues the header `assistant` after a space."""
+    if isinstance(tool_format, NamedHeaders):
+        return tool_format.call_header(name) + tool_format.write(name, arguments)
     return (" " if tool_format == Harmony() else "") + tool_format.write(name, arguments)
 
 
 def walk(tokenizer, vocabulary, rules):
     """Returns a random text that the grammar allows, leaning towards whatever closes something."""
     closers = [tokenizer.encode(text).ids[0] for text in ('"', "'", "]", "}", ")", ",", ":", "=")]
-    value_end = tokenizer.encode('<|"|>' if '"call:' in rules else "\n</parameter>\n").ids
+    line_end = "</atem:parameter>\n" if "<atem:" in rules else "\n</parameter>\n"
+    value_end = tokenizer.encode('<|"|>' if '"call:' in rules else line_end).ids
     constraint, tokens = Constraint(vocabulary, rules), []
     while len(tokens) < 3000:
         allowed = np.flatnonzero(np.unpackbits(constraint.allowed().view(np.uint8), bitorder="little"))

@@ -7,7 +7,10 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-RESULT = re.compile(r"<tool_response>|>ipython<|<\|tool_response>|<\|start\|>functions\.|<\|im_start\|>tool")
+RESULT = re.compile(
+    r"<tool_response>|>ipython<|<\|tool_response>|<\|start\|>(?:functions\.|tool )"
+    r"|<\|im_start\|>tool(?:\n<tool_response>)?|<\|message_tool\|>"
+)
 
 
 class Recital:

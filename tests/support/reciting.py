@@ -30,3 +30,16 @@ class RecitingServer(Server):
     def __exit__(self, *exception):
         super().__exit__(*exception)
         self._scripts.cleanup()
+
+
+def pydantic_ai_model(server, protocol):
+    """Returns a Pydantic AI model that reaches the server through the protocol's official client."""
+    from pydantic_ai.models.anthropic import AnthropicModel
+    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+    from pydantic_ai.providers.anthropic import AnthropicProvider
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    if protocol == "messages":
+        return AnthropicModel("local", provider=AnthropicProvider(base_url=server.url, api_key="none"))
+    kind = OpenAIChatModel if protocol == "chat" else OpenAIResponsesModel
+    return kind("local", provider=OpenAIProvider(base_url=f"{server.url}/v1", api_key="none"))

@@ -8,9 +8,11 @@ from tests.support import FIXTURES
 from tests.support.protocols import tool
 from warmstate.frontend.output.calls import CallOptions
 from warmstate.frontend.output.parser import make_parser
+from warmstate.frontend.tool_formats.atem import Atem
 from warmstate.frontend.tool_formats.gemma4 import Gemma4
 from warmstate.frontend.tool_formats.harmony import Harmony
-from warmstate.frontend.tool_formats.json_list import JsonList
+from warmstate.frontend.tool_formats.inkling import Inkling
+from warmstate.frontend.tool_formats.json_list import Granite3, JsonList
 from warmstate.frontend.tool_formats.pythonic import Pythonic
 
 SAMPLES = [json.loads(line) for line in (FIXTURES / "cases/replies.jsonl").read_text().splitlines()]
@@ -196,4 +198,97 @@ JSON_LIST = [
     ("<TOOLCALL>[]</TOOLCALL>", NO_CALL),
     (f"<TOOLCALL>[{ITEM_A.replace('save', 'other')}]</TOOLCALL>", NO_CALL),
 ]
+GRANITE = [
+    (f"So:\n<|tool_call|>[{ITEM_A}, {ITEM_B}]", ("", "So:", [A, B])),
+    (f"<|tool_call|>\n[\n  {ITEM_A},\n  {ITEM_B}\n]\n", calls(A, B)),
+    (f"[{ITEM_A}, {ITEM_B}]", calls(A, B)),
+    (f"[{ITEM_A}] is an example.", NO_CALL),
+    ("<|tool_call|>[]", NO_CALL),
+]
+
+
+def block(kind, text, name=""):
+    return f"<|message_model|>{name}<|content_{kind}|>{text}<|end_message|>"
+
+
+def invoked(arguments, name="save"):
+    return block("invoke_tool_json", f'{{"name":"save","args":{arguments}}}', name)
+
+
+THOUGHT, INVOKED_A, INVOKED_B = block("thinking", "Hm."), invoked('{"path":"a"}'), invoked('{"path":"b"}')
+INKLING = [
+    (THOUGHT + block("text", " Hello\n"), ("Hm.", " Hello\n", [])),
+    (THOUGHT + block("text", "A.") + THOUGHT + block("text", "B."), ("Hm.\n\nHm.", "A.\n\nB.", [])),
+    (THOUGHT.removesuffix("<|end_message|>") + block("text", "Hello"), ("Hm.", "Hello", [])),
+    (THOUGHT + "\n<|content_text|>Hello", ("Hm.", "Hello", [])),
+    (THOUGHT + "<|message_model|>Hello there<|end_message|>", ("Hm.", "Hello there", [])),
+    (THOUGHT, ("Hm.", "Hm.", [])),
+    ("Hello<|end_message|>" + INVOKED_A, ("", "Hello", [A])),
+    (
+        block("thinking", "Is <|end_message|> or <|message_model|> a tag?")
+        + block("text", f"```\n{INVOKED_A}\n```"),
+        ("Is <|end_message|> or <|message_model|> a tag?", f"```\n{INVOKED_A}\n```", []),
+    ),
+    (THOUGHT + block("text", "I will save:") + INVOKED_A + INVOKED_B, ("Hm.", "I will save:", [A, B])),
+    (INVOKED_A + THOUGHT + INVOKED_B + block("text", "Done."), ("Hm.", "Done.", [A, B])),
+    (invoked('{"path":"a"}', name="") + invoked('{"path":"b"}', name="other"), calls(A, B)),
+    (block("invoke_tool_json", ITEM_A) + invoked("{'path': 'b'}"), calls(A, B)),
+    (invoked('{"path":"a"') + invoked('{"path":"b"}}'), calls(A, B)),
+    (INVOKED_A.removesuffix("<|end_message|>") + INVOKED_B.removesuffix("<|end_message|>"), calls(A, B)),
+    (invoked(json.dumps({"path": THOUGHT, "count": "3"})), calls({"path": THOUGHT, "count": 3})),
+    (block("invoke_tool_json", '{"name":"other"}'), ("", '<|content_invoke_tool_json|>{"name":"other"}', [])),
+]
+
+
+def sent(recipient, text):
+    return f" to={recipient}<|message|>{text}"
+
+
+def parameter(key, value):
+    return f'<atem:parameter name="{key}">{value}</atem:parameter>\n'
+
+
+def atem(*bodies, name="save"):
+    invokes = "".join(f'<atem:invoke name="{name}">\n{body}</atem:invoke>\n' for body in bodies)
+    return f"<atem:function_calls>\n{invokes}</atem:function_calls>"
+
+
+THEN = "<|eom|><|start|>assistant"
+TO_SELF, PATH_A, PATH_B = sent("self", "Hm.") + THEN, parameter("path", "a"), parameter("path", "b")
+ATEM_A, ATEM_B = sent("save", atem(PATH_A)), sent("save", atem(PATH_B))
+UNCLOSED = PATH_A.replace("</atem:parameter>", "")
+ATEM = [
+    (TO_SELF + sent("user", " Hello\n"), ("Hm.", " Hello\n", [])),
+    (TO_SELF + TO_SELF + "<|message|>Hello<|eom|>", ("Hm.\n\nHm.", "Hello", [])),
+    (TO_SELF.replace("<|eom|>", "") + " to=user Hello there", ("Hm.", "Hello there", [])),
+    (sent("self", "Hello"), ("Hello", "Hello", [])),
+    (sent("self", f"Or {atem(PATH_B)}?") + THEN + ATEM_A, (f"Or {atem(PATH_B)}?", "", [A])),
+    (sent("user", f"Write:\n{atem(PATH_A)}"), ("", f"Write:\n{atem(PATH_A)}", [])),
+    (TO_SELF + sent("user", "I will save:") + THEN + ATEM_A + THEN + ATEM_B, ("Hm.", "I will save:", [A, B])),
+    (sent("save", atem(PATH_A, "", PATH_B)), calls(A, {}, B)),
+    (sent("save.save", atem(PATH_A, name="save.save")), calls(A)),
+    (atem(PATH_A).replace("\n", "").replace('"', "'"), calls(A)),
+    (ATEM_A.replace("<atem:function_calls>", "") + THEN + ATEM_B, calls(A, B)),
+    (
+        ATEM_A.removesuffix("</atem:function_calls>") + THEN + ATEM_B.replace("</atem:invoke>", ""),
+        calls(A, B),
+    ),
+    (sent("save", atem(PATH_A + "</atem:invoke>")) + "</atem:function_calls>", calls(A)),
+    (sent("save", atem(UNCLOSED)), calls(A)),
+    (
+        sent(
+            "save", atem(parameter("path", f" {ATEM_B}{THEN}</atem:parameter>.\n") + parameter("count", "3"))
+        ),
+        calls({"path": f" {ATEM_B}{THEN}</atem:parameter>.\n", "count": 3}),
+    ),
+    *(
+        (sent("save", text), ("", text, []))
+        for text in (
+            atem(PATH_A, name="other"),
+            atem(PATH_A + PATH_B),
+            atem(UNCLOSED + parameter("count", 3)),
+        )
+    ),
+]
 UNTIDY = {Gemma4(): GEMMA, Pythonic(): PYTHONIC, Harmony(): HARMONY, JsonList(): JSON_LIST}
+UNTIDY |= {Granite3(): GRANITE, Inkling(): INKLING, Atem(): ATEM}

@@ -26,6 +26,20 @@ SPECIAL_TOKENS = {
         *("[THINK]", "[/THINK]"),
     ],
     "qwen3_8": ["<|endoftext|>", "<|im_end|>"],
+    "inkling_2": [
+        *("<|endoftext|>", "<|content_model_end_sampling|>", "<|message_user|>", "<|message_model|>"),
+        *("<|message_system|>", "<|message_tool|>", "<|content_text|>", "<|content_thinking|>"),
+        *("<|content_xml|>", "<|content_invoke_tool_json|>", "<|end_message|>"),
+    ],
+    "muse_glimmer": [
+        "<|begin_of_text|>",
+        "<|end_of_text|>",
+        "<|start|>",
+        "<|message|>",
+        "<|eom|>",
+        "<|eot|>",
+    ],
+    "lfm3": ["<|startoftext|>", "<|im_end|>"],
 }
 # These are the special tokens of each template in tests/fixtures/templates.
 OWN_SPECIAL_TOKENS = {
@@ -42,6 +56,8 @@ OWN_SPECIAL_TOKENS = {
     "pythonic_calls": SPECIAL_TOKENS["lfm2_5"],
     "glm_calls": SPECIAL_TOKENS["glm_4_7"],
     "mistral_calls": SPECIAL_TOKENS["devstral"],
+    "inkling_calls": SPECIAL_TOKENS["inkling_2"],
+    "atem_calls": SPECIAL_TOKENS["muse_glimmer"],
 }
 
 

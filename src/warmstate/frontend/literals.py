@@ -72,6 +72,11 @@ def dump(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def dump_canonical(value: Any) -> str:
+    """Writes JSON with sorted keys and no spaces."""
+    return json.dumps(value, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
+
+
 def whole_characters(text: str) -> str:
     """Replaces half a surrogate pair, which is left when a client cuts an emoji in two, with U+FFFD."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -20,6 +20,7 @@ FIXED_SPACING = {
     "key_separator": ": ",
     "json_allow_general_unicode_escapes": True,
 }
+NO_SPACING = FIXED_SPACING | {"item_separator": ",", "key_separator": ":"}
 # An answer may be indented, as models write it. Without a bound, one could write whitespace for ever.
 FREE_SPACING = {
     "whitespace_pattern": r" |\n{1,2}(?: {0,32}|\t{0,8})",
@@ -60,13 +61,19 @@ class SchemaRules:
         self._numbers: dict[frozenset[int], int] = {}
         self._pending: list[tuple[Schema, str]] = []
 
-    def json(self, choices: list[Choice], path: str, around: Callable[[Json], Json] = dict) -> str:
-        """Returns a `%json` rule. Each subschema becomes a definition, so cycles need no special care."""
+    def json(
+        self, choices: list[Choice], path: str, around: Callable[[Json], Json] = dict, canonical: bool = False
+    ) -> str:
+        """Returns a `%json` rule. Each subschema becomes a definition, so cycles need no special care.
+
+        `canonical` asks for sorted keys and no spaces.
+        """
         self._numbers, self._pending = {}, []
         written, definitions = around(self._union(choices, path)), {}
         for number, (schema, where) in enumerate(self._pending):  # The list grows during the loop.
             definitions[str(number)] = self._union(self.choices(schema, where), where)
-        return f"%json {json.dumps({**written, '$defs': definitions, 'x-guidance': self._spacing})}"
+        whole = {**written, "$defs": definitions, "x-guidance": NO_SPACING if canonical else self._spacing}
+        return f"%json {json.dumps(whole, sort_keys=canonical)}"
 
     def bare_string(self, choice: Choice, path: str) -> str | None:
         """Returns a terminal for the string without quotes or escapes, or None if any text will do."""

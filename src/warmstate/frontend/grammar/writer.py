@@ -106,16 +106,16 @@ def _for_chat(
     if forced and not tools:
         raise RequestError("tool_choice is required, but there are no tools", "tool_choice")
     is_free = not forced and output_format is None
-    for number, tool in enumerate(tools):
+    rule_of = {tool.name: f"tool{number}" for number, tool in enumerate(tools)}
+    for tool in tools:
         if is_free and not tool.strict:
-            rules += tool_format.loose_rules(f"tool{number}", tool)
+            rules += tool_format.loose_rules(rule_of[tool.name], tool)
         else:
-            rules += _exact(f"tool{number}", tool, tool_format, dropped)
+            rules += _exact(rule_of[tool.name], tool, tool_format, dropped)
     in_text = opening is Opening.TEXT and not in_reasoning
     call = None
     if tools:
-        any_tool = f"({' | '.join(f'tool{n}' for n in range(len(tools)))})"
-        rules += [*tool_format.call_rules(any_tool, chat.parallel_calls), *tool_format.common_rules]
+        rules += [*tool_format.call_rules(rule_of, chat.parallel_calls), *tool_format.common_rules]
         call = "\n".join(["start: call", *rules])
         text_end = tool_format.text_end if in_text else ""
         answers.append(f"{dump(text_end)} {tool_format.calls_rule(chat.parallel_calls)}")
@@ -123,7 +123,8 @@ def _for_chat(
         return None, call
     if output_format and not forced:
         rules.append(f"formatted: {_formatted(output_format, dropped)}")
-        answers.append("formatted" if in_text else f"{tool_format.text_start_rule} formatted")
+        answer = f"formatted {dump(tool_format.answer_end)}?" if tool_format.answer_end else "formatted"
+        answers.append(answer if in_text else f"{tool_format.text_start_rule} {answer}")
     tags = tool_format.reasoning_tags
     reasoning = ""
     if in_reasoning or (tags.opened_by_model and opening is Opening.ANYTHING):

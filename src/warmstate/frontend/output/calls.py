@@ -219,7 +219,7 @@ class CallScanner:
         lead = self._openers.match(self._buffer, candidate.start)
         assert lead is not None
         body = self._buffer[lead.end() :]
-        starts = (self._tool_format.opener, QwenXml.body_start)
+        starts = (self._tool_format.opener, self._tool_format.body_start, QwenXml.body_start)
         if any(each.startswith(body) and each != body for each in starts):
             return None
         known = (self._tool_format, QwenXml(), JsonTags())

@@ -1,43 +1,27 @@
-"""This module splits a reply in gpt-oss's harmony format into reasoning, text and calls, as it streams."""
+"""This module splits a reply that is a few messages with headers into reasoning, text and calls."""
 
 import re
-from enum import Enum
 
 from warmstate.frontend.output.calls import CallOptions, NewScanner, Parsed
 from warmstate.frontend.output.text_stream import MarkdownState, partial_suffix
-from warmstate.frontend.tags import CHANNEL, END, HARMONY_TAGS, MESSAGE, START
 from warmstate.frontend.tool_formats.base import Finish
+from warmstate.frontend.tool_formats.channel_format import ChannelFormat, Part
 
 SEPARATOR = "\n\n"  # This joins two messages of one kind.
-CHANNELS = ("analysis", "commentary", "final")
 MAX_HEADER_CHARS = 256
-# A text may talk about the tags, so one ends a message only where the next header really begins.
-BOUNDARIES = (END, f"{START}assistant", *(CHANNEL + name for name in CHANNELS))
-BOUNDARY = re.compile("|".join(map(re.escape, BOUNDARIES)))
-AFTER_END = (START, CHANNEL, END)
-CHANNEL_NAME = re.compile(rf"{re.escape(CHANNEL)}\s*({'|'.join(CHANNELS)})")
-RECIPIENT = re.compile(r"\bto=([^\s<]+)")
-HEADER_TAG = rf"<\|(?:start|channel|constrain)\|>(?:\s*(?:assistant|json|{'|'.join(CHANNELS)}))?"
-HEADER_WORDS = re.compile(rf"(?:\s*(?:{HEADER_TAG}|to=assistant))*")
-
-
-class Part(Enum):
-    OPENING = "opening"  # The prompt may or may not have written the first header.
-    HEADER = "header"
-    REASONING = "reasoning"
-    TEXT = "text"
-    CALL = "call"
 
 
 class ChannelParser:
     def __init__(self, in_reasoning: bool, options: CallOptions, new_scanner: NewScanner) -> None:
+        assert isinstance(options.tool_format, ChannelFormat)
         self.answer = new_scanner(in_reasoning=False)
-        self._opener = options.tool_format.opener
+        tool_format = self.tool_format = options.tool_format
         self._has_format = options.first_only
-        self._header_end = re.compile("|".join(map(re.escape, (MESSAGE, END, self._opener))))
+        self._header_end = _any_of(*tool_format.header_ends, tool_format.message_end, tool_format.opener)
         self._part = Part.REASONING if in_reasoning else Part.OPENING
         self._buffer = ""
         self._markdown = MarkdownState()  # This follows the current message's text.
+        self._is_first = True  # No message has ended yet.
         self._is_new = True  # The current message has emitted nothing yet.
         self._reasoning_so_far: list[str] = []
         self._has_text = False
@@ -45,12 +29,13 @@ class ChannelParser:
 
     @property
     def in_reasoning(self) -> bool:
-        return self._part is Part.REASONING and not self._buffer.startswith(HARMONY_TAGS)
+        return self._part is Part.REASONING and not self._buffer.startswith(self.tool_format.reasoning_tokens)
 
     @property
     def awaits_channel(self) -> bool:
-        """Says whether a header has named its role and nothing more."""
-        return self._part is Part.HEADER and self._buffer == f"{START}assistant"
+        """Says whether a header after the first has named its role and nothing more."""
+        is_later_header = self._part is Part.HEADER and not self._is_first
+        return is_later_header and self._buffer == self.tool_format.next_message
 
     def push(self, text: str, final: bool = False, cut: bool = False) -> Parsed:
         """`cut` says that the token limit ended the reply, and not the model."""
@@ -66,7 +51,7 @@ class ChannelParser:
 
     def _opening(self, parsed: Parsed, finish: Finish) -> bool:
         start = self._buffer.lstrip()
-        starts = (*HARMONY_TAGS, "to=")
+        starts = self.tool_format.reply_starts
         if start.startswith(starts):
             self._part = Part.HEADER
         elif finish is Finish.NOT_YET and any(each.startswith(start) for each in starts):
@@ -83,28 +68,23 @@ class ChannelParser:
             self._without_header(finish)
             return True
         header, rest = self._buffer[: found.start()], self._buffer[found.end() :]
-        recipient = next((name for name in RECIPIENT.findall(header) if name != "assistant"), None)
-        if found[0] == END:  # This header has no message.
-            self._buffer = rest
-        elif found[0] == self._opener:
-            self._begin(Part.CALL, self._opener + rest)
-        elif recipient in self.answer.tools:
-            self._begin(Part.CALL, f"{self._opener}.{recipient}{MESSAGE}{rest}")
-        elif recipient:  # Nobody will run a built-in tool that the model was trained with.
-            self._begin(Part.TEXT, f"to={recipient} {rest}")
+        if found[0] == self.tool_format.opener:
+            part, lead = Part.CALL, found[0]
         else:
-            self._begin(_part_named(header), rest)
+            part, lead = self.tool_format.read_header(header, found[0], self.answer.tools)
+        self._begin(part, lead + rest)
         return True
 
     def _without_header(self, finish: Finish) -> None:
         """Handles a header that runs straight into its text, or in which the reply ends."""
-        words = HEADER_WORDS.match(self._buffer, 0, MAX_HEADER_CHARS)
+        words = self.tool_format.header_words.match(self._buffer, 0, MAX_HEADER_CHARS)
         assert words is not None
         rest = self._buffer[words.end() :].lstrip() if words[0] else self._buffer
         is_markup = "<|" in rest or len(rest.split()) < 2
         if finish is Finish.CUT and len(self._buffer) < MAX_HEADER_CHARS and is_markup:
             rest = ""
-        self._begin(_part_named(words[0]), rest)
+        part, lead = self.tool_format.read_header(words[0], "", self.answer.tools)
+        self._begin(part, lead + rest)
 
     def _begin(self, part: Part, text: str) -> None:
         self._part, self._buffer = part, text
@@ -112,28 +92,41 @@ class ChannelParser:
 
     def _body(self, parsed: Parsed, finish: Finish) -> bool:
         """Reads a message's body, and returns whether there is more to read."""
-        is_formatted = self._part is Part.TEXT and self._has_format
-        found = None if is_formatted else BOUNDARY.search(self._buffer)
+        if self._part is Part.TEXT and self._has_format:
+            self._formatted(parsed, finish)
+            return False
+        end, after_end = self.tool_format.message_end, self.tool_format.header_starts
+        # A call that lacked a closing tag has taken the message's end for one.
+        after_call = (self.tool_format.next_message,) if self._part is Part.CALL else ()
+        boundaries = (end, *after_call, *self.tool_format.next_headers)
+        found = _any_of(*boundaries).search(self._buffer)
         if found is None:
-            may_go_on = finish is not Finish.STOPPED and not is_formatted
-            unsure = max(partial_suffix(self._buffer, each) for each in BOUNDARIES) if may_go_on else 0
-            if finish is Finish.CUT and unsure == 1:
+            may_go_on = finish is not Finish.STOPPED
+            unsure = max(partial_suffix(self._buffer, each) for each in boundaries) if may_go_on else 0
+            if finish is Finish.CUT and unsure == 1 and self._part is not Part.CALL:
                 unsure = 0
             self._emit(parsed, len(self._buffer) - unsure, finish)
             return False
         self._emit(parsed, found.start())
         tag, rest = found[0], self._buffer[len(found[0]) :].lstrip()
-        is_over = tag == END and not rest.startswith(AFTER_END) and any(t.startswith(rest) for t in AFTER_END)
+        is_over = tag == end and not rest.startswith(after_end) and any(t.startswith(rest) for t in after_end)
         if is_over and finish is Finish.NOT_YET:
             return False
         is_in_code = self._part is Part.TEXT and self._markdown.in_code and not is_over
-        if self.answer.in_call or is_in_code or (tag == END and not (is_over or rest.startswith(AFTER_END))):
+        if self.answer.in_call or is_in_code or (tag == end and not (is_over or rest.startswith(after_end))):
             self._emit(parsed, len(tag))
             return True
         if self._part is Part.CALL:
             self._emit(parsed, 0, Finish.STOPPED)
-        self._begin(Part.HEADER, rest if tag == END else self._buffer)
+        self._begin(Part.HEADER, rest if tag == end else self._buffer)
+        self._is_first = False
         return True
+
+    def _formatted(self, parsed: Parsed, finish: Finish) -> None:
+        """Emits an answer that has a format. It may hold any tags, so only one at its very end is markup."""
+        end = self.tool_format.answer_end
+        unsure = 0 if finish is Finish.STOPPED else partial_suffix(self._buffer, end)
+        self._emit(parsed, len(self._buffer) - (len(end) if self._buffer.endswith(end) else unsure), finish)
 
     def _emit(self, parsed: Parsed, length: int, finish: Finish = Finish.NOT_YET) -> None:
         """Emits the start of the buffer as part of the current message."""
@@ -156,6 +149,5 @@ class ChannelParser:
         self._is_new = False
 
 
-def _part_named(header: str) -> Part:
-    """Classifies a message by its header's last channel, since the model sometimes adds a stray one first."""
-    return Part.REASONING if CHANNEL_NAME.findall(header)[-1:] == ["analysis"] else Part.TEXT
+def _any_of(*texts: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, texts)))

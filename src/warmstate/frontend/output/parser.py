@@ -7,7 +7,7 @@ from warmstate.frontend.output.calls import Admits, CallOptions, CallScanner, Ne
 from warmstate.frontend.output.channels import SEPARATOR, ChannelParser
 from warmstate.frontend.output.text_stream import partial_suffix
 from warmstate.frontend.tool_formats.base import Finish
-from warmstate.frontend.tool_formats.harmony import Harmony
+from warmstate.frontend.tool_formats.channel_format import ChannelFormat
 
 
 class ReplyParser:
@@ -157,6 +157,6 @@ def make_parser(
     in_reasoning: bool, tools: list[Json], options: CallOptions, admits: Admits | None = None, seed: str = ""
 ) -> ReplyParser | ChannelParser:
     """Returns the parser for a tool format. The ids of the reply's calls are derived from `seed`."""
-    kind = ChannelParser if isinstance(options.tool_format, Harmony) else ReplyParser
+    kind = ChannelParser if isinstance(options.tool_format, ChannelFormat) else ReplyParser
     new_scanner = partial(CallScanner, read_tools(tools, options.strict), options, admits, seed)
     return kind(in_reasoning, options, new_scanner)

@@ -153,16 +153,17 @@ class OutputProcessor:
         chat, parser = self._options.chat, self._parser
         if chat is None or parser is None:
             return ""
-        tool_format = chat.calls.tool_format
         if parser.in_reasoning and self._is_over_budget():
             self._forced_closes += 1
-            end = tool_format.reasoning_tags.end
-            return end.removeprefix(tool_format.reasoning_tags.padding) if self._reasoning_ends_line else end
+            if isinstance(parser, ChannelParser):
+                return parser.tool_format.message_end + parser.tool_format.next_message
+            tags = chat.calls.tool_format.reasoning_tags
+            return tags.end.removeprefix(tags.padding) if self._reasoning_ends_line else tags.end
         if isinstance(parser, ChannelParser) and parser.awaits_channel and not self._reply:
             # The model could reason for ever, or call a tool, and a call has no token that could be banned.
             may_not_call = not chat.tools and bool(self._request.layout.call_opener or self._forced_closes)
             if may_not_call or self._forced_closes > 1:
-                return tool_format.text_start
+                return parser.tool_format.text_start.removeprefix(parser.tool_format.next_message)
         return ""
 
     def _is_over_budget(self) -> bool:

@@ -76,6 +76,8 @@ def _message_starts(
             found, fallback = text.rfind(delimiter, cursor), len(text)
         elif role == "tool" and not delimiters.before_result and not follows_result:
             found = -1
+        elif role == "tool" and delimiters.long_result_header and number in contents:
+            found = -1  # A result that is edited or cleared keeps its header.
         elif number in contents and not (role == "assistant" and delimiters.inside_reply and number):
             found = text.rfind(delimiter, cursor, limits[number])
         else:

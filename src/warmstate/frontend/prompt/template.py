@@ -20,13 +20,15 @@ from warmstate.frontend.prompt.simple_schemas import SimpleSchemas
 from warmstate.frontend.prompt.template_file import one_source
 from warmstate.frontend.prompt.workarounds import Workarounds, find_workarounds, patched
 from warmstate.frontend.reasoning import EFFORTS
-from warmstate.frontend.tags import CALL_CLOSE, KEY_CLOSE, THINK_CLOSE, THINK_OPEN, VALUE_CLOSE
+from warmstate.frontend.tags import CALL_CLOSE, CALL_OPEN, KEY_CLOSE, THINK_CLOSE, THINK_OPEN, VALUE_CLOSE
 from warmstate.frontend.tokenizer import Tokenizer
+from warmstate.frontend.tool_formats.atem import Atem
 from warmstate.frontend.tool_formats.base import ToolFormat
 from warmstate.frontend.tool_formats.gemma4 import Gemma4
 from warmstate.frontend.tool_formats.glm import Glm
 from warmstate.frontend.tool_formats.harmony import Harmony
-from warmstate.frontend.tool_formats.json_list import JsonList
+from warmstate.frontend.tool_formats.inkling import Inkling
+from warmstate.frontend.tool_formats.json_list import Granite3, JsonList
 from warmstate.frontend.tool_formats.json_tags import JsonTags
 from warmstate.frontend.tool_formats.llama3 import Llama3
 from warmstate.frontend.tool_formats.mistral import Mistral
@@ -48,6 +50,7 @@ TODAY = re.compile(r"strftime_now\([^()]*\)")
 PROBE_CALL = ToolCall("call_0001", "PROBE", {"yes": True, "no": False, "nothing": None, "text": "SOME TEXT"})
 QUESTION = Message("user", "QUESTION")
 ANSWER = Message("assistant", "ANSWER", reasoning="REASONING")
+CALLING_TWICE = Message("assistant", calls=[PROBE_CALL] * 2)
 # No template has this word of its own, as Mistral's have RESULT.
 PROBE_RESULT = Message("tool", "OUTCOME", extra={"tool_call_id": PROBE_CALL.id})
 NO_PARAMETERS = {"type": "object", "properties": {}}
@@ -69,6 +72,7 @@ class MessageDelimiters:
     before_result: bool = True  # The usual delimiter stands between a call and its result.
     after_result: str | None = None  # This one follows a result, if the usual one does not.
     inside_reply: bool = False  # The usual delimiter also stands between a reply's reasoning and its call.
+    long_result_header: bool = False  # The tool's name stands between the usual delimiter and a result.
 
 
 class ChatTemplate:
@@ -106,9 +110,13 @@ class ChatTemplate:
         own_format = self._find_tool_format(asking, tokenizer)
         self.tool_format = own_format or JsonTags()
         answered = self._probe([QUESTION, ANSWER])
-        if f"{THINK_CLOSE}\nANSWER" in answered:  # Nemotron's template has one newline where Qwen's have two.
-            tags = replace(self.tool_format.reasoning_tags, after="\n")
-            self.tool_format = replace(self.tool_format, reasoning_tags=tags)
+        tags = self.tool_format.reasoning_tags
+        # Qwen's templates have two newlines after the reasoning, Nemotron's has one, and LFM3's has none.
+        if f"{THINK_CLOSE}\nANSWER" in answered:
+            tags = replace(tags, after="\n")
+        elif own_format and f"{THINK_OPEN}REASONING{THINK_CLOSE}ANSWER" in answered:
+            tags = replace(tags, padding="", after="")
+        self.tool_format = replace(self.tool_format, reasoning_tags=tags)
         if own_format:
             self._probe_tool_lists()
         self._workarounds = find_workarounds(self.tool_format, self._probe_as_json)
@@ -232,11 +240,18 @@ class ChatTemplate:
         called = self._probe([QUESTION, Message("assistant", calls=[PROBE_CALL])], [PROBE_TOOL])
         header, reply = asking.rpartition("QUESTION")[2], called.rpartition("QUESTION")[2]
         lists_tools = "PROBE" in self._probe([QUESTION], [PROBE_TOOL])
-        # The older templates of LFM2 list the tools, and leave it to the client to write the calls.
-        if lists_tools and "PROBE" not in reply and Pythonic.opener in tokenizer.tags.values():
-            return Pythonic()
+        # The templates of Granite 3 and older LFM2 list the tools, and leave it to the client to write calls.
+        if lists_tools and "PROBE" not in reply:
+            if Pythonic.opener in tokenizer.tags.values():
+                return Pythonic()
+            if Granite3.opener in self._source and "OUTCOME" in self._probe([QUESTION, ANSWER, PROBE_RESULT]):
+                return Granite3()
         reply = reply.rpartition(THINK_CLOSE)[2].removeprefix(header)
-        xml = QwenXml(python_literals="\nTrue\n" in reply, ends_line=f"{CALL_CLOSE}\n" in reply)
+        xml = QwenXml(
+            python_literals="\nTrue\n" in reply,
+            ends_line=f"{CALL_CLOSE}\n" in reply,
+            skips_line=f"{CALL_CLOSE}\n\n{CALL_OPEN}" in self._probe([QUESTION, CALLING_TWICE], [PROBE_TOOL]),
+        )
         glm = Glm(
             line_end="\n" * (f"{KEY_CLOSE}\n" in reply), after_value="\n" * (f"{VALUE_CLOSE}\n" in reply)
         )
@@ -250,6 +265,8 @@ class ChatTemplate:
             Harmony(),
             glm,
             Mistral(),
+            Inkling(),
+            Atem(),
         ):
             opener = candidate.opener if candidate.needs_opener else ""
             if lists_tools and opener + candidate.body_start in "".join(reply.split()):
@@ -275,15 +292,19 @@ class ChatTemplate:
             before_result=usual in gap,
             after_result=None if usual in after.partition("QUESTION")[0] else ending,
             inside_reply=usual in reply.partition("REASONING")[2],
+            long_result_header=usual in gap and "PROBE" in gap.rpartition(usual)[2],
         )
 
     def _find_capabilities(self, has_tools: bool) -> TemplateCapabilities:
-        noted = self._probe([QUESTION, ANSWER, Message("system", "NOTE"), QUESTION])
-        both = self._probe([QUESTION, Message("assistant", calls=[PROBE_CALL] * 2)], [PROBE_TOOL])
+        noted = [QUESTION, ANSWER, Message("system", "NOTE"), QUESTION]
+        # Muse Glimmer's template moves the tools to a late system message, or lists them again there.
+        after_note = self._probe(noted, [PROBE_TOOL]).partition("NOTE")[2].partition("QUESTION")[0]
+        moves_tools = has_tools and "PROBE" in after_note
+        both = self._probe([QUESTION, CALLING_TWICE], [PROBE_TOOL])
         unasked = self._probe([Message("assistant", calls=[PROBE_CALL])], [PROBE_TOOL])
         return TemplateCapabilities(
             system="NOTE" in self._probe([Message("system", "NOTE"), QUESTION]),
-            late_system="NOTE" in noted.partition("ANSWER")[2],
+            late_system="NOTE" in self._probe(noted).partition("ANSWER")[2] and not moves_tools,
             tools=has_tools,
             several_calls=bool(both),
             repeated_roles=self._placeholder_turn != self._placeholder,
@@ -302,6 +323,7 @@ class ChatTemplate:
     ) -> str:
         if reserved := [name for name in options or () if name in RESERVED_OPTIONS]:
             raise RequestError(f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs")
+        options = self._workarounds.variables(options or {})
         apply = partial(self._apply, options=options, generation_prompt=generation_prompt)
         return self._workarounds.render(apply, [_as_json(message) for message in messages], tools or [])
 

@@ -1,4 +1,4 @@
-"""These workarounds mend what the templates of Gemma 4, gpt-oss, LFM2, Mistral and Nemotron get wrong."""
+"""These workarounds mend what published templates drop, refuse or write otherwise than their models."""
 
 import hashlib
 import re
@@ -9,10 +9,12 @@ from typing import Any
 from warmstate.frontend.literals import dump, map_strings
 from warmstate.frontend.messages import Json
 from warmstate.frontend.tokenizer import PLAIN_MARK
-from warmstate.frontend.tool_formats.base import ToolFormat
+from warmstate.frontend.tool_formats.atem import Atem
+from warmstate.frontend.tool_formats.base import ListToolFormat, ToolFormat
 from warmstate.frontend.tool_formats.gemma4 import CALL, Gemma4
 from warmstate.frontend.tool_formats.harmony import PREAMBLE, Harmony
-from warmstate.frontend.tool_formats.json_list import JsonList
+from warmstate.frontend.tool_formats.inkling import Inkling
+from warmstate.frontend.tool_formats.json_list import Granite3, JsonList
 from warmstate.frontend.tool_formats.mistral import ID_CHARS, Mistral
 from warmstate.frontend.tool_formats.pythonic import Pythonic, escaped
 
@@ -56,17 +58,27 @@ class Workarounds:
     def render(self, render: Render, messages: list[Json], tools: list[Json]) -> str:
         return render(messages, tools)
 
+    def variables(self, options: Json) -> Json:
+        """Returns a request's options under the names that the template reads."""
+        return options
+
 
 def find_workarounds(tool_format: ToolFormat, probe: Render) -> Workarounds:
     """Chooses the workarounds for a tool format. `probe` returns an empty text if the template fails."""
     if isinstance(tool_format, Harmony):
         return _HarmonyWorkarounds()
+    if isinstance(tool_format, Atem):
+        return _AtemWorkarounds()
+    if isinstance(tool_format, Inkling):
+        return _InklingWorkarounds()
     if isinstance(tool_format, Gemma4):
         return _GemmaWorkarounds(probe)
     if isinstance(tool_format, Pythonic):
         return _PythonicWorkarounds(probe)
     if isinstance(tool_format, Mistral):
         return _MistralWorkarounds(probe)
+    if isinstance(tool_format, Granite3):
+        return _GraniteWorkarounds()
     if isinstance(tool_format, JsonList):
         return _SwitchWorkarounds()
     return Workarounds()
@@ -80,6 +92,13 @@ class _SwitchWorkarounds(Workarounds):
             return message | {"content": NOT_A_SWITCH.sub(f"/{PLAIN_MARK}", message["content"])}
 
         return render([hide(m) if m["role"] in ("system", "user") else m for m in messages], tools)
+
+
+class _GraniteWorkarounds(Workarounds):
+    """Granite 3's template writes no calls."""
+
+    def render(self, render: Render, messages: list[Json], tools: list[Json]) -> str:
+        return render([_with_calls_as_text(message, Granite3()) for message in messages], tools)
 
 
 class _HarmonyWorkarounds(Workarounds):
@@ -108,6 +127,34 @@ class _HarmonyWorkarounds(Workarounds):
             if is_choice and not isinstance(schema.get("default", ""), str):
                 repaired[name] = schema | {"default": dump(schema["default"])}
         return function | {"parameters": function["parameters"] | {"properties": repaired}}
+
+
+class _AtemWorkarounds(Workarounds):
+    """Muse Glimmer's template drops the text before a call, and has a name of its own for the effort."""
+
+    def render(self, render: Render, messages: list[Json], tools: list[Json]) -> str:
+        mended = []
+        for message in _with_named_results(messages):
+            if "tool_calls" in message and message["content"]:
+                mended.append(message | {"tool_calls": [], "end_turn": False})
+                message = message | {"content": "", "reasoning_content": ""}
+            mended.append(message)
+        return render(mended, tools)
+
+    def variables(self, options: Json) -> Json:
+        return {"reasoning_strength": options.get("reasoning_effort")} | options
+
+
+class _InklingWorkarounds(Workarounds):
+    """Inkling's template has an effort but no switch, and refuses a call in a reply that has a `name`."""
+
+    def render(self, render: Render, messages: list[Json], tools: list[Json]) -> str:
+        unnamed = [each | {"name": ""} if each["role"] == "assistant" else each for each in messages]
+        # The model writes its first header itself, except with the first Inkling's template.
+        return render(_with_named_results(unnamed), tools).removesuffix(Inkling.next_message)
+
+    def variables(self, options: Json) -> Json:
+        return {"reasoning_effort": "none"} | options if options.get("enable_thinking") is False else options
 
 
 class _GemmaWorkarounds(Workarounds):
@@ -165,9 +212,7 @@ class _PythonicWorkarounds(Workarounds):
         if "tool_calls" not in message:
             return message
         if not self._writes_calls:
-            functions = [call["function"] for call in message["tool_calls"]]
-            listing = Pythonic().listing([(each["name"], each["arguments"]) for each in functions])
-            return message | {"content": message["content"] + Pythonic.opener + listing + Pythonic.closer}
+            return _with_calls_as_text(message, Pythonic())
         calls = []
         for call in message["tool_calls"]:
             arguments = {key: self._value(value) for key, value in call["function"]["arguments"].items()}
@@ -223,6 +268,14 @@ def _calling(arguments: Json) -> Json:
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
+def _with_calls_as_text(message: Json, tool_format: ListToolFormat) -> Json:
+    if "tool_calls" not in message:
+        return message
+    functions = [call["function"] for call in message["tool_calls"]]
+    listing = tool_format.listing([(each["name"], each["arguments"]) for each in functions])
+    return message | {"content": message["content"] + tool_format.opener + listing + tool_format.closer}
+
+
 def _with_next_answers(messages: list[Json]) -> list[Json]:
     """Tells gpt-oss's patched template whether an answer follows each call, so that it need not search."""
     noted: list[Json] = []
@@ -234,21 +287,37 @@ def _with_next_answers(messages: list[Json]) -> list[Json]:
     return noted[::-1]
 
 
+def _with_named_results(messages: list[Json]) -> list[Json]:
+    """Names each result after the call with its id, or else the call in its place.
+
+    A template would search the whole conversation for the id, which is slow and may find a later call.
+    """
+    named = []
+    calls: list[Json] = []
+    names: dict[str, str] = {}
+    place = 0
+    for message in messages:
+        if message["role"] == "tool" and calls:
+            in_its_place = calls[min(place, len(calls) - 1)]["function"]["name"]
+            name = names.get(message.get("tool_call_id", "")) or message.get("name") or in_its_place
+            message, place = message | {"name": name}, place + 1
+        else:
+            calls, place = message.get("tool_calls", []), 0
+            names = {call["id"]: call["function"]["name"] for call in calls}
+        named.append(message)
+    return named
+
+
 def _with_responses(messages: list[Json]) -> list[Json]:
     """Moves tool results into the message that made the calls. Gemma 4's first template knows no other form,
     and its second fails on a result whose id is missing.
     """
     folded: list[Json] = []
-    names: dict[str, str] = {}
-    for message in messages:
-        if message["role"] == "tool" and names:
-            calls, responses = folded[-1]["tool_calls"], folded[-1]["tool_responses"]
-            in_its_place = calls[min(len(responses), len(calls) - 1)]["function"]["name"]
-            name = names.get(message.get("tool_call_id", "")) or message.get("name") or in_its_place
-            responses.append({"name": name, "response": message["content"]})
+    for message in _with_named_results(messages):
+        if message["role"] == "tool" and folded and "tool_responses" in folded[-1]:
+            folded[-1]["tool_responses"].append({"name": message["name"], "response": message["content"]})
         else:
-            names = {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
-            folded.append(message | {"tool_responses": []} if names else message)
+            folded.append(message | {"tool_responses": []} if "tool_calls" in message else message)
     return folded
 
 

@@ -127,7 +127,6 @@ class ToolFormat(ABC):
     needs_opener: ClassVar[bool] = True
     leftovers: ClassVar[tuple[str, ...]]  # These may trail a call, and mean nothing.
     list_start: ClassVar[str] = ""  # A call that follows another behind the same opener lacks this start.
-    between_calls: ClassVar[str] = "\n"
     mentioned_after: ClassVar[str] = f" \t{QUOTING_MARKS}*_:=>"  # An opener after these is only mentioned.
     reasoning_tokens: ClassVar[tuple[str, ...]] = ()  # The parser always needs these special tokens' text.
     call_tokens: ClassVar[
@@ -138,6 +137,7 @@ class ToolFormat(ABC):
     text_start: ClassVar[str] = ""
     text_start_rule: ClassVar[str] = ""
     text_end: ClassVar[str] = ""
+    answer_end: ClassVar[str] = ""  # The model writes this after its answer, before the stop token.
 
     @abstractmethod
     def body(self, name: str, arguments: Json) -> str:
@@ -164,9 +164,16 @@ class ToolFormat(ABC):
         """Returns the last text before a call that the template is sure to render as the model wrote it."""
         return self.opener
 
-    def call_rules(self, any_tool: str, several: bool) -> list[str]:
-        """Returns the Lark rules that define `call`, which is what follows an opener."""
-        return [f"call: {dump(self.gap)} {any_tool}"]
+    @property
+    def between_calls(self) -> str:
+        return "\n"
+
+    def call_rules(self, tools: dict[str, str], several: bool) -> list[str]:
+        """Returns the Lark rules that define `call`, which is what follows an opener.
+
+        `tools` gives the rule for each tool's name.
+        """
+        return [f"call: {dump(self.gap)} ({' | '.join(tools.values())})"]
 
     def calls_rule(self, several: bool) -> str:
         """Returns a Lark expression for an answer that consists of calls."""
@@ -202,7 +209,8 @@ class ListToolFormat(ToolFormat):
         item = body.removeprefix("[").removesuffix(self.closer).rstrip().removesuffix("]").removesuffix(",")
         return f"[{item}]{self.closer}"
 
-    def call_rules(self, any_tool: str, several: bool) -> list[str]:
+    def call_rules(self, tools: dict[str, str], several: bool) -> list[str]:
+        any_tool = f"({' | '.join(tools.values())})"
         more = f' | ", " {any_tool}' if several else ""
         return [f'call: "[" {any_tool}', f"rest_of_list: {dump(']' + self.closer)}{more}"]
 

@@ -1,9 +1,6 @@
 """GLM writes a call like this. GLM-4.5 and 4.6 also end a line after the name, each key and each value.
 
 <tool_call>save<arg_key>path</arg_key><arg_value>notes.txt</arg_value></tool_call>
-
-Nothing is quoted or escaped, so a value ends only at a closing tag that another key or the call's end
-follows. An argument that a value quotes is skipped whole.
 """
 
 import re
@@ -22,65 +19,36 @@ from warmstate.frontend.tags import (
     VALUE_CLOSE,
     VALUE_OPEN,
 )
-from warmstate.frontend.tool_formats.arguments import Unquoted
 from warmstate.frontend.tool_formats.base import QUOTING_MARKS, Reading, ReasoningTags, Tool, ToolFormat
-from warmstate.frontend.tool_formats.tagged_values import ANY_KEY, TaggedValues
-from warmstate.frontend.tool_formats.value_reader import NoCallError, Send, Steps, ValueReader
+from warmstate.frontend.tool_formats.tagged_reader import TaggedReader
+from warmstate.frontend.tool_formats.tagged_values import TaggedValues
+from warmstate.frontend.tool_formats.value_reader import NoCallError, Steps
 
 NAME = re.compile(r"[^<\n]*")
-PLAIN_TEXT = re.compile(r"[^<]*")
 REASONING_TAGS = ReasoningTags(padding="", after="")
 
 
-class GlmReader(ValueReader):
+class GlmReader(TaggedReader):
+    key_open = KEY_OPEN
+    value_close = VALUE_CLOSE
+    arguments_ends = (CALL_CLOSE,)
+
     def _call(self) -> Steps[Reading]:
         self.name = (yield from self._run(NAME)).strip()
-        tool = self._tools.get(self.name)
-        if tool is None:
-            raise NoCallError
-        arguments: Json = {}
-        while (yield from self._take(KEY_OPEN)):
-            key = (yield from self._run(NAME)).strip()
-            if key in arguments or not (
-                (yield from self._take(KEY_CLOSE)) and (yield from self._take(VALUE_OPEN))
-            ):
-                raise NoCallError
-            self._begin_member(key)
-            is_string = {choice.type for choice in tool.parameter(key)} == {"string"}
-            self.json += '"' * is_string
-            text = yield from self._tagged_value(tool, self._send if is_string else None)
-            arguments[key] = tool.typed(key, Unquoted(text))
-            self.json += '"' if is_string else dump(arguments[key])
-        if not (yield from self._ends_arguments()):
-            raise NoCallError
+        arguments = yield from self._tagged_arguments()
         return Reading(self._cursor, arguments)
 
-    def _tagged_value(self, tool: Tool, send: Send | None) -> Steps[str]:
-        start = sent = self._cursor
-        quoted = 0  # The value has opened so many arguments of its own.
-        while True:
-            self._advance_over(PLAIN_TEXT)
-            end = self._cursor
-            if send:
-                send(self._text[sent:end])
-                sent = end
-            if end == len(self._text):
-                yield
-            elif (yield from self._take(VALUE_CLOSE)):
-                if (yield from self._ends_arguments()) or (yield from self._sees(KEY_OPEN)):
-                    if not quoted:
-                        return self._text[start:end]
-                    quoted -= 1
-            elif (yield from self._take(KEY_CLOSE)):
-                # A strict tool's grammar knows no quotes, and ends the value at the first closing tag.
-                quoted += bool((yield from self._take(VALUE_OPEN))) and not tool.strict
-            else:
-                self._cursor += 1
+    def _tagged_key(self) -> Steps[str]:
+        key = (yield from self._run(NAME)).strip()
+        if not ((yield from self._take(KEY_CLOSE)) and (yield from self._take(VALUE_OPEN))):
+            raise NoCallError
+        return key
 
-    def _ends_arguments(self) -> Steps[bool]:
-        """Skips whitespace, and tells whether the call's closing tag follows, or the reply's end."""
-        yield from self._take()
-        return (yield from self._sees(CALL_CLOSE)) or self._cursor == len(self._text)
+    def _opens_value(self) -> Steps[bool]:
+        if not (yield from self._sees(KEY_CLOSE)):
+            return False
+        self._cursor += len(KEY_CLOSE)
+        return bool((yield from self._take(VALUE_OPEN)))
 
 
 @dataclass(frozen=True)
@@ -112,16 +80,10 @@ class Glm(ToolFormat):
         return [f"{rule}: {dump(tool.name + self.line_end)} {arguments}", *rules]
 
     def loose_rules(self, rule: str, tool: Tool) -> list[str]:
-        name = dump(tool.name + self.line_end)
-        if tool.takes_nothing:
-            return [f"{rule}: {name} {self.closing_rule}"]
-        # Only the reader can say where a value ends, so this only keeps the reply from ending inside one.
-        first_key = f"{dump(KEY_OPEN)} {ANY_KEY} {dump(self._values.key_end)}"
-        return [
-            f"{rule}: {name} ({self.closing_rule} | {first_key} {rule}_rest /{ANY_TEXT}/)",
-            f"{rule}_rest[lazy]: /{ANY_TEXT}/ {self.closing_rule}",
-        ]
+        return self._values.loose_rules(
+            rule, tool, tool.name + self.line_end, self.closing_rule, (CALL_CLOSE,)
+        )
 
-    def calls_rule(self, several: bool) -> str:
-        call = f"{dump(self.opener)} call"
-        return f"{call} ({dump(self.line_end)} {call})*" if several else call
+    @property
+    def between_calls(self) -> str:
+        return self.line_end

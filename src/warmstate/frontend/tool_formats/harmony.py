@@ -1,4 +1,4 @@
-"""A reply in gpt-oss's harmony format is a few messages with headers, which output/channels.py separates.
+"""A reply in gpt-oss's harmony format is a few messages with headers.
 
 <|channel|>analysis<|message|>The file is missing.<|end|>
 <|start|>assistant<|channel|>commentary to=functions.save <|constrain|>json<|message|>{"path": "notes.txt"}
@@ -8,12 +8,14 @@ The recipient may also stand before the channel, as the template writes it. A ca
 """
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from warmstate.frontend.literals import dump
 from warmstate.frontend.messages import Json
 from warmstate.frontend.tags import CHANNEL, CONSTRAIN, END, HARMONY_TAGS, MESSAGE, START
 from warmstate.frontend.tool_formats.base import Reading, ReasoningTags
+from warmstate.frontend.tool_formats.channel_format import ChannelFormat, Part
 from warmstate.frontend.tool_formats.named_json import ANY_ARGUMENTS_RULE, NamedJson
 from warmstate.frontend.tool_formats.value_reader import NoCallError, Steps, ValueReader
 
@@ -32,6 +34,14 @@ CHANNEL_RULE = f'{dump(CHANNEL)} ("commentary" | "analysis")'
 CONTENT_TYPE_RULE = f'(" " | " "? {dump(CONSTRAIN)} " "?) ("json" | "code")'
 UP_TO_TAG = re.compile(r"[^<{\n]*")
 CONTENT_TYPE = re.compile(r"\s+(?:json|code)\Z")
+CHANNELS = ("analysis", "commentary", "final")
+CHANNEL_NAME = re.compile(rf"{re.escape(CHANNEL)}\s*({'|'.join(CHANNELS)})")
+RECIPIENT = re.compile(r"\bto=([^\s<]+)")
+HEADER_TAG = rf"<\|(?:start|channel|constrain)\|>(?:\s*(?:assistant|json|{'|'.join(CHANNELS)}))?"
+
+
+def read_recipient(header: str) -> str | None:
+    return next((name for name in RECIPIENT.findall(header) if name != "assistant"), None)
 
 
 class HarmonyReader(ValueReader):
@@ -52,7 +62,7 @@ class HarmonyReader(ValueReader):
 
 
 @dataclass(frozen=True)
-class Harmony(NamedJson):
+class Harmony(ChannelFormat, NamedJson):
     reasoning_tags: ReasoningTags = field(default=REASONING_TAGS, kw_only=True)
 
     reader = HarmonyReader
@@ -66,7 +76,24 @@ class Harmony(NamedJson):
     text_start = f"{CHANNEL}final{MESSAGE}"
     text_start_rule = f"({dump(text_start)} | {dump(f'{CHANNEL}final {CONSTRAIN}json{MESSAGE}')})"
     text_end = END + NEXT_MESSAGE
-    call_lead = NEXT_MESSAGE
+    message_end = END
+    next_message = NEXT_MESSAGE
+    next_headers = (NEXT_MESSAGE, *(CHANNEL + name for name in CHANNELS))
+    header_starts = (START, CHANNEL, END)
+    reply_starts = (*HARMONY_TAGS, "to=")
+    header_ends = (MESSAGE,)
+    header_words = re.compile(rf"(?:\s*(?:{HEADER_TAG}|to=assistant))*")
+
+    def read_header(self, header: str, ending: str, tools: Container[str]) -> tuple[Part, str]:
+        if ending == END:  # This header has no message.
+            return Part.HEADER, ""
+        recipient = read_recipient(header)
+        if recipient and recipient in tools:
+            return Part.CALL, f"{self.opener}.{recipient}{MESSAGE}"
+        if recipient:  # Nobody will run a built-in tool that the model was trained with.
+            return Part.TEXT, f"to={recipient} "
+        # The last channel counts, since the model sometimes adds a stray one first.
+        return Part.REASONING if CHANNEL_NAME.findall(header)[-1:] == ["analysis"] else Part.TEXT, ""
 
     def body(self, name: str, arguments: Json) -> str:
         return f".{name}{CHANNEL}commentary json{MESSAGE}{dump(arguments)}"

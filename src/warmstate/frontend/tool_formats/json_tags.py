@@ -18,9 +18,8 @@ from warmstate.frontend.tags import CALL_CLOSE, CALL_OPEN
 from warmstate.frontend.tool_formats.arguments import allows_text
 from warmstate.frontend.tool_formats.base import CallReader, Finish, Reading, Tool, ToolFormat
 
-ARGUMENT_KEYS = ("arguments", "parameters")
 NAME = re.compile(r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"([^"\\]*)"')
-HEADER = re.compile(NAME.pattern + r',\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
+HEADER = re.compile(NAME.pattern + r',\s*"(\w+)"\s*:\s*(?=\{)')
 KEY = re.compile(r'\s*[{,]\s*"([^"\\]*)"\s*:\s*(?=\S)')
 SCALAR = re.compile(r"(?:-?(?:0|[1-9][0-9]{0,17})|true|false|null)(?=\s*[,}])")
 # This matches only whole characters, so the two escapes of a surrogate pair stay together.
@@ -40,6 +39,8 @@ def argument_shapes(tool: Tool, schemas: SchemaRules) -> list[Choice]:
 class JsonReader(CallReader):
     """The call ends with its object. Until then, its leading strings and scalars stream as they come."""
 
+    argument_keys: ClassVar[tuple[str, ...]] = ("arguments", "parameters")
+
     def __init__(self, tools: dict[str, Tool], start: int, closer: str, closes_at_once: bool) -> None:
         super().__init__(tools, start, closer, closes_at_once)
         self._start = start
@@ -50,7 +51,8 @@ class JsonReader(CallReader):
     def read(self, text: str, finish: Finish) -> Reading | None:
         if (named := NAME.match(text, self._start)) and named[1] not in self._tools:
             return Reading(named.end(), None)
-        if self.name is None and (header := HEADER.match(text, self._start)):
+        header = HEADER.match(text, self._start) if self.name is None else None
+        if header and header[2] in self.argument_keys:
             self.name, self._cursor = header[1], header.end()
         while self.name is not None and self._stream(text):
             pass
@@ -108,7 +110,7 @@ class JsonReader(CallReader):
             call = load_literal(body + "}" * min(self._depth, 1))
             if not isinstance(call, dict) or not isinstance(call.get("name"), str):
                 return None
-            given = [call[key] for key in ARGUMENT_KEYS if key in call]
+            given = [call[key] for key in self.argument_keys if key in call]
             if not given and set(call) != {"name"}:  # The arguments are under another key, and would be lost.
                 return None
             arguments = given[0] if given and given[0] else {}

@@ -22,7 +22,7 @@ from warmstate.frontend.messages import Json
 from warmstate.frontend.tags import CALL_CLOSE, CALL_OPEN
 from warmstate.frontend.tool_formats.arguments import Unquoted
 from warmstate.frontend.tool_formats.base import TAG_NAME, CallReader, Finish, Reading, Tool, ToolFormat
-from warmstate.frontend.tool_formats.tagged_values import ANY_KEY, TaggedValues
+from warmstate.frontend.tool_formats.tagged_values import TaggedValues
 
 VALUE_CLOSE = "\n</parameter>"
 LONGEST_CLOSING_TAG = len("</>") + 64
@@ -252,6 +252,7 @@ def _value_before(closing: re.Match[str], text: str, start: int, key: str) -> st
 class QwenXml(ToolFormat):
     python_literals: bool = False  # The template writes True and None.
     ends_line: bool = False  # The template writes a newline after the last call too.
+    skips_line: bool = False  # The template leaves a blank line between two calls.
 
     reader = XmlReader
     opener = CALL_OPEN
@@ -274,15 +275,12 @@ class QwenXml(ToolFormat):
         return [f'{rule}: {header} {arguments} "</function>"', *rules]
 
     def loose_rules(self, rule: str, tool: Tool) -> list[str]:
-        header, empty = dump(f"<function={tool.name}>\n"), f'"</function>" {self.closing_rule}'
-        if tool.takes_nothing:
-            return [f"{rule}: {header} {empty}"]
-        # Only the reader can say where a value ends, so this only keeps the reply from ending inside one.
-        # The last token may reach past the closing tag, so any text can follow.
-        return [
-            rf'{rule}: {header} ({empty} | "<parameter=" {ANY_KEY} ">\n" {rule}_rest /{ANY_TEXT}/)',
-            f'{rule}_rest[lazy]: /{ANY_TEXT}/ ("</function>" | "</tool_call>")',
-        ]
+        header, empty = f"<function={tool.name}>\n", f'"</function>" {self.closing_rule}'
+        return self._values.loose_rules(rule, tool, header, empty, ("</function>", CALL_CLOSE))
+
+    @property
+    def between_calls(self) -> str:
+        return "\n\n" if self.skips_line else "\n"
 
     def calls_rule(self, several: bool) -> str:
         calls = super().calls_rule(several)

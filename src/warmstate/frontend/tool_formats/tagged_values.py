@@ -1,16 +1,15 @@
-"""Qwen's XML and GLM put each argument between tags, strings bare and other values as JSON."""
+"""Qwen's XML, GLM and ATEM put each argument between tags, strings bare and other values as JSON."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from warmstate.frontend.grammar.patterns import text_without
+from warmstate.frontend.grammar.patterns import ANY_TEXT, text_without
 from warmstate.frontend.grammar.schema import Choice, Schema
 from warmstate.frontend.grammar.schema_rules import FIXED_VALUES, SchemaRules
 from warmstate.frontend.literals import dump
 from warmstate.frontend.messages import Json
 from warmstate.frontend.tool_formats.base import Tool
 
-ANY_KEY = r"/[^<>\n]{1,256}/"
 MAX_UNORDERED = 64  # llguidance keeps track of the parameters that were written in one 64-bit word.
 
 
@@ -24,6 +23,7 @@ class TaggedValues:
     line_end: str
     any_string: str  # This is a Lark expression for a string with no limits, which is matched lazily.
     python_literals: bool = False  # The template writes True and None.
+    any_key: str = r"/[^<>\n]{1,256}/"  # This Lark terminal must not match the start of `key_end`.
 
     def write(self, arguments: Json) -> str:
         return "".join(
@@ -40,6 +40,21 @@ class TaggedValues:
         ]
         return f"({' | '.join(lists)})", rules
 
+    def loose_rules(self, rule: str, tool: Tool, header: str, empty: str, ends: tuple[str, ...]) -> list[str]:
+        """Returns rules for a call that begins with `header`, and has any arguments before one of `ends`.
+
+        `empty` is a Lark expression for the rest of a call that has none.
+        """
+        if tool.takes_nothing:
+            return [f"{rule}: {dump(header)} {empty}"]
+        # Only the reader can say where a value ends, so this only keeps the reply from ending inside one.
+        # The last token may reach past the closing tag, so any text can follow.
+        first_key = f"{dump(self.key_start)} {self.any_key} {dump(self.key_end)}"
+        return [
+            f"{rule}: {dump(header)} ({empty} | {first_key} {rule}_rest /{ANY_TEXT}/)",
+            f"{rule}_rest[lazy]: /{ANY_TEXT}/ ({' | '.join(map(dump, ends))})",
+        ]
+
     def _parameters(self, rule: str, shape: Choice, path: str, schemas: SchemaRules, rules: list[str]) -> str:
         """Returns an expression for the parameters, each at most once and in any order. Adds to `rules`."""
         counting = ("patternProperties", "minProperties", "maxProperties")
@@ -54,7 +69,7 @@ class TaggedValues:
         if shape.other_properties:
             named = "".join(f" & ~{dump(key)}" for key in shape.properties)
             rules.append(
-                f"{rule.upper()}_KEY: {dump(self.key_start)} ({ANY_KEY}{named}) {dump(self.key_end)}"
+                f"{rule.upper()}_KEY: {dump(self.key_start)} ({self.any_key}{named}) {dump(self.key_end)}"
             )
             value = self._value(f"{rule}_other", shape.other_properties, path, schemas, rules)
             others = f"({rule.upper()}_KEY {value})*"

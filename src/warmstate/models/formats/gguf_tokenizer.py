@@ -26,8 +26,11 @@ END_TEXTS = (
     *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<|file_sep|>"),
     *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
 )
-# The first token ends no reply if the second exists: it separates gpt-oss's messages, or is HTML to Gemma.
-FALSE_ENDS = (("<|end|>", "<|return|>"), ("</s>", "<|tool_response>"), ("</s>", "<start_of_turn>"))
+# The first token ends no reply if the second exists: it separates a reply's messages, or is HTML to Gemma.
+FALSE_ENDS = (
+    *(("<|end|>", "<|return|>"), ("<|eom|>", "<|message|>")),
+    *(("</s>", "<|tool_response>"), ("</s>", "<start_of_turn>")),
+)
 SPACE = "\u2581"  # SentencePiece writes a space so.
 SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # The file may override these.
 NORMALISERS = ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents")
