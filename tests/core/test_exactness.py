@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 
-from tests.support.judge import BASE, FAMILIES, GREEDY, slow_except
+from tests.support.judge import BASE, FAMILIES, GREEDY, QUICK_FAMILIES, slow_except
 from warmstate import Engine
 from warmstate.core.scheduler.scheduler import Scheduler
 from warmstate.core.speculative.oracle import Oracle, future_among
@@ -70,7 +70,7 @@ def check_every_path(folder, disk, **options):
     assert stored[-1].cache.tier == "disk" and stored[-1].cached_tokens >= len(prompts[-1]) - 1
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", slow_except(FAMILIES, *QUICK_FAMILIES))
 def test_every_family_gives_the_same_bits_on_every_path(model, name, tmp_path):
     check_every_path(model(name), tmp_path)
 

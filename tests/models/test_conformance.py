@@ -14,7 +14,9 @@ from tests.support.judge import (
     MEMORIES,
     NEEDS_CUDA,
     ON_DISK,
+    ONLY_ON_THE_CPU,
     OPTIONS,
+    QUICK_FAMILIES,
     gap,
     judge_of,
     slow_except,
@@ -34,13 +36,15 @@ def check_cold_and_from_hits(folder, **backend):
         assert gap(judge, prompt, completion) < 1e-3
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", slow_except(FAMILIES, *QUICK_FAMILIES))
 def test_log_probabilities_match_transformers_cold_and_from_hits(model, name):
     check_cold_and_from_hits(model(name))
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
-@pytest.mark.parametrize("name", slow_except(FAMILIES, "nemotron"))
+@pytest.mark.parametrize(
+    "name", slow_except([name for name in FAMILIES if name not in ONLY_ON_THE_CPU], "nemotron")
+)
 def test_so_they_do_on_the_torch_backend(model, name, backend):
     check_cold_and_from_hits(model(name), **backend)
 

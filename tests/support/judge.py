@@ -3,18 +3,23 @@
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
+from tests.support.models import model_class
 from tests.support.weights.ties import with_ties_by_position
 
 HYBRIDS = [
     *("tiny", "moe", "next", "granite", "granite-dense", "qwen4", "qwen4-moe", "qwen4-exp"),
     *("gemma3", "gemma", "gemma-small", "gemma-unified"),
     *("gpt-oss", "nemotron", "nemotron-latent", "lfm2", "lfm2-moe"),
+    *("lfm3", "lfm3-plain", "muse", "inkling", "inkling-plain"),
 ]
 # These models have every kind of memory between them.
 MEMORIES = ["tiny", "granite", "qwen4-exp", "gemma-small", "gpt-oss", "lfm2"]
-FAMILIES = [*HYBRIDS, "qwen2", "qwen3", "qwen3-moe", "llama3", "yarn", "biased"]
+FAMILIES = [*HYBRIDS, "qwen2", "qwen3", "qwen3-moe", "llama3", "yarn", "biased", "granite3", "granite3-moe"]
+ONLY_ON_THE_CPU = ["inkling", "inkling-plain"]
+# The quick suite leaves out the last of these models, which differ little from one before them.
+QUICK_FAMILIES = set(FAMILIES) - {"lfm3-plain", "inkling-plain", "granite3-moe"}
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 BACKENDS = [
     pytest.param({}, id="cpu"),
@@ -40,7 +45,8 @@ def gap(judge, prompt, completion):
 
 
 def judge_of(folder):
-    return with_ties_by_position(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
+    loader = model_class(AutoConfig.from_pretrained(folder))
+    return with_ties_by_position(loader.from_pretrained(folder, dtype=torch.float32))
 
 
 def slow_except(cases, *quick):

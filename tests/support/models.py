@@ -63,17 +63,11 @@ def mixture(count, used, width):
 
 def mamba(sizes, kinds, heads, state, **rest):
     sizes = {name: value for name, value in sizes.items() if name != "head_dim"}
-    scales = {
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.6,
-        "attention_multiplier": 0.1,
-        "logits_scaling": 2.0,
-    }
     layer_types = ["full_attention" if kind == "A" else "linear_attention" for kind in kinds]
     shared = {"shared_intermediate_size": sizes["intermediate_size"], "num_local_experts": 0}
     return {
         **sizes,
-        **scales,
+        **GRANITE_SCALES,
         **shared,
         "layer_types": layer_types,
         "mamba_n_heads": heads,
@@ -143,6 +137,48 @@ def lfm2(sizes, kinds, **rest):
     return {**sizes, "layer_types": ["full_attention" if kind == "A" else "conv" for kind in kinds], **rest}
 
 
+def lfm3(sizes, kinds, window, **rest):
+    names = {"A": "full_attention", "S": "sliding_attention", "C": "conv"}
+    layers = {"num_hidden_layers": len(kinds), "layer_types": [names[kind] for kind in kinds]}
+    return {**sizes, **layers, "sliding_window": window, "pad_token_id": None, "bos_token_id": None, **rest}
+
+
+def inkling(sizes, kinds, window, count, used, loop=None, **rest):
+    """`loop` has the first looped layer, the one after the last, the passes and the gates' rank."""
+    sliding = {
+        f"swa_{name}": sizes[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim")
+    }
+    settings = {
+        **sizes,
+        **sliding,
+        "num_hidden_layers": len(kinds),
+        "layer_types": ["hybrid" if kind == "A" else "hybrid_sliding" for kind in kinds],
+        "sliding_window_size": window,
+        "n_routed_experts": count,
+        "num_experts_per_tok": used,
+        "unpadded_vocab_size": 49158,  # The tokenizer has so many.
+        "tie_word_embeddings": False,
+    }
+    if loop:
+        names = ("core_start", "core_end", "num_passes", "gate_rank")
+        settings["loop_config"] = dict(zip(names, loop, strict=True)) | {"is_varloop": False}
+    return settings | rest
+
+
+# With these limits, a small model's short prompts meet every clip, cap and scale.
+INKLING_LIMITS = {
+    "qk_l2_clip_threshold": 4.0, "rel_l2_clip_threshold": 2.5, "rel_extent": 45,
+    "log_scaling_n_floor": 20, "mlp_gate_softcap": 1.5, "mlp_up_softcap": 2.0,
+    "final_logit_softcapping": 8.0, "n_layers_per_attn_res_block": 2,
+}
+ODD_INKLING = {
+    "swa_num_attention_heads": 6, "swa_num_key_value_heads": 3, "swa_head_dim": 16,
+    "d_rel": 5, "conv_kernel_size": 3, "n_layers_per_attn_res_block": 3, "rel_extent": 150,
+}
+GRANITE_SCALES = {
+    "embedding_multiplier": 3.0, "residual_multiplier": 0.6,
+    "attention_multiplier": 0.1, "logits_scaling": 2.0,
+}
 SHARED_KEYS = {"num_kv_shared_layers": 3, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 16}
 LFM2_MIXTURE = {
     "num_experts": 8,
@@ -200,6 +236,16 @@ MODELS = {
     ),
     "lfm2": ("lfm2", lfm2(TINY, "CCAC", block_multiple_of=32)),
     "lfm2-moe": ("lfm2_moe", lfm2(TINY, "CACC", **LFM2_MIXTURE)),
+    "lfm3": ("lfm3", lfm3(TINY, "CSAC", 140)),
+    "lfm3-plain": ("lfm3", lfm3(TINY, "SCA", 70, use_sandwich_norm=False, use_attention_gate=False)),
+    "muse": (
+        "muse_glimmer",
+        TINY | {"num_hidden_layers": 5, "sliding_window": 136, "output_multiplier": 0.8},
+    ),
+    "granite3": ("granite", attention(2, 64, 100, 4, 2, 16, **GRANITE_SCALES)),
+    "granite3-moe": ("granitemoe", attention(2, 64, 48, 4, 2, 16, **GRANITE_SCALES)),
+    "inkling": ("inkling2_loop_text", inkling(TINY, "SASSSASA", 140, 8, 3, (2, 6, 3, 24), **INKLING_LIMITS)),
+    "inkling-plain": ("inkling2_text", inkling(TINY, "ASSA", 72, 6, 2, **INKLING_LIMITS | ODD_INKLING)),
     # The rest are for benchmarks.
     "0.8b": ("qwen3_5_text", delta(attention(24, 1024, 3584, 8, 2, 256), 16, 16, 128, vocab_size=248320)),
     "moe-3b": (
@@ -233,6 +279,19 @@ MODELS = {
             attention(7, 2688, 1856, 32, 2, 128), "MEMEM*E", 64, 64, 128, 8, **nemotron_mixture(64, 6, 1856)
         ),
     ),
+    # This has a quarter of Inkling-2-Mini's layers and of its passes through them, and all of its experts.
+    "inkling-cut": (
+        "inkling2_loop_text",
+        inkling(
+            attention(6, 2304, 1152, 24, 8, 128),
+            "SSSSSA",
+            1024,
+            128,
+            8,
+            (3, 6, 3, 64),
+            n_layers_per_attn_res_block=3,
+        ),
+    ),
     "granite-1b": (
         "granitemoehybrid",
         mamba(attention(30, 1536, 4096, 12, 4, 128), "MMMMMAMMMM" * 3, 48, 128, num_experts_per_tok=0),
@@ -250,7 +309,11 @@ def initialise(model, word_ids):
         elif name.endswith("k_norm.weight") and "gemma4" in model.config.model_type:
             # Gemma 4 does not scale its scores, since its trained norms do that.
             weight.add_(0.1 * torch.randn_like(weight)).mul_(len(weight) ** -0.5)
-        elif weight.ndim == 1:  # These leave their neutral value, so that a skipped weight shows.
+        elif name.endswith((".query", ".static_weight", "relative_position_bias.proj")):
+            weight.normal_(std=0.7)
+        elif weight.ndim == 1 or name.endswith(
+            "norm.scale"
+        ):  # These leave their neutral value, so that a skipped weight shows.
             weight.add_(0.1 * torch.randn_like(weight))
         else:
             weight.normal_(std=weight.shape[-1] ** -0.5)
@@ -261,6 +324,34 @@ def initialise(model, word_ids):
     scale = torch.full((len(head), 1), 0.25)
     scale[word_ids] = 1.0
     head.mul_(scale)
+
+
+def make_config(model_type, **settings):
+    if model_type != "muse_glimmer":
+        return transformers.AutoConfig.for_model(model_type, **settings)
+    # transformers has Muse Glimmer only with its vision tower.
+    tower = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
+    tower |= {"patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2}
+    text = settings | {"tie_word_embeddings": False, "bos_token_id": None}
+    return transformers.MuseGlimmerConfig(
+        text_config=text, vision_config=tower, out_hidden_size=64, projector_hidden_size=16
+    )
+
+
+def model_class(config):
+    has_text_model = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if has_text_model else transformers.AutoModelForImageTextToText
+
+
+def save_weights(model, folder):
+    """transformers pads Inkling's output matrix with zeros. The published padding would often be drawn."""
+    model.save_pretrained(folder)
+    if tokens := getattr(model.config, "unpadded_vocab_size", None):
+        for file in Path(folder).glob("*.safetensors"):
+            tensors = load_file(file)
+            for name in tensors.keys() & {"lm_head.weight", "model.llm.unembed.weight"}:
+                tensors[name][tokens:].normal_()
+                save_file(tensors, file, {"format": "pt"})
 
 
 def make_model(name, folder, seed=0):
@@ -274,8 +365,7 @@ def make_model(name, folder, seed=0):
     common = {"vocab_size": 49216, "max_position_embeddings": 262144, "tie_word_embeddings": True}
     if model_type == "gemma4_text":
         common["vocab_size_per_layer_input"] = common["vocab_size"]
-    config = transformers.AutoConfig.for_model(model_type, **common | settings, eos_token_id=END_OF_TURN)
-    save_random_model(config, folder, seed)
+    save_random_model(make_config(model_type, **common | settings, eos_token_id=END_OF_TURN), folder, seed)
     if name.endswith("+head"):
         add_mtp_head(folder)
 
@@ -308,9 +398,9 @@ def save_random_model(config, folder, seed=0):
         TEMPLATES / ("xml_calls.jinja" if writes_xml else "json_calls.jinja")
     ).read_text()
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model = model_class(config).from_config(config, dtype=torch.bfloat16)
     initialise(model, word_ids)
-    model.save_pretrained(folder)
+    save_weights(model, folder)
     tokenizer.save_pretrained(folder)
     list_added_tokens(tokenizer, folder)
     mark_as_random(folder)

@@ -8,6 +8,9 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from gguf.quants import dequantize
 from numpy.typing import NDArray
 
+from warmstate.backends.hadamard import Hadamard
+from warmstate.errors import ModelError
+
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 Rows = NDArray[np.int64]
@@ -18,19 +21,56 @@ QUANTISED_TYPES = (
     *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"),
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
 )
-# A block has so many values and bytes. The gguf package lags llama.cpp: it lacks Q2_0 and cannot decode Q1_0.
-BLOCK_SIZES = {kind.name: sizes for kind, sizes in GGML_QUANT_SIZES.items()} | {"Q2_0": (64, 18)}
+PRISM_TYPES = ("PQ2_0", "PTQ1_0")  # These are ternary, from PrismML's fork of llama.cpp.
+# The last two types are our own. Each block of 32 or 128 codes follows its scale, a float32.
+FP8_TYPES = ("F8_E4M3", "F8_E4M3_32", "F8_E4M3_128")
+MATRIX_TYPES = FLOAT_TYPES + QUANTISED_TYPES + PRISM_TYPES + FP8_TYPES
+# The types in which a block has one float16 scale, and each weight is that scale times (code - 1).
+TERNARY_TYPES = ("Q1_0", "Q2_0", "TQ1_0", "TQ2_0", *PRISM_TYPES)
+# A block has so many values and bytes. The gguf package lags llama.cpp.
+BLOCK_SIZES = {kind.name: sizes for kind, sizes in GGML_QUANT_SIZES.items()} | {
+    "Q2_0": (64, 18),
+    "PQ2_0": (128, 34),
+    "PTQ1_0": (128, 28),
+    "F8_E4M3": (1, 1),
+    "F8_E4M3_32": (32, 36),
+    "F8_E4M3_128": (128, 132),
+}
+FP8_IN_HALF = 256  # The bits of an FP8 value, moved into a float16, give a value this many times too small.
 
 
 def row_bytes(dtype: str, columns: int) -> int:
+    """A row's last block is padded, which only safetensors need."""
     block, size = BLOCK_SIZES[dtype]
-    return columns // block * size
+    return -(-columns // block) * size
 
 
-def ternary_codes(blocks: Bytes, dtype: str) -> Bytes:
-    """Unpacks the codes of Q1_0 or Q2_0. A weight is its block's scale times (code - 1)."""
+def bit_fields(data: Bytes, run: int, bits: int) -> Bytes:
+    """Splits bytes into bit fields. Each run of bytes gives its lowest fields first, then the next ones."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+    return (data.reshape(len(data), -1, 1, run) >> shifts & np.uint8(2**bits - 1)).reshape(len(data), -1)
+
+
+def _trits(data: Bytes, digits: int) -> Bytes:
+    """Reads each byte as a fraction of 256 in base 3. All the first digits come first, then the next ones."""
+    remainders = data[:, None] * 3 ** np.arange(digits, dtype=np.uint8)[:, None]
+    return np.asarray((remainders > 85).view(np.uint8) + (remainders > 170), np.uint8).reshape(len(data), -1)
+
+
+def ternary_parts(blocks: Bytes, dtype: str) -> tuple[Bytes, Bytes]:
+    """Returns the codes of blocks of a ternary type, and the bytes of each block's scale."""
+    if dtype in (
+        "TQ1_0",
+        "PTQ1_0",
+    ):  # A block has two runs of five digits to a byte, and a short one of four.
+        run = 32 if dtype == "TQ1_0" else 16
+        first, second, third = np.split(blocks[:, :-2], [run, run + run // 2], axis=1)
+        return np.hstack([_trits(first, 5), _trits(second, 5), _trits(third, 4)]), blocks[:, -2:]
+    if dtype == "TQ2_0":
+        return bit_fields(blocks[:, :-2], 32, 2), blocks[:, -2:]
     bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little")
-    return np.asarray(bits << 1 if dtype == "Q1_0" else bits[:, ::2] | bits[:, 1::2] << 1, np.uint8)
+    codes = bits << 1 if dtype == "Q1_0" else bits[:, ::2] | bits[:, 1::2] << 1
+    return np.asarray(codes, np.uint8), blocks[:, :2]
 
 
 def to_floats(data: Bytes, dtype: str) -> Floats:
@@ -38,14 +78,21 @@ def to_floats(data: Bytes, dtype: str) -> Floats:
         return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     if dtype in FLOAT_TYPES:
         return data.view(np.float16 if dtype == "F16" else np.float32).astype(np.float32)
-    if dtype in ("Q1_0", "Q2_0"):
-        blocks = data.reshape(-1, BLOCK_SIZES[dtype][1])
-        values = (ternary_codes(blocks, dtype) - np.float32(1)) * blocks[:, :2].view(np.float16)
-        return np.asarray(values, np.float32).reshape(len(data), -1)
-    return np.asarray(dequantize(data, GGMLQuantizationType[dtype]), np.float32)
+    if dtype == "F8_E4M3":
+        halves = (data.view(np.int8).astype(np.int16) << 7 & ~0x4000).view(np.float16)
+        return np.where(data & 0x7F == 0x7F, np.float32(np.nan), halves * np.float32(FP8_IN_HALF))
+    blocks = data.reshape(-1, BLOCK_SIZES[dtype][1])
+    if dtype in FP8_TYPES:
+        values = to_floats(blocks[:, 4:], "F8_E4M3") * blocks[:, :4].view(np.float32)
+    elif dtype in TERNARY_TYPES:
+        codes, scales = ternary_parts(blocks, dtype)
+        values = (codes - np.float32(1)) * scales.view(np.float16)
+    else:
+        values = dequantize(data, GGMLQuantizationType[dtype])
+    return np.asarray(values, np.float32).reshape(len(data), -1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Matrix:
     """A matrix has one row for each output."""
 
@@ -54,18 +101,29 @@ class Matrix:
     rows: int
     columns: int
     read: Callable[[Rows], Bytes]  # This maps row numbers to [len(numbers), row_bytes].
+    scales: Floats | None = None  # Each stored row is to be multiplied by its scale.
+    hadamard: Hadamard | None = None  # This rotation is folded into the stored rows.
 
     def floats(self, rows: Rows | None = None) -> Floats:
-        return to_floats(self.read(np.arange(self.rows) if rows is None else rows), self.dtype)
+        """Returns the values that the rows stand for, with their scales applied and no rotation."""
+        rows = np.arange(self.rows) if rows is None else rows
+        values = to_floats(self.read(rows), self.dtype)[:, : self.columns]
+        if self.scales is not None:
+            values = values * self.scales[rows, None]
+        return self.hadamard.unfold(values) if self.hadamard else values
 
     def take(self, rows: Rows | range) -> "Matrix":
         chosen = np.asarray(rows, np.int64).ravel()
-        return replace(self, rows=len(chosen), read=lambda numbers: self.read(chosen[numbers]))
+        scales = None if self.scales is None else self.scales[chosen]
+        return replace(self, rows=len(chosen), read=lambda numbers: self.read(chosen[numbers]), scales=scales)
 
 
 def stack(parts: Sequence[Matrix]) -> Matrix:
     """Puts matrices of one type and width one below the other."""
+    if other := next((each for each in parts if _storage(each) != _storage(parts[0])), None):
+        raise ModelError(f"the tensors {parts[0].name} and {other.name} must be stored in the same way")
     starts = np.cumsum([0, *(part.rows for part in parts)])
+    scales = [part.scales for part in parts if part.scales is not None]
 
     def read(numbers: Rows) -> Bytes:
         owners = np.searchsorted(starts, numbers, side="right") - 1
@@ -73,4 +131,10 @@ def stack(parts: Sequence[Matrix]) -> Matrix:
         runs = zip(owners[firsts], np.split(numbers, firsts[1:]), strict=True)
         return np.concatenate([parts[owner].read(run - starts[owner]) for owner, run in runs])
 
-    return replace(parts[0], rows=int(starts[-1]), read=read)
+    return replace(
+        parts[0], rows=int(starts[-1]), read=read, scales=np.concatenate(scales) if scales else None
+    )
+
+
+def _storage(matrix: Matrix) -> tuple[object, ...]:
+    return matrix.dtype, matrix.scales is None, matrix.hadamard

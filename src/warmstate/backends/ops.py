@@ -23,6 +23,8 @@ Tensor: TypeAlias = Any  # A tensor holds activations.
 Weight: TypeAlias = Any  # A weight is a matrix, or a stack of them.
 Vector: TypeAlias = Any  # A vector holds small float32 parameters.
 Role = Literal["body", "head", "exact"]  # `--quantize` is gentler on the head, and skips "exact".
+PositionFunction = Callable[[NDArray[np.int32]], Floats]
+RELATIVE_PADDING = 64  # A block of keys may reach so far beyond either end of a profile.
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,20 @@ class ShortConvolution:
     count: int
     dilation: int
     activation: Activation
+    own_taps_scale: float = 1.0  # This multiplies the taps that a token brings.
+
+
+@dataclass(frozen=True)
+class RelativeBias:
+    """A query adds to each score a weighted sum of *profiles*, which are functions of the key's distance."""
+
+    weights: Tensor  # The shape is [tokens, heads * profiles].
+    profiles: Vector  # These are as `lay_out` returns them.
+
+    @staticmethod
+    def lay_out(profiles: Floats) -> Floats:
+        """Puts [profiles, distance] in the order of the keys, between zeros for the keys that have no bias."""
+        return np.pad(profiles[:, ::-1], ((0, 0), (RELATIVE_PADDING, RELATIVE_PADDING)))
 
 
 @dataclass(frozen=True)
@@ -153,10 +169,15 @@ class Ops(Protocol):
     def embed_ngrams(self, table: NgramTable) -> Tensor:
         """Returns each token's rows of the table, side by side. Call it outside any scope."""
 
+    def embed_positions(self, function: PositionFunction) -> Tensor:
+        """Returns one column with a function of each token's position. Call it before any scope."""
+
     def zeros(self, like: Tensor) -> Tensor: ...
 
     def repeat(self, x: Tensor, times: int) -> Tensor:
         """Returns copies of x, side by side."""
+
+    def concatenate(self, left: Tensor, right: Tensor) -> Tensor: ...
 
     def add(self, total: Tensor, x: Tensor, scale: float = 1.0) -> None:
         """Computes total = (total + x) * scale."""
@@ -175,6 +196,9 @@ class Ops(Protocol):
     def rms_norm(self, x: Tensor, weight: Vector, eps: float, group: int = 0) -> Tensor:
         """Normalises each `group` columns, or all of them. A weight as long as one group is repeated."""
 
+    def clip_norm(self, x: Tensor, weight: Vector, limit: float, group: int) -> Tensor:
+        """Multiplies x by the weight, and shortens each `group` columns to an L2 norm of at most `limit`."""
+
     def add_bias(self, x: Tensor, bias: Vector) -> None:
         """Adds the bias to each row, in place."""
 
@@ -192,7 +216,7 @@ class Ops(Protocol):
         """Adds scale * experts(x). The router and a shared expert may read `routed_by` in place of x."""
 
     def gate(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
-        """Returns x * activation(gate)."""
+        """Returns x * activation(gate). A narrower gate has one column for each head of x, or one for all."""
 
     def mix_streams(self, normed: Tensor, mix: StreamMix) -> tuple[Tensor, Tensor]:
         """Returns a layer's input, and the share of its output for each stream, as [tokens, streams]."""
@@ -202,6 +226,12 @@ class Ops(Protocol):
 
     def gate_streams(self, value: Tensor, keys: Tensor, queries: Tensor) -> Tensor:
         """Gives each stream value * sigmoid(the signed root of key . query / sqrt(width))."""
+
+    def attend_over_depth(self, sources: Sequence[Tensor], queries: Vector) -> list[Tensor]:
+        """Returns, for each row of `queries`, each token's attention over its own normalised sources."""
+
+    def gate_message(self, x: Tensor, message: Tensor, forget: Tensor, gain: Tensor) -> Tensor:
+        """Returns (1 - tanh(forget)) * x + tanh(gain) * message."""
 
     def attention(
         self,
@@ -218,6 +248,11 @@ class Ops(Protocol):
         only the output rows. A sink is a head's score for a value of zero.
         """
 
+    def relative_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, layer: str, sinks: Tensor, bias: RelativeBias
+    ) -> Tensor:
+        """Does what `attention` does, with a bias on the scores, and with sinks for each token."""
+
     def pick_keys(self, q: Tensor, k: Tensor, norm: Vector, eps: float, layer: str) -> Tensor:
         """Runs the indexer, and returns `picks` for `attention`. Of two equal scores the earlier wins.
 
@@ -225,8 +260,14 @@ class Ops(Protocol):
         that. The others store their own k, so an unfinished group needs no memory of its own.
         """
 
-    def convolve(self, x: Tensor, convolution: ShortConvolution, layer: str) -> Tensor:
-        """Convolves each channel. Each `BatchSpan` starts from its source slot's history."""
+    def convolve(
+        self, x: Tensor, convolution: ShortConvolution, layer: str, own_taps: Tensor | None = None
+    ) -> Tensor:
+        """Convolves each channel. Each `BatchSpan` starts from its source slot's history.
+
+        A token may bring taps of its own, as [heads * count] with the newest first, which are added to those
+        of each channel in their head.
+        """
 
     def store_kv(self, k: Tensor, v: Tensor, layer: str) -> None:
         """Rotates k and stores it with v, for tokens that attend to nothing."""

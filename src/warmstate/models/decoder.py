@@ -1,11 +1,21 @@
 """Joins the parts that every model has: the embedding, the family's backbone, and the output matrix."""
 
+from warmstate.backends.matrix import Matrix
 from warmstate.backends.ops import Ops, Tensor
 from warmstate.errors import ModelError
+from warmstate.models.families.family import Config
 from warmstate.models.formats.tensors import Tensors
 from warmstate.models.layers.layer import Loader
 from warmstate.models.model import Model
 from warmstate.models.unapplied import check_tensors
+
+
+def _token_rows(loader: Loader, config: Config, name: str) -> Matrix:
+    """Returns a matrix with a row for each token. Its padding is left out, and so is never drawn."""
+    tokens, padded = config.vocab_size, config.padded_vocab_size
+    if tokens < padded and loader.tensors.shape(f"{name}.weight")[:1] == (padded,):
+        return loader.matrix(name, padded, loader.hidden).take(range(tokens))
+    return loader.matrix(name, tokens, loader.hidden)
 
 
 class Decoder:
@@ -22,7 +32,7 @@ class Decoder:
         self._ops = ops
         self._embedding_scale = scales.embedding
         self.logit_cap = scales.logit_cap
-        embedding = tensors.matrix(f"{config.embedding_name}.weight", vocabulary, hidden)
+        embedding = _token_rows(loader, config, config.embedding_name)
         self._embedding = ops.table(embedding)
         self._backbone = config.load_backbone(loader)
         self.outputs = vocabulary if model.generates else 1  # So many logits are computed.
@@ -32,7 +42,7 @@ class Decoder:
         elif config.tie_word_embeddings and "lm_head.weight" not in tensors:
             self.head = ops.matrix(embedding, "head")
         else:
-            self.head = loader.linear("lm_head", vocabulary, hidden, "head")
+            self.head = ops.matrix(_token_rows(loader, config, "lm_head"), "head")
         check_tensors(tensors.unread())
 
     def forward(self) -> Tensor:

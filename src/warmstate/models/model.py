@@ -19,10 +19,12 @@ from warmstate.models.formats.generation_config import (
 )
 from warmstate.models.formats.gguf import Metadata, read_gguf
 from warmstate.models.formats.gguf_tokenizer import GgufTokenizer
+from warmstate.models.formats.hadamard import with_folder_rotations
 from warmstate.models.formats.json_file import read_json
 from warmstate.models.formats.model_card import read_tags
 from warmstate.models.formats.ollama_layout import from_ollama
 from warmstate.models.formats.safetensors import read_places
+from warmstate.models.formats.scales import Quantisation, with_safetensors_scales
 from warmstate.models.formats.tensors import Place
 from warmstate.models.hub.locate import Location
 from warmstate.models.layers.rope import Rope
@@ -152,7 +154,9 @@ def _from_folder(location: Location) -> Model | Encoder:
     family = family_of(settings)
     config, rope = _parse(family, settings)
     check_config(settings, set(family.config.model_fields), rope.context_length)
-    places = read_places(folder)
+    places = family.renamed(
+        with_folder_rotations(folder, with_safetensors_scales(read_places(folder), Quantisation.of(settings)))
+    )
     _check_tokenizer(folder)
     is_qwen3 = settings["model_type"].startswith("qwen3")
     declared = decoder_pooling(folder, places, is_qwen3)
@@ -198,8 +202,8 @@ def read_gguf_metadata(location: Location) -> ModelMetadata:
 
 def _from_gguf(location: Location) -> Model | Encoder:
     metadata, stored = from_ollama(*read_gguf(location.path))
-    check_weight_transforms(metadata)
     architecture, stored = metadata.typed("general.architecture", str), dict(stored)
+    check_weight_transforms(metadata, is_decoder=architecture not in GGUF_ENCODERS)
     if architecture in GGUF_ENCODERS:
         return _encoder(location, *encoder.from_gguf(metadata, stored), GgufTokenizer(metadata))
     family = family_of_gguf(architecture)

@@ -11,6 +11,7 @@ from gguf import Keys
 
 from warmstate.errors import ModelError
 from warmstate.models.formats.gguf import Metadata
+from warmstate.models.formats.hadamard import GGUF_PREFIX, GgufKeys
 from warmstate.models.formats.tensors import Place
 
 Neutral = Mapping[str, tuple[Any, ...]]
@@ -36,7 +37,9 @@ HARMLESS_IN_GGUF = re.compile(
 # Outside its architecture's keys a GGUF file has notes of any kind, and these, which change the weights.
 WEIGHT_TRANSFORMS = ("prism.", "adapter.")
 # Vision and audio towers, their projectors and MTP heads lie beside a language model. Others are leftovers.
-HARMLESS_TENSORS = re.compile(r"^[^.]*(vision|visual|audio|projector|mtp|v_head)|rotary_emb\.inv_freq$")
+HARMLESS_TENSORS = re.compile(
+    r"^[^.]*(vision|visual|audio|projector|mtp|v_head|markov_head)|rotary_emb\.inv_freq$"
+)
 
 
 class UnappliedError(ModelError):
@@ -66,8 +69,10 @@ def check_config(settings: Mapping[str, Any], applied: set[str], context_length:
     refuse_unapplied(unread, NEUTRAL_IN_CONFIG, "the model's config")
 
 
-def check_weight_transforms(metadata: Metadata) -> None:
-    transforms = {key: () for key in metadata if key.startswith(WEIGHT_TRANSFORMS)}
+def check_weight_transforms(metadata: Metadata, is_decoder: bool = True) -> None:
+    """Lets only a Hadamard rotation pass, and only in a language model."""
+    known = {GGUF_PREFIX + key for key in GgufKeys.model_fields} if is_decoder else set()
+    transforms = {key: () for key in metadata if key.startswith(WEIGHT_TRANSFORMS) and key not in known}
     refuse_unapplied(metadata, transforms, "the GGUF file")
 
 

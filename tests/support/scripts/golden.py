@@ -33,6 +33,7 @@ FOLDERS = [
     *("qwen2", "qwen3", "qwen3_moe", "llama3"),
     *("qwen4_exp", "gemma3", "gemma4_moe", "gemma4_shared", "gpt_oss"),
     *("nemotron_h", "nemotron_h_moe", "lfm2", "lfm2_moe"),
+    *("lfm3", "muse_glimmer", "granite3", "inkling2", "inkling2_loop"),
 ]
 SEEING = "vision/model"  # This model is shown an image that needs no scaling.
 # Each case is a model, and the options that it runs with.

@@ -19,8 +19,11 @@ from tokenizers import ByteLevelBPETokenizer
 
 from tests.support import FIXTURES
 from tests.support.models import (
+    GRANITE_SCALES,
+    INKLING_LIMITS,
     LFM2_MIXTURE,
     LLAMA3_ROPE,
+    ODD_INKLING,
     SHARED_KEYS,
     TAGS,
     TEMPLATES,
@@ -32,14 +35,19 @@ from tests.support.models import (
     gemma3,
     gemma_mixture,
     initialise,
+    inkling,
     lfm2,
+    lfm3,
+    make_config,
     mamba,
     mark_as_random,
     mixture,
+    model_class,
     nemotron,
     nemotron_mixture,
     ngrams,
     qwen4,
+    save_weights,
 )
 from tests.support.weights.mxfp4 import pack_experts, round_experts
 
@@ -52,6 +60,7 @@ TEXT = (
 HYBRID = attention(2, 32, 32, 4, 2, 32, layer_types=["linear_attention", "full_attention"])
 PLAIN = attention(2, 32, 32, 2, 1, 16)
 GRANITE = {"mamba_d_head": 16, "shared_intermediate_size": 64}
+INKLING = INKLING_LIMITS | {"unpadded_vocab_size": 306, "n_layers_per_attn_res_block": 1}
 UNTIED = {"tie_word_embeddings": False}
 
 # These are kept as safetensors, so that transformers can judge their GGUF files.
@@ -105,6 +114,11 @@ KEPT = {
     "nemotron_h_moe": ("nemotron_h", nemotron(PLAIN, "ME*", 4, 16, 16, 2, **nemotron_mixture(4, 2, 32))),
     "lfm2": ("lfm2", lfm2(PLAIN, "CA", block_multiple_of=32)),
     "lfm2_moe": ("lfm2_moe", lfm2(PLAIN, "CA", **LFM2_MIXTURE | {"num_experts": 4})),
+    "lfm3": ("lfm3", lfm3(PLAIN, "CSA", 24)),
+    "muse_glimmer": ("muse_glimmer", PLAIN | {"sliding_window": 24}),
+    "granite3": ("granite", PLAIN | GRANITE_SCALES),
+    "inkling2": ("inkling2_text", inkling(PLAIN, "AS", 24, 4, 2, **INKLING | ODD_INKLING)),
+    "inkling2_loop": ("inkling2_loop_text", inkling(PLAIN, "SASA", 24, 4, 2, (1, 3, 3, 8), **INKLING)),
 }
 FUSED = {
     "qwen3_5_moe": ("--fuse-qkv", "--fuse-gate-up-exps"),
@@ -192,14 +206,14 @@ def save_model(folder, model_type, settings):
     tokenizer = make_gemma_tokenizer() if model_type == "gemma4_text" else make_tokenizer()
     torch.manual_seed(0)
     common = {"vocab_size": 320, "tie_word_embeddings": True, "eos_token_id": 1}
-    config = transformers.AutoConfig.for_model(model_type, **common | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    config = make_config(model_type, **common | settings)
+    model = model_class(config).from_config(config, dtype=torch.bfloat16)
     initialise(model, list(range(len(tokenizer))))
     if folder.name == "tiny_weights":  # It gets too many outliers for 12 bits, off the middle rows.
         model.model.layers[0].mlp.up_proj.weight.data[:16, ::2] *= 2.0**-18
     if model_type == "gpt_oss":
         round_experts(model)
-    model.save_pretrained(folder)
+    save_weights(model, folder)
     tokenizer.save_pretrained(folder)
     write_published_names(folder / "config.json")
     mark_as_random(folder)

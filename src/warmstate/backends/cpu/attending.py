@@ -14,6 +14,7 @@ from warmstate.backends.cpu.ops.attention import (
     MAX_SHARED_QUERIES,
     AttendArgs,
     AttentionTask,
+    Bias,
 )
 from warmstate.backends.cpu.ops.indexer import ScoreTask
 from warmstate.backends.cpu.ops.kv_rows import KEYS
@@ -231,13 +232,11 @@ class Attending:
         )
         self._program.add(rotate_and_store, row_tasks(q.rows), args, KV_FORMATS[kv.value_bytes])
 
-    def attend(self, q: Buffer, layer: str, sinks: Floats | None, picks: Buffer) -> Buffer:
+    def attend(self, q: Buffer, layer: str, sinks: Buffer, picks: Buffer, bias: Bias) -> Buffer:
         tables, kv = self._tables_of(q, layer), self._pools.kv_layers[layer]
         program, shape, cut, variant = self._program, tables.shape, tables.cut, KV_FORMATS[kv.value_bytes]
         out, tasks = program.buffer(q.rows, q.width), tables.tasks.ctypes.data
-        args = AttendArgs(
-            q, out, kv, shape.head_dim, shape.scale, tasks, address_of(sinks), picks, shape.window
-        )
+        args = AttendArgs(q, out, kv, shape.head_dim, shape.scale, tasks, sinks, picks, shape.window, bias)
         if not cut.records:
             program.add(attention.attend, cut.tasks, args, variant)
             return out

@@ -13,8 +13,8 @@ from warmstate.backends.activation import Activation
 from warmstate.backends.batch import Batch, RecentTokens
 from warmstate.backends.cpu.attending import plan_groups
 from warmstate.backends.cpu.matmul.products import Products
-from warmstate.backends.cpu.ops import rowwise
-from warmstate.backends.cpu.ops.attention import MAX_HEAD_DIM, MAX_QUERIES
+from warmstate.backends.cpu.ops import depth, rowwise
+from warmstate.backends.cpu.ops.attention import MAX_HEAD_DIM, MAX_QUERIES, Bias
 from warmstate.backends.cpu.ops.experts import add_experts
 from warmstate.backends.cpu.ops.rowwise import row_tasks
 from warmstate.backends.cpu.ops.scan import MAX_CHANNELS, MAX_STATE_DIM
@@ -36,6 +36,8 @@ from warmstate.backends.ops import (
     Mlp,
     NgramTable,
     Origin,
+    PositionFunction,
+    RelativeBias,
     Role,
     ShortConvolution,
     StreamMix,
@@ -209,6 +211,11 @@ class CpuBackend:
         self._step.ngrams.append((table, self._step.program.view(out)))
         return out
 
+    def embed_positions(self, function: PositionFunction) -> Buffer:
+        out = self._step.program.buffer(self._step.tokens, 1)
+        self._step.position_columns.append((function, self._step.program.view(out)))
+        return out
+
     def zeros(self, like: Buffer) -> Buffer:
         out = self._step.program.buffer(like.rows, like.width)
         return self._add_by_rows(rowwise.fill, out, rowwise.FillArgs(NO_BUFFER, out))
@@ -216,6 +223,14 @@ class CpuBackend:
     def repeat(self, x: Buffer, times: int) -> Buffer:
         out = self._step.program.buffer(x.rows, times * x.width)
         return self._add_by_rows(rowwise.fill, out, rowwise.FillArgs(x, out))
+
+    def concatenate(self, left: Buffer, right: Buffer) -> Buffer:
+        out = self._step.program.buffer(left.rows, left.width + right.width)
+        for x, start in ((left, 0), (right, left.width)):
+            self._add_by_rows(
+                rowwise.fill, out, rowwise.FillArgs(x, self.columns(out, start, start + x.width))
+            )
+        return out
 
     def add(self, total: Buffer, x: Buffer, scale: float = 1.0) -> None:
         self._add_by_rows(rowwise.add, x, rowwise.AddArgs(x, total, scale))
@@ -242,6 +257,12 @@ class CpuBackend:
         out = self._step.program.buffer(x.rows, x.width)
         args = rowwise.RmsNormArgs(x, out, NO_BUFFER, group, weight.ctypes.data, len(weight), eps)
         return self._add_by_rows(rowwise.rms_norm, out, args)
+
+    def clip_norm(self, x: Buffer, weight: Floats, limit: float, group: int) -> Buffer:
+        out = self._step.program.buffer(x.rows, x.width)
+        return self._add_by_rows(
+            rowwise.clip_norm, out, rowwise.ClipNormArgs(x, out, group, weight.ctypes.data, limit)
+        )
 
     def gate(self, x: Buffer, gate: Buffer, activation: Activation) -> Buffer:
         out = self._step.program.buffer(x.rows, x.width)
@@ -285,6 +306,20 @@ class CpuBackend:
         args = rowwise.GateStreamsArgs(value, keys, queries, out)
         return self._add_by_rows(rowwise.gate_streams, out, args)
 
+    def attend_over_depth(self, sources: Sequence[Buffer], queries: Floats) -> list[Buffer]:
+        program, width = self._step.program, queries.shape[1]
+        out = program.buffer(sources[0].rows, queries.size)
+        table = program.constant_table(list(sources))
+        args = depth.AttendOverDepthArgs(table, len(sources), queries.ctypes.data, width, out)
+        self._add_by_rows(depth.attend_over_depth, out, args)
+        return [self.columns(out, start, start + width) for start in range(0, out.width, width)]
+
+    def gate_message(self, x: Buffer, message: Buffer, forget: Buffer, gain: Buffer) -> Buffer:
+        out = self._step.program.buffer(x.rows, x.width)
+        return self._add_by_rows(
+            depth.gate_message, out, depth.GateMessageArgs(x, message, forget, gain, out)
+        )
+
     def attention(
         self,
         q: Buffer,
@@ -295,7 +330,15 @@ class CpuBackend:
         picks: Buffer | None = None,
     ) -> Buffer:
         self._step.attending.store(q, k or NO_BUFFER, v or NO_BUFFER, layer)
-        return self._step.attending.attend(q, layer, sinks, picks or NO_BUFFER)
+        same_sinks = NO_BUFFER if sinks is None else Buffer(sinks.ctypes.data, q.rows, len(sinks), stride=0)
+        return self._step.attending.attend(q, layer, same_sinks, picks or NO_BUFFER, Bias())
+
+    def relative_attention(
+        self, q: Buffer, k: Buffer, v: Buffer, layer: str, sinks: Buffer, bias: RelativeBias
+    ) -> Buffer:
+        self._step.attending.store(q, k, v, layer)
+        own_bias = Bias(bias.weights, bias.profiles.ctypes.data, *bias.profiles.shape)
+        return self._step.attending.attend(q, layer, sinks, NO_BUFFER, own_bias)
 
     def store_kv(self, k: Buffer, v: Buffer, layer: str) -> None:
         self._step.attending.store(self.columns(k, 0, 0), k, v, layer)
@@ -303,9 +346,11 @@ class CpuBackend:
     def pick_keys(self, q: Buffer, k: Buffer, norm: Floats, eps: float, layer: str) -> Buffer:
         return self._step.attending.pick_keys(q, k, norm, eps, layer)
 
-    def convolve(self, x: Buffer, convolution: ShortConvolution, layer: str) -> Buffer:
+    def convolve(
+        self, x: Buffer, convolution: ShortConvolution, layer: str, own_taps: Buffer | None = None
+    ) -> Buffer:
         out = self._step.program.buffer(x.rows, x.width)
-        self._update_state(Recurrences.add_convolution, convolution, layer, [x], out)
+        self._update_state(Recurrences.add_convolution, convolution, layer, [x], out, own_taps or NO_BUFFER)
         return out
 
     def delta_rule(

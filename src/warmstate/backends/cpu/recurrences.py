@@ -100,10 +100,19 @@ class Recurrences:
         )
         self.program.add(mamba2, self._sequences * scan.heads, args)
 
-    def add_convolution(self, conv: ShortConvolution, layer: str, x: Buffer, out: Buffer = NO_BUFFER) -> None:
+    def add_convolution(
+        self,
+        conv: ShortConvolution,
+        layer: str,
+        x: Buffer,
+        out: Buffer = NO_BUFFER,
+        own_taps: Buffer = NO_BUFFER,
+    ) -> None:
         states = self._layer_states(layer)
         taps, function = conv.taps.ctypes.data, function_of(conv.activation)
-        args = ShortConvolutionArgs(states, x, out, taps, conv.count, conv.dilation, function)
+        args = ShortConvolutionArgs(
+            states, x, out, taps, conv.count, conv.dilation, function, own_taps, conv.own_taps_scale
+        )
         self.program.add(short_convolution, self._sequences * -(-x.width // TASK_CHANNELS), args)
 
     def _convolve(

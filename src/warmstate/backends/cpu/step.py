@@ -11,7 +11,7 @@ from warmstate.backends.cpu.recurrences import Recurrences
 from warmstate.backends.cpu.runtime.pools import Pools
 from warmstate.backends.cpu.runtime.program import Program
 from warmstate.backends.matrix import Floats, Matrix
-from warmstate.backends.ops import NgramTable
+from warmstate.backends.ops import NgramTable, PositionFunction
 
 
 class StepShape(NamedTuple):
@@ -51,6 +51,7 @@ class Step:
         self.draft_rows = np.zeros(shape.draft_rows, np.int64)
         self.embeddings: list[tuple[Matrix, float, Floats]] = []  # The tokens' own is first.
         self.ngrams: list[tuple[NgramTable, Floats]] = []
+        self.position_columns: list[tuple[PositionFunction, Floats]] = []
         self.inputs: Floats | None = None
 
     def fill(self, batch: Batch, plans: list[Plan], recent: RecentTokens | None) -> None:
@@ -65,6 +66,8 @@ class Step:
         for first_row, embedded in batch.image_rows:
             _, _, rows = self.embeddings[0]
             rows[first_row : first_row + len(embedded)] = embedded
+        for function, out in self.position_columns:
+            out[:, 0] = function(batch.positions)
         for ngrams, out in self.ngrams:
             assert recent is not None
             out[:] = ngrams.read(recent.ids)

@@ -269,7 +269,7 @@ class TorchBackend:
         return (normed * weight.view(-1, width)).flatten(1)
 
     def gate(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
-        return gated(activation, gate, x)
+        return gated(activation, gate[..., None], x.unflatten(1, (gate.shape[1], -1))).flatten(1)
 
     def add_bias(self, x: Tensor, bias: Tensor) -> None:
         x.add_(bias)
@@ -353,7 +353,11 @@ class TorchBackend:
     def mamba2(self, xbc: Tensor, dt: Tensor, scan: Mamba2, layer: str) -> Tensor:
         return self._recur(partial(recurrence.mamba2, scan=scan), layer, xbc, dt)
 
-    def convolve(self, x: Tensor, convolution: ShortConvolution, layer: str) -> Tensor:
+    def convolve(
+        self, x: Tensor, convolution: ShortConvolution, layer: str, own_taps: Tensor | None = None
+    ) -> Tensor:
+        if own_taps is not None:
+            raise refusal(self.name, "the op convolve(own taps)")
         return self._recur(partial(recurrence.short_convolution, conv=convolution), layer, x)
 
     def _recur(self, recur: Callable[..., Tensor], layer: str, *inputs: Tensor) -> Tensor:

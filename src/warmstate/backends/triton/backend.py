@@ -17,9 +17,10 @@ from warmstate.backends.batch import Batch
 from warmstate.backends.cpu.weights.formats import WIDENED
 from warmstate.backends.cpu.weights.layout import QUANTISED_FORMATS
 from warmstate.backends.draws import Draw
-from warmstate.backends.matrix import FLOAT_TYPES, Bytes, Floats, Matrix
+from warmstate.backends.matrix import FLOAT_TYPES, FP8_TYPES, TERNARY_TYPES, Bytes, Floats, Matrix
 from warmstate.backends.memory import MemoryShape
 from warmstate.backends.ops import DeltaRule, Experts, Mamba2, Mlp, Origin, Role
+from warmstate.backends.support import refusal
 from warmstate.backends.torch.backend import TorchBackend
 from warmstate.backends.triton import attention, matmul, recurrence, rowwise, sampling
 from warmstate.backends.triton.pool import PageTables, Pool, lines_needed, upload
@@ -70,16 +71,23 @@ class TritonBackend(TorchBackend):
             raise ModelError("the triton backend needs an Ampere GPU or a later one: try --backend torch")
 
     def matrix(self, source: Matrix, role: Role = "body", experts: int = 1) -> ops.Weight:
+        format_name = self._format_of(source)
         if self._quantize and role != "exact" and source.dtype in FLOAT_TYPES:
             return self._load(source, QUANTISED_FORMATS[self._quantize][role], experts, self._dtype)
         if self._table and self._table[0] is source:  # The output matrix is tied.
             return self._table[1]
         operands = torch.float32 if role == "exact" else self._dtype
-        return self._load(source, WIDENED.get(source.dtype, source.dtype), experts, operands)
+        return self._load(source, format_name, experts, operands)
 
     def table(self, source: Matrix) -> ops.Weight:
-        self._table = source, self._load(source, WIDENED.get(source.dtype, source.dtype), 1, self._dtype)
+        self._table = source, self._load(source, self._format_of(source), 1, self._dtype)
         return self._table[1]
+
+    def _format_of(self, source: Matrix) -> str:
+        if source.dtype in FP8_TYPES or source.scales is not None or source.hadamard:
+            lack = "rotated weights" if source.hadamard else "FP8 weights and separate scales"
+            raise refusal(self.name, lack, "torch")
+        return "TERNARY" if source.dtype in TERNARY_TYPES else WIDENED.get(source.dtype, source.dtype)
 
     def finish_loading(self, origin: Origin, numerics: int | None = None) -> str:
         """Names the compiler and the card too, since another may round differently."""

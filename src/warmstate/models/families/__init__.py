@@ -8,17 +8,18 @@ from warmstate.errors import ModelError
 from warmstate.models.config import Settings
 from warmstate.models.families.family import Family
 from warmstate.models.families.llama import LlamaConfig
+from warmstate.models.formats.scales import Quantisation
 
 # Each of these modules defines `FAMILY`.
 MODULES = (
-    *("gemma3", "gemma4", "gpt_oss", "granite", "lfm2", "llama", "nemotron_h"),
-    *("qwen2", "qwen3", "qwen3_5", "qwen3_next", "qwen4"),
+    *("gemma3", "gemma4", "gpt_oss", "granite", "inkling2", "lfm2", "lfm3", "llama"),
+    *("muse_glimmer", "nemotron_h", "qwen2", "qwen3", "qwen3_5", "qwen3_next", "qwen4"),
 )
 FAMILIES: list[Family] = [import_module(f"{__name__}.{name}").FAMILY for name in MODULES]
 GGUF_FAMILIES = {name: family for family in FAMILIES if family.gguf for name in family.gguf.model_types}
 # These do not run, but `warmstate replay` can size them, since their layers keep KV as Llama's do.
 LIKE_LLAMA = (
-    *("mistral", "mixtral", "gemma", "phi3", "olmo2", "smollm3", "glm4", "glm4_moe", "granite", "granitemoe"),
+    *("mistral", "mixtral", "gemma", "phi3", "olmo2", "smollm3", "glm4", "glm4_moe"),
     *("qwen2_moe", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"),
 )
 
@@ -36,11 +37,8 @@ def family_of(settings: Mapping[str, Any], to_run: bool = True) -> Family:
     name = kind.model_type.removesuffix("_text")
     if name not in known:
         raise ModelError(f"the architecture {name!r} is not supported; these are: {', '.join(sorted(known))}")
-    method = (kind.quantization_config or {}).get("quant_method", "quantised")
-    if to_run and kind.quantization_config and method != known[name].quantised_safetensors:
-        raise ModelError(
-            f"{method} safetensors are not supported: use the 16-bit model with --quantize, or a GGUF file"
-        )
+    if to_run and kind.quantization_config:
+        Quantisation.of(settings).check(known[name].quantised_safetensors)
     return known[name]
 
 

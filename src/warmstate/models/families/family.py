@@ -1,8 +1,9 @@
 """Defines what a family declares, and the settings that all of them have."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import AliasChoices, Field
 
@@ -10,7 +11,17 @@ from warmstate.backends.memory import AttentionShape, MemoryShape, Shape
 from warmstate.errors import ModelError
 from warmstate.models.config import Count, Natural, Settings
 from warmstate.models.formats.gguf_layout import GgufLayout
-from warmstate.models.layers.layer import Backbone, Declaration, Layer, Loader, behind_norm, plain_backbone
+from warmstate.models.formats.tensors import Place
+from warmstate.models.layers.layer import (
+    Backbone,
+    Declaration,
+    Layer,
+    Loader,
+    Residual,
+    before_norm,
+    behind_norm,
+    plain_backbone,
+)
 from warmstate.models.layers.mlp import DenseMlp
 from warmstate.models.layers.rope import Rope
 
@@ -19,6 +30,8 @@ ATTENTION_TYPES = (FULL_TYPE, "attention")
 SLIDING_TYPE = "sliding_attention"
 RECURRENT_TYPES = ("linear_attention", "mamba")
 
+Replacement = str | Callable[[re.Match[str]], str]
+
 
 @dataclass(frozen=True)
 class Scales:
@@ -26,6 +39,14 @@ class Scales:
     residual: float = 1.0
     logits: float = 1.0
     logit_cap: float = 0.0
+
+
+class OutputNorms(NamedTuple):
+    """These norms follow each layer's token mixer and its feed-forward layer."""
+
+    mixer: str
+    feed_forward: str
+    eps: float
 
 
 class Config(Settings):
@@ -48,6 +69,7 @@ class Config(Settings):
     )
     intermediate_size: Natural = 0
     vocab_size: Natural = 0
+    padded_vocab_size: Natural = Field(0, validation_alias="vocab_size")  # A file may have so many rows.
     rms_norm_eps: Annotated[float, Field(ge=0)] = 1e-6
     hidden_act: str = "silu"
     tie_word_embeddings: bool = True
@@ -67,23 +89,35 @@ class Config(Settings):
         return {f"layers.{number}": mixer for number, mixer in enumerate(self.mixers())}
 
     def load_backbone(self, loader: Loader) -> Backbone:
+        layers = self.load_layers(loader)
+        return plain_backbone(
+            loader, layers, loader.norm(self.norm_names[2], loader.hidden, self.scales.logits)
+        )
+
+    def load_layers(self, loader: Loader) -> list[Residual]:
         layers = []
         for number, mixer in enumerate(self.mixers()):
             name = f"layers.{number}"
-            before, after = (loader.norm(f"{name}.{part}", loader.hidden) for part in self.norm_names[:2])
-            layers.append(behind_norm(loader, before, mixer.load(loader, name), mixes=True))
-            layers.append(
-                behind_norm(loader, after, self.feed_forward(number).load(loader, name), mixes=False)
-            )
-        norm = loader.norm(self.norm_names[2], loader.hidden, self.scales.logits)
-        return plain_backbone(loader, layers, norm)
+            norms = [loader.norm(f"{name}.{part}", loader.hidden) for part in self.norm_names[:2]]
+            forwards = [layer.load(loader, name) for layer in (mixer, self.feed_forward(number))]
+            if after := self.output_norms:
+                forwards = [
+                    before_norm(loader, loader.norm(f"{name}.{part}", loader.hidden), after.eps, forward)
+                    for part, forward in zip((after.mixer, after.feed_forward), forwards, strict=True)
+                ]
+            layers.append(behind_norm(loader, norms[0], forwards[0], mixes=True))
+            layers.append(behind_norm(loader, norms[1], forwards[1], mixes=False))
+        return layers
+
+    @property
+    def output_norms(self) -> OutputNorms | None:
+        return None
 
     @property
     def scales(self) -> Scales:
         return Scales()
 
-    @property
-    def rotates(self) -> bool:
+    def rotates(self, layer: int) -> bool:
         return True
 
     @property
@@ -127,14 +161,16 @@ class Config(Settings):
     def memory(self, rope: Rope | None = None) -> MemoryShape:
         """Gathers what the layers keep between steps. The sizes are known without `rope`."""
 
-        def rotated(shape: Shape) -> Shape:
-            if not (rope and self.rotates and isinstance(shape, AttentionShape)):
+        def rotated(number: int, shape: Shape) -> Shape:
+            if not (rope and self.rotates(number) and isinstance(shape, AttentionShape)):
                 return shape
             own_rope = self.window_rope(rope) if shape.window else rope
             return replace(shape, rotation=own_rope.rotation(shape.head_dim))
 
-        layers = self.declarations().items()
-        memory = MemoryShape.gather({name: rotated(layer.keeps) for name, layer in layers if layer.keeps})
+        layers = enumerate(self.declarations().items())
+        memory = MemoryShape.gather(
+            {name: rotated(n, layer.keeps) for n, (name, layer) in layers if layer.keeps}
+        )
         if not memory.paged_groups:
             raise ModelError("models without any full attention layer are not supported")
         return memory
@@ -149,6 +185,19 @@ class Family:
     model_types: tuple[str, ...]
     config: type[Config]
     gguf: GgufLayout | None = None  # A family that `replay` can size, but that does not run, has none.
-    quantised_safetensors: str | None = None  # The family reads only this `quant_method`.
+    quantised_safetensors: str | None = None  # The family also reads this `quant_method`.
     # The makers advise these values, which serve a model whose files give none.
     sampling: Mapping[str, float] = field(default_factory=dict)
+    # These patterns are replaced, in their order, in the names of safetensors.
+    renames: Mapping[str, Replacement] = field(default_factory=dict)
+
+    def renamed(self, places: Mapping[str, Place]) -> dict[str, Place]:
+        named: dict[str, Place] = {}
+        for name, place in places.items():
+            for pattern, replacement in self.renames.items():
+                name = re.sub(pattern, replacement, name)
+            if named.setdefault(name, place) is not place:
+                raise ModelError(
+                    f"no supported model has both the tensors {named[name].name} and {place.name}"
+                )
+        return named

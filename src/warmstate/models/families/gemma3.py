@@ -6,11 +6,10 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from warmstate.errors import ModelError
 from warmstate.models.config import Count, Natural, Positive
 from warmstate.models.families.family import FULL_TYPE, SLIDING_TYPE, Config, Family, Scales
 from warmstate.models.formats.gguf import Metadata
-from warmstate.models.formats.gguf_layout import GgufLayout
+from warmstate.models.formats.gguf_layout import GgufLayout, per_layer
 from warmstate.models.layers.gemma import LayerPlan, gemma_backbone
 from warmstate.models.layers.layer import Backbone, Loader
 from warmstate.models.layers.rope import Rope
@@ -84,9 +83,8 @@ def _settings(settings: Metadata, tensors: Collection[str], layers: int) -> dict
     derived["sliding_window"] = window
     if not isinstance(pattern, list):
         return derived | {"sliding_window_pattern": pattern}
-    if len(pattern) < layers:
-        raise ModelError("the GGUF file's attention.sliding_window_pattern does not describe each layer")
-    return derived | {"layer_types": [SLIDING_TYPE if slides else FULL_TYPE for slides in pattern[:layers]]}
+    windows = per_layer(settings, "attention.sliding_window_pattern", layers)
+    return derived | {"layer_types": [SLIDING_TYPE if slides else FULL_TYPE for slides in windows]}
 
 
 GGUF_SETTINGS = {

@@ -1,4 +1,4 @@
-"""Granite 4 has Mamba2 with some attention layers, a shared MLP and, in the larger models, experts."""
+"""Granite has attention, and a shared MLP or experts or both. Some Granite 4 models also have Mamba2 layers."""
 
 import math
 from collections.abc import Collection
@@ -15,8 +15,11 @@ from warmstate.models.layers.layer import Layer
 from warmstate.models.layers.mlp import DenseMlp, GraniteMixture
 from warmstate.models.layers.recurrent import Mamba
 
+HYBRID = "granitemoehybrid"
+
 
 class GraniteConfig(Config):
+    model_type: str
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
     attention_multiplier: float | None = None
@@ -33,10 +36,13 @@ class GraniteConfig(Config):
     time_step_limit: Limits = Field([0.0, math.inf])
 
     def mixers(self) -> list[Layer]:
-        attention = Attention(self.attention_shape(self.attention_multiplier), interleaved_in_gguf=True)
+        scale = self.attention_multiplier or (None if self.model_type == HYBRID else 1.0)
+        attention = Attention(self.attention_shape(scale), interleaved_in_gguf=True)
         return [self._mamba() if recurrent else attention for recurrent in self.recurrent_layers()]
 
     def feed_forward(self, layer: int) -> Layer:
+        if self.model_type == "granite":
+            return super().feed_forward(layer)
         if not self.num_local_experts:
             return DenseMlp(self.need("shared_intermediate_size"), "shared_mlp")
         top_k, width = self.need("num_experts_per_tok"), self.need("intermediate_size")
@@ -46,9 +52,8 @@ class GraniteConfig(Config):
     def scales(self) -> Scales:
         return Scales(self.embedding_multiplier, self.residual_multiplier, 1 / self.logits_scaling)
 
-    @property
-    def rotates(self) -> bool:
-        return self.position_embedding_type == "rope"
+    def rotates(self, layer: int) -> bool:
+        return self.model_type != HYBRID or self.position_embedding_type == "rope"
 
     def _mamba(self) -> Mamba:
         self.check_multiple("mamba_n_heads", of="mamba_n_groups")
@@ -109,9 +114,9 @@ GGUF_NAMES = {
     **mamba_names("mamba"),
 }
 # The converter names a Granite 4 without Mamba2 layers after its forerunners, which compute the same.
-ARCHITECTURES = dict.fromkeys(("granitehybrid", "granite", "granitemoe"), "granitemoehybrid")
+ARCHITECTURES = dict.fromkeys(("granitehybrid", "granite", "granitemoe"), HYBRID)
 FAMILY = Family(
-    ("granitemoehybrid",),
+    (HYBRID, "granite", "granitemoe", "granitemoeshared"),
     GraniteConfig,
     GgufLayout(ARCHITECTURES, GGUF_NAMES, GGUF_SETTINGS, derive=_settings),
 )

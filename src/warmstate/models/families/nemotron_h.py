@@ -53,8 +53,7 @@ class NemotronHConfig(Config):
     n_group: Natural = 1
     topk_group: Natural = 1
 
-    @property
-    def rotates(self) -> bool:
+    def rotates(self, layer: int) -> bool:
         return False
 
     def declarations(self) -> dict[str, Layer]:

@@ -42,7 +42,7 @@ class DeltaNetConfig(qwen3.Qwen3Config):
 
     def mixers(self) -> list[Layer]:
         self.check_multiple("linear_num_value_heads", of="linear_num_key_heads")
-        attention = Attention(self.attention_shape(), qk_norm=True, gated=True)
+        attention = Attention(self.attention_shape(), qk_norm=True, gate="with queries")
         delta_net = DeltaNet(
             key_heads=self.linear_num_key_heads,
             value_heads=self.linear_num_value_heads,

@@ -21,7 +21,8 @@ from warmstate.errors import ModelError
 from warmstate.models.formats.tensors import Place, check_apart
 
 SPLIT_PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
-TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType} | {42: "Q2_0", 43: "F8_E4M3"}
+NEWER_TYPES = {42: "Q2_0", 43: "F8_E4M3", 142: "PQ2_0", 143: "PTQ1_0"}
+TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType} | NEWER_TYPES
 NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 STRING, ARRAY = 8, 9
 # A damaged count must not keep us reading.

@@ -9,9 +9,11 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from warmstate.backends.matrix import FLOAT_TYPES, QUANTISED_TYPES
+from warmstate.backends.matrix import MATRIX_TYPES
 from warmstate.errors import ModelError
-from warmstate.models.formats.gguf import Metadata
+from warmstate.models.formats.gguf import TYPE_NAMES, Metadata
+from warmstate.models.formats.hadamard import with_gguf_rotations
+from warmstate.models.formats.scales import with_gguf_scales
 from warmstate.models.formats.tensors import Place, Tensors
 from warmstate.models.unapplied import Neutral, check_architecture_keys
 
@@ -89,6 +91,8 @@ class GgufLayout:
         settings = metadata.under(f"{architecture}.")
         blocks = settings.typed("block_count", int)
         layers = blocks - settings.typed("nextn_predict_layers", int, 0)
+        own_scales = [name for name in self.names if name.endswith(".scale")]
+        places = with_gguf_scales(with_gguf_rotations(metadata, places), own_scales)
         named = self._rename(places, layers, blocks)
         if not any(name.startswith("layers.0.") for name in named):
             raise ModelError("this GGUF file has no layers of a model: it is a draft head, or a vocabulary")
@@ -124,8 +128,8 @@ class GgufLayout:
                 if rest.startswith("attn_qkv.") and f"blk.{block}.attn_output.weight" in places:
                     # A recurrent layer's input may have the same name.
                     names = {"attn_qkv": known["attn_q"].replace("q_proj", "qkv_proj")}
-            if place.dtype not in FLOAT_TYPES + QUANTISED_TYPES:
-                types = ", ".join(FLOAT_TYPES + QUANTISED_TYPES)
+            if place.dtype not in MATRIX_TYPES:
+                types = ", ".join(each for each in MATRIX_TYPES if each in TYPE_NAMES.values())
                 raise ModelError(
                     f"the tensor {name} has type {place.dtype}, which is not supported; these are: {types}"
                 )
@@ -174,6 +178,14 @@ def _layer_settings(settings: Metadata, layers: int, varying: Collection[str]) -
     return config
 
 
+def per_layer(settings: Metadata, key: str, layers: int) -> list[int]:
+    """Returns a size or a flag for each layer. A file may give one value for them all."""
+    values = settings[key] if isinstance(settings[key], list) else [settings[key]] * layers
+    if len(values) < layers or not all(isinstance(value, int) for value in values):
+        raise ModelError(f"the GGUF file's {key} does not describe each layer")
+    return list(values[:layers])
+
+
 def common_size(settings: Metadata, key: str) -> int:
     if not isinstance(settings[key], list):
         return settings.typed(key, int)
@@ -184,8 +196,9 @@ def common_size(settings: Metadata, key: str) -> int:
 
 
 def _head_dim(settings: Metadata) -> int:
-    heads = max(1, common_size(settings, "attention.head_count"))
-    return settings.typed("attention.key_length", int, 0) or settings.typed("embedding_length", int) // heads
+    if given := settings.typed("attention.key_length", int, 0):
+        return given
+    return settings.typed("embedding_length", int) // max(1, common_size(settings, "attention.head_count"))
 
 
 def _rope_settings(settings: Metadata, places: Mapping[str, Place]) -> dict[str, Any]:

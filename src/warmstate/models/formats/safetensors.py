@@ -13,7 +13,7 @@ from warmstate.models.formats.tensors import Place, check_apart
 
 INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100 << 20
-VALUE_BYTES = {"U8": 1, "BF16": 2, "F16": 2, "F32": 4, "I64": 8}
+VALUE_BYTES = {"U8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "BF16": 2, "F16": 2, "F32": 4, "I64": 8}
 # Some trainers add one more prefix each time that they save.
 PREFIX = re.compile(r"^(model\.|language_model\.|backbone\.)*")
 

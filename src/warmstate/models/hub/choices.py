@@ -10,7 +10,9 @@ from warmstate.models.formats.gguf import SPLIT_PART, part_names
 # This choice takes the first of the usual quantisations that there is, or else the first file.
 DEFAULT_CHOICE = "default"
 USUAL_QUANTISATIONS = ("Q4_K_M", "Q8_0")
-QUANTISATION = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|B?FP?(16|32)|(MX|NV)FP4\w*)(?![a-z0-9])", re.I)
+QUANTISATION = re.compile(
+    r"(?<![a-z0-9])(UD-)?((?:I|P?T?)Q\d\w*|B?FP?(16|32)|(MX|NV)FP4\w*)(?![a-z0-9])", re.I
+)
 # Projectors, and the small models of speculative decoding, lie beside a model in the same quantisations.
 NO_MODEL = re.compile(
     r"mmproj|(^|/)(mtp|draft(er)?s?)[-_./]|(^|[-_./])(eagle-?\d|dflash\d?|dspark)[-_./]", re.I

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -16,7 +17,11 @@ from warmstate.models.layers.layer import Loader
 class Attention:
     keeps: AttentionShape
     qk_norm: bool = False
-    gated: bool = False  # Each head's query rows are followed by a gate's.
+    needs_norm_weights: bool = (
+        True  # If this is off, the norms of queries and keys have weights of 1 by default.
+    )
+    # A gate of the output has a matrix with a row for each head or channel, or follows each head's query rows.
+    gate: Literal["head", "channel", "with queries"] | None = None
     interleaved_in_gguf: bool = False  # The converter makes each rotated pair neighbours.
     has_sinks: bool = False
     name: str = "self_attn"
@@ -33,16 +38,27 @@ class Attention:
     def load(self, loader: Loader, layer: str) -> "LoadedAttention":
         return LoadedAttention(self, loader, layer)
 
+    @property
+    def has_gate_in_queries(self) -> bool:
+        return self.gate == "with queries"
+
+    def channel_order(self, loader: Loader) -> Rows:
+        """Returns the place in the file of each channel of a query or key."""
+        order = np.arange(self.keeps.head_dim)
+        return (
+            np.concatenate([order[::2], order[1::2]])
+            if self.interleaved_in_gguf and loader.from_gguf
+            else order
+        )
+
     def rows(self, loader: Loader) -> list[tuple[int, Rows]]:
         """Returns the stored matrix and the rows in it for the queries, keys, values and gate."""
         heads, kv_heads, width = self.keeps.heads, self.keeps.kv_heads, self.keeps.head_dim
-        order = np.arange(width)
-        if self.interleaved_in_gguf and loader.from_gguf:
-            order = np.concatenate([order[::2], order[1::2]])
-        queries = np.arange(heads * (1 + self.gated) * width).reshape(heads, -1, width)
+        order = self.channel_order(loader)
+        queries = np.arange(heads * (1 + self.has_gate_in_queries) * width).reshape(heads, -1, width)
         keys = np.arange(kv_heads * width).reshape(kv_heads, width)
         rows = [(0, queries[:, 0, order].ravel()), (1, keys[:, order].ravel()), (2, keys.ravel())]
-        if self.gated:
+        if self.has_gate_in_queries:
             rows.append((0, queries[:, 1].ravel()))
         return rows
 
@@ -52,13 +68,17 @@ class LoadedAttention:
         self.config, self.loader, self.layer = config, loader, layer
         ops, tensors, shape, name = loader.ops, loader.tensors, config.keeps, f"{layer}.{config.name}"
         inner, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        sizes = {"q_proj": 2 * inner if config.gated else inner, "k_proj": keys, "v_proj": keys}
+        sizes = {"q_proj": 2 * inner if config.has_gate_in_queries else inner, "k_proj": keys, "v_proj": keys}
         weights = {f"{name}.{part}.weight": size for part, size in sizes.items()}
         matrices, rows = loader.parts(f"{name}.qkv_proj.weight", weights, loader.hidden), config.rows(loader)
         self.inputs = [ops.matrix(matrices[part].take(chosen)) for part, chosen in rows]
+        if config.gate == "head":
+            self.inputs.append(loader.linear(f"{name}.gate_proj", shape.heads, loader.hidden, "exact"))
+        elif config.gate == "channel":
+            self.inputs.append(loader.linear(f"{name}.gate_proj", inner, loader.hidden))
         self.output = ops.matrix(tensors.matrix(f"{name}.{config.output_name}.weight", loader.hidden, inner))
         normed = "qk" if config.qk_norm else ""
-        self.norms = [loader.norm(f"{name}.{part}_{config.norm_name}", shape.head_dim) for part in normed]
+        self.norms = [self._load_norm(f"{name}.{part}_{config.norm_name}") for part in normed]
         self.biases: list[Vector] = []
         if any(f"{name}.{part}.bias" in tensors for part in (*sizes, "qkv_proj")):
             names = {f"{name}.{part}.bias": size for part, size in sizes.items()}
@@ -70,6 +90,14 @@ class LoadedAttention:
             self.output_bias = ops.vector(stored * np.float32(loader.residual_scale))
         self.sinks = loader.vector(f"{name}.sinks", shape.heads) if config.has_sinks else None
         self.indexer = self._load_indexer(f"{name}.indexer", shape.indexer) if shape.indexer else None
+
+    def _load_norm(self, name: str) -> Vector:
+        config, loader = self.config, self.loader
+        if not config.needs_norm_weights and f"{name}.weight" not in loader.tensors:
+            return loader.ops.vector(np.ones(config.keeps.head_dim, np.float32))
+        return loader.ops.vector(
+            loader.norm_values(name, config.keeps.head_dim)[config.channel_order(loader)]
+        )
 
     def _load_indexer(self, name: str, shape: IndexerShape) -> Callable[[Tensor], Tensor]:
         loader, ops, width = self.loader, self.loader.ops, shape.head_dim
@@ -90,7 +118,7 @@ class LoadedAttention:
         q, k, v, *gate = self._project(x, slice(None))
         q, k = self._norm(q, 0), self._norm(k, 1)
         mixed = ops.attention(q, k, v, self.layer, self.sinks, self.indexer(x) if self.indexer else None)
-        if self.config.gated:
+        if gate:
             mixed = ops.gate(mixed, gate[0], SIGMOID)
         ops.add_projection(total, mixed, self.output, self.loader.residual_scale)
         if self.output_bias is not None:

@@ -81,6 +81,17 @@ def behind_norm(loader: Loader, norm: Vector, forward: Forward, mixes: bool) -> 
     return Residual(lambda total: forward(total, loader.ops.rms_norm(total, norm, loader.eps)), mixes)
 
 
+def before_norm(loader: Loader, norm: Vector, eps: float, forward: Forward) -> Forward:
+    """Normalises a layer's output before it is added to the residual stream."""
+
+    def normed(total: Tensor, x: Tensor) -> None:
+        out = loader.ops.zeros(total)
+        forward(out, x)
+        loader.ops.add(total, loader.ops.rms_norm(out, norm, eps))
+
+    return normed
+
+
 def with_input(forward: Forward, x: Tensor) -> Residual:
     """Binds a layer to x for one step. x has a row for each token."""
     return Residual(lambda total: forward(total, x), mixes=True)

@@ -11,7 +11,12 @@ from warmstate.errors import ModelError
 from warmstate.models.layers.layer import Forward, Loader
 
 # In these tensors each expert's gate rows are followed by its up rows. Each maps to its down projection.
-FUSED_NAMES = {"gate_up_proj": "down_proj", "input_linear.weight": "output_linear.weight"}
+FUSED_NAMES = {
+    "gate_up_proj": "down_proj",
+    "input_linear.weight": "output_linear.weight",
+    "w13_weight": "w2_weight",
+}
+INTERLEAVED = "w13_weight"  # In this one, gate rows and up rows take turns.
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,8 @@ def load_mlp(loader: Loader, name: str, width: int, experts: int = 1, kind: MlpK
     if fused := next((each for each in FUSED_NAMES if f"{name}.{each}" in tensors), None):
         both = projection(fused, 2 * width, hidden)
         rows = np.arange(both.rows).reshape(experts, 2, width)
+        if fused == INTERLEAVED:
+            rows = rows.reshape(experts, width, 2).swapaxes(1, 2)
         parts = [both.take(rows[:, 0]), both.take(rows[:, 1]), projection(FUSED_NAMES[fused], hidden, width)]
     else:
         parts = [projection(part, width, hidden) for part in kind.inputs]

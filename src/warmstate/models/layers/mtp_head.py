@@ -29,7 +29,9 @@ class MtpHead:
     def __init__(self, model: Model, tensors: Tensors, ops: Ops) -> None:
         config = model.config
         mixers = config.mixers()
-        attention = next((each for each in mixers if isinstance(each, Attention) and each.gated), None)
+        attention = next(
+            (each for each in mixers if isinstance(each, Attention) and each.has_gate_in_queries), None
+        )
         if attention is None or not model.memory.state_layers or attention.keeps.indexer:
             raise ModelError("only those of Qwen3-Next and Qwen3.5 to 3.8 are supported")
         hidden = config.hidden_size

@@ -8,6 +8,7 @@ from llvmlite import ir
 from warmstate.backends.cpu.matmul.tile_parts import (
     InOrder,
     Panel,
+    group_offsets,
     load_halves,
     prefetch_upcoming,
     prefetch_weights,
@@ -15,7 +16,7 @@ from warmstate.backends.cpu.matmul.tile_parts import (
 )
 from warmstate.backends.cpu.runtime.host import HOST
 from warmstate.backends.cpu.runtime.simd import F32, I8, I32, I64, Builder, Value, at, call, constant, shuffle
-from warmstate.backends.cpu.weights.formats import GROUPS_PER_HEADER, PANEL, STEPS, Format, code_fields
+from warmstate.backends.cpu.weights.formats import PANEL, STEPS, Format, code_fields
 
 LANES = HOST.byte_lanes
 REALS = ir.VectorType(F32, LANES)
@@ -95,6 +96,8 @@ class StoredColumn(NamedTuple):
     def scale(self, part: int, minimum: bool = False) -> Value:
         """Returns the scale of one part of the group, or that part's minimum."""
         b, layout, group, header, _, lane = self
+        if layout.scales == "shared":
+            return load_halves(b, header, 2 * lane, LANES)
         number = part
         if minimum and layout.scales != "nibble":  # A nibble shares its byte with the minimum.
             number += 1
@@ -119,12 +122,7 @@ def stored_columns(
     b: Builder, layout: Format, panels: list[Panel], interleave: int, group: Value, streams: bool
 ) -> list[StoredColumn]:
     """Returns the columns of the group with that number. Unless the tile `streams`, it prefetches too."""
-    offset = b.mul(group, I64(layout.group_bytes))
-    header_offset = I64(0)
-    if layout.factors:
-        headers = b.udiv(group, I64(GROUPS_PER_HEADER))
-        header_offset = b.mul(headers, I64(layout.header_bytes + GROUPS_PER_HEADER * layout.group_bytes))
-        offset = b.add(offset, b.mul(b.add(headers, I64(1)), I64(layout.header_bytes)))
+    offset, header_offset = group_offsets(b, layout, group)
     starts = [slice_at(b, panel, b.mul(offset, I64(interleave)), layout.group_bytes) for panel in panels]
     if not streams:
         prefetch_weights(b, starts, layout.group_bytes)

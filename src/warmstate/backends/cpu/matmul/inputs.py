@@ -43,13 +43,17 @@ FLOAT_ROWS_READ = tuple(
 )
 
 
-class PackArgs(NamedTuple):
-    """The kernel packs scale * function(x), times `up` if there is one."""
+class Inputs(NamedTuple):
+    """A product's input is scale * function(x), times `up` if there is one."""
 
     x: Buffer
     up: int  # These rows are laid out like those of x. The address may be 0.
     function: Function
     scale: float
+
+
+class PackArgs(NamedTuple):
+    inputs: Inputs
     sources: int  # This lists the row of x, or -1, for each row of each tile. If it is 0, rows go in order.
     depth: int  # This is the width with its padding.
     parts: int  # Each tile's depth is split into this many tasks.
@@ -70,7 +74,7 @@ class PackBytesArgs(NamedTuple):
 
 
 @inlined
-def _input(args: PackArgs, row: int, column: int, scale: Vec) -> Vec:
+def read_input(args: Inputs, row: int, column: int, scale: Vec) -> Vec:
     offset = 4 * row * args.x.stride
     value = load(floats(args.x.address + offset), column)
     if args.up:
@@ -97,15 +101,15 @@ def pack_floats(args: PackArgs, task: int, scratch: int) -> None:
     tile = task // args.parts
     pieces = _part_of(args, task, args.depth // 16)
     out = floats(args.out + 4 * tile * FLOAT_ROWS * args.depth)
-    factor = splat(args.scale)
+    factor = splat(args.inputs.scale)
     used = 0
     for tile_row in range(FLOAT_ROWS):
         row = _source_row(args, tile * FLOAT_ROWS + tile_row)
-        if not 0 <= row < args.x.rows:
+        if not 0 <= row < args.inputs.x.rows:
             continue
         used = tile_row + 1
         for piece in pieces:
-            store(out, 16 * (piece * FLOAT_ROWS + tile_row), _input(args, row, 16 * piece, factor))
+            store(out, 16 * (piece * FLOAT_ROWS + tile_row), read_input(args.inputs, row, 16 * piece, factor))
     # The product also reads some unused rows, where stale bytes could be slow denormals.
     for tile_row in range(used, FLOAT_ROWS_READ[used] if used else 0):
         for piece in pieces:
@@ -119,14 +123,14 @@ def pack_bytes(args: PackBytesArgs, task: int, scratch: int) -> None:
     tile = task // rows.parts
     groups = rows.depth // GROUP
     out = rows.out + tile * BYTE_ROWS * ROUNDED_BYTES * groups
-    factor = splat(rows.scale)
+    factor = splat(rows.inputs.scale)
     for tile_row in range(BYTE_ROWS):
         row = _source_row(rows, tile * BYTE_ROWS + tile_row)
-        if not 0 <= row < rows.x.rows:
+        if not 0 <= row < rows.inputs.x.rows:
             continue
         for group in _part_of(rows, task, groups):
-            low = _input(rows, row, GROUP * group, factor)
-            high = _input(rows, row, GROUP * group + 16, factor)
+            low = read_input(rows.inputs, row, GROUP * group, factor)
+            high = read_input(rows.inputs, row, GROUP * group + 16, factor)
             peak = max(largest(maximum(absolute(low), absolute(high))), np.float32(1e-20))
             scale = peak / np.float32(127)
             inverse = splat(np.float32(127) / peak)

@@ -92,13 +92,14 @@ def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
             if is_compact and widens:
                 widen(stored, scratch, weights.depth)
             out = args.out.address + 4 * (group.first_row * stride + block * BLOCK)
+            scales = weights.scales + 4 * BLOCK * stacked_block if weights.scales else 0
             if is_quantised:  # This is a constant, so other formats compile none of the branch.
                 for panel in range(0, BLOCK // PANEL if unpacked_tiles else 0, UNPACKED_PANELS):
                     unpack(format_name, (stored, weights.panel_bytes, panel, weights.depth, scratch))
                     for number in range(unpacked_tiles):
                         tile = args.tiles + (group.first_tile + number) * args.tile_bytes
                         target = out + 4 * (number * tile_rows * stride + panel * PANEL)
-                        given = (scratch, tile, weights.depth, target, stride, args.keep)
+                        given = (scratch, tile, weights.depth, target, stride, args.keep, scales, panel)
                         multiply_unpacked(format_name, given)
             for row in range(unpacked_tiles * tile_rows, group.rows, tile_rows):
                 operands = Operands(
@@ -113,6 +114,7 @@ def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
                     prefetches=0,
                     first_panel=first_panel,
                     end_panel=first_panel + panels,
+                    scales=scales,
                 )
                 if is_compact and widens:
                     multiply_block(wide_name, True, operands)

@@ -10,6 +10,7 @@ from warmstate.backends.activation import IDENTITY, Activation
 from warmstate.backends.cpu.matmul.byte_weights import code_offset
 from warmstate.backends.cpu.matmul.inputs import (
     ROUNDED_BYTES,
+    Inputs,
     PackArgs,
     PackBytesArgs,
     Rounding,
@@ -17,12 +18,14 @@ from warmstate.backends.cpu.matmul.inputs import (
     pack_floats,
 )
 from warmstate.backends.cpu.matmul.multiply import MatmulArgs, RowGroup, matmul
+from warmstate.backends.cpu.matmul.rotate import RotateArgs, rotate
+from warmstate.backends.cpu.ops.rowwise import row_tasks
 from warmstate.backends.cpu.runtime.activations import function_of
 from warmstate.backends.cpu.runtime.host import BYTE_ROWS, FLOAT_ROWS
 from warmstate.backends.cpu.runtime.program import Buffer, Program
-from warmstate.backends.cpu.weights.compact import INPUT_SCALE
 from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, GROUP, INTERLEAVE, PANEL
 from warmstate.backends.cpu.weights.store import Packed
+from warmstate.backends.hadamard import Hadamard
 from warmstate.backends.ops import Mlp
 
 TASK_WEIGHT_BYTES = 512 << 10  # A task must be long enough for the prefetchers to get going.
@@ -65,7 +68,7 @@ def _input_form(format_name: str) -> InputForm:
             has_part_sums=layout.has_minimum and layout.scales_per_group > 1,
         )
         return InputForm(BYTE_ROWS, rounding=rounding)
-    return InputForm(FLOAT_ROWS, scale=INPUT_SCALE if format_name == "BF12" else 1.0)
+    return InputForm(FLOAT_ROWS, scale=layout.input_scale)
 
 
 def tile_rows_of(weight: Packed) -> int:
@@ -84,11 +87,14 @@ class Products:
 
     def project(self, x: Buffer, weights: Sequence[Packed], tilings: Sequence[Tiling] = ()) -> list[Buffer]:
         tilings = tilings or [self._in_order(x.rows, weight) for weight in weights]
-        forms = [_input_form(weight.layout.format) for weight in weights]
-        packed: dict[InputForm, Tiles] = {}
-        for weight, tiling, form in zip(weights, tilings, forms, strict=True):
+        rotations = [weight.layout.source.hadamard for weight in weights]
+        plain = Inputs(x, 0, function_of(IDENTITY), 1.0)
+        inputs = {each: self._rotated(plain, each, independent=False) for each in dict.fromkeys(rotations)}
+        forms = [(_input_form(weight.layout.format), weight.layout.source.hadamard) for weight in weights]
+        packed: dict[tuple[InputForm, Hadamard | None], Tiles] = {}
+        for weight, tiling, form, rotation in zip(weights, tilings, forms, rotations, strict=True):
             if form not in packed:
-                packed[form] = self._pack(x, None, 1.0, weight, tiling, independent=bool(packed))
+                packed[form] = self._pack(inputs[rotation], weight, tiling, independent=bool(packed))
         outputs: list[Buffer] = []
         for weight, tiling, form in zip(weights, tilings, forms, strict=True):
             out = self._program.buffer(tiling.out_rows, weight.layout.outputs)
@@ -114,7 +120,11 @@ class Products:
         If `independent` is set, the rows are packed in parallel with the previous stage.
         """
         tiling = tiling or self._in_order(x.rows, weight)
-        tiles = self._pack(x, up, scale, weight, tiling, independent, activation)
+        rotation = weight.layout.source.hadamard
+        plain = Inputs(x, up.address if up else 0, function_of(activation), scale)
+        tiles = self._pack(
+            self._rotated(plain, rotation, independent), weight, tiling, independent and not rotation
+        )
         self._multiply(tiles, weight, tiling, out, add, independent=False)
 
     def project_down(
@@ -144,16 +154,18 @@ class Products:
             self._tilings[key] = Tiling(tiles, self._program.constant_table(groups), len(groups), rows)
         return self._tilings[key]
 
-    def _pack(
-        self,
-        x: Buffer,
-        up: Buffer | None,
-        scale: float,
-        weight: Packed,
-        tiling: Tiling,
-        independent: bool,
-        activation: Activation = IDENTITY,
-    ) -> Tiles:
+    def _rotated(self, inputs: Inputs, rotation: Hadamard | None, independent: bool) -> Inputs:
+        if rotation is None:
+            return inputs
+        out = self._program.buffer(inputs.x.rows, inputs.x.width)
+        args = RotateArgs(
+            inputs, out, rotation.block, rotation.signs.ctypes.data, rotation.sources.ctypes.data
+        )
+        self._program.add(rotate, row_tasks(out.rows), args, independent=independent)
+        return Inputs(out, 0, function_of(IDENTITY), 1.0)
+
+    def _pack(self, inputs: Inputs, weight: Packed, tiling: Tiling, independent: bool) -> Tiles:
+        x = inputs.x
         if x.rows == 1:  # One tile serves all experts.
             tiling = tiling._replace(tiles=1, out_rows=1, sources=0)
         form = _input_form(weight.layout.format)
@@ -163,10 +175,7 @@ class Products:
         tile_values = depth * tiling.out_rows // max(1, tiling.tiles)
         parts = max(1, min(tile_values // MIN_PACKED_VALUES, self._wanted_tasks // max(1, tiling.tiles)))
         args = PackArgs(
-            x=x,
-            up=up.address if up else 0,
-            function=function_of(activation),
-            scale=scale * form.scale,
+            inputs=inputs._replace(scale=inputs.scale * form.scale),
             sources=tiling.sources,
             depth=depth,
             parts=parts,

@@ -12,8 +12,10 @@ from warmstate.backends.cpu.matmul.tile_parts import (
     Panel,
     Sums,
     emit_listed_prefetches,
+    group_offsets,
     high_bfloat16,
     is_streaming,
+    load_fp8,
     load_halves,
     new_sums,
     prefetch_upcoming,
@@ -41,7 +43,7 @@ from warmstate.backends.cpu.runtime.simd import (
     store,
 )
 from warmstate.backends.cpu.weights.compact import FOURTH_PAIR_BITS, OWN_BITS
-from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, INTERLEAVE, PANEL
+from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, GROUP, INTERLEAVE, PANEL
 
 
 def _bf12_pair(b: Builder, stored: InOrder, pair: int, lane: int, words: ir.VectorType) -> Value:
@@ -147,9 +149,12 @@ def emit_float_sums(
     slice_inputs = layout.slice_inputs
     lead_bytes = layout.lead_bytes
 
-    streams = is_streaming(rows, len(panels), interleave) and name != "F16"
+    streams = is_streaming(rows, len(panels), interleave) and name != "F16" and layout.bits > 8
 
-    def weights(panel: Value, stored: InOrder, k: int, lane: int) -> Value:
+    def weights(panel: Value, header: Value, stored: InOrder, k: int, lane: int) -> Value:
+        if layout.bits == 8:
+            codes = load_fp8(b, panel, k * input_bytes + lane, lanes)
+            return b.fmul(codes, b.load(at(b, header, 4 * lane, reals), align=4)) if layout.factors else codes
         if name == "F32":
             return b.bitcast(stored.vector(k, lane), reals)
         if name == "F16":
@@ -162,6 +167,13 @@ def emit_float_sums(
         piece_offset = b.add(
             I64(lead_bytes * interleave), b.mul(piece.index, I64(16 * input_bytes * interleave))
         )
+        group_offset, header_offset = group_offsets(b, layout, b.udiv(piece.index, I64(GROUP // 16)))
+        if layout.factors:
+            within_group = b.mul(b.urem(piece.index, I64(GROUP // 16)), I64(16 * input_bytes))
+            piece_offset = b.mul(b.add(group_offset, within_group), I64(interleave))
+        headers = [
+            slice_at(b, each, b.mul(header_offset, I64(interleave)), layout.header_bytes) for each in panels
+        ]
         with cgutils.for_range(b, I64(16 // slice_inputs)) as part:
             inputs = b.gep(piece_x, [b.mul(part.index, I64(4 * slice_inputs))])
             offset = b.add(piece_offset, b.mul(part.index, I64(slice_inputs * input_bytes * interleave)))
@@ -175,12 +187,14 @@ def emit_float_sums(
                 count = slice_inputs * len(panels) * PANEL // BLOCK
                 done = b.add(b.mul(piece.index, I64(16 // slice_inputs)), part.index)
                 emit_listed_prefetches(b, prefetches, done, count)
-            stored = [(start, InOrder(b, start, lanes, streams)) for start in here]
-            columns = [(start, codes, lane) for start, codes in stored for lane in range(0, PANEL, lanes)]
+            stored = zip(here, headers, [InOrder(b, start, lanes, streams) for start in here], strict=True)
+            columns = [(*each, lane) for each in stored for lane in range(0, PANEL, lanes)]
             together = PANEL // lanes if streams else len(columns)
             for first, k in product(range(0, len(columns), together), range(slice_inputs)):
                 some = slice(first, first + together)
-                loaded = [weights(start, codes, k, lane) for start, codes, lane in columns[some]]
+                loaded = [
+                    weights(start, header, codes, k, lane) for start, header, codes, lane in columns[some]
+                ]
                 _add_products(b, [each[some] for each in sums], loaded, inputs, k)
     if lead_bytes:  # The panel begins with a scale for each output.
         leads = [slice_at(b, panel, I64(0), lead_bytes) for panel in panels]

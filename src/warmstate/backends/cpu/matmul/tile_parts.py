@@ -18,7 +18,7 @@ from warmstate.backends.cpu.runtime.simd import (
     constant,
     emit_prefetch,
 )
-from warmstate.backends.cpu.weights.formats import PANEL
+from warmstate.backends.cpu.weights.formats import PANEL, Format
 
 STREAMING_ROWS = 4
 LISTED_BYTES = 128
@@ -78,6 +78,16 @@ def slice_at(b: Builder, panel: Panel, offset: Value, slice_bytes: int) -> Value
     return b.gep(panel.start, [b.add(offset, b.mul(panel.place, I64(slice_bytes)))])
 
 
+def group_offsets(b: Builder, layout: Format, group: Value) -> tuple[Value, Value]:
+    """Returns where the group with that number, and its header, would begin in a panel that lay alone."""
+    offset = b.mul(group, I64(layout.group_bytes))
+    if not layout.factors:
+        return offset, I64(0)
+    headers = b.udiv(group, I64(layout.groups_per_header))
+    header_offset = b.mul(headers, I64(layout.header_bytes + layout.groups_per_header * layout.group_bytes))
+    return b.add(offset, b.mul(b.add(headers, I64(1)), I64(layout.header_bytes))), header_offset
+
+
 def prefetch_weights(b: Builder, panels: list[Value], consumed_bytes: int) -> None:
     for panel in panels:
         for line in range(0, consumed_bytes, 64):
@@ -111,9 +121,20 @@ def high_bfloat16(b: Builder, words: Value) -> Value:
 
 
 def load_halves(b: Builder, pointer: Value, offset: int, lanes: int) -> Value:
+    return _from_halves(b, b.load(at(b, pointer, offset, ir.VectorType(I16, lanes)), align=2))
+
+
+def load_fp8(b: Builder, pointer: Value, offset: int, lanes: int) -> Value:
+    """Returns E4M3 values that are FP8_IN_HALF times too small. By way of float16, none is a slow denormal."""
+    shorts = ir.VectorType(I16, lanes)
+    codes = b.sext(b.load(at(b, pointer, offset, ir.VectorType(I8, lanes)), align=1), shorts)
+    return _from_halves(b, b.and_(b.shl(codes, constant(shorts, 7)), constant(shorts, ~0x4000)))
+
+
+def _from_halves(b: Builder, halves: Value) -> Value:
+    lanes = halves.type.count
     reals = ir.VectorType(F32, lanes)
     words = ir.VectorType(I32, lanes)
-    halves = b.load(at(b, pointer, offset, ir.VectorType(I16, lanes)), align=2)
     if HOST.converts_halves:
         return b.fpext(b.bitcast(halves, ir.VectorType(ir.HalfType(), lanes)), reals)
     # Sign extension fills the three exponent bits that float16 lacks; clear them, then fix the bias.

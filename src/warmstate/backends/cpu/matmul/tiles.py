@@ -43,10 +43,21 @@ class Operands(NamedTuple):
     # Only this range of the block's panels is multiplied. It must not split an interleaved pair.
     first_panel: int
     end_panel: int
+    scales: int = 0  # Unless this is 0, it points to a factor for each of the block's outputs.
 
 
 def tile_shapes(format_name: str) -> Shapes:
     return HOST.byte_tiles if FORMATS[format_name].quantised else HOST.float_tiles
+
+
+def _emit_scaling(b: Builder, sums: Sums, scales: Value, first_panel: Value) -> None:
+    with b.if_then(b.icmp_signed("!=", scales, I64(0)), likely=False):
+        start = b.gep(b.inttoptr(scales, F32.as_pointer()), [b.mul(first_panel, I64(PANEL))])
+        for row_sums in sums:
+            for column, running in enumerate(row_sums):
+                value = b.load(running)
+                factors = b.load(at(b, start, value.type.count * column, value.type), align=4)
+                b.store(b.fmul(value, factors), running)
 
 
 def _emit_stores(b: Builder, sums: Sums, out: Value, stride: Value, rows: Value, keep: Value) -> None:
@@ -126,6 +137,8 @@ def _emit_block(b: Builder, format_name: str, interleave: int, given: Operands) 
             cgutils.for_range_slice(b, given.first_panel, given.end_panel, I64(width)) as (first, _),
         ):
             sums = _emit_sums(b, format_name, interleave, given, first, height, width)
+            if interleave > 1:  # Only a model's weights are interleaved, and only they have scales.
+                _emit_scaling(b, sums, given.scales, first)
             target = b.gep(out, [b.mul(first, I64(4 * PANEL))])
             _emit_stores(b, sums, target, given.out_stride, given.rows, given.keep)
         lower = height
@@ -186,8 +199,9 @@ def unpack(b: Builder, layout: Format, operands: list[Value]) -> None:
 @_for_format
 def multiply_unpacked(b: Builder, layout: Format, operands: list[Value]) -> None:
     """Multiplies one full tile of rows by what `unpack` left in `scratch`. Operands explains the rest."""
-    scratch, tile, depth, out, out_stride, keep = operands
+    scratch, tile, depth, out, out_stride, keep, scales, first = operands
     scratch, tile, out = (b.inttoptr(address, I8.as_pointer()) for address in (scratch, tile, out))
     columns_of = partial(unpacked_columns, b, layout, scratch, UNPACKED_PANELS)
     sums = emit_byte_sums(b, layout, columns_of, tile, depth, (UNPACKED_ROWS, UNPACKED_PANELS), streams=False)
+    _emit_scaling(b, sums, scales, first)
     _emit_stores(b, sums, out, out_stride, I64(UNPACKED_ROWS), keep)

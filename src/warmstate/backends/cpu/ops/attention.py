@@ -55,6 +55,7 @@ from warmstate.backends.cpu.runtime.simd import (
 from warmstate.backends.cpu.runtime.struct_access import read
 from warmstate.backends.cpu.weights.formats import BLOCK, PANEL
 from warmstate.backends.int8_kv import STRIP_BYTES
+from warmstate.backends.ops import RELATIVE_PADDING
 
 MAX_HEAD_DIM = 512
 MAX_QUERIES = 180 // FLOAT_ROWS * FLOAT_ROWS  # One task takes whole tiles.
@@ -101,6 +102,15 @@ class AttentionTask(NamedTuple):
     is_picked: bool  # If so, `first_position` is the query's place among its picked keys.
 
 
+class Bias(NamedTuple):
+    """This is a `RelativeBias` as a kernel reads it."""
+
+    weights: Buffer = NO_BUFFER
+    profiles: int = 0
+    profile_count: int = 0
+    profile_length: int = 0  # This includes the padding.
+
+
 class AttendArgs(NamedTuple):
     q: Buffer
     out: Buffer
@@ -108,9 +118,10 @@ class AttendArgs(NamedTuple):
     head_dim: int
     scale: float
     tasks: int  # This is a table of AttentionTask.
-    sinks: int = 0  # Each head has one float.
+    sinks: Buffer = NO_BUFFER  # Each row has one float for each head.
     picks: Buffer = NO_BUFFER  # Each row lists its keys' indices in the pool.
     window: int = 0
+    bias: Bias = Bias()
     passes: int = WHOLE
     records: int = 0  # Each sequence and KV head has [block][query] records.
     maxima: int = 0  # [task][MAX_SHARED_QUERIES] holds the highest scores among each task's keys.
@@ -143,7 +154,7 @@ def _first_block(args: AttendArgs, position: int) -> int:
 @inlined
 def _first_denominator(args: AttendArgs) -> Vec:
     """A sink is the first score, and so the highest yet."""
-    return keep_first(splat(1.0), 1 if args.sinks else 0, 0.0)
+    return keep_first(splat(1.0), 1 if args.sinks.rows else 0, 0.0)
 
 
 @inlined
@@ -167,14 +178,32 @@ def _begin(args: AttendArgs, work: AttentionTask, task: int, scratch: int) -> No
             store(floats(scratch + SUMS), query * SUM_STRIDE + i, splat(0.0))
         store(floats(scratch + DENOMINATORS), 16 * query, _first_denominator(args))
         highest = np.float32(LOWEST)
-        if args.sinks:
-            highest = floats(args.sinks)[work.kv_head * work.heads + query % work.heads]
+        if args.sinks.rows:
+            highest = _head_of(args.sinks, work, query, 1)[0]
         if args.passes == WEIGH:
             for earlier in range(task - work.part, task):
                 highest = max(highest, floats(args.maxima)[earlier * MAX_SHARED_QUERIES + query])
         floats(scratch + MAXIMA)[query] = highest
     for i in range(0, MAX_HEAD_DIM, 16):
         store(floats(scratch + ZEROS), i, splat(0.0))
+
+
+@helper
+def _add_bias(bias: Bias, work: AttentionTask, query: int, first_key: int, scores: Pointer) -> None:
+    distance = work.first_position + query // work.heads - first_key
+    start = bias.profile_length - RELATIVE_PADDING - 1 - distance
+    if start < 0 or distance < 0:
+        return  # The whole block is too far away, or it comes after the query.
+    weights = _head_of(bias.weights, work, query, bias.profile_count)
+    for i in range(0, KEYS, 32):
+        low = load(scores, i)
+        high = load(scores, i + 16)
+        for number in range(bias.profile_count):
+            profile = floats(bias.profiles + 4 * (number * bias.profile_length + start + i))
+            low = fma(splat(weights[number]), load(profile, 0), low)
+            high = fma(splat(weights[number]), load(profile, 16), high)
+        store(scores, i, low)
+        store(scores, i + 16, high)
 
 
 @inlined
@@ -355,6 +384,8 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                         visible = work.first_position + (query + row) // work.heads + 1 - start
                         hidden = visible - args.window if args.window else 0
                     record = floats(records + 4 * row * record_stride)
+                    if args.bias.profiles and args.passes & SCORE:
+                        _add_bias(args.bias, work, query + row, start, record)
                     old_max = floats(scratch + MAXIMA)[query + row]
                     new_max = max(old_max, _highest(record, hidden, visible))
                     floats(scratch + MAXIMA)[query + row] = new_max

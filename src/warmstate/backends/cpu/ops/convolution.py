@@ -22,6 +22,7 @@ from warmstate.backends.cpu.runtime.activations import Function, activate
 from warmstate.backends.cpu.runtime.program import Buffer, row_of
 from warmstate.backends.cpu.runtime.simd import (
     Pointer,
+    Vec,
     ahead,
     floats,
     fma,
@@ -118,6 +119,8 @@ class ShortConvolutionArgs(NamedTuple):
     tap_count: int
     dilation: int
     function: Function
+    own_taps: Buffer  # `Ops.convolve` describes these, if they have rows.
+    own_taps_scale: float
 
 
 @inlined
@@ -136,6 +139,16 @@ def _input_row(args: ShortConvolutionArgs, span: BatchSpan, row: int, channel: i
     return floats(_history_row(args, span.source, number) + 4 * channel)
 
 
+@inlined
+def _taps_at(args: ShortConvolutionArgs, row: int, tap: int, channel: int) -> Vec:
+    taps = load(floats(args.taps), tap * args.x.width + channel)
+    if not args.own_taps.rows:
+        return taps
+    head = channel // (args.x.width * args.tap_count // args.own_taps.width)
+    own = row_of(args.own_taps, row)[(head + 1) * args.tap_count - 1 - tap]
+    return taps + splat(own * args.own_taps_scale)
+
+
 def short_convolution(args: ShortConvolutionArgs, task: int, scratch: int) -> None:
     """A task is some channels of one sequence."""
     parts = (args.x.width + TASK_CHANNELS - 1) // TASK_CHANNELS
@@ -150,10 +163,9 @@ def short_convolution(args: ShortConvolutionArgs, task: int, scratch: int) -> No
             target = row_of(args.out, row)
             for tap in range(args.tap_count):
                 source = _input_row(args, span, row - history + tap * args.dilation, channel, scratch)
-                weights = floats(args.taps + 4 * (tap * args.x.width + channel))
                 for i in range(0, width, 16):
                     earlier = load(target, channel + i) if tap else splat(0.0)
-                    value = fma(load(source, i), load(weights, i), earlier)
+                    value = fma(load(source, i), _taps_at(args, row, tap, channel + i), earlier)
                     is_last = tap == args.tap_count - 1
                     store(target, channel + i, activate(args.function, value) if is_last else value)
         # The oldest goes first, so that a slot which is its own source is read before it is overwritten.

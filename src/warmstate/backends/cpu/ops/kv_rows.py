@@ -10,11 +10,11 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
+from warmstate.backends.cpu.matmul.rotate import hadamard_lanes
 from warmstate.backends.cpu.matmul.tile_int8_kv import QUERY_GROUP_BYTES, QUERY_SCALES_AT, emit_values
 from warmstate.backends.cpu.runtime.host import FLOAT_ROWS, HOST
 from warmstate.backends.cpu.runtime.pools import KvLayer
 from warmstate.backends.cpu.runtime.simd import (
-    FLOATS,
     I8,
     I16,
     I32,
@@ -30,7 +30,6 @@ from warmstate.backends.cpu.runtime.simd import (
     Vec,
     absolute,
     at,
-    emit_fma,
     first,
     floats,
     helper,
@@ -57,23 +56,15 @@ from warmstate.backends.int8_kv import GROUP, LARGEST_CODE, LEAST_PEAK, SCALES_B
 LARGEST_QUERY_CODE = 32767
 
 
-@primitive(VEC, VEC)
-def _hadamard(b: Builder, x: Value) -> Value:
-    for distance in (1, 2, 4, 8):
-        signs = ir.Constant(FLOATS, [-1.0 if lane & distance else 1.0 for lane in range(LANES)])
-        x = emit_fma(b, x, signs, shuffle(b, x, x, [lane ^ distance for lane in range(LANES)]))
-    return x
-
-
 @helper
 def mix(head: Pointer, head_dim: int, is_key: bool) -> None:
     """Multiplies each group by a Hadamard matrix. A key is divided first, so that no sum overflows."""
     for i in range(0, head_dim, GROUP):
         length = min(GROUP, head_dim - i)
         factor = splat(1 / length if is_key else 1.0)
-        low = _hadamard(load(head, i) * factor)
+        low = hadamard_lanes(load(head, i) * factor, LANES)
         if length == GROUP:
-            high = _hadamard(load(head, i + 16) * factor)
+            high = hadamard_lanes(load(head, i + 16) * factor, LANES)
             store(head, i + 16, low - high)
             low = low + high
         store(head, i, low)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warmstate.backends.cpu.runtime.activations import SILU, Function, gated
+from warmstate.backends.cpu.runtime.activations import SILU, Function, gated, soft_capped
 from warmstate.backends.cpu.runtime.program import Buffer, row_of
 from warmstate.backends.cpu.runtime.simd import (
     Pointer,
@@ -14,6 +14,7 @@ from warmstate.backends.cpu.runtime.simd import (
     floats,
     fma,
     inlined,
+    keep_first,
     load,
     longs,
     sigmoid,
@@ -80,20 +81,47 @@ def rms_norm(args: RmsNormArgs, task: int, scratch: int) -> None:
             norm_group(args, row, start)
 
 
+class ClipNormArgs(NamedTuple):
+    x: Buffer
+    out: Buffer
+    group: (
+        int  # This need not be a multiple of 16, since each group's stores overwrite those of the one before.
+    )
+    weight: int
+    limit: float
+
+
+def clip_norm(args: ClipNormArgs, task: int, scratch: int) -> None:
+    for row in task_rows(task, args.out.rows):
+        target = row_of(args.out, row)
+        for start in range(0, args.x.width, args.group):
+            squares = splat(0.0)
+            for i in range(0, args.group, 16):
+                value = load(row_of(args.x, row), start + i) * load(floats(args.weight), start + i)
+                value = keep_first(value, args.group - i, 0.0)
+                squares = fma(value, value, squares)
+                store(target, start + i, value)
+            factor = splat(min(args.limit / (np.sqrt(total(squares)) + np.float32(1e-6)), np.float32(1)))
+            for column in range(start, start + args.group, 16):
+                store(target, column, load(target, column) * factor)
+
+
 class GateArgs(NamedTuple):
     x: Buffer
-    gates: Buffer
+    gates: Buffer  # If these are fewer than the columns of x, each serves a run of them.
     out: Buffer
     function: Function
 
 
 def gate(args: GateArgs, task: int, scratch: int) -> None:
+    run = args.x.width // args.gates.width
     for row in task_rows(task, args.out.rows):
         source = row_of(args.x, row)
         gates = row_of(args.gates, row)
         target = row_of(args.out, row)
         for column in range(0, args.x.width, 16):
-            store(target, column, gated(args.function, load(gates, column), load(source, column)))
+            own = load(gates, column) if run == 1 else splat(gates[column // run])
+            store(target, column, gated(args.function, own, load(source, column)))
 
 
 class AddArgs(NamedTuple):
@@ -135,12 +163,10 @@ class SoftCapArgs(NamedTuple):
 
 
 def soft_cap(args: SoftCapArgs, task: int, scratch: int) -> None:
-    cap = splat(args.cap)
-    slope = splat(2.0) / cap
     for row in task_rows(task, args.x.rows):
         target = row_of(args.x, row)
         for column in range(0, args.x.width, 16):
-            store(target, column, fma(sigmoid(load(target, column) * slope), cap + cap, splat(-args.cap)))
+            store(target, column, soft_capped(load(target, column), args.cap))
 
 
 class AddGatedArgs(NamedTuple):

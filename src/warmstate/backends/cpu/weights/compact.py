@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmstate.backends.cpu.runtime.structs import encoding_of, new_table
-from warmstate.backends.cpu.weights.formats import BLOCK, INTERLEAVE, PANEL, pack_floats
+from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, INTERLEAVE, PANEL, pack_floats
 from warmstate.backends.matrix import Bytes, Matrix, to_floats
 
-INPUT_SCALE = 2.0**80  # Stored weights are near 2^-120, so inputs are scaled up to keep the products normal.
+INPUT_SCALE = FORMATS["BF12"].input_scale  # This keeps the products normal.
 OWN_BITS = 0x87FF
 # Each entry locates some of the fourth pair's bits: the vector, their mask, and their shift to the left.
 FOURTH_PAIR_BITS = ((0, 0x000F, 11), (1, 0x00F0, 7), (2, 0x0700, 3), (2, 0x8000, -1))
@@ -57,7 +57,7 @@ def _classify(halves: Halves) -> tuple[Halves, NDArray[np.bool_], NDArray[np.boo
 
 def suits(source: Matrix) -> bool:
     """Says whether a matrix has few outliers, which are slow. Dead inputs make many, in any few rows."""
-    if source.dtype != "BF16":
+    if source.dtype != "BF16" or source.scales is not None:
         return False
     sample = source.read(np.arange(source.rows // 2, source.rows)[:SAMPLE_ROWS])
     return count_outliers(sample) / (len(sample) * source.columns) <= MAX_OUTLIER_SHARE

@@ -5,11 +5,12 @@ Two panels are *interleaved*: their *slices* (a few inputs, a group or a header)
 one stream is read faster than two.
 
 Float formats have 16 values for each input. In BF16 a lane's 32 bits hold two consecutive inputs. BF12 is
-described in compact.py; its panel begins with a float32 scale for each output.
+described in compact.py; its panel begins with a float32 scale for each output. FP8 with a scale for each block
+has headers too, of one float32 for each output.
 
 Quantised formats give each *group* of 32 inputs its scales and then `bits` vectors of 64 bytes, in which
 a lane's four bytes belong to four consecutive inputs: one *step*. `code_fields` says where each step's bits
-are. If there are factors, every eight groups follow a header of float16 values that multiply their scales.
+are. If there are factors, every few groups follow a header of float16 values that multiply their scales.
 A weight is unit * scale * (code - offset) - minimum, or unit * scale * table[code].
 """
 
@@ -18,7 +19,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from warmstate.backends.matrix import Bytes
+from warmstate.backends.matrix import FP8_IN_HALF, Bytes
 
 PANEL = 16
 BLOCK = 4 * PANEL
@@ -32,15 +33,18 @@ GROUPS_PER_HEADER = 8
 class Format:
     bits: int
     # A scale is a float16, a small integer, four bits beside its minimum's four, or an exponent of two.
-    scales: Literal["half", "byte", "nibble", "exponent"] | None = None
+    # Groups that share their header's factor have no scale of their own.
+    scales: Literal["half", "byte", "nibble", "exponent", "shared"] | None = None
     offset: int = 0
     factors: int = 0  # A header has this many for each output: the scales' factor, then the minimums'.
+    groups_per_header: int = GROUPS_PER_HEADER
     has_minimum: bool = False
     scales_per_group: int = 1
     table: tuple[int, ...] = ()
     unit: float = 1.0
     slice_inputs: int = 4
     lead_bytes: int = 0  # These bytes come before a panel's first slice.
+    input_scale: float = 1.0  # Inputs are multiplied by this, since the weights are read so much too small.
 
     @property
     def quantised(self) -> bool:
@@ -48,7 +52,7 @@ class Format:
 
     @property
     def scale_bytes(self) -> int:
-        if self.scales is None:
+        if self.scales in (None, "shared"):
             return 0
         if self.scales == "nibble":
             return PANEL * self.scales_per_group
@@ -57,7 +61,7 @@ class Format:
 
     @property
     def header_bytes(self) -> int:
-        return 2 * PANEL * self.factors
+        return PANEL * self.factors * (2 if self.quantised else 4)
 
     @property
     def group_bytes(self) -> int:
@@ -65,7 +69,7 @@ class Format:
 
     def panel_bytes(self, depth: int) -> int:
         groups = -(-depth // GROUP)
-        headers = -(-groups // GROUPS_PER_HEADER)
+        headers = -(-groups // self.groups_per_header)
         return self.lead_bytes + groups * self.group_bytes + headers * self.header_bytes
 
 
@@ -79,7 +83,9 @@ class Field(NamedTuple):
 
 
 def code_fields(bits: int, step: int) -> list[Field]:
-    """Returns where a step's codes of 2 to 6 bits are. Codes of eight bits take a vector for each step."""
+    """Returns where a step's codes of 1 to 6 bits are. Codes of eight bits take a vector for each step."""
+    if bits == 1:  # The codes are 0 and 2.
+        return [Field(0, step, 1, 1)]
     if bits == 2:
         return [Field(step // 4, step % 4 * 2, 2)]
     if bits == 3:  # Six steps lie whole, and two are gathered from the bits left over.
@@ -105,15 +111,21 @@ FP4_TABLE = _signed(0, 1, 2, 3, 4, 6, 8, 12)
 
 FORMATS = {
     "BF16": Format(16),
-    "BF12": Format(12, slice_inputs=8, lead_bytes=4 * PANEL),
+    "BF12": Format(12, slice_inputs=8, lead_bytes=4 * PANEL, input_scale=2.0**80),  # Weights are near 2^-120.
     "BF12_WIDE": Format(16, slice_inputs=8, lead_bytes=4 * PANEL),  # Only scratch memory has it.
     "BF16_SCATTERED": Format(16),  # Attention's values are read where they are stored.
     "INT8": Format(8),  # Attention's keys are transposed. See backends/int8_kv.py.
     "INT8_SCATTERED": Format(8),
     "F16": Format(16),
     "F32": Format(32),
+    "F8_E4M3": Format(8, input_scale=FP8_IN_HALF),
+    "F8_E4M3_32": Format(8, factors=1, groups_per_header=1, input_scale=FP8_IN_HALF),
+    "F8_E4M3_128": Format(8, factors=1, groups_per_header=4, input_scale=FP8_IN_HALF),
     "Q8_0": Format(8, "half"),
-    "Q2_0": Format(2, "half", offset=1),
+    "Q1_0": Format(1, "shared", offset=1, factors=1, groups_per_header=4),
+    "Q2_0": Format(2, "shared", offset=1, factors=1, groups_per_header=2),
+    "PQ2_0": Format(2, "shared", offset=1, factors=1, groups_per_header=4),
+    "TERNARY": Format(2, "half", offset=1),  # This holds any ternary type, with a scale for each group.
     "Q4_0": Format(4, "half", offset=8),
     "Q5_0": Format(5, "half", offset=16),
     "Q4_1": Format(4, "half", has_minimum=True),
@@ -135,7 +147,7 @@ FORMATS = {
 
 # These tensor types keep their values in a wider format. Any other has the format of its own name.
 WIDENED = {
-    **dict.fromkeys(("Q1_0", "TQ1_0", "TQ2_0"), "Q2_0"),
+    **dict.fromkeys(("TQ1_0", "TQ2_0", "PTQ1_0"), "PQ2_0"),
     **dict.fromkeys(("IQ1_S", "IQ1_M"), "IQ1"),
     **dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S"), "IQ2"),
     "IQ3_XXS": "IQ3_XXS",
@@ -152,22 +164,23 @@ class Codes:
     factors: Bytes | None = None  # The shape is [rows, headers, bytes].
 
 
-def bit_fields(data: Bytes, run: int, bits: int) -> Bytes:
-    """Splits bytes into bit fields. Each run of bytes gives its lowest fields first, then the next ones."""
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    return (data.reshape(len(data), -1, 1, run) >> shifts & np.uint8(2**bits - 1)).reshape(len(data), -1)
-
-
 def pack_floats(data: Bytes, format_name: str, depth: int) -> Bytes:
     """Rearranges `data`, which has whole blocks of rows and each row's bytes, into panels."""
     layout = FORMATS[format_name]
+    factors = None
+    if layout.factors:
+        blocks = data.reshape(len(data), -1, 4 + GROUP * layout.groups_per_header)
+        factors, data = blocks[..., :4], blocks[..., 4:].reshape(len(data), -1)[:, :depth]
     data = np.pad(data, ((0, 0), (0, depth * layout.bits // 8 - data.shape[1])))
-    units = data.view(np.uint16 if format_name == "F16" else np.uint32)
+    units = data.view({"F16": np.uint16}.get(format_name, np.uint8 if layout.bits == 8 else np.uint32))
     slices = units.reshape(
         len(units) // (INTERLEAVE * PANEL), INTERLEAVE, PANEL, depth // layout.slice_inputs, -1
     )
     # The axes become [pair of panels, slice, panel, unit, lane].
-    return np.ascontiguousarray(slices.transpose(0, 3, 1, 4, 2)).view(np.uint8)
+    panels = np.ascontiguousarray(slices.transpose(0, 3, 1, 4, 2)).view(np.uint8)
+    if factors is None:
+        return panels
+    return _with_headers(panels.reshape(len(panels), depth // GROUP, -1), _by_lane(factors, 4), layout)
 
 
 def pack_codes(parts: Codes, format_name: str) -> Bytes:
@@ -184,19 +197,23 @@ def pack_codes(parts: Codes, format_name: str) -> Bytes:
                 mask = (2**field.width - 1) * 0x01010101
                 vectors[field.vector] |= (whole[step] >> field.place & mask) << field.position
     vectors = np.ascontiguousarray(vectors.transpose(1, 2, 0, 3))
-    scales = _by_lane(parts.scales, 2 if layout.scales == "half" else 1)
-    slices = np.concatenate(
-        [scales.reshape(panels, groups, -1), vectors.view(np.uint8).reshape(panels, groups, -1)], axis=2
-    )
+    slices, factors = vectors.view(np.uint8).reshape(panels, groups, -1), parts.factors
+    if layout.scales == "shared":
+        factors = parts.scales[:, :: layout.groups_per_header]
+    else:
+        scales = _by_lane(parts.scales, 2 if layout.scales == "half" else 1)
+        slices = np.concatenate([scales.reshape(panels, groups, -1), slices], axis=2)
     slices = _interleave(slices)
-    if parts.factors is None:
-        return slices
-    headers = _interleave(_by_lane(parts.factors, 2))
-    pieces = []
-    for header in range(headers.shape[1]):
-        following = slices[:, header * GROUPS_PER_HEADER : (header + 1) * GROUPS_PER_HEADER]
-        pieces += [headers[:, header], following.reshape(len(slices), -1)]
-    return np.concatenate(pieces, axis=1)
+    return slices if factors is None else _with_headers(slices, _by_lane(factors, 2), layout)
+
+
+def _with_headers(groups: Bytes, factors: Bytes, layout: Format) -> Bytes:
+    """Puts each header before its groups, which are [pairs of panels, groups, bytes]."""
+    headers, count = _interleave(factors), layout.groups_per_header
+    padding = headers.shape[1] * count - groups.shape[1]
+    runs = np.pad(groups, ((0, 0), (0, padding), (0, 0))).reshape(*headers.shape[:2], -1)
+    joined = np.concatenate([headers, runs], axis=2).reshape(len(groups), -1)
+    return joined[:, : joined.shape[1] - padding * groups.shape[2]]
 
 
 def _by_lane(values: Bytes, value_bytes: int) -> Bytes:

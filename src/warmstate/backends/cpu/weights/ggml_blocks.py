@@ -16,8 +16,8 @@ import numpy as np
 from gguf import quants
 from numpy.typing import NDArray
 
-from warmstate.backends.cpu.weights.formats import GROUP, Codes, bit_fields
-from warmstate.backends.matrix import BLOCK_SIZES, Bytes, ternary_codes, to_floats
+from warmstate.backends.cpu.weights.formats import GROUP, Codes
+from warmstate.backends.matrix import BLOCK_SIZES, TERNARY_TYPES, Bytes, bit_fields, ternary_parts
 
 Numbers = NDArray[Any]
 
@@ -174,18 +174,10 @@ def _nvfp4(blocks: Bytes) -> Codes:
     return Codes(bit_fields(blocks[:, 4:], 8, 4), scales.view(np.uint8))
 
 
-def _one_scale(dtype: str, blocks: Bytes) -> Codes:
-    """Splits Q1_0 and Q2_0, whose scale comes first and serves several groups."""
-    codes = ternary_codes(blocks, dtype)
-    return Codes(codes, np.tile(blocks[:, :2], codes.shape[1] // GROUP))
-
-
 def _ternary(dtype: str, blocks: Bytes) -> Codes:
-    """Splits TQ1_0 and TQ2_0, whose scale comes last. At a scale of 1, a value is its code less 1."""
-    unscaled = blocks.copy()
-    unscaled[:, -2:] = np.ones(1, np.float16).view(np.uint8)
-    codes = (to_floats(unscaled, dtype) + 1).astype(np.uint8)
-    return Codes(codes, np.tile(blocks[:, -2:], codes.shape[1] // GROUP))
+    """Gives each group a copy of its block's one scale."""
+    codes, scales = ternary_parts(blocks, dtype)
+    return Codes(codes, np.tile(scales, codes.shape[1] // GROUP))
 
 
 SPLITTERS: dict[str, Callable[[Bytes], Codes]] = {
@@ -200,8 +192,7 @@ SPLITTERS: dict[str, Callable[[Bytes], Codes]] = {
     "Q5_K": _q4_k,
     "Q6_K": _q6_k,
     "IQ4_XS": _iq4_xs,
-    **{name: partial(_one_scale, name) for name in ("Q1_0", "Q2_0")},
-    **{name: partial(_ternary, name) for name in ("TQ1_0", "TQ2_0")},
+    **{name: partial(_ternary, name) for name in TERNARY_TYPES},
     "IQ1_S": _iq1_s,
     "IQ1_M": _iq1_m,
     "IQ2_XXS": _iq2_xxs,

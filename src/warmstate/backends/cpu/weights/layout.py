@@ -20,6 +20,7 @@ class Panels(NamedTuple):
     depth: int
     outliers: int  # This points to the array of compact.Outlier that all matrices share.
     outlier_starts: int  # This points to the index of the first outlier of each of this matrix's blocks.
+    scales: int  # This points to a float for each output of each block, or is 0.
 
 
 @dataclass(frozen=True)

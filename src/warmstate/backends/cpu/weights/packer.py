@@ -15,11 +15,11 @@ from warmstate.backends.cpu.runtime.compiler import Compiler
 from warmstate.backends.cpu.runtime.structs import new_table
 from warmstate.backends.cpu.runtime.threads import Threads
 from warmstate.backends.cpu.weights import compact
-from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, pack_codes, pack_floats
+from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, GROUP, Codes, pack_codes, pack_floats
 from warmstate.backends.cpu.weights.ggml_blocks import split_blocks
 from warmstate.backends.cpu.weights.layout import Planned
 from warmstate.backends.cpu.weights.quantise import quantise, search_kernel
-from warmstate.backends.matrix import FLOAT_TYPES, Bytes, Rows, to_floats
+from warmstate.backends.matrix import FLOAT_TYPES, FP8_TYPES, TERNARY_TYPES, Bytes, Rows, to_floats
 from warmstate.errors import ModelError
 from warmstate.system.progress import byte_bar
 
@@ -80,11 +80,11 @@ class Packer:
                 search_kernel(matrix.format, self._compiler).load()
         bar = byte_bar("packing weights", sum(matrix.total_bytes for matrix in self._matrices), progress)
         with bar, ThreadPoolExecutor(self._threads.count) as pool:
-            for read_digest, part in self._each_batch(pool, map(final, self._matrices), self._pack):
+            for read_digest, part, digested in self._each_batch(pool, map(final, self._matrices), self._pack):
                 source.update(read_digest)
                 outliers.append(part.outliers.view(np.uint8))
                 counts.append(part.outliers_per_block)
-                content.update(part.panels.ravel().data)
+                content.update(digested.ravel().data)
                 write(part.panels.ravel())
                 bar.update(part.panels.size)
             listed = np.concatenate([np.concatenate(counts).cumsum().view(np.uint8), *outliers])
@@ -134,25 +134,40 @@ class Packer:
         outliers = sum(self._each_batch(pool, [matrix], lambda _, data: compact.count_outliers(data)))
         return plain if matrix.total_bytes + outliers * compact.OUTLIER_BYTES > plain.total_bytes else matrix
 
-    def _pack(self, matrix: Planned, data: Bytes) -> tuple[bytes, compact.Compacted]:
+    def _pack(self, matrix: Planned, data: Bytes) -> tuple[bytes, compact.Compacted, Bytes]:
+        """Returns the digest of the rows, their packed form, and the bytes that the content digest covers."""
         digest = _digest(data)
         data = np.pad(data, ((0, -len(data) % BLOCK), (0, 0)))
         if matrix.format == "BF12":
-            return digest, compact.compact(data, matrix.depth)
+            compacted = compact.compact(data, matrix.depth)
+            return digest, compacted, compacted.panels
+        if matrix.source.dtype in FP8_TYPES and np.isnan(to_floats(data, matrix.source.dtype)).any():
+            raise _damaged(matrix)  # The kernels would read a NaN as 480.
+        if FORMATS[matrix.format].quantised:
+            codes = self._codes(matrix, data)
+            panels = digested = pack_codes(codes, matrix.format)
+            if matrix.source.dtype in TERNARY_TYPES:  # Cache folders know ternary weights in this format.
+                digested = pack_codes(codes, "TERNARY")
+        else:
+            panels = digested = pack_floats(data, matrix.format, matrix.depth)
         no_outliers = new_table(compact.Outlier, 0)
         none_per_block = np.zeros(len(data) // BLOCK, np.int64)
-        return digest, compact.Compacted(self._panels(matrix, data), no_outliers, none_per_block)
+        return digest, compact.Compacted(panels, no_outliers, none_per_block), digested
 
-    def _panels(self, matrix: Planned, data: Bytes) -> Bytes:
+    def _codes(self, matrix: Planned, data: Bytes) -> Codes:
         source = matrix.source
-        if matrix.format in FLOAT_TYPES:
-            return pack_floats(data, matrix.format, matrix.depth)
         if source.dtype not in FLOAT_TYPES:
-            return pack_codes(split_blocks(data, source.dtype), matrix.format)
+            parts = split_blocks(data, source.dtype)
+            groups = matrix.depth // GROUP  # The row's last block may be padded beyond these.
+            return replace(parts, codes=parts.codes[:, : matrix.depth], scales=parts.scales[:, :groups])
         values = np.pad(to_floats(data, source.dtype), ((0, 0), (0, matrix.depth - source.columns)))
         if not np.isfinite(values).all():  # Rounding would hide the damage.
-            raise ModelError(f"the tensor {source.name} is damaged: it holds NaN or infinite weights")
-        return pack_codes(quantise(values, matrix.format, self._compiler, self._threads), matrix.format)
+            raise _damaged(matrix)
+        return quantise(values, matrix.format, self._compiler, self._threads)
+
+
+def _damaged(matrix: Planned) -> ModelError:
+    return ModelError(f"the tensor {matrix.source.name} is damaged: it holds NaN or infinite weights")
 
 
 def _digest(data: Bytes) -> bytes:

@@ -14,16 +14,18 @@ import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from warmstate.backends.cpu.runtime.compiler import Compiler
 from warmstate.backends.cpu.runtime.threads import Threads
+from warmstate.backends.cpu.weights.formats import BLOCK
 from warmstate.backends.cpu.weights.layout import Panels, Planned, plan_matrix
 from warmstate.backends.cpu.weights.packer import Packer, Summary, Trailer, row_checksums
-from warmstate.backends.matrix import FLOAT_TYPES, Bytes, Matrix, Rows
+from warmstate.backends.matrix import FLOAT_TYPES, Bytes, Floats, Matrix, Rows
 from warmstate.backends.ops import Origin, Role
 from warmstate.errors import ModelError
 from warmstate.system import build_cache
@@ -35,7 +37,7 @@ from warmstate.system.sizes import available_memory, format_size, free_disk
 
 log = logging.getLogger("warmstate")
 
-PACKING_VERSION = 2  # Raise this whenever the same source would be packed to other bytes.
+PACKING_VERSION = 3  # Raise this whenever the same source would be packed to other bytes.
 
 CHECKSUM_BYTES = 16
 WRITE_BYTES = 8 << 20  # Large, aligned writes let the page cache use huge pages.
@@ -130,6 +132,7 @@ class WeightStore:
         self._planned: list[Planned] = []
         self._tables: list[Planned] = []
         self._packed: list[Packed] = []
+        self._scales: list[Floats] = []  # Panels point into these.
         self._packer = Packer(self._planned, self._tables, compiler, threads)
         self._weights: PackedWeights | None = None
 
@@ -182,7 +185,7 @@ class WeightStore:
         origin.check_unchanged()
         build_cache.shrink(build_cache.limit_bytes())  # The limit may be lower than at the last start.
         self._place(self._weights)
-        return self._weights.trailer.summary.content_digest
+        return self._weights.trailer.summary.content_digest + self._transforms_digest()
 
     def check_unchanged(self) -> None:
         """A write to the file would show through the mapping, so every step checks for one."""
@@ -193,6 +196,16 @@ class WeightStore:
         if self._weights:
             self._weights.close()
         self._weights = None
+
+    def _transforms_digest(self) -> str:
+        """Covers the scales and rotations, which are not packed. It is empty for a model that has none."""
+        parts: list[NDArray[Any]] = []
+        for number, each in enumerate([*self._planned, *self._tables]):
+            if (scales := each.source.scales) is not None:
+                parts += [np.array([number]), scales]
+            if rotation := each.source.hadamard:
+                parts += [np.array([number, rotation.block]), rotation.signs, rotation.sources]
+        return xxhash.xxh3_128_hexdigest(b"".join(part.tobytes() for part in parts)) if parts else ""
 
     @property
     def _size(self) -> int:
@@ -264,6 +277,14 @@ class WeightStore:
         outliers = starts + 8 * (all_blocks + 1)
         for packed, format_name in zip(self._packed, weights.trailer.summary.formats, strict=True):
             layout = packed.layout = replace(packed.layout, format=format_name)
-            packed.panels = Panels(address, layout.panel_bytes, layout.blocks, layout.depth, outliers, starts)
+            sizes = layout.panel_bytes, layout.blocks, layout.depth
+            packed.panels = Panels(address, *sizes, outliers, starts, self._place_scales(layout))
             address += layout.total_bytes
             starts += 8 * layout.experts * layout.blocks
+
+    def _place_scales(self, layout: Planned) -> int:
+        if layout.source.scales is None:
+            return 0
+        by_expert = layout.source.scales.reshape(layout.experts, layout.outputs)
+        self._scales.append(np.pad(by_expert, ((0, 0), (0, -layout.outputs % BLOCK))))
+        return self._scales[-1].ctypes.data

@@ -1,0 +1,139 @@
+"""This module joins a weight with the scales that its file keeps in tensors of their own.
+
+The layouts are those of llama.cpp's converter, transformers' FP8, NVIDIA's ModelOpt, compressed-tensors and the
+Inkling 2 repositories. Scales for activations and for the KV cache only serve to round those to FP8 or FP4, so they
+are dropped.
+"""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from warmstate.errors import ModelError
+from warmstate.models.config import Count, Settings
+from warmstate.models.formats.tensors import BlockScales, Place
+
+ACTIVATION_SCALES = re.compile(r"[._](input|input_global|activation)_scale(_ub)?$|\.[kv]_scale$")
+# A weight's name with one of these endings is a factor, or a divisor, of the whole weight or of each expert.
+FACTORS = ("_scale_2", "_amax")
+DIVISORS = ("_global_scale", "_outer_scale_denominator")
+SCALED_METHODS = ("fp8", "fbgemm_fp8", "mxfp8", "modelopt", "modelopt_mixed", "compressed-tensors")
+
+
+class _Weights(Settings):
+    type: str = "int"
+    num_bits: int = 8
+    group_size: int | None = None
+    block_structure: list[Count] | None = None
+
+
+class _Group(Settings):
+    weights: _Weights = _Weights()
+
+
+class Quantisation(Settings):
+    """These are the parts of a config's `quantization_config` that say how the weights are stored."""
+
+    quant_method: str = "modelopt"  # Only ModelOpt leaves its name out.
+    quant_algo: str = ""
+    weight_block_size: list[Count] | None = None
+    config_groups: dict[str, _Group] = {}  # noqa: RUF012
+    transform_config: dict[str, Any] = {}  # noqa: RUF012
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "Quantisation":
+        return cls.parse(settings.get("quantization_config") or {}, "the model's quantization_config")
+
+    def check(self, own_method: str | None) -> None:
+        """Refuses all but FP8, NVFP4 and the family's own method."""
+        kinds = {(each.weights.type, each.weights.num_bits) for each in self.config_groups.values()}
+        refused = [f"{kind}{bits}" for kind, bits in sorted(kinds - {("float", 8), ("float", 4)})]
+        if self.quant_method not in (*SCALED_METHODS, own_method):
+            refused = [self.quant_method]
+        elif re.search("INT|AWQ", self.quant_algo):
+            refused = [self.quant_algo]
+        elif self.transform_config:
+            refused = ["transformed (transform_config)"]
+        if refused:
+            raise ModelError(
+                f"{refused[0]} safetensors are not supported: use FP8, NVFP4, a GGUF file, "
+                "or the 16-bit model with --quantize"
+            )
+
+    @property
+    def block_sizes(self) -> list[int]:
+        """Returns the sides that a block of weights may have, where they do not divide the matrix."""
+        blocks = [
+            self.weight_block_size,
+            *(each.weights.block_structure for each in self.config_groups.values()),
+        ]
+        return [side for block in blocks for side in block or ()]
+
+
+def with_gguf_scales(places: Mapping[str, Place], own_names: Collection[str]) -> dict[str, Place]:
+    """A family reads the scales in `own_names` by itself."""
+    joined = _without_activation_scales(places)
+    for name in places:
+        weight = name.removesuffix(".scale") + ".weight"
+        if weight in places and name.endswith(".scale") and not name.endswith(tuple(own_names)):
+            joined[weight] = replace(joined[weight], factors=(joined.pop(name),))
+    return joined
+
+
+def with_safetensors_scales(places: Mapping[str, Place], quantisation: Quantisation) -> dict[str, Place]:
+    joined = _without_activation_scales(places)
+    for stored_name, place in places.items():
+        name = stored_name.removesuffix("_packed")
+        scales_name = next((each for each in (f"{name}_scale", f"{name}_scale_inv") if each in joined), None)
+        if scales_name is None or place.dtype not in ("F8_E4M3", "U8") or len(place.shape) < 2:
+            continue
+        del joined[stored_name]
+        scales = joined.pop(scales_name)
+        factors, divisors = (
+            tuple(joined.pop(name + ending) for ending in endings if name + ending in joined)
+            for endings in (FACTORS, DIVISORS)
+        )
+        place = replace(place, factors=factors, divisors=divisors)
+        joined[name] = _nvfp4(place, scales) if place.dtype == "U8" else _fp8(place, scales, quantisation)
+    return joined
+
+
+def _without_activation_scales(places: Mapping[str, Place]) -> dict[str, Place]:
+    return {name: place for name, place in places.items() if not ACTIVATION_SCALES.search(name)}
+
+
+def _nvfp4(codes: Place, scales: Place) -> Place:
+    """A byte holds two codes, and 16 codes share a scale in FP8."""
+    *leading, width = codes.shape
+    if scales.dtype != "F8_E4M3" or scales.shape != (*leading, width / 8):
+        raise ModelError(
+            f"the tensor {codes.name} is packed in a form other than NVFP4, which is not supported"
+        )
+    return replace(codes, dtype="NVFP4", shape=(*leading, 2 * width), block_scales=BlockScales(scales, 1, 16))
+
+
+def _fp8(codes: Place, scales: Place, quantisation: Quantisation) -> Place:
+    *leading, rows, columns = codes.shape
+    counts = scales.shape
+    if len(counts) == 2 * len(codes.shape):  # ModelOpt adds an axis after each, so that they broadcast.
+        counts = counts[::2]
+    if len(counts) != len(codes.shape) or math.prod(counts) == 1:
+        return replace(codes, factors=(*codes.factors, scales))
+
+    def side(length: int, count: int) -> int:
+        sides = [*quantisation.block_sizes, length // max(1, count)]
+        return next((each for each in sides if each and -(-length // each) == count), 0)
+
+    height, width = side(rows, counts[-2]), side(columns, counts[-1])
+    if counts[-1] == 1 and counts[-2] in (1, rows):
+        return replace(codes, factors=(*codes.factors, scales))
+    width = 128 * -(-columns // 128) if counts[-1] == 1 else width
+    if list(counts[:-2]) != leading or not height or not width or width % 32:
+        raise ModelError(
+            f"the scales {scales.name} of shape {list(scales.shape)} do not cut {list(codes.shape)} into blocks "
+            "of a multiple of 32 columns"
+        )
+    dtype = "F8_E4M3_32" if width % 128 else "F8_E4M3_128"
+    return replace(codes, dtype=dtype, block_scales=BlockScales(scales, height, width))
