@@ -14,7 +14,7 @@ WIDTH = f"fingerprint with {HOST.lanes} lanes"
 
 def slow_if_swept(case):
     """The quick suite runs every family from safetensors, and only a few in other formats."""
-    is_swept = "quantize=" in case or "-BF16.gguf" in case or "types-" in case
+    is_swept = "quantize=" in case or "-BF16.gguf" in case or "types-" in case or "_wide-" in case
     is_quick = not is_swept or case.startswith(("models/qwen3_5 ", "models/granite_moe ", "gguf/qwen3_5-"))
     return pytest.param(case, marks=() if is_quick else pytest.mark.slow)
 

@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 from gguf import GGMLQuantizationType
 
 from tests.support.bare_backend import attended, exact_in_int8, heads_of, in_memory, products
+from tests.support.judge import slow_except
 from warmstate.backends.cpu.backend import CpuBackend
 from warmstate.backends.cpu.ops.experts import ChooseArgs, choose
 from warmstate.backends.cpu.runtime.compiler import Compiler, source_digest
@@ -19,7 +21,14 @@ from warmstate.backends.cpu.runtime.simd import longs
 from warmstate.backends.cpu.runtime.stages import Stages
 from warmstate.backends.cpu.runtime.structs import pack
 from warmstate.backends.cpu.weights import compact
-from warmstate.backends.matrix import BLOCK_SIZES, FLOAT_TYPES, QUANTISED_TYPES, row_bytes
+from warmstate.backends.matrix import (
+    BLOCK_SIZES,
+    FLOAT_TYPES,
+    FP8_TYPES,
+    MATRIX_TYPES,
+    PRISM_TYPES,
+    row_bytes,
+)
 from warmstate.backends.ops import Origin
 
 # A block's float16 values lie at these offsets, unless it has just one at its start.
@@ -31,6 +40,8 @@ SCALE_OFFSETS = {
     "Q6_K": (208,),
     "TQ1_0": (52,),
     "TQ2_0": (64,),
+    "PTQ1_0": (26,),
+    **dict.fromkeys(FP8_TYPES, ()),
 }
 
 
@@ -49,6 +60,10 @@ def random_matrix(dtype, rows, columns):
     blocks = data.reshape(-1, BLOCK_SIZES[dtype][1])
     if dtype == "MXFP4":
         blocks[:, 0] = pick.choice([0, 1, 2, *range(120, 128)], len(blocks))
+    if dtype in FP8_TYPES:
+        data[data & 0x7F == 0x7F] = 0  # These are NaN.
+    if dtype in FP8_TYPES[1:]:
+        blocks[:, :4] = pick.uniform(-0.01, 0.01, (len(blocks), 1)).astype(np.float32).view(np.uint8)
     if dtype == "IQ1_M":
         blocks[:, -1] &= 0xBF  # This clears the top bit of its scattered float16's exponent.
     for offset in SCALE_OFFSETS.get(dtype, (0,)):
@@ -58,9 +73,23 @@ def random_matrix(dtype, rows, columns):
     return in_memory(data, dtype, columns)
 
 
-@pytest.mark.parametrize("dtype", FLOAT_TYPES + QUANTISED_TYPES)
+@pytest.mark.parametrize(
+    "dtype", slow_except(MATRIX_TYPES, *set(MATRIX_TYPES) - {*PRISM_TYPES, "F8_E4M3_128"})
+)
 def test_every_format_keeps_its_values_in_every_tile_shape(dtype):
-    matrix, x = random_matrix(dtype, 83, 512), exact_in_int8(357, 512)
+    check_every_tile_shape(random_matrix(dtype, 83, 512))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "columns"), slow_except([("NVFP4", 80), ("F8_E4M3_128", 144), ("BF16", 512)], ("NVFP4", 80))
+)
+def test_so_it_does_with_a_scale_for_each_row_and_a_short_last_block(dtype, columns):
+    scales = np.random.default_rng(0).uniform(-2, 2, 83).astype(np.float32)
+    check_every_tile_shape(replace(random_matrix(dtype, 83, columns), scales=scales))
+
+
+def check_every_tile_shape(matrix):
+    x = exact_in_int8(357, matrix.columns)
     whole, *parts = products(matrix, x, [357, 89, 29, *range(1, 14)])
     expected = x.astype(np.float64) @ matrix.floats().T.astype(np.float64)
     assert np.abs(whole - expected).max() < 5e-6 * np.abs(expected).max()
@@ -128,7 +157,7 @@ def fingerprint_of_results(folder):
 
     results = [
         next(products(random_matrix(dtype, 70, 256), exact_in_int8(9, 256), [9])).tobytes()
-        for dtype in ("F16", "Q8_0", "Q6_K", "Q2_K", "IQ4_XS", "MXFP4", "IQ2_S")
+        for dtype in ("F16", "Q8_0", "Q6_K", "Q2_K", "IQ4_XS", "MXFP4", "IQ2_S", "Q1_0", "F8_E4M3_32")
     ]
     with Engine(folder, cache_memory="16MiB", quantize="int4") as engine:
         results.append(

@@ -22,8 +22,7 @@ def changed(tmp_path, name, changes):
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [
-        ("qwen3_5", "prism.hadamard.version", 1),
-        ("qwen3", "prism.hadamard.weight_names", ["output.weight"]),
+        ("qwen3_5", "prism.offsets.version", 1),
         ("lfm2", "lfm2.attention.sliding_window", 8),
         ("lfm2", "lfm2.decision.block_count", 1),
         ("lfm2_moe", "lfm2moe.expert_gating_func", 1),

@@ -51,4 +51,9 @@ def judge_of(folder):
 
 def slow_except(cases, *quick):
     """Marks the cases of a sweep as slow, apart from the ones that represent it in the quick suite."""
-    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
+    return [
+        pytest.param(
+            *case if isinstance(case, tuple) else [case], marks=() if case in quick else pytest.mark.slow
+        )
+        for case in cases
+    ]

@@ -5,12 +5,14 @@
 Their text is nonsense, and their arithmetic is the real models'. Decay gates remember 20 to 2,000 tokens:
 default weights forget at once, and would hide a wrongly restored state. Greedy decoding emits whole
 words and never EOS. The tokenizer is SmolLM2's. `talking` and `vision` are the models of talking.py and
-vision_model.py. With `+head` after its name, a Qwen hybrid gets an MTP head.
+vision_model.py. With `+head` after its name, a Qwen hybrid gets an MTP head. `bonsai-cut` is `27b-cut`
+with the rotation of Ternary Bonsai 2.
 """
 
 import json
 import math
 import re
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +21,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support import FIXTURES
+from tests.support.weights.rotated import write_rotated
 from tests.support.weights.talking import make_talking_hybrid
 from tests.support.weights.vision_model import make_vision_model
 
@@ -167,17 +170,29 @@ def inkling(sizes, kinds, window, count, used, loop=None, **rest):
 
 # With these limits, a small model's short prompts meet every clip, cap and scale.
 INKLING_LIMITS = {
-    "qk_l2_clip_threshold": 4.0, "rel_l2_clip_threshold": 2.5, "rel_extent": 45,
-    "log_scaling_n_floor": 20, "mlp_gate_softcap": 1.5, "mlp_up_softcap": 2.0,
-    "final_logit_softcapping": 8.0, "n_layers_per_attn_res_block": 2,
+    "qk_l2_clip_threshold": 4.0,
+    "rel_l2_clip_threshold": 2.5,
+    "rel_extent": 45,
+    "log_scaling_n_floor": 20,
+    "mlp_gate_softcap": 1.5,
+    "mlp_up_softcap": 2.0,
+    "final_logit_softcapping": 8.0,
+    "n_layers_per_attn_res_block": 2,
 }
 ODD_INKLING = {
-    "swa_num_attention_heads": 6, "swa_num_key_value_heads": 3, "swa_head_dim": 16,
-    "d_rel": 5, "conv_kernel_size": 3, "n_layers_per_attn_res_block": 3, "rel_extent": 150,
+    "swa_num_attention_heads": 6,
+    "swa_num_key_value_heads": 3,
+    "swa_head_dim": 16,
+    "d_rel": 5,
+    "conv_kernel_size": 3,
+    "n_layers_per_attn_res_block": 3,
+    "rel_extent": 150,
 }
 GRANITE_SCALES = {
-    "embedding_multiplier": 3.0, "residual_multiplier": 0.6,
-    "attention_multiplier": 0.1, "logits_scaling": 2.0,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 2.0,
 }
 SHARED_KEYS = {"num_kv_shared_layers": 3, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 16}
 LFM2_MIXTURE = {
@@ -279,17 +294,17 @@ MODELS = {
             attention(7, 2688, 1856, 32, 2, 128), "MEMEM*E", 64, 64, 128, 8, **nemotron_mixture(64, 6, 1856)
         ),
     ),
-    # This has a quarter of Inkling-2-Mini's layers and of its passes through them, and all of its experts.
+    # As in Inkling-2-Mini, three of every four layers that a token goes through are looped ones.
     "inkling-cut": (
         "inkling2_loop_text",
         inkling(
-            attention(6, 2304, 1152, 24, 8, 128),
-            "SSSSSA",
+            attention(4, 2304, 1152, 24, 8, 128),
+            "SASS",
             1024,
             128,
             8,
-            (3, 6, 3, 64),
-            n_layers_per_attn_res_block=3,
+            (2, 4, 3, 64),
+            n_layers_per_attn_res_block=2,
         ),
     ),
     "granite-1b": (
@@ -360,6 +375,11 @@ def make_model(name, folder, seed=0):
         return
     if name == "vision":
         make_vision_model(folder, seed)
+        return
+    if name == "bonsai-cut":
+        with tempfile.TemporaryDirectory() as plain:
+            make_model("27b-cut", Path(plain), seed)
+            write_rotated(Path(plain), folder, block=1024, dtype=torch.bfloat16)
         return
     model_type, settings = MODELS[name.removesuffix("+head")]
     common = {"vocab_size": 49216, "max_position_embeddings": 262144, "tie_word_embeddings": True}

@@ -12,7 +12,10 @@ MEMORIES = {
     "latent attention": FIXTURES / "llama/deepseek.gguf",
     "latent attention and a state": FIXTURES / "llama/kimi_linear.gguf",
     "a state alone": FIXTURES / "llama/mamba.gguf",
+    "windows beside convolutions": FIXTURES / "gguf/inkling2-BF16.gguf",
     "an indexer": FIXTURES / "llama/qwen4_exp.gguf",
 }
+# This deep model magnifies llama.cpp's rounding, so only runs with the same batches can be compared.
+LOOPED = FIXTURES / "gguf/inkling2_loop-BF16.gguf"
 HYBRID, FOREIGN = MEMORIES["delta rule"], MEMORIES["attention beside Mamba2"]
 VOCABULARY = 300  # Every one of them has at least so many tokens.

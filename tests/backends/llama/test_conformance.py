@@ -24,6 +24,7 @@ SHARED = [
     *(FIXTURES / f"gguf/{name}-BF16.gguf" for name in FOLDERS if name not in AS_PUBLISHED),
     *(FIXTURES / f"gguf/{name}-fused-BF16.gguf" for name in ("qwen3_5_moe", "qwen3_next", "gpt_oss")),
     FIXTURES / "gguf/qwen3_5_head-BF16.gguf",
+    *(FIXTURES / f"gguf/{name}-rotated.gguf" for name in ("qwen3_5", "qwen3")),
 ]
 TOLERANCE = 5e-3  # llama.cpp keeps some activations in float16, even where the weights are float32.
 # llama.cpp only approximates the published patterns of these, and differs on this part of the sample.
@@ -43,7 +44,11 @@ def test_every_family_is_compared():
 def test_our_kernels_and_llama_cpps_read_a_file_alike(file, widened):
     with Engine(widened(file), backend="cpu", kv_dtype="float32", cache_memory="8MiB", threads=1) as engine:
         ours = engine.generate(PROMPT, **REQUEST | {"logprobs": 20})
-    rows = Rig(widened(file), max_model_len=256).plain_run(PROMPT + list(ours.tokens))[len(PROMPT) - 1 :]
+    # Flash attention would round to float16, which a deep model such as a looped one magnifies.
+    options = {"flash_attn": False, "type_k": 0, "type_v": 0, "logits_all": True, "verbose": False}
+    theirs = llama_cpp.Llama(str(widened(file)), n_ctx=256, n_threads=1, n_threads_batch=1, **options)
+    theirs.eval(PROMPT + list(ours.tokens))
+    rows = theirs.logits_to_logprobs(theirs.scores[len(PROMPT) - 1 : theirs.n_tokens])
     pairs = zip(rows, ours.logprobs, strict=False)
     assert max(abs(row[token] - value) for row, entry in pairs for token, value in entry.top) < TOLERANCE
 

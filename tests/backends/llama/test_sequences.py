@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.backends.llama.models import HYBRID, MEMORIES
+from tests.backends.llama.models import HYBRID, LOOPED, MEMORIES
 from tests.backends.llama.rig import FLOAT32, Rig, text
 from warmstate.backends.llama import sequences
 from warmstate.backends.llama.library import LlamaError
@@ -17,7 +17,7 @@ each_memory = pytest.mark.parametrize("file", MEMORIES.values(), ids=MEMORIES)
 ROUNDING = 5e-3  # In float32, other batches move a log-probability by less than this.
 
 
-@each_memory
+@pytest.mark.parametrize("file", [*MEMORIES.values(), LOOPED], ids=[*MEMORIES, "looped layers"])
 @pytest.mark.parametrize("types", [{}, FLOAT32], ids=["f16", "f32"])
 def test_a_restore_gives_the_bits_of_an_unbroken_run(file, types, monkeypatch):
     monkeypatch.setattr(sequences, "PIECE_BYTES", 50_000)

@@ -45,6 +45,7 @@ CASES = [
     *(f"gguf/{name}-BF16.gguf" for name in FOLDERS),
     *(f"gguf/{name}.gguf" for name in ("dense-F16", "moe-BF16-00001-of-00002", "llama-F16", "llama-Q4_K_M")),
     "gguf/gpt_oss-MXFP4.gguf",
+    *(f"gguf/{name}.gguf" for name in ("qwen3_5-rotated", "qwen3_5_wide-fp8-tensor", "qwen3_5_wide-nvfp4")),
     SEEING,
     *(f"gguf/types-{name}.gguf" for name in ("plain", "small", "codebook", "ternary")),
 ]

@@ -50,6 +50,8 @@ from tests.support.models import (
     save_weights,
 )
 from tests.support.weights.mxfp4 import pack_experts, round_experts
+from tests.support.weights.rotated import write_rotated
+from tests.support.weights.scaled import write_scaled
 
 FOLDERS = FIXTURES / "models"
 GGUF = FIXTURES / "gguf"
@@ -119,6 +121,11 @@ KEPT = {
     "granite3": ("granite", PLAIN | GRANITE_SCALES),
     "inkling2": ("inkling2_text", inkling(PLAIN, "AS", 24, 4, 2, **INKLING | ODD_INKLING)),
     "inkling2_loop": ("inkling2_loop_text", inkling(PLAIN, "SASA", 24, 4, 2, (1, 3, 3, 8), **INKLING)),
+    # NVFP4 in GGUF needs rows of 64.
+    "qwen3_5_wide": (
+        "qwen3_5_moe_text",
+        delta(HYBRID | {"hidden_size": 64, "num_attention_heads": 2}, 2, 4, 16, **mixture(3, 2, 64)),
+    ),
 }
 FUSED = {
     "qwen3_5_moe": ("--fuse-qkv", "--fuse-gate-up-exps"),
@@ -239,7 +246,7 @@ def write_kept(tools):
     for name, description in KEPT.items():
         if not (FOLDERS / name).exists():
             save_model(FOLDERS / name, *description)
-        if name != "tiny_weights":
+        if name not in ("tiny_weights", "qwen3_5_wide"):
             tools.convert(FOLDERS / name, GGUF / f"{name}-BF16.gguf", "bf16")
         if name in FUSED:
             tools.convert(FOLDERS / name, GGUF / f"{name}-fused-BF16.gguf", "bf16", *FUSED[name])
@@ -248,6 +255,15 @@ def write_kept(tools):
 def write_mxfp4(tools, scratch):
     pack_experts(shutil.copytree(FOLDERS / "gpt_oss", scratch / "mxfp4"))
     tools.convert(scratch / "mxfp4", GGUF / "gpt_oss-MXFP4.gguf", "bf16")
+
+
+def write_scaled_and_rotated(tools, scratch):
+    for layout in ("fp8-tensor", "nvfp4"):
+        folder, _ = write_scaled(FOLDERS / "qwen3_5_wide", scratch, layout)
+        tools.convert(folder, GGUF / f"qwen3_5_wide-{layout}.gguf", "auto")  # Only this keeps FP8.
+    for name, block, with_signs in (("qwen3_5", 32, True), ("qwen3", 16, False)):
+        folder = write_rotated(FOLDERS / name, scratch / name, block, with_signs)
+        tools.convert(folder, GGUF / f"{name}-rotated.gguf", "f32")
 
 
 def write_with_mtp_heads(tools):
@@ -304,6 +320,7 @@ def main(source, binaries):
         if not (GGUF / "expected.json").exists():
             write_judged(tools, Path(scratch))
         write_mxfp4(tools, Path(scratch))
+        write_scaled_and_rotated(tools, Path(scratch))
         write_mixed(tools, Path(scratch))
 
 

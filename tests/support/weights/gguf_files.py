@@ -3,6 +3,7 @@
 import json
 
 import gguf
+import numpy as np
 import torch
 from safetensors.torch import load_file
 
@@ -56,9 +57,23 @@ def widened(source, path, **changes):
     return path
 
 
+def with_types(source, path, kind, encode=None):
+    """Writes a copy with every matrix in one type. A type that the gguf package lacks needs `encode`."""
+    metadata, tensors = read(source)
+    for name, (data, stored_kind) in tensors.items():
+        if data.ndim > 1:
+            values = gguf.dequantize(data, stored_kind)
+            if encode:
+                tensors[name] = encode(values).view(np.int8), kind, values.shape
+            else:
+                known = gguf.GGMLQuantizationType[kind]
+                tensors[name] = gguf.quantize(values, known), known
+    return write(path, metadata, tensors)
+
+
 def _finish(writer, tensors):
-    for name, (data, kind) in tensors.items():
-        writer.add_tensor(name, data, raw_dtype=kind)
+    for name, (data, kind, *shape) in tensors.items():
+        writer.add_tensor(name, data, *shape, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
