@@ -34,7 +34,7 @@ def gap_to(twin, path, **options):
 def check_against(twin, path, is_nvfp4):
     assert gap_to(twin, path, **TORCH if is_nvfp4 else {}) < 1e-3
     if is_nvfp4:
-        # The CPU backend rounds the activations that meet 4-bit weights, which now and then changes an expert.
+        # The CPU backend rounds the activations that meet 4-bit weights, which may change a chosen expert.
         judge, prompts = judge_of(twin), [PROMPT[:length] for length in range(50, 71)]
         with Engine(path, kv_dtype="float32", cache_memory="8MiB") as engine:
             assert np.median([gap(judge, each, engine.generate(each, **REQUEST)) for each in prompts]) < 0.08

@@ -80,7 +80,7 @@ class RelativeBias:
 
     @staticmethod
     def lay_out(profiles: Floats) -> Floats:
-        """Puts [profiles, distance] in the order of the keys, between zeros for the keys that have no bias."""
+        """Puts [profiles, distance] in the order of the keys, between zeros for the keys with no bias."""
         return np.pad(profiles[:, ::-1], ((0, 0), (RELATIVE_PADDING, RELATIVE_PADDING)))
 
 

@@ -1,4 +1,4 @@
-"""Granite has attention, and a shared MLP or experts or both. Some Granite 4 models also have Mamba2 layers."""
+"""Granite has attention, with an MLP or experts or both. Some Granite 4 models also have Mamba2 layers."""
 
 import math
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""Inkling 2 (text only) has experts, and attention with a relative-position bias. The Mini loops some layers."""
+"""Inkling 2 (text only) has experts, and attention with a relative-position bias. Its Mini is looped."""
 
 import re
 from collections.abc import Collection
@@ -121,8 +121,8 @@ class Inkling2Config(Config):
         start, end, block = self.loop_start, self.loop_end, self.n_layers_per_attn_res_block
         if not 0 < start < end <= layers or start % block or end % block:
             raise ModelError(
-                f"in the model's config, the loop from layer {start} to {end} must take whole blocks of {block} "
-                f"layers, after the first block and within the {layers} layers"
+                f"in the model's config, the loop from layer {start} to {end} must take whole blocks of "
+                f"{block} layers, after the first block and within the {layers} layers"
             )
         return Loop(range(start, end), self.loop_passes, self.loop_gate_rank)
 

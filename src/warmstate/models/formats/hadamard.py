@@ -1,7 +1,7 @@
 """This module reads which weights have a Hadamard rotation folded into them, as in PrismML's Bonsai 2.
 
-A GGUF file says so in its `prism.hadamard` keys, and a folder in hadamard_packing.json. The rules for both are
-those of llama.cpp and its converter.
+A GGUF file says so in its `prism.hadamard` keys, and a folder in hadamard_packing.json. The rules for both
+are those of llama.cpp and its converter.
 """
 
 from collections.abc import Mapping
@@ -106,7 +106,7 @@ def _rotated(
     signs: Mapping[int, Signs],
     heads: Mapping[str, tuple[int, int]],
 ) -> dict[str, Place]:
-    """`heads` gives each folded tensor's key heads and value heads, which are 1 unless its inputs are reordered."""
+    """`heads` has each folded tensor's key and value heads, which are 1 unless its inputs are reordered."""
     block = blocks.block_size
 
     @cache  # Matrices with the same rotation can share their rotated input.

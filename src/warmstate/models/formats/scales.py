@@ -1,8 +1,8 @@
 """This module joins a weight with the scales that its file keeps in tensors of their own.
 
-The layouts are those of llama.cpp's converter, transformers' FP8, NVIDIA's ModelOpt, compressed-tensors and the
-Inkling 2 repositories. Scales for activations and for the KV cache only serve to round those to FP8 or FP4, so they
-are dropped.
+The layouts are those of llama.cpp's converter, transformers' FP8, NVIDIA's ModelOpt, compressed-tensors and
+the Inkling 2 repositories. Scales for activations and for the KV cache serve only to round those to FP8 or
+FP4, which warmstate does not do, so they are dropped.
 """
 
 import math
@@ -132,8 +132,8 @@ def _fp8(codes: Place, scales: Place, quantisation: Quantisation) -> Place:
     width = 128 * -(-columns // 128) if counts[-1] == 1 else width
     if list(counts[:-2]) != leading or not height or not width or width % 32:
         raise ModelError(
-            f"the scales {scales.name} of shape {list(scales.shape)} do not cut {list(codes.shape)} into blocks "
-            "of a multiple of 32 columns"
+            f"the scales {scales.name} of shape {list(scales.shape)} do not cut {list(codes.shape)} into "
+            "blocks of a multiple of 32 columns"
         )
     dtype = "F8_E4M3_32" if width % 128 else "F8_E4M3_128"
     return replace(codes, dtype=dtype, block_scales=BlockScales(scales, height, width))

@@ -70,7 +70,7 @@ def _in_blocks(data: Bytes, size: int) -> Bytes:
 
 
 def _in_halves(blocks: Bytes) -> Bytes:
-    """Reorders nibbles. In safetensors a byte holds two neighbours, and in GGUF one from each half of a block."""
+    """Reorders nibbles: a byte holds two neighbours in safetensors, and one of each half-block in GGUF."""
     first, second = np.split(blocks, 2, axis=2)
     return np.stack([first & 15 | second << 4, first >> 4 | second & 240], axis=3).reshape(blocks.shape)
 

@@ -20,7 +20,7 @@ class Attention:
     needs_norm_weights: bool = (
         True  # If this is off, the norms of queries and keys have weights of 1 by default.
     )
-    # A gate of the output has a matrix with a row for each head or channel, or follows each head's query rows.
+    # The output's gate has a matrix with a row for each head or channel, or follows each head's query rows.
     gate: Literal["head", "channel", "with queries"] | None = None
     interleaved_in_gguf: bool = False  # The converter makes each rotated pair neighbours.
     has_sinks: bool = False

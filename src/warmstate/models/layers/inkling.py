@@ -2,8 +2,8 @@
 
 The layers form *blocks*, and each block adds its layers' outputs up apart from the others. A layer's input is
 an attention over those sums and the embedding, with a learned query. Each pass over the looped layers starts
-from the same sums, and has KV and convolution states of its own. From the second pass on, each input of a layer
-is mixed with a *message*, which is an attention over the sums of the pass before.
+from the same sums, and has KV and convolution states of its own. From the second pass on, each input of a
+layer is mixed with a *message*, which is an attention over the sums of the pass before.
 """
 
 from collections.abc import Iterator, Sequence
@@ -51,7 +51,7 @@ class InklingPlan:
     loop: Loop
 
     def visits(self) -> Iterator[tuple[int, int, str]]:
-        """Yields each layer that a token goes through, with the number of the pass and the name of its memory."""
+        """Yields each layer that a token goes through, with its pass and the name of its memory."""
         looped = self.loop.layers
         runs = [(range(looped.start), 0), *((looped, number) for number in range(self.loop.passes))]
         for layers, number in (*runs, (range(looped.stop, len(self.attentions)), 0)):
@@ -148,7 +148,7 @@ def _queries(loader: Loader, name: str, count: int) -> Vector:
 
 
 def _message_queries(loader: Loader, looped: range, layer: int) -> Vector:
-    """Returns a layer's query for each of GATES. GGUF, transformers and the published files lay them out apart."""
+    """Returns a layer's query for each of GATES, from GGUF's, transformers' or the published tensors."""
     if loader.from_gguf:
         return _queries(loader, f"layers.{layer}.message_input.query", len(GATES))
 

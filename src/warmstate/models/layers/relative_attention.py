@@ -77,7 +77,7 @@ class LoadedRelativeAttention:
         self._profiles = loader.ops.vector(RelativeBias.lay_out(profiles))
 
     def __call__(self, inputs: Sequence[Tensor], log_scales: Tensor, layer: str) -> Tensor:
-        """Returns the output for the inputs of the queries, keys and values. `layer` names the memory to use."""
+        """Takes the inputs of the queries, keys and values. `layer` names the memory to use."""
         ops, config, width = self._ops, self._config, self._config.keeps.head_dim
         (q, gate, weights, sinks), *projected = self._project(inputs)
         k, v = (

@@ -28,7 +28,7 @@ from warmstate.backends.cpu.runtime.simd import (
 
 @primitive(VEC, VEC, INT)
 def hadamard_lanes(b: Builder, x: Value, block: Value) -> Value:
-    """Multiplies each `block` lanes, or all 16 if that is fewer, by a Hadamard matrix of ones and minus ones."""
+    """Multiplies each `block` lanes, or all 16 if that is fewer, by an unnormalised Hadamard matrix."""
     for distance in (1, 2, 4, 8):
         signs = ir.Constant(FLOATS, [-1.0 if lane & distance else 1.0 for lane in range(LANES)])
         mixed = emit_fma(b, x, signs, shuffle(b, x, x, [lane ^ distance for lane in range(LANES)]))

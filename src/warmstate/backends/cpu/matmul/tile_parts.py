@@ -125,7 +125,7 @@ def load_halves(b: Builder, pointer: Value, offset: int, lanes: int) -> Value:
 
 
 def load_fp8(b: Builder, pointer: Value, offset: int, lanes: int) -> Value:
-    """Returns E4M3 values that are FP8_IN_HALF times too small. By way of float16, none is a slow denormal."""
+    """Returns E4M3 values, FP8_IN_HALF times too small. Going through float16 avoids slow denormals."""
     shorts = ir.VectorType(I16, lanes)
     codes = b.sext(b.load(at(b, pointer, offset, ir.VectorType(I8, lanes)), align=1), shorts)
     return _from_halves(b, b.and_(b.shl(codes, constant(shorts, 7)), constant(shorts, ~0x4000)))

@@ -5,8 +5,8 @@ Two panels are *interleaved*: their *slices* (a few inputs, a group or a header)
 one stream is read faster than two.
 
 Float formats have 16 values for each input. In BF16 a lane's 32 bits hold two consecutive inputs. BF12 is
-described in compact.py; its panel begins with a float32 scale for each output. FP8 with a scale for each block
-has headers too, of one float32 for each output.
+described in compact.py; its panel begins with a float32 scale for each output. FP8 may have a float32
+scale for each output in a header before every few groups.
 
 Quantised formats give each *group* of 32 inputs its scales and then `bits` vectors of 64 bytes, in which
 a lane's four bytes belong to four consecutive inputs: one *step*. `code_fields` says where each step's bits
