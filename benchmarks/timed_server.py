@@ -30,7 +30,7 @@ def main():
 
     Executor.run = timed
     # The core stays in this process, where it is timed.
-    client.CoreClient = lambda model, options, isolated, meanwhile: start(model, options, False, meanwhile)
+    client.CoreClient = lambda model, options, **rest: start(model, options, **rest | {"isolated": False})
     sys.exit(cli.main())
 
 

@@ -85,7 +85,7 @@ def test_every_format_keeps_its_values_in_every_tile_shape(dtype):
 )
 def test_so_it_does_with_a_scale_for_each_row_and_a_short_last_block(dtype, columns):
     scales = np.random.default_rng(0).uniform(-2, 2, 83).astype(np.float32)
-    check_every_tile_shape(replace(random_matrix(dtype, 83, columns), scales=scales))
+    check_every_tile_shape(replace(random_matrix(dtype, 83, columns), scales=scales.__getitem__))
 
 
 def check_every_tile_shape(matrix):

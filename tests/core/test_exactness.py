@@ -8,6 +8,8 @@ from functools import cache
 import pytest
 
 from tests.support.judge import BASE, FAMILIES, GREEDY, QUICK_FAMILIES, slow_except
+from tests.support.weights.rotated import write_rotated
+from tests.support.weights.scaled import write_scaled
 from warmstate import Engine
 from warmstate.core.scheduler.scheduler import Scheduler
 from warmstate.core.speculative.oracle import Oracle, future_among
@@ -80,6 +82,18 @@ def test_so_it_does_with_quantised_weights(model, name, tmp_path):
     check_every_path(model(name), tmp_path, quantize="int4")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["fp8-small-blocks", "fp8-tensor", "nvfp4"])
+def test_so_it_does_with_scaled_and_rotated_weights(model, layout, tmp_path):
+    rotated = write_rotated(model("moe"), tmp_path / "rotated", block=16)
+    check_every_path(write_scaled(rotated, tmp_path, layout)[0], tmp_path / "cache")
+
+
+@pytest.mark.slow
+def test_so_inkling_does_with_int8_kv(model, tmp_path):
+    check_every_path(model("inkling"), tmp_path, kv_dtype="int8")
+
+
 def logits_seen(folder, at_once, reply=12, poison=False, **options):
     """Returns a digest of the whole row of logits at each (request, position), and the engine's counts."""
     seen, sample, prompts = {}, runner.sample, workload()
@@ -128,13 +142,15 @@ def test_whole_rows_do_not_depend_on_pages_pressure_or_stale_memory(model, cold,
     assert counts["reused"] > 0
 
 
-@pytest.mark.parametrize("name", slow_except(["qwen4-exp", "gemma", "gemma-small", "gpt-oss"], "gpt-oss"))
+@pytest.mark.parametrize(
+    "name", slow_except(["qwen4-exp", "gemma", "gemma-small", "gpt-oss", "inkling"], "gpt-oss")
+)
 @pytest.mark.parametrize(
     ("at_once", "options"),
     [pytest.param(1, {"threads": 7}, marks=pytest.mark.slow), (8, {"page_size": 3, "step_tokens": 50})],
 )
 def test_nor_do_they_with_a_window_or_an_indexer(model, cold, name, at_once, options):
-    budget = "4MiB" if name == "gemma-small" else "1MiB"
+    budget = "4MiB" if name in ("gemma-small", "inkling") else "1MiB"
     seen, counts = logits_seen(model(name), at_once, poison=True, cache_memory=budget, **options)
     assert seen == cold(name)
     assert counts["reused"] > 0

@@ -66,6 +66,20 @@ def test_inklings_experts_are_read_as_transformers_reads_them(tmp_path, layout):
         assert gap_to(folder, folder) < 1e-3
 
 
+@pytest.mark.slow
+def test_the_shards_of_an_ngram_table_share_one_scale(tmp_path):
+    folder, twin = (copy_with(tmp_path / name, "qwen4_exp") for name in ("fp8", "twin"))
+    stored, plain = (load_file(each / "model.safetensors") for each in (folder, twin))
+    shards = [name for name in stored if ".shard_" in name]
+    for name in shards:
+        stored[name] = (stored[name].float() / 0.003).to(FP8)
+        plain[name] = stored[name].float() * 0.003
+    stored[re.sub(r"shard_\d+\.weight", "weight_scale", shards[0])] = torch.tensor(0.003)
+    save_file(stored, folder / "model.safetensors")
+    save_file(plain, twin / "model.safetensors")
+    assert len(shards) > 1 and gap_to(twin, folder) < 1e-3
+
+
 @pytest.mark.parametrize("shape", [(3, 200, 288), (70, 16 * 11), (300, 1024)])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_matrices_of_any_size_keep_their_values_and_stay_small(tmp_path, layout, shape):
@@ -116,8 +130,10 @@ def test_other_quantisations_are_refused_by_name(tmp_path, config, cause):
     ("ending", "value", "cause"),
     [
         ("weight_scale", torch.tensor(float("nan")), "NaN or infinite"),
-        ("weight_scale", torch.ones(5), "5 scales"),
+        ("weight_scale", torch.ones(5), "do not cut"),
+        ("weight_scale_2", torch.ones(5), "5 scales"),
         ("weight_scale", torch.ones(32, 2), "multiple of 32 columns"),
+        ("per_layer_input_scale", torch.ones(1), "per_layer_input_scale has no part"),
         ("weight_zero_point", torch.ones(1), "weight_zero_point has no part"),
         ("weight", torch.ones(32, 32).to(torch.float8_e5m2), "is F8_E5M2"),
         ("weight", torch.ones(32, 16).to(torch.uint8), "other than NVFP4"),

@@ -19,10 +19,10 @@ class Hadamard:
 
     def unfold(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
         """Returns the plain rows for stored ones. A row's bits do not depend on the rows beside it."""
-        values = rows * np.float32(self.block**-0.5)
-        for level in range(self.block.bit_length() - 1):
-            pairs = values.reshape(-1, 2, 1 << level)
-            pairs[:, 0], pairs[:, 1] = pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]
-        plain = np.empty_like(values)
-        plain[:, self.sources] = values * self.signs
+        blocks = rows.reshape(-1, self.block) * np.float32(self.block**-0.5)
+        for _ in range(self.block.bit_length() - 1):  # Each round of this fast transform has the same shape.
+            even, odd = blocks[:, ::2], blocks[:, 1::2]
+            blocks = np.hstack([even + odd, even - odd])
+        plain = np.empty(rows.shape, np.float32)
+        plain[:, self.sources] = blocks.reshape(rows.shape) * self.signs
         return plain

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -14,6 +16,8 @@ from warmstate.errors import ModelError
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 Rows = NDArray[np.int64]
+Read = Callable[[Rows], Bytes]  # This maps row numbers to [len(numbers), bytes of a row].
+ReadScales = Callable[[Rows], Floats]
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
 QUANTISED_TYPES = (
@@ -73,6 +77,13 @@ def ternary_parts(blocks: Bytes, dtype: str) -> tuple[Bytes, Bytes]:
     return np.asarray(codes, np.uint8), blocks[:, :2]
 
 
+def is_damaged_fp8(data: Bytes, dtype: str) -> bool:
+    """Says whether a code is NaN, or a block's scale is not finite."""
+    values, size = BLOCK_SIZES[dtype]
+    scales, codes = np.split(data.reshape(len(data), -1, size), [size - values], axis=2)
+    return bool((codes & 0x7F).max() == 0x7F or not np.isfinite(scales.view(np.float32)).all())
+
+
 def to_floats(data: Bytes, dtype: str) -> Floats:
     if dtype == "BF16":
         return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
@@ -100,21 +111,22 @@ class Matrix:
     dtype: str
     rows: int
     columns: int
-    read: Callable[[Rows], Bytes]  # This maps row numbers to [len(numbers), row_bytes].
-    scales: Floats | None = None  # Each stored row is to be multiplied by its scale.
+    read: Read
+    scales: ReadScales | None = None  # Each stored row is to be multiplied by its scale.
     hadamard: Hadamard | None = None  # This rotation is folded into the stored rows.
 
     def floats(self, rows: Rows | None = None) -> Floats:
         """Returns the values that the rows stand for, with their scales applied and no rotation."""
         rows = np.arange(self.rows) if rows is None else rows
         values = to_floats(self.read(rows), self.dtype)[:, : self.columns]
-        if self.scales is not None:
-            values = values * self.scales[rows, None]
+        if self.scales:
+            values = values * self.scales(rows)[:, None]
         return self.hadamard.unfold(values) if self.hadamard else values
 
     def take(self, rows: Rows | range) -> "Matrix":
         chosen = np.asarray(rows, np.int64).ravel()
-        scales = None if self.scales is None else self.scales[chosen]
+        whole = self.scales
+        scales = (lambda numbers: whole(chosen[numbers])) if whole else None
         return replace(self, rows=len(chosen), read=lambda numbers: self.read(chosen[numbers]), scales=scales)
 
 
@@ -123,17 +135,16 @@ def stack(parts: Sequence[Matrix]) -> Matrix:
     if other := next((each for each in parts if _storage(each) != _storage(parts[0])), None):
         raise ModelError(f"the tensors {parts[0].name} and {other.name} must be stored in the same way")
     starts = np.cumsum([0, *(part.rows for part in parts)])
-    scales = [part.scales for part in parts if part.scales is not None]
 
-    def read(numbers: Rows) -> Bytes:
+    def read(readers: Sequence[Callable[[Rows], NDArray[Any]]], numbers: Rows) -> NDArray[Any]:
         owners = np.searchsorted(starts, numbers, side="right") - 1
         firsts = np.flatnonzero(np.diff(owners, prepend=-1))
         runs = zip(owners[firsts], np.split(numbers, firsts[1:]), strict=True)
-        return np.concatenate([parts[owner].read(run - starts[owner]) for owner, run in runs])
+        return np.concatenate([readers[owner](run - starts[owner]) for owner, run in runs])
 
-    return replace(
-        parts[0], rows=int(starts[-1]), read=read, scales=np.concatenate(scales) if scales else None
-    )
+    read_rows = partial(read, [part.read for part in parts])
+    read_scales = partial(read, [part.scales for part in parts if part.scales]) if parts[0].scales else None
+    return replace(parts[0], rows=int(starts[-1]), read=read_rows, scales=read_scales)
 
 
 def _storage(matrix: Matrix) -> tuple[object, ...]:

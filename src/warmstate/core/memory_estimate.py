@@ -170,8 +170,13 @@ def approve_download(options: EngineOptions, download: "Download") -> None:
         size = download.size_bytes
         if not config.tie_word_embeddings:  # The embedding stays in its file.
             size -= row_bytes(dtype, config.vocab_size * config.hidden_size)
-        weights = _resident_bytes(size, dtype, options.uses_torch, options.quantize)
-        ways = {f"--quantize {how}": _resident_bytes(size, dtype, False, how) for how in QUANTISED_BITS}
+        if settings.get(
+            "quantization_config"
+        ):  # Such weights keep about their size, whatever --quantize says.
+            weights, ways = float(size), {}
+        else:
+            weights = _resident_bytes(size, dtype, options.uses_torch, options.quantize)
+            ways = {f"--quantize {how}": _resident_bytes(size, dtype, False, how) for how in QUANTISED_BITS}
     else:
         sizes = {download.choice: download.size_bytes} | download.choice_bytes
         ways = {

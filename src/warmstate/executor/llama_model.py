@@ -23,7 +23,8 @@ from warmstate.errors import ModelError
 from warmstate.executor.fingerprints import READ_BYTES, digest, remembered_digest
 from warmstate.executor.setup import CACHE_SHARE, DAMAGED_WEIGHTS, MIN_DEFAULT_TOKENS, ExecutorSetup
 from warmstate.models.formats.gguf import read_gguf
-from warmstate.models.formats.tensors import Place, Tensors
+from warmstate.models.formats.place import Place
+from warmstate.models.formats.tensors import Tensors
 from warmstate.system.progress import announce, byte_bar
 from warmstate.system.sizes import available_memory, format_size, parse_size
 

@@ -9,7 +9,7 @@ from pydantic import Field
 from warmstate.errors import ModelError
 from warmstate.models.config import Count, Natural, Positive, Settings
 from warmstate.models.formats.gguf import Metadata
-from warmstate.models.formats.tensors import Place
+from warmstate.models.formats.place import Place
 from warmstate.models.pooling import GGUF_KINDS, GGUF_RANK, Pooling, check_one_label
 from warmstate.models.unapplied import refuse_unapplied
 

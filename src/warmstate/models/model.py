@@ -23,9 +23,9 @@ from warmstate.models.formats.hadamard import with_folder_rotations
 from warmstate.models.formats.json_file import read_json
 from warmstate.models.formats.model_card import read_tags
 from warmstate.models.formats.ollama_layout import from_ollama
+from warmstate.models.formats.place import Place
 from warmstate.models.formats.safetensors import read_places
 from warmstate.models.formats.scales import Quantisation, with_safetensors_scales
-from warmstate.models.formats.tensors import Place
 from warmstate.models.hub.locate import Location
 from warmstate.models.layers.rope import Rope
 from warmstate.models.pooling import (

@@ -12,7 +12,8 @@ from warmstate.backends.matrix import Floats
 from warmstate.errors import ModelError
 from warmstate.models.formats.gguf import Metadata
 from warmstate.models.formats.json_file import read_json
-from warmstate.models.formats.tensors import Place, Tensors
+from warmstate.models.formats.place import Place
+from warmstate.models.formats.tensors import Tensors
 
 # sentence-transformers names each kind in an older and a newer way.
 KINDS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last", "mean": "mean", "cls": "cls"}

@@ -12,7 +12,7 @@ from gguf import Keys
 from warmstate.errors import ModelError
 from warmstate.models.formats.gguf import Metadata
 from warmstate.models.formats.hadamard import GGUF_PREFIX, GgufKeys
-from warmstate.models.formats.tensors import Place
+from warmstate.models.formats.place import Place
 
 Neutral = Mapping[str, tuple[Any, ...]]
 

@@ -14,7 +14,8 @@ from warmstate.errors import ModelError
 from warmstate.models.config import Count, Settings
 from warmstate.models.formats.gguf import read_gguf
 from warmstate.models.formats.json_file import read_json
-from warmstate.models.formats.tensors import Place, Tensors
+from warmstate.models.formats.place import Place
+from warmstate.models.formats.tensors import Tensors
 from warmstate.models.hub.projectors import projectors_beside
 from warmstate.models.image_size import Sizing
 from warmstate.models.inventory import Inventory

@@ -53,6 +53,20 @@ def test_our_kernels_and_llama_cpps_read_a_file_alike(file, widened):
     assert max(abs(row[token] - value) for row, entry in pairs for token, value in entry.top) < TOLERANCE
 
 
+@pytest.mark.parametrize(
+    "name", ["qwen3_5-rotated", "qwen3_5_wide-fp8-tensor", "lfm3-BF16", "muse_glimmer-BF16"]
+)
+def test_the_llama_backend_takes_the_newer_files(name):
+    """Unwidened, llama.cpp rounds its activations."""
+    answers = []
+    for backend in ("cpu", "llama"):
+        with Engine(
+            FIXTURES / f"gguf/{name}.gguf", backend=backend, cache_memory="8MiB", max_model_len=256
+        ) as engine:
+            answers.append(dict(engine.generate(PROMPT, **REQUEST | {"logprobs": 20}).logprobs[0].top))
+    assert max(abs(value - answers[1][token]) for token, value in list(answers[0].items())[:5]) < 0.08
+
+
 @pytest.mark.parametrize("name", [*FOREIGN, *AS_PUBLISHED])
 def test_a_converted_file_agrees_with_transformers(name, widened):
     rig = Rig(widened(FOLDER / f"{name}.gguf"), **FLOAT32)

@@ -99,6 +99,14 @@ def test_weights_that_do_not_fit_are_refused_with_advice(monkeypatch):
         Engine(FIXTURES / "models/llama3", **OPTIONS)
 
 
+@pytest.mark.parametrize(
+    ("name", "cause"), [("qwen3_5-rotated", "rotated weights"), ("qwen3_5_wide-nvfp4", "separate scales")]
+)
+def test_weights_that_only_other_backends_read_are_refused(name, cause):
+    with pytest.raises(ModelError, match=f"{cause}.*--backend cpu"):
+        Engine(FIXTURES / f"gguf/{name}.gguf", **OPTIONS)
+
+
 def test_a_processor_or_int8_keys_are_refused_with_the_reason(monkeypatch):
     with pytest.raises(ValueError, match="int8 keys and values need"):
         Engine(FIXTURES / "models/llama3", **OPTIONS, kv_dtype="int8")

@@ -3,16 +3,15 @@
     python -m tests.support.scripts.golden
 
 This adds what fixtures/golden.json and fixtures/cache-released lack, and changes nothing that is there.
-Fingerprints depend on the vector width, so run it on AVX-512, and again with each of:
-
-    NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c
-    NUMBA_CPU_NAME=x86-64 NUMBA_CPU_FEATURES=+avx,+fma
+Fingerprints name the vector width, which moves no bit, so one processor records them for every width.
 """
 
 import hashlib
 import json
 import tempfile
+from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -22,6 +21,7 @@ from tests.support import FIXTURES
 from warmstate import Engine
 from warmstate.backends.cpu.runtime.host import HOST
 from warmstate.executor import runner
+from warmstate.executor.fingerprints import CPU_LANES
 
 RECORD = FIXTURES / "golden.json"
 CACHE = FIXTURES / "cache-released"
@@ -89,15 +89,17 @@ def fingerprints(cache_dir):
 
 def main():
     record = json.loads(RECORD.read_text()) if RECORD.exists() else {}
-    for case in CASES:
-        entry, width = record.setdefault(case, {}), f"fingerprint with {HOST.lanes} lanes"
+    for case, lanes in product(CASES, CPU_LANES):
+        entry, width = record.setdefault(case, {}), f"fingerprint with {lanes} lanes"
         if width not in entry:
-            with tempfile.TemporaryDirectory() as folder:
+            with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+                for module in ("backend", "vision"):
+                    patch.setattr(f"warmstate.backends.cpu.{module}.HOST", replace(HOST, lanes=lanes))
                 logits, _ = run(case, folder)
                 (entry[width],) = fingerprints(folder)
-            assert entry.setdefault("logits", logits) == logits, case
-            if case in (*STORED, SEEING):
-                run(case, CACHE)
+                assert entry.setdefault("logits", logits) == logits, case
+                if case in (*STORED, SEEING):
+                    run(case, CACHE)
     RECORD.write_text(json.dumps(record, indent=1, sort_keys=True) + "\n")
 
 

@@ -84,7 +84,7 @@ class TritonBackend(TorchBackend):
         return self._table[1]
 
     def _format_of(self, source: Matrix) -> str:
-        if source.dtype in FP8_TYPES or source.scales is not None or source.hadamard:
+        if source.dtype in FP8_TYPES or source.scales or source.hadamard:
             lack = "rotated weights" if source.hadamard else "FP8 weights and separate scales"
             raise refusal(self.name, lack, "torch")
         return "TERNARY" if source.dtype in TERNARY_TYPES else WIDENED.get(source.dtype, source.dtype)

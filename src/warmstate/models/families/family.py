@@ -11,7 +11,7 @@ from warmstate.backends.memory import AttentionShape, MemoryShape, Shape
 from warmstate.errors import ModelError
 from warmstate.models.config import Count, Natural, Settings
 from warmstate.models.formats.gguf_layout import GgufLayout
-from warmstate.models.formats.tensors import Place
+from warmstate.models.formats.place import Place
 from warmstate.models.layers.layer import (
     Backbone,
     Declaration,
@@ -69,7 +69,8 @@ class Config(Settings):
     )
     intermediate_size: Natural = 0
     vocab_size: Natural = 0
-    padded_vocab_size: Natural = Field(0, validation_alias="vocab_size")  # A file may have so many rows.
+    # A family with an unpadded `vocab_size` may have so many rows in its embedding and its output matrix.
+    padded_vocab_size: Natural = 0
     rms_norm_eps: Annotated[float, Field(ge=0)] = 1e-6
     hidden_act: str = "silu"
     tie_word_embeddings: bool = True

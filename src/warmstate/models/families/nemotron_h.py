@@ -14,7 +14,7 @@ from warmstate.models.families import granite
 from warmstate.models.families.family import ATTENTION_TYPES, RECURRENT_TYPES, Config, Family
 from warmstate.models.formats.gguf import Metadata
 from warmstate.models.formats.gguf_layout import SIGMOID_ROUTING, GgufLayout, expert_names, mlp_names
-from warmstate.models.formats.tensors import Place
+from warmstate.models.formats.place import Place
 from warmstate.models.layers.attention import Attention
 from warmstate.models.layers.layer import Backbone, Layer, Loader, behind_norm, plain_backbone
 from warmstate.models.layers.mlp import DenseMlp, MlpKind, SigmoidMixture

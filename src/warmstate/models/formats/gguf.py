@@ -18,7 +18,7 @@ from gguf import GGMLQuantizationType
 
 from warmstate.backends.matrix import BLOCK_SIZES, row_bytes
 from warmstate.errors import ModelError
-from warmstate.models.formats.tensors import Place, check_apart
+from warmstate.models.formats.place import Place, check_apart
 
 SPLIT_PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 NEWER_TYPES = {42: "Q2_0", 43: "F8_E4M3", 142: "PQ2_0", 143: "PTQ1_0"}

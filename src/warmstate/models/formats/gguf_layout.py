@@ -13,8 +13,9 @@ from warmstate.backends.matrix import MATRIX_TYPES
 from warmstate.errors import ModelError
 from warmstate.models.formats.gguf import TYPE_NAMES, Metadata
 from warmstate.models.formats.hadamard import with_gguf_rotations
+from warmstate.models.formats.place import Place
 from warmstate.models.formats.scales import with_gguf_scales
-from warmstate.models.formats.tensors import Place, Tensors
+from warmstate.models.formats.tensors import Tensors
 from warmstate.models.unapplied import Neutral, check_architecture_keys
 
 

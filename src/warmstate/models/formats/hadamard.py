@@ -18,8 +18,8 @@ from warmstate.errors import ModelError
 from warmstate.models.config import Count, Settings
 from warmstate.models.formats.gguf import Metadata, Strings
 from warmstate.models.formats.json_file import read_json
+from warmstate.models.formats.place import Place
 from warmstate.models.formats.safetensors import PREFIX
-from warmstate.models.formats.tensors import Place
 
 GGUF_PREFIX = "prism.hadamard."
 MANIFEST = "hadamard_packing.json"

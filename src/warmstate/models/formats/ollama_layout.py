@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 
 from warmstate.models.formats.gguf import Metadata, Strings
-from warmstate.models.formats.tensors import Place
+from warmstate.models.formats.place import Place
 
 Places = dict[str, Place]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from warmstate.errors import ModelError
 from warmstate.models.formats.json_file import read_json
-from warmstate.models.formats.tensors import Place, check_apart
+from warmstate.models.formats.place import Place, check_apart
 
 INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100 << 20

@@ -9,24 +9,31 @@ import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from warmstate.errors import ModelError
 from warmstate.models.config import Count, Settings
-from warmstate.models.formats.tensors import BlockScales, Place
+from warmstate.models.formats.place import BlockScales, Place
 
-ACTIVATION_SCALES = re.compile(r"[._](input|input_global|activation)_scale(_ub)?$|\.[kv]_scale$")
-# A weight's name with one of these endings is a factor, or a divisor, of the whole weight or of each expert.
+ACTIVATION_SCALE = re.compile(r"(.*)[._](?:input|input_global|activation)_scale(?:_ub)?")
+KV_CACHE_SCALES = (".k_scale", ".v_scale")
+SHARD = re.compile(r"\.shard_\d+")  # The shards of Qwen4's n-gram table share one scale.
+# A weight's name with these endings names its scales, and a factor or a divisor of it or of each expert.
+SCALES = ("_scale", "_scale_inv")
 FACTORS = ("_scale_2", "_amax")
 DIVISORS = ("_global_scale", "_outer_scale_denominator")
 SCALED_METHODS = ("fp8", "fbgemm_fp8", "mxfp8", "modelopt", "modelopt_mixed", "compressed-tensors")
+
+Block = Annotated[list[Count], Field(min_length=2, max_length=2)]
 
 
 class _Weights(Settings):
     type: str = "int"
     num_bits: int = 8
     group_size: int | None = None
-    block_structure: list[Count] | None = None
+    block_structure: Block | None = None
 
 
 class _Group(Settings):
@@ -38,7 +45,7 @@ class Quantisation(Settings):
 
     quant_method: str = "modelopt"  # Only ModelOpt leaves its name out.
     quant_algo: str = ""
-    weight_block_size: list[Count] | None = None
+    weight_block_size: Block | None = None
     config_groups: dict[str, _Group] = {}  # noqa: RUF012
     transform_config: dict[str, Any] = {}  # noqa: RUF012
 
@@ -62,14 +69,14 @@ class Quantisation(Settings):
                 "or the 16-bit model with --quantize"
             )
 
-    @property
-    def block_sizes(self) -> list[int]:
-        """Returns the sides that a block of weights may have, where they do not divide the matrix."""
+    def block_side(self, axis: int, length: int, count: int) -> int:
+        """Returns the side of the blocks that cut an axis into `count`, or 0. The last may be cut short."""
         blocks = [
             self.weight_block_size,
             *(each.weights.block_structure for each in self.config_groups.values()),
         ]
-        return [side for block in blocks for side in block or ()]
+        sides = [*(block[axis] for block in blocks if block), length // max(1, count)]
+        return next((side for side in sides if side and -(-length // side) == count), 0)
 
 
 def with_gguf_scales(places: Mapping[str, Place], own_names: Collection[str]) -> dict[str, Place]:
@@ -86,22 +93,28 @@ def with_safetensors_scales(places: Mapping[str, Place], quantisation: Quantisat
     joined = _without_activation_scales(places)
     for stored_name, place in places.items():
         name = stored_name.removesuffix("_packed")
-        scales_name = next((each for each in (f"{name}_scale", f"{name}_scale_inv") if each in joined), None)
-        if scales_name is None or place.dtype not in ("F8_E4M3", "U8") or len(place.shape) < 2:
-            continue
-        del joined[stored_name]
-        scales = joined.pop(scales_name)
-        factors, divisors = (
-            tuple(joined.pop(name + ending) for ending in endings if name + ending in joined)
-            for endings in (FACTORS, DIVISORS)
+        owner = SHARD.sub("", name)
+        scales, factors, divisors = (
+            {owner + ending: places[owner + ending] for ending in endings if owner + ending in places}
+            for endings in (SCALES, FACTORS, DIVISORS)
         )
-        place = replace(place, factors=factors, divisors=divisors)
-        joined[name] = _nvfp4(place, scales) if place.dtype == "U8" else _fp8(place, scales, quantisation)
+        if len(scales) != 1 or place.dtype not in ("F8_E4M3", "U8") or len(place.shape) < 2:
+            continue
+        for used in (stored_name, *scales, *factors, *divisors):
+            joined.pop(used, None)
+        codes = replace(place, factors=tuple(factors.values()), divisors=tuple(divisors.values()))
+        (own,) = scales.values()
+        joined[name] = _nvfp4(codes, own) if place.dtype == "U8" else _fp8(codes, own, quantisation)
     return joined
 
 
 def _without_activation_scales(places: Mapping[str, Place]) -> dict[str, Place]:
-    return {name: place for name, place in places.items() if not ACTIVATION_SCALES.search(name)}
+    def serves_a_weight(name: str) -> bool:
+        found = ACTIVATION_SCALE.fullmatch(name)
+        return bool(found and any(found[1] + end in places for end in ("", ".weight", ".weight_packed")))
+
+    kept = (name for name in places if not name.endswith(KV_CACHE_SCALES) and not serves_a_weight(name))
+    return {name: places[name] for name in kept}
 
 
 def _nvfp4(codes: Place, scales: Place) -> Place:
@@ -119,21 +132,15 @@ def _fp8(codes: Place, scales: Place, quantisation: Quantisation) -> Place:
     counts = scales.shape
     if len(counts) == 2 * len(codes.shape):  # ModelOpt adds an axis after each, so that they broadcast.
         counts = counts[::2]
-    if len(counts) != len(codes.shape) or math.prod(counts) == 1:
+    counts += (1,) * (len(codes.shape) - len(counts))
+    if math.prod(counts) == 1 or counts in ((*leading, 1, 1), (*leading, rows, 1)):
         return replace(codes, factors=(*codes.factors, scales))
-
-    def side(length: int, count: int) -> int:
-        sides = [*quantisation.block_sizes, length // max(1, count)]
-        return next((each for each in sides if each and -(-length // each) == count), 0)
-
-    height, width = side(rows, counts[-2]), side(columns, counts[-1])
-    if counts[-1] == 1 and counts[-2] in (1, rows):
-        return replace(codes, factors=(*codes.factors, scales))
-    width = 128 * -(-columns // 128) if counts[-1] == 1 else width
+    height = quantisation.block_side(0, rows, counts[-2])
+    width = 128 * -(-columns // 128) if counts[-1] == 1 else quantisation.block_side(1, columns, counts[-1])
     if list(counts[:-2]) != leading or not height or not width or width % 32:
         raise ModelError(
             f"the scales {scales.name} of shape {list(scales.shape)} do not cut {list(codes.shape)} into "
-            "blocks of a multiple of 32 columns"
+            "whole rows, or into blocks of a multiple of 32 columns"
         )
     dtype = "F8_E4M3_32" if width % 128 else "F8_E4M3_128"
     return replace(codes, dtype=dtype, block_scales=BlockScales(scales, height, width))

@@ -57,7 +57,7 @@ def _classify(halves: Halves) -> tuple[Halves, NDArray[np.bool_], NDArray[np.boo
 
 def suits(source: Matrix) -> bool:
     """Says whether a matrix has few outliers, which are slow. Dead inputs make many, in any few rows."""
-    if source.dtype != "BF16" or source.scales is not None:
+    if source.dtype != "BF16" or source.scales:
         return False
     sample = source.read(np.arange(source.rows // 2, source.rows)[:SAMPLE_ROWS])
     return count_outliers(sample) / (len(sample) * source.columns) <= MAX_OUTLIER_SHARE

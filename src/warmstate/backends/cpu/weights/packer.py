@@ -19,7 +19,15 @@ from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, GROUP, Codes,
 from warmstate.backends.cpu.weights.ggml_blocks import split_blocks
 from warmstate.backends.cpu.weights.layout import Planned
 from warmstate.backends.cpu.weights.quantise import quantise, search_kernel
-from warmstate.backends.matrix import FLOAT_TYPES, FP8_TYPES, TERNARY_TYPES, Bytes, Rows, to_floats
+from warmstate.backends.matrix import (
+    FLOAT_TYPES,
+    FP8_TYPES,
+    TERNARY_TYPES,
+    Bytes,
+    Rows,
+    is_damaged_fp8,
+    to_floats,
+)
 from warmstate.errors import ModelError
 from warmstate.system.progress import byte_bar
 
@@ -141,7 +149,7 @@ class Packer:
         if matrix.format == "BF12":
             compacted = compact.compact(data, matrix.depth)
             return digest, compacted, compacted.panels
-        if matrix.source.dtype in FP8_TYPES and np.isnan(to_floats(data, matrix.source.dtype)).any():
+        if matrix.source.dtype in FP8_TYPES and is_damaged_fp8(data, matrix.source.dtype):
             raise _damaged(matrix)  # The kernels would read a NaN as 480.
         if FORMATS[matrix.format].quantised:
             codes = self._codes(matrix, data)

@@ -201,8 +201,8 @@ class WeightStore:
         """Covers the scales and rotations, which are not packed. It is empty for a model that has none."""
         parts: list[NDArray[Any]] = []
         for number, each in enumerate([*self._planned, *self._tables]):
-            if (scales := each.source.scales) is not None:
-                parts += [np.array([number]), scales]
+            if scales := each.source.scales:
+                parts += [np.array([number]), scales(np.arange(each.source.rows))]
             if rotation := each.source.hadamard:
                 parts += [np.array([number, rotation.block]), rotation.signs, rotation.sources]
         return xxhash.xxh3_128_hexdigest(b"".join(part.tobytes() for part in parts)) if parts else ""
@@ -285,6 +285,8 @@ class WeightStore:
     def _place_scales(self, layout: Planned) -> int:
         if layout.source.scales is None:
             return 0
-        by_expert = layout.source.scales.reshape(layout.experts, layout.outputs)
+        by_expert = layout.source.scales(np.arange(layout.source.rows)).reshape(
+            layout.experts, layout.outputs
+        )
         self._scales.append(np.pad(by_expert, ((0, 0), (0, -layout.outputs % BLOCK))))
         return self._scales[-1].ctypes.data
