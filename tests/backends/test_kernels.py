@@ -26,7 +26,6 @@ from warmstate.backends.matrix import (
     FLOAT_TYPES,
     FP8_TYPES,
     MATRIX_TYPES,
-    PRISM_TYPES,
     row_bytes,
 )
 from warmstate.backends.ops import Origin
@@ -73,9 +72,11 @@ def random_matrix(dtype, rows, columns):
     return in_memory(data, dtype, columns)
 
 
-@pytest.mark.parametrize(
-    "dtype", slow_except(MATRIX_TYPES, *set(MATRIX_TYPES) - {*PRISM_TYPES, "F8_E4M3_128"})
-)
+# Each type compiles a kernel of its own, so the quick suite has one type for each way of reading weights.
+QUICK_TYPES = (*FLOAT_TYPES, "Q8_0", "Q4_0", "Q4_K", "Q6_K", "IQ4_NL", "MXFP4", "PTQ1_0", "F8_E4M3_32")
+
+
+@pytest.mark.parametrize("dtype", slow_except(MATRIX_TYPES, *QUICK_TYPES))
 def test_every_format_keeps_its_values_in_every_tile_shape(dtype):
     check_every_tile_shape(random_matrix(dtype, 83, 512))
 

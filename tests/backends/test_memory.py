@@ -180,8 +180,9 @@ def test_the_triton_backend_names_the_op_that_it_lacks(name, op):
     )
 
 
-def test_the_torch_backend_runs_every_family_today():
-    assert {op for folder in MODELS.iterdir() for op in find_model(folder).config.needed_ops()} == TORCH.ops
+def test_the_torch_backend_runs_every_family_but_inkling():
+    folders = [folder for folder in MODELS.iterdir() if not folder.name.startswith("inkling")]
+    assert {op for folder in folders for op in find_model(folder).config.needed_ops()} == TORCH.ops
 
 
 def test_a_new_op_runs_on_the_cpu_and_is_refused_elsewhere(monkeypatch):

@@ -88,6 +88,7 @@ def test_an_older_qwen3_next_file_with_its_projections_grouped_gives_the_same_bi
     assert top(gguf_files.write(tmp_path / "file", metadata, tensors)) == top("qwen3_next-BF16.gguf")
 
 
+@pytest.mark.slow
 def test_the_quantiser_wrote_a_matrix_of_every_type_and_each_keeps_its_values():
     x, seen = exact_in_int8(9, 256), set()
     for file in TYPE_FILES:
