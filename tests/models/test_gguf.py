@@ -11,7 +11,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.support.bare_backend import exact_in_int8, products
-from tests.support.judge import gap, judge_of
+from tests.support.judge import gap, judge_of, slow_except
 from tests.support.scripts.golden import FIXTURES, FOLDERS, PROMPT, REQUEST
 from tests.support.servers import Server, cached, run_cli
 from tests.support.weights import gguf_files
@@ -50,7 +50,7 @@ def test_a_converted_file_agrees_with_its_source(name, file):
     assert max(abs(value - EXPECTED[name][token]) for token, value in top(file)) < 1e-3
 
 
-@pytest.mark.parametrize("file", [f"{name}-BF16.gguf" for name in FOLDERS] + FUSED)
+@pytest.mark.parametrize("file", [f"{name}-BF16.gguf" for name in FOLDERS] + slow_except(FUSED, FUSED[0]))
 def test_every_family_agrees_with_transformers_fused_or_not(file):
     judge = judge_of(FIXTURES / "models" / file.partition("-")[0])
     with Engine(FOLDER / file, kv_dtype="float32", cache_memory="8MiB") as engine:
@@ -114,7 +114,7 @@ def test_the_header_is_read_as_the_gguf_package_reads_it():
         }
 
 
-@pytest.mark.parametrize("file", ["llama-Q4_K_M.gguf", "dense-IQ4_NL.gguf", *TYPE_FILES])
+@pytest.mark.parametrize("file", ["llama-Q4_K_M.gguf", *slow_except(["dense-IQ4_NL.gguf", *TYPE_FILES])])
 def test_a_quantised_file_agrees_with_its_own_values_in_floats(file):
     """The torch backend dequantises with the gguf package. The CPU one also rounds activations to 8 bits."""
     exact = dict(top(file, backend="torch", device="cpu"))

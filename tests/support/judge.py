@@ -18,8 +18,11 @@ HYBRIDS = [
 MEMORIES = ["tiny", "granite", "qwen4-exp", "gemma-small", "gpt-oss", "lfm2"]
 FAMILIES = [*HYBRIDS, "qwen2", "qwen3", "qwen3-moe", "llama3", "yarn", "biased", "granite3", "granite3-moe"]
 ONLY_ON_THE_CPU = ["inkling", "inkling-plain"]
-# The quick suite leaves out the last of these models, which differ little from one before them.
-QUICK_FAMILIES = set(FAMILIES) - {"lfm3-plain", "inkling-plain", "granite3-moe"}
+# The quick suite has one model of each family. The slow suite has their variants.
+QUICK_FAMILIES = [
+    *("tiny", "moe", "next", "granite", "qwen4-exp", "gemma3", "gemma", "gemma-small", "gpt-oss"),
+    *("nemotron", "lfm2-moe", "lfm3", "muse", "inkling", "qwen2", "qwen3", "llama3"),
+]
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 BACKENDS = [
     pytest.param({}, id="cpu"),
