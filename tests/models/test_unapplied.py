@@ -88,6 +88,8 @@ def test_nemotrons_epsilon_is_read_under_either_name(tmp_path):
         ("qwen3_5", "output_gate_type", "sigmoid"),
         ("qwen3_5", "attn_output_gate", False),
         ("lfm2", "sliding_window", 8),
+        ("lfm3", "head_dim", 1 << 30),
+        ("lfm3", "conv_L_cache", 1),
         ("llama3", "attention_chunk_size", 8),
         ("gemma3", "use_bidirectional_attention", True),
         ("gemma3", "attn_logit_softcapping", 50.0),

@@ -29,6 +29,7 @@ FULL_TYPE = "full_attention"
 ATTENTION_TYPES = (FULL_TYPE, "attention")
 SLIDING_TYPE = "sliding_attention"
 RECURRENT_TYPES = ("linear_attention", "mamba")
+MAX_HEAD_DIM = 1 << 14  # A damaged size would have RoPE compute its frequencies for minutes.
 
 Replacement = str | Callable[[re.Match[str]], str]
 
@@ -154,6 +155,8 @@ class Config(Settings):
         self.check_multiple("num_attention_heads", of="num_key_value_heads")
         heads = self.num_attention_heads
         width = self.head_dim or max(1, self.hidden_size // heads)
+        if width > MAX_HEAD_DIM:
+            raise ModelError(f"in the model's config, 'head_dim' must be at most {MAX_HEAD_DIM}, not {width}")
         return AttentionShape(heads, self.num_key_value_heads or heads, width, scale or width**-0.5)
 
     def window_rope(self, rope: Rope) -> Rope:
