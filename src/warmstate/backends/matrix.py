@@ -29,7 +29,7 @@ PRISM_TYPES = ("PQ2_0", "PTQ1_0")  # These are ternary, from PrismML's fork of l
 # The last two types are our own. Each block of 32 or 128 codes follows its scale, a float32.
 FP8_TYPES = ("F8_E4M3", "F8_E4M3_32", "F8_E4M3_128")
 MATRIX_TYPES = FLOAT_TYPES + QUANTISED_TYPES + PRISM_TYPES + FP8_TYPES
-# The types in which a block has one float16 scale, and each weight is that scale times (code - 1).
+# In these types a block has one float16 scale, and each weight is that scale times (code - 1).
 TERNARY_TYPES = ("Q1_0", "Q2_0", "TQ1_0", "TQ2_0", *PRISM_TYPES)
 # A block has so many values and bytes. The gguf package lags llama.cpp.
 BLOCK_SIZES = {kind.name: sizes for kind, sizes in GGML_QUANT_SIZES.items()} | {
@@ -44,7 +44,7 @@ FP8_IN_HALF = 256  # The bits of an FP8 value, moved into a float16, give a valu
 
 
 def row_bytes(dtype: str, columns: int) -> int:
-    """A row's last block is padded, which only safetensors need."""
+    """Returns a row's size. Only in safetensors may a row end inside a block, which is then padded."""
     block, size = BLOCK_SIZES[dtype]
     return -(-columns // block) * size
 
@@ -63,10 +63,8 @@ def _trits(data: Bytes, digits: int) -> Bytes:
 
 def ternary_parts(blocks: Bytes, dtype: str) -> tuple[Bytes, Bytes]:
     """Returns the codes of blocks of a ternary type, and the bytes of each block's scale."""
-    if dtype in (
-        "TQ1_0",
-        "PTQ1_0",
-    ):  # A block has two runs of five digits to a byte, and a short one of four.
+    if dtype in ("TQ1_0", "PTQ1_0"):
+        # A block has two runs of five digits to a byte, and a short one of four.
         run = 32 if dtype == "TQ1_0" else 16
         first, second, third = np.split(blocks[:, :-2], [run, run + run // 2], axis=1)
         return np.hstack([_trits(first, 5), _trits(second, 5), _trits(third, 4)]), blocks[:, -2:]

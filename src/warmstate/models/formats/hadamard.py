@@ -23,7 +23,6 @@ from warmstate.models.formats.safetensors import PREFIX
 
 GGUF_PREFIX = "prism.hadamard."
 MANIFEST = "hadamard_packing.json"
-EMBEDDING = "token_embd.weight"
 
 Signs = list[Literal[-1, 1]]
 
@@ -72,9 +71,13 @@ def with_gguf_rotations(metadata: Metadata, places: Mapping[str, Place]) -> dict
     if sum(keys.sign_widths) != len(keys.sign_values):
         raise ModelError("the GGUF file's prism.hadamard.sign_values do not add up to its sign_widths")
     is_tied = bool(keys.inverse_weight_names) and "output.weight" not in places
-    if not is_tied == keys.tied_output == (keys.version == 2) or EMBEDDING in keys.weight_names:
+    if keys.tied_output != is_tied or keys.version != (2 if is_tied else 1):
         raise ModelError(
             "the GGUF file's prism.hadamard.tied_output does not agree with its version or tensors"
+        )
+    if "token_embd.weight" in keys.weight_names:
+        raise ModelError(
+            "the GGUF file's prism.hadamard.weight_names has the embedding, which takes no input"
         )
     ends = np.cumsum(keys.sign_widths).tolist()
     signs = {

@@ -32,7 +32,6 @@ Block = Annotated[list[Count], Field(min_length=2, max_length=2)]
 class _Weights(Settings):
     type: str = "int"
     num_bits: int = 8
-    group_size: int | None = None
     block_structure: Block | None = None
 
 
@@ -80,7 +79,7 @@ class Quantisation(Settings):
 
 
 def with_gguf_scales(places: Mapping[str, Place], own_names: Collection[str]) -> dict[str, Place]:
-    """A family reads the scales in `own_names` by itself."""
+    """Joins each `.scale` tensor with its weight, except for those in `own_names`, which a family reads."""
     joined = _without_activation_scales(places)
     for name in places:
         weight = name.removesuffix(".scale") + ".weight"
@@ -90,6 +89,7 @@ def with_gguf_scales(places: Mapping[str, Place], own_names: Collection[str]) ->
 
 
 def with_safetensors_scales(places: Mapping[str, Place], quantisation: Quantisation) -> dict[str, Place]:
+    """Joins each FP8 or NVFP4 weight with its scales. Stray scales stay, and are refused as unread."""
     joined = _without_activation_scales(places)
     for stored_name, place in places.items():
         name = stored_name.removesuffix("_packed")

@@ -87,14 +87,15 @@ class Products:
 
     def project(self, x: Buffer, weights: Sequence[Packed], tilings: Sequence[Tiling] = ()) -> list[Buffer]:
         tilings = tilings or [self._in_order(x.rows, weight) for weight in weights]
-        rotations = [weight.layout.source.hadamard for weight in weights]
-        plain = Inputs(x, 0, function_of(IDENTITY), 1.0)
-        inputs = {each: self._rotated(plain, each, independent=False) for each in dict.fromkeys(rotations)}
         forms = [(_input_form(weight.layout.format), weight.layout.source.hadamard) for weight in weights]
+        plain = Inputs(x, 0, function_of(IDENTITY), 1.0)
+        rotations = dict.fromkeys(rotation for _, rotation in forms)
+        inputs = {rotation: self._rotated(plain, rotation, independent=False) for rotation in rotations}
         packed: dict[tuple[InputForm, Hadamard | None], Tiles] = {}
-        for weight, tiling, form, rotation in zip(weights, tilings, forms, rotations, strict=True):
+        for weight, tiling, form in zip(weights, tilings, forms, strict=True):
             if form not in packed:
-                packed[form] = self._pack(inputs[rotation], weight, tiling, independent=bool(packed))
+                own_inputs = inputs[weight.layout.source.hadamard]
+                packed[form] = self._pack(own_inputs, weight, tiling, independent=bool(packed))
         outputs: list[Buffer] = []
         for weight, tiling, form in zip(weights, tilings, forms, strict=True):
             out = self._program.buffer(tiling.out_rows, weight.layout.outputs)
@@ -121,10 +122,9 @@ class Products:
         """
         tiling = tiling or self._in_order(x.rows, weight)
         rotation = weight.layout.source.hadamard
-        plain = Inputs(x, up.address if up else 0, function_of(activation), scale)
-        tiles = self._pack(
-            self._rotated(plain, rotation, independent), weight, tiling, independent and not rotation
-        )
+        inputs = Inputs(x, up.address if up else 0, function_of(activation), scale)
+        inputs = self._rotated(inputs, rotation, independent)
+        tiles = self._pack(inputs, weight, tiling, independent=independent and not rotation)
         self._multiply(tiles, weight, tiling, out, add, independent=False)
 
     def project_down(
