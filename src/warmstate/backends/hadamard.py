@@ -1,4 +1,4 @@
-"""Describes the rotation that some models fold into their weights, so that they lose less when quantised.
+"""Some models fold a Hadamard rotation into their weights, so that they lose less when quantised.
 
 A plain matrix W is stored as W D H. D flips the signs of some inputs, and H multiplies each block of inputs
 by a normalised Hadamard matrix in Sylvester's order. Each is its own inverse, so W x equals (W D H) (H D x).

@@ -34,9 +34,8 @@ class MuseGlimmerConfig(Config):
     qk_scale_factor: Positive = 3.87
     output_multiplier: Positive = 26**-0.5
     final_logit_softcapping: Annotated[float, Field(ge=0)] = 20.0
-    layer_rope_theta: list[float] | None = (
-        None  # As in transformers, only the zeros count: they turn RoPE off.
-    )
+    # As in transformers, only the zeros count: they turn RoPE off.
+    layer_rope_theta: list[float] | None = None
 
     @property
     def scales(self) -> Scales:

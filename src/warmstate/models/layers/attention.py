@@ -17,9 +17,8 @@ from warmstate.models.layers.layer import Loader
 class Attention:
     keeps: AttentionShape
     qk_norm: bool = False
-    needs_norm_weights: bool = (
-        True  # If this is off, the norms of queries and keys have weights of 1 by default.
-    )
+    # If this is off, the norms of queries and keys have weights of 1 by default.
+    needs_norm_weights: bool = True
     # The output's gate has a matrix with a row for each head or channel, or follows each head's query rows.
     gate: Literal["head", "channel", "with queries"] | None = None
     interleaved_in_gguf: bool = False  # The converter makes each rotated pair neighbours.

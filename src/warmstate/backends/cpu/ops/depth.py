@@ -1,4 +1,4 @@
-"""Holds the kernels by which a token's layers read the outputs of its earlier layers and passes."""
+"""These kernels let a token's layers read the outputs of its earlier layers and passes."""
 
 from typing import NamedTuple
 

@@ -84,9 +84,8 @@ def rms_norm(args: RmsNormArgs, task: int, scratch: int) -> None:
 class ClipNormArgs(NamedTuple):
     x: Buffer
     out: Buffer
-    group: (
-        int  # This need not be a multiple of 16, since each group's stores overwrite those of the one before.
-    )
+    # This need not be a multiple of 16: what a group stores past its end, the next group overwrites.
+    group: int
     weight: int
     limit: float
 

@@ -285,8 +285,6 @@ class WeightStore:
     def _place_scales(self, layout: Planned) -> int:
         if layout.source.scales is None:
             return 0
-        by_expert = layout.source.scales(np.arange(layout.source.rows)).reshape(
-            layout.experts, layout.outputs
-        )
+        by_expert = layout.source.scales(np.arange(layout.source.rows)).reshape(layout.experts, -1)
         self._scales.append(np.pad(by_expert, ((0, 0), (0, -layout.outputs % BLOCK))))
         return self._scales[-1].ctypes.data
