@@ -316,7 +316,8 @@ def test_several_calls_or_only_the_first(family, server, name):
         assert "many" in refusal(server, both.replace("3", "many"), **body)
         assert recited(server, family.save, **body, parallel_tool_calls=False)[2] == [SAVED]
     history = [QUESTION, calling(("save", SAVED), ("count", COUNTED)), result("ok"), result("ok", 1)]
-    assert both in family.render(history, TOOLS)
+    # LFM2.5's template writes a list as Python does, though its grammar takes JSON's quotes too.
+    assert (both.replace('["x"]', "['x']") if name == "lfm2_5" else both) in family.render(history, TOOLS)
 
 
 @each_server

@@ -27,8 +27,9 @@ TEMPLATE = "{% for message in messages %}[{{ message.role }}] {{ message.content
 )
 def test_a_value_of_the_wrong_type_is_named_or_has_no_effect(tmp_path, name):
     good = find_model(FIXTURES / "models" / name)
+    settings = {**good.settings, "text_config": None}  # A nested setting would hide the wrong value.
     named = set()
-    for key, value in good.settings.items():
+    for key, value in settings.items():
         for wrong in (
             "7" if not isinstance(value, str | None) else [7],
             [[]],
@@ -37,13 +38,13 @@ def test_a_value_of_the_wrong_type_is_named_or_has_no_effect(tmp_path, name):
             if key == "rope_parameters" and isinstance(wrong, dict):
                 continue
             try:
-                model = find_model(copy_with(tmp_path, name, **{key: wrong}))
+                model = find_model(copy_with(tmp_path, name, **settings | {key: wrong}))
                 assert (model.config, model.rope) == (good.config, good.rope)
             except WarmstateError as error:
                 assert f"'{key}'" in str(error)
                 named.add(key)
     (eps,) = {"rms_norm_eps", "norm_eps", "layer_norm_epsilon"} & set(good.settings)
-    rope = {"rope_parameters"} if good.config.rotates or name.startswith("granite") else set()
+    rope = {"rope_parameters"} if good.config.rotates(0) or name.startswith("granite") else set()
     assert named >= {"model_type", "hidden_size", "vocab_size", "eos_token_id", eps, *rope}
 
 
