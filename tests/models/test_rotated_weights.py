@@ -69,6 +69,20 @@ def test_a_rotation_that_cannot_be_applied_is_refused_by_name(tmp_path, key, val
         find_model(gguf_files.changed(ROTATED, tmp_path / "file", **{KEY + key: value}), OWN_KERNELS)
 
 
+@pytest.mark.parametrize(
+    ("edited", "cause"),
+    [
+        ('"block_size": "16"', "'block_size' in 'transform' should be a valid integer"),
+        ('"size": 16', "has no 'block_size' in 'transform'"),
+    ],
+)
+def test_a_wrong_setting_inside_the_manifest_is_named(tmp_path, edited, cause):
+    manifest = write_rotated(FIXTURES / "models/qwen3", tmp_path / "model", 16) / "hadamard_packing.json"
+    manifest.write_text(manifest.read_text().replace('"block_size": 16', edited))
+    with pytest.raises(ModelError, match=cause):
+        find_model(manifest.parent)
+
+
 def in_prisms_type(values, kind):
     """Stores ternary rows as PrismML's fork of llama.cpp defines it, one weight at a time."""
     blocks = values.reshape(-1, 128)

@@ -18,6 +18,11 @@ def _limit(value: Any) -> Any:
     return math.inf if value == {"__float__": "Infinity"} else value
 
 
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+TokenIds = Annotated[list[int], BeforeValidator(_listed)]
 Limits = Annotated[list[Annotated[float, BeforeValidator(_limit)]], Field(min_length=2, max_length=2)]
 Natural = Annotated[int, Field(ge=0, lt=1 << 31), BeforeValidator(_whole)]
 Count = Annotated[int, Field(ge=1, lt=1 << 31), BeforeValidator(_whole)]
@@ -35,11 +40,11 @@ class Settings(BaseModel):
             return cls.model_validate({key: value for key, value in values.items() if value is not None})
         except ValidationError as error:
             problem = error.errors()[0]
-            key = problem["loc"][0]
+            key = " in ".join(repr(part) for part in reversed(problem["loc"]) if isinstance(part, str))
             if problem["type"] == "missing":
-                raise ModelError(f"{where} has no {key!r}") from None
+                raise ModelError(f"{where} has no {key}") from None
             expected = problem["msg"].removeprefix("Input ")
-            raise ModelError(f"in {where}, {key!r} {expected}, not {problem['input']!r:.80}") from None
+            raise ModelError(f"in {where}, {key} {expected}, not {problem['input']!r:.80}") from None
 
     def need(self, key: str) -> int:
         """Returns a size that only some models have, or that only running needs, and refuses its absence."""

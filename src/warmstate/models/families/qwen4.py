@@ -11,7 +11,7 @@ from warmstate.backends.activation import Activation
 from warmstate.backends.memory import AttentionShape, IndexerShape, MemoryShape, RecentShape
 from warmstate.backends.ops import NgramTable, Tensor
 from warmstate.errors import ModelError
-from warmstate.models.config import Count, Natural
+from warmstate.models.config import Count, Natural, TokenIds
 from warmstate.models.families import qwen3_5
 from warmstate.models.families.family import ATTENTION_TYPES, Family
 from warmstate.models.formats.gguf import Metadata
@@ -61,7 +61,7 @@ class Qwen4Config(qwen3_5.DeltaNetConfig):
     ple_conv_kernel_size: Count = 4
     ngram_size: Annotated[Count, Field(ge=2)] = 3
     heads_per_ngram: Count = 8
-    eos_token_id: int | list[int] = Field(default_factory=list)
+    eos_token_id: TokenIds = Field(default_factory=list)
     # Only GGUF files give the next four.
     ple_eos_token_id: int | None = None
     ple_multipliers: list[Word] | None = None
@@ -119,9 +119,7 @@ class Qwen4Config(qwen3_5.DeltaNetConfig):
         return backbone
 
     def _ngrams(self) -> NgramLayer:
-        ends = [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id
-        if self.ple_eos_token_id is not None:
-            ends = [self.ple_eos_token_id]
+        ends = self.eos_token_id if self.ple_eos_token_id is None else [self.ple_eos_token_id]
         if not ends:
             raise ModelError("the model's config has no 'eos_token_id', which its n-gram table needs")
         hashes = None
