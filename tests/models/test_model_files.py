@@ -55,6 +55,7 @@ def test_a_value_of_the_wrong_type_is_named_or_has_no_effect(tmp_path, name):
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
         ({"text_config": []}, None),
         ({"text_config": "x"}, "'text_config' should be an object"),
+        ({"eos_token_id": "x"}, "config, 'eos_token_id' should be a valid integer, not 'x'"),
         ({"hidden_size": 32.0}, None),
         ({"hidden_size": None}, "has no 'hidden_size'"),
         ({"vocab_size": None}, "has no 'vocab_size'"),

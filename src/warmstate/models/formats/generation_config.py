@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field
 
 from warmstate.core.sampling import Sampling
 from warmstate.errors import ModelError, RequestError
-from warmstate.models.config import Natural, Settings
+from warmstate.models.config import Natural, Settings, TokenIds
 from warmstate.models.formats.gguf import Metadata
 from warmstate.models.unapplied import Neutral, refuse_unapplied
 
@@ -44,7 +44,7 @@ class _Defaults(Settings):
 
 
 class _Tokens(Settings):
-    eos_token_id: int | list[int] | None = None
+    eos_token_id: TokenIds = Field(default_factory=list)
     suppress_tokens: list[Natural] = Field(default_factory=list)
     bad_words_ids: list[list[Natural]] = Field(default_factory=list)
 
@@ -69,14 +69,13 @@ def gguf_sampling_defaults(metadata: Metadata) -> dict[str, Any]:
 
 
 def end_tokens(values: Mapping[str, Any], where: str) -> list[int]:
-    given = _Tokens.parse(values, where).eos_token_id
-    return [given] if isinstance(given, int) else given or []
+    return _Tokens.parse(values, where).eos_token_id
 
 
 def suppressed_tokens(values: Mapping[str, Any], where: str) -> list[int]:
     """Returns the tokens that are never drawn. As in transformers, an end token is not a bad word."""
-    given, ends = _Tokens.parse(values, where), end_tokens(values, where)
+    given = _Tokens.parse(values, where)
     if any(len(word) > 1 for word in given.bad_words_ids):
         raise ModelError(f"{where} has 'bad_words_ids' of several tokens, which are not supported")
-    bad_tokens = {token for word in given.bad_words_ids for token in word}.difference(ends)
+    bad_tokens = {token for word in given.bad_words_ids for token in word}.difference(given.eos_token_id)
     return sorted(bad_tokens.union(given.suppress_tokens))
