@@ -124,18 +124,27 @@ def pack_bytes(args: PackBytesArgs, task: int, scratch: int) -> None:
     groups = rows.depth // GROUP
     out = rows.out + tile * BYTE_ROWS * ROUNDED_BYTES * groups
     factor = splat(rows.inputs.scale)
+    own_groups = _part_of(rows, task, groups)
+    values = floats(scratch)
+    peaks = floats(scratch + 4 * rows.depth)
     for tile_row in range(BYTE_ROWS):
         row = _source_row(rows, tile * BYTE_ROWS + tile_row)
         if not 0 <= row < rows.inputs.x.rows:
             continue
-        for group in _part_of(rows, task, groups):
+        # One loop would be so long a chain that the processor could not work on several groups at once.
+        for group in own_groups:
             low = read_input(rows.inputs, row, GROUP * group, factor)
             high = read_input(rows.inputs, row, GROUP * group + 16, factor)
-            peak = max(largest(maximum(absolute(low), absolute(high))), np.float32(1e-20))
-            scale = peak / np.float32(127)
-            inverse = splat(np.float32(127) / peak)
-            low = nearest(low * inverse)
-            high = nearest(high * inverse)
+            store(values, GROUP * group, low)
+            store(values, GROUP * group + 16, high)
+        for group in own_groups:
+            low, high = load(values, GROUP * group), load(values, GROUP * group + 16)
+            peaks[group] = max(largest(maximum(absolute(low), absolute(high))), np.float32(1e-20))
+        for group in own_groups:
+            scale = peaks[group] / np.float32(127)
+            inverse = splat(np.float32(127) / peaks[group])
+            low = nearest(load(values, GROUP * group) * inverse)
+            high = nearest(load(values, GROUP * group + 16) * inverse)
             target = out + (group * BYTE_ROWS + tile_row) * ROUNDED_BYTES
             store_int8(target, low)
             store_int8(target + 16, high)
