@@ -17,8 +17,10 @@ from benchmarks.steps import Stepper
 from warmstate.backends.cpu.matmul.multiply import MatmulArgs
 from warmstate.backends.cpu.runtime.compiler import Compiler
 from warmstate.backends.cpu.runtime.host import HOST
+from warmstate.backends.cpu.runtime.prefetching import emit_stream_prefetches
 from warmstate.backends.cpu.runtime.simd import (
     F32,
+    I8,
     INT,
     constant,
     emit_fma,
@@ -36,14 +38,15 @@ from warmstate.system.region import Region
 
 MEMORY_BYTES = 1 << 30  # far more than any cache
 TASK_BYTES = 4 << 20
+TURN_BYTES = 512
 CHAINS = 12  # enough to hide an FMA's latency
 CHAIN_LENGTH = 1 << 18
 
 
 class ReadArgs(NamedTuple):
     address: int
-    streams: int
-    prefetch_bytes: int
+    streams: int = 1
+    prefetch_bytes: int = 0
 
 
 def read_memory(args: ReadArgs, task: int, scratch: int) -> None:
@@ -60,6 +63,21 @@ def read_memory(args: ReadArgs, task: int, scratch: int) -> None:
             even = even + load(floats(address), 0)
             odd = odd + load(floats(address), 16)
     store(floats(scratch), 0, even + odd)
+
+
+@primitive(types.void, INT, INT)
+def _prefetch_turn(b, address, end):
+    emit_stream_prefetches(b, b.inttoptr(address, I8.as_pointer()), TURN_BYTES, end)
+
+
+def read_like_weights(args: ReadArgs, task: int, scratch: int) -> None:
+    start = args.address + task * TASK_BYTES
+    total = splat(0.0)
+    for address in range(start, start + TASK_BYTES, TURN_BYTES):
+        _prefetch_turn(address, start + TASK_BYTES)
+        for line in range(address, address + TURN_BYTES, 128):
+            total = total + (load(floats(line), 0) + load(floats(line), 16))
+    store(floats(scratch), 0, total)
 
 
 @primitive(types.void, INT, INT)
@@ -90,8 +108,10 @@ class Limits:
 
     def read_rate(self):
         """Bytes a second, by the best of several ways to read: that depends on the processor."""
-        ways = [ReadArgs(self._memory.address, *way) for way in ((1, 0), (2, 0), (1, 4096), (4, 2048))]
-        return MEMORY_BYTES / min(self._seconds(read_memory, MEMORY_BYTES // TASK_BYTES, way) for way in ways)
+        address, tasks = self._memory.address, MEMORY_BYTES // TASK_BYTES
+        ways = ((1, 0), (2, 0), (16, 0), (1, 4096), (4, 2048))
+        seconds = [self._seconds(read_memory, tasks, ReadArgs(address, *way)) for way in ways]
+        return MEMORY_BYTES / min(*seconds, self._seconds(read_like_weights, tasks, ReadArgs(address)))
 
     def multiply_rate(self):
         """Multiply-adds of float32 a second."""

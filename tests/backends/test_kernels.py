@@ -89,6 +89,17 @@ def test_so_it_does_with_a_scale_for_each_row_and_a_short_last_block(dtype, colu
     check_every_tile_shape(replace(random_matrix(dtype, 83, columns), scales=scales.__getitem__))
 
 
+@pytest.mark.parametrize("dtype", slow_except(["Q4_K", "Q6_K", "Q8_0", "IQ3_XXS"], "Q4_K", "Q6_K"))
+def test_rows_that_share_one_pass_over_the_weights_keep_their_bits(dtype):
+    """The matrix is so wide that its rows are not shared out among the threads."""
+    scales = np.random.default_rng(0).uniform(-2, 2, 600).astype(np.float32)
+    matrix = replace(random_matrix(dtype, 600, 512), scales=scales.__getitem__)
+    x = np.random.default_rng(1).standard_normal((128, 512), np.float32)
+    whole, *parts = products(matrix, x, [128, 63, 31, *range(1, 18)])
+    for part in parts:
+        assert np.array_equal(part, whole[: len(part)])
+
+
 def check_every_tile_shape(matrix):
     x = exact_in_int8(357, matrix.columns)
     whole, *parts = products(matrix, x, [357, 89, 29, *range(1, 14)])

@@ -10,7 +10,6 @@ from warmstate.backends.cpu.matmul.tile_parts import (
     Panel,
     group_offsets,
     load_halves,
-    prefetch_upcoming,
     prefetch_weights,
     slice_at,
 )
@@ -125,8 +124,7 @@ def stored_columns(
     offset, header_offset = group_offsets(b, layout, group)
     starts = [slice_at(b, panel, b.mul(offset, I64(interleave)), layout.group_bytes) for panel in panels]
     if not streams:
-        prefetch_weights(b, starts, layout.group_bytes)
-        prefetch_upcoming(b, panels, offset, layout.group_bytes)
+        prefetch_weights(b, panels, offset, layout.group_bytes)
     columns = []
     for start, panel in zip(starts, panels, strict=True):
         header = slice_at(b, panel, b.mul(header_offset, I64(interleave)), layout.header_bytes)

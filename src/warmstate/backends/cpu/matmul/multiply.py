@@ -12,6 +12,7 @@ from warmstate.backends.cpu.matmul.tiles import (
     Operands,
     multiply_block,
     multiply_unpacked,
+    pass_rows,
     tile_shapes,
     unpack,
 )
@@ -63,6 +64,7 @@ def _add_outliers(weights: Panels, block: int, given: Operands) -> None:
 
 def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
     tile_rows = tile_shapes(format_name)[-1][0]
+    most_rows = pass_rows(format_name)
     is_compact = format_name == "BF12"
     wide_name = "BF12_WIDE" if is_compact else format_name
     layout = FORMATS[format_name]
@@ -86,27 +88,30 @@ def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
         unpacked_tiles = group.rows // tile_rows
         if not is_quantised or unpacked_tiles < MIN_UNPACKING_TILES or weights.depth > max_unpacked_depth:
             unpacked_tiles = 0
-        for block in range(first_block, min(weights.blocks, first_block + args.task_blocks)):
+        end_block = min(weights.blocks, first_block + args.task_blocks)
+        last_block = group.expert * weights.blocks + end_block - 1
+        end = weights.address + (last_block * (BLOCK // PANEL) + first_panel + panels) * weights.panel_bytes
+        for block in range(first_block, end_block):
             stacked_block = group.expert * weights.blocks + block
             stored = weights.address + stacked_block * (BLOCK // PANEL) * weights.panel_bytes
             if is_compact and widens:
-                widen(stored, scratch, weights.depth)
+                widen(stored, end, scratch, weights.depth)
             out = args.out.address + 4 * (group.first_row * stride + block * BLOCK)
             scales = weights.scales + 4 * BLOCK * stacked_block if weights.scales else 0
             if is_quantised:  # This is a constant, so other formats compile none of the branch.
                 for panel in range(0, BLOCK // PANEL if unpacked_tiles else 0, UNPACKED_PANELS):
-                    unpack(format_name, (stored, weights.panel_bytes, panel, weights.depth, scratch))
+                    unpack(format_name, (stored, weights.panel_bytes, end, panel, weights.depth, scratch))
                     for number in range(unpacked_tiles):
                         tile = args.tiles + (group.first_tile + number) * args.tile_bytes
                         target = out + 4 * (number * tile_rows * stride + panel * PANEL)
                         given = (scratch, tile, weights.depth, target, stride, args.keep, scales, panel)
                         multiply_unpacked(format_name, given)
-            for row in range(unpacked_tiles * tile_rows, group.rows, tile_rows):
+            for row in range(unpacked_tiles * tile_rows, group.rows, most_rows):
                 operands = Operands(
                     weights=scratch if is_compact and widens else stored,
                     panel_bytes=wide_bytes if is_compact and widens else weights.panel_bytes,
                     tile=args.tiles + (group.first_tile + row // tile_rows) * args.tile_bytes,
-                    rows=min(tile_rows, group.rows - row),
+                    rows=min(most_rows, group.rows - row),
                     depth=weights.depth,
                     out=out + 4 * row * stride,
                     out_stride=stride,
@@ -115,6 +120,8 @@ def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
                     first_panel=first_panel,
                     end_panel=first_panel + panels,
                     scales=scales,
+                    end=end,
+                    tile_bytes=args.tile_bytes,
                 )
                 if is_compact and widens:
                     multiply_block(wide_name, True, operands)

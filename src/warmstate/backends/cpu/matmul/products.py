@@ -19,6 +19,7 @@ from warmstate.backends.cpu.matmul.inputs import (
 )
 from warmstate.backends.cpu.matmul.multiply import MatmulArgs, RowGroup, matmul
 from warmstate.backends.cpu.matmul.rotate import RotateArgs, rotate
+from warmstate.backends.cpu.matmul.tiles import pass_rows
 from warmstate.backends.cpu.ops.rowwise import row_tasks
 from warmstate.backends.cpu.runtime.activations import function_of
 from warmstate.backends.cpu.runtime.host import BYTE_ROWS, FLOAT_ROWS
@@ -81,7 +82,7 @@ class Products:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._wanted_tasks = MIN_TASKS_PER_THREAD * program.threads
-        self._ones = np.ones(max(FLOAT_ROWS, BYTE_ROWS), np.float32)
+        self._ones = np.ones(max(map(pass_rows, FORMATS)), np.float32)
         self._keep_all = self._ones.ctypes.data
         self._tilings: dict[tuple[int, int, int], Tiling] = {}
 
@@ -194,7 +195,7 @@ class Products:
         panels = weight.panels
         # A task is long enough to stream its weights well, unless that would leave threads without work.
         fair_share = panels.blocks * tiling.group_count // self._wanted_tasks
-        passes = max(1, tiling.tiles // max(1, tiling.group_count))
+        passes = max(1, tiling.out_rows // max(1, tiling.group_count) // pass_rows(weight.layout.format))
         block_bytes = BLOCK // PANEL * panels.panel_bytes
         task_blocks = max(1, min(fair_share, TASK_WEIGHT_BYTES // (block_bytes * passes)))
         is_one_tile = tiling.out_rows <= tile_rows_of(weight)

@@ -112,20 +112,20 @@ def emit_byte_sums(
     rows, panels = shape
     sums = new_sums(b, REALS, rows, panels * PANEL // LANES)
     with cgutils.for_range(b, b.udiv(depth, I64(GROUP))) as loop:
-        columns = columns_of(loop.index)
         rounded = b.gep(x, [b.mul(loop.index, I64(ROUNDED_BYTES * BYTE_ROWS))])
-        together = PANEL // LANES if streams else len(columns)
-        if HOST.is_arm:  # The sums and the rows' inputs leave no registers for a second column.
-            together = 1
-        for first in range(0, len(columns), together):
-            some = slice(first, first + together)
-            for part in range(layout.scales_per_group):
-                _emit_part(b, layout, part, columns[some], rounded, [each[some] for each in sums])
-    if layout.unit != 1:
-        for row_sums in sums:
-            for running in row_sums:
-                b.store(b.fmul(b.load(running), constant(REALS, layout.unit)), running)
+        emit_group(b, layout, columns_of(loop.index), rounded, sums, streams)
     return sums
+
+
+def emit_group(
+    b: Builder, layout: Format, columns: Columns, rounded: Value, sums: Sums, streams: bool
+) -> None:
+    """Adds one group to `sums`. `rounded` points to the first row's inputs."""
+    together = PANEL // LANES if streams else max(1, HOST.byte_dots // len(sums))
+    for first in range(0, len(columns), together):
+        some = slice(first, first + together)
+        for part in range(layout.scales_per_group):
+            _emit_part(b, layout, part, columns[some], rounded, [each[some] for each in sums])
 
 
 def _emit_dots(

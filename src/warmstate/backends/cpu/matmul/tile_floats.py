@@ -18,11 +18,11 @@ from warmstate.backends.cpu.matmul.tile_parts import (
     load_fp8,
     load_halves,
     new_sums,
-    prefetch_upcoming,
     prefetch_weights,
     slice_at,
 )
 from warmstate.backends.cpu.runtime.host import FLOAT_ROWS, HOST
+from warmstate.backends.cpu.runtime.prefetching import emit_stream_prefetches
 from warmstate.backends.cpu.runtime.simd import (
     F32,
     I8,
@@ -62,19 +62,19 @@ def _bf12_pair(b: Builder, stored: InOrder, pair: int, lane: int, words: ir.Vect
     return gathered
 
 
-@primitive(types.void, INT, INT)
-def _widen_slice(b: Builder, source: Value, target: Value) -> None:
+@primitive(types.void, INT, INT, INT)
+def _widen_slice(b: Builder, source: Value, end: Value, target: Value) -> None:
     words = ir.VectorType(I32, PANEL)
     source = b.inttoptr(source, I8.as_pointer())
     target = b.inttoptr(target, I8.as_pointer())
-    prefetch_weights(b, [source], 3 * 64)
+    emit_stream_prefetches(b, source, 3 * 64, end)
     pairs = [_bf12_pair(b, InOrder(b, source, PANEL, is_strict=False), pair, 0, words) for pair in range(4)]
     for pair, value in enumerate(pairs):
         b.store(value, at(b, target, 64 * pair, words), align=4)
 
 
 @helper
-def widen(source: int, target: int, depth: int) -> None:
+def widen(source: int, end: int, target: int, depth: int) -> None:
     """Expands one BF12 block to BF12_WIDE. If many rows use it, taking the bits apart once is cheaper."""
     for _ in range(BLOCK // PANEL // INTERLEAVE):
         for _ in range(INTERLEAVE):  # Each panel's scales come first.
@@ -82,7 +82,7 @@ def widen(source: int, target: int, depth: int) -> None:
             source += 64
             target += 64
         for _ in range(INTERLEAVE * depth // 8):
-            _widen_slice(source, target)
+            _widen_slice(source, end, target)
             source += 3 * 64
             target += 4 * 64
 
@@ -174,15 +174,12 @@ def emit_float_sums(
         headers = [
             slice_at(b, each, b.mul(header_offset, I64(interleave)), layout.header_bytes) for each in panels
         ]
+        if interleave > 1 and not streams:  # Panels that are not interleaved are in scratch, and so cached.
+            prefetch_weights(b, panels, b.udiv(piece_offset, I64(interleave)), 16 * input_bytes)
         with cgutils.for_range(b, I64(16 // slice_inputs)) as part:
             inputs = b.gep(piece_x, [b.mul(part.index, I64(4 * slice_inputs))])
             offset = b.add(piece_offset, b.mul(part.index, I64(slice_inputs * input_bytes * interleave)))
             here = [slice_at(b, panel, offset, slice_inputs * input_bytes) for panel in panels]
-            if (
-                interleave > 1 and not streams
-            ):  # Panels that are not interleaved are in scratch, and so cached.
-                prefetch_weights(b, here, slice_inputs * input_bytes)
-                prefetch_upcoming(b, panels, b.udiv(offset, I64(interleave)), slice_inputs * input_bytes)
             if prefetches is not None:
                 count = slice_inputs * len(panels) * PANEL // BLOCK
                 done = b.add(b.mul(piece.index, I64(16 // slice_inputs)), part.index)

@@ -6,6 +6,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from warmstate.backends.cpu.runtime.host import HOST
+from warmstate.backends.cpu.runtime.prefetching import PAGE_BYTES, SECOND_LEVEL, emit_stream_prefetches
 from warmstate.backends.cpu.runtime.simd import (
     F32,
     I8,
@@ -18,12 +19,10 @@ from warmstate.backends.cpu.runtime.simd import (
     constant,
     emit_prefetch,
 )
-from warmstate.backends.cpu.weights.formats import PANEL, Format
+from warmstate.backends.cpu.weights.formats import INTERLEAVE, PANEL, Format
 
-STREAMING_ROWS = 4
+STREAMING_ROWS = HOST.lanes // 4
 LISTED_BYTES = 128
-PREFETCH_BYTES = 4096
-SECOND_LEVEL = 2  # The L2 cache can wait for more lines at once than the L1 cache.
 
 Sums = list[list[Value]]  # These are stack cells by row and column, which LLVM turns into registers.
 
@@ -31,7 +30,8 @@ Sums = list[list[Value]]  # These are stack cells by row and column, which LLVM 
 class Panel(NamedTuple):
     start: Value  # The panels that are interleaved with this one start here.
     place: Value  # This is its position among them.
-    upcoming: Value | None = None  # See `prefetch_upcoming`.
+    upcoming: Value | None  # See `prefetch_weights`.
+    end: Value  # See Operands.
 
 
 class InOrder:
@@ -88,22 +88,20 @@ def group_offsets(b: Builder, layout: Format, group: Value) -> tuple[Value, Valu
     return b.add(offset, b.mul(b.add(headers, I64(1)), I64(layout.header_bytes))), header_offset
 
 
-def prefetch_weights(b: Builder, panels: list[Value], consumed_bytes: int) -> None:
-    for panel in panels:
-        for line in range(0, consumed_bytes, 64):
-            emit_prefetch(b, at(b, panel, PREFETCH_BYTES + line, I8), SECOND_LEVEL)
+def prefetch_weights(b: Builder, panels: list[Panel], offset: Value, consumed_bytes: int) -> None:
+    """Prefetches for a turn that reads `consumed_bytes` of each panel, of which `offset` bytes are behind it.
 
-
-def prefetch_upcoming(b: Builder, panels: list[Panel], offset: Value, consumed_bytes: int) -> None:
-    """Prefetches a share of the next pair of panels as one stream, for a tile that takes one panel at a time.
-
-    Such a tile reads every other slice, and memory is slow at that. `offset` is how much of its own panel the
-    tile has read.
+    A tile that takes one panel at a time reads every other slice, and memory is slow at that. So it also
+    prefetches a share of the next pair of panels as one stream.
     """
-    for panel in panels:
-        if panel.upcoming is not None:
-            for line in range(0, consumed_bytes, 64):
-                emit_prefetch(b, at(b, b.gep(panel.upcoming, [offset]), line, I8), SECOND_LEVEL)
+    panel = panels[0]
+    position = slice_at(b, panel, b.mul(offset, I64(INTERLEAVE)), consumed_bytes)
+    if panel.upcoming is None:
+        emit_stream_prefetches(b, position, INTERLEAVE * consumed_bytes, panel.end)
+        return
+    for line in range(0, consumed_bytes, 64):
+        emit_prefetch(b, at(b, position, PAGE_BYTES + line, I8), SECOND_LEVEL)
+    emit_stream_prefetches(b, b.gep(panel.upcoming, [offset]), consumed_bytes, panel.end)
 
 
 def emit_listed_prefetches(b: Builder, prefetches: Value, turn: Value, count: int) -> None:

@@ -21,8 +21,11 @@ class Host:
     byte_dot: ByteDot
     byte_lanes: int
     byte_tiles: Shapes
+    byte_dots: int  # The registers have room for this many vectors of dot products that are under way.
     converts_halves: bool
     is_x86: bool
+    tall_rows: int = 0  # The tile of tile_tall.py takes up to this many rows, if it is used.
+    prefetched_pages: int = 1  # See prefetching.py.
     reads_ahead: bool = False  # The hardware prefetches better than we do, if loads come in order.
     arm_features: str = ""  # LLVM gets the features of Numba's target, and those that the system reports.
 
@@ -41,6 +44,7 @@ def describe(triple: str, feature_list: str) -> Host:
             byte_dot=best_dot if "dotprod" in features else "smull",
             byte_lanes=4,
             byte_tiles=((1, 2), (2, 1), (4, 1)),
+            byte_dots=1,
             converts_halves=True,
             is_x86=False,
             arm_features=feature_list,
@@ -50,9 +54,11 @@ def describe(triple: str, feature_list: str) -> Host:
         float_tiles=((1, 2), (2, 2), (3, 1), (4, 1), (5, 1)),
         byte_dot="maddubs",
         byte_lanes=8,
-        byte_tiles=((1, 2), (2, 2), (3, 1), (4, 1)),
+        byte_tiles=((1, 2), (2, 2), (3, 2), (4, 2)),
+        byte_dots=8,
         converts_halves="f16c" in features,
         is_x86=True,
+        tall_rows=64,
     )
     if "avx512f" in features:
         tiles = ((1, 2), (2, 2), (3, 2), (4, 2), (6, 2), (8, 2), (12, 2))
@@ -60,7 +66,7 @@ def describe(triple: str, feature_list: str) -> Host:
         if "avx512vnni" not in features:
             return avx512
         byte_tiles = ((1, 2), (2, 2), (3, 2), (4, 2), (6, 2), (8, 2))
-        return replace(avx512, byte_dot="vnni", byte_lanes=16, byte_tiles=byte_tiles)
+        return replace(avx512, byte_dot="vnni", byte_lanes=16, byte_tiles=byte_tiles, byte_dots=16)
     if "avx2" in features:
         return replace(avx2, byte_dot="vnni") if "avxvnni" in features else avx2
     return Host(
@@ -69,6 +75,7 @@ def describe(triple: str, feature_list: str) -> Host:
         byte_dot="portable",
         byte_lanes=4,
         byte_tiles=((1, 1),),
+        byte_dots=4,
         converts_halves=False,
         is_x86=triple.startswith("x86"),
     )
@@ -80,9 +87,13 @@ def _detect() -> Host:
         added = [f"+{name}" for name in sorted(arm_extensions())]
         feature_list = ",".join(filter(None, [feature_list, *added]))
     host = describe(triple, feature_list)
-    if host.lanes > 4 and get_host_cpu_name() in ("znver4", "znver5"):
-        return replace(host, reads_ahead=True)
-    return host
+    if host.lanes == 4:
+        return host
+    name = get_host_cpu_name()
+    if name.startswith("znver"):
+        return replace(host, reads_ahead=name in ("znver4", "znver5"))
+
+    return replace(host, prefetched_pages=8)
 
 
 HOST = _detect()
