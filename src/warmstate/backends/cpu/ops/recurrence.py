@@ -15,8 +15,8 @@ from warmstate.backends.cpu.ops.scan import (
     ScanInputs,
     delta_scan,
     mamba_scan,
-    restore,
     softplus,
+    source_of,
     span_numbers,
     state_of,
 )
@@ -72,7 +72,7 @@ def delta_rule(args: DeltaRuleArgs, task: int, scratch: int) -> None:
     for number in span_numbers(states, sequence):
         span = read(BatchSpan, states.spans, number)
         state = state_of(states, span, offset, scratch + SPARE_HEAD)
-        restore(states, span, offset, width * key_dim, state)
+        source = source_of(states, span, offset, width * key_dim, state)
         for start in range(span.first_row, span.end_row, TOKENS):
             tokens = min(TOKENS, span.end_row - start)
             for t in range(tokens):
@@ -93,7 +93,8 @@ def delta_rule(args: DeltaRuleArgs, task: int, scratch: int) -> None:
                 tokens=tokens,
                 tokens_left=span.end_row - start,
             )
-            delta_scan(state, key_dim, width, inputs, y)
+            delta_scan(source, state, key_dim, width, inputs, y)
+            source = state
             for t in range(tokens if args.out.rows else 0):
                 target = ahead(row_of(args.out, start + t), column)
                 for i in range(0, width, 16):
@@ -138,7 +139,7 @@ def mamba2(args: Mamba2Args, task: int, scratch: int) -> None:
     for number in span_numbers(states, sequence):
         span = read(BatchSpan, states.spans, number)
         state = state_of(states, span, head_offset, scratch + SPARE_HEAD)
-        restore(states, span, head_offset, head_dim * state_dim, state)
+        source = source_of(states, span, head_offset, head_dim * state_dim, state)
         for start in range(span.first_row, span.end_row, TOKENS):
             tokens = min(TOKENS, span.end_row - start)
             for t in range(tokens):
@@ -156,7 +157,8 @@ def mamba2(args: Mamba2Args, task: int, scratch: int) -> None:
                 tokens=tokens,
                 tokens_left=span.end_row - start,
             )
-            mamba_scan(state, state_dim, head_dim, inputs, y)
+            mamba_scan(source, state, state_dim, head_dim, inputs, y)
+            source = state
             if not args.out.rows:
                 continue
             for t in range(tokens):

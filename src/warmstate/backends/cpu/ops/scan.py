@@ -15,6 +15,7 @@ from numba.core import cgutils
 from warmstate.backends.batch import BatchSpan
 from warmstate.backends.cpu.matmul.tile_parts import new_sums
 from warmstate.backends.cpu.runtime.host import HOST
+from warmstate.backends.cpu.runtime.prefetching import FIRST_LEVEL
 from warmstate.backends.cpu.runtime.simd import (
     F32,
     FLOAT_POINTER,
@@ -27,6 +28,7 @@ from warmstate.backends.cpu.runtime.simd import (
     at,
     broadcast,
     emit_fma,
+    emit_prefetch,
     floats,
     helper,
     inlined,
@@ -74,11 +76,15 @@ def _state_step(panels: int, corrects: bool) -> Any:
     """Makes one token's update of some panels: the delta rule's if it `corrects`, or else Mamba2's.
 
     S = decay * S + k (gain * (v - decay * S'k))'  or  S = decay * S + k (gain * v)';   out = S'q
+
+    It reads S at `before` and writes it at `after`. If it `fetches_next`, it prefetches the following panels.
     """
 
     def emit(
         b: Builder,
-        state: Value,
+        before: Value,
+        after: Value,
+        fetches_next: Value,
         depth: Value,
         k: Value,
         q: Value,
@@ -89,10 +95,10 @@ def _state_step(panels: int, corrects: bool) -> Any:
     ) -> None:
         decay = broadcast(b, decay, LANES)
         gain = broadcast(b, gain, LANES)
-        starts = [b.gep(state, [b.mul(depth, I64(LANES * panel))]) for panel in range(panels)]
 
-        def cells(index: Value) -> list[Value]:
+        def cells(state: Value, index: Value) -> list[Value]:
             """Returns what each panel holds for one element of the key."""
+            starts = [b.gep(state, [b.mul(depth, I64(LANES * panel))]) for panel in range(panels)]
             return [at(b, start, b.mul(index, I64(LANES)), FLOATS) for start in starts]
 
         def element(vector: Value, index: Value) -> Value:
@@ -106,7 +112,7 @@ def _state_step(panels: int, corrects: bool) -> Any:
                 for parity, sums in enumerate(recalled):
                     index = b.add(b.mul(loop.index, I64(2)), I64(parity))
                     key = element(k, index)
-                    for cell, running in zip(cells(index), sums, strict=True):
+                    for cell, running in zip(cells(before, index), sums, strict=True):
                         b.store(emit_fma(b, b.load(cell, align=4), key, b.load(running)), running)
             values = [
                 emit_fma(b, b.fneg(decay), b.fadd(b.load(even), b.load(odd)), value)
@@ -117,14 +123,22 @@ def _state_step(panels: int, corrects: bool) -> Any:
         with cgutils.for_range(b, depth) as loop:
             key = element(k, loop.index)
             query = element(q, loop.index)
-            for cell, change, running in zip(cells(loop.index), changes, outputs, strict=True):
-                updated = emit_fma(b, key, change, b.fmul(b.load(cell, align=4), decay))
+            with b.if_then(fetches_next):
+                for cell in cells(b.gep(before, [b.mul(depth, I64(LANES * panels))]), loop.index):
+                    emit_prefetch(b, cell, FIRST_LEVEL)
+            # Panels may lie whole pages apart, and then a load from one would wait for a store to another.
+            earlier = [b.load(cell, align=4) for cell in cells(before, loop.index)]
+            b.fence("release", "singlethread")  # This emits no instruction, but keeps LLVM to that order.
+            targets = cells(after, loop.index)
+            for old, cell, change, running in zip(earlier, targets, changes, outputs, strict=True):
+                updated = emit_fma(b, key, change, b.fmul(old, decay))
                 b.store(updated, cell, align=4)
                 b.store(emit_fma(b, updated, query, b.load(running)), running)
         for panel, running in enumerate(outputs):
             b.store(b.load(running), at(b, out, LANES * panel, FLOATS), align=4)
 
-    return primitive(types.void, FLOAT_POINTER, INT, *[FLOAT_POINTER] * 4, types.float32, types.float32)(emit)
+    states, vectors = [FLOAT_POINTER] * 2, [FLOAT_POINTER] * 4
+    return primitive(types.void, *states, types.boolean, INT, *vectors, types.float32, types.float32)(emit)
 
 
 @inlined
@@ -142,24 +156,29 @@ def _head_scan(corrects: bool) -> Any:
     wide_step = _state_step(STRIP, corrects)
     narrow_step = _state_step(1, corrects)
 
-    def scan(state: int, depth: int, width: int, inputs: ScanInputs, out: int) -> None:
-        """`depth` is the size of a key, and `width` that of a value. Rows of `out` are STRIDE apart."""
+    def scan(source: int, state: int, depth: int, width: int, inputs: ScanInputs, out: int) -> None:
+        """Advances the state at `source`, and leaves it at `state`, which may be the same address.
+
+        `depth` is the size of a key, and `width` that of a value. Rows of `out` are STRIDE apart.
+        """
         column = 0
         while column < width:
             is_wide = column + 16 * STRIP <= width
             strip = floats(state + 4 * column * depth)
             for t in range(inputs.tokens):
+                before = strip if t else floats(source + 4 * column * depth)
                 key = floats(inputs.k + 4 * t * inputs.stride)
                 query = floats(inputs.q + 4 * t * inputs.stride)
                 value = floats(inputs.v + 4 * (t * inputs.stride + column))
                 target = floats(out + 4 * (t * STRIDE + column))
-                gates = read(Gates, inputs.gates, t)
+                decay, gain = read(Gates, inputs.gates, t)
                 if not column and t + TOKENS_AHEAD < inputs.tokens_left:
                     _prefetch_token(inputs, t + TOKENS_AHEAD, depth, width)
                 if is_wide:
-                    wide_step(strip, depth, key, query, value, target, gates.decay, gates.gain)
+                    fetches_next = t == 0 and column + 16 * STRIP < width
+                    wide_step(before, strip, fetches_next, depth, key, query, value, target, decay, gain)
                 else:
-                    narrow_step(strip, depth, key, query, value, target, gates.decay, gates.gain)
+                    narrow_step(before, strip, False, depth, key, query, value, target, decay, gain)
             column += 16 * STRIP if is_wide else 16
 
     # The two would otherwise share a symbol.
@@ -167,8 +186,8 @@ def _head_scan(corrects: bool) -> Any:
     return helper(scan)
 
 
-delta_scan: Callable[[int, int, int, ScanInputs, int], None] = _head_scan(corrects=True)
-mamba_scan: Callable[[int, int, int, ScanInputs, int], None] = _head_scan(corrects=False)
+delta_scan: Callable[[int, int, int, int, ScanInputs, int], None] = _head_scan(corrects=True)
+mamba_scan: Callable[[int, int, int, int, ScanInputs, int], None] = _head_scan(corrects=False)
 
 
 HISTORY = CONV_TAPS - 1
@@ -197,6 +216,15 @@ def state_of(states: LayerStates, span: BatchSpan, offset: int, spare: int) -> i
     if span.slot == NO_SLOT:
         return spare
     return states.address + span.slot * states.slot_bytes + 4 * offset
+
+
+@inlined
+def source_of(states: LayerStates, span: BatchSpan, offset: int, count: int, address: int) -> int:
+    """Returns where a span's first token finds its state. That token makes the copy that `restore` would."""
+    if span.source == NO_SLOT or span.first_row == span.end_row:
+        restore(states, span, offset, count, address)
+        return address
+    return states.address + span.source * states.slot_bytes + 4 * offset
 
 
 @helper
