@@ -139,8 +139,7 @@ def decode_bytes(model, quantize):
     for added in stepper.record(1).added:
         if isinstance(added.arguments, MatmulArgs):
             weights = added.arguments.weights
-            group_tasks = -(-weights.blocks // added.arguments.task_blocks) * added.arguments.block_parts
-            groups = added.tasks // group_tasks  # one for each expert
+            groups = added.tasks // added.arguments.group_tasks  # one for each expert
             total += groups * weights.blocks * BLOCK // PANEL * weights.panel_bytes
     return total
 

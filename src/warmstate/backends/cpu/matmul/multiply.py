@@ -27,6 +27,7 @@ from warmstate.backends.cpu.weights.layout import Panels
 
 DIRECT_TILES = 6  # Up to this many tiles read 12-bit weights directly. More are faster after widening once.
 MIN_UNPACKING_TILES = 8
+BLOCK_PANELS = BLOCK // PANEL
 
 
 class RowGroup(NamedTuple):
@@ -45,8 +46,10 @@ class MatmulArgs(NamedTuple):
     out: Buffer
     keep: int  # See Operands.
     groups: int  # This points to an array of RowGroup.
-    task_blocks: int
-    block_parts: int  # This exceeds 1 only for a single tile of rows.
+    group_tasks: int  # Each group's weights are shared out evenly among this many tasks.
+    unit_panels: (
+        int  # A task has a multiple of this many. Only a single tile of rows may take less than a block.
+    )
 
 
 @inlined
@@ -72,34 +75,31 @@ def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
     max_unpacked_depth = SCRATCH_BYTES // (UNPACKED_PANELS * unpacked_panel_bytes(layout)) * GROUP
 
     def kernel(args: MatmulArgs, task: int, scratch: int) -> None:
-        """A task is `task_blocks` blocks of weights, or a part of one, for one group of rows."""
+        """A task is a run of panels, for one group of rows."""
         weights = args.weights
         stride = args.out.stride
-        tasks_per_group = (weights.blocks + args.task_blocks - 1) // args.task_blocks
-        whole_task = task // args.block_parts
-        group = read(RowGroup, args.groups, whole_task // tasks_per_group)
-        first_block = whole_task % tasks_per_group * args.task_blocks
-        panels = BLOCK // PANEL // args.block_parts
-        first_panel = task % args.block_parts * panels
-        if first_block * BLOCK + first_panel * PANEL >= args.out.width:
-            return  # This part is all padding.
+        group = read(RowGroup, args.groups, task // args.group_tasks)
+        part = task % args.group_tasks
+        units = weights.blocks * BLOCK_PANELS // args.unit_panels
+        start = units * part // args.group_tasks * args.unit_panels
+        stop = units * (part + 1) // args.group_tasks * args.unit_panels
+        if start * PANEL >= args.out.width:
+            return  # These panels are all padding.
         wide_bytes = PANEL * (4 + 2 * weights.depth)
-        widens = group.rows > DIRECT_TILES * tile_rows and BLOCK // PANEL * wide_bytes <= SCRATCH_BYTES
+        widens = group.rows > DIRECT_TILES * tile_rows and BLOCK_PANELS * wide_bytes <= SCRATCH_BYTES
         unpacked_tiles = group.rows // tile_rows
         if not is_quantised or unpacked_tiles < MIN_UNPACKING_TILES or weights.depth > max_unpacked_depth:
             unpacked_tiles = 0
-        end_block = min(weights.blocks, first_block + args.task_blocks)
-        last_block = group.expert * weights.blocks + end_block - 1
-        end = weights.address + (last_block * (BLOCK // PANEL) + first_panel + panels) * weights.panel_bytes
-        for block in range(first_block, end_block):
+        end = weights.address + (group.expert * weights.blocks * BLOCK_PANELS + stop) * weights.panel_bytes
+        for block in range(start // BLOCK_PANELS, (stop + BLOCK_PANELS - 1) // BLOCK_PANELS):
             stacked_block = group.expert * weights.blocks + block
-            stored = weights.address + stacked_block * (BLOCK // PANEL) * weights.panel_bytes
+            stored = weights.address + stacked_block * BLOCK_PANELS * weights.panel_bytes
             if is_compact and widens:
                 widen(stored, end, scratch, weights.depth)
             out = args.out.address + 4 * (group.first_row * stride + block * BLOCK)
             scales = weights.scales + 4 * BLOCK * stacked_block if weights.scales else 0
             if is_quantised:  # This is a constant, so other formats compile none of the branch.
-                for panel in range(0, BLOCK // PANEL if unpacked_tiles else 0, UNPACKED_PANELS):
+                for panel in range(0, BLOCK_PANELS if unpacked_tiles else 0, UNPACKED_PANELS):
                     unpack(format_name, (stored, weights.panel_bytes, end, panel, weights.depth, scratch))
                     for number in range(unpacked_tiles):
                         tile = args.tiles + (group.first_tile + number) * args.tile_bytes
@@ -117,8 +117,8 @@ def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
                     out_stride=stride,
                     keep=args.keep,
                     prefetches=0,
-                    first_panel=first_panel,
-                    end_panel=first_panel + panels,
+                    first_panel=max(0, start - block * BLOCK_PANELS),
+                    end_panel=min(BLOCK_PANELS, stop - block * BLOCK_PANELS),
                     scales=scales,
                     end=end,
                     tile_bytes=args.tile_bytes,

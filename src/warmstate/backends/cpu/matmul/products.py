@@ -17,20 +17,21 @@ from warmstate.backends.cpu.matmul.inputs import (
     pack_bytes,
     pack_floats,
 )
-from warmstate.backends.cpu.matmul.multiply import MatmulArgs, RowGroup, matmul
+from warmstate.backends.cpu.matmul.multiply import BLOCK_PANELS, MatmulArgs, RowGroup, matmul
 from warmstate.backends.cpu.matmul.rotate import RotateArgs, rotate
 from warmstate.backends.cpu.matmul.tiles import pass_rows
 from warmstate.backends.cpu.ops.rowwise import row_tasks
 from warmstate.backends.cpu.runtime.activations import function_of
 from warmstate.backends.cpu.runtime.host import BYTE_ROWS, FLOAT_ROWS
 from warmstate.backends.cpu.runtime.program import Buffer, Program
-from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, GROUP, INTERLEAVE, PANEL
+from warmstate.backends.cpu.weights.formats import FORMATS, GROUP, INTERLEAVE
 from warmstate.backends.cpu.weights.store import Packed
 from warmstate.backends.hadamard import Hadamard
 from warmstate.backends.ops import Mlp
 
-TASK_WEIGHT_BYTES = 512 << 10  # A task must be long enough for the prefetchers to get going.
-MIN_TASKS_PER_THREAD = 4
+# A task reads this many bytes of weights. The prefetchers take a while to get going in each.
+MIN_TASK_BYTES, MAX_TASK_BYTES = 512 << 10, 2 << 20
+TASKS_PER_THREAD = 4  # With several each, a thread that is held up does not keep the others waiting.
 MIN_PACKED_VALUES = 2048  # A smaller task is not worth a phase of its own.
 
 
@@ -81,7 +82,7 @@ class Products:
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._wanted_tasks = MIN_TASKS_PER_THREAD * program.threads
+        self._wanted_tasks = TASKS_PER_THREAD * program.threads
         self._ones = np.ones(max(map(pass_rows, FORMATS)), np.float32)
         self._keep_all = self._ones.ctypes.data
         self._tilings: dict[tuple[int, int, int], Tiling] = {}
@@ -155,6 +156,12 @@ class Products:
             self._tilings[key] = Tiling(tiles, self._program.constant_table(groups), len(groups), rows)
         return self._tilings[key]
 
+    def _task_count(self, read_bytes: int) -> int:
+        """Returns a count that gives every thread the same number of tasks, so that all end together."""
+        share = read_bytes // self._program.threads
+        each = max(1, min(TASKS_PER_THREAD, share // MIN_TASK_BYTES), share // MAX_TASK_BYTES)
+        return each * self._program.threads
+
     def _rotated(self, inputs: Inputs, rotation: Hadamard | None, independent: bool) -> Inputs:
         if rotation is None:
             return inputs
@@ -193,14 +200,11 @@ class Products:
         self, tiles: Tiles, weight: Packed, tiling: Tiling, out: Buffer, add: bool, independent: bool
     ) -> None:
         panels = weight.panels
-        # A task is long enough to stream its weights well, unless that would leave threads without work.
-        fair_share = panels.blocks * tiling.group_count // self._wanted_tasks
-        passes = max(1, tiling.out_rows // max(1, tiling.group_count) // pass_rows(weight.layout.format))
-        block_bytes = BLOCK // PANEL * panels.panel_bytes
-        task_blocks = max(1, min(fair_share, TASK_WEIGHT_BYTES // (block_bytes * passes)))
-        is_one_tile = tiling.out_rows <= tile_rows_of(weight)
-        block_parts = BLOCK // (INTERLEAVE * PANEL) if is_one_tile and not fair_share else 1
-        tasks = tiling.group_count * -(-panels.blocks // task_blocks) * block_parts
+        unit_panels = INTERLEAVE if tiling.out_rows <= tile_rows_of(weight) else BLOCK_PANELS
+        units = panels.blocks * BLOCK_PANELS // unit_panels
+        wanted = self._task_count(tiling.tiles * panels.blocks * BLOCK_PANELS * panels.panel_bytes)
+        group_tasks = min(units, -(-wanted // max(1, tiling.group_count)))
+        tasks = tiling.group_count * group_tasks
         args = MatmulArgs(
             weights=panels,
             tiles=tiles.address,
@@ -208,7 +212,7 @@ class Products:
             out=out,
             keep=self._keep_all if add else 0,
             groups=tiling.groups,
-            task_blocks=task_blocks,
-            block_parts=block_parts,
+            group_tasks=group_tasks,
+            unit_panels=unit_panels,
         )
         self._program.add(matmul, tasks, args, variant=weight.layout.format, independent=independent)
