@@ -47,9 +47,7 @@ class MatmulArgs(NamedTuple):
     keep: int  # See Operands.
     groups: int  # This points to an array of RowGroup.
     group_tasks: int  # Each group's weights are shared out evenly among this many tasks.
-    unit_panels: (
-        int  # A task has a multiple of this many. Only a single tile of rows may take less than a block.
-    )
+    unit_panels: int  # A task has a multiple of this many: a block, or fewer for a single tile of rows.
 
 
 @inlined
@@ -120,7 +118,7 @@ def matmul(format_name: str) -> Callable[[MatmulArgs, int, int], None]:
                     first_panel=max(0, start - block * BLOCK_PANELS),
                     end_panel=min(BLOCK_PANELS, stop - block * BLOCK_PANELS),
                     scales=scales,
-                    end=end,
+                    end=0 if row or (is_compact and widens) else end,  # Only the first pass waits for memory.
                     tile_bytes=args.tile_bytes,
                 )
                 if is_compact and widens:

@@ -29,7 +29,7 @@ from warmstate.backends.cpu.weights.store import Packed
 from warmstate.backends.hadamard import Hadamard
 from warmstate.backends.ops import Mlp
 
-# A task reads this many bytes of weights. The prefetchers take a while to get going in each.
+# A task should read between these numbers of bytes, since the prefetchers take a while to get going in each.
 MIN_TASK_BYTES, MAX_TASK_BYTES = 512 << 10, 2 << 20
 TASKS_PER_THREAD = 4  # With several each, a thread that is held up does not keep the others waiting.
 MIN_PACKED_VALUES = 2048  # A smaller task is not worth a phase of its own.

@@ -92,7 +92,6 @@ def _detect() -> Host:
     name = get_host_cpu_name()
     if name.startswith("znver"):
         return replace(host, reads_ahead=name in ("znver4", "znver5"))
-
     return replace(host, prefetched_pages=8)
 
 
