@@ -1,4 +1,4 @@
-"""The server's own files are served whole. test_page.py drives them in a browser."""
+"""The server's own files are served whole. The tests in page/ drive them in a browser."""
 
 import re
 

@@ -49,8 +49,8 @@ def wait_until(condition, seconds=60):
 class Process:
     """Any server with a /health route. The port is appended to its command."""
 
-    def __init__(self, command, key=None, env=None, **options):
-        self.port = free_port()
+    def __init__(self, command, key=None, env=None, port=None, **options):
+        self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._log = Path(self._folder.name, "log")

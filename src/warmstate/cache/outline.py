@@ -14,10 +14,11 @@ class TokenPath(NamedTuple):
     tokens: Ids
 
 
-def outline(cache: PrefixCache, salt_prefix: str, path: TokenPath | None = None) -> list[dict[str, Any]]:
-    """Returns the live tree under some salts as unbranched runs, depth first and most recently used first.
+def outline(cache: PrefixCache, salt_prefix: str, path: TokenPath | None = None) -> dict[str, Any]:
+    """Lists the live tree under some salts as unbranched runs, depth first and most recently used first.
 
-    A run that `path` passes through is never left out, and says where the path leaves it.
+    Runs past the limit are only counted. One that `path` passes through is always listed, and says where the
+    path leaves it.
     """
     tops = [child for root in cache.tree.roots_under(salt_prefix) for child in _live_children(root)]
     last_uses = _last_uses(tops, cache.reuse.now)
@@ -26,23 +27,29 @@ def outline(cache: PrefixCache, salt_prefix: str, path: TokenPath | None = None)
         reached = dict(cache.tree.walk(cache.tree.roots[path.salt], path.tokens))
     pending = [(top, 0) for top in sorted(tops, key=last_uses.__getitem__)]
     branches: list[dict[str, Any]] = []
+    hidden = 0
     while pending:
         node, depth = pending.pop()
-        if len(branches) >= MAX_BRANCHES and node not in reached:
-            continue
+        is_listed = len(branches) < MAX_BRANCHES or node in reached
         branch: dict[str, Any] = {"depth": depth, "start": node.end - node.length, "checkpoints": []}
         while True:
             if node.checkpoint and node.record and cache.spec.needs_checkpoints:
-                branch["checkpoints"].append({"position": node.end, "kind": node.record.kind.name.lower()})
+                kind = {"kind": node.record.kind.name.lower(), "opportunistic": node.record.is_opportunistic}
+                branch["checkpoints"].append({"position": node.end, **kind})
+            if node.prewarmed:
+                branch.setdefault("prewarmed_from", node.end - node.length)
             if node in reached:
                 branch["path_end"] = reached[node]
             children = _live_children(node)
             if len(children) != 1:
                 break
             node = children[0]
-        branches.append(branch | {"end": node.end})
+        if is_listed:
+            branches.append(branch | {"end": node.end})
+        else:
+            hidden += 1
         pending += [(child, depth + 1) for child in sorted(children, key=last_uses.__getitem__)]
-    return branches
+    return {"tree": branches, "hidden_branches": hidden}
 
 
 def _last_uses(tops: list[Node], now: int) -> dict[Node, int]:

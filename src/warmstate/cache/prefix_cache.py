@@ -36,6 +36,7 @@ from warmstate.cache.windows import NO_WINDOW, Window
 MIN_BRANCH_TOKENS = 8  # A branch point nearer than this to a checkpoint gets none of its own.
 GHOST_SHARE = 0.01  # The tokens of evicted entries may take this share of the budget, on top of it.
 GHOST_BYTES_RANGE = (256 << 10, 256 << 20)
+EARLIER_TOKENS = 96  # A match keeps so many tokens of the sequence that its prompt diverged from.
 BYPASSED = MatchResult(Match(is_bypassed=True), None, None)
 
 
@@ -247,8 +248,10 @@ class PrefixCache:
 
     def clear(self, salt_prefix: str = "") -> None:
         """Drops all that no running sequence needs under the salts with this prefix, hints and ghosts too."""
+        evictions = {name: self.counts[name] for name in ("evicted_checkpoints", "evicted_tokens")}
         for root in self.tree.roots_under(salt_prefix):
             self.evictor.evict_below(root)
+        dict.update(self.counts, evictions)  # What is deleted on request was not evicted.
         self.tree.forgotten.clear(salt_prefix)
 
     def set_time(self, seconds: float) -> None:
@@ -304,7 +307,10 @@ class PrefixCache:
     def _match(self, tokens: Ids, salt: str) -> MatchResult:
         found = self.tree.match_prefix(tokens, salt, self.spec.needs_checkpoints)
         forgotten, is_unsure = self.tree.forgotten.search(salt, tokens[: found.match.limit], found.match.seen)
-        return found._replace(match=replace(found.match, forgotten=forgotten, is_unsure=is_unsure))
+        match = replace(found.match, forgotten=forgotten, is_unsure=is_unsure)
+        if match.diverged:
+            match = replace(match, earlier=self.tree.continuation(salt, tokens[: match.seen], EARLIER_TOKENS))
+        return found._replace(match=match)
 
     def _check_held(self, lease: Lease) -> None:
         lease.check_open()

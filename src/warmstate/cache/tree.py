@@ -104,6 +104,8 @@ class Match:
     forgotten: int = 0  # If this exceeds `seen`, at least so many were seen, but the tree has lost them.
     is_unsure: bool = False  # Still more may have been seen.
     is_bypassed: bool = False  # The prompt was not looked up.
+    # If the prompt diverged, these are the tokens with which that sequence went on after `seen`.
+    earlier: bytes = field(default=b"", compare=False, repr=False)
 
     @property
     def checkpoint_evicted(self) -> bool:
@@ -159,6 +161,16 @@ class RadixTree:
         return MatchResult(
             Match(restored, matched, seen, diverged, at_turn, proposed, limit), usable, deepest
         )
+
+    def continuation(self, salt: str, prefix: Ids, count: int) -> bytes:
+        """Returns up to `count` tokens that follow a known prefix. A fork gives its newest branch."""
+        node = [self.roots[salt], *self.nodes_along(prefix, salt)][-1]
+        start, size = (len(prefix) - node.end + node.length) * TOKEN_BYTES, count * TOKEN_BYTES
+        tokens = node.tokens[start : start + size]
+        while len(tokens) < size and node.children:
+            node = next(reversed(node.children.values()))
+            tokens += node.tokens[: size - len(tokens)]
+        return tokens
 
     def nodes_along(self, tokens: Ids, salt: str) -> list[Node]:
         """Returns the nodes that the tokens reach, ghosts included."""

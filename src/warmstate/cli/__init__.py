@@ -6,7 +6,7 @@ import os
 import sys
 from importlib.metadata import version
 
-from warmstate.cli import cache, chat, launch, listing, models, ps, replay, run, serve, verify, warm
+from warmstate.cli import cache, chat, launch, listing, models, ps, replay, run, serve, verify, warm, why
 from warmstate.cli.flags import Group
 from warmstate.cli.parser import CommandParser, escape_controls
 from warmstate.errors import WarmstateError
@@ -26,6 +26,7 @@ COMMANDS = {
     launch: ("AGENT [-- ARGUMENTS]", "claude", "codex --model coder -- exec 'Mend the failing test.'"),
     listing: ("", ""),
     ps: ("", "--port 8080"),
+    why: ("[ID]", "", "chatcmpl-0123456789abcdef01234567"),
     warm: ("MODEL FILE", "Qwen/Qwen3.5-0.8B prompts.jsonl"),
     cache: ("{info,verify,prune} [DIR]", "info", "prune cache --cache-disk 5GiB"),
     models: ("{list,prune}", "list", "prune --keep 10GiB"),

@@ -23,7 +23,7 @@ BACKSLASH_ADVICE = "in double quotes a backslash begins an escape, so put a path
 # These flags concern a whole server or another command, so a model's table cannot have them.
 SERVER_KEYS = (
     *("host", "port", "api-key", "cors-origins", "allowed-hosts", "record", "max-loaded", "log-level"),
-    *("replicas", "ray-address", "url"),
+    *("replicas", "ray-address", "url", "explain-text"),
 )
 MAX_FILE_CHARS = 1 << 20
 VARIABLE_LIKENESS = 0.8

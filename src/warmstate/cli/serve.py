@@ -57,6 +57,11 @@ def configure(parser: argparse.ArgumentParser, port: int = 8000) -> None:
         action="append",
     )
     add("--record FILE", "append a trace for `warmstate replay`, with hashes and no text", type=Path)
+    add(
+        "--explain-text",
+        "show callers the words at which their prompts diverged, in the page, /v1/cache and `warmstate why`",
+        action="store_true",
+    )
 
     flags.add_engine_flags(parser, common)
     note = "A request's own fields override these. Sampling defaults to the model's."
@@ -155,7 +160,8 @@ def serving(arguments: argparse.Namespace, models: list[ModelSettings]) -> Itera
 
             if "*" in origins and not keys:
                 log.warning("with --cors-origins * and no --api-key, any web page can use this server")
-            http.take_requests(make_app(pool, ServerOptions(keys, origins, hosts, recorder)), pool)
+            options = ServerOptions(keys, origins, hosts, recorder, arguments.explain_text)
+            http.take_requests(make_app(pool, options), pool)
             gc.freeze()  # Parsing a long chat would otherwise make the collector scan every import.
             yield http, f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 

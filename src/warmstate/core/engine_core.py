@@ -135,7 +135,7 @@ class EngineCore:
             return whole_status(self.scheduler)
         self._send_prompt_progress()  # Otherwise the page would show its requests a step behind its tree.
         status = status_under(self.scheduler, salt_prefix) if own_only else whole_status(self.scheduler)
-        return status | {"tree": outline(self.scheduler.cache, salt_prefix, path)}
+        return status | outline(self.scheduler.cache, salt_prefix, path)
 
     def clear(self, salt_prefix: str) -> None:
         self._bundle.vocabulary.forget(salt_prefix)

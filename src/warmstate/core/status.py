@@ -17,6 +17,7 @@ def whole_status(scheduler: Scheduler) -> Status:
     if disk := scheduler.disk:
         status["disk_bytes"] = disk.index.used_bytes
         status["disk_limit_bytes"] = disk.limit_bytes
+        status["disk_written_today_bytes"] = disk.written_today_bytes
         status["disk_entries"] = len(disk.index.ends)
         status["disk_pending"] = int(disk.busy or disk.next_write_time < math.inf)
         status["disk_writable"] = int(disk.writable)

@@ -14,7 +14,7 @@ from warmstate.api.results import (
     Timings,
     TokenLogprob,
 )
-from warmstate.cache import Ending
+from warmstate.cache import Ending, Match
 from warmstate.cache.outline import TokenPath
 from warmstate.cache.tokens import as_ids
 from warmstate.core.messages import Update
@@ -42,6 +42,7 @@ class Reply:
         self.ending = Ending.ABORT  # The last update replaces this.
         self.timings = Timings()
         self.report: CacheReport | None = None  # There is none while the request waits.
+        self.match = Match()  # The report explains this.
         self.completion: Completion | None = None
         self.pooled: NDArray[np.float32] | None = None
         self._dropped = dropped
@@ -82,6 +83,7 @@ class Reply:
         if update.error:
             raise EngineError(update.error)
         if self.report is None or not self._tokens:
+            self.match = update.match
             self.report = explain(self.prompt, update.match, update.from_disk, self.request.scores_prompt)
         prompt_logprobs: Sequence[TokenLogprob] = ()
         if update.scores is not None:

@@ -22,7 +22,7 @@ from warmstate.server.http.origins import with_cors
 from warmstate.server.models.pool import ModelPool
 from warmstate.server.observe.history import Histories
 from warmstate.server.observe.recorder import Recorder
-from warmstate.server.observe.request_log import RequestLog
+from warmstate.server.observe.request_log import CLIENT_LEFT, RequestLog
 from warmstate.server.preparation import MakeAdapter, Preparation
 from warmstate.server.response_stream import ErrorResponse
 from warmstate.server.routes.inference import InferenceRoutes
@@ -62,11 +62,15 @@ class ServerOptions:
     cors_origins: Sequence[str] = ()
     allowed_hosts: Collection[str] = ()  # These public names need no API key.
     record: Recorder | None = None
+    explain_text: bool = False
 
 
 def make_app(pool: ModelPool, options: ServerOptions) -> ASGIApp:
     app = FastAPI(openapi_url=None)
-    preparation, histories = Preparation(), Histories([model.name for model in pool.models])
+    preparation, histories = (
+        Preparation(),
+        Histories([model.name for model in pool.models], options.explain_text),
+    )
     inference = InferenceRoutes(pool, preparation, histories, options.record)
     listings = ListingRoutes(pool, preparation)
     status = StatusRoutes(pool, histories, has_several_keys=len(set(options.api_keys)) > 1)
@@ -104,7 +108,7 @@ def make_app(pool: ModelPool, options: ServerOptions) -> ASGIApp:
 async def _on_error(request: Request, error: Exception) -> Response:
     protocol = protocol_of(request.url.path)
     if isinstance(error, ClientDisconnect):
-        request.scope["record"].end("cancelled")
+        request.scope["record"].end("cancelled", CLIENT_LEFT)
     if isinstance(error, HTTPException):
         problem = RequestError(f"{error.detail}: {request.method} {request.url.path}")
         return ErrorResponse(protocol, problem, error.status_code)

@@ -2,8 +2,10 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from datetime import date
 from itertools import count
 
 from warmstate.cache import Lease, PrefixCache
@@ -56,6 +58,7 @@ class DiskTier:
         self._upkeep = Upkeep()  # The next store does this first.
         self._ids = count()
         self._now = 0.0
+        self._written_by_day: Counter[date] = Counter()
         self._inspected_at = -math.inf
         self._read_bytes = ASSUMED_READ_BYTES
         self._read_seconds = ASSUMED_READ_BYTES / ASSUMED_BYTES_PER_SECOND
@@ -68,6 +71,10 @@ class DiskTier:
     @property
     def busy(self) -> bool:
         return bool(self.storing or self.loading) or self.next_write_time <= self._now + SOON_SECONDS
+
+    @property
+    def written_today_bytes(self) -> int:
+        return self._written_by_day[date.fromtimestamp(self._now)]
 
     @property
     def is_deleting(self) -> bool:
@@ -244,6 +251,7 @@ class DiskTier:
         self._cache.unhold(store.write.checkpoint)
         if result.error is None:
             self._cache.counts["disk_written_bytes"] += self._bytes_of(store.files)
+            self._written_by_day[date.fromtimestamp(self._now)] += self._bytes_of(store.files)
             self._supersede(store.write)
             return
         self._cache.counts["disk_errors"] += 1

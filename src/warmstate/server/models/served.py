@@ -25,7 +25,7 @@ from warmstate.server.models.settings import ModelSettings
 
 UNLOADED_FIGURES = (
     *("running", "waiting", "pending_prewarms", "checkpoints", "evictable_tokens", "protected_tokens"),
-    *("budget_bytes", "used_bytes", "kv_bytes", "checkpoint_bytes", "live_state_bytes"),
+    *("budget_bytes", "used_bytes", "kv_bytes", "checkpoint_bytes", "live_state_bytes", "hidden_branches"),
 )
 
 StartReplicas = Callable[[ModelMetadata], Service]

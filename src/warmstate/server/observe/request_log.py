@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Literal
 
@@ -17,7 +17,9 @@ log = logging.getLogger("warmstate")
 Outcome = Literal["finished", "refused", "cancelled", "failed"]
 LEVELS = {"refused": logging.WARNING, "failed": logging.ERROR}
 HEALTH_PATHS = ("/health", "/v1/health")
+CLIENT_LEFT = "its client closed the connection"
 MAX_PATH_CHARS = 100
+MAX_USER_CHARS = 80
 PROGRESS_SECONDS = (2.0, 30.0)  # The pause between lines grows from the first to the second.
 
 
@@ -55,6 +57,11 @@ class RequestRecord:
     @property
     def name(self) -> str:
         return self.id or f"{self.method} {self.path[:MAX_PATH_CHARS]}"
+
+    def note_user(self, body: Mapping[str, object]) -> None:
+        """Takes the `user` field from a body that may yet be refused."""
+        if isinstance(user := body.get("user"), str):
+            self.user = user[:MAX_USER_CHARS]
 
     def note_progress(self, index: int) -> None:
         reply = self.replies[index]
@@ -126,7 +133,7 @@ class RequestLog:
             record.end("failed", "its traceback follows")
             raise
         finally:
-            record.end("cancelled")
+            record.end("cancelled", CLIENT_LEFT)
 
 
 def _describe_work(replies: "list[Reply]") -> Iterator[str]:

@@ -33,7 +33,6 @@ from warmstate.server.observe.request_log import RequestRecord
 from warmstate.server.preparation import MakeAdapter, Preparation, while_connected
 from warmstate.server.response_stream import ResponseStream, json_response
 
-MAX_USER_CHARS = 80  # The list of recent requests keeps this much of the `user` field.
 MAX_SHORT_INPUTS = 8  # The response for more inputs is written on a thread.
 NO_POOLING = "this model neither embeds nor reranks: serve one that does, or give this one --pooling"
 
@@ -78,8 +77,13 @@ class InferenceRoutes:
                 return json_response(ollama.without_input(served.name, is_unloaded))
             _require(served, {"completion"}, NO_GENERATION)
             model, context = await self._use(record, served, head.keep_seconds)
-            adapter, record.replies = await self._preparation.replies(body, kind, context, model)
-            self._begin(record, adapter.id, adapter.shared.user)
+
+            def read(given: Json, context: Context) -> Adapter:
+                record.note_user(given)
+                return kind(given, context)
+
+            adapter, record.replies = await self._preparation.replies(body, read, context, model)
+            self._begin(record, adapter.id, model)
             on_finish = partial(self._on_finish, model, adapter)
             return ResponseStream(adapter, record, model.service, on_finish, self._long_responses)
 
@@ -100,11 +104,12 @@ class InferenceRoutes:
                 raise RequestError(NO_POOLING, "model")
 
             def read(given: Json) -> tuple[PoolingAdapter, list[Reply]]:
+                record.note_user(given)
                 adapter = kind(given, context)
                 return adapter, frontend.prepare(adapter.task)
 
             adapter, record.replies = await self._preparation.read(body, read)
-            self._begin(record, adapter.id, adapter.fields.user)
+            self._begin(record, adapter.id, model)
             running_limit = served.settings.options.running_limit
             batch = Batch(model.service, record.replies, running_limit, past_limit=True)
             write = partial(adapter.whole, record.replies, frontend)
@@ -158,6 +163,7 @@ class InferenceRoutes:
         is_ollamas, head = request.scope["path"].startswith("/api/"), _Head()
 
         def read(given: Json) -> _Head:
+            request.scope["record"].note_user(given)
             if not isinstance(name := given.get("model"), str | None):
                 raise RequestError("model must be a string", "model")
             keep_alive = given.get("keep_alive") if is_ollamas else None
@@ -212,9 +218,9 @@ class InferenceRoutes:
                 await self._pool.settle()
         return keep_seconds == 0
 
-    def _begin(self, record: RequestRecord, request_id: str, user: str | None) -> None:
-        record.id, record.user = request_id, (user or "")[:MAX_USER_CHARS]
-        self._histories.begin(record)
+    def _begin(self, record: RequestRecord, request_id: str, model: LoadedModel) -> None:
+        record.id = request_id
+        self._histories.begin(record, model.frontend.bundle.tokenizer.decode)
 
     async def _run_batch(self, record: RequestRecord, batch: Batch, write: Callable[[], Any]) -> bytes:
         async with aclosing(batch.async_deltas()) as deltas:

@@ -57,19 +57,23 @@ class StatusRoutes:
         if not (choice.isascii() and choice.isdecimal() and len(choice) < 10):
             raise RequestError("choice must be a whole number", "choice")
         history = self._histories.of(namespace, model.name)
-        path = history.path(query.get("request", ""), int(choice))
+        entry = history.find(query.get("request", ""), int(choice))
+        path = entry.path if entry else None
         status = await asyncio.wrap_future(self._threads.submit(self._status, model, f"{namespace}/", path))
         if path:
             status["path_tokens"] = len(path.tokens)
+        if "request" in query:
+            status["request"] = entry and entry.shown_to(f"{namespace}/{query.get('cache_salt', '')}")
         models = [{"name": each.name, "loaded": bool(each.loaded)} for each in self._pool.models]
         return json_response({"model": model.name, "models": models} | status | history.summary())
 
     async def clear_cache(self, request: Request) -> Response:
         self._model_of(request)  # A wrong name is refused before anything is deleted.
-        prefix = f"{request.scope['record'].namespace}/"
+        namespace = request.scope["record"].namespace
+        self._histories.forget_tokens(namespace)
         async with self._pool.paused():
             await asyncio.wrap_future(
-                self._threads.submit(self._pool.erase, prefix, not self._has_several_keys)
+                self._threads.submit(self._pool.erase, f"{namespace}/", not self._has_several_keys)
             )
         return await self.cache(request)
 
@@ -88,9 +92,16 @@ class StatusRoutes:
                 self._histories.end(record)
 
     def _model_of(self, request: Request) -> ServedModel:
-        """Returns the model that the query names, or else the first that is loaded."""
-        name, models = request.query_params.get("model"), self._pool.models
-        return self._pool.find(name) if name else next((each for each in models if each.loaded), models[0])
+        """Returns the model that the query names, or else its request's, or else the first that is loaded."""
+        query, namespace = request.query_params, request.scope["record"].namespace
+        if name := query.get("model"):
+            return self._pool.find(name)
+
+        def preference(model: ServedModel) -> tuple[bool, bool]:
+            has_request = self._histories.of(namespace, model.name).find(query.get("request", ""), 0)
+            return bool(has_request), bool(model.loaded)
+
+        return max(self._pool.models, key=preference)
 
     def _status(self, model: ServedModel, salt_prefix: str, path: TokenPath | None) -> Status:
         loaded = model.loaded

@@ -1,4 +1,4 @@
-// Text only ever enters the page as text nodes and attribute values.
+// Text enters the page as text nodes and attribute values. Only markdown.js writes HTML.
 
 export const byId = id => document.getElementById(id);
 
@@ -24,6 +24,22 @@ export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
 
+// Replaces the children only if the new ones differ, for the same reason.
+export function update(parent, children) {
+  const isSame = children.length === parent.children.length
+    && children.every((child, place) => child.isEqualNode(parent.children[place]));
+  if (!isSame) parent.replaceChildren(...children);
+}
+
+// Gives the parent these very children. Those that it has already are not moved, and so keep the focus.
+export function setChildren(parent, children) {
+  const wanted = new Set(children);
+  for (const child of [...parent.children].filter(each => !wanted.has(each))) child.remove();
+  children.forEach((child, place) => {
+    if (parent.children[place] !== child) parent.insertBefore(child, parent.children[place] ?? null);
+  });
+}
+
 // Returns a stacked bar. `parts` gives an amount for each colour's class.
 export function bar(parts, whole) {
   const pieces = Object.entries(parts).map(([kind, amount]) => {
@@ -33,6 +49,3 @@ export function bar(parts, whole) {
   });
   return make("span", {class: "bar", "aria-hidden": true}, ...pieces);
 }
-
-// Returns a route's URL. A relative one would inherit the page's password, which `fetch` refuses.
-export const route = path => new URL(path, location.origin + location.pathname);

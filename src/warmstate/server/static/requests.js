@@ -1,35 +1,38 @@
-// This lists running or recent requests. Each row is a button that chooses its request.
+// This lists the running and the recent requests. Each row is a button that chooses its request.
 
-import {bar, button, make} from "./dom.js";
+import {bar, button, byId, make, setChildren, update} from "./dom.js";
 import {count, prefill, speeds, work} from "./format.js";
 
+const SHOWN_REQUESTS = 50;
 const ENDINGS = {length: "cut at its limit", tool_calls: "called a tool"};
+const FAILURES = {cancelled: "Cancelled", refused: "Refused", failed: "Failed"};
 
-export class RequestList {
+export const isSame = (one, other) => one?.id === other?.id && one?.choice === other?.choice;
+
+export class RequestLists {
   #rows = new Map();
 
-  constructor(list, onChoose) {
-    this.list = list;
+  constructor(onChoose) {
     this.onChoose = onChoose;
   }
 
-  // Rows stay in place from one poll to the next, and so keep the keyboard's focus.
-  show(requests, chosen) {
+  // A request keeps its row from one poll to the next, and with it the focus, even as it moves to Recent.
+  show({active, recent, unfinished}, chosen) {
+    const focused = document.activeElement;
     const rows = new Map();
-    for (const request of requests) {
-      const key = `${request.time} ${request.id} ${request.choice}`;
+    const rowOf = request => {
+      const key = `${request.id} ${request.choice}`;
       const row = this.#rows.get(key) ?? make("li", {}, button("", () => this.onChoose(request)));
-      if (!this.#rows.has(key) || !request.outcome) row.firstChild.replaceChildren(...describe(request));
-      row.firstChild.setAttribute("aria-pressed", chosen?.id === request.id && chosen.choice === request.choice);
+      update(row.firstChild, describe(request));
+      row.firstChild.setAttribute("aria-pressed", isSame(chosen, request));
       rows.set(key, row);
-    }
-    for (const [key, row] of this.#rows) {
-      if (!rows.has(key)) row.remove();
-    }
-    [...rows.values()].forEach((row, place) => {
-      if (this.list.children[place] !== row) this.list.insertBefore(row, this.list.children[place] ?? null);
-    });
+      return row;
+    };
+    const ended = [...recent, ...unfinished].sort((one, other) => other.end_time - one.end_time);
+    setChildren(byId("running"), active.slice(0, SHOWN_REQUESTS).map(rowOf));
+    setChildren(byId("recent"), ended.slice(0, SHOWN_REQUESTS).map(rowOf));
     this.#rows = rows;
+    if (focused !== document.activeElement) (focused.isConnected ? focused : byId("recent")).focus({preventScroll: true});
   }
 }
 
@@ -38,10 +41,11 @@ const line = (text, kind = "") => make("span", {class: kind}, text);
 function describe(request) {
   const time = new Date(1000 * request.time).toLocaleTimeString();
   const name = request.choice ? `${request.id}, choice ${request.choice}` : request.id;
-  const ending = request.outcome === "finished" ? ENDINGS[request.finish_reason] : request.outcome;
-  const head = make("span", {class: "head"}, ...[time, name, request.user, ending].filter(Boolean).map(each => line(each)));
+  const facts = [time, name, request.route, request.user, ENDINGS[request.finish_reason]];
+  const head = make("span", {class: "head"}, ...facts.filter(Boolean).map(each => line(each)));
+  const failure = FAILURES[request.outcome];
   const lines = request.outcome ? result(request) : progress(request);
-  return [head, ...lines, ...(request.error ? [line(request.error, "error")] : [])];
+  return [head, ...(failure ? [line(`${failure}: ${request.error}`, "error")] : []), ...lines];
 }
 
 function progress({prompt_tokens: total, explanation, timings}) {
@@ -57,15 +61,19 @@ function progress({prompt_tokens: total, explanation, timings}) {
 
 function result(request) {
   if (!request.explanation) return []; // The request never ran.
-  const {prompt_tokens: total, restored_tokens: restored, first_token_seconds: wait} = request;
-  const redone = Math.max(0, request.matched_tokens - restored);
-  const fresh = total - restored - redone;
-  const reused = request.tier === "disk" ? "reused from disk" : "reused";
-  const parts = [[restored, reused], [redone, "recomputed"], [fresh, "new"]].filter(([tokens]) => tokens);
+  const {prompt_tokens: total, restored_tokens: restored, first_token_seconds: wait, timings} = request;
+  // A request that ended early did not get to the end of its prompt.
+  const reached = request.outcome === "finished" ? total : restored + timings.prompt_n;
+  const matched = Math.min(reached, Math.max(restored, request.matched_tokens));
+  const seen = Math.min(reached, matched + request.evicted_tokens);
+  const parts = {restored, redone: matched - restored, evicted: seen - matched, new: reached - seen};
+  const names = {restored: request.tier === "disk" ? "reused from disk" : "reused"};
+  const listed = Object.entries({...parts, "not computed": total - reached}).filter(([, tokens]) => tokens)
+    .map(([kind, tokens]) => `${count(tokens)} ${names[kind] ?? kind}`);
   const start = wait !== null && `First token after ${wait.toFixed(2)} s`;
   return [
-    bar({restored, redone, new: fresh}, total),
-    line(`${parts.map(([tokens, kind]) => `${count(tokens)} ${kind}`).join(", ")}: ${request.explanation}`),
-    line([start, speeds(request.timings)].filter(Boolean).join("; "), "note"),
+    bar(parts, total),
+    line(`${listed.join(", ")}: ${request.explanation}`),
+    line([start, speeds(timings)].filter(Boolean).join("; "), "note"),
   ];
 }

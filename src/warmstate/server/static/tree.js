@@ -1,38 +1,78 @@
 // This draws the prefix tree over a token axis. Each leaf has a row, and a branch's first child goes on in its row.
 
 import {byId, draw, setText} from "./dom.js";
-import {count} from "./format.js";
+import {count, counted} from "./format.js";
 
 const ROW = 20;
 const MARGIN = 8;
 const BEND = 7;
 const AXIS_HEIGHT = 18;
 const TICK_SPACING = 64;
-const OPPORTUNISTIC_KINDS = ["ladder", "stride"]; // These checkpoints take only spare memory.
+const STEPS = {ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1, Home: -Infinity, End: Infinity};
+const KINDS = {
+  turn: "where the next turn will resume",
+  prewarm: "the end of a prewarmed reply",
+  system: "the end of the system message and the tools",
+  branch: "where two prompts diverged",
+  reply: "the end of a reply",
+  resume: "where a request was stopped",
+  prompt: "the end of a prompt",
+  tool_call: "the start of a tool call",
+  recent_message: "the start of a recent message",
+  message: "the start of a message",
+  interruption: "the end of a tool call",
+  paragraph: "the end of a paragraph",
+};
 
 export class Tree {
   #branches = [];
+  #miss = null; // The chosen request missed the cache from this token on.
   #drawn = "";
   #chosenKey = "";
+  #cursor = -1; // The arrow keys have reached the checkpoint with this number.
 
   constructor() {
     byId("spread").addEventListener("change", () => this.#draw());
+    byId("tree").addEventListener("keydown", event => {
+      if (!STEPS[event.key]) return;
+      event.preventDefault();
+      this.#moveCursor(STEPS[event.key])?.scrollIntoView({block: "nearest"});
+    });
     new ResizeObserver(() => this.#draw()).observe(byId("tree"));
   }
 
-  show(branches, chosen, pathTokens) {
+  show({tree: branches, hidden_branches: hidden, path_tokens: pathTokens, request}, chosen) {
     this.#branches = branches;
+    this.#miss = request?.reason && request.reason !== "never_seen" ? request.matched_tokens : null;
     this.#draw();
-    setText(byId("caption"), caption(branches, chosen, pathTokens));
+    const miss = this.#miss === null ? "" : ` It missed at token ${count(this.#miss)}: ${request.explanation}.`;
+    setText(byId("caption"), caption(branches, chosen, pathTokens) + miss);
+    setText(byId("hidden"), hidden ? `${counted(hidden, "older branch is", "older branches are")} hidden.` : "");
     const key = JSON.stringify(chosen);
-    if (key !== this.#chosenKey) scrollToPath();
+    if (key !== this.#chosenKey) this.scrollToPath();
     this.#chosenKey = key;
+  }
+
+  scrollToPath() {
+    const tree = byId("tree");
+    const box = [...tree.querySelectorAll(".path, .miss")].at(-1)?.getBBox();
+    if (box) tree.scrollTop = box.y + box.height - tree.clientHeight / 2;
+  }
+
+  // The focus stays on the tree itself, whose drawing is replaced at every change.
+  #moveCursor(step) {
+    const marks = [...byId("tree").querySelectorAll(".checkpoint")];
+    this.#cursor = Math.max(0, Math.min(marks.length - 1, this.#cursor + step));
+    marks.forEach((mark, number) => mark.classList.toggle("current", number === this.#cursor));
+    const mark = marks[this.#cursor];
+    setText(byId("reading"), mark ? `${this.#cursor + 1} of ${marks.length}. ${mark.textContent}` : "");
+    return mark;
   }
 
   #draw() {
     const width = byId("tree").clientWidth;
     const isSpread = byId("spread").checked;
-    const picture = JSON.stringify([this.#branches, width, isSpread]);
+    const picture = JSON.stringify([this.#branches, this.#miss, width, isSpread]);
     if (picture === this.#drawn) return; // Redrawing would close a tooltip at each poll.
     this.#drawn = picture;
     if (!this.#branches.length) {
@@ -54,10 +94,13 @@ export class Tree {
       draw("title", {}, `tokens ${count(branch.start)} to ${count(branch.end)}`)));
     const path = branches.filter(branch => branch.path_end)
       .map(branch => draw("path", {class: "path", d: outline(branch, branch.path_end, x)}));
-    const marks = branches.flatMap(branch => branch.checkpoints.map(each => diamond(each, x, middle(branch.row))));
+    const prewarmed = branches.filter(branch => "prewarmed_from" in branch)
+      .map(branch => draw("path", {class: "prewarmed", d: `M${x(branch.prewarmed_from)} ${middle(branch.row)}H${x(branch.end)}`}));
+    const marks = branches.flatMap(branch => branch.checkpoints.map(each => diamond(each, x, branch.row)));
     const label = `${height / ROW} cached prefixes, with ${marks.length} checkpoints`;
-    byId("tree").replaceChildren(
-      draw("svg", {width, height, role: "img", "aria-label": label}, ...grid, ...lines, ...path, ...marks));
+    byId("tree").replaceChildren(draw("svg", {width, height, role: "img", "aria-label": label},
+      ...grid, ...lines, ...prewarmed, ...path, ...marks, ...missMark(branches, this.#miss, x)));
+    if (this.#cursor >= 0) this.#moveCursor(0);
   }
 }
 
@@ -83,12 +126,17 @@ function outline({start, row, parentRow}, end, x) {
   return `M${left} ${middle(parentRow)}V${y - BEND}Q${left} ${y} ${Math.min(left + BEND, right)} ${y}H${right}`;
 }
 
-function diamond({position, kind}, x, y) {
-  const isOpportunistic = OPPORTUNISTIC_KINDS.includes(kind);
-  const reach = isOpportunistic ? 3.5 : 6;
-  const d = `M${x(position)} ${y - reach}l${reach} ${reach}l${-reach} ${reach}l${-reach} ${-reach}Z`;
-  return draw("path", {class: isOpportunistic ? "checkpoint opportunistic" : "checkpoint", d},
-    draw("title", {}, `${kind.replace("_", " ")} at ${count(position)}`));
+function diamond({position, kind, opportunistic}, x, row) {
+  const reach = opportunistic ? 3.5 : 6;
+  const d = `M${x(position)} ${middle(row) - reach}l${reach} ${reach}l${-reach} ${reach}l${-reach} ${-reach}Z`;
+  const title = `Checkpoint at token ${count(position)} of row ${row + 1}: ${KINDS[kind] ?? "a guess, in spare memory"}.`;
+  return draw("path", {class: opportunistic ? "checkpoint opportunistic" : "checkpoint", d}, draw("title", {}, title));
+}
+
+// The ring lies on the last branch of the path that begins by that token, and so on the request's own row.
+function missMark(branches, miss, x) {
+  const branch = miss === null ? null : branches.findLast(each => each.path_end && each.start <= miss);
+  return branch ? [draw("circle", {class: "miss", cx: x(Math.min(miss, branch.end)), cy: middle(branch.row), r: 7})] : [];
 }
 
 function evenAxis(branches, width) {
@@ -117,12 +165,6 @@ function spreadAxis(branches, width) {
     if (x(stop) - x(ticks.at(-1)) >= TICK_SPACING) ticks.push(stop);
   }
   return {x, ticks};
-}
-
-function scrollToPath() {
-  const tree = byId("tree");
-  const box = [...tree.querySelectorAll(".path")].at(-1)?.getBBox();
-  if (box) tree.scrollTop = box.y + box.height - tree.clientHeight / 2;
 }
 
 function caption(branches, chosen, pathTokens) {

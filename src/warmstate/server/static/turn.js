@@ -2,6 +2,10 @@
 
 import {button, make, setText} from "./dom.js";
 import {count, prefill, speeds} from "./format.js";
+import {markdownView, showMarkdown} from "./markdown.js";
+
+const FOLDED_CHARS = 800;
+const FOLDED_LINES = 12;
 
 export function submitOnEnter(box) {
   box.addEventListener("keydown", event => {
@@ -13,13 +17,16 @@ export function submitOnEnter(box) {
 }
 
 export class Turn {
+  #labels = [make("h3", {}), make("h3", {})];
   #question = make("div", {class: "question"});
   #reasoning = make("div", {class: "text"}, "");
-  #folded = make("details", {class: "reasoning"}, make("summary", {}, "Thinking"), this.#reasoning);
-  #answer = make("div", {class: "text answer"}, "");
+  #thinking = make("details", {class: "reasoning"}, make("summary", {}, "Thinking"), this.#reasoning);
+  #answer = markdownView({class: "answer"});
+  #reply = foldable(this.#answer);
   #error = make("p", {class: "error"});
   #note = make("p", {class: "note"});
   #actions = make("div", {class: "actions"});
+  #renderAt = 0;
 
   // `data` is plain, so that it can be stored. `ask` starts this turn again with a question.
   constructor(data, {ask, onShow}) {
@@ -28,18 +35,30 @@ export class Turn {
     this.showButton = button("Show in tree", () => onShow(this.data.id));
     const again = button("Regenerate", () => ask(this, this.data.question), {class: "regenerate"});
     this.#actions.append(again, this.showButton);
+    const [asker, replier] = this.#labels;
     this.element = make("article", {class: "turn"},
-      this.#question, this.#folded, this.#answer, this.#error, this.#note, this.#actions);
+      asker, this.#question, replier, this.#thinking, this.#reply, this.#error, this.#note, this.#actions);
     this.#reasoning.firstChild.appendData(this.data.reasoning);
-    this.#answer.firstChild.appendData(this.data.answer);
-    this.#showQuestion();
+    this.showQuestion();
     this.#update();
   }
 
+  get hasReply() {
+    return Boolean(this.data.answer || this.data.reasoning);
+  }
+
+  // Even an empty reply is sent, since some templates want the roles to alternate.
   get messages() {
-    const {question, answer, reasoning} = this.data;
+    const {question, answer, reasoning, isRunning} = this.data;
     const reply = {role: "assistant", content: answer, ...(reasoning && {reasoning_content: reasoning})};
-    return [{role: "user", content: question}, ...(answer ? [reply] : [])];
+    return [{role: "user", content: question}, ...(isRunning ? [] : [reply])];
+  }
+
+  // A turn that the model does not get has no number.
+  setNumber(number) {
+    this.element.classList.toggle("skipped", number === null);
+    ["You", "Reply"].forEach((who, place) =>
+      setText(this.#labels[place], number === null ? `${who}, left out` : `${who}, message ${number + place}`));
   }
 
   read(chunk) {
@@ -53,7 +72,6 @@ export class Turn {
     data.reasoning += delta.reasoning_content ?? "";
     data.answer += delta.content ?? "";
     this.#reasoning.firstChild.appendData(delta.reasoning_content ?? "");
-    this.#answer.firstChild.appendData(delta.content ?? "");
     this.#update();
   }
 
@@ -63,8 +81,14 @@ export class Turn {
   }
 
   #update() {
-    const {reasoning, error, id, isRunning} = this.data;
-    this.#folded.hidden = !reasoning;
+    const {answer, reasoning, error, id, isRunning} = this.data;
+    const started = performance.now();
+    if (!isRunning || started >= this.#renderAt) {
+      showMarkdown(this.#answer, answer);
+      this.#renderAt = started + 10 * (performance.now() - started); // A long reply takes a tenth of the time.
+    }
+    this.#reply.classList.toggle("long", isLong(answer));
+    this.#thinking.hidden = !reasoning;
     this.#actions.hidden = Boolean(isRunning);
     this.showButton.hidden = !id;
     this.element.setAttribute("aria-busy", Boolean(isRunning));
@@ -72,15 +96,17 @@ export class Turn {
     setText(this.#note, note(this.data));
   }
 
-  #showQuestion() {
-    const edit = button("Edit", () => this.#edit());
-    this.#question.replaceChildren(make("div", {class: "text"}, this.data.question), edit);
+  showQuestion() {
+    const edit = button("Edit", () => this.edit(this.data.question), {class: "edit"});
+    const text = foldable(make("div", {class: "text"}, this.data.question));
+    text.classList.toggle("long", isLong(this.data.question));
+    this.#question.replaceChildren(text, edit);
     return edit;
   }
 
-  #edit() {
+  edit(question) {
     const box = make("textarea", {rows: 3, "aria-label": "Edited message"});
-    const cancel = () => this.#showQuestion().focus();
+    const cancel = () => this.showQuestion().focus();
     const warning = make("span", {class: "note"}, "This replaces what follows.");
     const form = make("form", {}, box,
       make("div", {class: "actions"}, make("button", {class: "primary"}, "Save"), button("Cancel", cancel), warning));
@@ -95,10 +121,22 @@ export class Turn {
       }
     });
     submitOnEnter(box);
-    box.value = this.data.question;
+    box.value = question;
     this.#question.replaceChildren(form);
     box.focus();
   }
+}
+
+const isLong = text => text.length > FOLDED_CHARS || text.split("\n", FOLDED_LINES + 1).length > FOLDED_LINES;
+
+// The style sheet folds the content while the result has the class `long`, unless it is the last reply.
+function foldable(content) {
+  const toggle = button("Show all", () => {
+    const isOpen = toggle.parentElement.classList.toggle("open");
+    toggle.setAttribute("aria-expanded", isOpen);
+    setText(toggle, isOpen ? "Show less" : "Show all");
+  }, {class: "unfold", "aria-expanded": false});
+  return make("div", {class: "foldable"}, content, toggle);
 }
 
 function note({progress, timings, explanation, isRunning, isStopped, isCut}) {
