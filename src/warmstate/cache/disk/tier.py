@@ -74,7 +74,7 @@ class DiskTier:
 
     @property
     def written_today_bytes(self) -> int:
-        return self._written_by_day[date.fromtimestamp(self._now)]
+        return self._written_by_day[date.today()]
 
     @property
     def is_deleting(self) -> bool:
@@ -251,7 +251,7 @@ class DiskTier:
         self._cache.unhold(store.write.checkpoint)
         if result.error is None:
             self._cache.counts["disk_written_bytes"] += self._bytes_of(store.files)
-            self._written_by_day[date.fromtimestamp(self._now)] += self._bytes_of(store.files)
+            self._written_by_day[date.today()] += self._bytes_of(store.files)
             self._supersede(store.write)
             return
         self._cache.counts["disk_errors"] += 1

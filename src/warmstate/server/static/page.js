@@ -10,6 +10,7 @@ import {Tree} from "./tree.js";
 
 const IDLE_POLL_MS = 2000;
 const BUSY_POLL_MS = 700;
+const KEYLESS_POLL_MS = 30_000; // The server logs every poll that it refuses.
 const SLOW_ANSWER_MS = 10_000;
 
 class Page {
@@ -53,21 +54,21 @@ class Page {
     const chosen = this.#chosen;
     const model = byId("models").value;
     const slow = setTimeout(() => this.#showProblem("The server is slow to answer."), SLOW_ANSWER_MS);
-    let isBusy = false;
+    let delay = IDLE_POLL_MS;
     try {
       const query = {...(chosen && {request: chosen.id, choice: chosen.choice}), ...(model && {model})};
       const status = await this.#server.status(query);
       this.#answeredAt = new Date();
       this.#showProblem("");
       this.#show(status, chosen);
-      isBusy = status.active.length > 0;
+      if (status.active.length) delay = BUSY_POLL_MS;
     } catch (error) {
+      if (error.status === 401) delay = KEYLESS_POLL_MS;
       if (error.status === 404) byId("models").replaceChildren(); // The server came back with other models.
       this.#showProblem(error.message);
     }
     clearTimeout(slow);
     this.#isAsking = false;
-    const delay = isBusy ? BUSY_POLL_MS : IDLE_POLL_MS;
     this.#timer = setTimeout(() => this.#refresh(), this.#asksAgain ? 0 : delay);
   }
 
