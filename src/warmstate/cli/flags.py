@@ -117,7 +117,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, common: Group) -> None:
         type=_positive_unless(UNSET),
     )
     add("--max-queue N", "requests that may wait; any more get a 429", default=defaults.max_queue)
-    add("--step-tokens N", "prompt tokens computed in one step", default=defaults.step_tokens)
+    add("--step-tokens N", "the most prompt tokens computed in one step", default=defaults.step_tokens)
     add("--no-drafts", "turn speculative decoding off")
     add("--no-memory-check", "load a model even if it seems too large for this machine")
 

@@ -11,6 +11,7 @@ from warmstate.core.plan import ChunkResult, ExecutorLimits, Sample, StepPlan, S
 from warmstate.core.request import Request
 from warmstate.core.scheduler import prewarm
 from warmstate.core.scheduler.chunks import make_chunk, make_verification, next_images
+from warmstate.core.scheduler.pacing import Pacing
 from warmstate.core.scheduler.waiting import WaitingQueue, prefill_order
 from warmstate.core.speculative.drafter import Drafter
 from warmstate.core.speculative.speculation import Speculation
@@ -19,7 +20,6 @@ from warmstate.core.speculative.speculation import Speculation
 HEADROOM_TOKENS = 32
 # An unchanged queue is tried only once in so many steps, since each try looks its prompts up.
 RETRY_STEPS = 4
-MIXED_STEP_DIVISOR = 4  # Steps are so many times shorter while someone is waiting for each of their tokens.
 
 
 class Progress(NamedTuple):
@@ -49,6 +49,8 @@ class Scheduler:
         self.waiting = WaitingQueue(cache)
         self.prewarms = prewarm.PrewarmQueue()
         self._step_tokens = step_tokens
+        self._pacing = Pacing()
+        self._decodes = 0  # The plan's first so many chunks are decodes.
         self._max_running = min(max_running, self._limits.sequences)
         self._ready_images: frozenset[bytes] = frozenset()
         self._plan = StepPlan()
@@ -102,6 +104,7 @@ class Scheduler:
 
     def schedule(self, now: float = 0.0) -> StepPlan:
         plan = self._plan = StepPlan()
+        self._decodes = 0
         if self.is_verifying:
             self._verify_or_replay(plan)
         else:
@@ -131,6 +134,9 @@ class Scheduler:
             if not request.prewarm:
                 self._last_busy = now
         self.speculation.end_step(self._plan, result)
+        if self._decodes and result.fault is None and not any(each.drafts for each in result.chunks):
+            prompt_tokens = sum(len(chunk.tokens) for chunk in self._plan.chunks[self._decodes :])
+            self._pacing.record(self._decodes, prompt_tokens, result.seconds)
         for request in stepped:
             self._settle(request)
         self.cache.counts["state_copies"] += result.state_copies
@@ -259,11 +265,17 @@ class Scheduler:
             self._add_chunk(plan, request, 1)
             if proposal := proposals.get(request):
                 plan.chunks[-1].drafts, plan.chunks[-1].head_drafts = proposal
-        budget = max(1, self._step_tokens // MIXED_STEP_DIVISOR) if decoding else self._step_tokens
-        prefilling = [request for request in ready if request not in decoding]
+        self._decodes = len(plan.chunks)
+        if len(decoding) < len(ready):
+            self._add_prompts(plan, [request for request in ready if request not in decoding])
+
+    def _add_prompts(self, plan: StepPlan, prefilling: list[Request]) -> None:
+        longest = self._step_tokens
         if any(request.needs_scores for request in prefilling):
-            budget = min(budget, self._limits.scored_tokens)
-        for request in prefill_order(prefilling, budget):
+            longest = min(longest, self._limits.scored_tokens)
+        budget = min(longest, self._pacing.prompt_tokens(self._decodes)) if self._decodes else longest
+        # Even a short prompt may need several paced steps, so it goes first in every other one.
+        for request in prefill_order(prefilling, longest if self._steps % 2 else budget):
             if budget > 0:
                 budget -= self._add_chunk(
                     plan, request, request.remaining if self._limits.whole_prompts else budget
