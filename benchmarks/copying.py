@@ -3,6 +3,9 @@
     python -m benchmarks.copying MODEL [--llama-server PATH --gguf FILE]
 
 The servers stay loaded and take turns. Every round has a fresh text, so none gains from an earlier one.
+
+The case `noise` draws tokens that nothing can guess. On a model with an MTP head, such as `0.8b+head`, it shows
+what a head costs that drafts nothing, since `--no-drafts` leaves the head out.
 """
 
 import argparse
@@ -85,13 +88,14 @@ def main():
     parser.add_argument("--gguf")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--cases", default="copy,prose,eight")
+    parser.add_argument("--cases", default="copy,prose,eight", help="any of those, and noise")
     arguments = parser.parse_args()
     texts, seeds = passages(), count(1)
     cases = {
         "copy": lambda: [copy_request(next(texts))],
         "prose": lambda: [prose_request(next(seeds), 96)],
         "eight": lambda: [prose_request(next(seeds), 48) for _ in range(8)],
+        "noise": lambda: [prose_request(next(seeds), 96) | {"temperature": 100}],
     }
     with ExitStack() as stack:
         flags = ["--threads", arguments.threads, "--cache-memory", "1GiB"]

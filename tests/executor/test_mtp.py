@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections import Counter
 
 import pytest
 import torch
@@ -12,7 +13,10 @@ from tests.support.judge import ON_DISK
 from tests.support.mtp import GREEDY, OPTIONS, PROMPT, HeadAfter, Judge, mtp_gap
 from tests.support.mtp import passes as passes
 from warmstate import Engine
+from warmstate.backends.cpu.backend import CpuBackend
 from warmstate.core.speculative.oracle import Oracle, future_among
+from warmstate.executor.mtp import BACKLOG_ROWS
+from warmstate.models.layers.mtp_head import MtpHead
 
 
 @pytest.mark.parametrize(
@@ -90,3 +94,28 @@ def test_a_head_with_a_tensor_missing_is_left_out(tmp_path, caplog):
     with caplog.at_level(logging.INFO, "warmstate"), Engine(folder) as engine:
         assert len(engine.generate(PROMPT, **GREEDY, max_tokens=4).tokens) == 4
     assert "MTP head is left out: the weights have no tensor mtp.norm.weight" in caplog.text
+
+
+def test_a_head_that_drafts_nothing_builds_no_programs_and_seldom_runs(model, monkeypatch):
+    calls = Counter()
+
+    def count(owner, name):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: calls.update([name]) or method(*given))
+
+    with Engine(model("tiny+head"), cache_memory="64MiB") as engine:
+        engine._client.use_drafter(None)
+        count(CpuBackend, "_new_program")
+        count(MtpHead, "embeddings")
+        engine.generate(PROMPT, max_tokens=4 * BACKLOG_ROWS, ignore_eos=True)
+    assert calls["_new_program"] < 16 and calls["embeddings"] <= 5
+
+
+def test_a_page_that_is_taken_again_gets_its_latest_tokens_kv(passes):
+    folder = FIXTURES / "models/qwen3_5_head"
+    with Engine(folder, **OPTIONS, prefix_cache=False) as engine:
+        engine._client.use_drafter(None)
+        engine.generate(PROMPT[40:60], max_tokens=2)
+        engine._client.use_drafter(HeadAfter())
+        reply = engine.generate(PROMPT[:20], **GREEDY, max_tokens=5)
+    assert mtp_gap(Judge(folder), passes, PROMPT[:20], reply) < 1e-3

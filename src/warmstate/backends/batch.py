@@ -82,9 +82,7 @@ class Batch:
             )
             first_row = spans[-1].end_row
         self.tokens = np.concatenate(tokens)
-        if any(each.ndim > 1 for each in positions):
-            positions = [np.broadcast_to(each.reshape(len(each), -1), (len(each), 3)) for each in positions]
-        self.positions = np.concatenate(positions)  # Images make it [rows, (time, height, width)].
+        self.positions = join_positions(positions)
         self.kv_indices = np.concatenate(
             [token_indices(each.pages, page_size, each.start, each.stop) for each in self.sequences]
         )
@@ -92,6 +90,13 @@ class Batch:
     def window_indices(self) -> NDArray[np.int64]:
         """Returns each row's place in the pool of window blocks."""
         return np.concatenate([each.window.indices(each.start, each.stop) for each in self.sequences])
+
+
+def join_positions(parts: Sequence[NDArray[np.int32]]) -> NDArray[np.int32]:
+    """Joins rotary positions. An image in any part makes them [rows, (time, height, width)]."""
+    if any(each.ndim > 1 for each in parts):
+        parts = [np.broadcast_to(each.reshape(len(each), -1), (len(each), 3)) for each in parts]
+    return np.concatenate(parts)
 
 
 def initial_state(span: Span) -> int:

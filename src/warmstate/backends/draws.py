@@ -74,5 +74,16 @@ class Drawing(RowStore, Protocol):
         """Returns a token for each row of logits."""
 
 
+@runtime_checkable
+class Ranking(Protocol):
+    """Such a backend leaves the draw to the sampler, but finds the few candidates faster than NumPy does."""
+
+    def best_tokens(self, logits: Floats, count: int) -> NDArray[np.int64]:
+        """Returns the best `count` tokens above -inf, best first, or none if a logit is NaN or +inf.
+
+        Of equal logits the earlier comes first. Any thread may call this.
+        """
+
+
 def rows_of(backend: Backend) -> RowStore:
     return backend if isinstance(backend, Drawing) else HostRows(backend)

@@ -55,6 +55,7 @@ class SamplingRules:
     sampling: Sampling
     history: History | None = None  # Only penalties need it.
     allowed: Mask | None = None  # Without a mask, any token is allowed.
+    candidates: NDArray[np.int64] | None = None  # The executor may rank the top-k tokens for the sampler.
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from warmstate.backends.batch import Batch
-from warmstate.backends.draws import Drawing, rows_of
+from warmstate.backends.draws import Drawing, Ranking, rows_of
 from warmstate.backends.matrix import Floats
 from warmstate.backends.ops import Backend, Origin, Tensor
 from warmstate.backends.vision_ops import VisionBackend
@@ -154,7 +154,10 @@ class Executor:
             DeviceSampler(self.backend, setup.known_tokens) if isinstance(self.backend, Drawing) else None
         )
         self._samplers = make_samplers(self._setup.threads, self._model.config.vocab_size)
-        self._runner = Runner(self, setup.page_size, setup.known_tokens, self._samplers, device_sampler)
+        ranking = self.backend if isinstance(self.backend, Ranking) else None
+        self._runner = Runner(
+            self, setup.page_size, setup.known_tokens, self._samplers, device_sampler, ranking
+        )
         if self._head:
             self._head.allocate(setup)
         if setup.cache_files:
@@ -218,7 +221,7 @@ class Executor:
         """Hands free memory back to the system."""
         self.backend.release(units)
         if self._head:
-            self._head.backend.release(Units(units.extents))
+            self._head.release(units.extents)
 
     def run(self, plan: StepPlan) -> StepResult:
         started = time.perf_counter()

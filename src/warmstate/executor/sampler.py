@@ -23,14 +23,18 @@ def sample(logits: Floats, rules: SamplingRules, position: int, known_tokens: in
     """Draws a token. Its log-probabilities are the model's own, before penalties, bias and temperature."""
     sampling = rules.sampling
     scores = _adjust(logits, rules, known_tokens)
-    peaks = _block_peaks(scores)
-    if not np.isfinite(peaks.max()):
+    candidates = rules.candidates
+    if candidates is None and (count := _candidate_count(sampling, len(scores))):
+        candidates = _best_tokens(scores, count)
+    if candidates is None:
+        token = _draw(scores, _finite(scores.max()), sampling, position)
+    elif not len(candidates):
         raise SamplingError(NOTHING_TO_DRAW)
-    if is_greedy(sampling):
-        start = int(peaks.argmax()) * BLOCK
-        token = start + int(scores[start : start + BLOCK].argmax())
+    elif is_greedy(sampling):
+        token = int(candidates[0])
     else:
-        token = _draw(scores, peaks, sampling, uniform_at(sampling.seed, position))
+        weights = scores[candidates]
+        token = int(candidates[_draw(weights, weights[0], sampling, position)])
     if sampling.logprobs is None:
         return Sample(token)
     return with_logprobs(token, logits, sampling.logprobs, known_tokens)
@@ -38,6 +42,13 @@ def sample(logits: Floats, rules: SamplingRules, position: int, known_tokens: in
 
 def is_greedy(sampling: Sampling) -> bool:
     return sampling.temperature < GREEDY_BELOW or sampling.top_k == 1
+
+
+def rankable_count(rules: SamplingRules, known_tokens: int) -> int:
+    """Returns how many of the model's own best tokens a draw chooses among, or 0 if it is not that simple."""
+    sampling = rules.sampling
+    is_changed = rules.history or sampling.logit_bias or sampling.suppress_tokens or rules.allowed is not None
+    return 0 if is_changed else _candidate_count(sampling, known_tokens)
 
 
 def with_logprobs(token: int, logits: Floats, alternatives: int, known_tokens: int) -> Sample:
@@ -68,11 +79,20 @@ def _normaliser(logits: Floats) -> float:
     return float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
 
 
+def _candidate_count(sampling: Sampling, tokens: int) -> int:
+    """Returns 0 if all tokens are candidates."""
+    return 1 if is_greedy(sampling) else sampling.top_k if 0 < sampling.top_k < tokens else 0
+
+
+def _finite(peak: np.float32) -> np.float32:
+    if not np.isfinite(peak):
+        raise SamplingError(NOTHING_TO_DRAW)
+    return peak
+
+
 def _adjust(logits: Floats, rules: SamplingRules, known_tokens: int) -> Floats:
     sampling = rules.sampling
-    takes_few = sampling.temperature < GREEDY_BELOW or 0 < sampling.top_k < known_tokens
-    is_changed = rules.history or sampling.logit_bias or sampling.suppress_tokens or rules.allowed is not None
-    if takes_few and not is_changed:
+    if rankable_count(rules, known_tokens):
         return logits[:known_tokens]  # Nothing will write to them.
     scores = logits.copy()
     if rules.history:
@@ -96,6 +116,15 @@ def _block_peaks(scores: Floats) -> Floats:
     return np.maximum.reduceat(scores, np.arange(0, len(scores), BLOCK))
 
 
+def _best_tokens(scores: Floats, count: int) -> NDArray[np.intp]:
+    peaks = _block_peaks(scores)
+    _finite(peaks.max())
+    if count > 1:
+        return _largest(scores, count, peaks)
+    start = int(peaks.argmax()) * BLOCK
+    return start + scores[start : start + BLOCK].argmax(keepdims=True)
+
+
 def _largest(scores: Floats, count: int, peaks: Floats | None = None) -> NDArray[np.intp]:
     """Returns the best `count` tokens, best first. The count-th largest block peak is a lower bound."""
     if count == 0:
@@ -111,11 +140,9 @@ def _largest(scores: Floats, count: int, peaks: Floats | None = None) -> NDArray
     return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
 
 
-def _draw(scores: Floats, peaks: Floats, sampling: Sampling, uniform: float) -> int:
-    """Draws a token. Without top-k it overwrites the scores, since a copy costs more than the arithmetic."""
-    candidates = _largest(scores, sampling.top_k, peaks) if 0 < sampling.top_k < len(scores) else None
-    weights = scores if candidates is None else scores[candidates]
-    weights -= peaks.max()
+def _draw(weights: Floats, peak: np.float32, sampling: Sampling, position: int) -> int:
+    """Draws one of these scores. It overwrites them, since a copy costs more than the arithmetic."""
+    weights -= peak
     weights /= np.float32(sampling.temperature)
     np.exp(weights, out=weights)
     floor = sampling.min_p
@@ -127,21 +154,25 @@ def _draw(scores: Floats, peaks: Floats, sampling: Sampling, uniform: float) -> 
         floor = max(floor, float(ranked[_first_past(ranked, sampling.top_p * mass)]))
     if floor:
         weights *= weights >= np.float32(floor)
-    chosen = _first_past(weights, uniform * float(weights.sum(dtype=np.float64)))
-    return chosen if candidates is None else int(candidates[chosen])
+    return _first_past(weights, uniform_at(sampling.seed, position) * float(weights.sum(dtype=np.float64)))
 
 
 def _first_past(weights: Floats, mass: float) -> int:
     """Returns the first entry at which the running sum exceeds `mass`, or the last one with any weight."""
     start = 0
-    for width in (BLOCK, 1):
-        sums = np.add.reduceat(weights, np.arange(0, len(weights), width)).astype(np.float64)
-        running = sums.cumsum()
-        index = min(int(running.searchsorted(mass, side="right")), int(np.flatnonzero(sums)[-1]))
-        mass = max(0.0, mass - (running[index] - sums[index]))
-        start += index * width
-        weights = weights[index * width : (index + 1) * width]
-    return start
+    if len(weights) > BLOCK:
+        block, mass = _search(np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)), mass)
+        start = block * BLOCK
+    return start + _search(weights[start : start + BLOCK], mass)[0]
+
+
+def _search(weights: Floats, mass: float) -> tuple[int, float]:
+    """Does the same for a short list, and also returns how much of the mass falls to that entry."""
+    running = weights.cumsum(dtype=np.float64)
+    index = int(running.searchsorted(mass, side="right"))
+    if index == len(weights):
+        index = int(np.flatnonzero(weights)[-1])
+    return index, max(0.0, mass - (running.item(index) - weights.item(index)))
 
 
 def uniform_at(seed: int, position: int) -> float:

@@ -51,6 +51,8 @@ class Transfers:
         self._running: list[Future[TransferResult]] = []
 
     def start(self, plan: StepPlan) -> None:
+        if self._head and (plan.loads or plan.stores):
+            self._head.catch_up()
         self._running += [self._reader.submit(self._each_piece, load, self._load) for load in plan.loads]
         self._running += [self._writer.submit(self._each_piece, store, self._store) for store in plan.stores]
 

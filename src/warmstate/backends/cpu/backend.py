@@ -15,7 +15,9 @@ from warmstate.backends.cpu.attending import plan_groups
 from warmstate.backends.cpu.matmul.products import Products
 from warmstate.backends.cpu.ops import depth, rowwise
 from warmstate.backends.cpu.ops.attention import MAX_HEAD_DIM, MAX_QUERIES, Bias
+from warmstate.backends.cpu.ops.embedding import Embedding
 from warmstate.backends.cpu.ops.experts import add_experts
+from warmstate.backends.cpu.ops.ranking import RankArgs, rank
 from warmstate.backends.cpu.ops.rowwise import row_tasks
 from warmstate.backends.cpu.ops.scan import MAX_CHANNELS, MAX_STATE_DIM
 from warmstate.backends.cpu.recurrences import Journal, Recurrences
@@ -24,7 +26,8 @@ from warmstate.backends.cpu.runtime.compiler import Compiler
 from warmstate.backends.cpu.runtime.host import HOST
 from warmstate.backends.cpu.runtime.pools import Pools, slot_bytes
 from warmstate.backends.cpu.runtime.program import NO_BUFFER, Buffer, Program, address_of, new_arena
-from warmstate.backends.cpu.runtime.threads import Threads
+from warmstate.backends.cpu.runtime.structs import pack
+from warmstate.backends.cpu.runtime.threads import C_KERNEL, Threads
 from warmstate.backends.cpu.step import Step, StepShape, shape_of
 from warmstate.backends.cpu.weights.store import Packed, WeightStore
 from warmstate.backends.matrix import Bytes, Floats, Matrix
@@ -66,6 +69,15 @@ def _check_attention(shape: AttentionShape) -> None:
             raise ModelError(f"the CPU backend needs an indexer to have at most {MAX_QUERIES} heads")
 
 
+class _Product(NamedTuple):
+    """This program is one matrix product, from `x` to `out`."""
+
+    program: Program
+    products: Products  # The program's stages point into this.
+    x: Floats
+    out: Floats
+
+
 class CpuBackend:
     def __init__(self, threads: int, kv_dtype: str, quantize: str | None, progress: bool) -> None:
         self._kv_dtype = kv_dtype
@@ -77,6 +89,7 @@ class CpuBackend:
         self._journal = Journal()
         self._step_program = lru_cache(KEPT_PROGRAMS)(self._build)
         self._replay_program = lru_cache(KEPT_PROGRAMS)(self._build_replay)
+        self._products: dict[tuple[int, int, int, float], _Product] = {}
         self._stages_added = 0
         self._pools: Pools | None = None
         self._step: Step  # The ops add their stages to this step, while it is being built.
@@ -126,6 +139,7 @@ class CpuBackend:
         for shape in memory.attention_groups:
             _check_attention(shape)
         self._pools = Pools(memory, self._kv_dtype, page_size, extent_tokens, extents, slots, blocks)
+        self._rank = self._compiler.kernel(rank)  # It is then loaded along with the first step's kernels.
         self._forget_programs()
 
     def run(self, forward: Callable[[], Buffer], batch: Batch) -> Floats:
@@ -138,15 +152,20 @@ class CpuBackend:
         return step.output
 
     def multiply(self, x: Floats, weight: Packed, outputs: int, cap: float = 0.0) -> Floats:
-        program = self._new_program()
-        products = Products(program)
-        rows = program.buffer(*x.shape)
-        (out,) = products.project(rows, [weight.first(outputs)])
-        if cap:
-            program.add(rowwise.soft_cap, row_tasks(out.rows), rowwise.SoftCapArgs(out, cap))
-        program.view(rows)[:] = x
-        self._execute(program)
-        return program.view(out)
+        key = id(weight), len(x), outputs, cap  # The store keeps every weight alive.
+        if key not in self._products:
+            self._products[key] = self._build_product(x.shape, weight.first(outputs), cap)
+        product = self._products[key]
+        product.x[:] = x
+        self._execute(product.program)
+        return product.out
+
+    def best_tokens(self, logits: Floats, count: int) -> NDArray[np.int64]:
+        out = np.empty(1 + count, np.int64)
+        C_KERNEL(self._rank.address)(
+            pack(RankArgs(logits.ctypes.data, len(logits), count, out.ctypes.data)), 0, 0
+        )
+        return out[1 : 1 + out[0]]
 
     def replay(self, batch: Batch, journal_rows: Sequence[int]) -> None:
         if not self.pools.states.unit_bytes:
@@ -202,9 +221,9 @@ class CpuBackend:
         return self._step.program.scope()
 
     def embed(self, table: Matrix, scale: float) -> Buffer:
-        out = self._step.program.buffer(self._step.tokens, table.columns)
-        self._step.embeddings.append((table, scale, self._step.program.view(out)))
-        return out
+        embedding = Embedding(self._step.program, table, scale, self._step.tokens)
+        self._step.embeddings.append(embedding)
+        return embedding.out
 
     def embed_ngrams(self, table: NgramTable) -> Buffer:
         out = self._step.program.buffer(self._step.tokens, table.heads * table.source.columns)
@@ -405,7 +424,17 @@ class CpuBackend:
         self._journal.add_replay(recurrences)
         return recurrences
 
+    def _build_product(self, shape: tuple[int, ...], weight: Packed, cap: float) -> _Product:
+        program = self._new_program()
+        x = program.buffer(*shape)
+        products = Products(program)
+        (out,) = products.project(x, [weight])
+        if cap:
+            program.add(rowwise.soft_cap, row_tasks(out.rows), rowwise.SoftCapArgs(out, cap))
+        return _Product(program, products, program.view(x), program.view(out))
+
     def _forget_programs(self) -> None:
+        self._products.clear()
         self._step_program.cache_clear()
         self._replay_program.cache_clear()
 

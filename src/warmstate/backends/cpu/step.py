@@ -7,10 +7,11 @@ import numpy as np
 from warmstate.backends.batch import Batch, RecentTokens
 from warmstate.backends.cpu.attending import Attending, Cut, Plan
 from warmstate.backends.cpu.matmul.products import Products
+from warmstate.backends.cpu.ops.embedding import Embedding
 from warmstate.backends.cpu.recurrences import Recurrences
 from warmstate.backends.cpu.runtime.pools import Pools
 from warmstate.backends.cpu.runtime.program import Program
-from warmstate.backends.matrix import Floats, Matrix
+from warmstate.backends.matrix import Floats
 from warmstate.backends.ops import NgramTable, PositionFunction
 
 
@@ -49,7 +50,7 @@ class Step:
         self.tokens = shape.tokens
         self.output_rows = np.zeros(shape.output_rows, np.int64)
         self.draft_rows = np.zeros(shape.draft_rows, np.int64)
-        self.embeddings: list[tuple[Matrix, float, Floats]] = []  # The tokens' own is first.
+        self.embeddings: list[Embedding] = []  # The tokens' own is first.
         self.ngrams: list[tuple[NgramTable, Floats]] = []
         self.position_columns: list[tuple[PositionFunction, Floats]] = []
         self.inputs: Floats | None = None
@@ -61,11 +62,8 @@ class Step:
         self.draft_rows[:] = batch.draft_rows
         if self.inputs is not None:
             self.inputs[:] = batch.inputs
-        for table, scale, out in self.embeddings:
-            np.multiply(table.floats(batch.tokens.astype(np.int64)), np.float32(scale), out=out)
-        for first_row, embedded in batch.image_rows:
-            _, _, rows = self.embeddings[0]
-            rows[first_row : first_row + len(embedded)] = embedded
+        for number, embedding in enumerate(self.embeddings):
+            embedding.fill(batch.tokens.astype(np.int64), () if number else batch.image_rows)
         for function, out in self.position_columns:
             out[:, 0] = function(batch.positions)
         for ngrams, out in self.ngrams:

@@ -148,8 +148,9 @@ class Tensors:
 
         def read(numbers: Rows) -> Bytes:
             data = np.empty((len(numbers), size), np.uint8)
-            starts = [0, *(np.flatnonzero(np.diff(numbers) != 1) + 1).tolist(), len(numbers)]
-            for start, stop in pairwise(starts):
+            # A lone decode reads one row in each step, for which the search would cost more than the read.
+            cuts = (np.flatnonzero(np.diff(numbers) != 1) + 1).tolist() if len(numbers) > 1 else []
+            for start, stop in pairwise([0, *cuts, len(numbers)]):
                 run = data[start:stop]
                 try:
                     length = read_at(file, run.data, place.offset + int(numbers[start]) * size)
