@@ -4,8 +4,8 @@
 
 The servers stay loaded and take turns. Every round has a fresh text, so none gains from an earlier one.
 
-The case `noise` draws tokens that nothing can guess. On a model with an MTP head, such as `0.8b+head`, it shows
-what a head costs that drafts nothing, since `--no-drafts` leaves the head out.
+The case `noise` draws tokens that nothing can guess. On a model with an MTP head, such as `0.8b+head`, it
+shows what a head costs that drafts nothing, since `--no-drafts` leaves the head out.
 """
 
 import argparse

@@ -9,6 +9,9 @@ import pytest
 
 from tests.support.servers import wait_until, words
 from warmstate import Engine, WarmstateError
+from warmstate.api.results import Timings
+from warmstate.core.engine_core import SEND_SECONDS, may_hold
+from warmstate.core.messages import Update
 from warmstate.executor.executor import Executor
 
 SCHEMA = {
@@ -115,3 +118,12 @@ def test_the_core_finishes_a_reply_while_the_server_stands_still(server):
         timings = list(events)[-1]["timings"]
     # The core's own clock shows that its last token came before the server went on.
     assert timings["predicted_n"] == 600 and timings["predicted_ms"] < resumed_after_ms - 400
+
+
+def test_only_tokens_in_the_middle_of_a_reply_wait_for_a_quick_step():
+    first, second = (Update(timings=Timings(predicted_n=count)) for count in (1, 2))
+    last = Update(finish_reason="stop", timings=Timings(predicted_n=3))
+    assert may_hold([(0, second), (1, second)], SEND_SECONDS / 2)
+    assert not may_hold([(0, second)], SEND_SECONDS)
+    for updates in ([], [(0, second), (1, first)], [(0, second), (0, last)]):
+        assert not may_hold(updates, SEND_SECONDS / 2)

@@ -37,6 +37,7 @@ log = logging.getLogger("warmstate")
 
 POLL_SECONDS = 0.005  # The loop sleeps so long while only a timer or a disk transfer is pending.
 IDLE_SECONDS = 1.0  # An idle loop still turns this often, which shows the watchdog that it is not frozen.
+SEND_SECONDS = 0.05  # The tokens of quicker steps go out together, at least once in so long.
 MAX_FAULTS = 8  # When more steps than this fail in a row, no request is to blame.
 SHUTTING_DOWN = "the engine is shutting down"
 
@@ -58,6 +59,15 @@ class CoreSetup:
     bundle: TokenizerBundle
     limits: ExecutorLimits
     turns: Path | None = None
+
+
+def may_hold(updates: list[tuple[int, Update]], gap_seconds: float) -> bool:
+    """Says whether updates may wait for the next step's, if that puts so long between two messages.
+
+    Each message wakes the server, which takes a core from the kernels. A reply's start and end never wait.
+    """
+    are_midway = [update.timings.predicted_n > 1 and not update.finish_reason for _, update in updates]
+    return gap_seconds < SEND_SECONDS and bool(are_midway) and all(are_midway)
 
 
 class EngineCore:
@@ -88,6 +98,7 @@ class EngineCore:
         self._requests: dict[int, Request] = {}
         self._updates: list[tuple[int, Update]] = []
         self._sent_status: Status | None = None
+        self._sent_time = 0.0
         self._faults = 0
         self._flush_deadline: float | None = None
 
@@ -108,8 +119,12 @@ class EngineCore:
                 self._inbox.get(timeout=wait_seconds)()
                 while True:
                     self._inbox.get_nowait()()
+            started = time.monotonic()
             worked = self._step()
-            self._send_outputs()
+            ended = time.monotonic()
+            next_end = ended + (ended - started)
+            if not (worked and may_hold(self._updates, next_end - self._sent_time)):
+                self._send_outputs()
             wait_seconds = 0.0 if worked else POLL_SECONDS if self.scheduler.has_work else IDLE_SECONDS
 
     def progress(self) -> object:
@@ -273,3 +288,4 @@ class EngineCore:
             self._send(Outputs(self._updates, status))
             self._updates = []
             self._sent_status = status
+            self._sent_time = time.monotonic()

@@ -122,7 +122,7 @@ def _best_tokens(scores: Floats, count: int) -> NDArray[np.intp]:
     if count > 1:
         return _largest(scores, count, peaks)
     start = int(peaks.argmax()) * BLOCK
-    return start + scores[start : start + BLOCK].argmax(keepdims=True)
+    return np.array([start + scores[start : start + BLOCK].argmax()])
 
 
 def _largest(scores: Floats, count: int, peaks: Floats | None = None) -> NDArray[np.intp]:

@@ -12,7 +12,7 @@ RUN = 64  # So many logits are compared at once with the worst of the best.
 class RankArgs(NamedTuple):
     logits: int
     length: int
-    count: int  # At most so many tokens are wanted.
+    wanted: int  # At most so many tokens are found.
     out: int  # This gets the number of tokens found, and then the tokens, best first.
 
 
@@ -38,12 +38,12 @@ def rank(args: RankArgs, task: int, scratch: int) -> None:
                 continue
             if not logit < np.inf:
                 return
-            found = min(found + 1, args.count)
+            found = min(found + 1, args.wanted)
             place = found - 1
             while place and logits[best[place - 1]] < logit:
                 best[place] = best[place - 1]
                 place -= 1
             best[place] = token
-            if found == args.count:
+            if found == args.wanted:
                 floor = logits[best[found - 1]]
     longs(args.out)[0] = found
