@@ -6,7 +6,7 @@ machine and a thousandth on another. Nothing here reads a clock.
 
 from collections import defaultdict, deque
 
-GAP_STEPS = 6  # A mixed step may take as long as so many steps that only decode.
+GAP_STEPS = 8  # A mixed step may take as long as so many steps that only decode.
 UNNOTICED_SECONDS = 0.05  # It may always take so long, since a shorter gap is not worth a slower prefill.
 LEAST_PROMPT_TOKENS = 4
 FIRST_ROWS = 16
