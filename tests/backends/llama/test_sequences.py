@@ -51,6 +51,7 @@ def test_random_traffic_in_a_small_context_agrees_with_plain_runs(file, page_siz
         **FLOAT32,
     )
     rig.scheduler._limits = replace(rig.info.limits, tokens=300)
+    rig.scheduler._pacing.prompt_tokens = lambda decodes: 12  # The traffic must not depend on times.
 
     def future(tokens):
         """Half of the steps draft what a plain run would write."""
