@@ -248,10 +248,8 @@ class PrefixCache:
 
     def clear(self, salt_prefix: str = "") -> None:
         """Drops all that no running sequence needs under the salts with this prefix, hints and ghosts too."""
-        evictions = {name: self.counts[name] for name in ("evicted_checkpoints", "evicted_tokens")}
         for root in self.tree.roots_under(salt_prefix):
             self.evictor.evict_below(root)
-        dict.update(self.counts, evictions)  # What is deleted on request was not evicted.
         self.tree.forgotten.clear(salt_prefix)
 
     def set_time(self, seconds: float) -> None:

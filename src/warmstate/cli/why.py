@@ -66,7 +66,7 @@ def _outcome(request: dict[str, Any]) -> str:
 
 
 def _print_difference(difference: dict[str, str]) -> None:
-    """Each version takes one line. Outside a terminal, brackets mark what changed, as in git's word diff."""
+    """Prints the earlier and the new text. Outside a terminal, brackets mark the change, as in git."""
     text = {name: escape_controls(part.translate({10: "↵", 13: "\\r"})) for name, part in difference.items()}
     if not (text["earlier"] or text["new"]):
         print(SAME_TEXT)

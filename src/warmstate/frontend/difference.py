@@ -22,7 +22,10 @@ PIECE = re.compile(r"\w{1,16}|.", re.DOTALL)  # The limit is for scripts that ha
 
 @dataclass(frozen=True)
 class Difference:
-    """Both texts have `before` and `after`. If nothing lies between them, only the tokens differ."""
+    """A difference is the `earlier` and `new` form of a passage, between text that both prompts share.
+
+    If both forms are empty, the text is the same and only its tokens differ.
+    """
 
     before: str
     earlier: str
@@ -49,7 +52,7 @@ def find_difference(prompt: Ids, match: Match, decode: Decode) -> Difference:
 
 
 def _text(tokens: Ids, decode: Decode) -> str:
-    """An image is a run of negative ids. A character that the excerpt's ends cut in two is left out."""
+    """Decodes an excerpt, with a label for each image, and without characters that its ends cut in two."""
     runs = groupby(tokens.tolist(), lambda token: token < 0)
     parts = [f"[image {next(run) & 0xFFFF:04x}]" if is_image else decode(list(run)) for is_image, run in runs]
     return "".join(parts).strip("\N{REPLACEMENT CHARACTER}")
@@ -57,9 +60,8 @@ def _text(tokens: Ids, decode: Decode) -> str:
 
 def _rejoining(earlier: list[str], new: list[str]) -> tuple[int, int, str]:
     """Returns where each text ends its difference, and the text that both have next."""
-    for earlier_end, new_end, length in SequenceMatcher(
-        None, earlier, new, autojunk=False
-    ).get_matching_blocks():
+    matcher = SequenceMatcher(None, earlier, new, autojunk=False)
+    for earlier_end, new_end, length in matcher.get_matching_blocks():
         if len(after := "".join(new[new_end : new_end + length])) >= REJOINING_CHARS:
             return earlier_end, new_end, after
     return len(earlier), len(new), ""

@@ -67,10 +67,8 @@ class ServerOptions:
 
 def make_app(pool: ModelPool, options: ServerOptions) -> ASGIApp:
     app = FastAPI(openapi_url=None)
-    preparation, histories = (
-        Preparation(),
-        Histories([model.name for model in pool.models], options.explain_text),
-    )
+    preparation = Preparation()
+    histories = Histories([model.name for model in pool.models], options.explain_text)
     inference = InferenceRoutes(pool, preparation, histories, options.record)
     listings = ListingRoutes(pool, preparation)
     status = StatusRoutes(pool, histories, has_several_keys=len(set(options.api_keys)) > 1)

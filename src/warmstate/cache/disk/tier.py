@@ -250,8 +250,9 @@ class DiskTier:
             return
         self._cache.unhold(store.write.checkpoint)
         if result.error is None:
-            self._cache.counts["disk_written_bytes"] += self._bytes_of(store.files)
-            self._written_by_day[date.today()] += self._bytes_of(store.files)
+            written_bytes = self._bytes_of(store.files)
+            self._cache.counts["disk_written_bytes"] += written_bytes
+            self._written_by_day[date.today()] += written_bytes
             self._supersede(store.write)
             return
         self._cache.counts["disk_errors"] += 1

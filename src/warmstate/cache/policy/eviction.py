@@ -104,15 +104,15 @@ class Evictor:
                 return False
         return True
 
-    def evict(self, node: Node) -> None:
+    def evict(self, node: Node, is_counted: bool = True) -> None:
         """Drops a node's checkpoint, and then the KV that only this checkpoint could use."""
         self._drop(node)
         if node.checkpoint:
             self._table.remove(node.checkpoint)
-            self._counts["evicted_checkpoints"] += self._allocator.spec.needs_checkpoints
+            self._counts["evicted_checkpoints"] += is_counted and self._allocator.spec.needs_checkpoints
         while node.parent is not None and node.is_unlocked_leaf and not node.checkpoint:
             self._drop(node)
-            self._counts["evicted_tokens"] += node.length
+            self._counts["evicted_tokens"] += node.length * is_counted
             self._counts["prewarm_wasted_tokens"] += node.length * node.prewarmed
             self._allocator.free_pages(self._tree.take_pages(node))
             node = node.parent
@@ -125,7 +125,7 @@ class Evictor:
             self.hints.drop(node)
         for node in reversed(nodes):
             if self._score(node) is not None:
-                self.evict(node)
+                self.evict(node, is_counted=False)  # It is deleted on request, not for room.
         for node in [root, *root.descendants()]:
             for child in list(node.children.values()):
                 if child.pages is None:

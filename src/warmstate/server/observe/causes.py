@@ -52,7 +52,7 @@ class Causes:
         self._requests: Counter[Reason | None] = Counter()
 
     def count(self, reply: Reply) -> None:
-        """A miss costs the computed tokens that had been seen, or all of them if nothing says which had."""
+        """Adds a miss's cost: the computed tokens that had been seen, or all if nothing says which had."""
         report, tokens = reply.report, reply.timings.prompt_n
         if not report or report.reason not in CAUSES:
             return

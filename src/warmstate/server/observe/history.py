@@ -29,7 +29,7 @@ class Entry:
     salt: str = ""
 
     def shown_to(self, salt: str) -> Json:
-        """A `cache_salt` keeps apart the users of one key, so only a caller who knows it gets the words."""
+        """Returns the entry's fields. The words that changed go only to a caller with the same salt."""
         difference = self.difference
         if isinstance(difference, Difference):
             if hmac.compare_digest(ascii(salt), ascii(self.salt)):
@@ -48,7 +48,7 @@ class History:
         self._unfinished: deque[Entry] = deque(maxlen=RECENT_REQUESTS)
 
     def begin(self, record: RequestRecord, decode: Decode | None) -> None:
-        """Without `decode`, no word of the request is ever shown."""
+        """Lists a request as running. Its words are shown only if `decode` is given."""
         self._running[record] = decode
 
     def end(self, record: RequestRecord) -> None:

@@ -105,7 +105,7 @@ def dequantise(dtype: str) -> Callable[[DequantiseArgs, int, int], None]:
 
 
 class Embedding:
-    """This object must live as long as its program, whose stage points into it."""
+    """An embedding looks a step's tokens up in one table. Its program points into it, so it must last."""
 
     def __init__(self, program: Program, table: Matrix, scale: float, rows: int) -> None:
         self.out = program.buffer(rows, table.columns)
@@ -120,7 +120,7 @@ class Embedding:
             program.add(dequantise, row_tasks(rows), DequantiseArgs(*addresses, self.out, scale), table.dtype)
 
     def fill(self, tokens: NDArray[np.int64], given: Sequence[tuple[int, Floats]]) -> None:
-        """Each entry of `given` has rows that replace the table's, from some row on."""
+        """Prepares the rows of these tokens. `given` has (first row, rows) that replace some of them."""
         if self._has_stage:
             self._blocks[:] = self._table.read(tokens)
         else:

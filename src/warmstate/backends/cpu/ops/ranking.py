@@ -25,7 +25,11 @@ def _none_exceeds(logits: Pointer, start: int, floor: np.float32) -> bool:
 
 
 def rank(args: RankArgs, task: int, scratch: int) -> None:
-    """Of equal logits the earlier wins, and -inf never does. A row with NaN or +inf has no best tokens."""
+    """Finds the tokens with the highest logits in a row, and writes them to `args.out`.
+
+    If two logits are equal, the lower token id ranks first. A token whose logit is -inf is never chosen. If
+    the row holds NaN or +inf, the kernel finds no tokens.
+    """
     logits, best = floats(args.logits), longs(args.out + 8)
     found = longs(args.out)[0] = 0
     floor = np.float32(-np.inf)
