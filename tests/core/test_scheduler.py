@@ -288,3 +288,17 @@ def test_a_sparse_placement_keeps_the_expected_positions_and_few_guesses():
     positions = sorted({each.position for each in SparsePlacement().in_prompt(20_000, layout)})
     assert {700, *layout.message_starts[-2:], 19_995, 19_999} <= set(positions) and len(positions) < 22
     assert max(later - earlier for earlier, later in pairwise(positions)) < 2300
+
+
+@pytest.mark.parametrize(("at_once", "spare_slots"), [(1, 16), (8, 44)])
+def test_an_idle_engine_makes_slots_resident_for_as_many_requests_as_just_ran(at_once, spare_slots):
+    rig = Rig()
+    for count in (3, at_once):
+        for _ in range(count):
+            rig.add(rig.text(16), reply=32)
+        while rig.scheduler.has_requests:
+            rig.step()
+    for _ in range(100):
+        rig.now += 100
+        rig.step()
+    assert len(rig.cache.allocator.slots.idle) == spare_slots

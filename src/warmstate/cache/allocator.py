@@ -14,6 +14,7 @@ from warmstate.cache.windows import BLOCK_TOKENS, BlockReferences, blocks_for
 MIN_EXTENT_TOKENS = 16
 MAX_TOKENS = 2**31 - 1  # Token indices are int32.
 SPARE_SLOTS, SPARE_BYTES = 16, 512 << 20
+SLOTS_PER_REQUEST = 4  # Even a short request takes a live slot, two checkpoints in its prompt and one after.
 
 
 @dataclass(frozen=True)
@@ -243,11 +244,16 @@ class Allocator:
             is_free = self.kept_blocks.counts[blocks] + self.locked_blocks.counts[blocks] == 0
             self.blocks.give(blocks[is_free].tolist())
 
-    def add_spare_slot(self) -> list[int]:
-        """Returns a free slot to make resident, if few are: a first touch costs more than a restore."""
+    def add_spare_slot(self, requests: int = 1) -> list[int]:
+        """Returns a free slot to make resident, if too few are for so many requests at once.
+
+        A step that is the first to touch a slot waits for the system, and so do all the requests in it.
+        """
         slots, size = self.slots, self.spec.state_bytes
         room = self.spec.budget_bytes - self.resident_bytes
-        if not 0 < size <= room or len(slots.idle) >= min(SPARE_SLOTS, SPARE_BYTES // size):
+        if not 0 < size <= room:
+            return []
+        if len(slots.idle) >= min(SPARE_SLOTS, SPARE_BYTES // size) + SLOTS_PER_REQUEST * (requests - 1):
             return []
         taken = slots.take(len(slots.idle) + 1)
         slots.give(taken)

@@ -60,6 +60,7 @@ class Scheduler:
         self._last_busy = 0.0
         self._steps = 0
         self._wants_spare_slots = cache.enabled  # After `clear`, memory stays free until the next request.
+        self._most_running = 1  # So many requests have run at once since the scheduler was last idle.
         self._refused_at: object = None  # These were the `_contenders` when a request last found no memory.
 
     @property
@@ -77,6 +78,8 @@ class Scheduler:
     def add(self, request: Request) -> None:
         request.arrival = self._work_done
         self._wants_spare_slots = self.cache.enabled
+        if not self.has_requests:
+            self._most_running = 1
         self.prewarms.discard_overtaken_by(request)
         self._enqueue(request)
 
@@ -175,11 +178,12 @@ class Scheduler:
             self._pause_prewarm()
             self._make_room_to_decode()
             self._admit(plan)
+            self._most_running = max(self._most_running, len(self.running))
             self._fill(plan)
         elif now - self._last_busy >= prewarm.IDLE_SECONDS:
             self._prewarm(plan)
             if self._wants_spare_slots and not plan.chunks:
-                plan.spare_slots = self.cache.allocator.add_spare_slot()
+                plan.spare_slots = self.cache.allocator.add_spare_slot(self._most_running)
         # A request that waits for memory comes before writes that have not begun.
         if self.disk and (plan.chunks or not self.has_requests or self.disk.is_deleting):
             self.disk.start_store(plan)
