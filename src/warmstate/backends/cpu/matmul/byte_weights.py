@@ -42,6 +42,17 @@ def steps_in_16_bits(layout: Format) -> int:
     return max(steps for steps in (1, 2, 4, 8) if steps * 2 * 127 * highest < 2**15)
 
 
+def cancels_in_16_bits(layout: Format) -> bool:
+    """Says whether the codes' offset is cancelled in the 16-bit sums, which then need widening only once.
+
+    Such a sum may wrap around on its way. It ends right, since without the offset it fits 16 bits.
+    """
+    steps = STEPS // layout.scales_per_group
+    if HOST.byte_dot != "maddubs" or not code_offset(layout) or steps <= steps_in_16_bits(layout):
+        return False
+    return steps * 2 * 127 * max(map(abs, layout.table), default=layout.offset) < 2**15
+
+
 def _look_up(b: Builder, codes: Value, table: list[int]) -> Value:
     """Replaces each byte by its entry in a table of up to 16 values."""
     codes = b.bitcast(codes, BYTES)

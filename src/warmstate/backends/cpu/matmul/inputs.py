@@ -11,8 +11,14 @@ from warmstate.backends.cpu.runtime.activations import IDENTITY, Function, activ
 from warmstate.backends.cpu.runtime.host import BYTE_ROWS, FLOAT_ROWS, HOST
 from warmstate.backends.cpu.runtime.program import Buffer
 from warmstate.backends.cpu.runtime.simd import (
+    FLOATS,
+    LANES,
+    VEC,
+    Builder,
+    Value,
     Vec,
     absolute,
+    constant,
     floats,
     inlined,
     ints,
@@ -22,6 +28,8 @@ from warmstate.backends.cpu.runtime.simd import (
     longs,
     maximum,
     nearest,
+    primitive,
+    shuffle,
     splat,
     store,
     store_int8,
@@ -33,7 +41,7 @@ from warmstate.backends.cpu.weights.formats import GROUP
 SCALE_AT = GROUP
 SUM_AT = SCALE_AT + 4  # This is the codes' sum times the scale. A weight's minimum is multiplied by it.
 # Each part of the group has a word here. If the weights have a minimum for each part, it is that part's
-# scaled sum. Otherwise it is an int32 that cancels the offset of the weights' codes.
+# scaled sum. Otherwise it cancels the offset of the weights' codes, as one int32 or as two int16.
 PARTS_AT = SUM_AT + 4
 ROUNDED_BYTES = PARTS_AT + 8
 
@@ -66,6 +74,7 @@ class Rounding(NamedTuple):
     code_offset: int
     parts: int  # A group has as many parts as the weights have scales in it, which is 1 or 2.
     has_part_sums: bool
+    cancels_in_16_bits: bool
 
 
 class PackBytesArgs(NamedTuple):
@@ -116,6 +125,21 @@ def pack_floats(args: PackArgs, task: int, scratch: int) -> None:
             store(out, 16 * (piece * FLOAT_ROWS + tile_row), splat(0.0))
 
 
+@primitive(VEC, VEC)
+def _first_pairs(b: Builder, codes: Value) -> Value:
+    """Keeps the first two of every four codes, whose products go to the lower of two 16-bit sums."""
+    return shuffle(b, codes, constant(FLOATS, 0), [lane if lane % 4 < 2 else LANES for lane in range(LANES)])
+
+
+@inlined
+def _cancelling_word(rounding: Rounding, codes: Vec, codes_sum: np.float32) -> int:
+    whole = -rounding.code_offset * int(codes_sum)
+    if not rounding.cancels_in_16_bits:
+        return whole
+    lower = -rounding.code_offset * int(total(_first_pairs(codes)))
+    return (whole - lower) << 16 | lower & 0xFFFF
+
+
 def pack_bytes(args: PackBytesArgs, task: int, scratch: int) -> None:
     """Rounds the rows to int8, with a scale for each group."""
     rows = args.rows
@@ -158,5 +182,6 @@ def pack_bytes(args: PackBytesArgs, task: int, scratch: int) -> None:
                 floats(target + PARTS_AT)[0] = scale * first_sum
                 floats(target + PARTS_AT)[1] = scale * second_sum
             else:
-                ints(target + PARTS_AT)[0] = -rounding.code_offset * np.int32(first_sum)
-                ints(target + PARTS_AT)[1] = -rounding.code_offset * np.int32(second_sum)
+                first_codes = low if rounding.parts == 2 else low + high
+                ints(target + PARTS_AT)[0] = _cancelling_word(rounding, first_codes, first_sum)
+                ints(target + PARTS_AT)[1] = _cancelling_word(rounding, high, second_sum)

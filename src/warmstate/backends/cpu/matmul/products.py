@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmstate.backends.activation import IDENTITY, Activation
-from warmstate.backends.cpu.matmul.byte_weights import code_offset
+from warmstate.backends.cpu.matmul.byte_weights import cancels_in_16_bits, code_offset
 from warmstate.backends.cpu.matmul.inputs import (
     ROUNDED_BYTES,
     Inputs,
@@ -68,6 +68,7 @@ def _input_form(format_name: str) -> InputForm:
             code_offset=code_offset(layout),
             parts=layout.scales_per_group,
             has_part_sums=layout.has_minimum and layout.scales_per_group > 1,
+            cancels_in_16_bits=cancels_in_16_bits(layout),
         )
         return InputForm(BYTE_ROWS, rounding=rounding)
     return InputForm(FLOAT_ROWS, scale=layout.input_scale)

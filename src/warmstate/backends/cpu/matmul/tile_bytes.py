@@ -6,7 +6,6 @@ instruction, and the groups are added up as floats in order. On ARM, one `smull`
 """
 
 from collections.abc import Callable, Sequence
-from itertools import product
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -17,6 +16,7 @@ from warmstate.backends.cpu.matmul.byte_weights import (
     REALS,
     WORDS,
     Column,
+    cancels_in_16_bits,
     code_offset,
     is_wide,
     steps_in_16_bits,
@@ -64,6 +64,8 @@ class _Dot:
         self._pairs: Value | None = None  # These 16-bit sums have not been added to `_sum` yet.
         self._pending = 0
         self._pending_limit = steps_in_16_bits(layout)
+        if cancels_in_16_bits(layout):
+            self._sum, self._pairs, self._pending_limit = constant(WORDS, 0), b.bitcast(start, PAIRS), STEPS
 
     def add(self, codes: Value, inputs: Value) -> None:
         b = self._b
@@ -136,14 +138,11 @@ def _emit_dots(
         (column,) = columns
         return [[dot] for dot in _arm_dots(b, layout, steps, column, rows, starts)]
     dots = [[_Dot(b, layout, start) for _ in columns] for start in starts]
-    # Where 16 bits hold just two steps, a row takes both at once, so that only its own sums need registers.
-    together = 2 if HOST.byte_dot == "maddubs" and steps_in_16_bits(layout) == 2 else 1
-    for first in steps[::together]:
-        some = range(first, first + together)
-        codes = {step: [column.codes(step) for column in columns] for step in some}
-        for (row, row_dots), step in product(zip(rows, dots, strict=True), some):
+    for step in steps:
+        codes = [column.codes(step) for column in columns]
+        for row, row_dots in zip(rows, dots, strict=True):
             inputs = broadcast(b, b.load(at(b, row, 4 * step, I32)), LANES)
-            for dot, column_codes in zip(row_dots, codes[step], strict=True):
+            for dot, column_codes in zip(row_dots, codes, strict=True):
                 dot.add(column_codes, inputs)
                 dot.flush(last=step == steps[-1])
     return [[dot.result() for dot in row_dots] for row_dots in dots]
