@@ -10,6 +10,7 @@ from numba.core import cgutils
 from warmstate.backends.cpu.matmul.tile_parts import (
     InOrder,
     Panel,
+    Prefetches,
     Sums,
     emit_listed_prefetches,
     group_offsets,
@@ -114,7 +115,7 @@ def emit_scattered_sums(
     x: Value,
     depth: Value,
     rows: int,
-    prefetches: Value | None,
+    prefetches: Prefetches | None,
 ) -> Sums:
     """Emits the loop for weights that are not packed, where each input's lie at an address of their own."""
     sums = new_sums(b, ir.VectorType(F32, HOST.lanes), rows, panels * PANEL // HOST.lanes)
@@ -138,7 +139,7 @@ def emit_float_sums(
     x: Value,
     depth: Value,
     rows: int,
-    prefetches: Value | None,
+    prefetches: Prefetches | None,
 ) -> Sums:
     layout = FORMATS[name]
     lanes = HOST.lanes

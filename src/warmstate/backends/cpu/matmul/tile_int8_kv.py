@@ -12,6 +12,7 @@ from warmstate.backends.cpu.matmul.byte_weights import LANES, REALS, WORDS
 from warmstate.backends.cpu.matmul.tile_bytes import PAIRS
 from warmstate.backends.cpu.matmul.tile_parts import (
     Panel,
+    Prefetches,
     Sums,
     emit_listed_prefetches,
     high_bfloat16,
@@ -89,7 +90,7 @@ def _add_four_inputs(b: Builder, dots: Sums, codes: list[Value], queries: Value)
 
 
 def emit_key_sums(
-    b: Builder, panels: list[Panel], x: Value, depth: Value, rows: int, prefetches: Value | None
+    b: Builder, panels: list[Panel], x: Value, depth: Value, rows: int, prefetches: Prefetches | None
 ) -> Sums:
     """Emits the loop over keys. A panel is 16 keys transposed by words: two scales or four codes a lane."""
     starts = [at(b, panel.start, 4 * lane, I8) for panel in panels for lane in range(0, PANEL, LANES)]

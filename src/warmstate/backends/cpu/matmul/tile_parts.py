@@ -34,6 +34,11 @@ class Panel(NamedTuple):
     end: Value  # See Operands.
 
 
+class Prefetches(NamedTuple):
+    addresses: Value  # This points to a list, or is 0 if there is nothing to prefetch.
+    first: Value  # The tile begins with this entry.
+
+
 class InOrder:
     """This reads a slice of weights by rising addresses. Any other order stops hardware prefetching."""
 
@@ -104,13 +109,15 @@ def prefetch_weights(b: Builder, panels: list[Panel], offset: Value, consumed_by
     emit_stream_prefetches(b, b.gep(panel.upcoming, [offset]), consumed_bytes, panel.end)
 
 
-def emit_listed_prefetches(b: Builder, prefetches: Value, turn: Value, count: int) -> None:
+def emit_listed_prefetches(b: Builder, prefetches: Prefetches, turn: Value, count: int) -> None:
     """Prefetches `count` listed addresses in each turn, so that memory and the multipliers overlap."""
-    for number in range(count):
-        index = b.add(b.mul(turn, I64(count)), I64(number))
-        address = b.inttoptr(b.load(at(b, prefetches, index, I64)), I8.as_pointer())
-        for line in range(0, LISTED_BYTES, 64):
-            emit_prefetch(b, at(b, address, line, I8), SECOND_LEVEL)
+    with b.if_then(b.icmp_signed("!=", prefetches.addresses, I64(0))):
+        entry = b.add(prefetches.first, b.mul(turn, I64(count)))
+        addresses = b.gep(b.inttoptr(prefetches.addresses, I64.as_pointer()), [entry])
+        for number in range(count):
+            address = b.inttoptr(b.load(at(b, addresses, number, I64)), I8.as_pointer())
+            for line in range(0, LISTED_BYTES, 64):
+                emit_prefetch(b, at(b, address, line, I8), SECOND_LEVEL)
 
 
 def high_bfloat16(b: Builder, words: Value) -> Value:

@@ -17,7 +17,7 @@ from warmstate.backends.cpu.matmul.byte_weights import stored_columns, unpacked_
 from warmstate.backends.cpu.matmul.tile_bytes import emit_byte_sums
 from warmstate.backends.cpu.matmul.tile_floats import bfloat16_columns, emit_float_sums, emit_scattered_sums
 from warmstate.backends.cpu.matmul.tile_int8_kv import emit_key_sums, int8_columns
-from warmstate.backends.cpu.matmul.tile_parts import Panel, Sums, is_streaming
+from warmstate.backends.cpu.matmul.tile_parts import Panel, Prefetches, Sums, is_streaming
 from warmstate.backends.cpu.matmul.tile_tall import emit_tall_sums
 from warmstate.backends.cpu.runtime.host import BYTE_ROWS, FLOAT_ROWS, HOST, Shapes
 from warmstate.backends.cpu.runtime.simd import (
@@ -34,7 +34,6 @@ from warmstate.backends.cpu.runtime.simd import (
 )
 from warmstate.backends.cpu.weights.formats import BLOCK, FORMATS, GROUP, INTERLEAVE, PANEL, Format
 
-PREFETCHING_ROWS = HOST.float_tiles[-2][0]
 SCATTERED = {"BF16_SCATTERED": bfloat16_columns, "INT8_SCATTERED": int8_columns}
 
 UNPACKED_PANELS = max(1, HOST.byte_dots // BYTE_ROWS * HOST.byte_lanes // PANEL)
@@ -51,7 +50,7 @@ class Operands(NamedTuple):
     out: int
     out_stride: int
     keep: int  # This points to a float for each row, or is 0 to overwrite `out`.
-    # If the weights are in scratch memory, this lists `depth` addresses that a short tile prefetches.
+    # If the weights are in scratch memory, this may list `depth` addresses that the tile prefetches.
     prefetches: int
     # Only this range of the block's panels is multiplied. It must not split an interleaved pair.
     first_panel: int
@@ -130,9 +129,9 @@ def _emit_sums(
 ) -> Sums:
     tile = b.inttoptr(given.tile, I8.as_pointer())
     prefetches = None
-    if interleave == 1 and height <= PREFETCHING_ROWS:
+    if interleave == 1:
         earlier = b.udiv(b.mul(first, given.depth), I64(BLOCK // PANEL))
-        prefetches = b.gep(b.inttoptr(given.prefetches, I64.as_pointer()), [earlier])
+        prefetches = Prefetches(given.prefetches, earlier)
     if name in SCATTERED:
 
         def columns_at(address: Value) -> list[Value]:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warmstate.backends.cpu.matmul.tiles import PREFETCHING_ROWS, Operands, multiply_block
+from warmstate.backends.cpu.matmul.tiles import Operands, multiply_block
 from warmstate.backends.cpu.ops.kv_rows import (
     KEYS,
     VALUE_PANEL_BYTES,
@@ -27,7 +27,6 @@ from warmstate.backends.cpu.ops.kv_rows import (
     key_panel_bytes,
     list_prefetches,
     locate,
-    prefetch_rows,
     round_query,
     rounded_query_bytes,
 )
@@ -60,6 +59,7 @@ from warmstate.backends.ops import RELATIVE_PADDING
 MAX_HEAD_DIM = 512
 MAX_QUERIES = 180 // FLOAT_ROWS * FLOAT_ROWS  # One task takes whole tiles.
 MAX_SHARED_QUERIES = 16  # This limits a task that takes only some of the keys.
+MAX_SCATTERED_QUERIES = 4 * FLOAT_ROWS  # So few read the values where they lie. More gather them first.
 SUM_STRIDE = MAX_HEAD_DIM + 16
 LOWEST = -3e38
 
@@ -295,24 +295,19 @@ def _locate_block(args: AttendArgs, work: AttentionTask, block: int, scratch: in
 
 
 @inlined
-def _bring_block(args: AttendArgs, work: AttentionTask, block: int, queries: int, scratch: int) -> int:
-    """Gathers a block's keys, and asks for the next block: at once, or through the products if they fetch it.
+def _bring_block(args: AttendArgs, work: AttentionTask, block: int, scratch: int) -> int:
+    """Gathers a block's keys, and lists the next block's rows, which the first tile of queries prefetches.
 
     Returns the list of its values' addresses.
     """
-    is_fetched = 0 < queries % FLOAT_ROWS <= PREFETCHING_ROWS
     here = scratch + ADDRESSES + 16 * KEYS * (block % 2)
     upcoming = _locate_block(args, work, block + 1, scratch)
     row_bytes = args.kv.row_bytes
     if args.passes & SCORE:
         gather_keys(scratch + KEY_PANELS, here, row_bytes)
         list_prefetches(scratch + KEY_PREFETCHES, args.head_dim, upcoming, row_bytes)
-        if not is_fetched:
-            prefetch_rows(upcoming, row_bytes)
     if args.passes & WEIGH:
         list_prefetches(scratch + VALUE_PREFETCHES, args.head_dim, upcoming + 8 * KEYS, row_bytes)
-        if not is_fetched:
-            prefetch_rows(upcoming + 8 * KEYS, row_bytes)
     return here + 8 * KEYS
 
 
@@ -335,7 +330,7 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
         blocks = _blocks_up_to(stop - 1) - lowest
         first_block = lowest + blocks * work.part // work.parts
         query_bytes = rounded_query_bytes(head_dim) if is_int8 else 4 * head_dim
-        is_scattered = queries <= MAX_SHARED_QUERIES and args.kv.value_bytes < 4  # Values stay in place.
+        is_scattered = queries <= MAX_SCATTERED_QUERIES and args.kv.value_bytes < 4
 
         for query in range(queries):
             source = _head_of(args.q, work, query, head_dim)
@@ -347,7 +342,7 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
         _locate_block(args, work, first_block, scratch)
         for block in range(first_block, lowest + blocks * (work.part + 1) // work.parts):
             start = block * KEYS
-            values = _bring_block(args, work, block, queries, scratch)
+            values = _bring_block(args, work, block, scratch)
             if args.passes & WEIGH and not is_scattered:
                 if is_int8:
                     gather_int8_values(scratch + VALUE_PANELS, values, head_dim)
@@ -372,7 +367,7 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                         out=records,
                         out_stride=record_stride,
                         keep=0,
-                        prefetches=scratch + KEY_PREFETCHES,
+                        prefetches=0 if query else scratch + KEY_PREFETCHES,
                         first_panel=0,
                         end_panel=BLOCK // PANEL,
                     )
@@ -403,7 +398,7 @@ def attend(key_format: str) -> Callable[[AttendArgs, int, int], None]:
                         out=own_sums if is_whole else records + 4 * (SUMS_AT + i),
                         out_stride=SUM_STRIDE if is_whole else record_stride,
                         keep=scratch + RESCALES if is_whole else 0,
-                        prefetches=scratch + VALUE_PREFETCHES + 8 * i,
+                        prefetches=0 if query else scratch + VALUE_PREFETCHES + 8 * i,
                         first_panel=0,
                         end_panel=BLOCK // PANEL,
                     )

@@ -15,7 +15,6 @@ from warmstate.backends.cpu.ops.kv_rows import (
     gather_keys,
     key_panel_bytes,
     list_prefetches,
-    prefetch_rows,
 )
 from warmstate.backends.cpu.ops.rowwise import inverse_rms, task_rows
 from warmstate.backends.cpu.ops.store_kv import rotate, store_head
@@ -161,8 +160,6 @@ def score_groups(key_format: str) -> Callable[[ScoreGroupsArgs, int, int], None]
             gather_keys(scratch + KEY_PANELS, here, row_bytes)
             here = _locate_groups(index, last, block + 1, scratch)
             list_prefetches(scratch + PREFETCHES, index.head_dim, here, row_bytes)
-            if queries >= FLOAT_ROWS:  # A shorter tile fetches them while it works.
-                prefetch_rows(here, row_bytes)
             for query in range(0, queries, FLOAT_ROWS):
                 products = Operands(
                     weights=scratch + KEY_PANELS,
@@ -173,7 +170,7 @@ def score_groups(key_format: str) -> Callable[[ScoreGroupsArgs, int, int], None]
                     out=scratch + PRODUCTS + 4 * query * KEYS,
                     out_stride=KEYS,
                     keep=0,
-                    prefetches=scratch + PREFETCHES,
+                    prefetches=0 if query else scratch + PREFETCHES,
                     first_panel=0,
                     end_panel=BLOCK // PANEL,
                 )

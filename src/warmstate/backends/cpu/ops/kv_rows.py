@@ -41,7 +41,6 @@ from warmstate.backends.cpu.runtime.simd import (
     longs,
     maximum,
     nearest,
-    prefetch,
     primitive,
     round_to_bfloat16,
     shuffle,
@@ -207,13 +206,6 @@ def list_prefetches(prefetches: int, count: int, addresses: int, row_bytes: int)
     for key in range(KEYS):
         for piece in range(per_row):
             longs(prefetches)[key * per_row + piece] = longs(addresses)[key] + piece * step
-
-
-@inlined
-def prefetch_rows(addresses: int, row_bytes: int) -> None:
-    for key in range(KEYS):
-        for line in range(0, row_bytes, 64):
-            prefetch(longs(addresses)[key] + line)
 
 
 @primitive(types.void, INT, INT, INT)
