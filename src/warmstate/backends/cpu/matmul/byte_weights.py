@@ -131,11 +131,10 @@ class StoredColumn(NamedTuple):
 def stored_columns(
     b: Builder, layout: Format, panels: list[Panel], interleave: int, group: Value, streams: bool
 ) -> list[StoredColumn]:
-    """Returns the columns of the group with that number. Unless the tile `streams`, it prefetches too."""
+    """Returns the columns of the group with that number, and prefetches later groups."""
     offset, header_offset = group_offsets(b, layout, group)
     starts = [slice_at(b, panel, b.mul(offset, I64(interleave)), layout.group_bytes) for panel in panels]
-    if not streams:
-        prefetch_weights(b, panels, offset, layout.group_bytes)
+    prefetch_weights(b, panels, offset, layout.group_bytes, streams)
     columns = []
     for start, panel in zip(starts, panels, strict=True):
         header = slice_at(b, panel, b.mul(header_offset, I64(interleave)), layout.header_bytes)

@@ -175,8 +175,8 @@ def emit_float_sums(
         headers = [
             slice_at(b, each, b.mul(header_offset, I64(interleave)), layout.header_bytes) for each in panels
         ]
-        if interleave > 1 and not streams:  # Panels that are not interleaved are in scratch, and so cached.
-            prefetch_weights(b, panels, b.udiv(piece_offset, I64(interleave)), 16 * input_bytes)
+        if interleave > 1:  # Panels that are not interleaved are in scratch, and so cached.
+            prefetch_weights(b, panels, b.udiv(piece_offset, I64(interleave)), 16 * input_bytes, streams)
         with cgutils.for_range(b, I64(16 // slice_inputs)) as part:
             inputs = b.gep(piece_x, [b.mul(part.index, I64(4 * slice_inputs))])
             offset = b.add(piece_offset, b.mul(part.index, I64(slice_inputs * input_bytes * interleave)))

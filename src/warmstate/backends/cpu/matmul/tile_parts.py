@@ -70,7 +70,7 @@ def pin(b: Builder, vector: Value) -> Value:
 
 
 def is_streaming(rows: int, panels: int, interleave: int) -> bool:
-    """Says whether a tile is memory-bound and skips no bytes, so that hardware prefetching is enough."""
+    """Says whether a tile is memory-bound and skips no bytes, so that the hardware can read ahead."""
     return HOST.reads_ahead and rows <= STREAMING_ROWS and 1 < interleave <= panels
 
 
@@ -93,12 +93,16 @@ def group_offsets(b: Builder, layout: Format, group: Value) -> tuple[Value, Valu
     return b.add(offset, b.mul(b.add(headers, I64(1)), I64(layout.header_bytes))), header_offset
 
 
-def prefetch_weights(b: Builder, panels: list[Panel], offset: Value, consumed_bytes: int) -> None:
+def prefetch_weights(
+    b: Builder, panels: list[Panel], offset: Value, consumed_bytes: int, streams: bool
+) -> None:
     """Prefetches for a turn that reads `consumed_bytes` of each panel, of which `offset` bytes are behind it.
 
     A tile that takes one panel at a time reads every other slice, and memory is slow at that. So it also
     prefetches a share of the next pair of panels as one stream.
     """
+    if streams and not HOST.non_temporal:
+        return  # An ordinary prefetch would only disturb the hardware's own.
     panel = panels[0]
     position = slice_at(b, panel, b.mul(offset, I64(INTERLEAVE)), consumed_bytes)
     if panel.upcoming is None:

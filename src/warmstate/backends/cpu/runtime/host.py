@@ -26,7 +26,8 @@ class Host:
     is_x86: bool
     tall_rows: int = 0  # The tile of tile_tall.py takes up to this many rows, if it is used.
     prefetched_pages: int = 1  # See prefetching.py.
-    reads_ahead: bool = False  # The hardware prefetches better than we do, if loads come in order.
+    non_temporal: bool = False  # Weights come faster with non-temporal prefetches.
+    reads_ahead: bool = False  # The hardware prefetches well by itself, if loads come in order.
     arm_features: str = ""  # LLVM gets the features of Numba's target, and those that the system reports.
 
     @property
@@ -91,7 +92,7 @@ def _detect() -> Host:
         return host
     name = get_host_cpu_name()
     if name.startswith("znver"):
-        return replace(host, reads_ahead=name in ("znver4", "znver5"))
+        return replace(host, reads_ahead=name in ("znver4", "znver5"), non_temporal=name == "znver5")
     return replace(host, prefetched_pages=8)
 
 

@@ -12,6 +12,7 @@ PAGE_BYTES = 4096
 LINE_BYTES = 64
 FIRST_LEVEL = 3  # Only a prefetch into this cache makes the processor read ahead too.
 SECOND_LEVEL = 2  # The L2 cache can wait for more lines at once than the L1 cache.
+NON_TEMPORAL = 0  # The line is read once, so it need push nothing out of the larger caches.
 
 
 def emit_stream_prefetches(b: Builder, position: Value, consumed_bytes: int, end: Value) -> None:
@@ -20,7 +21,7 @@ def emit_stream_prefetches(b: Builder, position: Value, consumed_bytes: int, end
     address = b.ptrtoint(position, I64)
     within_page = b.urem(address, I64(PAGE_BYTES))
     start = b.inttoptr(b.add(b.sub(address, within_page), b.udiv(within_page, I64(pages))), I8.as_pointer())
-    level = FIRST_LEVEL if pages > 1 else SECOND_LEVEL
+    level = FIRST_LEVEL if pages > 1 else NON_TEMPORAL if HOST.non_temporal else SECOND_LEVEL
     # What lies past the end is likely to be another thread's.
     with b.if_then(b.icmp_signed("<", address, b.sub(end, I64(pages // 2 * PAGE_BYTES)))):
         for line in range(0, consumed_bytes // pages, LINE_BYTES):
