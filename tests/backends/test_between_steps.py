@@ -1,4 +1,6 @@
-"""The kernels that take work from NumPy between two steps give the same bits as NumPy does."""
+"""The kernels that take work from NumPy between two steps give the same results as NumPy does."""
+
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -6,10 +8,12 @@ import pytest
 from tests.backends.test_kernels import random_matrix
 from warmstate.backends.cpu.backend import CpuBackend
 from warmstate.backends.cpu.ops.embedding import VALUES, Embedding
+from warmstate.backends.draws import NO_DRAW, PlainDraw
 from warmstate.backends.memory import MemoryShape
 from warmstate.core.plan import SamplingRules
 from warmstate.core.sampling import Sampling
-from warmstate.executor.sampler import SamplingError, rankable_count, sample
+from warmstate.executor import sampler
+from warmstate.executor.sampler import plain_draw, sample
 
 
 @pytest.fixture(scope="module")
@@ -36,32 +40,54 @@ def test_embedded_rows_are_those_of_the_table_unless_an_image_replaces_them(back
         assert program.view(embedding.out).tobytes() == expected.tobytes()
 
 
+def both_draws(backend, logits, position, **options):
+    """Returns the kernel's token and NumPy's."""
+    rules = SamplingRules(Sampling(seed=3, **options))
+    ours = backend.draw_plainly(logits, plain_draw(rules, position, len(logits)))
+    return ours, sample(logits, rules, position, len(logits)).token
+
+
 @pytest.mark.parametrize("size", [5, 64, 65, 20_000])
-@pytest.mark.parametrize("count", [1, 20, 128])
-def test_ranked_tokens_are_those_of_a_full_sort_with_ties_in_order(backend, size, count):
-    pick = np.random.default_rng(size)
-    for logits in (pick.standard_normal(size).round(1), np.arange(size), np.zeros(size)):
-        logits = np.where(pick.random(size) < 0.3, -np.inf, logits).astype(np.float32)
-        best = np.argsort(-logits, kind="stable")[: min(count, np.isfinite(logits).sum())]
-        assert backend.best_tokens(logits, count).tolist() == best.tolist()
+def test_the_kernel_draws_numpys_token_or_none(backend, size):
+    pick, drawn = np.random.default_rng(size), 0
+    for position in range(1000):
+        logits = pick.normal(0, pick.choice([0.01, 3, 100]), size).round(pick.choice([0, 1, 9]))
+        logits[1:][pick.random(size - 1) < 0.3] = -np.inf
+        options = {
+            "top_k": min(size - 1, pick.choice([1, 2, 20, 128]).item()),
+            "temperature": pick.choice([0, 1e-4, 0.7, 100]).item(),
+            "top_p": pick.choice([0, pick.random(), 1]).item(),
+            "min_p": pick.choice([0, 0, pick.random()]).item(),
+        }
+        ours, expected = both_draws(backend, logits.astype(np.float32), position, **options)
+        assert ours in (expected, NO_DRAW)
+        drawn += ours == expected
+    assert drawn > 700
 
 
-@pytest.mark.parametrize(
-    "options", [{"temperature": 0}, {"top_k": 20, "top_p": 0.8}, {"top_k": 99, "min_p": 0.1}]
-)
-def test_a_seed_draws_the_same_tokens_whoever_ranks_them(backend, options):
-    for position in range(100):
-        logits = np.random.default_rng(position).standard_normal(3000).astype(np.float32).round(2)
-        rules = SamplingRules(Sampling(seed=3, **options))
-        expected = sample(logits, rules, position, 2990)
-        rules.candidates = backend.best_tokens(logits[:2990], rankable_count(rules, 2990))
-        assert sample(logits, rules, position, 2990) == expected
+def test_it_seldom_declines_an_ordinary_draw(backend):
+    rows = np.random.default_rng(0).normal(0, 3, (1000, 3000)).astype(np.float32)
+    draws = [both_draws(backend, row, n, top_k=20, top_p=0.8) for n, row in enumerate(rows)]
+    assert sum(ours == expected for ours, expected in draws) > 990
+
+
+@pytest.mark.parametrize("threshold", ["uniform", "top_p", "min_p"])
+def test_it_declines_where_rounding_could_decide(backend, monkeypatch, threshold):
+    """Each threshold is put within a rounding error of where the second token comes into play."""
+    for seed in range(50):
+        logits = np.array([0, -np.random.default_rng(seed).random(), -9], np.float32)
+        second = float(np.exp(logits[1]))
+        edge = second if threshold == "min_p" else 1 / (1 + second)
+        for offset in (-1e-3, -1e-7, 0, 1e-7, 1e-3):
+            options = {"uniform": 0.999, threshold: edge + offset}
+            monkeypatch.setattr(sampler, "uniform_at", Mock(return_value=options.pop("uniform")))
+            ours, expected = both_draws(backend, logits, 0, top_k=2, **options)
+            assert ours == (expected if abs(offset) == 1e-3 else NO_DRAW)
 
 
 @pytest.mark.parametrize("damage", [np.nan, np.inf])
 @pytest.mark.parametrize("place", [0, 500, 999])
-def test_a_ranked_row_that_is_not_finite_is_an_error(backend, damage, place):
+def test_it_leaves_a_row_that_is_not_finite_to_the_sampler(backend, damage, place):
     logits = -np.arange(1000, dtype=np.float32)
     logits[place] = damage
-    with pytest.raises(SamplingError):
-        sample(logits, SamplingRules(Sampling(top_k=4), candidates=backend.best_tokens(logits, 4)), 0, 1000)
+    assert backend.draw_plainly(logits, PlainDraw(4, 1, 1, 0, 0.5)) == NO_DRAW

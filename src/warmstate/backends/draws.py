@@ -54,7 +54,7 @@ class HostRows:
         return x
 
 
-NO_DRAW = -1  # This stands for a token when the best score is not finite.
+NO_DRAW = -1  # This stands for a token when none was drawn, as when the best score is not finite.
 
 
 class Draw(NamedTuple):
@@ -74,15 +74,20 @@ class Drawing(RowStore, Protocol):
         """Returns a token for each row of logits."""
 
 
+class PlainDraw(NamedTuple):
+    """A plain draw chooses among the model's own best tokens, with no mask, bias or penalty."""
+
+    top_k: int  # A greedy draw has 1.
+    temperature: float
+    top_p: float
+    min_p: float
+    uniform: float
+
+
 @runtime_checkable
-class Ranking(Protocol):
-    """Such a backend leaves the draw to the sampler, but finds the few candidates faster than NumPy does."""
-
-    def best_tokens(self, logits: Floats, count: int) -> NDArray[np.int64]:
-        """Returns the best `count` tokens above -inf, best first, or none if a logit is NaN or +inf.
-
-        Of equal logits the earlier comes first. Any thread may call this.
-        """
+class PlainDrawing(Protocol):
+    def draw_plainly(self, logits: Floats, rules: PlainDraw) -> int:
+        """Returns the token that the sampler would draw, but sooner, or NO_DRAW. Any thread may call this."""
 
 
 def rows_of(backend: Backend) -> RowStore:

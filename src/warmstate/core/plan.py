@@ -55,7 +55,7 @@ class SamplingRules:
     sampling: Sampling
     history: History | None = None  # Only penalties need it.
     allowed: Mask | None = None  # Without a mask, any token is allowed.
-    candidates: NDArray[np.int64] | None = None  # The executor may rank the top-k tokens for the sampler.
+    drawn: int | None = None  # The executor sets this if its backend has drawn the token by these rules.
 
 
 @dataclass(slots=True)

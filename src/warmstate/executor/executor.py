@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from warmstate.backends.batch import Batch
-from warmstate.backends.draws import Drawing, Ranking, rows_of
+from warmstate.backends.draws import Drawing, PlainDrawing, rows_of
 from warmstate.backends.matrix import Floats
 from warmstate.backends.ops import Backend, Origin, Tensor
 from warmstate.backends.vision_ops import VisionBackend
@@ -154,9 +154,9 @@ class Executor:
             DeviceSampler(self.backend, setup.known_tokens) if isinstance(self.backend, Drawing) else None
         )
         self._samplers = make_samplers(self._setup.threads, self._model.config.vocab_size)
-        ranking = self.backend if isinstance(self.backend, Ranking) else None
+        plain_drawing = self.backend if isinstance(self.backend, PlainDrawing) else None
         self._runner = Runner(
-            self, setup.page_size, setup.known_tokens, self._samplers, device_sampler, ranking
+            self, setup.page_size, setup.known_tokens, self._samplers, device_sampler, plain_drawing
         )
         if self._head:
             self._head.allocate(setup)

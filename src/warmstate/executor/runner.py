@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmstate.backends.batch import Batch, unrestorable_span
-from warmstate.backends.draws import Ranking
+from warmstate.backends.draws import NO_DRAW, PlainDrawing
 from warmstate.backends.matrix import Floats
 from warmstate.backends.ops import Tensor
 from warmstate.cache.spans import NO_SLOT
-from warmstate.core.plan import Chunk, ChunkResult, StepPlan, StepResult
+from warmstate.core.plan import Chunk, ChunkResult, SamplingRules, StepPlan, StepResult
 from warmstate.errors import WarmstateError, first_line
 from warmstate.executor.daemon_pool import DaemonPool
 from warmstate.executor.device_sampler import DeviceSampler, Wanted
-from warmstate.executor.sampler import SamplingError, rankable_count, sample, score
+from warmstate.executor.sampler import SamplingError, plain_draw, plain_top_k, sample, score
 
 log = logging.getLogger("warmstate")
 
@@ -27,7 +27,7 @@ SCORED_ROWS = 48  # Only so many rows are scored at a time, since each has a log
 # A shorter row of logits is sampled mostly under the GIL, so more threads would not help.
 MIN_SHARED_VOCABULARY = 100_000
 MAX_SAMPLERS = 8
-MAX_RANKED = 128  # A backend ranks by insertion, which is slow for a larger top-k.
+MAX_PLAIN_TOP_K = 128  # A backend ranks by insertion, which is slow for a larger top-k.
 
 _Run = Callable[[list[Chunk], list[ChunkResult], StepResult], Batch]
 
@@ -62,7 +62,7 @@ class Runner:
         known_tokens: int,
         samplers: DaemonPool | None = None,
         device_sampler: DeviceSampler | None = None,
-        ranking: Ranking | None = None,
+        plain_drawing: PlainDrawing | None = None,
     ) -> None:
         self._draft_logits: list[Tensor] = []  # These are the logits after each of the last step's drafts.
         self._network = network
@@ -70,7 +70,7 @@ class Runner:
         self._known_tokens = known_tokens
         self._samplers = samplers
         self._device_sampler = device_sampler
-        self._ranking = ranking
+        self._plain_drawing = plain_drawing
 
     def run(self, plan: StepPlan) -> StepResult:
         if plan.verifications:
@@ -119,7 +119,7 @@ class Runner:
             outcome.first_draft_row = len(self._draft_logits)
             self._draft_logits += [logits[first_row + row] for row in range(len(chunk.drafts))]
             first_row += len(chunk.drafts)
-        self._sample_all(wanted, side_by_side=sum(not self._ranked_count(each) for each in wanted) > 1)
+        self._sample_all(wanted, side_by_side=sum(not self._is_plain(each.rules) for each in wanted) > 1)
         for number, state in batch.pooled.items():
             outcomes[number].pooled = state
         for chunk, rows, outcome in zip(chunks, batch.sequences, outcomes, strict=True):
@@ -167,16 +167,17 @@ class Runner:
         result.forward_seconds = time.perf_counter() - started
         return batch
 
-    def _ranked_count(self, wanted: Wanted) -> int:
-        """Returns how many candidates the backend is to find. Such a draw is too quick to need a thread."""
-        count = rankable_count(wanted.rules, self._known_tokens) if self._ranking else 0
-        return count if count <= MAX_RANKED else 0
+    def _is_plain(self, rules: SamplingRules) -> bool:
+        """Says whether the backend makes this draw, which is then too quick to need a thread."""
+        return bool(self._plain_drawing) and 0 < plain_top_k(rules, self._known_tokens) <= MAX_PLAIN_TOP_K
 
     def _sample(self, wanted: Wanted) -> None:
         logits, rules, position, outcome = wanted
         try:
-            if self._ranking and (count := self._ranked_count(wanted)):
-                rules.candidates = self._ranking.best_tokens(logits[: self._known_tokens], count)
+            if self._plain_drawing and self._is_plain(rules):
+                plain = plain_draw(rules, position, self._known_tokens)
+                token = self._plain_drawing.draw_plainly(logits[: self._known_tokens], plain)
+                rules.drawn = None if token == NO_DRAW else token
             outcome.samples = [sample(logits, rules, position, self._known_tokens)]
         except SamplingError as error:
             outcome.error = str(error)

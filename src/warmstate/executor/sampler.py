@@ -5,6 +5,7 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
+from warmstate.backends.draws import PlainDraw
 from warmstate.core.plan import Sample, SamplingRules
 from warmstate.core.sampling import MAX_LOGPROBS, Sampling
 from warmstate.core.scores import NO_TOKEN, SCORE, Scores
@@ -21,34 +22,29 @@ class SamplingError(Exception):
 
 def sample(logits: Floats, rules: SamplingRules, position: int, known_tokens: int) -> Sample:
     """Draws a token. Its log-probabilities are the model's own, before penalties, bias and temperature."""
-    sampling = rules.sampling
-    scores = _adjust(logits, rules, known_tokens)
-    candidates = rules.candidates
-    if candidates is None and (count := _candidate_count(sampling, len(scores))):
-        candidates = _best_tokens(scores, count)
-    if candidates is None:
-        token = _draw(scores, _finite(scores.max()), sampling, position)
-    elif not len(candidates):
-        raise SamplingError(NOTHING_TO_DRAW)
-    elif is_greedy(sampling):
-        token = int(candidates[0])
-    else:
-        weights = scores[candidates]
-        token = int(candidates[_draw(weights, weights[0], sampling, position)])
-    if sampling.logprobs is None:
+    token = _choose(logits, rules, position, known_tokens) if rules.drawn is None else rules.drawn
+    if rules.sampling.logprobs is None:
         return Sample(token)
-    return with_logprobs(token, logits, sampling.logprobs, known_tokens)
+    return with_logprobs(token, logits, rules.sampling.logprobs, known_tokens)
 
 
 def is_greedy(sampling: Sampling) -> bool:
     return sampling.temperature < GREEDY_BELOW or sampling.top_k == 1
 
 
-def rankable_count(rules: SamplingRules, known_tokens: int) -> int:
+def plain_top_k(rules: SamplingRules, known_tokens: int) -> int:
     """Returns how many of the model's own best tokens a draw chooses among, or 0 if it is not that simple."""
     sampling = rules.sampling
     is_changed = rules.history or sampling.logit_bias or sampling.suppress_tokens or rules.allowed is not None
     return 0 if is_changed else _candidate_count(sampling, known_tokens)
+
+
+def plain_draw(rules: SamplingRules, position: int, known_tokens: int) -> PlainDraw:
+    sampling = rules.sampling
+    uniform = uniform_at(sampling.seed, position)
+    return PlainDraw(
+        plain_top_k(rules, known_tokens), sampling.temperature, sampling.top_p, sampling.min_p, uniform
+    )
 
 
 def with_logprobs(token: int, logits: Floats, alternatives: int, known_tokens: int) -> Sample:
@@ -74,6 +70,19 @@ def score(logits: Floats, tokens: NDArray[np.int32], known_tokens: int) -> Score
     return scores
 
 
+def _choose(logits: Floats, rules: SamplingRules, position: int, known_tokens: int) -> int:
+    sampling = rules.sampling
+    scores = _adjust(logits, rules, known_tokens)
+    count = _candidate_count(sampling, len(scores))
+    if not count:
+        return _draw(scores, _finite(scores.max()), sampling, position)
+    candidates = _best_tokens(scores, count)
+    if is_greedy(sampling):
+        return int(candidates[0])
+    weights = scores[candidates]
+    return int(candidates[_draw(weights, weights[0], sampling, position)])
+
+
 def _normaliser(logits: Floats) -> float:
     peak = logits.max()
     return float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
@@ -92,7 +101,7 @@ def _finite(peak: np.float32) -> np.float32:
 
 def _adjust(logits: Floats, rules: SamplingRules, known_tokens: int) -> Floats:
     sampling = rules.sampling
-    if rankable_count(rules, known_tokens):
+    if plain_top_k(rules, known_tokens):
         return logits[:known_tokens]  # Nothing will write to them.
     scores = logits.copy()
     if rules.history:

@@ -15,9 +15,9 @@ from warmstate.backends.cpu.attending import plan_groups
 from warmstate.backends.cpu.matmul.products import Products
 from warmstate.backends.cpu.ops import depth, rowwise
 from warmstate.backends.cpu.ops.attention import MAX_HEAD_DIM, MAX_QUERIES, Bias
+from warmstate.backends.cpu.ops.draw import DrawArgs, draw
 from warmstate.backends.cpu.ops.embedding import Embedding
 from warmstate.backends.cpu.ops.experts import add_experts
-from warmstate.backends.cpu.ops.ranking import RankArgs, rank
 from warmstate.backends.cpu.ops.rowwise import row_tasks
 from warmstate.backends.cpu.ops.scan import MAX_CHANNELS, MAX_STATE_DIM
 from warmstate.backends.cpu.recurrences import Journal, Recurrences
@@ -30,6 +30,7 @@ from warmstate.backends.cpu.runtime.structs import pack
 from warmstate.backends.cpu.runtime.threads import C_KERNEL, Threads
 from warmstate.backends.cpu.step import Step, StepShape, shape_of
 from warmstate.backends.cpu.weights.store import Packed, WeightStore
+from warmstate.backends.draws import PlainDraw
 from warmstate.backends.matrix import Bytes, Floats, Matrix
 from warmstate.backends.memory import AttentionShape, MemoryShape
 from warmstate.backends.ops import (
@@ -139,7 +140,7 @@ class CpuBackend:
         for shape in memory.attention_groups:
             _check_attention(shape)
         self._pools = Pools(memory, self._kv_dtype, page_size, extent_tokens, extents, slots, blocks)
-        self._rank = self._compiler.kernel(rank)  # It is then loaded along with the first step's kernels.
+        self._draw = self._compiler.kernel(draw)  # It is then loaded along with the first step's kernels.
         self._forget_programs()
 
     def run(self, forward: Callable[[], Buffer], batch: Batch) -> Floats:
@@ -160,12 +161,11 @@ class CpuBackend:
         self._execute(product.program)
         return product.out
 
-    def best_tokens(self, logits: Floats, count: int) -> NDArray[np.int64]:
-        out = np.empty(1 + count, np.int64)
-        C_KERNEL(self._rank.address)(
-            pack(RankArgs(logits.ctypes.data, len(logits), count, out.ctypes.data)), 0, 0
-        )
-        return out[1 : 1 + out[0]]
+    def draw_plainly(self, logits: Floats, rules: PlainDraw) -> int:
+        out = np.empty(2 * rules.top_k, np.int64)
+        args = DrawArgs(logits.ctypes.data, len(logits), rules, out.ctypes.data)
+        C_KERNEL(self._draw.address)(pack(args), 0, 0)
+        return out.item(0)
 
     def replay(self, batch: Batch, journal_rows: Sequence[int]) -> None:
         if not self.pools.states.unit_bytes:
