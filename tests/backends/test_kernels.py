@@ -109,16 +109,24 @@ def check_every_tile_shape(matrix):
         assert np.array_equal(part, whole[: len(part)])
 
 
-@pytest.mark.parametrize("dtype", ["Q8_0", "Q4_0", "Q5_1", "Q6_K", "IQ4_NL"])
-def test_the_largest_codes_and_inputs_overflow_no_sum(dtype):
-    """Some processors add products in 16 bits. Random codes stay far from that limit."""
+def largest_codes_and_inputs(dtype):
     block_values, block_bytes = BLOCK_SIZES[dtype]
-    blocks = np.empty((4, 256 // block_values, block_bytes), np.uint8)
-    blocks[:] = np.array([0x00, 0x7F, 0x80, 0xFF], np.uint8)[:, None, None]
+    blocks = np.empty((5, 256 // block_values, block_bytes), np.uint8)
+    blocks[:] = np.array([0x00, 0x77, 0x7F, 0x80, 0xFF], np.uint8)[:, None, None]
     for offset in SCALE_OFFSETS.get(dtype, (0,)):
         blocks[..., offset : offset + 2] = np.ones(1, np.float16).view(np.uint8)
-    matrix = in_memory(blocks.reshape(4, -1), dtype, 256)
+    if dtype == "Q6_K":
+        blocks[..., 192:208] = 1  # These are the scales, and a zero would hide the lowest codes.
+    if dtype == "MXFP4":
+        blocks[..., 0] = 127
     x = np.resize(np.array([127, -127, -127], np.float32), 100)[:, None].repeat(256, axis=1)
+    return in_memory(blocks.reshape(5, -1), dtype, 256), x
+
+
+@pytest.mark.parametrize("dtype", ["Q8_0", "Q4_0", "Q5_0", "Q5_1", "Q6_K", "IQ4_NL", "MXFP4"])
+def test_the_largest_codes_and_inputs_overflow_no_sum(dtype):
+    """Some processors add products in 16 bits. Random codes stay far from that limit."""
+    matrix, x = largest_codes_and_inputs(dtype)
     for result in products(matrix, x, [100, 4, 2, 1]):
         assert np.allclose(result, x[: len(result)].astype(np.float64) @ matrix.floats().T, rtol=1e-6, atol=0)
 
@@ -171,6 +179,8 @@ def fingerprint_of_results(folder):
         next(products(random_matrix(dtype, 70, 256), exact_in_int8(9, 256), [9])).tobytes()
         for dtype in ("F16", "Q8_0", "Q6_K", "Q2_K", "IQ4_XS", "MXFP4", "IQ2_S", "Q1_0", "F8_E4M3_32")
     ]
+    for dtype in ("Q5_0", "Q6_K", "MXFP4"):
+        results += [each.tobytes() for each in products(*largest_codes_and_inputs(dtype), [100, 4, 1])]
     with Engine(folder, cache_memory="16MiB", quantize="int4") as engine:
         results.append(
             repr(
